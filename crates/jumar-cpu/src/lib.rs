@@ -1,0 +1,1 @@
+//! Runs an op graph on the CPU.

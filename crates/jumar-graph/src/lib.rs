@@ -1,0 +1,1 @@
+//! The op graph that models build and backends run.

@@ -1,0 +1,1 @@
+//! Turns a folder name or a Hugging Face id into a folder.

@@ -1,0 +1,1 @@
+//! Fetches and decodes images and video within limits.

@@ -1,0 +1,1 @@
+//! Configs, checkpoints and one graph builder per model family.

@@ -1,0 +1,1 @@
+//! Decides which tokens run next and where their keys and values live.
