@@ -1,1 +1,23 @@
-//! Tokenizer, chat template, incremental decoding and stop strings.
+//! Text in and out of a model: tokenizer, chat template, incremental decoding and stop strings.
+//!
+//! This crate is internal to jumar and makes no promise of a stable API.
+//!
+//! On the way in, [`ChatTemplate::render`] turns a [`Chat`] into [`Piece`]s, and
+//! [`Tokenizer::encode_pieces`] turns those into ids. Pieces keep the template's special tokens
+//! apart from the client's text, so that a message cannot spell its way out of its turn, and they
+//! give a vision model a place to expand its placeholders.
+//!
+//! On the way out, a [`TextStream`] turns one reply's ids into text that is safe to send.
+
+mod chat;
+mod error;
+mod files;
+mod stream;
+mod template;
+mod tokenizer;
+
+pub use chat::{Chat, Ending, Message, Part, Role};
+pub use error::Error;
+pub use stream::{Emitted, StreamOptions, TextStream};
+pub use template::ChatTemplate;
+pub use tokenizer::{Piece, Tokenizer};

@@ -1,0 +1,71 @@
+//! Finds a model's chat template among the files that have held one over the years.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::Error;
+use crate::files::{read_json, read_text};
+use crate::tokenizer::config;
+
+pub struct Source {
+    pub text: String,
+    pub path: PathBuf,
+}
+
+pub struct Sources {
+    pub default: Source,
+    /// A few models have a second template for chats with tools.
+    pub tool_use: Option<Source>,
+}
+
+/// The order is transformers': a processor's files, then the tokenizer's.
+pub fn find(folder: &Path) -> Result<Option<Sources>, Error> {
+    for name in ["processor_config.json", "chat_template.json"] {
+        if let Some(sources) = in_json(&folder.join(name))? {
+            return Ok(Some(sources));
+        }
+    }
+    if let Some(default) = in_own_file(folder.join("chat_template.jinja"))? {
+        let tool_use = in_own_file(folder.join("additional_chat_templates/tool_use.jinja"))?;
+        return Ok(Some(Sources { default, tool_use }));
+    }
+    in_json(&folder.join(config::FILE))
+}
+
+fn in_own_file(path: PathBuf) -> Result<Option<Source>, Error> {
+    Ok(read_text(&path)?.map(|text| Source { text, path }))
+}
+
+#[derive(Deserialize)]
+struct File {
+    chat_template: Option<Field>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template, or a list of named templates")]
+enum Field {
+    One(String),
+    Several(Vec<Named>),
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    template: String,
+}
+
+fn in_json(path: &Path) -> Result<Option<Sources>, Error> {
+    let source = |text| Source { text, path: path.to_owned() };
+    match read_json::<File>(path)?.and_then(|file| file.chat_template) {
+        None => Ok(None),
+        Some(Field::One(text)) => Ok(Some(Sources { default: source(text), tool_use: None })),
+        Some(Field::Several(all)) => {
+            let named =
+                |name| all.iter().find(|it| it.name == name).map(|it| source(it.template.clone()));
+            let default = named("default")
+                .ok_or_else(|| Error::in_file(path, "chat_template: none is named `default`"))?;
+            Ok(Some(Sources { default, tool_use: named("tool_use") }))
+        }
+    }
+}

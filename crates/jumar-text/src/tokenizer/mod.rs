@@ -1,0 +1,186 @@
+//! Text to ids and back.
+
+pub(crate) mod config;
+mod load;
+mod specials;
+mod spelling;
+
+use std::path::Path;
+
+use tokenizers::{
+    AddedToken, AddedVocabulary, Model, OffsetType, PreTokenizer, PreTokenizerWrapper,
+};
+
+use self::config::Config;
+pub(crate) use self::specials::Specials;
+use self::spelling::Spelling;
+use crate::Error;
+
+/// A stretch of a prompt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Piece {
+    /// Text, in which the spelling of a special token has no special meaning.
+    Text(String),
+    /// A special token that the template or the model's own code put there.
+    Token(u32),
+}
+
+/// A model's tokenizer.
+pub struct Tokenizer {
+    pipeline: tokenizers::Tokenizer,
+    /// The pipeline's added tokens, set to pass over the special ones. That switch needs `&mut`,
+    /// and a copy of this small part spares a copy of the vocabulary.
+    plain_added: AddedVocabulary,
+    mid_prompt: Option<PreTokenizerWrapper>,
+    specials: Specials,
+    spelling: Spelling,
+    eos_token: Option<u32>,
+    longest_token_bytes: usize,
+}
+
+impl Tokenizer {
+    /// Loads `tokenizer.json`, with `tokenizer_config.json` and `special_tokens_map.json` if the
+    /// folder has them.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let path = folder.join("tokenizer.json");
+        let config = Config::open(folder)?;
+        let pipeline = load::pipeline(&path, &config)?;
+
+        let spelling = Spelling::of(pipeline.get_decoder()).ok_or_else(|| {
+            Error::in_file(&path, "decoder: only byte-level and SentencePiece kinds are supported")
+        })?;
+        let mut plain_added = pipeline.get_added_vocabulary().clone();
+        plain_added.set_encode_special_tokens(true);
+        let longest_token_bytes = (0..)
+            .take(pipeline.get_vocab_size(false))
+            .chain(plain_added.get_added_tokens_decoder().keys().copied())
+            .filter_map(|id| pipeline.id_to_token(id))
+            .map(|token| spelling.bytes(token).len())
+            .fold(1, usize::max);
+        let eos = config.named_tokens().find(|&(name, _)| name == "eos_token");
+
+        Ok(Self {
+            mid_prompt: pipeline.get_pre_tokenizer().and_then(load::mid_prompt),
+            specials: Specials::new(&plain_added).map_err(|error| Error::in_file(&path, error))?,
+            eos_token: eos.and_then(|(_, spelling)| pipeline.token_to_id(spelling)),
+            pipeline,
+            plain_added,
+            spelling,
+            longest_token_bytes,
+        })
+    }
+
+    /// Tokenizes a raw prompt, in which special tokens may be spelled out. `add_special_tokens`
+    /// adds what the model expects around a prompt, if anything: usually a BOS.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+        let encoding = self.pipeline.encode_fast(text, add_special_tokens).map_err(failed)?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Tokenizes a rendered chat, adding nothing to it.
+    ///
+    /// The ids are those of [`encode`](Self::encode) on the pieces written out, except that
+    /// special spellings in a [`Piece::Text`] stay text. Added tokens that are not special, such
+    /// as `<think>`, are still recognised.
+    pub fn encode_pieces(&self, pieces: &[Piece]) -> Result<Vec<u32>, Error> {
+        let mut ids = Vec::new();
+        let mut text = String::new();
+        let mut previous = None;
+        for piece in pieces {
+            match *piece {
+                Piece::Text(ref more) => text.push_str(more),
+                Piece::Token(id) => {
+                    self.encode_between(previous, &text, Some(id), &mut ids).map_err(failed)?;
+                    ids.push(id);
+                    text.clear();
+                    previous = Some(id);
+                }
+            }
+        }
+        self.encode_between(previous, &text, None, &mut ids).map_err(failed)?;
+        Ok(ids)
+    }
+
+    /// Runs the pipeline's stages on the text between two tokens, as it would in the whole prompt.
+    fn encode_between(
+        &self,
+        previous: Option<u32>,
+        mut text: &str,
+        next: Option<u32>,
+        ids: &mut Vec<u32>,
+    ) -> tokenizers::Result<()> {
+        if previous.and_then(|id| self.added(id)).is_some_and(|token| token.rstrip) {
+            text = text.trim_start();
+        }
+        if next.and_then(|id| self.added(id)).is_some_and(|token| token.lstrip) {
+            text = text.trim_end();
+        }
+        if text.is_empty() {
+            return Ok(());
+        }
+        let mut words =
+            self.plain_added.extract_and_normalize(self.pipeline.get_normalizer(), text);
+        let mid_prompt = previous.and(self.mid_prompt.as_ref());
+        if let Some(pre_tokenizer) = mid_prompt.or(self.pipeline.get_pre_tokenizer()) {
+            pre_tokenizer.pre_tokenize(&mut words)?;
+        }
+        words.tokenize(|word| self.pipeline.get_model().tokenize(word.get()))?;
+        ids.extend(words.into_encoding(None, 0, OffsetType::None)?.get_ids());
+        Ok(())
+    }
+
+    /// The text of `ids`, with U+FFFD for bytes that are not UTF-8.
+    pub fn decode(&self, ids: &[u32], skip_special: bool) -> String {
+        let bytes: Vec<u8> =
+            ids.iter().flat_map(|&id| self.shown_bytes(id, skip_special)).collect();
+        String::from_utf8_lossy(self.opening(&bytes)).into_owned()
+    }
+
+    /// The bytes that one token stands for, which need not be whole characters. An embedding table
+    /// is often longer than its tokenizer, and the ids beyond have no bytes.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        self.pipeline.id_to_token(id).map(|token| self.spelling.bytes(token)).unwrap_or_default()
+    }
+
+    /// The id of a token, given as the vocabulary spells it.
+    pub fn token_id(&self, spelling: &str) -> Option<u32> {
+        self.pipeline.token_to_id(spelling)
+    }
+
+    /// The tokenizer's `eos_token`. A model's generation config may list more.
+    pub fn eos_token(&self) -> Option<u32> {
+        self.eos_token
+    }
+
+    /// The most bytes that any token stands for, and at least 1. A text much longer than this many
+    /// times the context can be refused without tokenizing it. Leave a margin: normalization
+    /// shortens some text.
+    pub fn longest_token_bytes(&self) -> usize {
+        self.longest_token_bytes
+    }
+
+    pub(crate) fn specials(&self) -> &Specials {
+        &self.specials
+    }
+
+    pub(crate) fn shown_bytes(&self, id: u32, skip_special: bool) -> Vec<u8> {
+        let hidden = skip_special && self.added(id).is_some_and(|token| token.special);
+        if hidden { Vec::new() } else { self.token_bytes(id) }
+    }
+
+    /// The first bytes of a text, less the space that SentencePiece puts before it.
+    pub(crate) fn opening<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        match bytes {
+            [b' ', rest @ ..] if self.spelling.strips_first_space => rest,
+            _ => bytes,
+        }
+    }
+
+    fn added(&self, id: u32) -> Option<&AddedToken> {
+        self.plain_added.get_added_tokens_decoder().get(&id)
+    }
+}
+
+fn failed(error: tokenizers::Error) -> Error {
+    Error::new(format!("cannot tokenize the prompt: {error}"))
+}
