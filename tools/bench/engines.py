@@ -1,0 +1,179 @@
+"""How each engine is started, paused, weighed and stopped."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from client import BenchError, Timing, generate, served_model
+from layout import HERE, LLAMA_BIN, ROOT, TOOLS_ENV, VLLM_ENV, model_file
+
+CPUS = sorted(os.sched_getaffinity(0))
+THREADS = len(CPUS)
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    precision: int
+    workload: str
+    context: int  # tokens per sequence
+    sequences: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[object]
+    weights: list[Path]
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [s.getsockname()[1] for s in held]
+
+
+def jumar(case: Case, ports: list[int]) -> Launch:
+    folder = model_file(case.model, "hf")
+    command = [os.environ["JUMAR"], "serve", folder, "--port", ports[0]]
+    command += ["--management-port", ports[1], "--metrics-port", ports[2], "--threads", THREADS]
+    command += ["--max-model-len", case.context, "--no-enable-prefix-caching"]
+    return Launch(command + ["--quantization", "w8a8"] * (case.precision == 8), [folder])
+
+
+def llama_cpp(case: Case, ports: list[int]) -> Launch:
+    kind = "f16" if case.precision == 16 else "q8_0"
+    files = [model_file(case.model, f"{kind}.gguf")]
+    command: list[object] = [LLAMA_BIN / "llama-server", "-m", files[0]]
+    command += ["--host", "127.0.0.1", "--port", ports[0]]
+    command += ["-t", THREADS, "-np", case.sequences, "-c", case.context * case.sequences]
+    command += ["--no-cache-prompt", "--cache-ram", 0, "--offline", "--no-ui", "--fit", "off"]
+    if case.model == "vlm":
+        files.append(model_file(case.model, f"mmproj-{kind}.gguf"))
+        command += ["--mmproj", files[1]]
+    flash = "off" if case.workload == "long" else "on"  # it slows decoding at long context
+    return Launch([*command, "--flash-attn", flash], files)
+
+
+def openvino(case: Case, ports: list[int]) -> Launch:
+    static = case.precision == 8 and case.workload in ("prefill", "serve")  # elsewhere it is slower
+    folder = model_file(case.model, "ov-w8a8" if static else f"ov-{case.precision}")
+    kv_precision = "f16" if case.precision == 16 or case.workload == "long" else "u8"
+    command = [TOOLS_ENV / "bin/python", HERE / "openvino_server.py", folder, ports[0], THREADS]
+    return Launch([*command, kv_precision, 512], [folder])
+
+
+def vllm(case: Case, ports: list[int]) -> Launch:
+    folder = model_file(case.model, "hf" if case.precision == 16 else "hf-w8a8")
+    command: list[object] = [VLLM_ENV / "bin/python", "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", folder, "--host", "127.0.0.1", "--port", ports[0]]
+    command += ["--max-model-len", case.context, "--max-num-seqs", case.sequences]
+    command += ["--no-enable-prefix-caching", "--enforce-eager", "--dtype", "float32"]
+    env = {
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CPUS)),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "LD_PRELOAD": str(VLLM_ENV / "lib/libtcmalloc_minimal.so"),
+    }
+    return Launch(command, [folder], env)
+
+
+Launcher = Callable[[Case, list[int]], Launch]
+PEERS: dict[str, Launcher] = {"llama.cpp": llama_cpp, "openvino": openvino, "vllm": vllm}
+
+
+def default_peers(case: Case) -> list[str]:
+    """The peers that win somewhere; for `long` only the winner, as each needs a slow prefill."""
+    if case.workload == "long":
+        return ["openvino"]
+    return ["llama.cpp", "openvino"]
+
+
+def load_into_page_cache(path: Path) -> None:
+    if not path.exists():
+        raise BenchError(f"{path} is missing: run setup-peers")
+    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        with file.open("rb", buffering=0) as stream:
+            while stream.read(1 << 20):
+                pass
+
+
+class Server:
+    """An engine in a process group of its own, frozen except during its turns."""
+
+    def __init__(self, name: str, case: Case) -> None:
+        ports = free_ports(3)
+        launch = (jumar if name == "jumar" else PEERS[name])(case, ports)
+        for path in launch.weights:
+            load_into_page_cache(path)
+        self.name, self.port, self.model = name, ports[0], ""
+        self.log = ROOT / f"{name}.log"
+        self.started = time.perf_counter()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in launch.command],
+                env=os.environ | launch.env | {"HF_HUB_OFFLINE": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def wait_until_ready(self) -> None:
+        while (model := served_model(self.port)) is None:
+            if self.process.poll() is not None or time.perf_counter() > self.started + 600:
+                raise BenchError("did not start")
+            time.sleep(0.01)
+        self.model = model
+
+    def request(self, path: str, **fields: object) -> Timing:
+        return generate(self.port, path, {"model": self.model} | fields)
+
+    def send(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        self.send(signal.SIGCONT)
+        try:
+            yield
+        except BenchError as error:
+            raise BenchError(f"{self.name}: {error} (see {self.log})") from error
+        finally:
+            self.send(signal.SIGSTOP)
+
+    def read_processes(self, name: str) -> Iterator[str]:
+        """A /proc file of every process in the group."""
+        for file in Path("/proc").glob(f"[0-9]*/{name}"):
+            with suppress(OSError):
+                if os.getpgid(int(file.parent.name)) == self.process.pid:
+                    yield file.read_text()
+
+    def peak_rss_mib(self) -> float:
+        """The processes' high-water marks, added up; mapped files count."""
+        marks = re.findall(r"VmHWM:\s*(\d+)", "".join(self.read_processes("status")))
+        return sum(map(int, marks)) / 1024
+
+    def foreign_cpu_seconds(self) -> float:
+        """A counter of the CPU time that went to neither this engine nor the client."""
+        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+        ours = [row for row in rows if row[0] in {f"cpu{cpu}" for cpu in CPUS}]
+        busy = (1, 2, 3, 8)  # user, nice, system, and stolen by the hypervisor
+        ticks = sum(int(row[column]) for row in ours for column in busy)
+        for stat in self.read_processes("stat"):
+            ticks -= sum(map(int, stat.rpartition(")")[2].split()[11:13]))
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+    def close(self) -> None:
+        self.send(signal.SIGKILL)
+        self.process.wait()

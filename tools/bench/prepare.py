@@ -1,0 +1,196 @@
+"""Make each engine's model files. Run by `setup-peers`: prepare.py MODEL FORM..."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from layout import LLAMA_BIN, LLAMA_SOURCE, TOOLS_ENV, model_file
+
+HUB = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "vlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+QWEN_SHAPE: dict[str, Any] = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "hidden_size": 1536,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "intermediate_size": 8960,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "hidden_act": "silu",
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "torch_dtype": "bfloat16",
+}
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(command, check=True)
+
+
+def edit_json(path: Path, **changes: object) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=1))
+
+
+def copy_without_weights(model: str, out: Path) -> None:
+    shutil.copytree(model_file(model, "hf"), out, ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def random_checkpoint(out: Path) -> None:
+    """Qwen2.5-1.5B's shape, seeded random weights, SmolLM2's tokenizer padded with words."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    copy_without_weights("135m", out)
+    (out / "config.json").write_text(json.dumps(QWEN_SHAPE, indent=1))
+    bpe = json.loads((out / "tokenizer.json").read_text())["model"]
+    bpe["vocab"] |= {f"Ġw{i}": i for i in range(len(bpe["vocab"]), QWEN_SHAPE["vocab_size"])}
+    edit_json(out / "tokenizer.json", model=bpe)
+    (out / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+
+    with torch.device("meta"):
+        shapes = Qwen2ForCausalLM(Qwen2Config.from_pretrained(out)).named_parameters()
+    torch.manual_seed(0)
+    weights = {
+        name: torch.ones(p.shape, dtype=torch.bfloat16)
+        if "norm" in name
+        else torch.randn(p.shape).mul_(0.02).bfloat16()
+        for name, p in shapes
+    }
+    save_file(weights, out / "model.safetensors", {"format": "pt"})
+
+
+def checkpoint(model: str, out: Path) -> None:
+    if model not in HUB:
+        random_checkpoint(out)
+        return
+    from huggingface_hub import hf_hub_download
+
+    names = ["config.json", "generation_config.json", "model.safetensors", "merges.txt"]
+    names += ["vocab.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    if model == "vlm":
+        names += ["chat_template.json", "preprocessor_config.json", "processor_config.json"]
+    out.mkdir()
+    for name in names:
+        shutil.copyfile(hf_hub_download(HUB[model], name), out / name)
+    if model == "vlm":
+        # No upscaling: a 1024x512 image is two tiles and an overview in every engine.
+        edit_json(out / "preprocessor_config.json", size={"longest_edge": 1024})
+
+
+def gguf(kind: str, model: str, out: Path, *flags: str) -> None:
+    converter = LLAMA_SOURCE / "convert_hf_to_gguf.py"
+    output = ["--outtype", kind, "--outfile", str(out)]
+    run(sys.executable, converter, model_file(model, "hf"), *output, *flags)
+
+
+def gguf_vision(kind: str, model: str, out: Path) -> None:
+    gguf(kind, model, out, "--mmproj")
+
+
+def gguf_q8(model: str, out: Path) -> None:
+    run(LLAMA_BIN / "llama-quantize", model_file(model, "f16.gguf"), out, "Q8_0")
+
+
+def openvino_export(weights: str, model: str, out: Path) -> None:
+    task = "image-text-to-text" if model == "vlm" else "text-generation-with-past"
+    export: list[str | Path] = [TOOLS_ENV / "bin/optimum-cli", "export", "openvino", "--task", task]
+    run(*export, "--weight-format", weights, "--model", model_file(model, "hf"), out)
+
+
+def openvino_w8a8(model: str, out: Path) -> None:
+    """Static int8 inputs for the linear layers. Calibrated on one prompt: for timing only."""
+    import nncf
+    import numpy
+    import openvino
+
+    source = model_file(model, "ov-16")
+    shutil.copytree(source, out, ignore=shutil.ignore_patterns("openvino_model.*"))
+    graph = openvino.Core().read_model(source / "openvino_model.xml")
+    positions = numpy.arange(32)[None]
+    sample = {"input_ids": positions + 300, "attention_mask": numpy.ones_like(positions)}
+    sample |= {"position_ids": positions, "beam_idx": numpy.zeros(1, numpy.int32)}
+    kinds = ["Add", "Subtract", "Multiply", "Divide", "Power", "Sqrt", "ReduceMean", "Swish"]
+    in_float = nncf.IgnoredScope(
+        types=[*kinds, "ScaledDotProductAttention"],
+        patterns=[".*rotary_emb.*MatMul"],
+        validate=False,
+    )
+    plain = nncf.AdvancedQuantizationParameters(
+        disable_bias_correction=True,
+        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+    )
+    graph = nncf.quantize(
+        graph,
+        nncf.Dataset([sample]),
+        subset_size=1,
+        model_type=nncf.ModelType.TRANSFORMER,
+        ignored_scope=in_float,
+        advanced_parameters=plain,
+    )
+    openvino.save_model(graph, out / "openvino_model.xml", compress_to_fp16=False)
+
+
+def compressed_w8a8(model: str, out: Path) -> None:
+    """vLLM's W8A8: int8 weights per channel, activations quantized per token at run time."""
+    from safetensors.torch import load_file, save_file
+
+    copy_without_weights(model, out)
+    weights = load_file(model_file(model, "hf") / "model.safetensors")
+    for name in [n for n in weights if n.endswith("_proj.weight")]:
+        values = weights[name].float()
+        scale = values.abs().amax(1, keepdim=True) / 127
+        weights[name], weights[name + "_scale"] = (values / scale).round().char(), scale
+    save_file(weights, out / "model.safetensors", {"format": "pt"})
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+    }
+    scheme = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head"],
+    }
+    edit_json(out / "config.json", quantization_config=scheme | {"config_groups": {"all": group}})
+
+
+FORMS: dict[str, Callable[[str, Path], None]] = {
+    "hf": checkpoint,
+    "f16.gguf": partial(gguf, "f16"),
+    "q8_0.gguf": gguf_q8,
+    "mmproj-f16.gguf": partial(gguf_vision, "f16"),
+    "mmproj-q8_0.gguf": partial(gguf_vision, "q8_0"),
+    "ov-16": partial(openvino_export, "fp16"),
+    "ov-8": partial(openvino_export, "int8"),
+    "ov-w8a8": openvino_w8a8,
+    "hf-w8a8": compressed_w8a8,
+}
+
+
+def main(model: str, *forms: str) -> None:
+    for form in forms:
+        target = model_file(model, form)
+        if target.exists():
+            continue
+        print(f"preparing {target}", flush=True)
+        scratch = model_file(model, f"partial-{form}")  # only finished files get their name
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        FORMS[form](model, scratch / form)
+        (scratch / form).rename(target)
+        shutil.rmtree(scratch)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""The best figure that the CPU's arithmetic and memory allow for a workload."""
+
+import json
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from client import BenchError
+from engines import THREADS
+from layout import LIMITS, ROOT, model_file
+from workloads import TILES, Workload, decode, image, prefill, serve
+
+
+@dataclass(frozen=True)
+class Shape:
+    body: int  # weights in the layers' matrices
+    head: int  # weights in the output matrix
+    attention: int  # operations per pair of tokens
+    kv_bytes: int  # per token, at 16 bits
+
+
+def measure_limits() -> dict[str, Any]:
+    """The best seen since boot: a busy moment must not lower the limit."""
+    if not LIMITS.exists():
+        raise BenchError(f"{LIMITS} is missing: run setup-peers")
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    record = ROOT / f"limits-{boot}-{THREADS}.json"
+    if record.exists() and time.time() - record.stat().st_mtime < 600:
+        return json.loads(record.read_text())
+    limits = json.loads(subprocess.run([LIMITS], check=True, capture_output=True).stdout)
+    seen = json.loads(record.read_text()) if record.exists() else limits
+    limits |= {key: max(limits[key], seen[key]) for key in ("read_gbs", "f32_gflops", "int8_gops")}
+    record.write_text(json.dumps(limits))
+    return limits
+
+
+def text_shape(config: dict[str, Any]) -> Shape:
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    body = layers * hidden * (2 * hidden + 2 * kv + 3 * config["intermediate_size"])
+    return Shape(body, config["vocab_size"] * hidden, 4 * layers * hidden, 4 * layers * kv)
+
+
+def vision_operations(config: dict[str, Any]) -> tuple[float, float]:
+    """Matrix and attention operations for one tile."""
+    vision = config["vision_config"]
+    hidden, layers, patch = vision["hidden_size"], vision["num_hidden_layers"], vision["patch_size"]
+    patches = (vision["image_size"] // patch) ** 2
+    per_patch = layers * (4 * hidden + 2 * vision["intermediate_size"]) + 3 * patch**2
+    per_patch += config["text_config"]["hidden_size"]
+    return 2 * patches * hidden * per_patch, 4 * layers * hidden * patches**2
+
+
+def best_possible(
+    model: str, precision: int, work: Workload, limits: dict[str, Any]
+) -> float | None:
+    """The limit of the workload's own metric, if arithmetic or memory sets one."""
+    config = json.loads((model_file(model, "hf") / "config.json").read_text())
+    shape = text_shape(config.get("text_config", config))
+    steps = work.output - 1
+    decode_pairs = steps * (work.prompt + work.output / 2)
+
+    matrix: float = 2 * (shape.body + shape.head) * steps
+    attention = shape.attention * decode_pairs
+    passes = steps
+    if work.run is not decode:  # which times only what follows the first token
+        matrix += 2 * (shape.body * work.prompt + shape.head)
+        attention += shape.attention * work.prompt**2 / 2
+        passes += 1
+    if work.run is image:
+        more_matrix, more_attention = vision_operations(config)
+        matrix, attention = matrix + TILES * more_matrix, attention + TILES * more_attention
+
+    matrix_rate = limits["int8_gops" if precision == 8 else "f32_gflops"]
+    computing = work.requests * (matrix / matrix_rate + attention / limits["f32_gflops"])
+    read = passes * (shape.body + shape.head) * precision / 8
+    read += work.requests * decode_pairs * shape.kv_bytes
+    seconds = max(computing, read / limits["read_gbs"]) / 1e9
+    figures: dict[object, float] = {
+        prefill: work.prompt / seconds,
+        decode: steps / seconds,
+        serve: work.requests * work.output / seconds,
+        image: seconds * 1e3,
+    }
+    return figures.get(work.run)

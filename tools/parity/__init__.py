@@ -1,0 +1,1 @@
+"""Holds a running server to Hugging Face transformers."""

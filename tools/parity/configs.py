@@ -1,0 +1,235 @@
+"""The JSON settings of a checkpoint, with the keys that the published checkpoints have."""
+
+from tools.parity.compare import Json
+from tools.parity.shapes import Shape, Vision
+from tools.parity.vocabulary import Vocabulary
+
+CONTEXT = 2048
+# Far below the published limit, so that a picture of modest size is scaled down.
+MAX_IMAGE_TOKENS = 150
+
+_NO_SLIDING_WINDOW: Json = {
+    "max_window_layers": 2,
+    "sliding_window": 64,  # Shorter than the long prompts: a server that obeys it fails.
+    "use_sliding_window": False,
+}
+
+
+def vocab_size(shape: Shape, vocabulary: Vocabulary) -> int:
+    """The rows of the embedding table."""
+    return (vocabulary.size // 128 + 2) * 128 if shape.vocab_padded else vocabulary.size
+
+
+def files(
+    shape: Shape, vocabulary: Vocabulary, max_image_tokens: int = MAX_IMAGE_TOKENS
+) -> dict[str, Json]:
+    """Every settings file of the checkpoint except the tokenizer's, by file name."""
+    return {
+        "config.json": dict(sorted(_config(shape, vocabulary).items())),
+        "generation_config.json": _generation(shape, vocabulary),
+        **_preprocessors(shape, max_image_tokens),
+    }
+
+
+def _config(shape: Shape, vocabulary: Vocabulary) -> Json:
+    text: Json = {
+        "attention_dropout": 0.0,
+        "bos_token_id": vocabulary.added["<|endoftext|>"],
+        "eos_token_id": vocabulary.added["<|im_end|>"],
+        "hidden_act": "silu",
+        "hidden_size": shape.hidden,
+        "initializer_range": 0.02,
+        "intermediate_size": shape.intermediate,
+        "max_position_embeddings": CONTEXT,
+        "num_attention_heads": shape.heads,
+        "num_hidden_layers": shape.layers,
+        "num_key_value_heads": shape.kv_heads,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": shape.rope_theta,
+        "use_cache": True,
+        "vocab_size": vocab_size(shape, vocabulary),
+    }
+    flat = text | {"tie_word_embeddings": shape.tied, "torch_dtype": shape.dtype}
+    qwen3_attention = {"attention_bias": False, "head_dim": shape.head_size}
+    qwen3 = flat | qwen3_attention | _NO_SLIDING_WINDOW
+    qwen3 |= {"rope_scaling": None, "sliding_window": None}
+    qwen2 = flat | _NO_SLIDING_WINDOW | _identity("Qwen2ForCausalLM", "qwen2", "4.43.1")
+
+    match shape.family, shape.experts, shape.vision:
+        case "qwen2", None, None:
+            return qwen2
+        case "qwen2_yarn", None, None:
+            yarn = {"factor": 4.0, "original_max_position_embeddings": CONTEXT // 4, "type": "yarn"}
+            return qwen2 | {"rope_scaling": yarn}
+        case "llama", None, None:
+            return flat | _llama()
+        case "qwen3", None, None:
+            return qwen3 | _identity("Qwen3ForCausalLM", "qwen3", "4.51.0")
+        case "qwen3_moe", experts, None if experts:
+            return qwen3 | {
+                **_identity("Qwen3MoeForCausalLM", "qwen3_moe", "4.51.0"),
+                "decoder_sparse_step": 1,
+                "mlp_only_layers": [],
+                "moe_intermediate_size": experts.intermediate,
+                "norm_topk_prob": True,
+                "num_experts": experts.count,
+                "num_experts_per_tok": experts.per_token,
+                "output_router_logits": False,
+                "router_aux_loss_coef": 0.001,
+            }
+        case "qwen2_5_vl", None, vision if vision:
+            return qwen2 | _qwen2_5_vl(shape, vision, vocabulary)
+        case "qwen3_vl", None, vision if vision:
+            return _qwen3_vl(shape, vision, vocabulary, text | qwen3_attention)
+    raise ValueError(f"no config for {shape}")
+
+
+def _identity(architecture: str, model_type: str, version: str) -> Json:
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "transformers_version": version,
+    }
+
+
+def _llama() -> Json:
+    return _identity("LlamaForCausalLM", "llama", "4.42.3") | {
+        "attention_bias": False,
+        "mlp_bias": False,
+        "pretraining_tp": 1,
+        "rms_norm_eps": 1e-5,
+        "rope_scaling": {
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": CONTEXT // 8,
+            "rope_type": "llama3",
+        },
+    }
+
+
+def _vision_token_ids(vocabulary: Vocabulary) -> Json:
+    return {
+        "image_token_id": vocabulary.added["<|image_pad|>"],
+        "video_token_id": vocabulary.added["<|video_pad|>"],
+        "vision_end_token_id": vocabulary.added["<|vision_end|>"],
+        "vision_start_token_id": vocabulary.added["<|vision_start|>"],
+    }
+
+
+def _tower(shape: Shape, vision: Vision) -> Json:
+    return {
+        "depth": vision.depth,
+        "hidden_size": vision.hidden,
+        "intermediate_size": vision.intermediate,
+        "num_heads": vision.heads,
+        "out_hidden_size": shape.hidden,
+        "patch_size": vision.patch,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+    }
+
+
+def _qwen2_5_vl(shape: Shape, vision: Vision, vocabulary: Vocabulary) -> Json:
+    sections = {128: [16, 24, 24], 80: [10, 15, 15], 64: [8, 12, 12], 16: [2, 3, 3]}[
+        shape.head_size
+    ]
+    return {
+        **_identity("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "4.41.2"),
+        **_vision_token_ids(vocabulary),
+        "rope_scaling": {"type": "mrope", "mrope_section": sections},
+        "vision_token_id": vocabulary.added["<|vision_pad|>"],
+        "vision_config": {
+            **_tower(shape, vision),
+            "fullatt_block_indexes": list(vision.marked_blocks),
+            "hidden_act": "silu",
+            "in_chans": 3,
+            "spatial_patch_size": vision.patch,
+            "tokens_per_second": 2,
+            "window_size": 112,
+        },
+    }
+
+
+def _qwen3_vl(shape: Shape, vision: Vision, vocabulary: Vocabulary, text: Json) -> Json:
+    sections = {128: [24, 20, 20], 80: [16, 12, 12], 64: [12, 10, 10], 16: [4, 2, 2]}[
+        shape.head_size
+    ]
+    rope = {"mrope_interleaved": True, "mrope_section": sections, "rope_type": "default"}
+    text = text | {
+        "dtype": shape.dtype,
+        "model_type": "qwen3_vl_text",
+        "rope_scaling": rope,
+        "rope_theta": int(shape.rope_theta),
+    }
+    if shape.tied:
+        text["tie_word_embeddings"] = True
+    return {
+        **_identity("Qwen3VLForConditionalGeneration", "qwen3_vl", "4.57.0.dev0"),
+        **_vision_token_ids(vocabulary),
+        "text_config": dict(sorted(text.items())),
+        "tie_word_embeddings": shape.tied,
+        "vision_config": {
+            **_tower(shape, vision),
+            "deepstack_visual_indexes": list(vision.marked_blocks),
+            "hidden_act": "gelu_pytorch_tanh",
+            "in_channels": 3,
+            "initializer_range": 0.02,
+            "model_type": "qwen3_vl",
+            "num_position_embeddings": vision.position_grid**2,
+        },
+    }
+
+
+def _generation(shape: Shape, vocabulary: Vocabulary) -> Json:
+    end_of_text = vocabulary.added["<|endoftext|>"]
+    defaults: dict[str, Json] = {
+        "llama": {"temperature": 0.6, "top_p": 0.9},
+        "qwen2_5_vl": {"temperature": 1e-6, "repetition_penalty": 1.05},
+        "qwen3": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+        "qwen3_moe": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+        "qwen3_vl": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.0},
+    }
+    qwen2 = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+    return defaults.get(shape.family, qwen2) | {
+        "bos_token_id": end_of_text,
+        "do_sample": True,
+        "eos_token_id": [vocabulary.added["<|im_end|>"], end_of_text],
+        "pad_token_id": end_of_text,
+    }
+
+
+def _preprocessors(shape: Shape, max_image_tokens: int) -> dict[str, Json]:
+    if shape.vision is None:
+        return {}
+    patches = {"patch_size": shape.vision.patch, "temporal_patch_size": 2, "merge_size": 2}
+    max_pixels = max_image_tokens * (2 * shape.vision.patch) ** 2
+    if shape.family == "qwen2_5_vl":
+        return {
+            "preprocessor_config.json": {
+                "min_pixels": 3136,
+                "max_pixels": max_pixels,
+                **patches,
+                "image_mean": [0.48145466, 0.4578275, 0.40821073],
+                "image_std": [0.26862954, 0.26130258, 0.27577711],
+                "image_processor_type": "Qwen2VLImageProcessor",
+                "processor_class": "Qwen2_5_VLProcessor",
+            }
+        }
+    common = patches | {
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "processor_class": "Qwen3VLProcessor",
+    }
+    return {
+        "preprocessor_config.json": {
+            "size": {"longest_edge": max_pixels, "shortest_edge": 65536},
+            **common,
+            "image_processor_type": "Qwen2VLImageProcessorFast",
+        },
+        "video_preprocessor_config.json": {
+            "size": {"longest_edge": 25165824, "shortest_edge": 4096},
+            **common,
+            "video_processor_type": "Qwen3VLVideoProcessor",
+        },
+    }

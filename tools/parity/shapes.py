@@ -1,0 +1,109 @@
+"""Turns a family and a seed into the dimensions of a small checkpoint.
+
+Every choice is a short table indexed by the seed, so seeds 0 to 3 reach every row of every
+table. Head counts, KV head counts and intermediate sizes are even, for tensor parallel 2.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SYNTHETIC = ("qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "llama", "qwen2_5_vl", "qwen3_vl")
+REAL = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
+QWEN3_DECODERS = ("qwen3", "qwen3_moe", "qwen3_vl")
+
+# (query heads, KV heads, head size, hidden size)
+_HIDDEN_FROM_HEADS = ((14, 2, 64, 896), (4, 2, 128, 512), (10, 2, 80, 800), (8, 4, 64, 512))
+_HIDDEN_OF_ITS_OWN = ((8, 2, 128, 384), (14, 2, 128, 320), (8, 4, 80, 448), (16, 2, 64, 256))
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    intermediate: int
+
+
+@dataclass(frozen=True)
+class Vision:
+    heads: int
+    head_size: int
+    depth: int
+    intermediate: int
+    patch: int
+    # The full-attention blocks of Qwen2.5-VL, or the deepstack taps of Qwen3-VL.
+    marked_blocks: tuple[int, ...]
+    position_grid: int = 48  # The side of Qwen3-VL's position table.
+
+    @property
+    def hidden(self) -> int:
+        return self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: str
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+    intermediate: int
+    rope_theta: float
+    tied: bool
+    dtype: str
+    shards: int
+    vocab_padded: bool
+    experts: Experts | None = None
+    vision: Vision | None = None
+
+
+def choose(family: str, seed: int) -> Shape:
+    """The shape of `family` for `seed`."""
+
+    def pick(*rows: T) -> T:
+        return rows[seed % len(rows)]
+
+    table = _HIDDEN_OF_ITS_OWN if family in QWEN3_DECODERS else _HIDDEN_FROM_HEADS
+    heads, kv_heads, head_size, hidden = pick(*table)
+
+    experts = None
+    if family == "qwen3_moe":
+        experts = Experts(*pick((128, 8, 48), (64, 8, 96), (128, 8, 44), (64, 6, 64)))
+
+    vision = None
+    if family == "qwen2_5_vl":
+        full_attention = pick((1, 3), (3,), (0, 2))
+        vision = Vision(pick(2, 2, 4), pick(80, 72), 4, pick(428, 342, 512), 14, full_attention)
+    elif family == "qwen3_vl":
+        taps = pick((1, 2, 3), (0, 2, 3), (0, 1, 3))
+        vision = Vision(pick(2, 2, 4), pick(72, 80), 5, pick(538, 430, 512), 16, taps)
+
+    # Under the published base of a million, Qwen2.5-VL's column axis turns by less than a
+    # hundredth of a radian across a small picture, and an error in it could not be seen.
+    rope_theta = {
+        "llama": 500_000.0,
+        "qwen2_5_vl": pick(50.0, 100.0),
+        "qwen3_vl": pick(5_000_000.0, 100.0),
+    }.get(family, pick(1_000_000.0, 1_000_000.0, 10_000.0))
+
+    return Shape(
+        family=family,
+        layers=3 if experts else 4,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        hidden=hidden,
+        intermediate=pick(1140, 1024, 684),
+        rope_theta=rope_theta,
+        tied=pick(False, True, True, False),
+        dtype=pick("bfloat16", "float16"),
+        shards=pick(3, 1, 2),
+        vocab_padded=pick(True, True, True, False),
+        experts=experts,
+        vision=vision,
+    )
