@@ -1,8 +1,13 @@
-//! Builds the `tokenizers` pipeline that transformers would build from the same folder.
+//! Builds the `tokenizers` pipeline from a folder's files.
+//!
+//! This follows transformers 5 but for one thing. For the byte-level classes transformers swaps the
+//! file's pre-tokenizer for the class's own, which loses SmolLM2's rule for digits. The file is
+//! what the model was trained with, so here it stands.
 
 use std::panic::catch_unwind;
 use std::path::Path;
 
+use tokenizers::decoders::{self, byte_fallback::ByteFallback};
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
@@ -64,7 +69,10 @@ fn follow_llama_class(pipeline: &mut Pipeline, config: &Config) -> tokenizers::R
         _ => PrependScheme::First,
     };
     pipeline.with_normalizer(None::<NormalizerWrapper>)?;
-    pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    let spaces = Metaspace::new('▁', scheme, false);
+    let decoders = vec![spaces.clone().into(), ByteFallback::new().into()];
+    pipeline.with_pre_tokenizer(Some(spaces));
+    pipeline.with_decoder(Some(decoders::sequence::Sequence::new(decoders)));
     Ok(())
 }
 

@@ -1,0 +1,8 @@
+//! One test binary, so that it links once and each real tokenizer loads once.
+
+mod loading;
+mod models;
+mod reference;
+mod special_tokens;
+mod stream;
+mod template;
