@@ -1,0 +1,63 @@
+//! From a URL to the bytes behind it.
+
+mod address;
+mod inline;
+mod local;
+mod remote;
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::limits::check_length;
+use crate::{Error, Limits};
+
+/// What the operator has opened to clients, beyond inline data and the public internet.
+#[derive(Clone, Debug, Default)]
+pub struct Access {
+    /// The folder that local files may come from: `--allowed-local-media-path`.
+    pub local_path: Option<PathBuf>,
+    /// Hosts that may be fetched even at a private address: `--allowed-media-domains`.
+    pub domains: Vec<String>,
+}
+
+/// Reads at most `max_bytes` from a data, http(s) or file URL, an absolute path, or bare base64.
+pub fn read(url: &str, max_bytes: u64, access: &Access, limits: &Limits) -> Result<Vec<u8>, Error> {
+    let url = url.trim();
+    let folder = access.local_path.as_deref();
+    if let Some(rest) = strip_prefix(url, "data:") {
+        inline::data_url(rest, max_bytes)
+    } else if strip_prefix(url, "http://").or(strip_prefix(url, "https://")).is_some() {
+        remote::fetch(url, max_bytes, &access.domains, limits.fetch_timeout)
+    } else if let Some(rest) = strip_prefix(url, "file:") {
+        local::read(&local::path_of(rest)?, max_bytes, folder)
+    } else if url.starts_with('/') && !url.starts_with(inline::JPEG_IN_BASE64) {
+        local::read(Path::new(url), max_bytes, folder)
+    } else {
+        inline::bare(url, max_bytes)
+    }
+}
+
+/// As `str::strip_prefix`, in any letter case.
+fn strip_prefix<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
+    let (start, rest) = text.split_at_checked(prefix.len())?;
+    start.eq_ignore_ascii_case(prefix).then_some(rest)
+}
+
+/// Reads to the end. A `declared` length allows an early refusal, but is not trusted.
+fn read_bounded(
+    reader: impl Read,
+    declared: Option<u64>,
+    limit: u64,
+    on_failure: impl FnOnce(io::Error) -> Error,
+) -> Result<Vec<u8>, Error> {
+    declared.map_or(Ok(()), |length| check_length(length, limit))?;
+    let mut bytes = Vec::with_capacity(declared.unwrap_or(0) as usize);
+    match reader.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(on_failure)? {
+        0 => Err(Error::Empty),
+        length if length as u64 > limit => Err(Error::Overrun { limit }),
+        _ => {
+            bytes.shrink_to_fit();
+            Ok(bytes)
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What a WebP file's chunks say about its orientation and the cost of decoding it.
+
+use image::metadata::Orientation;
+
+use crate::Size;
+
+/// Whether the file is shorter than it says. The decoder would not notice if only the orientation,
+/// which comes last, were lost.
+pub(super) fn is_cut_short(bytes: &[u8]) -> bool {
+    let declared = bytes.get(4..).and_then(<[u8]>::first_chunk).map(|&n| u32::from_le_bytes(n));
+    // The length leaves out the first eight bytes, and may count a last byte of padding.
+    declared.is_none_or(|declared| (bytes.len() as u64) < u64::from(declared) + 7)
+}
+
+/// Read here because the decoder allocates whatever length the EXIF chunk claims, and does not
+/// expect the JPEG-style prefix that some writers leave on it.
+pub(super) fn orientation(bytes: &[u8]) -> Option<Orientation> {
+    let exif = chunk(bytes, b"EXIF")?;
+    Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif))
+}
+
+/// The most that the decoder holds beside its output.
+pub(super) fn scratch_bytes(bytes: &[u8], canvas: Size) -> u64 {
+    let has = |name| chunk(bytes, name).is_some();
+    // Lossless data unpacks to RGBA, with up to a byte a pixel of transforms and entropy codes.
+    let lossless = if has(b"VP8L") { 5 } else { 0 };
+    let alpha = if has(b"ALPH") { 6 } else { 0 };
+    let animation = if has(b"ANMF") { 9 } else { 0 };
+    // The YUV planes and the state of each macroblock.
+    let lossy = 2 * largest_lossy_frame(bytes);
+    canvas.pixels().saturating_mul(lossless + alpha + animation).saturating_add(lossy)
+}
+
+/// In pixels, padded to macroblocks. A lossy frame states a size of its own, and is compared with
+/// the canvas only after it has been decoded.
+fn largest_lossy_frame(bytes: &[u8]) -> u64 {
+    let side = |low, high| u64::from(u16::from_le_bytes([low, high]) & 0x3fff).next_multiple_of(16);
+    let frames = bytes.array_windows::<18>().filter_map(|window| match *window {
+        [b'V', b'P', b'8', b' ', .., 0x9d, 0x01, 0x2a, w0, w1, h0, h1] => {
+            Some(side(w0, w1) * side(h0, h1))
+        }
+        _ => None,
+    });
+    frames.max().unwrap_or(0)
+}
+
+/// As much of the first top-level chunk called `name` as the file holds.
+fn chunk<'a>(bytes: &'a [u8], name: &[u8; 4]) -> Option<&'a [u8]> {
+    let mut rest = bytes.get(12..)?;
+    loop {
+        let (found, after) = rest.split_first_chunk()?;
+        let (length, body) = after.split_first_chunk()?;
+        let length = u32::from_le_bytes(*length) as usize;
+        if found == name {
+            return Some(body.get(..length).unwrap_or(body));
+        }
+        rest = body.get(length..)?.get(length % 2..)?;
+    }
+}
