@@ -68,7 +68,7 @@ impl Frame {
         &self.pixels
     }
 
-    /// Resamples to `to`.
+    /// Resamples to `to` as torchvision does on 8-bit pixels, which is within two levels of Pillow.
     #[must_use]
     pub fn resized(self, to: Size, filter: Filter) -> Self {
         // Overshoot is clipped to eight bits between the passes, so their order shows at sharp

@@ -21,7 +21,7 @@ fn skipped() -> bool {
     assert!(error.is_server_fault() && error.to_string().contains("video needs ffmpeg"), "{error}");
     // Written to the stream itself, because the harness hides what a passing test prints.
     let test = thread::current();
-    writeln!(io::stderr(), "skipped {}: no ffmpeg", test.name().unwrap_or("a test")).unwrap();
+    writeln!(io::stderr(), "skipped {}: no ffmpeg", test.name().unwrap_or("a test")).ok();
     true
 }
 
