@@ -36,7 +36,7 @@ struct Header {
 }
 
 impl<'a> Image<'a> {
-    /// Tells the format from the bytes, and checks the header against `limits`. No pixel is decoded.
+    /// Tells the format from the bytes, and checks the header against `limits`. Decodes no pixel.
     pub fn open(bytes: &'a [u8], limits: &Limits) -> Result<Self, Error> {
         check_length(bytes.len() as u64, limits.max_image_bytes)?;
         let (format, bytes) = format::identify(bytes)?;

@@ -78,7 +78,7 @@ impl Ffmpeg {
             // Rebuilding the filters when the frame size changes would restart `select`'s count.
             &["-nostdin", "-filter_threads", "1", "-reinit_filter", "0"],
             INPUT,
-            // The first video that is not cover art, with no frame dropped or doubled to fit a rate.
+            // The first video that is not cover art, no frame dropped or doubled to fit a rate.
             &["-map", "0:V:0", timing, "passthrough", "-threads", "1"],
             output,
             &["pipe:1"],
