@@ -1,1 +1,44 @@
-//! The op graph that models build and backends run.
+//! The op graph that models build and backends run. Internal to jumar.
+//!
+//! A model describes itself once through a [`Builder`], over symbolic row counts and without
+//! touching a weight. A [`Backend`] compiles the resulting [`Graph`]s, says how much memory they
+//! need, and only then reads the [`Checkpoint`]. What each [`Op`] means is defined by
+//! [`reference`](mod@reference), and [`conformance`] holds any backend to it.
+
+mod backend;
+mod builder;
+mod checkpoint;
+pub mod conformance;
+mod graph;
+pub mod planner;
+pub mod reference;
+mod step;
+
+pub use backend::{Backend, Compiled, Footprint, Program};
+pub use builder::{Builder, Projection, Qkv, Scope};
+pub use checkpoint::{Affine, Checkpoint, Encoding, Float, KvScales, NormWeights, StaticInput};
+pub use graph::{
+    Activation, Dim, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm, NormKind, Op, Rows,
+    Scatter, Shape, Value,
+};
+pub use step::{Cache, Data, Sequence, Step};
+
+/// Something wrong at a named place: a node, a tensor or a file.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{place}: {problem}")]
+pub struct Error {
+    /// The node, tensor or file at fault.
+    pub place: String,
+    /// What was needed there and what was found.
+    pub problem: String,
+}
+
+impl Error {
+    /// An error at `place`.
+    pub fn at(place: impl ToString, problem: impl ToString) -> Self {
+        Self { place: place.to_string(), problem: problem.to_string() }
+    }
+}
+
+/// The result of building, loading or running a graph.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

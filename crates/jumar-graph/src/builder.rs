@@ -1,0 +1,338 @@
+//! Builds a graph, checking each shape as its node is added.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+
+use crate::{
+    Activation, Dim, Error, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm, NormKind, Op,
+    Result, Rows, Scatter, Shape, Value,
+};
+
+/// A graph under construction. Nodes are added through its [`Scope`]s.
+#[derive(Default)]
+pub struct Builder(RefCell<Graph>);
+
+/// A path in the checkpoint, under which nodes are named and their weights are found.
+pub struct Scope<'a> {
+    graph: &'a RefCell<Graph>,
+    path: String,
+}
+
+/// The outputs of a linear layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Projection {
+    width: usize,
+    needs_bias: bool,
+    part: usize,
+    parts: usize,
+}
+
+/// The operands of attention.
+#[derive(Clone, Copy, Debug)]
+pub struct Qkv {
+    /// Queries.
+    pub q: Value,
+    /// Keys.
+    pub k: Value,
+    /// Values.
+    pub v: Value,
+}
+
+impl Projection {
+    /// A layer with `width` outputs.
+    pub fn to(width: usize) -> Self {
+        Self { width, needs_bias: false, part: 0, parts: 1 }
+    }
+
+    /// The same, with a bias that the checkpoint must have if `needs_bias`.
+    pub fn biased(self, needs_bias: bool) -> Self {
+        Self { needs_bias, ..self }
+    }
+
+    /// The same, stored as number `part` of `parts` equal layers that share one tensor.
+    pub fn part(self, part: usize, parts: usize) -> Self {
+        Self { part, parts, ..self }
+    }
+}
+
+impl Builder {
+    /// A dimension of up to `most` that each step covers whole.
+    pub fn dim(&self, most: usize) -> Dim {
+        self.sliced_dim(Extent { most, slice: most })
+    }
+
+    /// A dimension that is covered in slices.
+    pub fn sliced_dim(&self, extent: Extent) -> Dim {
+        let extents = &mut self.0.borrow_mut().extents;
+        extents.push(Extent { slice: extent.slice.min(extent.most), ..extent });
+        Dim(extents.len() - 1)
+    }
+
+    /// The scope at `path`.
+    pub fn at(&self, path: impl Display) -> Scope<'_> {
+        Scope { graph: &self.0, path: path.to_string() }
+    }
+
+    /// The finished graph, with the values that can be read from it.
+    pub fn finish(self, outputs: &[Value]) -> Graph {
+        Graph { outputs: outputs.to_vec(), ..self.0.into_inner() }
+    }
+}
+
+impl<'a> Scope<'a> {
+    /// The scope one level down.
+    pub fn at(&self, name: impl Display) -> Scope<'a> {
+        Scope { graph: self.graph, path: format!("{}.{name}", self.path) }
+    }
+
+    /// The elements in a row of `value`.
+    pub fn width(&self, value: Value) -> usize {
+        self.shape(value).width
+    }
+
+    /// Numbers that the step supplies.
+    pub fn floats(&self, rows: impl Into<Rows>, width: usize) -> Result<Value> {
+        self.input(Shape { rows: rows.into(), width, kind: Kind::Float })
+    }
+
+    /// Token ids or row numbers that the step supplies.
+    pub fn indices(&self, rows: impl Into<Rows>, width: usize) -> Result<Value> {
+        self.input(Shape { rows: rows.into(), width, kind: Kind::Index })
+    }
+
+    /// Looks `ids` up in a table of `entries` rows.
+    pub fn embed(&self, ids: Value, entries: usize, width: usize) -> Result<Value> {
+        let rows = self.shape(ids).rows;
+        self.expect("ids", ids, Shape { rows, width: 1, kind: Kind::Index })?;
+        let table = self.matrix(width, Projection::to(entries))?;
+        self.push(Op::Embed { ids, mix: None, table }, Shape { rows, width, kind: Kind::Float })
+    }
+
+    /// Looks several `ids` up for each row, and adds the results in the proportions of `mix`.
+    pub fn blend(&self, ids: Value, mix: Value, entries: usize, width: usize) -> Result<Value> {
+        let shape = self.float_shape("mix", mix)?;
+        self.expect("ids", ids, Shape { kind: Kind::Index, ..shape })?;
+        let table = self.matrix(width, Projection::to(entries))?;
+        self.push(Op::Embed { ids, mix: Some(mix), table }, Shape { width, ..shape })
+    }
+
+    /// A linear layer.
+    pub fn linear(&self, x: Value, to: Projection) -> Result<Value> {
+        let shape = self.float_shape("the input", x)?;
+        let matrix = self.matrix(shape.width, to)?;
+        self.push(Op::Linear { x, matrix }, Shape { width: to.width, ..shape })
+    }
+
+    /// RMS normalisation of each row.
+    pub fn rms_norm(&self, x: Value, epsilon: f32) -> Result<Value> {
+        self.norm(x, NormKind::Rms, self.width(x), epsilon)
+    }
+
+    /// Layer normalisation of each row.
+    pub fn layer_norm(&self, x: Value, epsilon: f32) -> Result<Value> {
+        self.norm(x, NormKind::Layer, self.width(x), epsilon)
+    }
+
+    /// Normalisation of each run of `width` elements, all with the same weight.
+    pub fn norm(&self, x: Value, kind: NormKind, width: usize, epsilon: f32) -> Result<Value> {
+        let shape = self.float_shape("the input", x)?;
+        self.divides(width, shape.width)?;
+        let norm = Norm { path: self.path.clone(), kind, width, epsilon };
+        self.push(Op::Norm { x, norm }, shape)
+    }
+
+    /// `a + b`.
+    pub fn add(&self, a: Value, b: Value) -> Result<Value> {
+        let shape = self.float_shape("the first term", a)?;
+        self.expect("the second term", b, shape)?;
+        self.push(Op::Add { a, b }, shape)
+    }
+
+    /// `activation(x)`.
+    pub fn activate(&self, activation: Activation, x: Value) -> Result<Value> {
+        self.push(Op::Activate { x, activation }, self.float_shape("the input", x)?)
+    }
+
+    /// `activation(gate) * up`.
+    pub fn glu(&self, activation: Activation, gate: Value, up: Value) -> Result<Value> {
+        let shape = self.float_shape("the gate", gate)?;
+        self.expect("the gated value", up, shape)?;
+        self.push(Op::Glu { gate, up, activation }, shape)
+    }
+
+    /// Rotary position embedding; see [`Op::Rope`].
+    pub fn rope(&self, x: Value, angles: Value) -> Result<Value> {
+        let (shape, head) = (self.float_shape("the input", x)?, self.width(angles));
+        self.expect("the angles", angles, Shape { width: head, ..shape })?;
+        self.divides(2, head)?;
+        self.divides(head, shape.width)?;
+        self.push(Op::Rope { x, angles }, shape)
+    }
+
+    /// Causal attention over a new layer of the KV cache.
+    pub fn paged_attention(&self, qkv: Qkv, heads: Heads) -> Result<Value> {
+        let shape = self.attention_shape(qkv, heads)?;
+        self.unsliced(qkv.q)?;
+        let layer = self.graph.borrow().kv_layers.len();
+        self.graph.borrow_mut().kv_layers.push(KvLayer { path: self.path.clone(), heads });
+        let Qkv { q, k, v } = qkv;
+        self.push(Op::PagedAttention { q, k, v, heads, layer }, shape)
+    }
+
+    /// Attention within the ranges of rows that `segments` gives. It begins a stage.
+    pub fn segment_attention(&self, qkv: Qkv, heads: Heads, segments: Value) -> Result<Value> {
+        let shape = self.attention_shape(qkv, heads)?;
+        self.expect("the segments", segments, Shape { width: 2, kind: Kind::Index, ..shape })?;
+        let Qkv { q, k, v } = qkv;
+        self.push(Op::SegmentAttention { q, k, v, heads, segments }, shape)
+    }
+
+    /// The rows of `x` that `rows` name.
+    pub fn gather(&self, x: Value, rows: Value) -> Result<Value> {
+        let shape = self.picked_shape(x, rows)?;
+        self.push(Op::Gather { x, rows }, shape)
+    }
+
+    /// `x`, with each row of `source` put where `rows` says.
+    pub fn scatter(&self, x: Value, rows: Value, source: Value, mode: Scatter) -> Result<Value> {
+        self.expect("the source", source, self.picked_shape(x, rows)?)?;
+        self.push(Op::Scatter { x, rows, source, mode }, self.shape(x))
+    }
+
+    /// Reads each `count` consecutive rows as one.
+    pub fn join(&self, x: Value, count: usize) -> Result<Value> {
+        let Shape { rows, width, kind } = self.float_shape("the input", x)?;
+        self.divides(count, rows.times)?;
+        let rows = rows.dim.times(rows.times / count);
+        self.push(Op::Join { x }, Shape { rows, width: width * count, kind })
+    }
+
+    fn input(&self, shape: Shape) -> Result<Value> {
+        if self.graph.borrow().stages() > 1 {
+            return Err(self.error("an input must be declared in the first stage"));
+        }
+        self.push(Op::Input, shape)
+    }
+
+    fn push(&self, op: Op, shape: Shape) -> Result<Value> {
+        if shape.width == 0 {
+            return Err(self.error("its width is 0"));
+        }
+        let mut graph = self.graph.borrow_mut();
+        let stage = graph.stages() - 1 + usize::from(matches!(op, Op::SegmentAttention { .. }));
+        graph.nodes.push(Node { name: self.path.clone(), op, shape, stage });
+        Ok(Value(graph.nodes.len() - 1))
+    }
+
+    fn matrix(&self, inputs: usize, to: Projection) -> Result<Matrix> {
+        if to.width == 0 || to.part >= to.parts {
+            return Err(self.error("its weight has no rows"));
+        }
+        Ok(Matrix {
+            path: self.path.clone(),
+            rows: to.part * to.width..(to.part + 1) * to.width,
+            stored_rows: to.parts * to.width,
+            inputs,
+            needs_bias: to.needs_bias,
+        })
+    }
+
+    fn shape(&self, value: Value) -> Shape {
+        self.graph.borrow().node(value).shape
+    }
+
+    fn float_shape(&self, role: &str, value: Value) -> Result<Shape> {
+        let shape = Shape { kind: Kind::Float, ..self.shape(value) };
+        self.expect(role, value, shape).map(|()| shape)
+    }
+
+    fn attention_shape(&self, Qkv { q, k, v }: Qkv, heads: Heads) -> Result<Shape> {
+        self.divides(heads.kv, heads.query)?;
+        let shape = Shape { width: heads.query * heads.size, ..self.float_shape("q", q)? };
+        self.expect("q", q, shape)?;
+        for (role, value) in [("k", k), ("v", v)] {
+            self.expect(role, value, Shape { width: heads.kv * heads.size, ..shape })?;
+        }
+        Ok(shape)
+    }
+
+    /// The shape of the rows of `x` that `rows` name.
+    fn picked_shape(&self, x: Value, rows: Value) -> Result<Shape> {
+        self.unsliced(x)?;
+        let picked = self.shape(rows).rows;
+        self.expect("the row numbers", rows, Shape { rows: picked, width: 1, kind: Kind::Index })?;
+        Ok(Shape { rows: picked, ..self.float_shape("the input", x)? })
+    }
+
+    fn unsliced(&self, value: Value) -> Result<()> {
+        let extent = self.graph.borrow().extents[self.shape(value).rows.dim.0];
+        if extent.slice < extent.most {
+            return Err(self.error("it mixes rows, so it cannot run in slices"));
+        }
+        Ok(())
+    }
+
+    fn expect(&self, role: &str, value: Value, wanted: Shape) -> Result<()> {
+        let found = self.shape(value);
+        let problem = if found.kind != wanted.kind {
+            format!("{role} is of kind {:?}, not {:?}", found.kind, wanted.kind)
+        } else if found.width != wanted.width {
+            format!("{role} is {} wide, not {}", found.width, wanted.width)
+        } else if found.rows != wanted.rows {
+            format!("{role} has a different number of rows")
+        } else {
+            return Ok(());
+        };
+        Err(self.error(problem))
+    }
+
+    fn divides(&self, part: usize, whole: usize) -> Result<()> {
+        if part == 0 || !whole.is_multiple_of(part) {
+            return Err(self.error(format!("{whole} is not a multiple of {part}")));
+        }
+        Ok(())
+    }
+
+    fn error(&self, problem: impl ToString) -> Error {
+        Error::at(&self.path, problem)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_shape_names_its_node() -> Result<()> {
+        let builder = Builder::default();
+        let layer = builder.at("model").at("layers").at(3);
+        let x = layer.floats(builder.dim(8), 48)?;
+        let y = layer.at("up").linear(x, Projection::to(40))?;
+        let refusal = |result: Result<Value>| result.unwrap_err().to_string();
+
+        assert_eq!(refusal(layer.add(x, y)), "model.layers.3: the second term is 40 wide, not 48");
+        assert_eq!(refusal(layer.rope(x, y)), "model.layers.3: 48 is not a multiple of 40");
+        let heads = Heads { query: 3, kv: 2, size: 16 };
+        let attention = layer.paged_attention(Qkv { q: x, k: y, v: y }, heads);
+        assert_eq!(refusal(attention), "model.layers.3: 3 is not a multiple of 2");
+        Ok(())
+    }
+
+    #[test]
+    fn segment_attention_begins_a_stage() -> Result<()> {
+        let builder = Builder::default();
+        let rows = builder.sliced_dim(Extent { most: 100, slice: 10 });
+        let g = builder.at("tower");
+        let (x, segments) = (g.floats(rows, 8)?, g.indices(rows, 2)?);
+        let heads = Heads { query: 1, kv: 1, size: 8 };
+        let mixed = g.segment_attention(Qkv { q: x, k: x, v: x }, heads, segments)?;
+        let y = g.linear(mixed, Projection::to(5))?;
+        assert!(g.floats(rows, 1).is_err());
+        assert!(g.paged_attention(Qkv { q: x, k: x, v: x }, heads).is_err());
+
+        let graph = builder.finish(&[y]);
+        assert_eq!(graph.stages(), 2);
+        assert_eq!((graph.cost(0, 100), graph.cost(1, 100)), (0, 2 * 100 * 8 + 8 * 5));
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Weights as a backend sees them, whatever files they came from.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use crate::{KvLayer, Matrix, Norm, Result};
+
+/// A source of weights. The first two methods need only headers, so that every tensor is checked,
+/// and memory is planned, before any is read.
+pub trait Checkpoint: Sync {
+    /// How `matrix` is stored, after checking all the tensors that belong to it.
+    fn encoding(&self, matrix: &Matrix) -> Result<Encoding>;
+
+    /// Checks the tensors of `norm`.
+    fn check_norm(&self, norm: &Norm) -> Result<()>;
+
+    /// Fills `out` with the little-endian bytes of `rows`, counted from the first of `matrix`.
+    fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()>;
+
+    /// The bias and scales of `matrix`.
+    fn read_affine(&self, matrix: &Matrix) -> Result<Affine>;
+
+    /// The weights of `norm`.
+    fn read_norm(&self, norm: &Norm) -> Result<NormWeights>;
+
+    /// The scales calibrated for an int8 cache of `layer`, if there are any.
+    fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>>;
+}
+
+/// A floating-point format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+    /// IEEE single precision.
+    F32,
+}
+
+/// How a matrix is stored, and with that, the arithmetic of its product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    /// `y = W x + bias`.
+    Float(Float),
+    /// Int8 weights, and inputs quantized with `a = max |x| / 127` for each row:
+    /// `y = (W round(x / a)) * a * scale + bias`.
+    Dynamic,
+    /// Int8 weights, and inputs quantized as [`StaticInput`] says:
+    /// `y = (W (q - zero) + sum_bias) * scale + bias`.
+    Static,
+    /// Int8 weights and float inputs, with a scale and an offset for every `group` inputs:
+    /// `y = ((W - offset) * scale) x + bias`.
+    WeightOnly {
+        /// Inputs that share a scale. It divides the row's length.
+        group: usize,
+    },
+}
+
+/// All of a linear layer but its weight. What its [`Encoding`] does not use is left empty.
+#[derive(Clone, Debug, Default)]
+pub struct Affine {
+    /// One per output; zeros if the layer has none.
+    pub bias: Vec<f32>,
+    /// One per output, or `[outputs, groups]`.
+    pub scale: Vec<f32>,
+    /// As `scale`.
+    pub offset: Vec<f32>,
+    /// One per output, added to the integer sum.
+    pub sum_bias: Vec<i32>,
+    /// How inputs are quantized.
+    pub input: StaticInput,
+}
+
+/// `q = clamp(round(x / scale + offset), -128, 127)`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StaticInput {
+    /// The size of a step.
+    pub scale: f32,
+    /// Where zero lands.
+    pub offset: f32,
+    /// Subtracted from `q` in the product. It is 0 where `sum_bias` already undoes the offset.
+    pub zero: i32,
+}
+
+/// `y = normalised * gain + bias`.
+#[derive(Clone, Debug)]
+pub struct NormWeights {
+    /// One per element.
+    pub gain: Vec<f32>,
+    /// One per element; zeros if the norm has none.
+    pub bias: Vec<f32>,
+}
+
+/// `cached = clamp(round(x / scale + offset), -128, 127)`, for each channel of each KV head.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "the formula covers the fields")]
+pub struct KvScales {
+    pub key_scale: Vec<f32>,
+    pub key_offset: Vec<f32>,
+    pub value_scale: Vec<f32>,
+    pub value_offset: Vec<f32>,
+}
+
+impl Float {
+    /// Bytes in an element.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// Converts little-endian elements of this format.
+    pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
+        fn convert<const N: usize>(bytes: &[u8], out: &mut [f32], one: impl Fn([u8; N]) -> f32) {
+            out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = one(bytes));
+        }
+        match self {
+            // A shift, unlike `bf16::to_f32`, has no branch for NaN and so is vectorised.
+            Self::Bf16 => convert(bytes, out, |[a, b]| f32::from_le_bytes([0, 0, a, b])),
+            Self::F16 => convert(bytes, out, |pair| f16::from_le_bytes(pair).to_f32()),
+            Self::F32 => convert(bytes, out, f32::from_le_bytes),
+        }
+    }
+
+    /// Rounds `values` to little-endian elements of this format.
+    pub fn encode(self, values: &[f32], out: &mut [u8]) {
+        fn convert<const N: usize>(values: &[f32], out: &mut [u8], one: impl Fn(f32) -> [u8; N]) {
+            out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, &x)| *out = one(x));
+        }
+        match self {
+            Self::Bf16 => convert(values, out, |x| bf16::from_f32(x).to_le_bytes()),
+            Self::F16 => convert(values, out, |x| f16::from_f32(x).to_le_bytes()),
+            Self::F32 => convert(values, out, f32::to_le_bytes),
+        }
+    }
+}
+
+impl Encoding {
+    /// Bytes in a weight.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Float(float) => float.bytes(),
+            Self::Dynamic | Self::Static | Self::WeightOnly { .. } => 1,
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! The table: for each op, a small graph of random awkward sizes and the steps to run on it.
+
+use std::ops::Range;
+
+use rand::rngs::SmallRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, SeedableRng};
+
+use super::weights::{RandomWeights, draw};
+use super::{Case, OwnedStep, Subject};
+use crate::{
+    Activation, Builder, Cache, Encoding, Extent, Float, Graph, Heads, Kind, NormKind, Projection,
+    Qkv, Result, Scatter, Value,
+};
+
+const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
+const FLOATS: [Float; 3] = [Float::Bf16, Float::F16, Float::F32];
+const BLOCK_SIZE: usize = 32;
+
+/// A case in the making.
+struct Draft {
+    rng: SmallRng,
+    encoding: Encoding,
+    steps: Vec<OwnedStep>,
+    blocks: usize,
+}
+
+pub(super) fn build(subject: Subject, seed: u64) -> Result<Case> {
+    let mut rng = SmallRng::seed_from_u64(seed);
+    let encoding = Encoding::Float(FLOATS[rng.random_range(0..FLOATS.len())]);
+    let mut draft = Draft { rng, encoding, steps: Vec::new(), blocks: 0 };
+    let graph = match subject {
+        Subject::Embed => draft.embed(),
+        Subject::Linear => draft.linear(|_, _| encoding),
+        Subject::DynamicInt8 => draft.linear(|_, _| Encoding::Dynamic),
+        Subject::StaticInt8 => draft.linear(|_, _| Encoding::Static),
+        Subject::WeightOnlyInt8 => draft.linear(|draft, inputs| {
+            let groups: Vec<_> = (1..=inputs).filter(|&g| inputs.is_multiple_of(g)).collect();
+            Encoding::WeightOnly { group: draft.pick(&groups) }
+        }),
+        Subject::Elementwise => draft.elementwise(),
+        Subject::MoveRows => draft.move_rows(),
+        Subject::PagedAttention => draft.paged_attention(),
+        Subject::SegmentAttention => draft.segment_attention(),
+    }?;
+    Ok(Case {
+        graph,
+        weights: RandomWeights { seed, encoding: draft.encoding, kv_scales: draft.rng.random() },
+        cache: Cache { blocks: draft.blocks, block_size: BLOCK_SIZE },
+        steps: draft.steps,
+    })
+}
+
+impl Draft {
+    fn pick<T: Copy>(&mut self, options: &[T]) -> T {
+        *options.choose(&mut self.rng).expect("there are options")
+    }
+
+    /// Mostly small, where the edges of tiles are, and sometimes up to `most`.
+    fn size(&mut self, least: usize, most: usize) -> usize {
+        let most = self.pick(&[most.min(8), most.min(70), most.min(70), most]);
+        self.rng.random_range(least..=most)
+    }
+
+    fn indices(&mut self, count: usize, below: usize) -> Vec<u32> {
+        (0..count).map(|_| self.rng.random_range(0..below as u32)).collect()
+    }
+
+    /// Adds a step with random floats in `-reach..reach`, and with `indices` in their order.
+    fn step(
+        &mut self,
+        graph: &Graph,
+        spans: Vec<Range<usize>>,
+        reach: f32,
+        indices: Vec<Vec<u32>>,
+    ) -> &mut OwnedStep {
+        let inputs = graph.inputs().filter(|(_, node)| node.shape.kind == Kind::Float);
+        let counts = inputs.map(|(_, node)| node.shape.rows.within(&spans).len() * node.shape.width);
+        let floats = counts.map(|count| draw(&mut self.rng, count, -reach..reach)).collect();
+        self.steps.push(OwnedStep { spans, floats, indices, ..OwnedStep::default() });
+        self.steps.last_mut().expect("a step was just added")
+    }
+
+    fn embed(&mut self) -> Result<Graph> {
+        let (rows, entries, width) = (self.size(0, 40), self.size(1, 200), self.size(1, 200));
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows), b.at("table"));
+        let plain = g.embed(g.indices(dim, 1)?, entries, width)?;
+        let blended = g.blend(g.indices(dim, 4)?, g.floats(dim, 4)?, entries, width)?;
+        // The table is also a head, as in a model with tied embeddings.
+        let tied = g.linear(plain, Projection::to(entries))?;
+        let graph = b.finish(&[plain, blended, tied]);
+        let indices = vec![self.indices(rows, entries), self.indices(4 * rows, entries)];
+        self.step(&graph, once(0..rows), 1.0, indices);
+        Ok(graph)
+    }
+
+    /// Products alone, and with each op that a backend might fuse into them.
+    fn linear(&mut self, encoding: impl Fn(&mut Self, usize) -> Encoding) -> Result<Graph> {
+        let (rows, inputs, outputs) = (self.size(0, 300), self.size(1, 2200), self.size(1, 150));
+        // Any one size may be large, but not all of them at once.
+        let rows = rows.min(1 + 1_000_000 / (inputs * outputs));
+        self.encoding = encoding(self, inputs);
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows + self.size(0, 8)), b.at("layer"));
+        let (x, residual) = (g.floats(dim, inputs)?, g.floats(dim, outputs)?);
+        let linear = |name: &str| g.at(name).linear(x, Projection::to(outputs));
+        let plain = g.at("fused").linear(x, Projection::to(outputs).part(1, 3))?;
+        let activated = g.activate(self.pick(&ACTIVATIONS), linear("fc")?)?;
+        let gated = g.glu(self.pick(&ACTIVATIONS), linear("gate")?, linear("up")?)?;
+        let added = g.add(residual, linear("down")?)?;
+        let paired = g.add(linear("left")?, linear("right")?)?;
+        let graph = b.finish(&[plain, activated, gated, added, paired]);
+        self.step(&graph, once(0..rows), 1.0, vec![]);
+        Ok(graph)
+    }
+
+    fn elementwise(&mut self) -> Result<Graph> {
+        let (rows, heads, size) = (self.size(0, 100), self.size(1, 5), 2 * self.size(1, 80));
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows), b.at("rows"));
+        let (x, y) = (g.floats(dim, heads * size)?, g.floats(dim, heads * size)?);
+        let mut outputs = vec![
+            g.at("rms").rms_norm(x, 1e-6)?,
+            g.at("layer").layer_norm(x, 1e-5)?,
+            g.at("head").norm(x, NormKind::Rms, size, 0.1)?,
+            g.add(x, y)?,
+            g.rope(x, g.floats(dim, size)?)?,
+        ];
+        for activation in ACTIVATIONS {
+            outputs.extend([g.activate(activation, x)?, g.glu(activation, x, y)?]);
+        }
+        let (graph, reach) = (b.finish(&outputs), self.pick(&[1.0, 6.0, 200.0]));
+        self.step(&graph, once(0..rows), reach, vec![]);
+        Ok(graph)
+    }
+
+    fn move_rows(&mut self) -> Result<Graph> {
+        let (cells, picked, width) = (self.size(1, 40), self.size(0, 40), self.size(1, 100));
+        let b = Builder::default();
+        let (all, some, g) = (b.dim(cells), b.dim(picked), b.at("rows"));
+        let (x, source) = (g.floats(all.times(4), width)?, g.floats(some, width)?);
+        let rows = g.indices(some, 1)?;
+        let outputs = [
+            g.gather(x, rows)?,
+            g.scatter(x, rows, source, Scatter::Replace)?,
+            g.scatter(x, rows, source, Scatter::Add)?,
+            g.join(x, 4)?,
+        ];
+        let (graph, rows) = (b.finish(&outputs), self.indices(picked, 4 * cells));
+        self.step(&graph, vec![0..cells, 0..picked], 1.0, vec![rows]);
+        Ok(graph)
+    }
+
+    fn heads(&mut self) -> Heads {
+        let (kv, group) = (self.pick(&[1, 2]), self.pick(&[1, 1, 2, 3, 7]));
+        Heads { query: kv * group, kv, size: self.pick(&[2, 8, 24, 64, 72, 80, 128]) }
+    }
+
+    /// Two layers, over sequences that arrive in random chunks and live in shuffled blocks.
+    fn paged_attention(&mut self) -> Result<Graph> {
+        let (heads, b) = (self.heads(), Builder::default());
+        let longest = 150_000 / (heads.query * heads.size + 200);
+        let lengths: Vec<_> = (0..self.size(1, 3)).map(|_| self.size(1, longest)).collect();
+        let (dim, g) = (b.dim(lengths.iter().sum()), b.at("attention"));
+        let mut outputs: Vec<Value> = Vec::new();
+        for layer in 0..2 {
+            let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|n| g.floats(dim, n * heads.size));
+            outputs.push(g.at(layer).paged_attention(Qkv { q: q?, k: k?, v: v? }, heads)?);
+        }
+        let graph = b.finish(&outputs);
+
+        self.blocks = lengths.iter().map(|length| length.div_ceil(BLOCK_SIZE)).sum();
+        let mut free: Vec<u32> = (0..self.blocks as u32).collect();
+        free.shuffle(&mut self.rng);
+        let mut house = |length: usize| free.split_off(free.len() - length.div_ceil(BLOCK_SIZE));
+        let mut sequences: Vec<_> = lengths.iter().map(|&length| (0..0, house(length))).collect();
+        while sequences.iter().zip(&lengths).any(|((done, _), &length)| done.end < length) {
+            for ((positions, _), &length) in sequences.iter_mut().zip(&lengths) {
+                let chunk = self.pick(&[1, 1, 5, 37, 300]);
+                *positions = positions.end..length.min(positions.end + chunk);
+            }
+            let rows = sequences.iter().map(|(positions, _)| positions.len()).sum();
+            self.step(&graph, once(0..rows), 1.0, vec![]).sequences = sequences.clone();
+        }
+        Ok(graph)
+    }
+
+    /// Two attentions in a row with a residual around them, as in a tower, run in slices.
+    fn segment_attention(&mut self) -> Result<Graph> {
+        let (heads, b) = (self.heads(), Builder::default());
+        let heads = Heads { query: heads.kv, ..heads };
+        let (cells, slice) = (self.size(1, 150), self.size(1, 150));
+        let (dim, g) = (b.sliced_dim(Extent { most: cells, slice }), b.at("tower"));
+        let [q, k, v] = [(); 3].map(|()| g.floats(dim.times(2), heads.kv * heads.size));
+        let (qkv, segments) = (Qkv { q: q?, k: k?, v: v? }, g.indices(dim.times(2), 2)?);
+        let first = g.add(qkv.v, g.segment_attention(qkv, heads, segments)?)?;
+        let second = g.segment_attention(Qkv { k: first, v: first, ..qkv }, heads, segments)?;
+        let outputs = [first, g.join(g.add(first, second)?, 2)?];
+        let graph = b.finish(&outputs);
+
+        let mut segments = Vec::new();
+        while segments.len() < 2 * cells {
+            let start = segments.len();
+            let end = (2 * cells).min(start + self.pick(&[1, 4, 21, 64, 300]));
+            segments.resize(end, [start as u32, end as u32]);
+        }
+        for stage in 0..graph.stages() {
+            for start in (0..cells).step_by(slice) {
+                let span = start..cells.min(start + slice);
+                let segments = segments[2 * span.start..2 * span.end].concat();
+                self.step(&graph, once(span), 1.0, vec![segments]).stage = stage;
+            }
+        }
+        Ok(graph)
+    }
+}
+
+fn once(span: Range<usize>) -> Vec<Range<usize>> {
+    std::iter::once(span).collect()
+}

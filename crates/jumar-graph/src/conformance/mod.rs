@@ -1,0 +1,129 @@
+//! One table of random cases that holds any backend to the reference.
+
+mod cases;
+mod weights;
+
+use std::ops::Range;
+
+pub use weights::RandomWeights;
+
+use crate::reference::Reference;
+use crate::{Backend, Cache, Data, Graph, Kind, Result, Sequence, Step};
+
+/// What a case exercises. Together they cover every op and every encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// Plain and blended look-ups, in a table that is also a head.
+    Embed,
+    /// Products with bf16, f16 or f32 weights.
+    Linear,
+    /// Int8 products with a scale for each row of the input.
+    DynamicInt8,
+    /// Int8 products with one calibrated scale.
+    StaticInt8,
+    /// Products of int8 weights and float inputs.
+    WeightOnlyInt8,
+    /// Norms, sums, activations and RoPE.
+    Elementwise,
+    /// Gather, scatter and join.
+    MoveRows,
+    /// Causal attention through the KV cache.
+    PagedAttention,
+    /// Attention within segments, run in slices.
+    SegmentAttention,
+}
+
+impl Subject {
+    /// Every subject.
+    pub const ALL: [Self; 9] = [
+        Self::Embed,
+        Self::Linear,
+        Self::DynamicInt8,
+        Self::StaticInt8,
+        Self::WeightOnlyInt8,
+        Self::Elementwise,
+        Self::MoveRows,
+        Self::PagedAttention,
+        Self::SegmentAttention,
+    ];
+}
+
+/// A graph, its weights and the steps to run on it.
+pub struct Case {
+    graph: Graph,
+    weights: RandomWeights,
+    cache: Cache,
+    steps: Vec<OwnedStep>,
+}
+
+#[derive(Default)]
+struct OwnedStep {
+    stage: usize,
+    spans: Vec<Range<usize>>,
+    floats: Vec<Vec<f32>>,
+    indices: Vec<Vec<u32>>,
+    sequences: Vec<(Range<usize>, Vec<u32>)>,
+}
+
+/// Each output of a case, over all its steps.
+#[derive(Debug, PartialEq)]
+pub struct Outputs(Vec<Vec<f32>>);
+
+impl Case {
+    /// The case that `seed` draws for `subject`.
+    pub fn new(subject: Subject, seed: u64) -> Result<Self> {
+        cases::build(subject, seed)
+    }
+
+    /// What the outputs should be.
+    pub fn expected(&self) -> Result<Outputs> {
+        self.run(&Reference)
+    }
+
+    /// What they are on `backend`.
+    pub fn run(&self, backend: &dyn Backend) -> Result<Outputs> {
+        let compiled = backend.compile(std::slice::from_ref(&self.graph), &self.weights)?;
+        let mut program = compiled.load(&self.weights, self.cache, &|_| ())?;
+        let mut outputs = vec![Vec::new(); self.graph.outputs().len()];
+        for step in &self.steps {
+            let (mut floats, mut indices) = (step.floats.iter(), step.indices.iter());
+            let input = |kind| match kind {
+                Kind::Float => floats.next().map(|data| Data::Floats(data)),
+                Kind::Index => indices.next().map(|data| Data::Indices(data)),
+            };
+            let kinds = self.graph.inputs().map(|(_, node)| node.shape.kind);
+            let inputs: Vec<_> = kinds.filter_map(input).collect();
+            let sequences: Vec<_> = (step.sequences.iter())
+                .map(|(positions, blocks)| Sequence { positions: positions.clone(), blocks })
+                .collect();
+            program.run(&Step {
+                stage: step.stage,
+                spans: &step.spans,
+                inputs: if step.stage == 0 { &inputs } else { &[] },
+                sequences: &sequences,
+                ..Step::default()
+            })?;
+            for (&value, output) in self.graph.outputs().iter().zip(&mut outputs) {
+                if self.graph.node(value).stage == step.stage {
+                    output.extend(program.output(0, value));
+                }
+            }
+        }
+        Ok(Outputs(outputs))
+    }
+}
+
+impl Outputs {
+    /// The largest difference from `expected`, relative to the largest value of the same output
+    /// or to 1. It is infinite if a length is wrong or a value is not a number.
+    pub fn error(&self, expected: &Self) -> f32 {
+        let error = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
+            if found.len() != expected.len() || found.iter().any(|x| x.is_nan()) {
+                return f32::INFINITY;
+            }
+            let scale = expected.iter().fold(1.0f32, |most, x| most.max(x.abs()));
+            found.iter().zip(expected).map(|(a, b)| (a - b).abs() / scale).fold(0.0, f32::max)
+        };
+        self.0.iter().zip(&expected.0).map(error).fold(0.0, f32::max)
+    }
+}

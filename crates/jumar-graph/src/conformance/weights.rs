@@ -1,0 +1,100 @@
+//! A checkpoint that has every tensor: random, but the same each time that it is read.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::{
+    Affine, Checkpoint, Encoding, KvLayer, KvScales, Matrix, Norm, NormWeights, Result, StaticInput,
+};
+
+/// Random weights that keep values near 1, all in one encoding.
+#[derive(Clone, Copy, Debug)]
+pub struct RandomWeights {
+    /// Chooses the values.
+    pub seed: u64,
+    /// The encoding of every matrix.
+    pub encoding: Encoding,
+    /// Whether there are scales for an int8 KV cache. They suit keys and values in `-1..1`.
+    pub kv_scales: bool,
+}
+
+/// `count` numbers drawn evenly from `range`.
+pub fn draw(rng: &mut SmallRng, count: usize, range: Range<f32>) -> Vec<f32> {
+    (0..count).map(|_| rng.random_range(range.clone())).collect()
+}
+
+impl RandomWeights {
+    fn rng(&self, name: impl Hash) -> SmallRng {
+        let mut hasher = DefaultHasher::new();
+        (self.seed, name).hash(&mut hasher);
+        SmallRng::seed_from_u64(hasher.finish())
+    }
+}
+
+impl Checkpoint for RandomWeights {
+    fn encoding(&self, _: &Matrix) -> Result<Encoding> {
+        Ok(self.encoding)
+    }
+
+    fn check_norm(&self, _: &Norm) -> Result<()> {
+        Ok(())
+    }
+
+    fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let reach = (3.0 / matrix.inputs as f32).sqrt();
+        for (row, out) in rows.zip(out.chunks_mut(matrix.inputs * self.encoding.bytes())) {
+            let mut rng = self.rng((&matrix.path, matrix.rows.start + row));
+            match self.encoding {
+                Encoding::Float(float) => {
+                    float.encode(&draw(&mut rng, matrix.inputs, -reach..reach), out);
+                }
+                // All 256 values, since -128 is where saturating shortcuts go wrong.
+                _ => rng.fill(out),
+            }
+        }
+        Ok(())
+    }
+
+    fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
+        let (rng, outputs) = (&mut self.rng(matrix), matrix.outputs());
+        let unit = (3.0 / matrix.inputs as f32).sqrt() / 127.0;
+        let mut affine = Affine { bias: draw(rng, outputs, -0.5..0.5), ..Affine::default() };
+        match self.encoding {
+            Encoding::Float(_) => {}
+            Encoding::Dynamic => affine.scale = draw(rng, outputs, 0.5 * unit..unit),
+            Encoding::Static => {
+                // Small enough a step that inputs near 1 are clipped at both ends.
+                let (scale, offset) = (0.006, rng.random_range(-20..20));
+                let zero = if rng.random() { offset } else { 0 };
+                affine.input = StaticInput { scale, offset: offset as f32, zero };
+                affine.scale = draw(rng, outputs, 0.5 * unit * scale..unit * scale);
+                affine.sum_bias = (0..outputs).map(|_| rng.random_range(-5000..5000)).collect();
+            }
+            Encoding::WeightOnly { group } => {
+                let count = outputs * matrix.inputs / group;
+                affine.scale = draw(rng, count, 0.5 * unit..unit);
+                affine.offset = draw(rng, count, -8.0..8.0);
+            }
+        }
+        Ok(affine)
+    }
+
+    fn read_norm(&self, norm: &Norm) -> Result<NormWeights> {
+        let rng = &mut self.rng(&norm.path);
+        let gain = draw(rng, norm.width, 0.5..1.5);
+        Ok(NormWeights { gain, bias: draw(rng, norm.width, -0.5..0.5) })
+    }
+
+    fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {
+        let (rng, channels) = (&mut self.rng(&layer.path), layer.heads.kv * layer.heads.size);
+        Ok(self.kv_scales.then(|| KvScales {
+            key_scale: draw(rng, channels, 0.009..0.012),
+            key_offset: draw(rng, channels, -10.0..10.0),
+            value_scale: draw(rng, channels, 0.009..0.012),
+            value_offset: draw(rng, channels, -10.0..10.0),
+        }))
+    }
+}

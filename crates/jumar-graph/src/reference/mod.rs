@@ -1,0 +1,197 @@
+//! The backend that defines what every op means. It is scalar, slow and allocates freely.
+
+mod ops;
+
+use std::collections::HashMap;
+
+pub use ops::Layer;
+
+use crate::{
+    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Matrix, Node, NormWeights,
+    Op, Program, Result, Scatter, Step, Value,
+};
+
+/// The reference backend. Its KV cache is in f32.
+pub struct Reference;
+
+struct Checked(Vec<Graph>);
+
+struct Interpreter {
+    graphs: Vec<Graph>,
+    cache: Cache,
+    layers: HashMap<Matrix, Layer>,
+    norms: HashMap<String, NormWeights>,
+    /// Keys and values by layer, block and place in the block.
+    kv: HashMap<(usize, u32, usize), (Vec<f32>, Vec<f32>)>,
+    /// The result of each node of each graph.
+    values: Vec<Vec<Tensor>>,
+}
+
+/// All the rows computed so far in a pass. Indices are kept as their bits.
+#[derive(Clone, Default)]
+struct Tensor {
+    data: Vec<f32>,
+    /// Where the rows of the latest step begin.
+    latest: usize,
+}
+
+impl Backend for Reference {
+    fn describe(&self) -> String {
+        "the scalar reference".into()
+    }
+
+    fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
+        for (_, node) in graphs.iter().flat_map(Graph::nodes) {
+            match &node.op {
+                Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. } => {
+                    checkpoint.encoding(matrix)?;
+                }
+                Op::Norm { norm, .. } => checkpoint.check_norm(norm)?,
+                _ => {}
+            }
+        }
+        Ok(Box::new(Checked(graphs.to_vec())))
+    }
+}
+
+impl Compiled for Checked {
+    /// The reference makes no promise about memory, and sizes only its cache.
+    fn footprint(&self) -> Footprint {
+        let layers = self.0.iter().flat_map(Graph::kv_layers);
+        Footprint {
+            kv_token: layers.map(|layer| 2 * 4 * (layer.heads.kv * layer.heads.size) as u64).sum(),
+            activations: vec![0; self.0.len()],
+            block_multiple: 1,
+            ..Footprint::default()
+        }
+    }
+
+    fn load(
+        self: Box<Self>,
+        checkpoint: &dyn Checkpoint,
+        cache: Cache,
+        _progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Box<dyn Program>> {
+        let (graphs, mut layers, mut norms) = (self.0, HashMap::new(), HashMap::new());
+        for (_, node) in graphs.iter().flat_map(Graph::nodes) {
+            match &node.op {
+                Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. } => {
+                    layers.insert(matrix.clone(), Layer::read(checkpoint, matrix)?);
+                }
+                Op::Norm { norm, .. } => {
+                    norms.insert(norm.path.clone(), checkpoint.read_norm(norm)?);
+                }
+                _ => {}
+            }
+        }
+        let values = graphs.iter().map(|g| vec![Tensor::default(); g.nodes().len()]).collect();
+        Ok(Box::new(Interpreter { graphs, cache, layers, norms, kv: HashMap::new(), values }))
+    }
+}
+
+impl Program for Interpreter {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        let graph = self.graphs[step.graph].clone();
+        step.check(&graph, self.cache)?;
+        let mut inputs = step.inputs.iter();
+        for (value, node) in graph.nodes().filter(|(_, node)| node.stage == step.stage) {
+            let rows = match node.op {
+                Op::Input => match inputs.next() {
+                    Some(Data::Floats(data)) => data.to_vec(),
+                    Some(Data::Indices(data)) => bytemuck::cast_slice(data).to_vec(),
+                    None => unreachable!("the step was checked"),
+                },
+                _ => self.evaluate(&graph, node, step),
+            };
+            if step.audit && !rows.iter().all(|x| x.is_finite()) {
+                return Err(Error::at(&node.name, "its result is not finite"));
+            }
+            let tensor = &mut self.values[step.graph][value.index()];
+            tensor.latest = node.shape.rows.within(step.spans).start * node.shape.width;
+            tensor.data.resize(tensor.latest, 0.0);
+            tensor.data.extend(rows);
+        }
+        Ok(())
+    }
+
+    fn output(&self, graph: usize, value: Value) -> &[f32] {
+        let tensor = &self.values[graph][value.index()];
+        &tensor.data[tensor.latest..]
+    }
+}
+
+impl Interpreter {
+    fn evaluate(&mut self, graph: &Graph, node: &Node, step: &Step) -> Vec<f32> {
+        let values = &self.values[step.graph];
+        let width = |value: Value| graph.node(value).shape.width;
+        let row = |value: Value, at: usize| {
+            &values[value.index()].data[at * width(value)..][..width(value)]
+        };
+        let index = |value, at, column: usize| row(value, at)[column].to_bits() as usize;
+        let span = node.shape.rows.within(step.spans);
+        let each_row = |op: &dyn Fn(usize) -> Vec<f32>| span.clone().flat_map(op).collect();
+        let each_pair = |a, b, op: &dyn Fn(f32, f32) -> f32| {
+            each_row(&|at| row(a, at).iter().zip(row(b, at)).map(|(&a, &b)| op(a, b)).collect())
+        };
+
+        match node.op {
+            Op::Input => unreachable!("inputs come from the step"),
+            Op::Embed { ids, mix, ref table } => each_row(&|at| {
+                let mut sum = vec![0.0; table.inputs];
+                for column in 0..width(ids) {
+                    let share = mix.map_or(1.0, |mix| row(mix, at)[column]);
+                    let entry = self.layers[table].row(index(ids, at, column));
+                    sum.iter_mut().zip(entry).for_each(|(sum, x)| *sum += share * x);
+                }
+                sum
+            }),
+            Op::Linear { x, ref matrix } => each_row(&|at| self.layers[matrix].apply(row(x, at))),
+            Op::Norm { x, ref norm } => each_row(&|at| {
+                let runs = row(x, at).chunks(norm.width);
+                runs.flat_map(|run| ops::normalise(run, norm, &self.norms[&norm.path])).collect()
+            }),
+            Op::Add { a, b } => each_pair(a, b, &|a, b| a + b),
+            Op::Activate { x, activation } => each_pair(x, x, &|x, _| ops::activate(activation, x)),
+            Op::Glu { gate, up, activation } => {
+                each_pair(gate, up, &|gate, up| ops::activate(activation, gate) * up)
+            }
+            Op::Rope { x, angles } => each_row(&|at| {
+                let heads = row(x, at).chunks(width(angles));
+                heads.flat_map(|head| ops::rope(head, row(angles, at))).collect()
+            }),
+            Op::PagedAttention { q, k, v, heads, layer } => {
+                let (mut out, mut rows, size) = (Vec::new(), span.clone(), self.cache.block_size);
+                for sequence in step.sequences {
+                    let home = |at: usize| (layer, sequence.blocks[at / size], at % size);
+                    for (position, at) in sequence.positions.clone().zip(&mut rows) {
+                        self.kv.insert(home(position), (row(k, at).into(), row(v, at).into()));
+                        let cached = (0..=position).map(|earlier| &self.kv[&home(earlier)]);
+                        let seen: Vec<_> = cached.map(|(k, v)| (&k[..], &v[..])).collect();
+                        out.extend(ops::attend(row(q, at), &seen, heads));
+                    }
+                }
+                out
+            }
+            Op::SegmentAttention { q, k, v, heads, segments } => each_row(&|at| {
+                let segment = index(segments, at, 0)..index(segments, at, 1);
+                let seen: Vec<_> = segment.map(|other| (row(k, other), row(v, other))).collect();
+                ops::attend(row(q, at), &seen, heads)
+            }),
+            Op::Gather { x, rows } => each_row(&|at| row(x, index(rows, at, 0)).to_vec()),
+            Op::Scatter { x, rows, source, mode } => {
+                let mut out: Vec<f32> = each_row(&|at| row(x, at).to_vec());
+                for at in graph.node(rows).shape.rows.within(step.spans) {
+                    let target = &mut out[index(rows, at, 0) * width(x)..];
+                    for (target, &new) in target.iter_mut().zip(row(source, at)) {
+                        *target = if mode == Scatter::Add { *target + new } else { new };
+                    }
+                }
+                out
+            }
+            Op::Join { x } => {
+                let rows = graph.node(x).shape.rows.within(step.spans);
+                rows.flat_map(|at| row(x, at).to_vec()).collect()
+            }
+        }
+    }
+}

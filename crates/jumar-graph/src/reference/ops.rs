@@ -1,0 +1,125 @@
+//! The arithmetic of each op on one row, as plainly as it can be written.
+
+use std::f64::consts::{FRAC_1_SQRT_2, PI};
+
+use crate::{
+    Activation, Affine, Checkpoint, Encoding, Heads, Matrix, Norm, NormKind, NormWeights, Result,
+};
+
+/// A linear layer or an embedding table.
+pub struct Layer {
+    encoding: Encoding,
+    inputs: usize,
+    /// Int8 weights are held as the whole numbers that they are.
+    weights: Vec<f32>,
+    affine: Affine,
+}
+
+impl Layer {
+    /// Reads the whole of `matrix`.
+    pub fn read(checkpoint: &dyn Checkpoint, matrix: &Matrix) -> Result<Self> {
+        let encoding = checkpoint.encoding(matrix)?;
+        let mut weights = vec![0.0; matrix.outputs() * matrix.inputs];
+        let mut bytes = vec![0; weights.len() * encoding.bytes()];
+        checkpoint.read_rows(matrix, 0..matrix.outputs(), &mut bytes)?;
+        match encoding {
+            Encoding::Float(float) => float.decode(&bytes, &mut weights),
+            _ => weights = bytes.iter().map(|byte| byte.cast_signed().into()).collect(),
+        }
+        let affine = checkpoint.read_affine(matrix)?;
+        Ok(Self { encoding, inputs: matrix.inputs, weights, affine })
+    }
+
+    /// The real numbers that a row of weights stands for.
+    pub fn row(&self, row: usize) -> Vec<f32> {
+        let Affine { scale, offset, input, .. } = &self.affine;
+        let real = |at: usize| match self.encoding {
+            Encoding::Float(_) => self.weights[at],
+            Encoding::Dynamic => self.weights[at] * scale[row],
+            Encoding::Static => self.weights[at] * scale[row] / input.scale,
+            Encoding::WeightOnly { group } => {
+                (self.weights[at] - offset[at / group]) * scale[at / group]
+            }
+        };
+        (row * self.inputs..(row + 1) * self.inputs).map(real).collect()
+    }
+
+    /// The layer applied to one row.
+    pub fn apply(&self, x: &[f32]) -> Vec<f32> {
+        let Affine { bias, scale, sum_bias, input, .. } = &self.affine;
+        let step = x.iter().fold(0.0f32, |most, x| most.max(x.abs())) / 127.0;
+        let quantize = |&x: &f32| match self.encoding {
+            Encoding::Dynamic if step > 0.0 => (x / step).round_ties_even(),
+            Encoding::Static => {
+                let q = (x / input.scale + input.offset).round_ties_even().clamp(-128.0, 127.0);
+                q - input.zero as f32
+            }
+            _ => x,
+        };
+        let q: Vec<f32> = x.iter().map(quantize).collect();
+        let output = |(row, whole): (usize, &[f32])| {
+            let product = match self.encoding {
+                Encoding::Float(_) | Encoding::WeightOnly { .. } => dot(&self.row(row), x) as f32,
+                Encoding::Dynamic => dot(whole, &q) as f32 * step * scale[row],
+                Encoding::Static => (dot(whole, &q) + f64::from(sum_bias[row])) as f32 * scale[row],
+            };
+            product + bias[row]
+        };
+        self.weights.chunks(self.inputs).enumerate().map(output).collect()
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// Normalises one run of `norm.width` elements.
+pub fn normalise(x: &[f32], norm: &Norm, NormWeights { gain, bias }: &NormWeights) -> Vec<f32> {
+    let count = x.len() as f64;
+    let mean = match norm.kind {
+        NormKind::Rms => 0.0,
+        NormKind::Layer => (x.iter().map(|&x| f64::from(x)).sum::<f64>() / count) as f32,
+    };
+    let centred: Vec<f32> = x.iter().map(|x| x - mean).collect();
+    let root = ((dot(&centred, &centred) / count) as f32 + norm.epsilon).sqrt();
+    (0..x.len()).map(|i| centred[i] / root * gain[i] + bias[i]).collect()
+}
+
+/// Applies an activation.
+pub fn activate(activation: Activation, x: f32) -> f32 {
+    let x = f64::from(x);
+    let gate = match activation {
+        Activation::Silu => 1.0 / (1.0 + (-x).exp()),
+        Activation::Gelu => 0.5 * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
+        Activation::GeluTanh => {
+            0.5 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+        }
+    };
+    (x * gate) as f32
+}
+
+/// Turns one head.
+pub fn rope(head: &[f32], angles: &[f32]) -> Vec<f32> {
+    let half = head.len() / 2;
+    let ((a, b), (cos, sin)) = (head.split_at(half), angles.split_at(half));
+    let first = (0..half).map(|i| a[i] * cos[i] - b[i] * sin[i]);
+    first.chain((0..half).map(|i| b[i] * cos[i] + a[i] * sin[i])).collect()
+}
+
+/// Attention of one row of queries over rows of keys and of values.
+pub fn attend(q: &[f32], seen: &[(&[f32], &[f32])], heads: Heads) -> Vec<f32> {
+    let mut out = Vec::with_capacity(q.len());
+    for (head, q) in q.chunks(heads.size).enumerate() {
+        let first = head / heads.group() * heads.size;
+        let score = |(key, _): &(&[f32], _)| dot(q, &key[first..]) / (heads.size as f64).sqrt();
+        let scores: Vec<f64> = seen.iter().map(score).collect();
+        let most = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let shares: Vec<f64> = scores.iter().map(|score| (score - most).exp()).collect();
+        let total: f64 = shares.iter().sum();
+        out.extend((first..first + heads.size).map(|i| {
+            let parts = seen.iter().zip(&shares).map(|((_, value), p)| p * f64::from(value[i]));
+            (parts.sum::<f64>() / total) as f32
+        }));
+    }
+    out
+}

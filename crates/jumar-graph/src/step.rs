@@ -1,0 +1,168 @@
+//! One run of a graph, and the checks that make it safe for any backend.
+
+use std::ops::Range;
+
+use crate::{Error, Graph, Kind, Op, Result, Value};
+
+/// The size of the KV cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Cache {
+    /// How many blocks it has.
+    pub blocks: usize,
+    /// How many tokens each holds.
+    pub block_size: usize,
+}
+
+/// The rows of an input.
+#[derive(Clone, Copy, Debug)]
+pub enum Data<'a> {
+    /// For an input of [`Kind::Float`].
+    Floats(&'a [f32]),
+    /// For an input of [`Kind::Index`].
+    Indices(&'a [u32]),
+}
+
+/// Consecutive rows of a step that continue one sequence.
+#[derive(Clone, Debug)]
+pub struct Sequence<'a> {
+    /// Where those rows stand in the sequence. All earlier positions are in the cache.
+    pub positions: Range<usize>,
+    /// The cache block of each `block_size` positions, from the first.
+    pub blocks: &'a [u32],
+}
+
+/// One run of one stage of a graph.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Step<'a> {
+    /// Which of the compiled graphs.
+    pub graph: usize,
+    /// Which of its stages.
+    pub stage: usize,
+    /// The part of each dimension to compute. It starts at 0 unless the dimension is sliced.
+    pub spans: &'a [Range<usize>],
+    /// The spanned rows of each input, for the first stage; nothing for later ones.
+    pub inputs: &'a [Data<'a>],
+    /// How the rows divide among sequences, for paged attention.
+    pub sequences: &'a [Sequence<'a>],
+    /// Fail at the first node whose result is not finite. This is slow; it is for finding the
+    /// cause after a step has gone wrong.
+    pub audit: bool,
+}
+
+impl Step<'_> {
+    /// Checks every length and index in the step, so that no kernel meets one out of range.
+    pub fn check(&self, graph: &Graph, cache: Cache) -> Result<()> {
+        let fits = |(span, extent): (&Range<usize>, &crate::Extent)| {
+            span.start <= span.end && span.end <= extent.most && span.len() <= extent.slice
+        };
+        if self.stage >= graph.stages()
+            || self.spans.len() != graph.extents.len()
+            || !self.spans.iter().zip(&graph.extents).all(fits)
+        {
+            let problem = format!("stage {} over {:?} is out of range", self.stage, self.spans);
+            return Err(Error::at("step", problem));
+        }
+        // Indices are always inputs, so what later stages use was checked during the first.
+        if self.stage == 0 {
+            self.check_inputs(graph)?;
+            self.check_indices(graph)?;
+        }
+        self.check_sequences(graph, cache)
+    }
+
+    fn check_inputs(&self, graph: &Graph) -> Result<()> {
+        let mut supplied = self.inputs.iter();
+        for (_, node) in graph.inputs() {
+            let wanted = node.shape.rows.within(self.spans).len() * node.shape.width;
+            let found = match (supplied.next(), node.shape.kind) {
+                (Some(Data::Floats(data)), Kind::Float) => data.len(),
+                (Some(Data::Indices(data)), Kind::Index) => data.len(),
+                _ => return Err(Error::at(&node.name, "an input is missing")),
+            };
+            if found != wanted {
+                let problem = format!("an input has {found} elements, not {wanted}");
+                return Err(Error::at(&node.name, problem));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_indices(&self, graph: &Graph) -> Result<()> {
+        let supplied: Vec<_> = graph.inputs().map(|(value, _)| value).zip(self.inputs).collect();
+        let indices = |wanted: Value| match supplied.iter().find(|(value, _)| *value == wanted) {
+            Some((_, Data::Indices(data))) => *data,
+            _ => &[],
+        };
+        let spanned = |value| graph.node(value).shape.rows.within(self.spans).len();
+        for (_, node) in graph.nodes() {
+            let (value, bound) = match &node.op {
+                Op::Embed { ids, table, .. } => (*ids, table.outputs()),
+                Op::Gather { x, rows } | Op::Scatter { x, rows, .. } => (*rows, spanned(*x)),
+                Op::SegmentAttention { segments, .. } => {
+                    if indices(*segments).chunks(2).any(|segment| segment[0] >= segment[1]) {
+                        return Err(Error::at(&node.name, "a segment is empty"));
+                    }
+                    let rows = node.shape.rows;
+                    (*segments, graph.extents[rows.dim.0].most * rows.times + 1)
+                }
+                _ => continue,
+            };
+            if let Some(index) = indices(value).iter().find(|&&index| index as usize >= bound) {
+                return Err(Error::at(&node.name, format!("index {index} is not below {bound}")));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_sequences(&self, graph: &Graph, cache: Cache) -> Result<()> {
+        let paged = graph.nodes.iter().find(|node| matches!(node.op, Op::PagedAttention { .. }));
+        let Some(node) = paged else { return Ok(()) };
+        let rows: usize = self.sequences.iter().map(|sequence| sequence.positions.len()).sum();
+        if rows != node.shape.rows.within(self.spans).len() {
+            return Err(Error::at(&node.name, "the sequences do not add up to the step's rows"));
+        }
+        let housed = |sequence: &Sequence| {
+            sequence.positions.end <= sequence.blocks.len() * cache.block_size
+                && sequence.blocks.iter().all(|&block| (block as usize) < cache.blocks)
+        };
+        if !self.sequences.iter().all(housed) {
+            return Err(Error::at(&node.name, "a sequence lies outside the cache"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Builder, Heads, Qkv};
+
+    #[test]
+    fn nothing_out_of_range_reaches_a_kernel() -> Result<()> {
+        let builder = Builder::default();
+        let ids = builder.at("ids").indices(builder.dim(4), 1)?;
+        let x = builder.at("embed").embed(ids, 10, 8)?;
+        let heads = Heads { query: 1, kv: 1, size: 8 };
+        let y = builder.at("attention").paged_attention(Qkv { q: x, k: x, v: x }, heads)?;
+        let graph = builder.finish(&[y]);
+
+        let verdict = |rows: usize, ids: &[u32], positions: Range<usize>, blocks: &[u32]| {
+            let step = Step {
+                spans: std::slice::from_ref(&(0..rows)),
+                inputs: &[Data::Indices(ids)],
+                sequences: &[Sequence { positions, blocks }],
+                ..Step::default()
+            }
+            .check(&graph, Cache { blocks: 2, block_size: 16 });
+            step.map_err(|error| error.place)
+        };
+        assert_eq!(verdict(2, &[0, 9], 15..17, &[1, 0]), Ok(()));
+        assert_eq!(verdict(5, &[0; 5], 0..5, &[0]), Err("step".into()));
+        assert_eq!(verdict(2, &[0], 0..2, &[0]), Err("ids".into()));
+        assert_eq!(verdict(2, &[0, 10], 0..2, &[0]), Err("embed".into()));
+        assert_eq!(verdict(2, &[0, 9], 0..3, &[0]), Err("attention".into()));
+        assert_eq!(verdict(2, &[0, 9], 15..17, &[1]), Err("attention".into()));
+        assert_eq!(verdict(2, &[0, 9], 0..2, &[2]), Err("attention".into()));
+        Ok(())
+    }
+}
