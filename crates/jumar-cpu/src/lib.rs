@@ -1,1 +1,125 @@
-//! Runs an op graph on the CPU.
+//! Runs an op graph on the CPU. Internal to jumar.
+//!
+//! A row's result never depends on what else is in the step, or on how many threads there are.
+//! Every sum runs along its inputs in order, within one lane of one accumulator, and threads
+//! divide outputs, never sums. Attention does divide its keys, but at fixed positions, and it
+//! merges the pieces in order.
+
+mod kernels;
+mod lower;
+mod machine;
+mod memory;
+mod pool;
+mod simd;
+mod weights;
+
+use std::fmt;
+
+use jumar_graph::conformance::Subject;
+use jumar_graph::{Backend, Checkpoint, Compiled, Error, Graph, Result};
+
+use crate::machine::Blueprint;
+use crate::simd::{Portable, Simd};
+
+/// The CPU backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Cpu {
+    /// The instructions to use.
+    pub kernels: Kernels,
+    /// Threads that run a step, the caller's among them.
+    pub threads: usize,
+    /// Turn float linear layers into int8 while loading them.
+    pub quantize: bool,
+    /// Keep the KV cache in int8 rather than f16.
+    pub int8_cache: bool,
+}
+
+/// A set of kernels. All but one give the same accuracy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernels {
+    /// As `Avx512`, but the inputs of a product with bf16 weights are rounded to bf16, as they
+    /// are on an accelerator, which doubles its speed.
+    Avx512Bf16,
+    /// AVX-512 with VNNI.
+    Avx512,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// Plain Rust, for any CPU.
+    Portable,
+}
+
+/// Work that needs the vector type of a set of kernels.
+trait WithSimd {
+    type Output;
+    fn with<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+impl Kernels {
+    /// The sets that this CPU can run, fastest first. There is always at least one.
+    pub fn available() -> impl Iterator<Item = Self> {
+        struct Probe;
+        impl WithSimd for Probe {
+            type Output = ();
+            fn with<S: Simd>(self, _: S) {}
+        }
+        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+        all.into_iter().filter(|kernels| kernels.dispatch(Probe).is_some())
+    }
+
+    /// Whether it rounds the inputs of some products to bf16.
+    pub fn rounds_inputs(self) -> bool {
+        self == Self::Avx512Bf16
+    }
+
+    /// The error, as conformance measures it, that these kernels' rounding can explain.
+    pub fn tolerance(self, subject: Subject) -> f32 {
+        match subject {
+            Subject::Embed | Subject::Linear if self.rounds_inputs() => 1e-2,
+            // Keys and values are kept in f16.
+            Subject::PagedAttention | Subject::SegmentAttention => 2e-3,
+            _ => 2e-5,
+        }
+    }
+
+    fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => simd::Avx512::<true>::detect().map(|simd| work.with(simd)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => simd::Avx512::<false>::detect().map(|simd| work.with(simd)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => simd::Avx2::detect().map(|simd| work.with(simd)),
+            _ => (self == Self::Portable).then(|| work.with(Portable)),
+        }
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Avx512Bf16 => "AVX-512 + BF16",
+            Self::Avx512 => "AVX-512",
+            Self::Avx2 => "AVX2",
+            Self::Portable => "portable",
+        })
+    }
+}
+
+impl Backend for Cpu {
+    fn describe(&self) -> String {
+        let plural = if self.threads == 1 { "" } else { "s" };
+        format!("CPU, {} kernels, {} thread{plural}", self.kernels, self.threads)
+    }
+
+    fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
+        struct Compile<'a>(Cpu, &'a [Graph], &'a dyn Checkpoint);
+        impl WithSimd for Compile<'_> {
+            type Output = Result<Box<dyn Compiled>>;
+            fn with<S: Simd>(self, simd: S) -> Self::Output {
+                Ok(Box::new(Blueprint::new(simd, self.0, self.1, self.2)?))
+            }
+        }
+        let missing = || Error::at("cpu", format!("it cannot run the {} kernels", self.kernels));
+        self.kernels.dispatch(Compile(*self, graphs, checkpoint)).ok_or_else(missing)?
+    }
+}

@@ -1,0 +1,167 @@
+//! How keys and values lie in memory, and writing them there.
+//!
+//! A *tile* holds sixteen consecutive positions of one head. Its keys are transposed, so that
+//! they are a panel with a position in each lane. Its values are rows, padded to whole vectors,
+//! so that they are panels too. In int8, each key and each value also has a scale.
+
+#![expect(unsafe_code, reason = "threads write different heads of the same blocks")]
+
+use bytemuck::cast_slice_mut;
+use jumar_graph::{Heads, KvScales, Sequence};
+
+use crate::memory::Disjoint;
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd, math};
+
+/// Rows times heads below which writing is not worth sharing out.
+const GRAIN: usize = 128;
+
+/// The layout of a tile.
+#[derive(Clone, Copy, Debug)]
+pub struct Tile {
+    pub heads: Heads,
+    pub int8: bool,
+}
+
+impl Tile {
+    /// Bytes in an element.
+    pub fn element(self) -> usize {
+        if self.int8 { 1 } else { 2 }
+    }
+
+    /// Elements in a row of values.
+    pub fn padded(self) -> usize {
+        self.heads.size.next_multiple_of(LANES)
+    }
+
+    pub fn values_start(self) -> usize {
+        (self.heads.size * LANES * self.element()).next_multiple_of(64)
+    }
+
+    /// Where an int8 tile has a vector of key scales, and then one of value scales.
+    pub fn scales_start(self) -> usize {
+        self.values_start() + LANES * self.padded() * self.element()
+    }
+
+    pub fn bytes(self) -> usize {
+        self.scales_start() + if self.int8 { 2 * 4 * LANES } else { 0 }
+    }
+
+    /// Bytes for one position of all heads.
+    pub fn token_bytes(self) -> usize {
+        self.heads.kv * self.bytes() / LANES
+    }
+}
+
+/// Where one layer's tiles lie. A block holds all layers, so that a cache fills from its start
+/// and untouched blocks take no memory.
+#[derive(Clone, Copy)]
+pub struct Layer<'a> {
+    pub tile: Tile,
+    pub block_bytes: usize,
+    pub block_tiles: usize,
+    /// Where this layer begins in a block.
+    pub start: usize,
+    /// Calibrated int8 scales, which replace those of each position.
+    pub scales: Option<&'a KvScales>,
+}
+
+impl Layer<'_> {
+    /// The start of the tile with positions from `16 * index`.
+    #[inline(always)]
+    pub fn locate(&self, blocks: &[u32], head: usize, index: usize) -> usize {
+        let block = blocks[index / self.block_tiles] as usize * self.block_bytes;
+        block + self.start + (head * self.block_tiles + index % self.block_tiles) * self.tile.bytes()
+    }
+}
+
+/// Writes consecutive rows of `k` and `v` to the positions of each sequence in turn.
+pub fn write<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    (layer, cache): (Layer, &mut [u8]),
+    sequences: &[Sequence],
+    (k, v): (&[f32], &[f32]),
+) {
+    let Heads { kv: heads, size, .. } = layer.tile.heads;
+    let cache = Disjoint::new(cache);
+    let items = if k.len() / size < GRAIN { 1 } else { heads };
+    pool.run(items, &|item, _| {
+        s.enter(#[inline(always)] || {
+            for head in item * heads / items..(item + 1) * heads / items {
+                let mut rows = k.chunks_exact(heads * size).zip(v.chunks_exact(heads * size));
+                let channels = head * size..(head + 1) * size;
+                for Sequence { positions, blocks } in sequences {
+                    for (position, (k, v)) in positions.clone().zip(&mut rows) {
+                        let start = layer.locate(blocks, head, position / LANES);
+                        // SAFETY: a tile belongs to one head, and a head to one item.
+                        let tile = unsafe { cache.part(start, layer.tile.bytes()) };
+                        let entry = Entry { layer, lane: position % LANES, first: channels.start };
+                        entry.write(s, &k[channels.clone()], &v[channels.clone()], tile);
+                    }
+                }
+            }
+        });
+    });
+}
+
+/// One position of one head, whose channels begin at `first`.
+struct Entry<'a> {
+    layer: Layer<'a>,
+    lane: usize,
+    first: usize,
+}
+
+impl Entry<'_> {
+    #[inline(always)]
+    fn write<S: Simd>(&self, s: S, k: &[f32], v: &[f32], tile: &mut [u8]) {
+        let layout = self.layer.tile;
+        let (tile, steps) = tile.split_at_mut(layout.scales_start());
+        let (keys, values) = tile.split_at_mut(layout.values_start());
+        let row = layout.padded() * layout.element();
+        let (values, lane) = (&mut values[self.lane * row..][..row], self.lane % LANES);
+
+        if layout.int8 {
+            let (scales, steps) = (self.layer.scales, cast_slice_mut::<u8, f32>(steps));
+            let column = keys.as_chunks_mut::<LANES>().0.iter_mut().map(|line| &mut line[lane]);
+            let calibrated = scales.map(|c| (&c.key_scale[..], &c.key_offset[..]));
+            steps[lane] = self.quantize(s, k, calibrated, column);
+            let calibrated = scales.map(|c| (&c.value_scale[..], &c.value_offset[..]));
+            steps[LANES + lane] = self.quantize(s, v, calibrated, values.iter_mut());
+            return;
+        }
+        let lines = cast_slice_mut::<u8, [u16; LANES]>(keys).chunks_mut(LANES);
+        for (k, lines) in k.chunks(LANES).zip(lines) {
+            for (line, half) in lines.iter_mut().zip(s.narrow_f16(s.load_part(k))) {
+                line[lane] = half;
+            }
+        }
+        for (v, halves) in v.chunks(LANES).zip(cast_slice_mut::<u8, [u16; LANES]>(values)) {
+            *halves = s.narrow_f16(s.load_part(v));
+        }
+    }
+
+    /// Rounds `x` to int8, and returns what its products must be multiplied by.
+    #[inline(always)]
+    fn quantize<'o, S: Simd>(
+        &self,
+        s: S,
+        x: &[f32],
+        calibrated: Option<(&[f32], &[f32])>,
+        out: impl Iterator<Item = &'o mut u8>,
+    ) -> f32 {
+        let peak = math::peak(s, x);
+        if let Some((scales, offsets)) = calibrated {
+            let channels = scales[self.first..].iter().zip(&offsets[self.first..]);
+            for ((out, x), (scale, offset)) in out.zip(x).zip(channels) {
+                *out = math::round_to_i8(x / scale + offset).cast_unsigned();
+            }
+            return if peak.is_nan() { peak } else { 1.0 };
+        }
+        let inverse = if peak > 0.0 { 127.0 / peak } else { 0.0 };
+        for (out, x) in out.zip(x) {
+            *out = math::round_to_i8(x * inverse).cast_unsigned();
+        }
+        peak / 127.0
+    }
+}

@@ -1,0 +1,201 @@
+//! Linear layers, with the elementwise op that follows them fused in.
+
+#![expect(unsafe_code, reason = "threads write different columns of the same rows")]
+
+use std::ops::Range;
+
+use jumar_graph::{Activation, Encoding, Float};
+
+use super::panels::{Packed, Trailer};
+use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS};
+use crate::memory::Disjoint;
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd, math};
+
+/// An item of work is this many panels by at most `BLOCK_ROWS` rows.
+const PANELS: usize = 4;
+const WIDTH: usize = PANELS * LANES;
+const BLOCK_ROWS: usize = 44 * TILE_ROWS;
+/// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
+const CHUNK_STEPS: usize = 512;
+/// How far ahead to prefetch when lines are read only once.
+const STREAM_AHEAD: isize = 1024;
+
+/// Floats of scratch space that an item needs: its sums, a gate's, and one group's.
+pub const SCRATCH: usize = 3 * BLOCK_ROWS * WIDTH;
+
+/// A matrix and its staged input rows.
+#[derive(Clone, Copy)]
+pub struct Term<'a> {
+    pub matrix: Packed<'a>,
+    pub inputs: &'a [f32],
+    pub stride: usize,
+}
+
+/// What becomes of a product, `y`, before it is stored.
+#[derive(Clone, Copy, Debug)]
+pub enum Finish<Term, Rows> {
+    /// Nothing.
+    Keep,
+    /// `activation(y)`.
+    Activate(Activation),
+    /// `activation(gate) * y`.
+    Gate(Activation, Term),
+    /// `rows + y`.
+    AddTo(Rows),
+}
+
+/// One result.
+pub struct Target<'a> {
+    pub term: Term<'a>,
+    pub finish: Finish<Term<'a>, &'a [f32]>,
+    pub out: Disjoint<'a, f32>,
+}
+
+/// Computes `rows` rows of every target in one job, so that narrow ones share the threads.
+pub fn matmul<S: Simd>(s: S, pool: &mut Pool, rows: usize, targets: &[Target]) {
+    let blocks = rows.div_ceil(BLOCK_ROWS);
+    let groups = |target: &Target| target.term.matrix.layout.panels().div_ceil(PANELS);
+    pool.run(blocks * targets.iter().map(groups).sum::<usize>(), &|item, scratch| {
+        let (mut group, block, mut target) = (item / blocks, item % blocks, targets);
+        while group >= groups(&target[0]) {
+            (group, target) = (group - groups(&target[0]), &target[1..]);
+        }
+        let item = Item {
+            rows: block * rows / blocks..(block + 1) * rows / blocks,
+            panels: group * PANELS..target[0].term.matrix.layout.panels().min((group + 1) * PANELS),
+        };
+        s.enter(#[inline(always)] || item.run(s, &target[0], scratch));
+    });
+}
+
+struct Item {
+    rows: Range<usize>,
+    panels: Range<usize>,
+}
+
+impl Item {
+    #[inline(always)]
+    fn run<S: Simd>(&self, s: S, target: &Target, scratch: &mut [f32]) {
+        let (sums, rest) = scratch.split_at_mut(self.rows.len() * WIDTH);
+        let (gates, spare) = rest.split_at_mut(sums.len());
+        if let Finish::Gate(_, gate) = &target.finish {
+            self.product(s, gate, gates, spare);
+        }
+        self.product(s, &target.term, sums, spare);
+
+        let outputs = target.term.matrix.layout.outputs;
+        let columns = self.panels.start * LANES..outputs.min(self.panels.end * LANES);
+        let results = sums.chunks_exact(WIDTH).zip(gates.chunks_exact(WIDTH));
+        for (row, (y, gate)) in self.rows.clone().zip(results) {
+            let start = row * outputs + columns.start;
+            // SAFETY: no other item has both this row and these columns.
+            let out = unsafe { target.out.part(start, columns.len()) };
+            match target.finish {
+                Finish::Keep => out.copy_from_slice(&y[..columns.len()]),
+                Finish::Activate(activation) => math::activate_row(s, activation, y, out),
+                Finish::Gate(activation, _) => math::gate_row(s, activation, gate, y, out),
+                Finish::AddTo(rows) => math::add_rows(s, &rows[start..], y, out),
+            }
+        }
+    }
+
+    /// Leaves the finished product, scaled and with its bias, in `sums`.
+    fn product<S: Simd>(&self, s: S, term: &Term, sums: &mut [f32], spare: &mut [f32]) {
+        let layout = term.matrix.layout;
+        let steps = 0..layout.steps();
+        match layout.encoding {
+            Encoding::Float(Float::Bf16) => self.sum::<S, tile::Bf16>(s, term, steps, sums),
+            Encoding::Float(Float::F16) => self.sum::<S, tile::F16>(s, term, steps, sums),
+            Encoding::Float(Float::F32) => self.sum::<S, tile::F32>(s, term, steps, sums),
+            Encoding::Dynamic | Encoding::Static => self.sum::<S, tile::Int8>(s, term, steps, sums),
+            Encoding::WeightOnly { group } => {
+                sums.fill(0.0);
+                for (index, first) in steps.step_by(group).enumerate() {
+                    self.sum::<S, tile::Bytes>(s, term, first..first + group, spare);
+                    s.enter(#[inline(always)] || {
+                        self.add_group(s, term, (index, first..first + group), spare, sums);
+                    });
+                }
+            }
+        }
+        s.enter(#[inline(always)] || self.scale_and_bias(s, term, sums));
+    }
+
+    /// Sums the products of the lines in `steps`.
+    fn sum<S: Simd, P: Product<S>>(&self, s: S, term: &Term, steps: Range<usize>, out: &mut [f32]) {
+        let layout = term.matrix.layout;
+        let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
+        let panels: [usize; PANELS] = std::array::from_fn(|i| (self.panels.start + i) * panel);
+        for first in steps.clone().step_by(CHUNK_STEPS) {
+            let count = CHUNK_STEPS.min(steps.end - first);
+            let ahead = if self.rows.len() <= TILE_ROWS {
+                STREAM_AHEAD
+            } else if first + count < layout.steps() {
+                (count * line) as isize
+            } else {
+                // The start of the next item's panels.
+                (PANELS * panel - first * line) as isize
+            };
+            let lines = Lines {
+                bytes: term.matrix.bytes,
+                panels: &panels[..self.panels.len()],
+                runs: &[first * line],
+                run_steps: count,
+                steps: count,
+                line_stride: line,
+                ahead,
+            };
+            let words = &term.inputs[self.rows.start * term.stride + first * P::WORDS..];
+            let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
+            let sums = Sums { values: out, stride: WIDTH, resume: first > steps.start };
+            tile::multiply::<S, P>(s, inputs, &lines, sums);
+        }
+    }
+
+    /// Adds `scale * (products - offset * Σ x)` for one group of a weight-only matrix.
+    #[inline(always)]
+    fn add_group<S: Simd>(
+        &self,
+        s: S,
+        term: &Term,
+        (group, inputs): (usize, Range<usize>),
+        products: &[f32],
+        sums: &mut [f32],
+    ) {
+        let rows = sums.chunks_exact_mut(WIDTH).zip(products.chunks_exact(WIDTH));
+        for (row, (sums, products)) in self.rows.clone().zip(rows) {
+            let x = &term.inputs[row * term.stride..][inputs.clone()];
+            let minus_total = s.splat(-math::sum(s, x));
+            let vectors = sums.as_chunks_mut().0.iter_mut().zip(products.as_chunks().0);
+            for (panel, (sum, product)) in self.panels.clone().zip(vectors) {
+                let offset = term.matrix.trailer::<S>(panel, Trailer::Offset(group));
+                let scale = term.matrix.trailer::<S>(panel, Trailer::Scale(group));
+                let centred = s.mul_add(offset, minus_total, s.load(product));
+                *sum = s.lanes(s.mul_add(centred, scale, s.load(sum)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn scale_and_bias<S: Simd>(&self, s: S, term: &Term, sums: &mut [f32]) {
+        let integers = matches!(term.matrix.layout.encoding, Encoding::Dynamic | Encoding::Static);
+        let rows = sums.as_chunks_mut::<LANES>().0.as_chunks_mut::<PANELS>().0;
+        for (column, panel) in self.panels.clone().enumerate().take(PANELS) {
+            let bias = term.matrix.trailer::<S>(panel, Trailer::Bias);
+            if !integers {
+                for sums in &mut *rows {
+                    sums[column] = s.lanes(s.add(s.load(&sums[column]), bias));
+                }
+                continue;
+            }
+            let offset = term.matrix.trailer::<S>(panel, Trailer::Offset(0));
+            let scale = term.matrix.trailer::<S>(panel, Trailer::Scale(0));
+            for (row, sums) in self.rows.clone().zip(&mut *rows) {
+                let step = s.splat(term.inputs[(row + 1) * term.stride - 1]);
+                let sum = s.int_to_float(s.add_int(s.load(&sums[column]), offset));
+                sums[column] = s.lanes(s.mul_add(s.mul(sum, step), scale, bias));
+            }
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The arithmetic, written once over [`Simd`](crate::simd::Simd).
+
+pub mod attention;
+pub mod kv;
+pub mod matmul;
+pub mod panels;
+pub mod rows;
+pub mod staging;
+mod tile;

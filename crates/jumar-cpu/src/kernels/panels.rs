@@ -1,0 +1,274 @@
+//! How a matrix lies in memory: packing it, and reading a row back.
+//!
+//! A panel holds sixteen outputs. First come its lines, each with a few consecutive weights of
+//! every output, then its *trailer*: a vector each for the bias and the scales. A product thus
+//! reads a panel once, from start to end.
+
+use std::ops::Range;
+
+use bytemuck::{cast, cast_slice_mut};
+use jumar_graph::{Affine, Checkpoint, Encoding, Float, Matrix, Result, StaticInput};
+
+use crate::simd::math::{self, ROTATION};
+use crate::simd::{LANES, Simd};
+
+const VECTOR: usize = 4 * LANES;
+
+/// The shape and format of a packed matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// The arithmetic of its product.
+    pub encoding: Encoding,
+    /// The format that it is quantized from while loading. Its rows are then rotated.
+    pub quantized_from: Option<Float>,
+    pub outputs: usize,
+    pub inputs: usize,
+}
+
+/// A vector of a trailer.
+#[derive(Clone, Copy)]
+pub enum Trailer {
+    Bias,
+    /// The scale of a group of inputs. Only weight-only matrices have more than group 0.
+    Scale(usize),
+    /// What is subtracted from a group's weights, or for integer products, added to the sum.
+    Offset(usize),
+}
+
+/// A matrix in memory.
+#[derive(Clone, Copy)]
+pub struct Packed<'a> {
+    pub layout: Layout,
+    pub input: StaticInput,
+    pub bytes: &'a [u8],
+}
+
+impl Trailer {
+    fn place(self) -> usize {
+        match self {
+            Self::Bias => 0,
+            Self::Scale(group) => (1 + 2 * group) * VECTOR,
+            Self::Offset(group) => (2 + 2 * group) * VECTOR,
+        }
+    }
+}
+
+impl Layout {
+    /// The layout of `matrix`, in int8 if `quantize` and it is not so already.
+    pub fn new(matrix: &Matrix, stored: Encoding, quantize: bool) -> Self {
+        let (encoding, quantized_from) = match stored {
+            Encoding::Float(float) if quantize => (Encoding::Dynamic, Some(float)),
+            _ => (stored, None),
+        };
+        Self { encoding, quantized_from, outputs: matrix.outputs(), inputs: matrix.inputs }
+    }
+
+    /// The weights of one output in a line.
+    fn depth(self) -> usize {
+        match self.encoding {
+            Encoding::Float(Float::F32 | Float::F16) | Encoding::WeightOnly { .. } => 1,
+            Encoding::Float(Float::Bf16) => 2,
+            Encoding::Dynamic | Encoding::Static => 4,
+        }
+    }
+
+    /// The bytes of one output in a line.
+    fn unit(self) -> usize {
+        self.depth() * self.encoding.bytes()
+    }
+
+    pub fn line_bytes(self) -> usize {
+        self.unit() * LANES
+    }
+
+    /// Lines in a panel. Rows are padded with zeros to fill the last, or the last rotation.
+    pub fn steps(self) -> usize {
+        let multiple = if self.quantized_from.is_some() { ROTATION } else { self.depth() };
+        self.inputs.next_multiple_of(multiple) / self.depth()
+    }
+
+    fn groups(self) -> usize {
+        match self.encoding {
+            Encoding::Float(_) => 0,
+            Encoding::Dynamic | Encoding::Static => 1,
+            Encoding::WeightOnly { group } => self.inputs / group,
+        }
+    }
+
+    fn trailer_start(self) -> usize {
+        (self.steps() * self.line_bytes()).next_multiple_of(VECTOR)
+    }
+
+    pub fn panel_bytes(self) -> usize {
+        self.trailer_start() + Trailer::Scale(self.groups()).place()
+    }
+
+    pub fn panels(self) -> usize {
+        self.outputs.div_ceil(LANES)
+    }
+
+    pub fn bytes(self) -> usize {
+        self.panels() * self.panel_bytes()
+    }
+
+    /// The most that [`pack`] holds besides its result.
+    pub fn packing_bytes(self) -> usize {
+        let row = self.inputs.next_multiple_of(ROTATION);
+        // Scales are read as stored and then converted, so they count twice.
+        (2 * LANES + 1) * 4 * row + 2 * 4 * self.outputs * (2 + 2 * self.groups())
+    }
+}
+
+impl Packed<'_> {
+    #[inline(always)]
+    pub fn trailer<S: Simd>(&self, panel: usize, which: Trailer) -> S::V {
+        let at = panel * self.layout.panel_bytes() + self.layout.trailer_start() + which.place();
+        bytemuck::pod_read_unaligned(&self.bytes[at..at + VECTOR])
+    }
+
+    /// The real numbers that row `row` stands for, using `scratch` of twice its padded length.
+    #[inline(always)]
+    pub fn row<'s, S: Simd>(&self, s: S, row: usize, scratch: &'s mut [f32]) -> &'s [f32] {
+        let (layout, panel, lane) = (self.layout, row / LANES, row % LANES);
+        let (out, raw) = scratch.split_at_mut(layout.steps() * layout.depth());
+        let raw = &mut cast_slice_mut::<f32, u8>(raw)[..out.len() * layout.encoding.bytes()];
+        let lines = &self.bytes[panel * layout.panel_bytes()..];
+        match layout.unit() {
+            1 => read_lane::<1>(lines, lane, raw),
+            2 => read_lane::<2>(lines, lane, raw),
+            _ => read_lane::<4>(lines, lane, raw),
+        }
+
+        let get = |which| s.lanes(self.trailer::<S>(panel, which))[lane];
+        let mut widen = |range: Range<usize>, offset: f32, scale: f32| {
+            for (out, byte) in out[range.clone()].iter_mut().zip(&raw[range]) {
+                *out = (f32::from(byte.cast_signed()) - offset) * scale;
+            }
+        };
+        match layout.encoding {
+            Encoding::Float(float) => float.decode(raw, out),
+            Encoding::Dynamic => widen(0..raw.len(), 0.0, get(Trailer::Scale(0))),
+            Encoding::Static => widen(0..raw.len(), 0.0, get(Trailer::Scale(0)) / self.input.scale),
+            Encoding::WeightOnly { group } => {
+                for g in 0..layout.groups() {
+                    let range = g * group..(g + 1) * group;
+                    widen(range, get(Trailer::Offset(g)), get(Trailer::Scale(g)));
+                }
+            }
+        }
+        if layout.quantized_from.is_some() {
+            math::rotate(s, out);
+        }
+        &out[..layout.inputs]
+    }
+}
+
+/// Reads `matrix` sixteen rows at a time and packs it into `out`, which must be zeroed.
+pub fn pack<S: Simd>(
+    s: S,
+    checkpoint: &dyn Checkpoint,
+    (matrix, layout): (&Matrix, Layout),
+    out: &mut [u8],
+) -> Result<StaticInput> {
+    let affine = checkpoint.read_affine(matrix)?;
+    let stored = layout.quantized_from.map_or(layout.encoding, Encoding::Float);
+    let (stored_row, row) = (layout.inputs * stored.bytes(), layout.steps() * layout.unit());
+    let mut read = vec![0; LANES * stored_row];
+    let mut padded = vec![0; LANES * row];
+    let mut floats = vec![0.0; layout.inputs.next_multiple_of(ROTATION)];
+
+    for (panel, out) in out.chunks_mut(layout.panel_bytes()).enumerate() {
+        let outputs = panel * LANES..layout.outputs.min((panel + 1) * LANES);
+        checkpoint.read_rows(matrix, outputs.clone(), &mut read[..outputs.len() * stored_row])?;
+        let (lines, trailer) = out.split_at_mut(layout.trailer_start());
+        s.enter(#[inline(always)] || {
+            padded[outputs.len() * row..].fill(0);
+            let rows = read.chunks(stored_row).zip(padded.chunks_mut(row));
+            for (output, (read, padded)) in outputs.zip(rows) {
+                let mut set = |which: Trailer, value: f32| {
+                    let at = which.place() + 4 * (output % LANES);
+                    trailer[at..at + 4].copy_from_slice(&value.to_ne_bytes());
+                };
+                if let Some(float) = layout.quantized_from {
+                    float.decode(read, &mut floats);
+                    floats[layout.inputs..].fill(0.0);
+                    set(Trailer::Scale(0), quantize(s, &mut floats, padded));
+                } else {
+                    padded[..stored_row].copy_from_slice(read);
+                }
+                describe::<S>(layout, &affine, output, padded, set);
+            }
+            match layout.unit() {
+                1 => interleave::<1>(&padded, lines),
+                2 => interleave::<2>(&padded, lines),
+                _ => interleave::<4>(&padded, lines),
+            }
+        });
+    }
+    Ok(affine.input)
+}
+
+/// Rotates a row and rounds it to int8. Returns the size of a step.
+#[inline(always)]
+fn quantize<S: Simd>(s: S, row: &mut [f32], out: &mut [u8]) -> f32 {
+    math::rotate(s, row);
+    let step = math::peak(s, row) / 127.0;
+    let inverse = if step > 0.0 { step.recip() } else { 0.0 };
+    for (out, x) in out.iter_mut().zip(row) {
+        *out = math::round_to_i8(*x * inverse).cast_unsigned();
+    }
+    step
+}
+
+/// Fills in the trailer of one output, whose weights are `row`.
+#[inline(always)]
+fn describe<S: Simd>(
+    layout: Layout,
+    affine: &Affine,
+    output: usize,
+    row: &[u8],
+    mut set: impl FnMut(Trailer, f32),
+) {
+    set(Trailer::Bias, affine.bias[output]);
+    match layout.encoding {
+        Encoding::Float(_) => {}
+        Encoding::WeightOnly { .. } => {
+            for group in 0..layout.groups() {
+                set(Trailer::Scale(group), affine.scale[output * layout.groups() + group]);
+                set(Trailer::Offset(group), affine.offset[output * layout.groups() + group]);
+            }
+        }
+        Encoding::Dynamic | Encoding::Static => {
+            if layout.quantized_from.is_none() {
+                set(Trailer::Scale(0), affine.scale[output]);
+            }
+            // Inputs that must be unsigned have 128 added. Like a zero point, that is undone here.
+            let excess = affine.input.zero + if S::DOT_BYTES { 128 } else { 0 };
+            let sum: i32 = row.iter().map(|byte| i32::from(byte.cast_signed())).sum();
+            let bias = affine.sum_bias.get(output).copied().unwrap_or(0);
+            set(Trailer::Offset(0), cast(bias.wrapping_sub(excess.wrapping_mul(sum))));
+        }
+    }
+}
+
+/// Turns sixteen rows of `N`-byte units into lines.
+#[inline(always)]
+fn interleave<const N: usize>(rows: &[u8], lines: &mut [u8]) {
+    let units = rows.as_chunks::<N>().0;
+    let steps = units.len() / LANES;
+    let rows: [&[[u8; N]]; LANES] = std::array::from_fn(|lane| &units[lane * steps..][..steps]);
+    let lines = &mut lines.as_chunks_mut::<N>().0.as_chunks_mut::<LANES>().0[..steps];
+    for (step, line) in lines.iter_mut().enumerate() {
+        for (unit, row) in line.iter_mut().zip(rows) {
+            *unit = row[step];
+        }
+    }
+}
+
+#[inline(always)]
+fn read_lane<const N: usize>(lines: &[u8], lane: usize, row: &mut [u8]) {
+    let lines = lines.as_chunks::<N>().0.as_chunks::<LANES>().0;
+    for (unit, line) in row.as_chunks_mut::<N>().0.iter_mut().zip(lines) {
+        *unit = line[lane];
+    }
+}

@@ -1,0 +1,65 @@
+//! Ops that work on one row at a time. Their plain loops are vectorised by the compiler.
+
+use jumar_graph::{Norm, NormKind, NormWeights};
+
+use crate::pool::Pool;
+use crate::simd::{Simd, math};
+
+/// Elements in an item: enough to be worth handing to another thread.
+const GRAIN: usize = 8192;
+
+/// Calls `op` with the number of each row of `out`, the row, and scratch space.
+pub fn each<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    (out, width): (&mut [f32], usize),
+    op: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+) {
+    let rows = GRAIN.div_ceil(width);
+    pool.chunks(out, rows * width, |item, out, scratch| {
+        s.enter(#[inline(always)] || {
+            for (row, out) in (item * rows..).zip(out.chunks_exact_mut(width)) {
+                op(row, out, scratch);
+            }
+        });
+    });
+}
+
+#[inline(always)]
+pub fn norm<S: Simd>(s: S, norm: &Norm, weights: &NormWeights, x: &[f32], out: &mut [f32]) {
+    let count = norm.width as f32;
+    for (x, out) in x.chunks_exact(norm.width).zip(out.chunks_exact_mut(norm.width)) {
+        let mean = if norm.kind == NormKind::Layer { math::sum(s, x) / count } else { 0.0 };
+        for (out, x) in out.iter_mut().zip(x) {
+            *out = x - mean;
+        }
+        let root = (math::sum_of_squares(s, out) / count + norm.epsilon).sqrt();
+        // Squares that overflow would otherwise turn the row into plausible zeros.
+        let scale = if root.is_finite() { root.recip() } else { f32::NAN };
+        for (out, (gain, bias)) in out.iter_mut().zip(weights.gain.iter().zip(&weights.bias)) {
+            *out = *out * scale * gain + bias;
+        }
+    }
+}
+
+#[inline(always)]
+pub fn rope<S: Simd>(s: S, x: &[f32], angles: &[f32], out: &mut [f32]) {
+    let (cos, sin) = angles.split_at(angles.len() / 2);
+    for (x, out) in x.chunks_exact(angles.len()).zip(out.chunks_exact_mut(angles.len())) {
+        let ((a, b), (first, second)) = (x.split_at(cos.len()), out.split_at_mut(cos.len()));
+        math::zip(s, [a, b, cos, sin], first, #[inline(always)] |[a, b, cos, sin]| {
+            s.sub(s.mul(a, cos), s.mul(b, sin))
+        });
+        math::zip(s, [a, b, cos, sin], second, #[inline(always)] |[a, b, cos, sin]| {
+            s.add(s.mul(b, cos), s.mul(a, sin))
+        });
+    }
+}
+
+/// `out += share * x`.
+#[inline(always)]
+pub fn add_share(share: f32, x: &[f32], out: &mut [f32]) {
+    for (out, x) in out.iter_mut().zip(x) {
+        *out += share * x;
+    }
+}

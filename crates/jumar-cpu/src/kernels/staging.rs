@@ -1,0 +1,119 @@
+//! Puts the input rows of a product into the form that its weights multiply.
+
+use bytemuck::cast_slice_mut;
+use jumar_graph::{Encoding, Float, StaticInput};
+
+use super::panels::Layout;
+use crate::simd::math::{self, ROTATION};
+use crate::simd::{LANES, Simd};
+
+/// The form of a staged row. It is padded with zeros, and its last word is its scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    F32,
+    Bf16,
+    /// Int8 with a scale of its own.
+    Dynamic,
+    /// The same, after a rotation.
+    Rotated,
+    /// Int8 with the calibrated scale of a certain matrix.
+    Static { matrix: usize },
+}
+
+impl Form {
+    /// What matrix number `matrix`, of this layout, multiplies.
+    pub fn of<S: Simd>(matrix: usize, layout: Layout) -> Self {
+        match layout.encoding {
+            Encoding::Float(Float::Bf16) if S::DOT_BF16 => Self::Bf16,
+            Encoding::Float(_) | Encoding::WeightOnly { .. } => Self::F32,
+            Encoding::Dynamic if layout.quantized_from.is_some() => Self::Rotated,
+            Encoding::Dynamic => Self::Dynamic,
+            Encoding::Static => Self::Static { matrix },
+        }
+    }
+
+    /// Words in a staged row of `width` inputs. The spare vector holds the scale, and also keeps
+    /// rows of a power-of-two width out of the same cache sets.
+    pub fn stride<S: Simd>(self, width: usize) -> usize {
+        let per_word = match self {
+            Self::F32 => 1,
+            Self::Bf16 => 2,
+            _ if S::DOT_BYTES => 4,
+            _ => 2,
+        };
+        width.next_multiple_of(ROTATION) / per_word + LANES
+    }
+}
+
+/// Stages one row. `input` matters only to [`Form::Static`].
+#[inline(always)]
+pub fn stage<S: Simd>(
+    s: S,
+    (form, input): (Form, StaticInput),
+    x: &[f32],
+    out: &mut [f32],
+    scratch: &mut [f32],
+) {
+    let (words, spare) = out.split_at_mut(out.len() - LANES);
+    spare[LANES - 1] = match form {
+        Form::F32 => {
+            pad(x, words);
+            1.0
+        }
+        Form::Bf16 => {
+            let (halves, padding) = cast_slice_mut::<f32, u16>(words).split_at_mut(x.len());
+            for (half, &x) in halves.iter_mut().zip(x) {
+                *half = round_to_bf16(x);
+            }
+            padding.fill(0);
+            1.0
+        }
+        Form::Dynamic | Form::Rotated | Form::Static { .. } => {
+            let row = &mut scratch[..x.len().next_multiple_of(ROTATION)];
+            pad(x, row);
+            if form == Form::Rotated {
+                math::rotate(s, row);
+            }
+            let peak = math::peak(s, row);
+            if let Form::Static { .. } = form {
+                quantize::<S>(row, input.scale, input.offset, words);
+                if peak.is_nan() { peak } else { 1.0 }
+            } else {
+                let step = peak / 127.0;
+                quantize::<S>(row, if step > 0.0 { step } else { 1.0 }, 0.0, words);
+                step
+            }
+        }
+    };
+}
+
+#[inline(always)]
+fn pad(x: &[f32], out: &mut [f32]) {
+    let (copy, padding) = out.split_at_mut(x.len());
+    copy.copy_from_slice(x);
+    padding.fill(0.0);
+}
+
+#[inline(always)]
+fn round_to_bf16(x: f32) -> u16 {
+    let bits = x.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    (if x.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16
+}
+
+/// Rounds `x / step + offset`, dividing as the checkpoint's maker did, so that ties fall alike.
+#[inline(always)]
+fn quantize<S: Simd>(row: &[f32], step: f32, offset: f32, words: &mut [f32]) {
+    let round = |x: f32| math::round_to_i8(x / step + offset);
+    if S::DOT_BYTES {
+        for (byte, &x) in cast_slice_mut::<f32, u8>(words).iter_mut().zip(row) {
+            *byte = round(x).cast_unsigned() ^ 0x80;
+        }
+    } else {
+        // The even bytes of a line meet the first word of a step, and the odd ones the second.
+        let steps = cast_slice_mut::<f32, [i16; 4]>(words);
+        for (step, &[a, b, c, d]) in steps.iter_mut().zip(row.as_chunks().0) {
+            *step = [round(a).into(), round(c).into(), round(b).into(), round(d).into()];
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the machine executes: a graph's ops after fusion, over buffers rather than values.
+
+use jumar_graph::{Activation, Rows, Scatter};
+
+use crate::kernels::kv::Tile;
+use crate::kernels::matmul::Finish;
+use crate::kernels::staging::Form;
+
+/// A buffer, seen as rows of 32-bit words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    pub buffer: usize,
+    pub rows: Rows,
+    pub width: usize,
+}
+
+/// A matrix, by its number in the catalogue, and the staged rows that it multiplies.
+#[derive(Clone, Copy, Debug)]
+pub struct Term {
+    pub matrix: usize,
+    pub staged: Slot,
+}
+
+/// One result of a [`Instruction::MatMul`].
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub term: Term,
+    pub finish: Finish<Term, Slot>,
+    pub out: Slot,
+}
+
+#[derive(Clone, Debug)]
+pub enum Instruction {
+    Input { number: usize, out: Slot },
+    Embed { ids: Slot, mix: Option<Slot>, table: usize, out: Slot },
+    Norm { x: Slot, norm: usize, out: Slot },
+    Add { a: Slot, b: Slot, out: Slot },
+    Activate { x: Slot, activation: Activation, out: Slot },
+    Glu { gate: Slot, up: Slot, activation: Activation, out: Slot },
+    Rope { x: Slot, angles: Slot, out: Slot },
+    Stage { x: Slot, form: Form, out: Slot },
+    /// Products of the same input.
+    MatMul(Vec<Target>),
+    PagedAttention { q: Slot, k: Slot, v: Slot, layer: usize, out: Slot },
+    /// The half of segment attention that ends a stage: keys and values become tiles.
+    StoreTiles { k: Slot, v: Slot, tile: Tile, out: Slot },
+    /// The half that begins the next.
+    SegmentAttention { q: Slot, tiles: Slot, segments: Slot, tile: Tile, out: Slot },
+    Gather { x: Slot, rows: Slot, out: Slot },
+    Scatter { x: Slot, rows: Slot, source: Slot, mode: Scatter, out: Slot },
+}
+
+impl Instruction {
+    /// What it reads, and what it writes.
+    pub fn slots(&self) -> (Vec<Slot>, Vec<Slot>) {
+        let (read, out) = match *self {
+            Self::Input { out, .. } => (vec![], out),
+            Self::Embed { ids, mix, out, .. } => (vec![ids, mix.unwrap_or(ids)], out),
+            Self::Norm { x, out, .. }
+            | Self::Activate { x, out, .. }
+            | Self::Stage { x, out, .. } => (vec![x], out),
+            Self::Add { a, b, out }
+            | Self::Glu { gate: a, up: b, out, .. }
+            | Self::Rope { x: a, angles: b, out }
+            | Self::StoreTiles { k: a, v: b, out, .. }
+            | Self::Gather { x: a, rows: b, out } => (vec![a, b], out),
+            Self::PagedAttention { q, k, v, out, .. } => (vec![q, k, v], out),
+            Self::SegmentAttention { q, tiles, segments, out, .. } => (vec![q, tiles, segments], out),
+            Self::Scatter { x, rows, source, out, .. } => (vec![x, rows, source], out),
+            Self::MatMul(ref targets) => {
+                let read = targets.iter().flat_map(|target| match target.finish {
+                    Finish::Keep | Finish::Activate(_) => vec![target.term.staged],
+                    Finish::Gate(_, gate) => vec![target.term.staged, gate.staged],
+                    Finish::AddTo(rows) => vec![target.term.staged, rows],
+                });
+                return (read.collect(), targets.iter().map(|target| target.out).collect());
+            }
+        };
+        (read, vec![out])
+    }
+}

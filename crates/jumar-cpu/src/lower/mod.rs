@@ -1,0 +1,182 @@
+//! Turns a graph into instructions, fusing into each product what follows it.
+
+mod arena;
+mod instruction;
+
+use std::collections::HashMap;
+
+use jumar_graph::{Graph, Kind, Node, Op, Rows, Value};
+
+use self::arena::Arena;
+pub use self::instruction::{Instruction, Slot, Target, Term};
+use crate::kernels::kv::Tile;
+use crate::kernels::matmul::Finish;
+use crate::kernels::staging::Form;
+use crate::simd::Simd;
+use crate::weights::Catalogue;
+
+/// A graph, ready to run.
+pub struct Routine {
+    pub graph: Graph,
+    pub stages: Vec<Vec<Instruction>>,
+    /// Where each value of the graph is, unless it was fused away.
+    pub slots: Vec<Slot>,
+    /// For each buffer of plain floats, the node to blame if they are not finite.
+    pub authors: Vec<Option<Value>>,
+    pub arena: Arena,
+}
+
+pub fn lower<S: Simd>(graph: &Graph, catalogue: &Catalogue) -> Routine {
+    let mut readers = vec![0; graph.nodes().len()];
+    let operands = graph.nodes().flat_map(|(_, node)| node.op.operands());
+    operands.chain(graph.outputs().iter().copied()).for_each(|value| readers[value.index()] += 1);
+
+    let mut lowering = Lowering {
+        catalogue,
+        readers,
+        stages: vec![Vec::new()],
+        slots: Vec::new(),
+        authors: Vec::new(),
+        staged: HashMap::new(),
+        multiplied: None,
+        inputs: 0,
+    };
+    for (value, node) in graph.nodes() {
+        let slot = lowering.node::<S>(value, node);
+        lowering.slots.push(slot);
+    }
+    let Lowering { stages, slots, authors, .. } = lowering;
+    let outputs = graph.outputs().iter().map(|&v| (graph.node(v).stage, slots[v.index()]));
+    let arena = Arena::plan(graph, authors.len(), &stages, outputs);
+    Routine { graph: graph.clone(), stages, slots, authors, arena }
+}
+
+struct Lowering<'a> {
+    catalogue: &'a Catalogue,
+    /// How many nodes and outputs read each value.
+    readers: Vec<usize>,
+    stages: Vec<Vec<Instruction>>,
+    slots: Vec<Slot>,
+    authors: Vec<Option<Value>>,
+    /// What has been staged already, so that q, k and v stage their input once.
+    staged: HashMap<(Value, Form), Slot>,
+    /// The input of the latest product.
+    multiplied: Option<Value>,
+    inputs: usize,
+}
+
+impl Lowering<'_> {
+    fn node<S: Simd>(&mut self, value: Value, node: &Node) -> Slot {
+        if let Some(out) = self.fuse(&node.op) {
+            return out;
+        }
+        let shape = node.shape;
+        if let Op::Join { x } = node.op {
+            return Slot { rows: shape.rows, width: shape.width, ..self.slots[x.index()] };
+        }
+        let out = self.buffer(shape.rows, shape.width, (shape.kind == Kind::Float).then_some(value));
+        let at = |value: Value| self.slots[value.index()];
+        let instruction = match node.op {
+            Op::Join { .. } => unreachable!("handled above"),
+            Op::Input => {
+                self.inputs += 1;
+                Instruction::Input { number: self.inputs - 1, out }
+            }
+            Op::Embed { ids, mix, ref table } => {
+                let table = self.catalogue.matrix(table).0;
+                Instruction::Embed { ids: at(ids), mix: mix.map(at), table, out }
+            }
+            Op::Linear { x, ref matrix } => {
+                let (matrix, layout) = self.catalogue.matrix(matrix);
+                self.product::<S>(x, matrix, Form::of::<S>(matrix, layout), out)
+            }
+            Op::Norm { x, ref norm } => {
+                Instruction::Norm { x: at(x), norm: self.catalogue.norm(norm), out }
+            }
+            Op::Add { a, b } => Instruction::Add { a: at(a), b: at(b), out },
+            Op::Activate { x, activation } => Instruction::Activate { x: at(x), activation, out },
+            Op::Glu { gate, up, activation } => {
+                Instruction::Glu { gate: at(gate), up: at(up), activation, out }
+            }
+            Op::Rope { x, angles } => Instruction::Rope { x: at(x), angles: at(angles), out },
+            Op::PagedAttention { q, k, v, layer, .. } => {
+                Instruction::PagedAttention { q: at(q), k: at(k), v: at(v), layer, out }
+            }
+            Op::SegmentAttention { q, k, v, heads, segments } => {
+                let (q, k, v, segments) = (at(q), at(k), at(v), at(segments));
+                let tile = Tile { heads, int8: false };
+                let tiles = self.buffer(shape.rows, tile.token_bytes() / 4, None);
+                self.code().push(Instruction::StoreTiles { k, v, tile, out: tiles });
+                self.stages.push(Vec::new());
+                Instruction::SegmentAttention { q, tiles, segments, tile, out }
+            }
+            Op::Gather { x, rows } => Instruction::Gather { x: at(x), rows: at(rows), out },
+            Op::Scatter { x, rows, source, mode } => {
+                Instruction::Scatter { x: at(x), rows: at(rows), source: at(source), mode, out }
+            }
+        };
+        self.code().push(instruction);
+        out
+    }
+
+    /// A product of `x`, together with those of the last instruction if it multiplies `x` too.
+    fn product<S: Simd>(&mut self, x: Value, matrix: usize, form: Form, out: Slot) -> Instruction {
+        let same_input = self.multiplied.replace(x) == Some(x);
+        let mut targets = Vec::new();
+        if same_input && let Some(Instruction::MatMul(earlier)) = self.code().last_mut() {
+            targets = std::mem::take(earlier);
+            self.code().pop();
+        }
+        let staged = self.staged.get(&(x, form)).copied().unwrap_or_else(|| {
+            let source = self.slots[x.index()];
+            let staged = self.buffer(source.rows, form.stride::<S>(source.width), None);
+            self.code().push(Instruction::Stage { x: source, form, out: staged });
+            self.staged.insert((x, form), staged);
+            staged
+        });
+        targets.push(Target { term: Term { matrix, staged }, finish: Finish::Keep, out });
+        Instruction::MatMul(targets)
+    }
+
+    /// Makes `op` the finish of the latest product, if nothing else needs that product as it is.
+    fn fuse(&mut self, op: &Op) -> Option<Slot> {
+        let Some(Instruction::MatMul(targets)) = self.stages.last_mut()?.last_mut() else {
+            return None;
+        };
+        let at = |value: Value| self.slots[value.index()];
+        // A joined value shares a buffer whose other readers `readers` does not count.
+        let only_feeds = |target: &Target, value: Value| {
+            self.authors[target.out.buffer] == Some(value)
+                && matches!(target.finish, Finish::Keep)
+                && self.readers[value.index()] == 1
+        };
+        let finish = match (op, &targets[..]) {
+            (&Op::Activate { x, activation }, [.., last]) if only_feeds(last, x) => {
+                Finish::Activate(activation)
+            }
+            (&Op::Add { a, b }, [earlier @ .., last])
+                if only_feeds(last, b) && earlier.iter().all(|t| t.out.buffer != at(a).buffer) =>
+            {
+                Finish::AddTo(at(a))
+            }
+            (&Op::Glu { gate, up, activation }, [.., first, last])
+                if only_feeds(first, gate) && only_feeds(last, up) =>
+            {
+                Finish::Gate(activation, targets.remove(targets.len() - 2).term)
+            }
+            _ => return None,
+        };
+        let last = targets.last_mut()?;
+        last.finish = finish;
+        Some(last.out)
+    }
+
+    fn buffer(&mut self, rows: Rows, width: usize, author: Option<Value>) -> Slot {
+        self.authors.push(author);
+        Slot { buffer: self.authors.len() - 1, rows, width }
+    }
+
+    fn code(&mut self) -> &mut Vec<Instruction> {
+        self.stages.last_mut().expect("there is always a stage")
+    }
+}

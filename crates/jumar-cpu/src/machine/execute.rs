@@ -1,0 +1,208 @@
+//! Runs one instruction: finds its operands and calls its kernel.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use jumar_graph::{Data, Scatter, Sequence, StaticInput, Step};
+
+use super::KvCache;
+use crate::kernels::attention::{self, Operands, Run};
+use crate::kernels::kv::{self, Tile};
+use crate::kernels::matmul::{self, Finish};
+use crate::kernels::rows;
+use crate::kernels::staging::{self, Form};
+use crate::lower::{Instruction, Routine, Slot, Target, Term};
+use crate::memory::{Disjoint, Lender};
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd, math};
+use crate::weights::Weights;
+
+/// The tiles of segment attention are one block.
+const ONLY_BLOCK: &[u32] = &[0];
+
+pub struct Execution<'a, S> {
+    pub s: S,
+    pub step: &'a Step<'a>,
+    pub routine: &'a Routine,
+    pub weights: &'a Weights,
+    pub lender: Lender<'a>,
+}
+
+/// The rows of an operand.
+#[derive(Clone, Copy)]
+struct Operand<'a> {
+    all: &'a [f32],
+    width: usize,
+}
+
+impl<'a> Operand<'a> {
+    #[inline(always)]
+    fn row(self, row: usize) -> &'a [f32] {
+        &self.all[row * self.width..][..self.width]
+    }
+
+    #[inline(always)]
+    fn index(self, row: usize, column: usize) -> usize {
+        self.row(row)[column].to_bits() as usize
+    }
+}
+
+/// Runs a block for each row of an instruction's result, with the vector instructions enabled.
+macro_rules! each_row {
+    ($this:ident, $pool:ident, |$row:ident, $out:ident, $scratch:pat_param| $body:expr) => {
+        rows::each(
+            $this.s,
+            $pool,
+            ($this.write($out), $out.width),
+            #[inline(always)]
+            |$row, $out, $scratch| $body,
+        )
+    };
+}
+
+impl<'a, S: Simd> Execution<'a, S> {
+    pub fn run(&self, what: &Instruction, pool: &mut Pool, cache: &mut KvCache, shared: &mut [f32]) {
+        let s = self.s;
+        match *what {
+            Instruction::Input { number, out } => {
+                self.write(out).copy_from_slice(match self.step.inputs[number] {
+                    Data::Floats(floats) => floats,
+                    Data::Indices(indices) => cast_slice(indices),
+                });
+            }
+            Instruction::Embed { ids, mix, table, out } => {
+                let (ids, mix) = (self.read(ids), mix.map(|mix| self.read(mix)));
+                let table = self.weights.matrix(table);
+                each_row!(self, pool, |row, out, scratch| {
+                    out.fill(0.0);
+                    for column in 0..ids.width {
+                        let share = mix.map_or(1.0, |mix| mix.row(row)[column]);
+                        rows::add_share(share, table.row(s, ids.index(row, column), scratch), out);
+                    }
+                });
+            }
+            Instruction::Norm { x, norm, out } => {
+                let (x, (norm, weights)) = (self.read(x), &self.weights.norms[norm]);
+                each_row!(self, pool, |row, out, _| rows::norm(s, norm, weights, x.row(row), out));
+            }
+            Instruction::Add { a, b, out } => {
+                let (a, b) = (self.read(a), self.read(b));
+                each_row!(self, pool, |row, out, _| math::add_rows(s, a.row(row), b.row(row), out));
+            }
+            Instruction::Activate { x, activation, out } => {
+                let x = self.read(x);
+                each_row!(self, pool, |row, out, _| {
+                    math::activate_row(s, activation, x.row(row), out);
+                });
+            }
+            Instruction::Glu { gate, up, activation, out } => {
+                let (gate, up) = (self.read(gate), self.read(up));
+                each_row!(self, pool, |row, out, _| {
+                    math::gate_row(s, activation, gate.row(row), up.row(row), out);
+                });
+            }
+            Instruction::Rope { x, angles, out } => {
+                let (x, angles) = (self.read(x), self.read(angles));
+                each_row!(self, pool, |row, out, _| rows::rope(s, x.row(row), angles.row(row), out));
+            }
+            Instruction::Stage { x, form, out } => {
+                let input = match form {
+                    Form::Static { matrix } => self.weights.matrix(matrix).input,
+                    _ => StaticInput::default(),
+                };
+                let x = self.read(x);
+                each_row!(self, pool, |row, out, scratch| {
+                    staging::stage(s, (form, input), x.row(row), out, scratch);
+                });
+            }
+            Instruction::MatMul(ref targets) => self.matmul(pool, targets),
+            Instruction::PagedAttention { q, k, v, layer, out } => {
+                let ((layer, cache), sequences) = (cache.layer(layer), self.step.sequences);
+                let (k, v) = (self.read(k).all, self.read(v).all);
+                kv::write(s, pool, (layer, cache), sequences, (k, v));
+                let operands = Operands { q: self.read(q).all, layer, cache };
+                let out = (self.write(out), shared);
+                attention::attend(s, pool, operands, &causal_runs(sequences), out);
+            }
+            Instruction::StoreTiles { k, v, tile, out } => {
+                let tiles = cast_slice_mut(self.lender.write(self.routine.arena.whole(out)));
+                let positions = out.rows.within(self.step.spans);
+                let sequences = [Sequence { positions, blocks: ONLY_BLOCK }];
+                let (k, v) = (self.read(k).all, self.read(v).all);
+                kv::write(s, pool, (one_block(tile, tiles), tiles), &sequences, (k, v));
+            }
+            Instruction::SegmentAttention { q, tiles, segments, tile, out } => {
+                let cache = cast_slice(self.lender.read(self.routine.arena.whole(tiles)));
+                let operands = Operands { q: self.read(q).all, layer: one_block(tile, cache), cache };
+                let runs = segment_runs(cast_slice(self.read(segments).all));
+                attention::attend(s, pool, operands, &runs, (self.write(out), shared));
+            }
+            Instruction::Gather { x, rows, out } => {
+                let (x, rows) = (self.read(x), self.read(rows));
+                each_row!(self, pool, |row, out, _| out.copy_from_slice(x.row(rows.index(row, 0))));
+            }
+            Instruction::Scatter { x, rows, source, mode, out } => {
+                let (rows, source, out) = (self.read(rows), self.read(source), self.write(out));
+                out.copy_from_slice(self.read(x).all);
+                for row in 0..rows.all.len() {
+                    let target = &mut out[rows.index(row, 0) * x.width..][..x.width];
+                    match mode {
+                        Scatter::Replace => target.copy_from_slice(source.row(row)),
+                        Scatter::Add => rows::add_share(1.0, source.row(row), target),
+                    }
+                }
+            }
+        }
+    }
+
+    fn matmul(&self, pool: &mut Pool, targets: &[Target]) {
+        let term = |Term { matrix, staged }| matmul::Term {
+            matrix: self.weights.matrix(matrix),
+            inputs: self.read(staged).all,
+            stride: staged.width,
+        };
+        let target = |target: &Target| matmul::Target {
+            term: term(target.term),
+            finish: match target.finish {
+                Finish::Keep => Finish::Keep,
+                Finish::Activate(activation) => Finish::Activate(activation),
+                Finish::Gate(activation, gate) => Finish::Gate(activation, term(gate)),
+                Finish::AddTo(rows) => Finish::AddTo(self.read(rows).all),
+            },
+            out: Disjoint::new(self.write(target.out)),
+        };
+        let rows = targets[0].out.rows.within(self.step.spans).len();
+        matmul::matmul(self.s, pool, rows, &targets.iter().map(target).collect::<Vec<_>>());
+    }
+
+    fn read(&self, slot: Slot) -> Operand<'a> {
+        let all = self.lender.read(self.routine.arena.spanned(slot, self.step.spans));
+        Operand { all, width: slot.width }
+    }
+
+    fn write(&self, slot: Slot) -> &'a mut [f32] {
+        self.lender.write(self.routine.arena.spanned(slot, self.step.spans))
+    }
+}
+
+fn one_block(tile: Tile, tiles: &[u8]) -> kv::Layer<'static> {
+    let block_tiles = tiles.len() / (LANES * tile.token_bytes());
+    kv::Layer { tile, block_bytes: tiles.len(), block_tiles, start: 0, scales: None }
+}
+
+fn causal_runs<'a>(sequences: &[Sequence<'a>]) -> Vec<Run<'a>> {
+    let mut rows = 0..0;
+    let run = |Sequence { positions, blocks }: &Sequence<'a>| {
+        rows = rows.end..rows.end + positions.len();
+        Run { rows: rows.clone(), keys: 0..positions.start + 1, causal: true, blocks }
+    };
+    sequences.iter().map(run).collect()
+}
+
+fn segment_runs(segments: &[[u32; 2]]) -> Vec<Run<'static>> {
+    let mut rows = 0..0;
+    let run = |alike: &[[u32; 2]]| {
+        rows = rows.end..rows.end + alike.len();
+        let keys = alike[0][0] as usize..alike[0][1] as usize;
+        Run { rows: rows.clone(), keys, causal: false, blocks: ONLY_BLOCK }
+    };
+    segments.chunk_by(|a, b| a == b).map(run).collect()
+}

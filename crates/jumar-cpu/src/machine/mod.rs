@@ -1,0 +1,184 @@
+//! Compiled graphs: the memory that they need, and then the machine that holds it.
+
+mod execute;
+
+use std::ops::Range;
+
+use jumar_graph::{
+    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Program, Result,
+    Step, Value,
+};
+
+use self::execute::Execution;
+use crate::Cpu;
+use crate::kernels::kv::{self, Tile};
+use crate::kernels::panels::Layout;
+use crate::kernels::{attention, matmul};
+use crate::lower::{Routine, lower};
+use crate::memory::{Lender, Region};
+use crate::pool::Pool;
+use crate::simd::math::ROTATION;
+use crate::simd::{LANES, Simd};
+use crate::weights::{Catalogue, Weights};
+
+/// What a thread touches of its stack, and of the allocator's space for it.
+const THREAD_BYTES: usize = 256 << 10;
+
+pub struct Blueprint<S> {
+    simd: S,
+    settings: Cpu,
+    catalogue: Catalogue,
+    routines: Vec<Routine>,
+    kv_layers: Vec<KvLayer>,
+    /// Floats for each thread.
+    scratch: usize,
+}
+
+struct Machine<S> {
+    simd: S,
+    pool: Pool,
+    weights: Weights,
+    cache: KvCache,
+    shared_scratch: Vec<f32>,
+    graphs: Vec<Loaded>,
+}
+
+struct Loaded {
+    routine: Routine,
+    arena: Region,
+    /// Those of its latest step.
+    spans: Vec<Range<usize>>,
+}
+
+struct KvCache {
+    size: Cache,
+    region: Region,
+    /// Each layer's tile, the bytes per token of those before it, and its calibrated scales.
+    layers: Vec<(Tile, usize, Option<KvScales>)>,
+    token_bytes: usize,
+}
+
+impl<S: Simd> Blueprint<S> {
+    pub fn new(simd: S, settings: Cpu, graphs: &[Graph], weights: &dyn Checkpoint) -> Result<Self> {
+        let catalogue = Catalogue::new(graphs, weights, settings.quantize)?;
+        let longest_row = catalogue.layouts().map(|layout| layout.inputs).max().unwrap_or(0);
+        let mut scratch = matmul::SCRATCH.max(2 * longest_row.next_multiple_of(ROTATION));
+        for (_, node) in graphs.iter().flat_map(Graph::nodes) {
+            if let Op::PagedAttention { heads, .. } | Op::SegmentAttention { heads, .. } = node.op {
+                if heads.size > attention::MAX_HEAD {
+                    let (size, most) = (heads.size, attention::MAX_HEAD);
+                    let problem = format!("its heads have {size} elements; the limit is {most}");
+                    return Err(Error::at(&node.name, problem));
+                }
+                scratch = scratch.max(attention::scratch(Tile { heads, int8: false }));
+            }
+        }
+        let routines = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
+        let kv_layers = graphs.iter().flat_map(Graph::kv_layers).cloned().collect();
+        Ok(Self { simd, settings, catalogue, routines, kv_layers, scratch })
+    }
+
+    fn tile(&self, layer: &KvLayer) -> Tile {
+        Tile { heads: layer.heads, int8: self.settings.int8_cache }
+    }
+
+    fn allocate_cache(&self, checkpoint: &dyn Checkpoint, size: Cache) -> Result<KvCache> {
+        if size.block_size == 0 || !size.block_size.is_multiple_of(LANES) {
+            return Err(Error::at("KV cache", format!("a block must be a multiple of {LANES}")));
+        }
+        let (mut layers, mut token_bytes) = (Vec::new(), 0);
+        for layer in &self.kv_layers {
+            let tile = self.tile(layer);
+            let scales = if tile.int8 { checkpoint.read_kv_scales(layer)? } else { None };
+            layers.push((tile, token_bytes, scales));
+            token_bytes += tile.token_bytes();
+        }
+        let region = Region::new("KV cache", size.blocks * size.block_size * token_bytes)?;
+        Ok(KvCache { size, region, layers, token_bytes })
+    }
+}
+
+impl<S: Simd> Compiled for Blueprint<S> {
+    fn footprint(&self) -> Footprint {
+        let packing = self.catalogue.layouts().map(Layout::packing_bytes).max().unwrap_or(0);
+        let per_thread = packing + 4 * (self.scratch + attention::SHARED_SCRATCH) + THREAD_BYTES;
+        // The cache's last huge page is resident as a whole.
+        let scratch = (self.settings.threads * per_thread) as u64 + Region::resident(1);
+        let arena = |routine: &Routine| Region::resident(4 * routine.arena.words);
+        Footprint {
+            weights: self.catalogue.resident_bytes(),
+            scratch,
+            activations: self.routines.iter().map(arena).collect(),
+            kv_token: self.kv_layers.iter().map(|l| self.tile(l).token_bytes() as u64).sum(),
+            block_multiple: LANES,
+        }
+    }
+
+    fn load(
+        self: Box<Self>,
+        checkpoint: &dyn Checkpoint,
+        cache: Cache,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Box<dyn Program>> {
+        let cache = self.allocate_cache(checkpoint, cache)?;
+        let mut pool = Pool::new(self.settings.threads, self.scratch)?;
+        let loaded = |routine: Routine| {
+            let arena = Region::new("activations", 4 * routine.arena.words)?;
+            Ok(Loaded { spans: vec![0..0; routine.graph.extents().len()], routine, arena })
+        };
+        let graphs = self.routines.into_iter().map(loaded).collect::<Result<_>>()?;
+        let weights = self.catalogue.load(self.simd, &mut pool, checkpoint, progress)?;
+        let shared_scratch = vec![0.0; pool.threads() * attention::SHARED_SCRATCH];
+        Ok(Box::new(Machine { simd: self.simd, pool, weights, cache, shared_scratch, graphs }))
+    }
+}
+
+impl KvCache {
+    fn layer(&mut self, layer: usize) -> (kv::Layer<'_>, &mut [u8]) {
+        let ((tile, before, scales), tokens) = (&self.layers[layer], self.size.block_size);
+        let layer = kv::Layer {
+            tile: *tile,
+            block_bytes: tokens * self.token_bytes,
+            block_tiles: tokens / LANES,
+            start: tokens * before,
+            scales: scales.as_ref(),
+        };
+        (layer, self.region.bytes_mut())
+    }
+}
+
+impl<S: Simd> Program for Machine<S> {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        let Loaded { routine, arena, spans } = &mut self.graphs[step.graph];
+        step.check(&routine.graph, self.cache.size)?;
+        spans.clone_from_slice(step.spans);
+        for instruction in &routine.stages[step.stage] {
+            let execution = Execution {
+                s: self.simd,
+                step,
+                routine,
+                weights: &self.weights,
+                lender: Lender::new(arena.floats_mut()),
+            };
+            execution.run(instruction, &mut self.pool, &mut self.cache, &mut self.shared_scratch);
+            if !step.audit {
+                continue;
+            }
+            for slot in instruction.slots().1 {
+                let results = &arena.floats()[routine.arena.spanned(slot, spans)];
+                if let Some(author) = routine.authors[slot.buffer]
+                    && !results.iter().all(|x| x.is_finite())
+                {
+                    let name = &routine.graph.node(author).name;
+                    return Err(Error::at(name, "its result is not finite"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn output(&self, graph: usize, value: Value) -> &[f32] {
+        let Loaded { routine, arena, spans } = &self.graphs[graph];
+        &arena.floats()[routine.arena.spanned(routine.slots[value.index()], spans)]
+    }
+}

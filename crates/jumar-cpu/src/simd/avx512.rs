@@ -1,0 +1,96 @@
+//! AVX-512 with VNNI, and optionally with the bf16 dot product.
+
+#![expect(unsafe_code, reason = "intrinsics")]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx512<const BF16: bool>(());
+
+impl<const BF16: bool> Avx512<BF16> {
+    pub fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        // The bf16 product earns its rounding where it issues as often as an FMA does, which is
+        // on AMD's cores. Only they have SSE4a.
+        let bf16 = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
+        (base && (bf16 || !BF16)).then_some(Self(()))
+    }
+}
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    type V = __m512;
+
+    const ACCUMULATORS: usize = 24;
+    const DOT_BF16: bool = BF16;
+    const DOT_BYTES: bool = true;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
+        fn with_bf16<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` exists only where `detect` found these instructions.
+        unsafe { if BF16 { with_bf16(work) } else { plain(work) } }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn exchange(v: __m512, distance: usize) -> __m512 {
+            match distance {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(v),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(v),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(v, v),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(v, v),
+            }
+        }
+
+        fn and(v: __m512, mask: u32) -> __m512 { _mm512_and_ps(v, _mm512_set1_ps(cast(mask))) }
+        fn shift_left(v: __m512, bits: u32) -> __m512 {
+            cast(_mm512_sllv_epi32(cast(v), _mm512_set1_epi32(cast(bits))))
+        }
+        fn add_int(a: __m512, b: __m512) -> __m512 { cast(_mm512_add_epi32(cast(a), cast(b))) }
+        fn int_to_float(v: __m512) -> __m512 { _mm512_cvtepi32_ps(cast(v)) }
+
+        fn widen_f16(bytes: &[u8; 2 * LANES]) -> __m512 { _mm512_cvtph_ps(cast(*bytes)) }
+        fn narrow_f16(v: __m512) -> [u16; LANES] {
+            cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))
+        }
+        fn widen_i8(bytes: &[u8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*bytes)))
+        }
+
+        fn spread_bytes(v: __m512, part: usize) -> __m512 {
+            let high = if part == 0 { _mm512_slli_epi16::<8>(cast(v)) } else { cast(v) };
+            cast(_mm512_srai_epi16::<8>(high))
+        }
+        fn dot_int(w: __m512, x: __m512, sum: __m512) -> __m512 {
+            cast(_mm512_dpbusd_epi32(cast(sum), cast(x), cast(w)))
+        }
+        fn dot_bf16(w: __m512, x: __m512, sum: __m512) -> __m512 {
+            assert!(BF16);
+            _mm512_dpbf16_ps(sum, cast(w), cast(x))
+        }
+
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

@@ -1,0 +1,173 @@
+//! Functions of vectors and of rows, built from [`Simd`].
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+
+use jumar_graph::Activation;
+
+use super::{LANES, Simd};
+
+/// Adding this to a small number leaves the nearest integer, ties to even, in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// The length of the runs that [`rotate`] mixes.
+pub const ROTATION: usize = 64;
+
+/// `2^x`, to 2 parts in 10^7. It is exactly 0 below -126.5, and NaN stays NaN.
+#[inline(always)]
+pub fn exp2<S: Simd>(s: S, x: S::V) -> S::V {
+    // The Taylor series of 2^f, highest term first: (ln 2)^n / n!.
+    const SERIES: [f32; 7] =
+        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, LN_2, 1.0];
+    let x = s.min(s.splat(127.0), s.max(s.splat(-127.0), x));
+    let biased = s.add(x, s.splat(ROUNDER + 127.0));
+    let fraction = s.sub(x, s.sub(biased, s.splat(ROUNDER + 127.0)));
+    s.mul(polynomial(s, fraction, &SERIES), s.shift_left(biased, 23))
+}
+
+#[inline(always)]
+fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
+    match activation {
+        Activation::Silu => times_sigmoid(s, x, x),
+        // (1 + tanh z) / 2 is the sigmoid of 2z.
+        Activation::GeluTanh => {
+            let slope = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            let cubic = s.mul_add(s.mul(x, x), s.splat(slope * 0.044_715), s.splat(slope));
+            times_sigmoid(s, x, s.mul(x, cubic))
+        }
+        // max(x, 0) - |x| erfc(|x| / √2) / 2, by formula 7.1.26 of Abramowitz and Stegun.
+        Activation::Gelu => {
+            const ERFC: [f32; 6] =
+                [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6, 0.0];
+            let (size, one) = (s.abs(x), s.splat(1.0));
+            let t = s.div(one, s.mul_add(size, s.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+            let bell = exp2(s, s.mul(s.mul(x, x), s.splat(-0.5 * LOG2_E)));
+            let erfc = s.mul(polynomial(s, t, &ERFC), bell);
+            s.mul_add(s.mul(size, s.splat(-0.5)), erfc, s.max(s.splat(0.0), x))
+        }
+    }
+}
+
+#[inline(always)]
+fn times_sigmoid<S: Simd>(s: S, x: S::V, z: S::V) -> S::V {
+    s.div(x, s.add(s.splat(1.0), exp2(s, s.mul(z, s.splat(-LOG2_E)))))
+}
+
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, highest_first: &[f32; N]) -> S::V {
+    let mut sum = s.splat(highest_first[0]);
+    for &coefficient in &highest_first[1..] {
+        sum = s.mul_add(sum, x, s.splat(coefficient));
+    }
+    sum
+}
+
+/// Folds a row, padded with zeros, into one vector.
+#[inline(always)]
+fn fold<S: Simd>(s: S, row: &[f32], step: impl Fn(S::V, S::V) -> S::V) -> S::V {
+    let (whole, rest) = row.as_chunks();
+    let mut folded = s.splat(0.0);
+    for lanes in whole {
+        folded = step(folded, s.load(lanes));
+    }
+    if rest.is_empty() { folded } else { step(folded, s.load_part(rest)) }
+}
+
+#[inline(always)]
+pub fn sum<S: Simd>(s: S, row: &[f32]) -> f32 {
+    s.total(fold(s, row, #[inline(always)] |sum, x| s.add(sum, x)))
+}
+
+#[inline(always)]
+pub fn sum_of_squares<S: Simd>(s: S, row: &[f32]) -> f32 {
+    s.total(fold(s, row, #[inline(always)] |sum, x| s.mul_add(x, x, sum)))
+}
+
+/// Fills `out` with a function of the starts of `rows`, a vector at a time.
+#[inline(always)]
+pub fn zip<S: Simd, const N: usize>(
+    s: S,
+    rows: [&[f32]; N],
+    out: &mut [f32],
+    op: impl Fn([S::V; N]) -> S::V,
+) {
+    let (whole, rest) = out.as_chunks_mut();
+    let mut vectors = [s.splat(0.0); N];
+    for (index, out) in whole.iter_mut().enumerate() {
+        for (vector, row) in vectors.iter_mut().zip(rows) {
+            *vector = s.load(&row.as_chunks().0[index]);
+        }
+        *out = s.lanes(op(vectors));
+    }
+    if !rest.is_empty() {
+        for (vector, row) in vectors.iter_mut().zip(rows) {
+            *vector = s.load_part(&row[whole.len() * LANES..][..rest.len()]);
+        }
+        s.store_part(op(vectors), rest);
+    }
+}
+
+#[inline(always)]
+pub fn add_rows<S: Simd>(s: S, a: &[f32], b: &[f32], out: &mut [f32]) {
+    zip(s, [a, b], out, #[inline(always)] |[a, b]| s.add(a, b));
+}
+
+#[inline(always)]
+pub fn activate_row<S: Simd>(s: S, activation: Activation, x: &[f32], out: &mut [f32]) {
+    zip(s, [x], out, #[inline(always)] |[x]| activate(s, activation, x));
+}
+
+/// `activation(gate) * up`.
+#[inline(always)]
+pub fn gate_row<S: Simd>(s: S, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    zip(s, [gate, up], out, #[inline(always)] |[gate, up]| s.mul(activate(s, activation, gate), up));
+}
+
+/// The largest magnitude in a row, or NaN if anything in it is not finite. Quantizing by this
+/// keeps a fault visible, where rounding to integers would hide it.
+#[inline(always)]
+pub fn peak<S: Simd>(s: S, row: &[f32]) -> f32 {
+    let largest = fold(s, row, #[inline(always)] |most, x| s.max(s.abs(x), most));
+    let zero = fold(s, row, #[inline(always)] |sum, x| s.add(sum, s.sub(x, x)));
+    s.greatest(largest) + s.total(zero)
+}
+
+/// The nearest int8 to `x`, ties to even.
+#[inline(always)]
+pub fn round_to_i8(x: f32) -> i8 {
+    (x.clamp(-128.0, 127.0) + ROUNDER).to_bits() as i8
+}
+
+/// Multiplies each run of [`ROTATION`] elements by the orthonormal Hadamard matrix.
+///
+/// That spreads an outlier over its run, so that one int8 scale suits a whole row. Rotating both
+/// sides of a product leaves it unchanged, and rotating twice undoes it.
+#[inline(always)]
+pub fn rotate<S: Simd>(s: S, row: &mut [f32]) {
+    for run in row.as_chunks_mut::<LANES>().0.as_chunks_mut::<{ ROTATION / LANES }>().0 {
+        let mut v = [s.splat(0.0); 4];
+        for (v, lanes) in v.iter_mut().zip(&*run) {
+            *v = s.mul(s.load(lanes), s.splat(0.125));
+            *v = butterfly::<S, 1>(s, *v);
+            *v = butterfly::<S, 2>(s, *v);
+            *v = butterfly::<S, 4>(s, *v);
+            *v = butterfly::<S, 8>(s, *v);
+        }
+        let [a, b, c, d] = v;
+        let [a, b, c, d] = [s.add(a, b), s.sub(a, b), s.add(c, d), s.sub(c, d)];
+        *run = bytemuck::cast([s.add(a, c), s.add(b, d), s.sub(a, c), s.sub(b, d)]);
+    }
+}
+
+/// Turns each pair of lanes `DISTANCE` apart into their sum and their difference.
+#[inline(always)]
+fn butterfly<S: Simd, const DISTANCE: usize>(s: S, v: S::V) -> S::V {
+    let signs = const {
+        let (mut signs, mut lane) = ([1.0; LANES], 0);
+        while lane < LANES {
+            signs[lane | DISTANCE] = -1.0;
+            lane += 1;
+        }
+        signs
+    };
+    s.mul_add(v, s.load(&signs), s.exchange(v, DISTANCE))
+}

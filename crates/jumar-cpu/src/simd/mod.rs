@@ -1,0 +1,142 @@
+//! The small vector trait over which each kernel is written once.
+//!
+//! A vector is 16 lanes of 32 bits on every CPU: one AVX-512 register, or two of AVX2. So data is
+//! laid out, and sums are ordered, in the same way everywhere.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+mod portable;
+
+use bytemuck::Pod;
+
+pub use self::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use self::{avx2::Avx2, avx512::Avx512};
+
+/// Lanes in a vector.
+pub const LANES: usize = 16;
+
+/// A set of vector instructions. Holding one proves that the CPU has them.
+///
+/// Its methods are fast only when inlined into [`enter`](Self::enter), so every function and
+/// closure between the two is `#[inline(always)]`.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// Sixteen `f32` or `i32`, as each method says.
+    type V: Pod;
+
+    /// How many vectors a product can accumulate in registers.
+    const ACCUMULATORS: usize;
+    /// Whether [`dot_bf16`](Self::dot_bf16) exists.
+    const DOT_BF16: bool = false;
+    /// Whether [`dot_int`](Self::dot_int) works on four bytes rather than on two `i16`.
+    const DOT_BYTES: bool = false;
+
+    /// Runs `work`, compiled with these instructions.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::V;
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// The larger, or `b` if either is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The smaller, or `b` if either is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Gives lane `i` the value of lane `i ^ distance`, for a distance of 1, 2, 4 or 8.
+    fn exchange(self, v: Self::V, distance: usize) -> Self::V;
+
+    /// Keeps the bits of `mask` in each lane.
+    fn and(self, v: Self::V, mask: u32) -> Self::V;
+    fn shift_left(self, v: Self::V, bits: u32) -> Self::V;
+    /// A wrapping sum of `i32`.
+    fn add_int(self, a: Self::V, b: Self::V) -> Self::V;
+    fn int_to_float(self, v: Self::V) -> Self::V;
+
+    fn widen_f16(self, bytes: &[u8; 2 * LANES]) -> Self::V;
+    fn narrow_f16(self, v: Self::V) -> [u16; LANES];
+    /// Signed bytes as `f32`.
+    fn widen_i8(self, bytes: &[u8; LANES]) -> Self::V;
+
+    /// The even (`part` 0) or the odd bytes, each widened to `i16` with its sign.
+    fn spread_bytes(self, v: Self::V, part: usize) -> Self::V;
+    /// Adds to `sum` the exact products within each lane: of signed bytes in `w` with unsigned
+    /// bytes in `x`, or of pairs of `i16`. See [`DOT_BYTES`](Self::DOT_BYTES).
+    fn dot_int(self, w: Self::V, x: Self::V, sum: Self::V) -> Self::V;
+    /// Adds to `sum` the products of the pairs of bf16 within each lane.
+    fn dot_bf16(self, _w: Self::V, _x: Self::V, _sum: Self::V) -> Self::V {
+        unreachable!("only called where DOT_BF16 holds")
+    }
+
+    /// Hints that `address`, which need not be valid, will be read soon.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn load(self, from: &[f32; LANES]) -> Self::V {
+        bytemuck::cast(*from)
+    }
+
+    #[inline(always)]
+    fn lanes(self, v: Self::V) -> [f32; LANES] {
+        bytemuck::cast(v)
+    }
+
+    /// At most a vector's worth, then zeros.
+    #[inline(always)]
+    fn load_part(self, from: &[f32]) -> Self::V {
+        if let Some(whole) = from.first_chunk() {
+            return self.load(whole);
+        }
+        let mut lanes = [0.0; LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        self.load(&lanes)
+    }
+
+    /// As many of the first lanes as `to` holds.
+    #[inline(always)]
+    fn store_part(self, v: Self::V, to: &mut [f32]) {
+        to.copy_from_slice(&self.lanes(v)[..to.len()]);
+    }
+
+    #[inline(always)]
+    fn abs(self, v: Self::V) -> Self::V {
+        self.and(v, 0x7fff_ffff)
+    }
+
+    /// The sum of the lanes, always in the same order.
+    #[inline(always)]
+    fn total(self, mut v: Self::V) -> f32 {
+        for distance in [8, 4, 2, 1] {
+            v = self.add(v, self.exchange(v, distance));
+        }
+        self.lanes(v)[0]
+    }
+
+    #[inline(always)]
+    fn greatest(self, mut v: Self::V) -> f32 {
+        for distance in [8, 4, 2, 1] {
+            v = self.max(v, self.exchange(v, distance));
+        }
+        self.lanes(v)[0]
+    }
+}
+
+/// Defines methods of [`Simd`] whose bodies use that set's intrinsics and touch no memory.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $out:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $out {
+            // SAFETY: `self` exists only where `detect` found these instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,77 @@
+//! Arrays, which the compiler vectorises as far as the target's baseline allows.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Portable;
+
+type V = [f32; LANES];
+
+/// Defines methods of [`Simd`] by what they compute in lane `i`.
+macro_rules! lanewise {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) |$i:pat_param| $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> V {
+            from_fn(|$i| $body)
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    type V = V;
+
+    const ACCUMULATORS: usize = 6;
+
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    lanewise! {
+        fn splat(x: f32) |_| x;
+        fn add(a: V, b: V) |i| a[i] + b[i];
+        fn sub(a: V, b: V) |i| a[i] - b[i];
+        fn mul(a: V, b: V) |i| a[i] * b[i];
+        fn div(a: V, b: V) |i| a[i] / b[i];
+        // Where FMA is not in the baseline, `mul_add` is a call to a slow library routine.
+        fn mul_add(a: V, b: V, c: V) |i| {
+            if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] }
+        };
+        fn max(a: V, b: V) |i| if a[i] > b[i] { a[i] } else { b[i] };
+        fn min(a: V, b: V) |i| if a[i] < b[i] { a[i] } else { b[i] };
+        fn exchange(v: V, distance: usize) |i| v[i ^ distance];
+
+        fn and(v: V, mask: u32) |i| f32::from_bits(v[i].to_bits() & mask);
+        fn shift_left(v: V, bits: u32) |i| f32::from_bits(v[i].to_bits() << bits);
+        fn add_int(a: V, b: V) |i| f32::from_bits(a[i].to_bits().wrapping_add(b[i].to_bits()));
+        fn int_to_float(v: V) |i| v[i].to_bits().cast_signed() as f32;
+        fn widen_i8(bytes: &[u8; LANES]) |i| bytes[i].cast_signed().into();
+
+        fn spread_bytes(v: V, part: usize) |i| {
+            let bytes: [i8; 4] = cast(v[i]);
+            cast([i16::from(bytes[part]), i16::from(bytes[part + 2])])
+        };
+        fn dot_int(w: V, x: V, sum: V) |i| {
+            let ([w0, w1], [x0, x1]): ([i16; 2], [i16; 2]) = (cast(w[i]), cast(x[i]));
+            let products = i32::from(w0) * i32::from(x0) + i32::from(w1) * i32::from(x1);
+            cast(products.wrapping_add(cast(sum[i])))
+        };
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, bytes: &[u8; 2 * LANES]) -> V {
+        let (halves, mut out): ([f16; LANES], V) = (cast(*bytes), [0.0; LANES]);
+        halves.convert_to_f32_slice(&mut out);
+        out
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, v: V) -> [u16; LANES] {
+        v.map(|x| f16::from_f32(x).to_bits())
+    }
+}

@@ -1,0 +1,127 @@
+//! The weights of all graphs: listed while compiling, then read on all threads.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Mutex, PoisonError};
+
+use jumar_graph::{
+    Checkpoint, Graph, Matrix, Norm, NormWeights, Op, Result, StaticInput,
+};
+
+use crate::kernels::panels::{self, Layout, Packed};
+use crate::memory::Region;
+use crate::pool::Pool;
+use crate::simd::Simd;
+
+/// Every matrix and norm, checked against the checkpoint and numbered.
+#[derive(Default)]
+pub struct Catalogue {
+    matrices: Vec<(Matrix, Layout)>,
+    matrix_numbers: HashMap<Matrix, usize>,
+    norms: Vec<Norm>,
+    norm_numbers: HashMap<String, usize>,
+}
+
+/// The same, in memory.
+pub struct Weights {
+    region: Region,
+    /// Each matrix's layout, start and static input scale.
+    matrices: Vec<(Layout, usize, StaticInput)>,
+    pub norms: Vec<(Norm, NormWeights)>,
+}
+
+impl Catalogue {
+    /// With `quantize`, what is multiplied becomes int8. Tables that are only looked up stay.
+    pub fn new(graphs: &[Graph], checkpoint: &dyn Checkpoint, quantize: bool) -> Result<Self> {
+        let ops = || graphs.iter().flat_map(Graph::nodes).map(|(_, node)| &node.op);
+        let multiplied: HashSet<&Matrix> = ops()
+            .filter_map(|op| if let Op::Linear { matrix, .. } = op { Some(matrix) } else { None })
+            .collect();
+        let mut all = Self::default();
+        for op in ops() {
+            match op {
+                Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. }
+                    if !all.matrix_numbers.contains_key(matrix) =>
+                {
+                    let quantize = quantize && multiplied.contains(matrix);
+                    let layout = Layout::new(matrix, checkpoint.encoding(matrix)?, quantize);
+                    all.matrix_numbers.insert(matrix.clone(), all.matrices.len());
+                    all.matrices.push((matrix.clone(), layout));
+                }
+                Op::Norm { norm, .. } if !all.norm_numbers.contains_key(&norm.path) => {
+                    checkpoint.check_norm(norm)?;
+                    all.norm_numbers.insert(norm.path.clone(), all.norms.len());
+                    all.norms.push(norm.clone());
+                }
+                _ => {}
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn matrix(&self, matrix: &Matrix) -> (usize, Layout) {
+        let number = self.matrix_numbers[matrix];
+        (number, self.matrices[number].1)
+    }
+
+    pub fn norm(&self, norm: &Norm) -> usize {
+        self.norm_numbers[&norm.path]
+    }
+
+    pub fn layouts(&self) -> impl Iterator<Item = Layout> {
+        self.matrices.iter().map(|&(_, layout)| layout)
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        let norms: usize = self.norms.iter().map(|norm| 2 * 4 * norm.width).sum();
+        Region::resident(self.layouts().map(Layout::bytes).sum()) + norms as u64
+    }
+
+    pub fn load<S: Simd>(
+        self,
+        s: S,
+        pool: &mut Pool,
+        checkpoint: &dyn Checkpoint,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Weights> {
+        let mut region = Region::new("weights", self.layouts().map(Layout::bytes).sum())?;
+        let (mut matrices, mut start) = (Vec::new(), 0);
+        for layout in self.layouts() {
+            matrices.push((layout, start, StaticInput::default()));
+            start += layout.bytes();
+        }
+
+        let (mut rest, mut jobs) = (region.bytes_mut(), Vec::new());
+        for ((matrix, layout), (_, _, input)) in self.matrices.iter().zip(&mut matrices) {
+            let out;
+            (out, rest) = rest.split_at_mut(layout.bytes());
+            jobs.push(((matrix, *layout), out, input));
+        }
+        // The largest first, so that no thread is left alone with the vocabulary at the end.
+        jobs.sort_by_key(|(_, out, _)| Reverse(out.len()));
+        let queue = Mutex::new(Ok(jobs.into_iter()));
+        let lock = || queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let next = || lock().as_mut().ok()?.next();
+        pool.run(pool.threads(), &|_, _| {
+            while let Some((matrix, out, input)) = next() {
+                match panels::pack(s, checkpoint, matrix, out) {
+                    Ok(found) => *input = found,
+                    Err(error) => *lock() = Err(error),
+                }
+                progress(out.len() as u64);
+            }
+        });
+        queue.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)?;
+
+        let read = |norm: Norm| checkpoint.read_norm(&norm).map(|weights| (norm, weights));
+        let norms = self.norms.into_iter().map(read).collect::<Result<_>>()?;
+        Ok(Weights { region, matrices, norms })
+    }
+}
+
+impl Weights {
+    pub fn matrix(&self, number: usize) -> Packed<'_> {
+        let (layout, start, input) = self.matrices[number];
+        Packed { layout, input, bytes: &self.region.bytes()[start..start + layout.bytes()] }
+    }
+}

@@ -1,0 +1,72 @@
+//! Every set of kernels that this CPU can run, against the reference, at random awkward sizes.
+
+use jumar_cpu::{Cpu, Kernels};
+use jumar_graph::conformance::{Case, Subject};
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
+
+fn plain(kernels: Kernels) -> Cpu {
+    Cpu { kernels, threads: 1, quantize: false, int8_cache: false }
+}
+
+/// Holds the outputs to `tolerance`, and to the same bits on any number of threads.
+fn check(subject: Subject, settings: fn(Kernels) -> Cpu, tolerance: impl Fn(Kernels) -> f32) {
+    let config = ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(7),
+        max_shrink_iters: 0,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let outcome = TestRunner::new(config).run(&(any::<u64>(), 2..6usize), |(seed, threads)| {
+        let case = Case::new(subject, seed)?;
+        let expected = case.expected()?;
+        for kernels in Kernels::available() {
+            let found = case.run(&settings(kernels))?;
+            let error = found.error(&expected);
+            prop_assert!(error <= tolerance(kernels), "{kernels} is off by {error}");
+            let shared = case.run(&Cpu { threads, ..settings(kernels) })?;
+            prop_assert!(found == shared, "{kernels} differs on {threads} threads");
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+macro_rules! subjects {
+    ($($name:ident: $subject:ident,)*) => {
+        $(#[test]
+        fn $name() {
+            check(Subject::$subject, plain, |kernels| kernels.tolerance(Subject::$subject));
+        })*
+
+        #[test]
+        fn every_subject_is_covered() {
+            assert_eq!([$(Subject::$subject),*], Subject::ALL);
+        }
+    };
+}
+
+subjects! {
+    embed: Embed,
+    linear: Linear,
+    dynamic_int8: DynamicInt8,
+    static_int8: StaticInt8,
+    weight_only_int8: WeightOnlyInt8,
+    elementwise: Elementwise,
+    move_rows: MoveRows,
+    paged_attention: PagedAttention,
+    segment_attention: SegmentAttention,
+}
+
+#[test]
+fn quantizing_while_loading() {
+    for subject in [Subject::Linear, Subject::Embed] {
+        check(subject, |kernels| Cpu { quantize: true, ..plain(kernels) }, |_| 4e-2);
+    }
+}
+
+#[test]
+fn int8_cache() {
+    check(Subject::PagedAttention, |kernels| Cpu { int8_cache: true, ..plain(kernels) }, |_| 2e-2);
+}
