@@ -1,0 +1,102 @@
+//! The pool of KV blocks, which is also the prefix cache.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
+
+/// Names the contents of a full block and of all the blocks before it. It is cryptographic, so
+/// equal hashes can be trusted without comparing tokens.
+pub type BlockHash = [u8; 32];
+
+/// Each block is in one of three states: held by sequences, *idle* (held by none, but worth
+/// keeping for its hash), or empty.
+pub struct BlockPool {
+    blocks: Vec<Block>,
+    /// Lowest first, so that a lightly used cache stays compact and its tail is never touched.
+    empty: BinaryHeap<Reverse<u32>>,
+    /// By the time that they were let go.
+    idle: BTreeMap<u64, u32>,
+    by_hash: HashMap<BlockHash, u32>,
+    clock: u64,
+}
+
+#[derive(Clone, Default)]
+struct Block {
+    holders: u32,
+    hash: Option<BlockHash>,
+    idle_since: u64,
+}
+
+impl BlockPool {
+    pub fn new(count: u32) -> Self {
+        Self {
+            blocks: vec![Block::default(); count as usize],
+            empty: (0..count).map(Reverse).collect(),
+            idle: BTreeMap::new(),
+            by_hash: HashMap::new(),
+            clock: 0,
+        }
+    }
+
+    /// How many blocks can be taken.
+    pub fn available(&self) -> usize {
+        self.empty.len() + self.idle.len()
+    }
+
+    /// Takes an empty block or, failing that, the one that has been idle longest.
+    pub fn take(&mut self) -> Option<u32> {
+        let empty = self.empty.pop().map(|Reverse(block)| block);
+        let block = empty.or_else(|| self.idle.pop_first().map(|(_, block)| block))?;
+        self.forget(block);
+        self.blocks[block as usize].holders = 1;
+        Some(block)
+    }
+
+    pub fn find(&self, hash: &BlockHash) -> Option<u32> {
+        self.by_hash.get(hash).copied()
+    }
+
+    pub fn is_held(&self, block: u32) -> bool {
+        self.blocks[block as usize].holders > 0
+    }
+
+    /// Becomes one more holder of a block that [`find`](Self::find) gave.
+    pub fn share(&mut self, block: u32) {
+        let state = &mut self.blocks[block as usize];
+        if state.holders == 0 {
+            self.idle.remove(&state.idle_since);
+        }
+        state.holders += 1;
+    }
+
+    /// Offers a full block to later sequences, unless its twin is on offer already.
+    pub fn publish(&mut self, block: u32, hash: BlockHash) {
+        if *self.by_hash.entry(hash).or_insert(block) == block {
+            self.blocks[block as usize].hash = Some(hash);
+        }
+    }
+
+    /// Withdraws the offer of a block that is not idle.
+    pub fn forget(&mut self, block: u32) {
+        if let Some(hash) = self.blocks[block as usize].hash.take() {
+            self.by_hash.remove(&hash);
+        }
+    }
+
+    /// Lets go of a sequence's blocks. The last go first, so that they are also evicted first: a
+    /// block is of no use without those before it.
+    pub fn release(&mut self, blocks: &[u32]) {
+        for &block in blocks.iter().rev() {
+            let state = &mut self.blocks[block as usize];
+            state.holders -= 1;
+            match (state.holders, state.hash) {
+                (0, None) => self.empty.push(Reverse(block)),
+                (0, Some(_)) => {
+                    self.clock += 1;
+                    state.idle_since = self.clock;
+                    self.idle.insert(self.clock, block);
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! One sequence's tokens, and the hashes of its blocks.
+
+use std::ops::Range;
+
+use crate::blocks::BlockHash;
+
+/// What a sequence starts as.
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// At least one token.
+    pub tokens: Vec<u32>,
+    /// In order, and not overlapping.
+    pub marks: Vec<Mark>,
+    /// Whether cached blocks may stand in for computing it. Not if its own logits are wanted.
+    pub reuse: bool,
+}
+
+/// Tokens whose ids do not say what they are, as those of a picture do not.
+#[derive(Clone, Debug)]
+pub struct Mark {
+    /// Which tokens.
+    pub positions: Range<usize>,
+    /// Names all that sets them apart.
+    pub digest: [u8; 32],
+}
+
+/// A sequence, running or waiting.
+pub struct Sequence {
+    pub(crate) prompt: Prompt,
+    pub(crate) computed: usize,
+    pub(crate) blocks: Vec<u32>,
+    /// Of each full block of known tokens, if the prefix cache is on.
+    pub(crate) hashes: Vec<BlockHash>,
+    pub(crate) cached: Option<usize>,
+}
+
+impl Sequence {
+    pub(crate) fn new(prompt: Prompt) -> Self {
+        Self { prompt, computed: 0, blocks: Vec::new(), hashes: Vec::new(), cached: None }
+    }
+
+    /// The tokens known: the prompt, then all that has been appended.
+    pub fn tokens(&self) -> &[u32] {
+        &self.prompt.tokens
+    }
+
+    /// How many of them have their keys and values in the cache.
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    /// Where those are. While it runs, there is room for all known tokens.
+    pub fn blocks(&self) -> &[u32] {
+        &self.blocks
+    }
+
+    /// How many tokens the prefix cache supplied when it first ran.
+    pub fn cached(&self) -> usize {
+        self.cached.unwrap_or(0)
+    }
+
+    pub(crate) fn gap(&self) -> usize {
+        self.tokens().len() - self.computed
+    }
+
+    /// Hashes the blocks that have become full.
+    pub(crate) fn extend_hashes(&mut self, block_size: usize) {
+        let Prompt { tokens, marks, .. } = &self.prompt;
+        for (index, block) in tokens.chunks_exact(block_size).enumerate().skip(self.hashes.len()) {
+            let mut bytes = self.hashes.last().unwrap_or(&[0; 32]).to_vec();
+            bytes.extend(block.iter().flat_map(|token| token.to_le_bytes()));
+            let (start, end) = (index * block_size, (index + 1) * block_size);
+            let later = &marks[marks.partition_point(|mark| mark.positions.end <= start)..];
+            for mark in later.iter().take_while(|mark| mark.positions.start < end) {
+                bytes.extend((mark.positions.start as u64).to_le_bytes());
+                bytes.extend(mark.digest);
+            }
+            self.hashes.push(blake3::hash(&bytes).into());
+        }
+    }
+}
