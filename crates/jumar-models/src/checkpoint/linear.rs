@@ -1,0 +1,177 @@
+//! The tensors of one linear layer, in each of the formats that it can have.
+
+use jumar_graph::{Affine, Encoding, Matrix, Result, StaticInput};
+use safetensors::Dtype;
+
+use super::scheme::{Label, Scheme};
+use super::{Numbers, Tensor, Weights};
+
+/// A layer whose tensors have been found and checked, but not read.
+pub struct Linear<'a> {
+    pub weight: &'a Tensor,
+    pub encoding: Encoding,
+    bias: Option<Numbers<'a>>,
+    scales: Scales<'a>,
+}
+
+enum Scales<'a> {
+    None,
+    Dynamic {
+        scale: Numbers<'a>,
+        offset: Option<Numbers<'a>>,
+    },
+    WeightOnly {
+        scale: Numbers<'a>,
+        offset: Option<Numbers<'a>>,
+    },
+    /// msModelSlim has already folded the input's offset and the bias into `sum_bias`.
+    Folded {
+        input: Numbers<'a>,
+        offset: Numbers<'a>,
+        scale: &'a Tensor,
+        sum_bias: &'a Tensor,
+    },
+    /// compressed-tensors has not.
+    Unfolded {
+        input: Numbers<'a>,
+        zero: Option<Numbers<'a>>,
+        scale: Numbers<'a>,
+    },
+}
+
+impl<'a> Linear<'a> {
+    pub fn find(weights: &'a Weights, matrix: &Matrix) -> Result<Self> {
+        let name = |part: &str| format!("{}.{part}", matrix.path);
+        let (weight, rows) = (weights.need(&name("weight"))?, matrix.stored_rows);
+        // A convolution's kernel is a row too, once it is flattened.
+        if weight.shape.first() != Some(&rows) || weight.elements() != rows * matrix.inputs {
+            let (found, inputs) = (&weight.shape, matrix.inputs);
+            let problem =
+                format!("has shape {found:?}, but config.json implies [{rows}, {inputs}]");
+            return Err(weight.error(problem));
+        }
+        let companion = |part: &str| {
+            let lacking = || weight.error(format!("is int8, but {} is missing", name(part)));
+            weights.tensors.get(&name(part)).ok_or_else(lacking)
+        };
+        let need = |part, count| Numbers::of(companion(part)?, count);
+        let optional = |part, count| weights.optional_numbers(&name(part), count);
+
+        let label = label(weights, matrix, weight)?;
+        let compressed = matches!(weights.scheme, Scheme::CompressedTensors { .. });
+        // compressed-tensors may have one scale for the whole weight.
+        let row_scales = || match companion("weight_scale")? {
+            single if compressed && single.elements() == 1 => Numbers::of(single, 1),
+            scales => Numbers::of(scales, rows),
+        };
+        let (encoding, scales) = match (label, weight.float()) {
+            (Label::Float, Some(float)) => (Encoding::Float(float), Scales::None),
+            (Label::Float, None) => {
+                let problem = format!("is {}, and no file says how it was quantized", weight.dtype);
+                return Err(weight.error(problem));
+            }
+            _ if weight.dtype != Dtype::I8 => {
+                return Err(weight.error(format!("is {}, but is described as int8", weight.dtype)));
+            }
+            (Label::Dynamic, _) => {
+                let (scale, offset) = (row_scales()?, optional("weight_offset", rows)?);
+                (Encoding::Dynamic, Scales::Dynamic { scale, offset })
+            }
+            (Label::Static, _) if compressed => {
+                let (input, zero) = (need("input_scale", 1)?, optional("input_zero_point", 1)?);
+                (Encoding::Static, Scales::Unfolded { input, zero, scale: row_scales()? })
+            }
+            (Label::Static, _) => {
+                let (scale, sum_bias) = (companion("deq_scale")?, companion("quant_bias")?);
+                super::expect(scale, &[Dtype::F32, Dtype::I64], rows)?;
+                super::expect(sum_bias, &[Dtype::I32], rows)?;
+                let (input, offset) = (need("input_scale", 1)?, need("input_offset", 1)?);
+                (Encoding::Static, Scales::Folded { input, offset, scale, sum_bias })
+            }
+            (Label::WeightOnly, _) => {
+                let stored = companion("weight_scale")?;
+                let groups = (stored.elements() / rows).max(1);
+                if !matrix.inputs.is_multiple_of(groups) {
+                    return Err(stored.error("does not divide the layer's inputs evenly"));
+                }
+                let scale = Numbers::of(stored, rows * groups)?;
+                let offset = optional("weight_offset", rows * groups)?;
+                let group = matrix.inputs / groups;
+                (Encoding::WeightOnly { group }, Scales::WeightOnly { scale, offset })
+            }
+        };
+        let bias = match scales {
+            Scales::Folded { .. } => None,
+            _ if matrix.needs_bias => Some(weights.numbers(&name("bias"), rows)?),
+            _ => optional("bias", rows)?,
+        };
+        Ok(Self { weight, encoding, bias, scales })
+    }
+
+    /// Reads all but the weight, and keeps what belongs to the rows of `matrix`.
+    pub fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
+        let rows = matrix.stored_rows;
+        let or_zeros = |numbers: &Option<Numbers>, count| {
+            numbers.as_ref().map_or_else(|| Ok(vec![0.0; count]), Numbers::read)
+        };
+        let per_row = |scale: &Numbers| Ok(scale.read()?.into_iter().cycle().take(rows).collect());
+        let mut all = Affine { bias: or_zeros(&self.bias, rows)?, ..Affine::default() };
+        match &self.scales {
+            Scales::None => {}
+            Scales::Dynamic { scale, offset } => {
+                if or_zeros(offset, 0)?.iter().any(|&offset| offset != 0.0) {
+                    return Err(self.weight.error("has offsets; W8A8 weights must be symmetric"));
+                }
+                all.scale = per_row(scale)?;
+            }
+            Scales::WeightOnly { scale, offset } => {
+                all.scale = scale.read()?;
+                all.offset = or_zeros(offset, all.scale.len())?;
+            }
+            Scales::Folded { input, offset, scale, sum_bias } => {
+                all.input =
+                    StaticInput { scale: input.step()?, offset: offset.read()?[0], zero: 0 };
+                all.sum_bias = sum_bias.read_all(i32::from_le_bytes)?;
+                all.scale = match scale.dtype {
+                    // The low half holds the bits of an f32; it is not a number to convert.
+                    Dtype::I64 => {
+                        scale.read_all(|v| f32::from_bits(u64::from_le_bytes(v) as u32))?
+                    }
+                    _ => scale.read_all(f32::from_le_bytes)?,
+                };
+            }
+            Scales::Unfolded { input, zero, scale } => {
+                let (step, zero) = (input.step()?, or_zeros(zero, 1)?[0]);
+                all.input = StaticInput { scale: step, offset: zero, zero: zero as i32 };
+                all.sum_bias = vec![0; rows];
+                all.scale = per_row(scale)?;
+                all.scale.iter_mut().for_each(|scale| *scale *= step);
+            }
+        }
+        Ok(Affine {
+            bias: rows_of(all.bias, matrix),
+            scale: rows_of(all.scale, matrix),
+            offset: rows_of(all.offset, matrix),
+            sum_bias: rows_of(all.sum_bias, matrix),
+            input: all.input,
+        })
+    }
+}
+
+fn label(weights: &Weights, matrix: &Matrix, weight: &Tensor) -> Result<Label> {
+    Ok(match weights.scheme {
+        Scheme::ModelSlim(ref description) => Label::of(description, &matrix.path)?,
+        Scheme::CompressedTensors { dynamic } if weight.dtype == Dtype::I8 => {
+            let calibrated = weights.has(&format!("{}.input_scale", matrix.path));
+            if dynamic && !calibrated { Label::Dynamic } else { Label::Static }
+        }
+        _ => Label::Float,
+    })
+}
+
+fn rows_of<T>(mut all: Vec<T>, matrix: &Matrix) -> Vec<T> {
+    let per_row = all.len() / matrix.stored_rows;
+    all.truncate(matrix.rows.end * per_row);
+    all.drain(..matrix.rows.start * per_row);
+    all
+}

@@ -1,0 +1,214 @@
+//! A folder's tensors, presented as the weights that a graph asks for.
+
+mod linear;
+mod scheme;
+mod tensors;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use jumar_graph::{
+    Affine, Checkpoint, Encoding, Error, Float, KvLayer, KvScales, Matrix, Norm, NormKind,
+    NormWeights, Result,
+};
+use safetensors::Dtype;
+
+use self::linear::Linear;
+use self::scheme::{Label, Scheme};
+pub use self::tensors::{Tensor, Tensors};
+use crate::Options;
+use crate::json::Json;
+
+/// The weights of a model, float or W8A8.
+pub struct Weights {
+    folder: PathBuf,
+    tensors: Tensors,
+    scheme: Scheme,
+    /// What f32 matrices become, and what absent ones are taken to be.
+    narrow: Float,
+}
+
+impl Weights {
+    pub(crate) fn open(folder: &Path, config: &Json, options: &Options) -> Result<Self> {
+        let scheme = Scheme::detect(folder, config)?;
+        let tensors = Tensors::open(folder, matches!(scheme, Scheme::ModelSlim(_)))?;
+        Scheme::refuse_transforms(&tensors)?;
+        // f16 keeps more of a true f32 weight than bf16 does.
+        let declared = config.get::<String>("dtype")?.or(config.get("torch_dtype")?);
+        let usual = if declared.as_deref() == Some("bfloat16") { Float::Bf16 } else { Float::F16 };
+        let narrow = options.dtype.unwrap_or(usual);
+
+        let weights = Self { folder: folder.to_owned(), tensors, scheme, narrow };
+        if weights.is_assumed() && !options.weights_optional {
+            return Err(Error::at(folder.display(), "it has no *.safetensors files"));
+        }
+        Ok(weights)
+    }
+
+    /// Whether there are no tensors, so that their formats are only what the configs suggest.
+    pub fn is_assumed(&self) -> bool {
+        self.tensors.iter().next().is_none()
+    }
+
+    /// Whether the checkpoint was saved in W8A8.
+    pub fn is_quantized(&self) -> bool {
+        !matches!(self.scheme, Scheme::Float)
+    }
+
+    /// The tensors as they are stored.
+    pub fn tensors(&self) -> &Tensors {
+        &self.tensors
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.tensors.get(name).is_some() || self.is_described(name)
+    }
+
+    /// The first of `prefixes` under which there is a tensor `name`, or failing that, the first.
+    pub(crate) fn prefix(&self, prefixes: &[&'static str], name: &str) -> &'static str {
+        prefixes.iter().find(|prefix| self.has(&format!("{prefix}.{name}"))).unwrap_or(&prefixes[0])
+    }
+
+    fn is_described(&self, name: &str) -> bool {
+        matches!(&self.scheme, Scheme::ModelSlim(labels) if self.is_assumed() && labels.has(name))
+    }
+
+    fn need(&self, name: &str) -> Result<&Tensor> {
+        let missing = || Error::at(self.folder.display(), format!("no file has the tensor {name}"));
+        self.tensors.get(name).ok_or_else(missing)
+    }
+
+    fn numbers(&self, name: &str, count: usize) -> Result<Numbers<'_>> {
+        Numbers::of(self.need(name)?, count)
+    }
+
+    fn optional_numbers(&self, name: &str, count: usize) -> Result<Option<Numbers<'_>>> {
+        self.tensors.get(name).map(|tensor| Numbers::of(tensor, count)).transpose()
+    }
+
+    /// The gain and the bias of a norm.
+    fn norm(&self, norm: &Norm) -> Result<(Numbers<'_>, Option<Numbers<'_>>)> {
+        // Legacy anti-outlier files keep the smoothed weight one level down.
+        let wrapped = format!("{}.module", norm.path);
+        let path = if self.has(&format!("{wrapped}.weight")) { &wrapped } else { &norm.path };
+        let bias = match norm.kind {
+            NormKind::Rms => self.optional_numbers(&format!("{path}.bias"), norm.width)?,
+            NormKind::Layer => Some(self.numbers(&format!("{path}.bias"), norm.width)?),
+        };
+        Ok((self.numbers(&format!("{path}.weight"), norm.width)?, bias))
+    }
+
+    fn assumed_encoding(&self, matrix: &Matrix) -> Result<Encoding> {
+        let label = match &self.scheme {
+            Scheme::ModelSlim(description) => Label::of(description, &matrix.path)?,
+            // Stock recipes quantize the decoder's layers and leave the rest.
+            Scheme::CompressedTensors { .. } if matrix.path.contains("model.layers.") => {
+                Label::Dynamic
+            }
+            _ => Label::Float,
+        };
+        Ok(match label {
+            Label::Float => Encoding::Float(self.narrow),
+            Label::Static => Encoding::Static,
+            Label::Dynamic => Encoding::Dynamic,
+            Label::WeightOnly => Encoding::WeightOnly { group: matrix.inputs },
+        })
+    }
+}
+
+impl Checkpoint for Weights {
+    fn encoding(&self, matrix: &Matrix) -> Result<Encoding> {
+        if self.is_assumed() {
+            return self.assumed_encoding(matrix);
+        }
+        Ok(match Linear::find(self, matrix)?.encoding {
+            Encoding::Float(Float::F32) => Encoding::Float(self.narrow),
+            stored => stored,
+        })
+    }
+
+    fn check_norm(&self, norm: &Norm) -> Result<()> {
+        if self.is_assumed() { Ok(()) } else { self.norm(norm).map(drop) }
+    }
+
+    fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let weight = self.need(&format!("{}.weight", matrix.path))?;
+        let element = weight.dtype.bitsize() / 8;
+        let start = (matrix.rows.start + rows.start) * matrix.inputs * element;
+        if weight.dtype != Dtype::F32 || self.narrow == Float::F32 {
+            return weight.read(start, out);
+        }
+        const RUN: usize = 4096;
+        let (mut bytes, mut floats) = ([0; 4 * RUN], [0.0; RUN]);
+        for (run, out) in out.chunks_mut(2 * RUN).enumerate() {
+            weight.read(start + run * bytes.len(), &mut bytes[..2 * out.len()])?;
+            Float::F32.decode(&bytes, &mut floats);
+            self.narrow.encode(&floats, out);
+        }
+        Ok(())
+    }
+
+    fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
+        Linear::find(self, matrix)?.read_affine(matrix)
+    }
+
+    fn read_norm(&self, norm: &Norm) -> Result<NormWeights> {
+        let (gain, bias) = self.norm(norm)?;
+        let bias = bias.map_or_else(|| Ok(vec![0.0; norm.width]), |bias| bias.read())?;
+        Ok(NormWeights { gain: gain.read()?, bias })
+    }
+
+    fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {
+        let name = |side, part| format!("{}.{side}_proj.kv_cache_{part}", layer.path);
+        if !self.has(&name("k", "scale")) {
+            return Ok(None);
+        }
+        let channels = layer.heads.kv * layer.heads.size;
+        let read = |side, part| self.numbers(&name(side, part), channels)?.read();
+        Ok(Some(KvScales {
+            key_scale: read("k", "scale")?,
+            key_offset: read("k", "offset")?,
+            value_scale: read("v", "scale")?,
+            value_offset: read("v", "offset")?,
+        }))
+    }
+}
+
+/// A small tensor of known length that can be read as f32, whatever type its writer chose.
+struct Numbers<'a>(&'a Tensor);
+
+impl<'a> Numbers<'a> {
+    fn of(tensor: &'a Tensor, count: usize) -> Result<Self> {
+        expect(tensor, &[Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::I8], count)?;
+        Ok(Self(tensor))
+    }
+
+    fn read(&self) -> Result<Vec<f32>> {
+        let Some(float) = self.0.float() else {
+            return self.0.read_all(|byte| i8::from_le_bytes(byte).into());
+        };
+        let mut numbers = vec![0.0; self.0.elements()];
+        let mut bytes = vec![0; numbers.len() * float.bytes()];
+        self.0.read(0, &mut bytes)?;
+        float.decode(&bytes, &mut numbers);
+        Ok(numbers)
+    }
+
+    /// Its one element, which inputs will be divided by.
+    fn step(&self) -> Result<f32> {
+        match self.read()?[0] {
+            step if step > 0.0 && step.is_finite() => Ok(step),
+            step => Err(self.0.error(format!("is {step}, which is not a positive number"))),
+        }
+    }
+}
+
+fn expect(tensor: &Tensor, dtypes: &[Dtype], count: usize) -> Result<()> {
+    if !dtypes.contains(&tensor.dtype) {
+        return Err(tensor.error(format!("is {}, not one of {dtypes:?}", tensor.dtype)));
+    }
+    if tensor.elements() != count {
+        return Err(tensor.error(format!("has shape {:?}, not {count} elements", tensor.shape)));
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! The safetensors files of a folder: their headers, and reads from them.
+//!
+//! Files are read and not mapped. Mapped pages would count as resident beside the packed
+//! weights, and a file that shrank would kill the process.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jumar_graph::{Error, Float, Result};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+use crate::json::Json;
+
+/// The format's own limit.
+const LARGEST_HEADER: u64 = 100_000_000;
+const INDEX: &str = "model.safetensors.index.json";
+
+/// Every tensor of a checkpoint, by name.
+#[derive(Default)]
+pub struct Tensors(BTreeMap<String, Tensor>);
+
+/// Where a tensor is, and what it holds.
+pub struct Tensor {
+    /// Its name.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    shard: Arc<Shard>,
+    start: u64,
+}
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+}
+
+impl Tensors {
+    /// Reads the headers. It is empty if the folder has no safetensors files.
+    pub(super) fn open(folder: &Path, from_modelslim: bool) -> Result<Self> {
+        let mut tensors = Self::default();
+        for name in shard_names(folder, from_modelslim)? {
+            tensors.add_shard(folder.join(name))?;
+        }
+        Ok(tensors)
+    }
+
+    /// The tensor of that name, if there is one.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.get(name)
+    }
+
+    /// All of them, by name.
+    pub fn iter(&self) -> impl Iterator<Item = &Tensor> {
+        self.0.values()
+    }
+
+    fn add_shard(&mut self, path: PathBuf) -> Result<()> {
+        let (file, data_start, metadata) =
+            read_header(&path).map_err(|problem| Error::at(path.display(), problem))?;
+        let shard = Arc::new(Shard { path, file });
+        for (name, info) in metadata.tensors() {
+            let tensor = Tensor {
+                name: name.clone(),
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                shard: Arc::clone(&shard),
+                start: data_start + info.data_offsets.0 as u64,
+            };
+            if let Some(twin) = self.0.insert(name, tensor) {
+                return Err(twin.error(format!("is also in {}", shard.path.display())));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Tensor {
+    /// How many elements it has.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Its format, if that is a float.
+    pub fn float(&self) -> Option<Float> {
+        match self.dtype {
+            Dtype::BF16 => Some(Float::Bf16),
+            Dtype::F16 => Some(Float::F16),
+            Dtype::F32 => Some(Float::F32),
+            _ => None,
+        }
+    }
+
+    /// Fills `out` with its bytes from `offset` on.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let read = self.shard.file.read_exact_at(out, self.start + offset as u64);
+        read.map_err(|error| self.error(format!("cannot be read: {error}")))
+    }
+
+    /// All its elements, if each has `N` bytes.
+    pub(super) fn read_all<const N: usize, T>(&self, one: impl Fn([u8; N]) -> T) -> Result<Vec<T>> {
+        let mut bytes = vec![[0; N]; self.elements()];
+        self.read(0, bytes.as_flattened_mut())?;
+        Ok(bytes.into_iter().map(one).collect())
+    }
+
+    /// An error that names it and its file.
+    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::at(self.shard.path.display(), format!("tensor {} {problem}", self.name))
+    }
+}
+
+/// The files to load, chosen as transformers does, or for msModelSlim's folders as MindIE does.
+fn shard_names(folder: &Path, from_modelslim: bool) -> Result<BTreeSet<String>> {
+    let entries = std::fs::read_dir(folder).map_err(|error| Error::at(folder.display(), error))?;
+    let mut names: BTreeSet<String> = entries
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .filter(|name| name.ends_with(".safetensors") && !name.starts_with('.'))
+        .collect();
+    // A quantized model is often saved beside its source.
+    let wanted = if from_modelslim { "quant_model" } else { "model.safetensors" };
+    if names.iter().any(|name| name.starts_with(wanted)) {
+        names.retain(|name| name.starts_with(wanted));
+    } else if !from_modelslim
+        && !names.is_empty()
+        && let Some(index) = Json::read_if_present(&folder.join(INDEX))?
+    {
+        names = index.need::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
+    }
+    Ok(names)
+}
+
+/// The open file, where its data starts, and its header.
+fn read_header(path: &Path) -> Result<(File, u64, Metadata), String> {
+    let file = File::open(path).map_err(|error| format!("cannot be opened: {error}"))?;
+    let size = file.metadata().map_err(|error| error.to_string())?.len();
+    let truncated = |needed: u64| {
+        format!("it is truncated: {size} bytes of at least {needed}; download it again")
+    };
+
+    let mut length = [0; 8];
+    file.read_exact_at(&mut length, 0).map_err(|_| truncated(8))?;
+    if &length == b"version " {
+        return Err("it is a Git LFS pointer, not the weights; run `git lfs pull`".into());
+    }
+    let length = u64::from_le_bytes(length);
+    if length > LARGEST_HEADER {
+        return Err("it is corrupt, or not a safetensors file".into());
+    }
+    let mut header = vec![0; length as usize];
+    file.read_exact_at(&mut header, 8).map_err(|_| truncated(8 + length))?;
+    let metadata: Metadata = serde_json::from_slice(&header)
+        .map_err(|error| format!("its header is corrupt: {error}"))?;
+    match (8 + length).saturating_add(metadata.data_len() as u64) {
+        needed if needed > size => Err(truncated(needed)),
+        _ => Ok((file, 8 + length, metadata)),
+    }
+}

@@ -1,0 +1,56 @@
+//! The model's own defaults for sampling, and the tokens that end its answers.
+
+use std::path::Path;
+
+use jumar_graph::Result;
+use serde::Deserialize;
+
+use crate::json::Json;
+
+/// What `generation_config.json` says.
+#[derive(Clone, Debug, Default)]
+#[expect(missing_docs, reason = "these are the file's own keys")]
+pub struct Generation {
+    /// From both `generation_config.json` and `config.json`.
+    pub end_tokens: Vec<u32>,
+    pub do_sample: Option<bool>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id or a list of them")]
+enum Tokens {
+    One(u32),
+    Several(Vec<u32>),
+}
+
+impl Generation {
+    pub(crate) fn read(folder: &Path, config: &Json) -> Result<Self> {
+        let mut generation = Self::default();
+        if let Some(json) = Json::read_if_present(&folder.join("generation_config.json"))? {
+            generation = Self {
+                end_tokens: end_tokens(&json)?,
+                do_sample: json.get("do_sample")?,
+                temperature: json.get("temperature")?,
+                top_k: json.get("top_k")?,
+                top_p: json.get("top_p")?,
+                min_p: json.get("min_p")?,
+                repetition_penalty: json.get("repetition_penalty")?,
+            };
+        }
+        generation.end_tokens.extend(end_tokens(config)?);
+        Ok(generation)
+    }
+}
+
+fn end_tokens(json: &Json) -> Result<Vec<u32>> {
+    Ok(match json.get("eos_token_id")? {
+        None => Vec::new(),
+        Some(Tokens::One(token)) => vec![token],
+        Some(Tokens::Several(tokens)) => tokens,
+    })
+}

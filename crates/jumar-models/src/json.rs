@@ -1,0 +1,145 @@
+//! Config files, read so that every error names its file and its key.
+
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use jumar_graph::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+/// No dimension of any model comes near this, and products of a few such cannot overflow.
+const LARGEST_SIZE: usize = 1 << 24;
+const MOST_LAYERS: usize = 1024;
+
+/// An object in a JSON file. A key that is `null` counts as absent.
+#[derive(Clone, Debug)]
+pub struct Json {
+    file: String,
+    /// The keys that lead here, each followed by a dot.
+    prefix: String,
+    fields: Map<String, Value>,
+}
+
+impl Json {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::read_if_present(path)?.ok_or_else(|| Error::at(path.display(), "no such file"))
+    }
+
+    pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
+        let file = path.display().to_string();
+        let bytes = match std::fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.map_err(|error| Error::at(&file, error))?,
+        };
+        let fields = serde_json::from_str(&decode(&bytes))
+            .map_err(|error| Error::at(&file, format!("not a valid JSON object: {error}")))?;
+        Ok(Some(Self { file, prefix: String::new(), fields }))
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |value| T::deserialize(value).map_err(|error| self.error(key, error));
+        self.fields.get(key).filter(|value| !value.is_null()).map(parse).transpose()
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.get(key)?.unwrap_or(default))
+    }
+
+    pub fn need<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.error(key, "it is missing"))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.fields.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// A dimension of the model.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.count(key, LARGEST_SIZE)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        if self.has(key) { self.size(key) } else { Ok(default) }
+    }
+
+    pub fn layers(&self, key: &str) -> Result<usize> {
+        self.count(key, MOST_LAYERS)
+    }
+
+    /// A whole number from 1 to `most`.
+    pub fn count(&self, key: &str, most: usize) -> Result<usize> {
+        match self.need(key)? {
+            count if (1..=most).contains(&count) => Ok(count),
+            count => Err(self.error(key, format!("{count} is not from 1 to {most}"))),
+        }
+    }
+
+    /// A number above zero.
+    pub fn positive(&self, key: &str) -> Result<f32> {
+        match self.need::<f32>(key)? {
+            number if number > 0.0 && number.is_finite() => Ok(number),
+            number => Err(self.error(key, format!("{number} is not a positive number"))),
+        }
+    }
+
+    pub fn positive_or(&self, key: &str, default: f32) -> Result<f32> {
+        if self.has(key) { self.positive(key) } else { Ok(default) }
+    }
+
+    /// Refuses a value of `key` other than the one that is supported.
+    pub fn only(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
+        let supported = supported.into();
+        match self.get::<Value>(key)? {
+            Some(found) if found != supported && !same_number(&found, &supported) => {
+                Err(self.error(key, format!("{found} is not supported, only {supported}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The object under `key`, or an empty one.
+    pub fn section(&self, key: &str) -> Self {
+        let fields = self.fields.get(key).and_then(Value::as_object).cloned().unwrap_or_default();
+        Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), fields }
+    }
+
+    /// This object, with the keys of the one under `key` taking precedence.
+    pub fn overlaid_by(&self, key: &str) -> Self {
+        if self.has(key) { self.section(key).backed_by(self) } else { self.clone() }
+    }
+
+    /// This object, with the keys that it lacks taken from `other`.
+    pub fn backed_by(mut self, other: &Self) -> Self {
+        for (key, value) in &other.fields {
+            if !self.has(key) {
+                self.fields.insert(key.clone(), value.clone());
+            }
+        }
+        self
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.fields.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
+    pub fn error(&self, key: &str, problem: impl Display) -> Error {
+        Error::at(&self.file, format!("{}{key}: {problem}", self.prefix))
+    }
+}
+
+fn same_number(a: &Value, b: &Value) -> bool {
+    a.is_number() && a.as_f64() == b.as_f64()
+}
+
+/// Editors on Windows put a byte order mark on a file, and PowerShell writes UTF-16.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}
