@@ -26,7 +26,8 @@ impl Region {
 
     pub fn new(purpose: &str, bytes: usize) -> Result<Self> {
         let refused = |error| Error::at(purpose, format!("cannot reserve {bytes} bytes: {error}"));
-        let map = MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE) + HUGE_PAGE).map_err(refused)?;
+        let map =
+            MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE) + HUGE_PAGE).map_err(refused)?;
         // Only a hint, which a kernel without transparent huge pages refuses.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);

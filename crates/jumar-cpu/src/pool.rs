@@ -92,7 +92,8 @@ impl Pool {
             let shared = Arc::clone(&pool.shared);
             let serve = move || shared.serve(me, Scratch::new(scratch).floats());
             let worker = thread::Builder::new().name(format!("jumar-cpu-{me}")).spawn(serve);
-            let refused = |error| Error::at("--threads", format!("cannot start {threads}: {error}"));
+            let refused =
+                |error| Error::at("--threads", format!("cannot start {threads}: {error}"));
             pool.workers.push(worker.map_err(refused)?);
         }
         Ok(pool)
@@ -242,7 +243,8 @@ mod tests {
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() -> Result<()> {
         let mut pool = Pool::new(3, 0)?;
-        let failed = catch_unwind(AssertUnwindSafe(|| pool.run(50, &|item, _| assert!(item != 40))));
+        let failed =
+            catch_unwind(AssertUnwindSafe(|| pool.run(50, &|item, _| assert!(item != 40))));
         assert!(failed.is_err());
         let done = AtomicUsize::new(0);
         pool.run(50, &|_, _| _ = done.fetch_add(1, Relaxed));

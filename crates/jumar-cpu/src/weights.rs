@@ -4,9 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
-use jumar_graph::{
-    Checkpoint, Graph, Matrix, Norm, NormWeights, Op, Result, StaticInput,
-};
+use jumar_graph::{Checkpoint, Graph, Matrix, Norm, NormWeights, Op, Result, StaticInput};
 
 use crate::kernels::panels::{self, Layout, Packed};
 use crate::memory::Region;

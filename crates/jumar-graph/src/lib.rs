@@ -40,5 +40,11 @@ impl Error {
     }
 }
 
+/// What a caught panic said.
+pub fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked")
+}
+
 /// The result of building, loading or running a graph.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

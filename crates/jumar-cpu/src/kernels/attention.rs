@@ -165,19 +165,34 @@ impl Bundle<'_> {
     fn load_queries<S: Simd>(&self, s: S, out: &mut [f32]) {
         let size = self.tile().heads.size;
         let scale = LOG2_E / (size as f32).sqrt();
-        s.enter(#[inline(always)] || {
-            for (query, out) in out.chunks_exact_mut(size).enumerate().take(self.queries()) {
-                let (q, scale) = (&self.operands.q[self.place(query)..], s.splat(scale));
-                match self.operands.layer.scales {
-                    None => math::zip(s, [q], out, #[inline(always)] |[q]| s.mul(q, scale)),
-                    // The keys' offsets add the same to every score, which softmax ignores.
-                    Some(scales) => {
-                        let rows = [q, &scales.key_scale[self.head * size..]];
-                        math::zip(s, rows, out, #[inline(always)] |[q, k]| s.mul(s.mul(q, scale), k));
+        s.enter(
+            #[inline(always)]
+            || {
+                for (query, out) in out.chunks_exact_mut(size).enumerate().take(self.queries()) {
+                    let (q, scale) = (&self.operands.q[self.place(query)..], s.splat(scale));
+                    match self.operands.layer.scales {
+                        None => math::zip(
+                            s,
+                            [q],
+                            out,
+                            #[inline(always)]
+                            |[q]| s.mul(q, scale),
+                        ),
+                        // The keys' offsets add the same to every score, which softmax ignores.
+                        Some(scales) => {
+                            let rows = [q, &scales.key_scale[self.head * size..]];
+                            math::zip(
+                                s,
+                                rows,
+                                out,
+                                #[inline(always)]
+                                |[q, k]| s.mul(s.mul(q, scale), k),
+                            );
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 
     /// Computes the partial result over `piece` of each query that sees some of it.
@@ -211,41 +226,58 @@ impl Bundle<'_> {
         if piece == self.pieces().start {
             return merged.copy_from_slice(partial);
         }
-        s.enter(#[inline(always)] || {
-            for (new, old) in partial.chunks_exact(len).zip(merged.chunks_exact_mut(len)) {
-                let top = old[padded].max(new[padded]);
-                let old_share = math::exp2(s, s.splat(old[padded] - top));
-                let new_share = math::exp2(s, s.splat(new[padded] - top));
-                // The sum of the weights is rescaled along with the values.
-                for (new, old) in new.as_chunks().0.iter().zip(old.as_chunks_mut().0) {
-                    let kept = s.mul(s.load(old), old_share);
-                    *old = s.lanes(s.mul_add(s.load(new), new_share, kept));
+        s.enter(
+            #[inline(always)]
+            || {
+                for (new, old) in partial.chunks_exact(len).zip(merged.chunks_exact_mut(len)) {
+                    let top = old[padded].max(new[padded]);
+                    let old_share = math::exp2(s, s.splat(old[padded] - top));
+                    let new_share = math::exp2(s, s.splat(new[padded] - top));
+                    // The sum of the weights is rescaled along with the values.
+                    for (new, old) in new.as_chunks().0.iter().zip(old.as_chunks_mut().0) {
+                        let kept = s.mul(s.load(old), old_share);
+                        *old = s.lanes(s.mul_add(s.load(new), new_share, kept));
+                    }
+                    old[padded] = top;
                 }
-                old[padded] = top;
-            }
-        });
+            },
+        );
     }
 
     fn finish<S: Simd>(&self, s: S, merged: &[f32], out: &Disjoint<f32>) {
         let (Heads { size, .. }, padded) = (self.tile().heads, self.tile().padded());
         let results = merged.chunks_exact(partial_len(self.tile())).take(self.queries());
-        s.enter(#[inline(always)] || {
-            for (query, sums) in results.enumerate() {
-                // SAFETY: runs do not share rows, so each query is in exactly one bundle.
-                let out = unsafe { out.part(self.place(query), size) };
-                let inverse = s.splat(sums[padded + 1].recip());
-                match self.operands.layer.scales {
-                    None => math::zip(s, [sums], out, #[inline(always)] |[v]| s.mul(v, inverse)),
-                    Some(scales) => {
-                        let first = self.head * size;
-                        let rows = [sums, &scales.value_offset[first..], &scales.value_scale[first..]];
-                        math::zip(s, rows, out, #[inline(always)] |[v, offset, scale]| {
-                            s.mul(s.sub(s.mul(v, inverse), offset), scale)
-                        });
+        s.enter(
+            #[inline(always)]
+            || {
+                for (query, sums) in results.enumerate() {
+                    // SAFETY: runs do not share rows, so each query is in exactly one bundle.
+                    let out = unsafe { out.part(self.place(query), size) };
+                    let inverse = s.splat(sums[padded + 1].recip());
+                    match self.operands.layer.scales {
+                        None => math::zip(
+                            s,
+                            [sums],
+                            out,
+                            #[inline(always)]
+                            |[v]| s.mul(v, inverse),
+                        ),
+                        Some(scales) => {
+                            let first = self.head * size;
+                            let rows =
+                                [sums, &scales.value_offset[first..], &scales.value_scale[first..]];
+                            math::zip(
+                                s,
+                                rows,
+                                out,
+                                #[inline(always)]
+                                |[v, offset, scale]| s.mul(s.sub(s.mul(v, inverse), offset), scale),
+                            );
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 }
 
@@ -260,7 +292,8 @@ struct Batch<'a> {
 
 impl Batch<'_> {
     fn run<S: Simd, P: Product<S>>(&self, s: S, q: &[f32], scores: &mut [f32], out: &mut [f32]) {
-        let (tile, bytes, rows) = (self.bundle.tile(), self.bundle.operands.cache, self.queries.len());
+        let (tile, bytes, rows) =
+            (self.bundle.tile(), self.bundle.operands.cache, self.queries.len());
         let (size, len, line) = (tile.heads.size, partial_len(tile), LANES * tile.element());
 
         // While the keys are read, the values beside them are prefetched.
@@ -276,12 +309,15 @@ impl Batch<'_> {
         let sums = Sums { values: scores, stride: PIECE, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: q, rows, stride: size }, &keys, sums);
 
-        s.enter(#[inline(always)] || {
-            let rows = scores.chunks_exact_mut(PIECE).zip(out.chunks_exact_mut(len));
-            for (query, (scores, out)) in self.queries.clone().zip(rows) {
-                [out[tile.padded()], out[tile.padded() + 1]] = self.softmax(s, query, scores);
-            }
-        });
+        s.enter(
+            #[inline(always)]
+            || {
+                let rows = scores.chunks_exact_mut(PIECE).zip(out.chunks_exact_mut(len));
+                for (query, (scores, out)) in self.queries.clone().zip(rows) {
+                    [out[tile.padded()], out[tile.padded() + 1]] = self.softmax(s, query, scores);
+                }
+            },
+        );
 
         // While the values are read, the next piece's keys are: blocks are mostly consecutive.
         let stride = self.tiles[self.tiles.len() - 1] as isize - self.tiles[0] as isize;

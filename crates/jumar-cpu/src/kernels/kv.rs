@@ -7,6 +7,7 @@
 #![expect(unsafe_code, reason = "threads write different heads of the same blocks")]
 
 use bytemuck::cast_slice_mut;
+use half::f16;
 use jumar_graph::{Heads, KvScales, Sequence};
 
 use crate::memory::Disjoint;
@@ -71,7 +72,9 @@ impl Layer<'_> {
     #[inline(always)]
     pub fn locate(&self, blocks: &[u32], head: usize, index: usize) -> usize {
         let block = blocks[index / self.block_tiles] as usize * self.block_bytes;
-        block + self.start + (head * self.block_tiles + index % self.block_tiles) * self.tile.bytes()
+        block
+            + self.start
+            + (head * self.block_tiles + index % self.block_tiles) * self.tile.bytes()
     }
 }
 
@@ -87,21 +90,25 @@ pub fn write<S: Simd>(
     let cache = Disjoint::new(cache);
     let items = if k.len() / size < GRAIN { 1 } else { heads };
     pool.run(items, &|item, _| {
-        s.enter(#[inline(always)] || {
-            for head in item * heads / items..(item + 1) * heads / items {
-                let mut rows = k.chunks_exact(heads * size).zip(v.chunks_exact(heads * size));
-                let channels = head * size..(head + 1) * size;
-                for Sequence { positions, blocks } in sequences {
-                    for (position, (k, v)) in positions.clone().zip(&mut rows) {
-                        let start = layer.locate(blocks, head, position / LANES);
-                        // SAFETY: a tile belongs to one head, and a head to one item.
-                        let tile = unsafe { cache.part(start, layer.tile.bytes()) };
-                        let entry = Entry { layer, lane: position % LANES, first: channels.start };
-                        entry.write(s, &k[channels.clone()], &v[channels.clone()], tile);
+        s.enter(
+            #[inline(always)]
+            || {
+                for head in item * heads / items..(item + 1) * heads / items {
+                    let mut rows = k.chunks_exact(heads * size).zip(v.chunks_exact(heads * size));
+                    let channels = head * size..(head + 1) * size;
+                    for Sequence { positions, blocks } in sequences {
+                        for (position, (k, v)) in positions.clone().zip(&mut rows) {
+                            let start = layer.locate(blocks, head, position / LANES);
+                            // SAFETY: a tile belongs to one head, and a head to one item.
+                            let tile = unsafe { cache.part(start, layer.tile.bytes()) };
+                            let entry =
+                                Entry { layer, lane: position % LANES, first: channels.start };
+                            entry.write(s, &k[channels.clone()], &v[channels.clone()], tile);
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     });
 }
 
@@ -136,8 +143,14 @@ impl Entry<'_> {
                 line[lane] = half;
             }
         }
-        for (v, halves) in v.chunks(LANES).zip(cast_slice_mut::<u8, [u16; LANES]>(values)) {
+        for (v, halves) in v.chunks(LANES).zip(cast_slice_mut::<u8, [u16; LANES]>(&mut *values)) {
             *halves = s.narrow_f16(s.load_part(v));
+        }
+        // Earlier rows multiply this value by zero, so it must be finite. A NaN in the key, which
+        // they never look at, makes sure that the fault shows in exactly the rows that see it.
+        if !(math::peak(s, k) <= f16::MAX.into() && math::peak(s, v) <= f16::MAX.into()) {
+            values.fill(0);
+            cast_slice_mut::<u8, f16>(keys)[lane] = f16::NAN;
         }
     }
 

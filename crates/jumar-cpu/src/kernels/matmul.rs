@@ -65,7 +65,10 @@ pub fn matmul<S: Simd>(s: S, pool: &mut Pool, rows: usize, targets: &[Target]) {
             rows: block * rows / blocks..(block + 1) * rows / blocks,
             panels: group * PANELS..target[0].term.matrix.layout.panels().min((group + 1) * PANELS),
         };
-        s.enter(#[inline(always)] || item.run(s, &target[0], scratch));
+        s.enter(
+            #[inline(always)]
+            || item.run(s, &target[0], scratch),
+        );
     });
 }
 
@@ -113,13 +116,19 @@ impl Item {
                 sums.fill(0.0);
                 for (index, first) in steps.step_by(group).enumerate() {
                     self.sum::<S, tile::Bytes>(s, term, first..first + group, spare);
-                    s.enter(#[inline(always)] || {
-                        self.add_group(s, term, (index, first..first + group), spare, sums);
-                    });
+                    s.enter(
+                        #[inline(always)]
+                        || {
+                            self.add_group(s, term, (index, first..first + group), spare, sums);
+                        },
+                    );
                 }
             }
         }
-        s.enter(#[inline(always)] || self.scale_and_bias(s, term, sums));
+        s.enter(
+            #[inline(always)]
+            || self.scale_and_bias(s, term, sums),
+        );
     }
 
     /// Sums the products of the lines in `steps`.

@@ -17,7 +17,9 @@ pub enum Form {
     /// The same, after a rotation.
     Rotated,
     /// Int8 with the calibrated scale of a certain matrix.
-    Static { matrix: usize },
+    Static {
+        matrix: usize,
+    },
 }
 
 impl Form {

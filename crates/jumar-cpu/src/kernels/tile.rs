@@ -204,11 +204,20 @@ impl Tile<'_> {
             // SAFETY: the caller's promise, and there are as many panels left as each arm takes.
             done += unsafe {
                 if const { 4 * R <= S::ACCUMULATORS } && left >= 4 {
-                    s.enter(#[inline(always)] || self.run::<S, P, R, 4>(s, done))
+                    s.enter(
+                        #[inline(always)]
+                        || self.run::<S, P, R, 4>(s, done),
+                    )
                 } else if const { 2 * R < S::ACCUMULATORS } && left >= 2 {
-                    s.enter(#[inline(always)] || self.run::<S, P, R, 2>(s, done))
+                    s.enter(
+                        #[inline(always)]
+                        || self.run::<S, P, R, 2>(s, done),
+                    )
                 } else {
-                    s.enter(#[inline(always)] || self.run::<S, P, R, 1>(s, done))
+                    s.enter(
+                        #[inline(always)]
+                        || self.run::<S, P, R, 1>(s, done),
+                    )
                 }
             };
         }

@@ -31,23 +31,83 @@ pub struct Target {
 
 #[derive(Clone, Debug)]
 pub enum Instruction {
-    Input { number: usize, out: Slot },
-    Embed { ids: Slot, mix: Option<Slot>, table: usize, out: Slot },
-    Norm { x: Slot, norm: usize, out: Slot },
-    Add { a: Slot, b: Slot, out: Slot },
-    Activate { x: Slot, activation: Activation, out: Slot },
-    Glu { gate: Slot, up: Slot, activation: Activation, out: Slot },
-    Rope { x: Slot, angles: Slot, out: Slot },
-    Stage { x: Slot, form: Form, out: Slot },
+    Input {
+        number: usize,
+        out: Slot,
+    },
+    Embed {
+        ids: Slot,
+        mix: Option<Slot>,
+        table: usize,
+        out: Slot,
+    },
+    Norm {
+        x: Slot,
+        norm: usize,
+        out: Slot,
+    },
+    Add {
+        a: Slot,
+        b: Slot,
+        out: Slot,
+    },
+    Activate {
+        x: Slot,
+        activation: Activation,
+        out: Slot,
+    },
+    Glu {
+        gate: Slot,
+        up: Slot,
+        activation: Activation,
+        out: Slot,
+    },
+    Rope {
+        x: Slot,
+        angles: Slot,
+        out: Slot,
+    },
+    Stage {
+        x: Slot,
+        form: Form,
+        out: Slot,
+    },
     /// Products of the same input.
     MatMul(Vec<Target>),
-    PagedAttention { q: Slot, k: Slot, v: Slot, layer: usize, out: Slot },
+    PagedAttention {
+        q: Slot,
+        k: Slot,
+        v: Slot,
+        layer: usize,
+        out: Slot,
+    },
     /// The half of segment attention that ends a stage: keys and values become tiles.
-    StoreTiles { k: Slot, v: Slot, tile: Tile, out: Slot },
+    StoreTiles {
+        k: Slot,
+        v: Slot,
+        tile: Tile,
+        out: Slot,
+    },
     /// The half that begins the next.
-    SegmentAttention { q: Slot, tiles: Slot, segments: Slot, tile: Tile, out: Slot },
-    Gather { x: Slot, rows: Slot, out: Slot },
-    Scatter { x: Slot, rows: Slot, source: Slot, mode: Scatter, out: Slot },
+    SegmentAttention {
+        q: Slot,
+        tiles: Slot,
+        segments: Slot,
+        tile: Tile,
+        out: Slot,
+    },
+    Gather {
+        x: Slot,
+        rows: Slot,
+        out: Slot,
+    },
+    Scatter {
+        x: Slot,
+        rows: Slot,
+        source: Slot,
+        mode: Scatter,
+        out: Slot,
+    },
 }
 
 impl Instruction {
@@ -65,7 +125,9 @@ impl Instruction {
             | Self::StoreTiles { k: a, v: b, out, .. }
             | Self::Gather { x: a, rows: b, out } => (vec![a, b], out),
             Self::PagedAttention { q, k, v, out, .. } => (vec![q, k, v], out),
-            Self::SegmentAttention { q, tiles, segments, out, .. } => (vec![q, tiles, segments], out),
+            Self::SegmentAttention { q, tiles, segments, out, .. } => {
+                (vec![q, tiles, segments], out)
+            }
             Self::Scatter { x, rows, source, out, .. } => (vec![x, rows, source], out),
             Self::MatMul(ref targets) => {
                 let read = targets.iter().flat_map(|target| match target.finish {

@@ -26,6 +26,15 @@ pub struct Routine {
     pub arena: Arena,
 }
 
+impl Routine {
+    /// The node that an instruction computes or, if it only prepares a value, that value's node.
+    pub fn name(&self, instruction: &Instruction) -> &str {
+        let (read, written) = instruction.slots();
+        let author = written.iter().chain(&read).find_map(|slot| self.authors[slot.buffer]);
+        author.map_or("input", |value| &self.graph.node(value).name)
+    }
+}
+
 pub fn lower<S: Simd>(graph: &Graph, catalogue: &Catalogue) -> Routine {
     let mut readers = vec![0; graph.nodes().len()];
     let operands = graph.nodes().flat_map(|(_, node)| node.op.operands());
@@ -74,7 +83,8 @@ impl Lowering<'_> {
         if let Op::Join { x } = node.op {
             return Slot { rows: shape.rows, width: shape.width, ..self.slots[x.index()] };
         }
-        let out = self.buffer(shape.rows, shape.width, (shape.kind == Kind::Float).then_some(value));
+        let out =
+            self.buffer(shape.rows, shape.width, (shape.kind == Kind::Float).then_some(value));
         let at = |value: Value| self.slots[value.index()];
         let instruction = match node.op {
             Op::Join { .. } => unreachable!("handled above"),

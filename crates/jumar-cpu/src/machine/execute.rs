@@ -59,7 +59,13 @@ macro_rules! each_row {
 }
 
 impl<'a, S: Simd> Execution<'a, S> {
-    pub fn run(&self, what: &Instruction, pool: &mut Pool, cache: &mut KvCache, shared: &mut [f32]) {
+    pub fn run(
+        &self,
+        what: &Instruction,
+        pool: &mut Pool,
+        cache: &mut KvCache,
+        shared: &mut [f32],
+    ) {
         let s = self.s;
         match *what {
             Instruction::Input { number, out } => {
@@ -101,7 +107,12 @@ impl<'a, S: Simd> Execution<'a, S> {
             }
             Instruction::Rope { x, angles, out } => {
                 let (x, angles) = (self.read(x), self.read(angles));
-                each_row!(self, pool, |row, out, _| rows::rope(s, x.row(row), angles.row(row), out));
+                each_row!(self, pool, |row, out, _| rows::rope(
+                    s,
+                    x.row(row),
+                    angles.row(row),
+                    out
+                ));
             }
             Instruction::Stage { x, form, out } => {
                 let input = match form {
@@ -131,7 +142,8 @@ impl<'a, S: Simd> Execution<'a, S> {
             }
             Instruction::SegmentAttention { q, tiles, segments, tile, out } => {
                 let cache = cast_slice(self.lender.read(self.routine.arena.whole(tiles)));
-                let operands = Operands { q: self.read(q).all, layer: one_block(tile, cache), cache };
+                let operands =
+                    Operands { q: self.read(q).all, layer: one_block(tile, cache), cache };
                 let runs = segment_runs(cast_slice(self.read(segments).all));
                 attention::attend(s, pool, operands, &runs, (self.write(out), shared));
             }

@@ -3,10 +3,11 @@
 mod execute;
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use jumar_graph::{
     Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Program, Result,
-    Step, Value,
+    Step, Value, panic_message,
 };
 
 use self::execute::Execution;
@@ -160,7 +161,9 @@ impl<S: Simd> Program for Machine<S> {
                 weights: &self.weights,
                 lender: Lender::new(arena.floats_mut()),
             };
-            execution.run(instruction, &mut self.pool, &mut self.cache, &mut self.shared_scratch);
+            let (pool, cache, shared) = (&mut self.pool, &mut self.cache, &mut self.shared_scratch);
+            catch_unwind(AssertUnwindSafe(|| execution.run(instruction, pool, cache, shared)))
+                .map_err(|panic| Error::at(routine.name(instruction), panic_message(&*panic)))?;
             if !step.audit {
                 continue;
             }

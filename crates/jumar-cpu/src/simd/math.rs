@@ -74,12 +74,22 @@ fn fold<S: Simd>(s: S, row: &[f32], step: impl Fn(S::V, S::V) -> S::V) -> S::V {
 
 #[inline(always)]
 pub fn sum<S: Simd>(s: S, row: &[f32]) -> f32 {
-    s.total(fold(s, row, #[inline(always)] |sum, x| s.add(sum, x)))
+    s.total(fold(
+        s,
+        row,
+        #[inline(always)]
+        |sum, x| s.add(sum, x),
+    ))
 }
 
 #[inline(always)]
 pub fn sum_of_squares<S: Simd>(s: S, row: &[f32]) -> f32 {
-    s.total(fold(s, row, #[inline(always)] |sum, x| s.mul_add(x, x, sum)))
+    s.total(fold(
+        s,
+        row,
+        #[inline(always)]
+        |sum, x| s.mul_add(x, x, sum),
+    ))
 }
 
 /// Fills `out` with a function of the starts of `rows`, a vector at a time.
@@ -108,26 +118,54 @@ pub fn zip<S: Simd, const N: usize>(
 
 #[inline(always)]
 pub fn add_rows<S: Simd>(s: S, a: &[f32], b: &[f32], out: &mut [f32]) {
-    zip(s, [a, b], out, #[inline(always)] |[a, b]| s.add(a, b));
+    zip(
+        s,
+        [a, b],
+        out,
+        #[inline(always)]
+        |[a, b]| s.add(a, b),
+    );
 }
 
 #[inline(always)]
 pub fn activate_row<S: Simd>(s: S, activation: Activation, x: &[f32], out: &mut [f32]) {
-    zip(s, [x], out, #[inline(always)] |[x]| activate(s, activation, x));
+    zip(
+        s,
+        [x],
+        out,
+        #[inline(always)]
+        |[x]| activate(s, activation, x),
+    );
 }
 
 /// `activation(gate) * up`.
 #[inline(always)]
 pub fn gate_row<S: Simd>(s: S, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
-    zip(s, [gate, up], out, #[inline(always)] |[gate, up]| s.mul(activate(s, activation, gate), up));
+    zip(
+        s,
+        [gate, up],
+        out,
+        #[inline(always)]
+        |[gate, up]| s.mul(activate(s, activation, gate), up),
+    );
 }
 
 /// The largest magnitude in a row, or NaN if anything in it is not finite. Quantizing by this
 /// keeps a fault visible, where rounding to integers would hide it.
 #[inline(always)]
 pub fn peak<S: Simd>(s: S, row: &[f32]) -> f32 {
-    let largest = fold(s, row, #[inline(always)] |most, x| s.max(s.abs(x), most));
-    let zero = fold(s, row, #[inline(always)] |sum, x| s.add(sum, s.sub(x, x)));
+    let largest = fold(
+        s,
+        row,
+        #[inline(always)]
+        |most, x| s.max(s.abs(x), most),
+    );
+    let zero = fold(
+        s,
+        row,
+        #[inline(always)]
+        |sum, x| s.add(sum, s.sub(x, x)),
+    );
     s.greatest(largest) + s.total(zero)
 }
 

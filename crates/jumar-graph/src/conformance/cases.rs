@@ -75,7 +75,8 @@ impl Draft {
         indices: Vec<Vec<u32>>,
     ) -> &mut OwnedStep {
         let inputs = graph.inputs().filter(|(_, node)| node.shape.kind == Kind::Float);
-        let counts = inputs.map(|(_, node)| node.shape.rows.within(&spans).len() * node.shape.width);
+        let counts =
+            inputs.map(|(_, node)| node.shape.rows.within(&spans).len() * node.shape.width);
         let floats = counts.map(|count| draw(&mut self.rng, count, -reach..reach)).collect();
         self.steps.push(OwnedStep { spans, floats, indices, ..OwnedStep::default() });
         self.steps.last_mut().expect("a step was just added")
@@ -165,7 +166,8 @@ impl Draft {
         let (dim, g) = (b.dim(lengths.iter().sum()), b.at("attention"));
         let mut outputs: Vec<Value> = Vec::new();
         for layer in 0..2 {
-            let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|n| g.floats(dim, n * heads.size));
+            let [q, k, v] =
+                [heads.query, heads.kv, heads.kv].map(|n| g.floats(dim, n * heads.size));
             outputs.push(g.at(layer).paged_attention(Qkv { q: q?, k: k?, v: v? }, heads)?);
         }
         let graph = b.finish(&outputs);

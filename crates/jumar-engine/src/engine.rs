@@ -1,0 +1,216 @@
+//! The handle through which requests reach the step loop.
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use jumar_graph::Error;
+use jumar_models::Model;
+use jumar_text::{ChatTemplate, Tokenizer};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::intake::{Eyes, Intake, Prepared, Terms, sampling_rules};
+use crate::plan::TOWER;
+use crate::status::Status;
+use crate::step::{Choice, Job, Loop};
+use crate::{Bytes, Event, Fault, Lease, Planned, Prompt, Refusal, Request, Sampling, Stats};
+
+/// How often a waiting client looks for a stuck engine.
+const PULSE: Duration = Duration::from_millis(250);
+
+/// A model's tokenizer and chat template.
+pub struct Text {
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    pub(crate) template: Option<Arc<ChatTemplate>>,
+}
+
+/// A running model. Its thread ends when the last clone is dropped and its work is done.
+#[derive(Clone)]
+pub struct Engine {
+    intake: Arc<Intake>,
+    status: Arc<Status>,
+    inbox: mpsc::Sender<Vec<Choice>>,
+}
+
+/// The answers to one request. Dropping it stops their work within a step.
+pub struct Generation {
+    prompts: Vec<Vec<u32>>,
+    choices: usize,
+    unfinished: usize,
+    events: UnboundedReceiver<Result<Event, Fault>>,
+    status: Arc<Status>,
+    _reply: Lease,
+}
+
+impl Text {
+    /// Reads them from a model's folder.
+    pub fn open(folder: &Path) -> Result<Self, jumar_text::Error> {
+        let template = ChatTemplate::open(folder)?.map(Arc::new);
+        Ok(Self { tokenizer: Arc::new(Tokenizer::open(folder)?), template })
+    }
+
+    /// Whether chats can be answered.
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+}
+
+impl Engine {
+    /// Loads the weights, telling `progress` of each further byte, and starts the step loop.
+    pub fn start(
+        model: Model,
+        text: Text,
+        planned: Planned,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Self, Error> {
+        let Planned { plan, settings, graphs, compiled, pools, feature_cells } = planned;
+        let Model { text: config, vision, generation: mut defaults, weights, .. } = model;
+        if !plan.fits() {
+            let problem = format!("{} are needed, and the limit is {}", plan.total(), plan.limit);
+            return Err(Error::at("memory", problem));
+        }
+        sampling_rules(&Sampling::default(), &defaults, config.vocabulary)
+            .map_err(|refusal| Error::at("generation_config.json", refusal))?;
+        defaults.end_tokens.extend(text.tokenizer.eos_token());
+
+        let program = compiled.load(&weights, plan.cache, progress)?;
+        let vision: Option<Arc<_>> = vision.map(Arc::from);
+        let eyes = vision.clone().map(|vision| {
+            let (cells, grids) = (graphs[TOWER].extents()[0].most, config.rope.has_axes());
+            Arc::new(Eyes::new(vision, settings.media.clone(), cells, grids, pools.pixels))
+        });
+        let (context, vocabulary, pools) = (plan.context, config.vocabulary, pools.open());
+        let intake = Arc::new(Intake { text, eyes, defaults, pools, context, vocabulary });
+
+        let status = Status::new(settings.max_num_seqs, settings.queue(), settings.step_timeout);
+        let vision = vision.map(|vision| (vision, feature_cells));
+        let steps =
+            Loop::new(program, graphs, (config, vision), (&settings, plan.cache), status.clone());
+        let (inbox, arrivals) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("jumar-engine".into());
+        thread.spawn(move || steps.run(&arrivals)).map_err(|error| Error::at("engine", error))?;
+        Ok(Self { intake, status, inbox })
+    }
+
+    /// Checks and prepares a request, waiting for memory if it must, and queues it.
+    pub async fn generate(&self, request: Request) -> Result<Generation, Refusal> {
+        let (intake, context) = (&self.intake, self.context());
+        let terms = Terms::check(&request, &intake.defaults, intake.vocabulary)?;
+        let ticket = self.status.admit()?;
+        // Each prompt keeps its pixels while the next would wait for its own.
+        let attaches = |prompt: &Prompt| match prompt {
+            Prompt::Chat { attachments, .. } => !attachments.is_empty(),
+            _ => false,
+        };
+        if request.prompts.len() > 1 && request.prompts.iter().any(attaches) {
+            return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
+        }
+
+        let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), 0);
+        for prompt in request.prompts {
+            let prompt = intake.complete(intake.draft(prompt).await?, terms.max_tokens > 0).await?;
+            reply_bytes += terms.reply_bytes(prompt.tokens.len(), context);
+            if reply_bytes > intake.pools.replies.limit() {
+                let problem = format!(
+                    "the reply could take more than the limit of {}; lower max_tokens, n, the \
+                     number of logprobs or the number of prompts",
+                    Bytes(intake.pools.replies.limit())
+                );
+                return Err(Refusal::invalid("max_tokens", problem));
+            }
+            prepared.push(Arc::new(prompt));
+        }
+        let reply = intake.pools.replies.lease(reply_bytes).await;
+
+        let (sender, events) = unbounded_channel();
+        let job = Arc::new(Job::new(terms, sender, ticket));
+        let answers = prepared.iter().flat_map(|prompt| std::iter::repeat_n(prompt, job.terms.n));
+        let choice =
+            |(index, prompt)| Choice::new(index, &job, prompt, &intake.text.tokenizer, context);
+        let choices: Vec<Choice> = answers.enumerate().map(choice).collect();
+        let generation = Generation {
+            prompts: prepared.iter().map(|prompt| prompt.tokens.clone()).collect(),
+            choices: choices.len(),
+            unfinished: choices.len(),
+            events,
+            status: Arc::clone(&self.status),
+            _reply: reply,
+        };
+        self.inbox.send(choices).map_err(|_| Fault::Stopped)?;
+        Ok(generation)
+    }
+
+    /// The tokens that a prompt becomes, even if they are too many for the context.
+    pub async fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Refusal> {
+        Ok(self.intake.draft(prompt).await?.tokens)
+    }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.intake.text.tokenizer
+    }
+
+    /// The most tokens in a prompt and its answer.
+    pub fn context(&self) -> usize {
+        self.intake.context
+    }
+
+    /// Every token id is below this.
+    pub fn vocabulary(&self) -> usize {
+        self.intake.vocabulary
+    }
+
+    /// Whether the step loop is idle or making progress.
+    pub fn health(&self) -> Result<(), Fault> {
+        self.status.health()
+    }
+
+    /// Its load and its totals.
+    pub fn stats(&self) -> Stats {
+        self.status.stats()
+    }
+
+    /// The largest request body that the memory plan has room for.
+    pub fn max_body_bytes(&self) -> u64 {
+        self.intake.pools.bodies.limit()
+    }
+
+    /// Waits until the plan has room for a body of `bytes`, in its raw and parsed forms.
+    pub async fn lease_body(&self, bytes: u64) -> Lease {
+        self.intake.pools.bodies.lease(bytes).await
+    }
+}
+
+impl Generation {
+    /// The tokens of each prompt.
+    pub fn prompts(&self) -> &[Vec<u32>] {
+        &self.prompts
+    }
+
+    /// How many answers there will be.
+    pub fn choices(&self) -> usize {
+        self.choices
+    }
+
+    /// The next event, or `None` after the last finish or a fault. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Event, Fault>> {
+        while self.unfinished > 0 {
+            let next = match tokio::time::timeout(PULSE, self.events.recv()).await {
+                Ok(next) => next.unwrap_or(Err(Fault::Stopped)),
+                Err(_) => match self.status.health() {
+                    Ok(()) => continue,
+                    Err(fault) => Err(fault),
+                },
+            };
+            match &next {
+                Ok(event) => self.unfinished -= usize::from(event.finish.is_some()),
+                Err(_) => {
+                    self.unfinished = 0;
+                    self.events.close();
+                }
+            }
+            return Some(next);
+        }
+        None
+    }
+}

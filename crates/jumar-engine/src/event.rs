@@ -1,0 +1,118 @@
+//! The one stream of events that every protocol translates from, and the ways it can fail.
+
+use std::time::Duration;
+
+/// News of one choice. Its first event is `Prompt`, and its last is the one with a finish.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    /// Which answer; see [`Request::prompts`](crate::Request::prompts).
+    pub choice: usize,
+    /// What happened.
+    pub news: News,
+    /// Why the answer ends here, if it does.
+    pub finish: Option<Finish>,
+}
+
+/// What happened to a choice.
+#[derive(Clone, Debug, PartialEq)]
+pub enum News {
+    /// The prompt has been read.
+    Prompt {
+        /// How many of its tokens came from the prefix cache.
+        cached_tokens: usize,
+        /// If they were asked for, those of each token after the first.
+        logprobs: Vec<Logprobs>,
+    },
+    /// A token was generated.
+    Token {
+        /// Its id.
+        id: u32,
+        /// The text that can now be shown. It is empty while a character is incomplete or a stop
+        /// string may be beginning.
+        text: String,
+        /// If they were asked for.
+        logprobs: Option<Box<Logprobs>>,
+    },
+}
+
+/// What the model thought at one position, before penalties, biases and temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    /// The logprob of the token that stands there.
+    pub logprob: f32,
+    /// Its rank; the likeliest token has rank 1.
+    pub rank: u32,
+    /// The likeliest tokens and their logprobs, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// One of the model's own end tokens.
+    Eos,
+    /// One of the request's stop tokens.
+    StopToken(u32),
+    /// One of the request's stop strings.
+    StopString(String),
+    /// `max_tokens`, or the end of the context.
+    Length,
+}
+
+/// Why a request was not started.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// A field has a value that cannot be served.
+    #[error("{field}: {problem}")]
+    Invalid {
+        /// Its name in OpenAI's protocol, or an [`Attachment::field`](crate::Attachment::field).
+        field: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The prompt leaves no room for an answer.
+    #[error(
+        "{field}: the prompt has {}{tokens} tokens, but the context (--max-model-len) of {context} \
+         must hold it and the answer",
+        if *exact { "" } else { "at least " }
+    )]
+    TooLong {
+        /// `prompt` or `messages`.
+        field: String,
+        /// Its length, with images and video.
+        tokens: usize,
+        /// False if it was so plainly too long that it was not tokenized.
+        exact: bool,
+        /// The context length.
+        context: usize,
+    },
+    /// The queue is full. The same request may succeed later.
+    #[error("{waiting} requests are waiting already (--max-waiting-requests); try again shortly")]
+    Busy {
+        /// The queue's limit.
+        waiting: usize,
+    },
+    /// The server cannot do it, through no fault of the request.
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+/// Why the server could not finish a request. It ends all the request's choices.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// Running this request failed. Others are not affected.
+    #[error("{0}")]
+    Failed(String),
+    /// A step has been running for longer than the limit.
+    #[error("the engine has made no progress for {} s (--step-timeout)", .0.as_secs_f32())]
+    Stalled(Duration),
+    /// The engine's thread has ended.
+    #[error("the engine has stopped")]
+    Stopped,
+}
+
+impl Refusal {
+    pub(crate) fn invalid(field: impl ToString, problem: impl ToString) -> Self {
+        Self::Invalid { field: field.to_string(), problem: problem.to_string() }
+    }
+}

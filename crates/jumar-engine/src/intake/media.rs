@@ -1,0 +1,314 @@
+//! A prompt's images and videos: read, measured from their headers, and only then decoded.
+
+use std::sync::Arc;
+
+use jumar_media::{Error, Frame, Image, Limits, Video};
+use jumar_models::vision::{Filler, Layout, Source, View, Vision};
+use jumar_text::{Piece, Tokenizer};
+use tokio::sync::Semaphore;
+
+use super::{Picture, Prepared, blocking};
+use crate::budget::{Budget, Lease};
+use crate::{Attachment, Bytes, Fault, MediaRules, Refusal};
+
+/// What a fetched file is first assumed to fit in, so that many can be fetched at once.
+const USUAL_FILE: u64 = 8 << 20;
+/// Longer than this, a URL is the data itself, and is paid for as part of the body.
+const LONGEST_ADDRESS: usize = 16 << 10;
+/// Prompts that are decoded at once. Each takes a core from the kernels.
+const DECODERS: usize = 4;
+/// What resizing and the other pictures may need beside one image's decoder.
+const BESIDE_DECODING: u64 = 128 << 20;
+
+/// A model's processor, and the limits on what it is given.
+pub struct Eyes {
+    vision: Arc<dyn Vision>,
+    rules: MediaRules,
+    limits: Limits,
+    /// The most cells that the tower was planned for.
+    most_cells: usize,
+    /// Whether pictures take positions on a grid.
+    grids: bool,
+    decoders: Arc<Semaphore>,
+}
+
+/// Attachments that have been read and laid out.
+pub struct Attached {
+    eyes: Arc<Eyes>,
+    items: Vec<Item>,
+    _fetched: Option<Lease>,
+}
+
+struct Item {
+    field: String,
+    content: Content,
+    layout: Layout,
+    /// The peak of decoding it, beyond its views.
+    work_bytes: u64,
+}
+
+enum Content {
+    Image(Vec<u8>),
+    Video(Video),
+}
+
+impl Eyes {
+    pub fn new(
+        vision: Arc<dyn Vision>,
+        rules: MediaRules,
+        most_cells: usize,
+        grids: bool,
+        pixel_bytes: u64,
+    ) -> Self {
+        let limits =
+            Limits { max_decode_bytes: pixel_bytes - BESIDE_DECODING, ..Limits::default() };
+        Self {
+            vision,
+            rules,
+            limits,
+            most_cells,
+            grids,
+            decoders: Arc::new(Semaphore::new(DECODERS)),
+        }
+    }
+
+    fn check_counts(&self, media: &[(bool, Attachment)]) -> Result<(), Refusal> {
+        let videos =
+            if self.vision.placeholders().1.is_some() { Some(self.rules.videos) } else { None };
+        for (moving, noun, limit) in
+            [(false, "images", Some(self.rules.images)), (true, "videos", videos)]
+        {
+            if let Some((_, extra)) =
+                media.iter().filter(|(m, _)| *m == moving).nth(limit.unwrap_or(0))
+            {
+                let problem = limit.map_or("this model takes no video".into(), |limit| {
+                    format!("the limit on {noun} in a prompt is {limit} (--limit-mm-per-prompt)")
+                });
+                return Err(Refusal::invalid(&extra.field, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// The bytes of each attachment, of which those fetched may come to `allowance`.
+    fn read(
+        &self,
+        media: &[(bool, Attachment)],
+        mut allowance: u64,
+    ) -> Result<Vec<Vec<u8>>, (usize, Error)> {
+        let read = |(index, (moving, attachment)): (usize, &(bool, Attachment))| {
+            let most =
+                if *moving { self.limits.max_video_bytes } else { self.limits.max_image_bytes };
+            let fetched = is_fetched(attachment);
+            let most = if fetched { most.min(allowance) } else { most };
+            let bytes = jumar_media::read(&attachment.url, most, &self.rules.access, &self.limits);
+            let bytes = bytes.map_err(|error| (index, error))?;
+            allowance -= if fetched { bytes.len() as u64 } else { 0 };
+            Ok(bytes)
+        };
+        media.iter().enumerate().map(read).collect()
+    }
+
+    fn lay_out(
+        &self,
+        moving: bool,
+        attachment: &Attachment,
+        bytes: Vec<u8>,
+    ) -> Result<Item, Refusal> {
+        let field = attachment.field.clone();
+        let (source, decode_bytes, content) = if moving {
+            let video = Video::open(bytes, &self.limits).map_err(|error| blame(&field, error))?;
+            let source =
+                Source::Video { size: video.size(), frames: video.frames(), fps: video.fps() };
+            (source, video.decode_bytes(), Content::Video(video))
+        } else {
+            let image = Image::open(&bytes, &self.limits).map_err(|error| blame(&field, error))?;
+            let (source, decode_bytes) = (Source::Image(image.size()), image.decode_bytes());
+            drop(image);
+            (source, decode_bytes, Content::Image(bytes))
+        };
+        let layout = self.vision.layout(source, &attachment.options);
+        let layout = layout.map_err(|problem| Refusal::invalid(&field, problem))?;
+        if let Some(cells) = layout.view_cells().find(|&cells| cells > self.most_cells) {
+            let problem = format!(
+                "at {} it is {cells} tokens, and this server's --max-model-len and \
+                 --mm-processor-kwargs allow {}; lower max_pixels",
+                layout.size, self.most_cells
+            );
+            return Err(Refusal::invalid(field, problem));
+        }
+        let (Source::Image(size) | Source::Video { size, .. }) = source;
+        let resizing = size.rgb_bytes() + Frame::resize_bytes(size, layout.size);
+        let work_bytes =
+            decode_bytes.max(resizing).max(layout.size.rgb_bytes() + layout.work_bytes);
+        Ok(Item { field, content, layout, work_bytes })
+    }
+
+    fn views(&self, item: Item) -> Result<Vec<View>, Refusal> {
+        let Layout { size, filter, ref frames, .. } = item.layout;
+        let frames = match item.content {
+            Content::Image(bytes) => Image::open(&bytes, &self.limits)
+                .and_then(Image::decode)
+                .map(|frame| vec![frame.resized(size, filter)]),
+            Content::Video(video) => video.decode(frames, size, filter),
+        };
+        Ok(self.vision.views(&item.layout, frames.map_err(|error| blame(&item.field, error))?))
+    }
+
+    fn placeholder(&self, layout: &Layout) -> u32 {
+        let (image, video) = self.vision.placeholders();
+        video.filter(|_| layout.moving).unwrap_or(image)
+    }
+
+    /// Runs `work` when one of the decoders is free.
+    async fn decoding<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (eyes, turn) = (Arc::clone(self), Arc::clone(&self.decoders).acquire_owned().await);
+        blocking(turn, move || work(&eyes)).await?
+    }
+}
+
+impl Attached {
+    /// Reads the attachments, each marked by whether it is a video, and their headers.
+    pub async fn open(
+        eyes: &Arc<Eyes>,
+        media: Vec<(bool, Attachment)>,
+        pool: &Budget,
+    ) -> Result<Self, Refusal> {
+        eyes.check_counts(&media)?;
+        let media = Arc::new(media);
+        let fetches = media.iter().filter(|(_, attachment)| is_fetched(attachment)).count() as u64;
+        let mut allowance = USUAL_FILE * fetches.min(8);
+        let (files, fetched) = loop {
+            let mut lease = if fetches > 0 { Some(pool.lease(allowance).await) } else { None };
+            let (reader, shared) = (Arc::clone(eyes), Arc::clone(&media));
+            let read = move || {
+                reader.read(&shared, allowance).map(|files| {
+                    let bytes = files.iter().map(|file| file.len() as u64).sum();
+                    lease.iter_mut().for_each(|lease| lease.shrink(bytes));
+                    (files, lease)
+                })
+            };
+            let most = eyes.limits.max_video_bytes.min(pool.limit());
+            match blocking((), read).await? {
+                Ok(read) => break read,
+                // Start again rather than wait for more while holding some, which could deadlock.
+                Err((_, Error::TooManyBytes { .. } | Error::Overrun { .. }))
+                    if allowance < most =>
+                {
+                    allowance = most;
+                }
+                Err((index, error)) => return Err(blame(&media[index].1.field, error)),
+            }
+        };
+        let lay_out = move |eyes: &Eyes| {
+            let items =
+                media.iter().zip(files).map(|((moving, a), file)| eyes.lay_out(*moving, a, file));
+            Ok((items.collect::<Result<_, _>>()?, fetched))
+        };
+        let (items, fetched) = eyes.decoding(lay_out).await?;
+        Ok(Self { eyes: Arc::clone(eyes), items, _fetched: fetched })
+    }
+
+    /// The tokens that the pictures themselves will take.
+    pub fn cells(&self) -> usize {
+        self.items.iter().flat_map(|item| item.layout.view_cells()).sum()
+    }
+
+    /// Replaces each placeholder that the template wrote with what its attachment becomes.
+    pub fn spell(&self, pieces: Vec<Piece>, tokenizer: &Tokenizer) -> Result<Vec<Piece>, Refusal> {
+        let (mut pieces, mut out) = (pieces.into_iter().peekable(), Vec::new());
+        for Item { field, layout, .. } in &self.items {
+            let placeholder = Piece::Token(self.eyes.placeholder(layout));
+            out.extend(std::iter::from_fn(|| pieces.next_if(|piece| *piece != placeholder)));
+            if pieces.next().is_none() {
+                return Err(Refusal::invalid(
+                    field,
+                    "the model's chat template has no place for it",
+                ));
+            }
+            if let Some((start, end)) = layout.wrapper
+                && out.last() == Some(&Piece::Token(start))
+                && pieces.next_if_eq(&Piece::Token(end)).is_some()
+            {
+                out.pop();
+            }
+            for filler in &layout.fillers {
+                match filler {
+                    Filler::Text(text) => out.push(Piece::Text(text.clone())),
+                    Filler::Markup(text) => {
+                        out.push(
+                            tokenizer
+                                .token_id(text)
+                                .map_or(Piece::Text(text.clone()), Piece::Token),
+                        );
+                    }
+                    Filler::Token(token) => out.push(Piece::Token(*token)),
+                    Filler::View { cells, .. } => {
+                        out.resize(out.len() + cells, placeholder.clone())
+                    }
+                }
+            }
+        }
+        out.extend(pieces);
+        Ok(out)
+    }
+
+    /// Decodes everything, and finds each view's place among the spelled `tokens`.
+    pub async fn decode(self, tokens: Vec<u32>, pool: &Budget) -> Result<Prepared, Refusal> {
+        let kept: u64 = self.items.iter().map(|item| item.layout.view_bytes).sum();
+        let peak = kept + self.items.iter().map(|item| item.work_bytes).max().unwrap_or(0);
+        if peak > pool.limit() {
+            let (needed, limit) = (Bytes(peak), Bytes(pool.limit()));
+            let problem = format!(
+                "decoding its images and video takes {needed}, and the limit is {limit}; send \
+                 fewer pixels"
+            );
+            return Err(Refusal::invalid("messages", problem));
+        }
+        let (eyes, mut lease) = (Arc::clone(&self.eyes), pool.lease(peak).await);
+        eyes.decoding(move |eyes| {
+            let Self { items, _fetched, .. } = self;
+            let mut prepared = Prepared { tokens, ..Prepared::default() };
+            for item in items {
+                let (placeholder, fillers) =
+                    (eyes.placeholder(&item.layout), item.layout.fillers.clone());
+                let times = fillers.into_iter().filter_map(|filler| match filler {
+                    Filler::View { later, .. } => Some(later),
+                    _ => None,
+                });
+                for (view, later) in eyes.views(item)?.into_iter().zip(times) {
+                    place(&mut prepared, (view, later), placeholder, eyes.grids);
+                }
+            }
+            lease.shrink(kept);
+            Ok(Prepared { _pixels: Some(lease), ..prepared })
+        })
+        .await
+    }
+}
+
+/// Puts a view on the next run of placeholders.
+fn place(prompt: &mut Prepared, (view, later): (View, Option<u32>), placeholder: u32, grid: bool) {
+    let after = prompt.pictures.last().map_or(0, |picture| picture.tokens.end);
+    let start = after + prompt.tokens[after..].iter().take_while(|&&id| id != placeholder).count();
+    if grid {
+        prompt.positions.place(start, &view, later);
+    }
+    let (tokens, digest) = (start..start + view.cells(), view.digest_at(later));
+    prompt.pictures.push(Picture { tokens, view: Arc::new(view), digest });
+}
+
+fn is_fetched(attachment: &Attachment) -> bool {
+    !attachment.url.starts_with("data:") && attachment.url.len() <= LONGEST_ADDRESS
+}
+
+fn blame(field: &str, error: Error) -> Refusal {
+    if error.is_server_fault() {
+        Fault::Failed(format!("{field}: {error}")).into()
+    } else {
+        Refusal::invalid(field, error)
+    }
+}

@@ -1,0 +1,161 @@
+//! The border: a request's numbers are checked once, and become [`Terms`].
+
+use std::ops::RangeInclusive;
+
+use jumar_models::Generation;
+use jumar_text::StreamOptions;
+
+use crate::budget::REPLY_COST;
+use crate::sampling::Rules;
+use crate::{Refusal, Request, Sampling};
+
+/// The most alternatives that logprobs can list.
+pub const MAX_LOGPROBS: usize = 20;
+/// The most answers to one prompt.
+pub const MAX_N: usize = 128;
+/// The most answers in one request.
+pub const MAX_CHOICES: usize = 2048;
+const MAX_STOPS: usize = 256;
+const MAX_STOP_BYTES: usize = 32 << 10;
+/// What an answer costs before it has any tokens, and for each token of its prompt.
+const CHOICE_BYTES: u64 = 2 << 10;
+const PROMPT_TOKEN_BYTES: u64 = 32;
+
+/// How to answer, with the model's defaults filled in.
+pub struct Terms {
+    pub n: usize,
+    pub sampling: Rules,
+    pub seed: u64,
+    pub max_tokens: usize,
+    pub min_tokens: usize,
+    /// The request's stop tokens, and after those, the model's.
+    pub stop_tokens: Vec<u32>,
+    pub own_stop_tokens: usize,
+    pub stream: StreamOptions,
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+}
+
+impl Terms {
+    pub fn check(
+        request: &Request,
+        model: &Generation,
+        vocabulary: usize,
+    ) -> Result<Self, Refusal> {
+        let stopping = &request.stopping;
+        let n = within("n", request.n, 1..=MAX_N)?;
+        if !(1..=MAX_CHOICES).contains(&(n * request.prompts.len())) {
+            let problem = format!("prompts times n must be from 1 to {MAX_CHOICES}");
+            return Err(Refusal::invalid("prompt", problem));
+        }
+        let max_tokens = stopping.max_tokens.unwrap_or(u64::MAX);
+        if stopping.min_tokens > max_tokens {
+            return Err(Refusal::invalid("min_tokens", "it is more than max_tokens"));
+        }
+        let stop_bytes: usize = stopping.strings.iter().map(String::len).sum();
+        if stopping.strings.len() > MAX_STOPS || stop_bytes > MAX_STOP_BYTES {
+            let problem =
+                format!("the limit is {MAX_STOPS} strings, of {MAX_STOP_BYTES} bytes in all");
+            return Err(Refusal::invalid("stop", problem));
+        }
+        if stopping.tokens.len() > MAX_STOPS {
+            return Err(Refusal::invalid("stop_token_ids", format!("the limit is {MAX_STOPS}")));
+        }
+        check_tokens("stop_token_ids", stopping.tokens.iter().copied(), vocabulary)?;
+        let ends = model
+            .end_tokens
+            .iter()
+            .filter(|&&id| !stopping.ignore_eos && (id as usize) < vocabulary);
+        let alternatives = |field, count: Option<usize>| {
+            count.map(|count| within(field, count, 0..=MAX_LOGPROBS)).transpose()
+        };
+        Ok(Self {
+            n,
+            sampling: sampling_rules(&request.sampling, model, vocabulary)?,
+            seed: request.sampling.seed.unwrap_or_else(rand::random),
+            max_tokens: usize::try_from(max_tokens).unwrap_or(usize::MAX),
+            min_tokens: usize::try_from(stopping.min_tokens).unwrap_or(usize::MAX),
+            stop_tokens: stopping.tokens.iter().chain(ends).copied().collect(),
+            own_stop_tokens: stopping.tokens.len(),
+            stream: StreamOptions {
+                stop: stopping.strings.clone(),
+                include_stop: stopping.include_stop,
+                skip_special_tokens: request.skip_special_tokens,
+            },
+            logprobs: alternatives("logprobs", request.logprobs)?,
+            prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
+        })
+    }
+
+    /// The most memory that the answers to a prompt of `tokens` can take.
+    pub fn reply_bytes(&self, tokens: usize, context: usize) -> u64 {
+        let entries = |logprobs: Option<usize>| logprobs.map_or(0, |count| count + 1);
+        let answer = self.max_tokens.min(context - tokens) * (1 + entries(self.logprobs));
+        let entries = (answer + tokens * entries(self.prompt_logprobs)) as u64;
+        // Each answer's scanner keeps a table for each stop string.
+        let stops = 16 * self.stream.stop.iter().map(String::len).sum::<usize>() as u64;
+        let fixed = CHOICE_BYTES + stops + 8 * self.sampling.logit_bias.len() as u64;
+        self.n as u64 * (fixed + tokens as u64 * PROMPT_TOKEN_BYTES + entries * REPLY_COST)
+    }
+}
+
+/// The request's parameters over the model's.
+pub fn sampling_rules(
+    asked: &Sampling,
+    model: &Generation,
+    vocabulary: usize,
+) -> Result<Rules, Refusal> {
+    let temperature = if model.do_sample == Some(false) { Some(0.0) } else { model.temperature };
+    let temperature = asked.temperature.or(temperature).unwrap_or(1.0);
+    if !(0.0..f32::INFINITY).contains(&temperature) {
+        return Err(Refusal::invalid("temperature", format!("{temperature} is not 0 or more")));
+    }
+    let top_k = asked.top_k.or(model.top_k).unwrap_or(0);
+    if top_k < -1 {
+        return Err(Refusal::invalid("top_k", format!("{top_k} is not -1 or more")));
+    }
+    let repetition_penalty = asked.repetition_penalty.or(model.repetition_penalty).unwrap_or(1.0);
+    if !(f32::MIN_POSITIVE..f32::INFINITY).contains(&repetition_penalty) {
+        let problem = format!("{repetition_penalty} is not above 0");
+        return Err(Refusal::invalid("repetition_penalty", problem));
+    }
+    check_tokens("logit_bias", asked.logit_bias.iter().map(|&(token, _)| token), vocabulary)?;
+    for &(_, bias) in &asked.logit_bias {
+        within("logit_bias", bias, -100.0..=100.0)?;
+    }
+    let penalty = |field, value: Option<f32>| within(field, value.unwrap_or(0.0), -2.0..=2.0);
+    Ok(Rules {
+        temperature,
+        top_k: (top_k > 0).then_some(top_k as usize),
+        top_p: within("top_p", asked.top_p.or(model.top_p).unwrap_or(1.0), 0.0..=1.0)?,
+        min_p: within("min_p", asked.min_p.or(model.min_p).unwrap_or(0.0), 0.0..=1.0)?,
+        repetition_penalty,
+        presence_penalty: penalty("presence_penalty", asked.presence_penalty)?,
+        frequency_penalty: penalty("frequency_penalty", asked.frequency_penalty)?,
+        logit_bias: asked.logit_bias.clone(),
+    })
+}
+
+pub fn check_tokens(
+    field: &str,
+    mut tokens: impl Iterator<Item = u32>,
+    vocabulary: usize,
+) -> Result<(), Refusal> {
+    tokens.find(|&token| token as usize >= vocabulary).map_or(Ok(()), |token| {
+        let problem = format!("token {token} is outside the vocabulary of {vocabulary}");
+        Err(Refusal::invalid(field, problem))
+    })
+}
+
+fn within<T>(field: &str, value: T, range: RangeInclusive<T>) -> Result<T, Refusal>
+where
+    T: PartialOrd + std::fmt::Display,
+{
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(Refusal::invalid(
+        field,
+        format!("{value} is not from {} to {}", range.start(), range.end()),
+    ))
+}

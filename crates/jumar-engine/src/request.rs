@@ -1,0 +1,111 @@
+//! The one request type that every protocol translates to. Nothing here has been checked yet.
+
+use jumar_models::MediaOptions;
+use jumar_text::Chat;
+
+/// What a client asks for.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Each prompt is answered `n` times. Answer `j` of prompt `i` is choice `i * n + j`.
+    pub prompts: Vec<Prompt>,
+    /// Answers for each prompt.
+    pub n: usize,
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// When an answer ends.
+    pub stopping: Stopping,
+    /// Leave special tokens out of the text.
+    pub skip_special_tokens: bool,
+    /// Report each generated token's logprob, and this many of the likeliest alternatives.
+    pub logprobs: Option<usize>,
+    /// The same for the tokens of the prompt.
+    pub prompt_logprobs: Option<usize>,
+}
+
+/// What the model continues.
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    /// Text, in which the spellings of special tokens are parsed.
+    Text {
+        /// The text.
+        text: String,
+        /// Let the tokenizer add its BOS, if it has one.
+        add_special_tokens: bool,
+    },
+    /// Token ids.
+    Tokens(Vec<u32>),
+    /// Messages for the chat template.
+    Chat {
+        /// The messages.
+        chat: Chat,
+        /// One for each image or video part of the messages, in their order.
+        attachments: Vec<Attachment>,
+    },
+}
+
+/// Where an image or a video is to be found.
+#[derive(Clone, Debug)]
+pub struct Attachment {
+    /// A data URL, bare base64, an http(s) URL or a local path.
+    pub url: String,
+    /// The request field that a refusal should name.
+    pub field: String,
+    /// Limits on its size. Those left open come from the server's settings, then the model's.
+    pub options: MediaOptions,
+}
+
+/// How tokens are chosen. What is `None` comes from the model's `generation_config.json`.
+#[derive(Clone, Debug, Default)]
+pub struct Sampling {
+    /// Divides the logits; 0 is greedy.
+    pub temperature: Option<f32>,
+    /// Keep this many tokens; 0 and -1 keep all.
+    pub top_k: Option<i64>,
+    /// Keep the likeliest tokens until they have this share of the probability.
+    pub top_p: Option<f32>,
+    /// Keep the tokens that are at least this likely, relative to the likeliest.
+    pub min_p: Option<f32>,
+    /// Shrinks the logits of tokens in the prompt or the answer.
+    pub repetition_penalty: Option<f32>,
+    /// Subtracted once from the logits of tokens in the answer.
+    pub presence_penalty: Option<f32>,
+    /// Subtracted for each time that a token is in the answer.
+    pub frequency_penalty: Option<f32>,
+    /// Added to the logits of these tokens.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Makes a sampled answer repeatable.
+    pub seed: Option<u64>,
+}
+
+/// When an answer ends.
+#[derive(Clone, Debug, Default)]
+pub struct Stopping {
+    /// At this length, or when the context is full if that comes first. With 0, only the prompt
+    /// is read, which serves to score it.
+    pub max_tokens: Option<u64>,
+    /// Not before this length, except when the context is full.
+    pub min_tokens: u64,
+    /// At any of these strings.
+    pub strings: Vec<String>,
+    /// At any of these tokens.
+    pub tokens: Vec<u32>,
+    /// Keep the string or token that ended it in the text.
+    pub include_stop: bool,
+    /// Go on past the model's own end tokens.
+    pub ignore_eos: bool,
+}
+
+impl Request {
+    /// One answer to each of `prompts`, with the model's defaults.
+    pub fn new(prompts: Vec<Prompt>) -> Self {
+        Self {
+            prompts,
+            n: 1,
+            sampling: Sampling::default(),
+            stopping: Stopping::default(),
+            skip_special_tokens: true,
+            logprobs: None,
+            prompt_logprobs: None,
+        }
+    }
+}

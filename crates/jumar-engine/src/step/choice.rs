@@ -1,0 +1,151 @@
+//! One answer in progress: it is given logits, and sends events.
+
+use std::sync::Arc;
+
+use jumar_scheduler::{Mark, Prompt};
+use jumar_text::{TextStream, Tokenizer};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::intake::{Prepared, Terms};
+use crate::sampling::{Sampler, Scratch, logits};
+use crate::status::Ticket;
+use crate::{Event, Fault, Finish, Logprobs, News};
+
+/// What the answers to one request share. The channel is unbounded, so that a slow reader holds
+/// up nobody; the memory for all that it could hold was reserved beforehand.
+pub struct Job {
+    pub terms: Terms,
+    events: UnboundedSender<Result<Event, Fault>>,
+    _ticket: Ticket,
+}
+
+pub struct Choice {
+    index: usize,
+    pub job: Arc<Job>,
+    pub prompt: Arc<Prepared>,
+    sampler: Sampler,
+    text: TextStream,
+    max_tokens: usize,
+    generated: usize,
+    /// The logprobs of the prompt so far, until they are sent.
+    scores: Vec<Logprobs>,
+}
+
+impl Job {
+    pub fn new(
+        terms: Terms,
+        events: UnboundedSender<Result<Event, Fault>>,
+        ticket: Ticket,
+    ) -> Self {
+        Self { terms, events, _ticket: ticket }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.events.is_closed()
+    }
+
+    pub fn send(&self, event: Result<Event, Fault>) {
+        // If the client has left, the next step notices.
+        let _ = self.events.send(event);
+    }
+}
+
+impl Choice {
+    pub fn new(
+        index: usize,
+        job: &Arc<Job>,
+        prompt: &Arc<Prepared>,
+        tokenizer: &Arc<Tokenizer>,
+        context: usize,
+    ) -> Self {
+        let (terms, tokens) = (&job.terms, &prompt.tokens);
+        // A prompt gets the same answers in a batch as it would alone.
+        let seed = terms.seed.wrapping_add((index % terms.n) as u64);
+        Self {
+            index,
+            job: Arc::clone(job),
+            prompt: Arc::clone(prompt),
+            sampler: Sampler::new(&terms.sampling, tokens, seed),
+            text: TextStream::new(Arc::clone(tokenizer), tokens, terms.stream.clone()),
+            max_tokens: terms.max_tokens.min(context - tokens.len()),
+            generated: 0,
+            scores: Vec::new(),
+        }
+    }
+
+    /// What the scheduler needs to know of it.
+    pub fn sequence(&self) -> Prompt {
+        let pictures = self.prompt.pictures.iter();
+        Prompt {
+            tokens: self.prompt.tokens.clone(),
+            marks: pictures
+                .map(|p| Mark { positions: p.tokens.clone(), digest: p.digest })
+                .collect(),
+            reuse: self.job.terms.prompt_logprobs.is_none(),
+        }
+    }
+
+    /// The first position whose logits it still needs. It needs all later ones too.
+    pub fn wants_from(&self) -> usize {
+        match self.job.terms.prompt_logprobs {
+            Some(_) if self.generated == 0 => self.scores.len(),
+            _ => self.prompt.tokens.len() + self.generated - 1,
+        }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.generated > 0
+    }
+
+    /// Records what `row` says of the next token of the prompt. False if there is none.
+    pub fn score(&mut self, row: &[f32], scratch: &mut Scratch) -> bool {
+        let next = self.prompt.tokens.get(self.wants_from() + 1);
+        let (Some(&token), Some(count)) = (next, self.job.terms.prompt_logprobs) else {
+            return false;
+        };
+        self.scores.push(logits::logprobs(row, token, count, &mut scratch.weights));
+        true
+    }
+
+    /// Tells the client that the prompt has been read. False if no answer is wanted.
+    pub fn begin(&mut self, cached_tokens: usize) -> bool {
+        let news = News::Prompt { cached_tokens, logprobs: std::mem::take(&mut self.scores) };
+        let finish = (self.max_tokens == 0).then_some(Finish::Length);
+        self.job.send(Ok(Event { choice: self.index, news, finish }));
+        self.max_tokens > 0
+    }
+
+    /// Chooses and sends a token. Returns it, unless it ends the answer.
+    pub fn sample(&mut self, row: &[f32], scratch: &mut Scratch) -> Option<u32> {
+        let terms = &self.job.terms;
+        let banned = if self.generated < terms.min_tokens { &terms.stop_tokens[..] } else { &[] };
+        let id = self.sampler.choose(&terms.sampling, row, banned, scratch);
+        let describe = |count| Box::new(logits::logprobs(row, id, count, &mut scratch.weights));
+        let logprobs = terms.logprobs.map(describe);
+        self.generated += 1;
+
+        let stop = terms.stop_tokens.iter().position(|&token| token == id);
+        let mut finish = stop.map(|place| match place < terms.own_stop_tokens {
+            true => Finish::StopToken(id),
+            false => Finish::Eos,
+        });
+        let mut text = String::new();
+        if finish.is_none() || terms.stream.include_stop {
+            let emitted = self.text.push(id, self.generated >= terms.min_tokens);
+            (text, finish) = (emitted.text, emitted.stopped_by.map(Finish::StopString).or(finish));
+        }
+        if finish.is_none() && self.generated == self.max_tokens {
+            finish = Some(Finish::Length);
+        }
+        if matches!(finish, Some(Finish::Eos | Finish::StopToken(_) | Finish::Length)) {
+            text += &self.text.finish();
+        }
+        let goes_on = finish.is_none();
+        self.job.send(Ok(Event {
+            choice: self.index,
+            news: News::Token { id, text, logprobs },
+            finish,
+        }));
+        goes_on.then_some(id)
+    }
+}

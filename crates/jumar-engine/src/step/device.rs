@@ -1,0 +1,26 @@
+//! Calls into the program, with a panic in a kernel treated as one more error.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use jumar_graph::{Error, Graph, Program, Result, Step};
+
+pub struct Device {
+    program: Box<dyn Program>,
+    pub graphs: Vec<Graph>,
+}
+
+impl Device {
+    pub fn new(program: Box<dyn Program>, graphs: Vec<Graph>) -> Self {
+        Self { program, graphs }
+    }
+
+    pub fn run(&mut self, step: &Step) -> Result<()> {
+        catch_unwind(AssertUnwindSafe(|| self.program.run(step)))
+            .unwrap_or_else(|panic| Err(Error::at("backend", jumar_graph::panic_message(&*panic))))
+    }
+
+    /// Output number `output` of the latest step of `graph`.
+    pub fn output(&self, graph: usize, output: usize) -> &[f32] {
+        self.program.output(graph, self.graphs[graph].outputs()[output])
+    }
+}

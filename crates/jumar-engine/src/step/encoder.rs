@@ -1,0 +1,161 @@
+//! Runs the vision tower a few slices at a time, and keeps what it makes.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use jumar_graph::{Error, Result, Step};
+use jumar_models::vision::{Buffers, Cell, View, Vision};
+
+use super::device::Device;
+use crate::intake::Picture;
+use crate::plan::TOWER;
+use crate::sampling::logits::all_finite;
+
+/// Below this many patches, a slice spends its time reading weights.
+const LEAST_PATCHES: usize = 64;
+
+type Digest = [u8; 32];
+
+/// One pass runs at a time, for the oldest sequence that waits for one. Its results go to a cache
+/// of fixed size, where they stay for later requests until the room is needed.
+pub struct Encoder {
+    vision: Arc<dyn Vision>,
+    /// Multiplications in a step.
+    budget: u64,
+    /// Cells that the cache can hold, those of the current pass among them.
+    capacity: usize,
+    cache: HashMap<Digest, Features>,
+    clock: u64,
+    pass: Option<Pass>,
+    buffers: Buffers,
+}
+
+struct Features {
+    /// For each output of the tower, a row for each cell.
+    outputs: Vec<Vec<f32>>,
+    cells: usize,
+    last_wanted: u64,
+}
+
+struct Pass {
+    view: Arc<View>,
+    order: Vec<Cell>,
+    stage: usize,
+    /// Cells of that stage.
+    done: usize,
+    outputs: Vec<Vec<f32>>,
+    /// It has failed once, and is being run again to find the node at fault.
+    audit: bool,
+}
+
+impl Encoder {
+    pub fn new(vision: Arc<dyn Vision>, capacity: usize, budget: u64) -> Self {
+        let (cache, buffers) = (HashMap::new(), Buffers::default());
+        Self { vision, budget, capacity, cache, clock: 0, pass: None, buffers }
+    }
+
+    /// The features of a view, if they are at hand.
+    pub fn features(&self, view: &View) -> Option<&[Vec<f32>]> {
+        self.cache.get(&view.digest()).map(|features| &features.outputs[..])
+    }
+
+    /// Spends a step's budget on `queues`: the pictures that each running sequence has still to
+    /// read, oldest sequence first. An error names the view that caused it.
+    pub fn work(
+        &mut self,
+        device: &mut Device,
+        queues: &[&[Picture]],
+    ) -> Result<(), (Digest, Error)> {
+        let mut budget = self.budget;
+        while budget > 0 {
+            let Some(mut pass) = self.next_pass(device, queues) else { break };
+            let digest = pass.view.digest();
+            let stages = device.graphs[TOWER].stages();
+            while budget > 0 && pass.stage < stages {
+                let cost =
+                    self.slice(device, &mut pass, budget).map_err(|error| (digest, error))?;
+                budget = budget.saturating_sub(cost);
+            }
+            if pass.stage < stages {
+                self.pass = Some(pass);
+            } else {
+                let (cells, last_wanted) = (pass.view.cells(), self.clock);
+                self.cache.insert(digest, Features { outputs: pass.outputs, cells, last_wanted });
+            }
+        }
+        Ok(())
+    }
+
+    /// The pass under way, if anyone still waits for it, or else a new one if there is room.
+    fn next_pass(&mut self, device: &Device, queues: &[&[Picture]]) -> Option<Pass> {
+        self.clock += 1;
+        // What a sequence can read next is not evicted. Reading it frees it, so room always comes.
+        let (mut pinned, mut missing) = (HashSet::new(), Vec::new());
+        for queue in queues {
+            for picture in *queue {
+                let Some(features) = self.cache.get_mut(&picture.view.digest()) else {
+                    missing.push(&picture.view);
+                    break;
+                };
+                features.last_wanted = self.clock;
+                pinned.insert(picture.view.digest());
+            }
+        }
+        let wanted = |pass: &Pass| missing.iter().any(|view| view.digest() == pass.view.digest());
+        if let Some(pass) = self.pass.take().filter(wanted) {
+            return Some(pass);
+        }
+
+        let view = Arc::clone(missing.first()?);
+        let mut used: usize = self.cache.values().map(|features| features.cells).sum();
+        while used + view.cells() > self.capacity {
+            let spare = self.cache.iter().filter(|(digest, _)| !pinned.contains(*digest));
+            let (&oldest, _) = spare.min_by_key(|(_, features)| features.last_wanted)?;
+            used -= self.cache.remove(&oldest)?.cells;
+        }
+        let tower = &device.graphs[TOWER];
+        let rows = |&output| vec![0.0; view.cells() * tower.node(output).shape.width];
+        let (order, outputs) =
+            (self.vision.order(&view), tower.outputs().iter().map(rows).collect());
+        Some(Pass { view, order, stage: 0, done: 0, outputs, audit: false })
+    }
+
+    /// Runs as many cells of the current stage as `budget` pays for. Returns their cost.
+    fn slice(&mut self, device: &mut Device, pass: &mut Pass, budget: u64) -> Result<u64> {
+        let (tower, patches) = (&device.graphs[TOWER], self.vision.cell_patches());
+        let each = tower.cost(pass.stage, pass.order.len() * patches).max(1);
+        let affordable = ((budget / each) as usize).max(LEAST_PATCHES.div_ceil(patches));
+        let count = affordable.min(tower.extents()[0].slice);
+        let span = pass.done..pass.order.len().min(pass.done + count);
+        let cells = &pass.order[span.clone()];
+
+        let inputs = match pass.stage {
+            0 => self.vision.inputs(&pass.view, cells, &mut self.buffers),
+            _ => Vec::new(),
+        };
+        let (stage, spans, audit) = (pass.stage, std::slice::from_ref(&span), pass.audit);
+        device.run(&Step { graph: TOWER, stage, spans, inputs: &inputs, sequences: &[], audit })?;
+
+        let (tower, mut finite) = (&device.graphs[TOWER], true);
+        for (index, (&value, out)) in tower.outputs().iter().zip(&mut pass.outputs).enumerate() {
+            let node = tower.node(value);
+            if node.stage == stage {
+                let (rows, width) = (device.output(TOWER, index), node.shape.width);
+                finite &= all_finite(rows);
+                if !finite && audit {
+                    return Err(Error::at(&node.name, "its result is not finite"));
+                }
+                for (cell, row) in cells.iter().zip(rows.chunks_exact(width)) {
+                    out[cell.index * width..][..width].copy_from_slice(row);
+                }
+            }
+        }
+        (pass.stage, pass.done) = match span.end {
+            _ if !finite => (0, 0),
+            end if end == pass.order.len() => (stage + 1, 0),
+            end => (stage, end),
+        };
+        pass.audit |= !finite;
+        Ok(each * span.len() as u64)
+    }
+}

@@ -1,0 +1,170 @@
+//! The step loop. One thread owns the program, the scheduler and every answer in progress.
+
+mod choice;
+mod device;
+mod encoder;
+mod forward;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use jumar_graph::{Cache, Error, Graph, Program};
+use jumar_models::vision::Vision;
+use jumar_models::{TextConfig, decoder};
+use jumar_scheduler::{Limits, Scheduler, SequenceId};
+
+pub use self::choice::{Choice, Job};
+use self::device::Device;
+use self::encoder::Encoder;
+use self::forward::Outcome;
+use crate::plan::{BODY, TOWER};
+use crate::sampling::Scratch;
+use crate::status::Status;
+use crate::{Fault, Settings, Stats};
+
+pub struct Loop {
+    device: Device,
+    config: TextConfig,
+    scheduler: Scheduler,
+    encoder: Option<Encoder>,
+    choices: BTreeMap<SequenceId, Choice>,
+    status: Arc<Status>,
+    stats: Stats,
+    // Buffers that are kept from step to step.
+    inputs: decoder::Inputs,
+    hidden: Vec<f32>,
+    scratch: Scratch,
+}
+
+impl Loop {
+    /// `vision` comes with the cells that the feature cache holds.
+    pub fn new(
+        program: Box<dyn Program>,
+        graphs: Vec<Graph>,
+        (config, vision): (TextConfig, Option<(Arc<dyn Vision>, usize)>),
+        (settings, cache): (&Settings, Cache),
+        status: Arc<Status>,
+    ) -> Self {
+        let scheduler = Scheduler::new(Limits {
+            block_size: cache.block_size,
+            blocks: cache.blocks as u32,
+            max_sequences: settings.max_num_seqs,
+            max_tokens: settings.max_num_batched_tokens,
+            prefix_cache: settings.enable_prefix_caching,
+        });
+        // A picture then slows a stream down no more than a long prompt does.
+        let budget = graphs[BODY].cost(0, 0) * settings.max_num_batched_tokens as u64;
+        let features = vec![Vec::new(); graphs.get(TOWER).map_or(0, |tower| tower.outputs().len())];
+        let stats = Stats { blocks: cache.blocks as u64, ..Stats::default() };
+        status.report(stats, false);
+        Self {
+            device: Device::new(program, graphs),
+            config,
+            scheduler,
+            encoder: vision.map(|(vision, cells)| Encoder::new(vision, cells, budget)),
+            choices: BTreeMap::new(),
+            status,
+            stats,
+            inputs: decoder::Inputs { features, ..decoder::Inputs::default() },
+            hidden: Vec::new(),
+            scratch: Scratch::default(),
+        }
+    }
+
+    /// Runs until nobody can send more work and none is left.
+    pub fn run(mut self, arrivals: &Receiver<Vec<Choice>>) {
+        loop {
+            if self.choices.is_empty() {
+                self.report(false);
+                let Ok(choices) = arrivals.recv() else { return };
+                self.add(choices);
+            }
+            arrivals.try_iter().for_each(|choices| self.add(choices));
+            self.remove_where(|choice| choice.job.is_abandoned());
+            self.step();
+        }
+    }
+
+    fn add(&mut self, choices: Vec<Choice>) {
+        for choice in choices {
+            self.choices.insert(self.scheduler.add(choice.sequence()), choice);
+        }
+    }
+
+    fn step(&mut self) {
+        let batch = self.scheduler.schedule(|id, from| {
+            let mut pictures = self.choices[&id].prompt.pictures_from(from).iter();
+            let ready = |view| self.encoder.as_ref().and_then(|e| e.features(view)).is_some();
+            pictures.find(|p| !ready(&p.view)).map_or(usize::MAX, |p| p.tokens.start.max(from))
+        });
+        self.stats.preemptions += batch.preempted.len() as u64;
+        self.report(true);
+
+        let outcomes =
+            if batch.chunks.is_empty() { Vec::new() } else { self.forward(&batch.chunks) };
+        for (chunk, outcome) in batch.chunks.iter().zip(outcomes) {
+            match outcome {
+                // A fault in one of its request's other answers has ended it.
+                _ if !self.choices.contains_key(&chunk.id) => {}
+                Outcome::Computed => self.scheduler.advance(chunk),
+                Outcome::Sampled(token) => {
+                    self.scheduler.advance(chunk);
+                    self.scheduler.append(chunk.id, token);
+                }
+                Outcome::Finished => {
+                    self.scheduler.advance(chunk);
+                    self.scheduler.remove(chunk.id);
+                    self.choices.remove(&chunk.id);
+                }
+                Outcome::Garbled => {
+                    let error = self.diagnose(chunk);
+                    self.fail(chunk.id, &error);
+                }
+                Outcome::Failed(error) => self.fail(chunk.id, &error),
+            }
+        }
+        self.encode();
+    }
+
+    /// Gives the tower its turn.
+    fn encode(&mut self) {
+        let Some(encoder) = &mut self.encoder else { return };
+        let unread = |id| self.choices[&id].prompt.pictures_from(self.scheduler[id].computed());
+        let queues: Vec<_> = self.scheduler.running().map(unread).collect();
+        if let Err((digest, error)) = encoder.work(&mut self.device, &queues) {
+            let shows = |&id: &SequenceId| unread(id).iter().any(|p| p.view.digest() == digest);
+            for id in self.scheduler.running().filter(shows).collect::<Vec<_>>() {
+                self.fail(id, &error);
+            }
+        }
+    }
+
+    /// Ends the request that `id` belongs to.
+    fn fail(&mut self, id: SequenceId, error: &Error) {
+        let Some(Choice { job, .. }) = self.choices.remove(&id) else { return };
+        tracing::error!("a request failed at {error}");
+        self.scheduler.discard(id);
+        self.remove_where(|choice| Arc::ptr_eq(&choice.job, &job));
+        job.send(Err(Fault::Failed(error.to_string())));
+    }
+
+    fn remove_where(&mut self, doomed: impl Fn(&Choice) -> bool) {
+        for (id, _) in self.choices.extract_if(.., |_, choice| doomed(choice)) {
+            self.scheduler.remove(id);
+        }
+    }
+
+    fn report(&mut self, working: bool) {
+        let jobs = self.scheduler.running().map(|id| Arc::as_ptr(&self.choices[&id].job));
+        self.stats.running = jobs.collect::<HashSet<_>>().len() as u64;
+        self.stats.used_blocks = self.scheduler.used_blocks() as u64;
+        self.status.report(self.stats, working);
+    }
+}
+
+impl Drop for Loop {
+    fn drop(&mut self) {
+        self.status.stop();
+    }
+}
