@@ -1,0 +1,126 @@
+//! Why a request was not answered, and how that is told to the client.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use jumar_engine::{Fault, Refusal};
+use serde_json::{Value, json};
+
+use crate::respond;
+
+/// An error can quote the request, whose strings may be megabytes long.
+const LONGEST_QUOTE: usize = 200;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub status: StatusCode,
+    pub message: String,
+    /// The request field at fault.
+    pub param: Option<String>,
+    code: Option<&'static str>,
+    /// Part of the request may still be on its way, so the connection cannot carry another.
+    unread: bool,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None, code: None, unread: false }
+    }
+
+    /// Refuses a request without reading all of its body.
+    pub fn unread(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { unread: true, ..Self::new(status, message) }
+    }
+
+    pub fn invalid(field: &str, problem: impl Display) -> Self {
+        let field = shorten(field);
+        Self::new(StatusCode::BAD_REQUEST, format!("{field}: {problem}")).about(field)
+    }
+
+    pub fn unknown_model(asked: &str, served: &[String]) -> Self {
+        let message = format!("model: {:?} not found; this server has {served:?}", shorten(asked));
+        Self::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found")
+    }
+
+    pub fn internal(problem: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, problem.to_string())
+    }
+
+    /// Adds the name by which programs know this error.
+    pub fn coded(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    fn about(self, field: impl Into<String>) -> Self {
+        Self { param: Some(field.into()), ..self }
+    }
+
+    /// OpenAI's error object, for a body or an event.
+    pub fn to_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        let Self { message, param, code, .. } = self;
+        json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let message = refusal.to_string();
+        match refusal {
+            Refusal::Invalid { field, .. } => {
+                Self::new(StatusCode::BAD_REQUEST, message).about(field)
+            }
+            Refusal::TooLong { field, .. } => Self::new(StatusCode::BAD_REQUEST, message)
+                .about(field)
+                .coded("context_length_exceeded"),
+            Refusal::Busy { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
+            Refusal::Fault(fault) => fault.into(),
+        }
+    }
+}
+
+impl From<Fault> for ApiError {
+    fn from(fault: Fault) -> Self {
+        let status = match fault {
+            Fault::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            Fault::Stalled(_) | Fault::Stopped => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, fault.to_string())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, respond::json(self.to_json().to_string())).into_response();
+        let mut set =
+            |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
+        match self.status {
+            StatusCode::UNAUTHORIZED => set(header::WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                set(header::RETRY_AFTER, "1")
+            }
+            _ => None,
+        };
+        if self.unread {
+            set(header::CONNECTION, "close");
+        }
+        // The layers above get the facts without parsing the body.
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+/// As much of the client's `text` as a message or a log line should repeat.
+pub fn shorten(text: &str) -> Cow<'_, str> {
+    match text.char_indices().nth(LONGEST_QUOTE) {
+        Some((end, _)) => format!("{}...", &text[..end]).into(),
+        None => text.into(),
+    }
+}

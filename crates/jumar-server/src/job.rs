@@ -1,0 +1,135 @@
+//! A generation, with the accounts that every protocol keeps of it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jumar_engine::{Event, Generation, News, Request};
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::metrics::Attempt;
+use crate::record::Record;
+
+/// Token counts. A prompt counts once, however many choices answer it.
+#[derive(Clone, Copy, Default)]
+pub struct Tokens {
+    pub prompt: usize,
+    pub cached: usize,
+    pub generated: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub tokens: Tokens,
+    /// Counted from the request's arrival.
+    pub first_token: Option<Duration>,
+    /// Every choice has finished.
+    pub complete: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    cached: usize,
+    generated: usize,
+    last_token: Option<Instant>,
+}
+
+/// Dropping it cancels the work.
+pub struct Job {
+    pub app: Arc<App>,
+    pub record: Arc<Record>,
+    generation: Generation,
+    attempt: Attempt,
+    n: usize,
+    choices: Vec<Progress>,
+    unfinished: usize,
+    tally: Tally,
+}
+
+impl Job {
+    pub async fn start(
+        app: Arc<App>,
+        record: Arc<Record>,
+        attempt: Attempt,
+        request: Request,
+    ) -> Result<Self, ApiError> {
+        let n = request.n;
+        let generation = app.engine.generate(request).await?;
+        let mut tally = Tally::default();
+        tally.tokens.prompt = generation.prompts().iter().map(Vec::len).sum();
+        let unfinished = generation.choices();
+        let choices = vec![Progress::default(); unfinished];
+        Ok(Self { app, record, generation, attempt, n, choices, unfinished, tally })
+    }
+
+    /// The next event of any choice, or `None` when all have finished.
+    pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
+        let event = self.generation.next().await.transpose().map_err(ApiError::from);
+        match &event {
+            Ok(Some(event)) => self.count(event),
+            Ok(None) => {}
+            Err(error) => self.record.note_error(error),
+        }
+        event
+    }
+
+    fn count(&mut self, event: &Event) {
+        let (choice, metrics) = (&mut self.choices[event.choice], &self.app.metrics);
+        match event.news {
+            News::Prompt { cached_tokens, .. } => {
+                choice.cached = cached_tokens;
+                // The later choices find their prompt in the cache because the first put it there.
+                if event.choice.is_multiple_of(self.n) {
+                    self.tally.tokens.cached += cached_tokens;
+                }
+            }
+            News::Token { .. } => {
+                let now = Instant::now();
+                choice.generated += 1;
+                self.tally.tokens.generated += 1;
+                if let Some(previous) = choice.last_token.replace(now) {
+                    metrics.next_token(now - previous);
+                } else if self.tally.first_token.is_none() {
+                    metrics.first_token(*self.tally.first_token.insert(now - self.record.arrived));
+                }
+            }
+        }
+        if event.finish.is_some() {
+            self.unfinished -= 1;
+            if self.unfinished == 0 {
+                self.tally.complete = true;
+                metrics.succeed(
+                    &mut self.attempt,
+                    self.tally.tokens,
+                    self.record.arrived.elapsed(),
+                );
+            }
+        }
+    }
+
+    pub fn choices(&self) -> usize {
+        self.choices.len()
+    }
+
+    /// The index of the prompt that `choice` answers, and its tokens.
+    pub fn prompt(&self, choice: usize) -> (usize, &[u32]) {
+        let index = choice / self.n;
+        (index, &self.generation.prompts()[index])
+    }
+
+    /// The counts so far.
+    pub fn tokens(&self) -> Tokens {
+        self.tally.tokens
+    }
+
+    pub fn tokens_of(&self, choice: usize) -> Tokens {
+        let Progress { cached, generated, .. } = self.choices[choice];
+        Tokens { prompt: self.prompt(choice).1.len(), cached, generated }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.record.note_tally(self.tally);
+    }
+}

@@ -1,0 +1,102 @@
+//! `/v1/completions`.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use jumar_engine::{MAX_LOGPROBS, Request};
+use serde::{Deserialize, Serialize};
+
+use super::answer::{Answer, StopReason};
+use super::logprobs;
+use super::prompts::Prompts;
+use super::reply::{Format, View};
+use crate::error::ApiError;
+use crate::json::Json;
+
+const DEFAULT_MAX_TOKENS: u64 = 16;
+
+#[derive(Deserialize)]
+struct Fields {
+    prompt: Prompts,
+    echo: Option<bool>,
+    logprobs: Option<usize>,
+    add_special_tokens: Option<bool>,
+}
+
+pub struct Completions {
+    echo: bool,
+    /// The prompts to echo, if they came as text. Decoding their tokens could add a BOS.
+    texts: Vec<String>,
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
+    /// For each choice, the `text_offset` of its next token.
+    offsets: HashMap<usize, usize>,
+}
+
+impl Format for Completions {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
+
+    fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError> {
+        let Fields { prompt, echo, logprobs, add_special_tokens } = json.read()?;
+        let echo = echo.unwrap_or(false);
+        let texts = match &prompt {
+            Prompts::Texts(texts) if echo => texts.clone(),
+            _ => Vec::new(),
+        };
+        request.prompts = prompt.into_engine(add_special_tokens.unwrap_or(true));
+        request.stopping.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        request.logprobs = logprobs;
+
+        let prompt_logprobs = request.prompt_logprobs;
+        if echo {
+            // Capped so that the engine blames too high a count on the field that the client sent.
+            let echoed = logprobs.map(|count| count.min(MAX_LOGPROBS));
+            request.prompt_logprobs = prompt_logprobs.max(echoed);
+        }
+        Ok(Self { echo, texts, logprobs, prompt_logprobs, offsets: HashMap::new() })
+    }
+
+    fn opens_with(&self, answer: &Answer) -> bool {
+        self.echo && answer.is_first
+    }
+
+    fn choice<'a>(&mut self, view: View<'a>) -> impl Serialize + use<'a> {
+        let View { index, answer, .. } = view;
+        let echoes = self.opens_with(answer);
+        let text = if echoes {
+            let decoded = || view.speller.tokenizer.decode(view.prompt, false);
+            let prompt = self.texts.get(view.prompt_index).cloned().unwrap_or_else(decoded);
+            Cow::Owned(prompt + &answer.text)
+        } else {
+            Cow::Borrowed(answer.text.as_str())
+        };
+        let logprobs = self.logprobs.map(|count| {
+            logprobs::of_completion(view, count, echoes, self.offsets.entry(index).or_default())
+        });
+        Choice {
+            index,
+            text,
+            logprobs,
+            finish_reason: answer.finish_reason(),
+            stop_reason: answer.stop_reason(),
+            prompt_logprobs: self.prompt_logprobs.map(|count| logprobs::of_prompt(view, count)),
+        }
+    }
+
+    fn outer_prompt_logprobs(&self) -> Option<usize> {
+        None
+    }
+}
+
+#[derive(Serialize)]
+struct Choice<'a, L, P> {
+    index: usize,
+    text: Cow<'a, str>,
+    logprobs: Option<L>,
+    finish_reason: Option<&'static str>,
+    stop_reason: Option<StopReason<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<P>,
+}

@@ -1,0 +1,203 @@
+//! `messages`, and the fields that say how they become a prompt.
+
+use jumar_engine::{Attachment, MediaOptions, Prompt};
+use jumar_text::{Chat, Ending, Message, Part, Role};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+
+use super::unsupported::unsupported;
+use crate::error::ApiError;
+use crate::json::{TextOrList, TextOrObject};
+
+#[derive(Deserialize)]
+pub struct Conversation {
+    messages: Vec<Turn>,
+    tools: Option<Vec<IgnoredAny>>,
+    tool_choice: Option<String>,
+    add_generation_prompt: Option<bool>,
+    continue_final_message: Option<bool>,
+    add_special_tokens: Option<bool>,
+    chat_template_kwargs: Option<Map<String, Value>>,
+    mm_processor_kwargs: Option<MediaOptions>,
+}
+
+impl Conversation {
+    pub fn into_prompt(self) -> Result<Prompt, ApiError> {
+        if self.messages.is_empty() {
+            return Err(ApiError::invalid("messages", "is an empty list"));
+        }
+        // Tools that may not be called are not shown to the model, so that it cannot try.
+        let has_tools = self.tools.is_some_and(|tools| !tools.is_empty());
+        if has_tools && self.tool_choice.as_deref() != Some("none") {
+            return Err(unsupported("tools", r#"are supported only with a tool_choice of "none""#));
+        }
+        if self.add_special_tokens == Some(true) {
+            let problem = "is not supported with messages, whose template adds its own";
+            return Err(unsupported("add_special_tokens", problem));
+        }
+        let ending = match (self.continue_final_message, self.add_generation_prompt) {
+            (Some(true), Some(true)) => {
+                let problem = "cannot be true when add_generation_prompt is";
+                return Err(ApiError::invalid("continue_final_message", problem));
+            }
+            (Some(true), _) => Ending::ContinueFinalMessage,
+            (_, Some(false)) => Ending::Closed,
+            _ => Ending::NewTurn,
+        };
+
+        let mut attachments = Vec::new();
+        let turns = self.messages.into_iter().enumerate();
+        let messages = turns.map(|(index, turn)| turn.into_message(index, &mut attachments));
+        let messages = messages.collect::<Result<_, _>>()?;
+        if let Some(shared) = &self.mm_processor_kwargs {
+            for Attachment { options, .. } in &mut attachments {
+                *options = std::mem::take(options).or(shared);
+            }
+        }
+        let template_kwargs = self.chat_template_kwargs.unwrap_or_default();
+        let chat = Chat { messages, tools: Vec::new(), ending, template_kwargs };
+        Ok(Prompt::Chat { chat, attachments })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with a role and content")]
+struct Turn {
+    role: Role,
+    content: Option<TextOrList<TextOrObject<Content>>>,
+    name: Option<String>,
+    tool_calls: Option<Vec<Value>>,
+    tool_call_id: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    thinking: Option<String>,
+}
+
+impl Turn {
+    fn into_message(
+        self,
+        index: usize,
+        attachments: &mut Vec<Attachment>,
+    ) -> Result<Message, ApiError> {
+        let parts = match (self.content, self.role) {
+            (Some(TextOrList(parts)), _) => parts,
+            // A turn of calls alone, or a tool that returned nothing.
+            (None, Role::Assistant | Role::Tool) => Vec::new(),
+            (None, _) => {
+                return Err(ApiError::invalid(
+                    &format!("messages[{index}].content"),
+                    "is required",
+                ));
+            }
+        };
+        let content = parts.into_iter().enumerate().map(|(place, TextOrObject(content))| {
+            let (part, name, media) = match content {
+                Content::Text(text) => return Part::Text(text),
+                Content::Image(media) => (Part::Image, "image_url", media),
+                Content::Video(media) => (Part::Video, "video_url", media),
+            };
+            let field = format!("messages[{index}].content[{place}].{name}");
+            attachments.push(Attachment { options: media.options(), url: media.url, field });
+            part
+        });
+
+        let extra = [
+            ("name", self.name.map(Value::from)),
+            // Templates take the presence of `tool_calls` to mean that there are some.
+            ("tool_calls", self.tool_calls.filter(|calls| !calls.is_empty()).map(Value::Array)),
+            ("tool_call_id", self.tool_call_id.map(Value::from)),
+            ("reasoning_content", self.reasoning_content.map(Value::from)),
+            ("reasoning", self.reasoning.map(Value::from)),
+            ("thinking", self.thinking.map(Value::from)),
+        ];
+        let extra = extra.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        Ok(Message { role: self.role, content: content.collect(), extra: extra.collect() })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "ContentFields")]
+enum Content {
+    Text(String),
+    Image(Box<Media>),
+    Video(Box<Media>),
+}
+
+impl From<String> for Content {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+/// A tagged enum would say the same, but serde buffers those and loses the path of an error.
+#[derive(Deserialize)]
+struct ContentFields {
+    r#type: ContentType,
+    text: Option<String>,
+    refusal: Option<String>,
+    image_url: Option<TextOrObject<Media>>,
+    video_url: Option<TextOrObject<Media>>,
+    min_pixels: Option<u64>,
+    max_pixels: Option<u64>,
+    fps: Option<f64>,
+    num_frames: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ContentType {
+    Text,
+    Refusal,
+    ImageUrl,
+    VideoUrl,
+}
+
+impl TryFrom<ContentFields> for Content {
+    type Error = String;
+
+    fn try_from(part: ContentFields) -> Result<Self, String> {
+        let with_limits = |TextOrObject(media): TextOrObject<Media>| {
+            Box::new(Media {
+                url: media.url,
+                min_pixels: media.min_pixels.or(part.min_pixels),
+                max_pixels: media.max_pixels.or(part.max_pixels),
+                fps: media.fps.or(part.fps),
+                num_frames: media.num_frames.or(part.num_frames),
+            })
+        };
+        let (name, content) = match part.r#type {
+            ContentType::Text => ("text", part.text.map(Self::Text)),
+            ContentType::Refusal => ("refusal", part.refusal.map(Self::Text)),
+            ContentType::ImageUrl => {
+                ("image_url", part.image_url.map(with_limits).map(Self::Image))
+            }
+            ContentType::VideoUrl => {
+                ("video_url", part.video_url.map(with_limits).map(Self::Video))
+            }
+        };
+        content.ok_or_else(|| format!("missing field `{name}`"))
+    }
+}
+
+#[derive(Default, Deserialize)]
+struct Media {
+    url: String,
+    min_pixels: Option<u64>,
+    max_pixels: Option<u64>,
+    fps: Option<f64>,
+    num_frames: Option<u64>,
+}
+
+impl Media {
+    fn options(&self) -> MediaOptions {
+        let Self { min_pixels, max_pixels, fps, num_frames, .. } = *self;
+        MediaOptions { min_pixels, max_pixels, fps, num_frames, ..MediaOptions::default() }
+    }
+}
+
+impl From<String> for Media {
+    fn from(url: String) -> Self {
+        Self { url, ..Self::default() }
+    }
+}

@@ -1,0 +1,57 @@
+//! OpenAI's protocol, with vLLM's extensions.
+
+mod answer;
+mod chat;
+mod completions;
+mod conversation;
+mod logprobs;
+mod models;
+mod options;
+mod prompts;
+mod reply;
+mod tokenize;
+mod unsupported;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+
+use self::options::Options;
+use self::reply::{Format, Reply};
+use crate::app::App;
+use crate::error::ApiError;
+use crate::job::Job;
+use crate::record::Record;
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/v1/chat/completions", post(generate::<chat::Chat>))
+        .route("/v1/completions", post(generate::<completions::Completions>))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+}
+
+async fn generate<F: Format>(
+    State(app): State<Arc<App>>,
+    Extension(record): Extension<Arc<Record>>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let attempt = app.metrics.receive();
+    let read = app.intake.read(body, |json| {
+        unsupported::refuse(json)?;
+        let (mut request, delivery) = json.read::<Options>()?.split()?;
+        let format = F::read(json, &mut request)?;
+        Ok((request, delivery, format))
+    });
+    let ((request, delivery, format), lease) = read.await?;
+    let model = app.model_name(delivery.model.as_deref())?.to_owned();
+    let job = Job::start(app, record, attempt, request).await?;
+    drop(lease);
+    Reply::new(job, format, model, delivery).send().await
+}

@@ -1,0 +1,133 @@
+//! The fields that chat and completions share. The engine checks their ranges.
+
+use std::fmt;
+
+use jumar_engine::{Request, Sampling, Stopping};
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::error::{ApiError, shorten};
+use crate::json::TextOrList;
+
+#[derive(Deserialize)]
+pub struct Options {
+    model: Option<String>,
+    n: Option<usize>,
+    best_of: Option<usize>,
+
+    temperature: Option<f32>,
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    logit_bias: Option<LogitBias>,
+    /// Clients draw seeds from both the signed and the unsigned range.
+    seed: Option<i128>,
+
+    max_tokens: Option<u64>,
+    max_completion_tokens: Option<u64>,
+    min_tokens: Option<u64>,
+    stop: Option<TextOrList<String>>,
+    stop_token_ids: Option<Vec<u32>>,
+    include_stop_str_in_output: Option<bool>,
+    ignore_eos: Option<bool>,
+
+    skip_special_tokens: Option<bool>,
+    prompt_logprobs: Option<usize>,
+    return_tokens_as_token_ids: Option<bool>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+/// What a request asks of its reply that is no concern of the engine's.
+pub struct Delivery {
+    pub model: Option<String>,
+    pub stream: bool,
+    pub final_usage: bool,
+    pub continuous_usage: bool,
+    pub tokens_as_ids: bool,
+}
+
+impl Options {
+    /// The request has no prompts yet.
+    pub fn split(self) -> Result<(Request, Delivery), ApiError> {
+        let n = self.n.unwrap_or(1);
+        if self.best_of.is_some_and(|best_of| best_of != n) {
+            return Err(ApiError::invalid("best_of", "is supported only when it equals n"));
+        }
+        let stream = self.stream.unwrap_or(false);
+        if stream && self.prompt_logprobs.is_some() {
+            return Err(ApiError::invalid("prompt_logprobs", "cannot be sent in a stream"));
+        }
+
+        let request = Request {
+            n,
+            sampling: Sampling {
+                temperature: self.temperature,
+                top_k: self.top_k,
+                top_p: self.top_p,
+                min_p: self.min_p,
+                repetition_penalty: self.repetition_penalty,
+                presence_penalty: self.presence_penalty,
+                frequency_penalty: self.frequency_penalty,
+                logit_bias: self.logit_bias.into_iter().flat_map(|bias| bias.0).collect(),
+                // As in vLLM, -1 asks for no seed. Other negative seeds keep their 64 bits.
+                seed: self.seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
+            },
+            stopping: Stopping {
+                max_tokens: self.max_completion_tokens.or(self.max_tokens),
+                min_tokens: self.min_tokens.unwrap_or(0),
+                strings: self.stop.map_or_else(Vec::new, |stop| stop.0),
+                tokens: self.stop_token_ids.unwrap_or_default(),
+                include_stop: self.include_stop_str_in_output.unwrap_or(false),
+                ignore_eos: self.ignore_eos.unwrap_or(false),
+            },
+            skip_special_tokens: self.skip_special_tokens.unwrap_or(true),
+            prompt_logprobs: self.prompt_logprobs,
+            ..Request::new(Vec::new())
+        };
+        let stream_options = self.stream_options.unwrap_or_default();
+        let delivery = Delivery {
+            model: self.model,
+            stream,
+            final_usage: stream_options.include_usage.unwrap_or(false),
+            continuous_usage: stream_options.continuous_usage_stats.unwrap_or(false),
+            tokens_as_ids: self.return_tokens_as_token_ids.unwrap_or(false),
+        };
+        Ok((request, delivery))
+    }
+}
+
+/// Read by hand because serde_json calls a key that is not a number a fault of syntax.
+struct LogitBias(Vec<(u32, f32)>);
+
+impl<'de> Deserialize<'de> for LogitBias {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        value.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for LogitBias {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object of token ids and their biases")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some((key, bias)) = members.next_entry::<String, f32>()? {
+            let wrong = |_| A::Error::custom(format!("{:?} is not a token id", shorten(&key)));
+            self.0.push((key.parse().map_err(wrong)?, bias));
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,198 @@
+//! Turns a job into a reply, whole or streamed.
+
+use axum::response::Response;
+use futures_util::stream;
+use jumar_engine::Request;
+use serde::Serialize;
+
+use super::answer::Answer;
+use super::logprobs::{self, Speller};
+use super::options::Delivery;
+use crate::app::unix_time;
+use crate::error::ApiError;
+use crate::job::{Job, Tokens};
+use crate::json::Json;
+use crate::respond::{self, offload};
+
+/// The logprobs of more tokens than this are written off the reactor.
+const LIGHT_TOKENS: usize = 64;
+
+/// What differs between chat and completions.
+pub trait Format: Sized + Send + 'static {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+
+    /// Reads the route's own fields into `request`.
+    fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError>;
+
+    /// Whether `answer` deserves a chunk now, though it has no text, logprobs or finish.
+    fn opens_with(&self, answer: &Answer) -> bool;
+
+    /// An item of `choices`.
+    fn choice<'a>(&mut self, view: View<'a>) -> impl Serialize + use<'a, Self>;
+
+    /// How many alternatives the reply's own `prompt_logprobs` lists, if it has that field.
+    fn outer_prompt_logprobs(&self) -> Option<usize>;
+}
+
+/// An answer, and what it takes to write it down.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub index: usize,
+    pub answer: &'a Answer,
+    pub prompt_index: usize,
+    pub prompt: &'a [u32],
+    pub speller: Speller<'a>,
+    pub is_chunk: bool,
+}
+
+pub struct Reply<F> {
+    format: F,
+    source: Source,
+}
+
+struct Source {
+    job: Job,
+    answers: Vec<Answer>,
+    delivery: Delivery,
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+}
+
+impl<F: Format> Reply<F> {
+    pub fn new(job: Job, format: F, model: String, delivery: Delivery) -> Self {
+        let source = Source {
+            answers: (0..job.choices()).map(|_| Answer::default()).collect(),
+            id: format!("{}-{}", F::ID_PREFIX, job.record.id),
+            object: if delivery.stream { F::CHUNK_OBJECT } else { F::OBJECT },
+            created: unix_time(),
+            job,
+            delivery,
+            model,
+        };
+        Self { format, source }
+    }
+
+    pub async fn send(mut self) -> Result<Response, ApiError> {
+        if self.source.delivery.stream {
+            let next = async |reply: Option<Self>| match reply {
+                Some(reply) => reply.next_events().await.map(Some),
+                None => Ok(None),
+            };
+            return Ok(respond::events(stream::try_unfold(Some(self), next)));
+        }
+        while let Some(event) = self.source.job.next().await? {
+            self.source.answers[event.choice].add(event);
+        }
+        let scored: usize = self.source.answers.iter().map(Answer::scored_tokens).sum();
+        offload(scored > LIGHT_TOKENS, move || {
+            let body = self.whole()?;
+            Ok(respond::json(respond::holding(body, self.source.job)))
+        })
+        .await
+    }
+
+    fn whole(&mut self) -> Result<Vec<u8>, ApiError> {
+        let Self { format, source } = self;
+        let choices = (0..source.answers.len()).map(|index| format.choice(source.view(index)));
+        let choices: Vec<_> = choices.collect();
+        let top = format.outer_prompt_logprobs();
+        respond::encode(&Envelope {
+            prompt_logprobs: top.map(|top| logprobs::of_prompt(source.view(0), top)),
+            ..source.envelope(&choices, Some(source.job.tokens()))
+        })
+    }
+
+    /// The next bytes of the stream, and the reply if there are more to come.
+    async fn next_events(mut self) -> Result<(Vec<u8>, Option<Self>), ApiError> {
+        let mut last = loop {
+            let event = match self.source.job.next().await {
+                Ok(Some(event)) => event,
+                Ok(None) => break self.source.final_usage()?,
+                // The status has been sent, so the fault can only be told in an event.
+                Err(fault) => break respond::event(&fault.to_json())?,
+            };
+            let index = event.choice;
+            let answer = &mut self.source.answers[index];
+            answer.add(event);
+            if answer.has_news() || self.format.opens_with(answer) {
+                let heavy = answer.scored_tokens() > LIGHT_TOKENS;
+                return offload(heavy, move || Ok((self.chunk(index)?, Some(self)))).await;
+            }
+        };
+        last.extend(b"data: [DONE]\n\n");
+        Ok((last, None))
+    }
+
+    fn chunk(&mut self, index: usize) -> Result<Vec<u8>, ApiError> {
+        let Self { format, source } = self;
+        let usage = source.delivery.continuous_usage.then(|| source.job.tokens_of(index));
+        let event =
+            respond::event(&source.envelope::<_, ()>(&[format.choice(source.view(index))], usage));
+        source.answers[index] = Answer::default();
+        event
+    }
+}
+
+impl Source {
+    fn view(&self, index: usize) -> View<'_> {
+        let (prompt_index, prompt) = self.job.prompt(index);
+        let tokenizer = self.job.app.engine.tokenizer();
+        let speller = Speller { tokenizer, as_ids: self.delivery.tokens_as_ids };
+        let (answer, is_chunk) = (&self.answers[index], self.delivery.stream);
+        View { index, answer, prompt_index, prompt, speller, is_chunk }
+    }
+
+    fn envelope<'a, C, P>(&'a self, choices: &'a [C], usage: Option<Tokens>) -> Envelope<'a, C, P> {
+        let Self { id, object, created, model, .. } = self;
+        let usage = usage.map(Usage::from);
+        Envelope { id, object, created: *created, model, choices, usage, prompt_logprobs: None }
+    }
+
+    fn final_usage(&self) -> Result<Vec<u8>, ApiError> {
+        if !self.delivery.final_usage {
+            return Ok(Vec::new());
+        }
+        respond::event(&self.envelope::<(), ()>(&[], Some(self.job.tokens())))
+    }
+}
+
+#[derive(Serialize)]
+struct Envelope<'a, C, P> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: &'a [C],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<P>,
+}
+
+#[derive(Serialize)]
+struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Serialize)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+impl From<Tokens> for Usage {
+    fn from(tokens: Tokens) -> Self {
+        Self {
+            prompt_tokens: tokens.prompt,
+            completion_tokens: tokens.generated,
+            total_tokens: tokens.prompt + tokens.generated,
+            prompt_tokens_details: PromptDetails { cached_tokens: tokens.cached },
+        }
+    }
+}

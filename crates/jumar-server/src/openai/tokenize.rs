@@ -1,0 +1,122 @@
+//! vLLM's `/tokenize` and `/detokenize`.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::Response;
+use jumar_engine::{Engine, Lease, Prompt};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+use super::conversation::Conversation;
+use super::logprobs::Speller;
+use super::unsupported;
+use crate::app::App;
+use crate::body::leased;
+use crate::error::ApiError;
+use crate::json::{Json, List};
+use crate::respond::{self, offload};
+
+/// A token of three bytes in JSON can stand for a hundred of text, so the body's limit is not
+/// enough to bound the reply.
+const MAX_TEXT_BYTES: usize = 4 << 20;
+
+#[derive(Deserialize)]
+struct TokenizeFields {
+    model: Option<String>,
+    prompt: Option<String>,
+    messages: Option<IgnoredAny>,
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+}
+
+#[derive(Serialize)]
+struct Tokenized<'a, S> {
+    count: usize,
+    max_model_len: usize,
+    tokens: &'a [u32],
+    token_strs: Option<S>,
+}
+
+pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+    let ((prompt, fields), lease) = app.intake.read(body, read_prompt).await?;
+    app.model_name(fields.model.as_deref())?;
+    let tokens = app.engine.tokenize(prompt).await?;
+    reply(lease, move || {
+        let speller = Speller { tokenizer: app.engine.tokenizer(), as_ids: false };
+        let names = List(tokens.iter().map(|&id| speller.name(id)));
+        respond::encode(&Tokenized {
+            count: tokens.len(),
+            max_model_len: app.engine.context(),
+            tokens: &tokens,
+            token_strs: fields.return_token_strs.unwrap_or(false).then_some(names),
+        })
+    })
+    .await
+}
+
+fn read_prompt(json: &Json) -> Result<(Prompt, TokenizeFields), ApiError> {
+    unsupported::refuse(json)?;
+    let mut fields: TokenizeFields = json.read()?;
+    let prompt = match (fields.prompt.take(), fields.messages) {
+        (Some(text), None) => {
+            Prompt::Text { text, add_special_tokens: fields.add_special_tokens.unwrap_or(true) }
+        }
+        (None, Some(_)) => json.read::<Conversation>()?.into_prompt()?,
+        _ => return Err(ApiError::invalid("prompt", "give either this or messages")),
+    };
+    Ok((prompt, fields))
+}
+
+#[derive(Deserialize)]
+struct DetokenizeFields {
+    model: Option<String>,
+    tokens: Vec<u32>,
+}
+
+#[derive(Serialize)]
+struct Detokenized {
+    prompt: String,
+}
+
+pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+    let (fields, lease) = app.intake.read(body, |json| json.read::<DetokenizeFields>()).await?;
+    app.model_name(fields.model.as_deref())?;
+    reply(lease, move || {
+        check_decodable(&app.engine, &fields.tokens)?;
+        respond::encode(&Detokenized {
+            prompt: app.engine.tokenizer().decode(&fields.tokens, false),
+        })
+    })
+    .await
+}
+
+fn check_decodable(engine: &Engine, tokens: &[u32]) -> Result<(), ApiError> {
+    let (vocabulary, mut bytes) = (engine.vocabulary(), 0);
+    for &id in tokens {
+        if id as usize >= vocabulary {
+            let problem = format!("{id} is outside the vocabulary of {vocabulary}");
+            return Err(ApiError::invalid("tokens", problem));
+        }
+        bytes += engine.tokenizer().token_bytes(id).len();
+        if bytes > MAX_TEXT_BYTES {
+            let problem = format!("their text is over the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+            return Err(ApiError::invalid("tokens", problem));
+        }
+    }
+    Ok(())
+}
+
+/// These replies are about as large as their requests, so they take over the body's lease.
+async fn reply(
+    mut lease: Lease,
+    write: impl FnOnce() -> Result<Vec<u8>, ApiError> + Send + 'static,
+) -> Result<Response, ApiError> {
+    offload(true, move || {
+        let body = write()?;
+        lease.shrink(leased(body.len()));
+        Ok(respond::json(respond::holding(body, lease)))
+    })
+    .await
+}

@@ -1,0 +1,95 @@
+//! The id of a request, and its one line in the log.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use axum::extract::Request;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use crate::error::{ApiError, shorten};
+use crate::job::Tally;
+
+/// nginx's status for a client that left before its reply began.
+const CLIENT_LEFT: u16 = 499;
+
+/// Shared by the route and its job. The line is written when the last of them lets go, which
+/// happens however the request ends.
+pub struct Record {
+    pub id: String,
+    pub arrived: Instant,
+    method: Method,
+    path: String,
+    status: OnceLock<StatusCode>,
+    error: OnceLock<ApiError>,
+    tally: OnceLock<Tally>,
+}
+
+/// The layer that gives each request its record.
+pub async fn keep(mut request: Request, next: Next) -> Response {
+    let record = Arc::new(Record {
+        id: format!("{:032x}", rand::random::<u128>()),
+        arrived: Instant::now(),
+        method: request.method().clone(),
+        path: shorten(request.uri().path()).into_owned(),
+        status: OnceLock::new(),
+        error: OnceLock::new(),
+        tally: OnceLock::new(),
+    });
+    request.extensions_mut().insert(record.clone());
+
+    let mut response = next.run(request).await;
+    record.status.get_or_init(|| response.status());
+    if let Some(error) = response.extensions().get::<ApiError>() {
+        record.note_error(error);
+    }
+    if let Ok(id) = HeaderValue::from_str(&record.id) {
+        response.headers_mut().insert("x-request-id", id);
+    }
+    response
+}
+
+impl Record {
+    pub fn note_error(&self, error: &ApiError) {
+        self.error.get_or_init(|| error.clone());
+    }
+
+    pub fn note_tally(&self, tally: Tally) {
+        self.tally.get_or_init(|| tally);
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let (status, error, tally) = (self.status.get(), self.error.get(), self.tally.get());
+        // Probes and scrapes would drown the rest.
+        if self.method == Method::GET && status.is_some_and(StatusCode::is_success) {
+            return;
+        }
+        let fault = error.filter(|error| error.status.is_server_error());
+        let outcome = match (fault, error) {
+            (Some(_), _) => "failed",
+            (_, Some(_)) => "refused",
+            _ if status.is_none() || tally.is_some_and(|tally| !tally.complete) => "cancelled",
+            _ => "answered",
+        };
+        let millis = |time: Duration| time.as_millis() as u64;
+        tracing::info!(
+            id = %self.id,
+            status = status.map_or(CLIENT_LEFT, StatusCode::as_u16),
+            %outcome,
+            // The message of a refusal can quote the prompt, so only its field is logged.
+            field = error.and_then(|error| error.param.as_deref()),
+            fault = fault.map(|fault| fault.message.as_str()),
+            prompt_tokens = tally.map(|tally| tally.tokens.prompt),
+            cached_tokens = tally.map(|tally| tally.tokens.cached),
+            generated_tokens = tally.map(|tally| tally.tokens.generated),
+            first_token_ms = tally.and_then(|tally| tally.first_token).map(millis),
+            total_ms = millis(self.arrived.elapsed()),
+            "{} {}",
+            self.method,
+            self.path,
+        );
+    }
+}

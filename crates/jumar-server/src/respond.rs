@@ -1,0 +1,61 @@
+//! Bodies of replies: JSON, whole or as server-sent events.
+
+use axum::body::{Body, Bytes};
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use futures_util::Stream;
+use serde::Serialize;
+
+use crate::error::ApiError;
+
+pub fn json(text: impl Into<Body>) -> Response {
+    ([(CONTENT_TYPE, "application/json")], text.into()).into_response()
+}
+
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
+    serde_json::to_vec(value).map_err(ApiError::internal)
+}
+
+/// Keeps `reservation` alive until the last of `bytes` has left for the socket, so that the reply
+/// to a slow reader stays on the memory plan's books.
+pub fn holding(bytes: Vec<u8>, reservation: impl Send + 'static) -> Bytes {
+    struct Held<T> {
+        bytes: Vec<u8>,
+        _reservation: T,
+    }
+    impl<T> AsRef<[u8]> for Held<T> {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+    Bytes::from_owner(Held { bytes, _reservation: reservation })
+}
+
+/// The connection pulls each event from `events` when it has room for it, and drops the stream
+/// when the client goes. No task or queue stands between them.
+pub fn events(events: impl Stream<Item = Result<Vec<u8>, ApiError>> + Send + 'static) -> Response {
+    let head = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
+    // Without the last, nginx holds events back until its buffer is full.
+    (head, [("x-accel-buffering", "no")], Body::from_stream(events)).into_response()
+}
+
+pub fn event(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
+    // One allocation holds the event of an ordinary token.
+    let mut bytes = Vec::with_capacity(384);
+    bytes.extend(b"data: ");
+    serde_json::to_writer(&mut bytes, value).map_err(ApiError::internal)?;
+    bytes.extend(b"\n\n");
+    Ok(bytes)
+}
+
+/// Does `work` on a blocking thread if it is `heavy`: on the reactor it would delay every stream.
+/// Light work stays here, since waking a thread costs more than it does.
+pub async fn offload<T: Send + 'static>(
+    heavy: bool,
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    if !heavy {
+        return work();
+    }
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+}

@@ -1,0 +1,54 @@
+//! Which routes a listener has, and those that belong to no protocol.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::response::IntoResponse;
+use axum::routing::get;
+
+use crate::app::App;
+use crate::error::{ApiError, shorten};
+use crate::net::Plane;
+use crate::{auth, metrics, openai, record};
+
+pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
+    let (mut open, mut guarded) = (Router::new(), Router::new());
+    if planes.contains(&Plane::Inference) {
+        guarded = guarded.merge(openai::routes());
+    }
+    if planes.contains(&Plane::Inference) || planes.contains(&Plane::Management) {
+        open = open.route("/health", get(health));
+    }
+    if planes.contains(&Plane::Metrics) {
+        open = open.route("/metrics", get(scrape));
+    }
+    guarded
+        .fallback(not_found)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(from_fn_with_state(app.clone(), auth::guard))
+        .merge(open.method_not_allowed_fallback(wrong_method))
+        .layer(from_fn(record::keep))
+        .with_state(app.clone())
+}
+
+async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> {
+    Ok(app.engine.health()?)
+}
+
+async fn scrape(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
+    let text = app.metrics.scrape(&app.engine.stats()).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
+}
+
+async fn not_found(uri: Uri) -> ApiError {
+    let message = format!("{}: route not found on this port", shorten(uri.path()));
+    ApiError::unread(StatusCode::NOT_FOUND, message)
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    let message = format!("{}: method {method} is not allowed", shorten(uri.path()));
+    ApiError::unread(StatusCode::METHOD_NOT_ALLOWED, message)
+}

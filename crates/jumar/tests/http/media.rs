@@ -1,0 +1,74 @@
+//! The ways of writing an image or a video into a request. What the model sees is tested apart.
+
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, Server, fixture, with};
+use crate::{chat, list, llama, says};
+
+/// The data URL in one of the vision fixture's cases. `kind` is `image` or `video`.
+fn url(kind: &str) -> Value {
+    let cases = std::fs::read(fixture("qwen2_5_vl").with_file_name("cases.json")).unwrap();
+    let cases: Value = serde_json::from_slice(&cases).unwrap();
+    let case = list(&cases["cases"]).iter().find(|case| case["name"] == kind).unwrap();
+    case["request"]["messages"][0]["content"][0][format!("{kind}_url")]["url"].clone()
+}
+
+fn showing(part: Value) -> Value {
+    chat(json!({"messages": [says("user", json!([part, {"type": "text", "text": "What?"}]))]}))
+}
+
+fn prompt_tokens(server: &Server, body: &Value) -> u64 {
+    server.ask(body)["usage"]["prompt_tokens"].as_u64().unwrap()
+}
+
+#[test]
+fn a_url_is_an_object_or_a_string_in_any_role() {
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    for kind in ["image", "video"] {
+        let (field, url) = (format!("{kind}_url"), url(kind));
+        let part = |value: Value| json!({"type": field, &field: value});
+        let as_object = server.ask(&showing(part(json!({"url": url, "detail": "auto"}))));
+        assert_eq!(server.ask(&showing(part(url)))["choices"], as_object["choices"]);
+    }
+
+    let image = json!({"type": "image_url", "image_url": url("image")});
+    let added = ["user", "system", "assistant", "tool"].map(|role| {
+        let count =
+            |content| prompt_tokens(&server, &chat(json!({"messages": [says(role, content)]})));
+        count(json!([image])) - count(json!(""))
+    });
+    assert!(added[0] > 2 && added == [added[0]; 4], "{added:?}");
+}
+
+#[test]
+fn a_limit_on_a_part_outranks_the_requests() {
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    let count = |part: Value, kwargs: Value| {
+        prompt_tokens(&server, &with(&showing(part), json!({"mm_processor_kwargs": kwargs})))
+    };
+    let (small, large) = (json!({"max_pixels": 3136}), json!({"max_pixels": 1_000_000}));
+    let image = json!({"type": "image_url", "image_url": url("image")});
+    let shrunk = count(image.clone(), small.clone());
+    assert!(shrunk < count(image.clone(), Value::Null));
+    assert_eq!(count(with(&image, small.clone()), large.clone()), shrunk);
+    let inside = with(&json!({"url": url("image")}), small);
+    assert_eq!(count(json!({"type": "image_url", "image_url": inside}), large), shrunk);
+
+    let video = json!({"type": "video_url", "video_url": url("video")});
+    let brief = count(video.clone(), json!({"num_frames": 2}));
+    assert!(brief < count(video.clone(), json!({"num_frames": 8})));
+    assert_eq!(count(with(&video, json!({"num_frames": 2})), json!({"fps": 4})), brief);
+}
+
+#[test]
+fn a_bad_part_is_named_by_its_place() {
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    let image = |value: Value| showing(json!({"type": "image_url", "image_url": value}));
+    let field = "messages[0].content[0].image_url";
+    server.post(CHAT, &image(Value::Null)).refused(field);
+    server.post(CHAT, &image(json!({}))).refused(&format!("{field}.url"));
+    server.post(CHAT, &image(json!("data:image/png;base64,@@@@"))).refused(field);
+    let misspelt = with(&image(url("image")), json!({"mm_processor_kwargs": {"max_pixel": 1}}));
+    server.post(CHAT, &misspelt).refused("mm_processor_kwargs.max_pixel");
+    llama(&[]).post(CHAT, &image(url("image"))).refused(field);
+}
