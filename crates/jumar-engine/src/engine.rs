@@ -48,11 +48,6 @@ impl Text {
         let template = ChatTemplate::open(folder)?.map(Arc::new);
         Ok(Self { tokenizer: Arc::new(Tokenizer::open(folder)?), template })
     }
-
-    /// Whether chats can be answered.
-    pub fn has_template(&self) -> bool {
-        self.template.is_some()
-    }
 }
 
 impl Engine {
@@ -148,6 +143,11 @@ impl Engine {
     /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.intake.text.tokenizer
+    }
+
+    /// Whether the model has a chat template.
+    pub fn has_template(&self) -> bool {
+        self.intake.text.template.is_some()
     }
 
     /// The most tokens in a prompt and its answer.

@@ -4,6 +4,7 @@
 //! it and gives one thread the program and the scheduler. Requests are checked, tokenized and
 //! decoded on other threads, so that this one sees only work that can run.
 
+pub mod accuracy;
 mod budget;
 mod engine;
 mod event;

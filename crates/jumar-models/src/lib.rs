@@ -13,7 +13,7 @@ use std::path::Path;
 
 use jumar_graph::{Float, Result};
 
-pub use crate::checkpoint::{Tensor, Tensors, Weights};
+pub use crate::checkpoint::{Exported, Tensor, Tensors, Weights, export_w8a8};
 pub use crate::config::TextConfig;
 pub use crate::generation::Generation;
 use crate::json::Json;

@@ -1,5 +1,6 @@
 //! A folder's tensors, presented as the weights that a graph asks for.
 
+mod export;
 mod linear;
 mod scheme;
 mod tensors;
@@ -13,6 +14,7 @@ use jumar_graph::{
 };
 use safetensors::Dtype;
 
+pub use self::export::{Exported, export_w8a8};
 use self::linear::Linear;
 use self::scheme::{Label, Scheme};
 pub use self::tensors::{Tensor, Tensors};

@@ -17,7 +17,7 @@ use crate::json::Json;
 
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
-const INDEX: &str = "model.safetensors.index.json";
+pub const INDEX: &str = "model.safetensors.index.json";
 
 /// Every tensor of a checkpoint, by name.
 #[derive(Default)]
@@ -84,6 +84,11 @@ impl Tensor {
     /// How many elements it has.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// How many bytes they take.
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.bitsize() / 8
     }
 
     /// Its format, if that is a float.

@@ -1,0 +1,124 @@
+//! How far one way of running a model strays from another, over a text.
+
+use std::io::{BufReader, BufWriter, Read, Seek, Write};
+use std::slice::from_ref;
+
+use jumar_graph::{Backend, Cache, Data, Error, Result, Sequence, Step};
+use jumar_models::{Model, decoder};
+
+use crate::plan::{BODY, HEAD};
+use crate::sampling::logits::best;
+
+/// The text is read in windows of this many tokens, each on its own.
+pub const WINDOW: usize = 512;
+const HEAD_ROWS: usize = 32;
+
+/// A model, and the backend that runs it.
+pub type Subject<'a> = (&'a Model, &'a dyn Backend);
+
+/// The comparison, over every token that has a predecessor in its window.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accuracy {
+    /// How many tokens were predicted.
+    pub tokens: usize,
+    /// The mean KL divergence of the candidate from the reference, in nats.
+    pub divergence: f64,
+    /// The reference's perplexity.
+    pub reference_perplexity: f64,
+    /// The candidate's.
+    pub perplexity: f64,
+    /// The share of positions at which both rank the same token first.
+    pub agreement: f64,
+}
+
+/// Runs both over `tokens`, calling `progress` once for each prediction of each. They are loaded
+/// one after the other, and the reference's logits wait in a temporary file.
+pub fn compare(
+    reference: Subject,
+    candidate: Subject,
+    tokens: &[u32],
+    progress: impl Fn(),
+) -> Result<Accuracy> {
+    let io = |error: std::io::Error| Error::at("temporary file", error);
+    let mut file = tempfile::tempfile().map_err(io)?;
+    let mut writer = BufWriter::new(&file);
+    predict(reference, tokens, |logits, _| {
+        progress();
+        writer.write_all(bytemuck::cast_slice(logits)).map_err(io)
+    })?;
+    writer.flush().map_err(io)?;
+    drop(writer);
+    file.rewind().map_err(io)?;
+
+    let (mut reader, mut sums) = (BufReader::new(file), Accuracy::default());
+    let mut expected = vec![0f32; reference.0.text.vocabulary];
+    predict(candidate, tokens, |logits, next| {
+        progress();
+        reader.read_exact(bytemuck::cast_slice_mut(&mut expected)).map_err(io)?;
+        let (p, q) = (log_softmax(&expected), log_softmax(logits));
+        sums.tokens += 1;
+        sums.divergence += p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+        sums.reference_perplexity -= p[next as usize];
+        sums.perplexity -= q[next as usize];
+        sums.agreement += f64::from(best(&expected) == best(logits));
+        Ok(())
+    })?;
+    let count = sums.tokens as f64;
+    Ok(Accuracy {
+        tokens: sums.tokens,
+        divergence: sums.divergence / count,
+        reference_perplexity: (sums.reference_perplexity / count).exp(),
+        perplexity: (sums.perplexity / count).exp(),
+        agreement: sums.agreement / count,
+    })
+}
+
+/// Gives `visit` the logits at each position, and the token that follows it.
+fn predict(
+    (model, backend): Subject,
+    tokens: &[u32],
+    mut visit: impl FnMut(&[f32], u32) -> Result<()>,
+) -> Result<()> {
+    let config = &model.text;
+    let graphs = [decoder::body(config, WINDOW, 0)?, decoder::head(config, HEAD_ROWS)?];
+    let cache = Cache { blocks: 1, block_size: WINDOW };
+    let mut program =
+        backend.compile(&graphs, &model.weights)?.load(&model.weights, cache, &|_| ())?;
+
+    for window in tokens.chunks(WINDOW) {
+        let mut inputs = decoder::Inputs {
+            tokens: window.to_vec(),
+            angles: vec![0.0; window.len() * config.heads.size],
+            kept: (0..window.len() as u32 - 1).collect(),
+            ..decoder::Inputs::default()
+        };
+        for (position, out) in (0..).zip(inputs.angles.chunks_mut(config.heads.size)) {
+            config.rope.angles([position; 3], out);
+        }
+        let sequences = &[Sequence { positions: 0..window.len(), blocks: &[0] }];
+        let (spans, inputs) = (&inputs.spans(), &inputs.data());
+        program.run(&Step { graph: BODY, spans, inputs, sequences, ..Step::default() })?;
+
+        let hidden = program.output(BODY, graphs[BODY].outputs()[0]).to_vec();
+        for (rows, next) in
+            hidden.chunks(HEAD_ROWS * config.hidden).zip(window[1..].chunks(HEAD_ROWS))
+        {
+            let (span, inputs) = (0..next.len(), &[Data::Floats(rows)]);
+            program.run(&Step {
+                graph: HEAD,
+                spans: from_ref(&span),
+                inputs,
+                ..Step::default()
+            })?;
+            let logits = program.output(HEAD, graphs[HEAD].outputs()[0]).chunks(config.vocabulary);
+            logits.zip(next).try_for_each(|(logits, &next)| visit(logits, next))?;
+        }
+    }
+    Ok(())
+}
+
+fn log_softmax(logits: &[f32]) -> Vec<f64> {
+    let top = logits[best(logits) as usize];
+    let log_total = logits.iter().map(|logit| f64::from((logit - top).exp())).sum::<f64>().ln();
+    logits.iter().map(|logit| f64::from(logit - top) - log_total).collect()
+}

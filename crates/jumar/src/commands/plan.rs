@@ -1,0 +1,62 @@
+//! `jumar plan`.
+
+use anyhow::Result;
+use clap::Args;
+use jumar_graph::Backend;
+use serde_json::json;
+
+use super::serve::Serve;
+use crate::launch::Launch;
+
+#[derive(Args)]
+pub struct Plan {
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    serve: Serve,
+}
+
+impl Plan {
+    pub fn run(self) -> Result<()> {
+        let flags = &self.serve.engine;
+        let launch = Launch::estimate(flags, flags.settings()?)?;
+        if self.json {
+            print_json(&launch);
+        } else {
+            print_table(&launch);
+        }
+        if launch.planned.plan.fits() { Ok(()) } else { Err(launch.does_not_fit()) }
+    }
+}
+
+fn print_table(launch: &Launch) {
+    let plan = &launch.planned.plan;
+    let (family, device) = (launch.model.family, launch.backend.describe());
+    println!("{family} on {device}, with a context of {} tokens\n", plan.context);
+    for part in &plan.parts {
+        println!("  {:<12}{:>12}  {}", part.name, part.bytes, part.purpose);
+    }
+    let verdict = if plan.fits() { "fits in" } else { "does not fit in" };
+    println!("  {:<12}{:>12}  {verdict} {}", "total", plan.total(), plan.limit);
+    if launch.model.weights.is_assumed() {
+        println!("\nThe weights are not here, so their formats were taken from the configs.");
+    }
+}
+
+fn print_json(launch: &Launch) {
+    let plan = &launch.planned.plan;
+    let mut report = json!({
+        "fits": plan.fits(),
+        "total_bytes": plan.total().0,
+        "limit_bytes": plan.limit.0,
+        "max_model_len": plan.context,
+        "kv_cache_tokens": plan.cache_tokens(),
+        "weights_assumed": launch.model.weights.is_assumed(),
+        "would_fit_with": if plan.fits() { Vec::new() } else { launch.remedies() },
+    });
+    for part in &plan.parts {
+        report[format!("{}_bytes", part.name)] = part.bytes.0.into();
+    }
+    println!("{report:#}");
+}

@@ -1,0 +1,176 @@
+//! `jumar run`.
+
+use std::io::{IsTerminal, Write, stdin, stdout};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use jumar_engine::{Attachment, Engine, MediaOptions, News, Prompt, Request, Sampling};
+use jumar_text::{Chat, Message, Part, Role};
+
+use crate::flags::EngineFlags;
+use crate::launch::Launch;
+use crate::process;
+
+#[derive(Args)]
+pub struct Run {
+    /// What to ask [default: standard input, or on a terminal, a chat]
+    #[arg(long, short, value_name = "TEXT")]
+    prompt: Option<String>,
+    /// A picture to show, as a file or a URL; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<String>,
+    /// A video to show; may be repeated
+    #[arg(long, value_name = "FILE")]
+    video: Vec<String>,
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// The most tokens in an answer [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// [default: 0, which is greedy, unless the model asks for sampling]
+    #[arg(long)]
+    temperature: Option<f32>,
+    /// Makes a sampled answer repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+/// The turns so far.
+struct Conversation {
+    engine: Engine,
+    chat: Chat,
+    attachments: Vec<Attachment>,
+    template: Request,
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        let images = self.image.iter().map(|file| Ok((Part::Image, attach("--image", file)?)));
+        let videos = self.video.iter().map(|file| Ok((Part::Video, attach("--video", file)?)));
+        let (mut parts, attachments): (Vec<_>, Vec<_>) =
+            images.chain(videos).collect::<Result<_>>()?;
+        let chatting = self.prompt.is_none() && stdin().is_terminal();
+        let mut question = self.first_question(chatting)?;
+
+        let mut settings = self.engine.settings()?;
+        settings.max_num_seqs = 1;
+        // The files are the user's own.
+        settings.media.access.local_path = Some("/".into());
+        let launch = Launch::prepare(&self.engine, settings)?;
+        let greedy = (launch.model.generation.do_sample != Some(true)).then_some(0.0);
+        let mut template = Request::new(Vec::new());
+        template.sampling = Sampling {
+            temperature: self.temperature.or(greedy),
+            seed: self.seed,
+            ..Sampling::default()
+        };
+        template.stopping.max_tokens = self.max_tokens;
+
+        let messages = self.system.iter().map(|text| Message::text(Role::System, text)).collect();
+        let chat = Chat { messages, ..Chat::default() };
+        let mut conversation =
+            Conversation { engine: launch.start()?, chat, attachments, template };
+        let runtime = process::runtime()?;
+        loop {
+            if let Some(text) = question.take() {
+                parts.push(Part::Text(text));
+                runtime.block_on(conversation.answer(std::mem::take(&mut parts)))?;
+            }
+            question = if chatting { read_turn()? } else { None };
+            if question.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn first_question(&self, chatting: bool) -> Result<Option<String>> {
+        let given = match &self.prompt {
+            Some(text) => text.clone(),
+            None if chatting => String::new(),
+            None => std::io::read_to_string(stdin()).context("standard input is not UTF-8 text")?,
+        };
+        Ok(match (given.trim(), self.image.len(), self.video.len()) {
+            ("", 0, 0) => {
+                ensure!(chatting, "there is no prompt; give --prompt, or text on standard input");
+                None
+            }
+            ("", _, 0) => Some("Describe this picture.".into()),
+            ("", ..) => Some("Describe this video.".into()),
+            _ => Some(given),
+        })
+    }
+}
+
+impl Conversation {
+    /// Adds the user's turn, prints the answer as it comes, and then its timings.
+    async fn answer(&mut self, content: Vec<Part>) -> Result<()> {
+        self.chat.messages.push(Message { content, ..Message::text(Role::User, "") });
+        let prompt = if self.engine.has_template() {
+            Prompt::Chat { chat: self.chat.clone(), attachments: self.attachments.clone() }
+        } else {
+            self.raw_prompt()?
+        };
+        let began = Instant::now();
+        let request = Request { prompts: vec![prompt], ..self.template.clone() };
+        let mut generation = self.engine.generate(request).await?;
+
+        let (mut answer, mut times, mut read) =
+            (String::new(), Vec::new(), generation.prompts()[0].len());
+        while let Some(event) = generation.next().await {
+            match event?.news {
+                News::Prompt { cached_tokens, .. } => read -= cached_tokens,
+                News::Token { text, .. } => {
+                    times.push(began.elapsed().as_secs_f64());
+                    stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush())?;
+                    answer += &text;
+                }
+            }
+        }
+        writeln!(stdout())?;
+        if let (Some(first), Some(last)) = (times.first(), times.last()) {
+            let (count, pace) = (times.len(), (times.len() - 1) as f64 / (last - first).max(1e-9));
+            eprintln!("[read {read} tokens in {first:.2} s; wrote {count} at {pace:.1} tokens/s]");
+        }
+        self.chat.messages.push(Message::text(Role::Assistant, answer));
+        Ok(())
+    }
+
+    /// A base model has no chat template, and simply continues the text so far.
+    fn raw_prompt(&self) -> Result<Prompt> {
+        ensure!(self.attachments.is_empty(), "this model has no chat template to put pictures in");
+        let parts = self.chat.messages.iter().flat_map(|message| &message.content);
+        let text = parts.map(|part| if let Part::Text(text) = part { text } else { "" }).collect();
+        Ok(Prompt::Text { text, add_special_tokens: true })
+    }
+}
+
+fn attach(flag: &str, file: &str) -> Result<Attachment> {
+    let field = format!("{flag} {file}");
+    let url = if file.contains("://") {
+        file.to_owned()
+    } else {
+        let path =
+            std::fs::canonicalize(file).map_err(|error| anyhow::anyhow!("{field}: {error}"))?;
+        path.to_string_lossy().into_owned()
+    };
+    Ok(Attachment { url, field, options: MediaOptions::default() })
+}
+
+/// The next line that is not blank, or `None` at Ctrl-D.
+fn read_turn() -> Result<Option<String>> {
+    loop {
+        eprint!("> ");
+        let mut line = String::new();
+        if stdin().read_line(&mut line)? == 0 {
+            eprintln!();
+            return Ok(None);
+        }
+        if !line.trim().is_empty() {
+            return Ok(Some(line.trim().to_owned()));
+        }
+    }
+}

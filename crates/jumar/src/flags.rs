@@ -1,0 +1,293 @@
+//! The flags that several commands share. They take vLLM's names where it has one.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+use jumar_cpu::{Cpu, Kernels};
+use jumar_engine::{Bytes, CacheSize, MediaOptions, Settings, host_memory};
+use jumar_graph::Float;
+use jumar_media::Access;
+use jumar_models::Model;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::process;
+
+const MEMORY_SHARE: f64 = 0.9;
+
+/// Where a model is.
+#[derive(Args, Clone)]
+pub struct Source {
+    /// A folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct
+    pub model: String,
+    /// The branch, tag or commit of a Hugging Face model
+    #[arg(long)]
+    pub revision: Option<String>,
+}
+
+/// What computes, and in which formats.
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Compute")]
+pub struct Compute {
+    /// Where to run
+    #[arg(long, value_enum, default_value_t)]
+    device: Device,
+    /// Threads for the kernels [default: every CPU that this process may use]
+    #[arg(long, value_parser = count(1024))]
+    threads: Option<usize>,
+    /// The CPU instructions to use [default: the fastest]
+    #[arg(long, value_enum)]
+    kernels: Option<KernelSet>,
+    /// The least precision that products may use; float16 and float32 keep their inputs in f32
+    #[arg(long, value_enum, default_value_t)]
+    dtype: Dtype,
+    /// w8a8 quantizes a float model as it loads; W8A8 checkpoints need no flag
+    #[arg(long, short, value_enum)]
+    pub quantization: Option<Quantization>,
+    /// The format of the KV cache; auto is f16
+    #[arg(long, value_enum, default_value_t)]
+    kv_cache_dtype: CacheDtype,
+    /// Only 1 is supported
+    #[arg(long, default_value_t = 1, hide = true)]
+    tensor_parallel_size: usize,
+}
+
+/// How much the engine takes on.
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Memory and batching")]
+pub struct Capacity {
+    /// Tokens in a prompt and its answer [default: the model's, or less if that does not fit]
+    #[arg(long, value_parser = count(1 << 24))]
+    pub max_model_len: Option<usize>,
+    /// Sequences that run at once [default: 32]
+    #[arg(long, value_parser = count(1 << 16))]
+    max_num_seqs: Option<usize>,
+    /// Tokens in a step [default: 512]
+    #[arg(long, value_parser = count(1 << 20))]
+    max_num_batched_tokens: Option<usize>,
+    /// Requests that may wait before more get a 429 [default: 256, or 4 x --max-num-seqs]
+    #[arg(long, value_parser = RangedU64ValueParser::<usize>::new().range(..=1 << 20))]
+    max_waiting_requests: Option<usize>,
+    /// Tokens in a KV cache block, rounded up to a multiple of 16 [default: 32]
+    #[arg(long, value_parser = count(1 << 12))]
+    block_size: Option<usize>,
+    /// The most that the process may hold, such as 8GiB; the KV cache takes what is left
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<Bytes>,
+    /// The same, as a share of the host's or the cgroup's memory
+    #[arg(long, value_name = "SHARE")]
+    gpu_memory_utilization: Option<f64>,
+    /// The size of the KV cache [default: that of the weights, or 512MiB if more]
+    #[arg(long, value_name = "SIZE")]
+    kv_cache_memory_bytes: Option<Bytes>,
+    /// Reuse the KV cache of equal prefixes (the default)
+    #[arg(long, overrides_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+    /// Do not
+    #[arg(long)]
+    no_enable_prefix_caching: bool,
+    /// Seconds after which a step counts as stuck, and health fails [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    step_timeout: Option<Duration>,
+}
+
+/// What requests may attach.
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Images and video")]
+pub struct Media {
+    /// Limits on their size, such as '{"max_pixels": 200704, "fps": 1}'
+    #[arg(long, value_name = "JSON", value_parser = json::<MediaOptions>)]
+    pub mm_processor_kwargs: Option<MediaOptions>,
+    /// How many a prompt may have [default: '{"image": 256, "video": 16}']
+    #[arg(long, value_name = "JSON", value_parser = json::<Counts>)]
+    limit_mm_per_prompt: Option<Counts>,
+    /// The folder that file:// URLs may read from
+    #[arg(long, value_name = "FOLDER")]
+    allowed_local_media_path: Option<PathBuf>,
+    /// Hosts that may be fetched from although their addresses are private
+    #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
+    allowed_media_domains: Vec<String>,
+}
+
+/// All that it takes to plan or start an engine.
+#[derive(Args, Clone)]
+pub struct EngineFlags {
+    #[command(flatten)]
+    pub source: Source,
+    #[command(flatten)]
+    pub compute: Compute,
+    #[command(flatten)]
+    pub capacity: Capacity,
+    #[command(flatten)]
+    pub media: Media,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Device {
+    #[default]
+    #[value(alias = "auto")]
+    Cpu,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KernelSet {
+    Avx512,
+    Avx2,
+    Portable,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum Dtype {
+    #[default]
+    Auto,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+    #[value(alias = "float")]
+    Float32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Quantization {
+    W8a8,
+    Ascend,
+    CompressedTensors,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum CacheDtype {
+    #[default]
+    #[value(alias = "float16")]
+    Auto,
+    Int8,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Counts {
+    image: Option<usize>,
+    video: Option<usize>,
+}
+
+impl Compute {
+    /// The same threads and instructions, at full precision.
+    pub fn exact(&self) -> Self {
+        Self {
+            threads: self.threads,
+            kernels: self.kernels,
+            dtype: Dtype::Float32,
+            ..Self::default()
+        }
+    }
+
+    /// What f32 weights are kept as, if a flag says.
+    pub fn float(&self) -> Option<Float> {
+        match self.dtype {
+            Dtype::Auto => None,
+            Dtype::Bfloat16 => Some(Float::Bf16),
+            Dtype::Float16 => Some(Float::F16),
+            Dtype::Float32 => Some(Float::F32),
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(process::cpus)
+    }
+
+    pub fn backend(&self, model: &Model) -> Result<Cpu> {
+        let (Device::Cpu, ranks) = (self.device, self.tensor_parallel_size);
+        ensure!(ranks == 1, "--tensor-parallel-size: {ranks} is not supported, only 1");
+        let quantize = match self.quantization {
+            None => false,
+            _ if model.weights.is_quantized() => false,
+            Some(Quantization::W8a8) => true,
+            Some(Quantization::Ascend | Quantization::CompressedTensors) => bail!(
+                "--quantization: this checkpoint is not quantized; leave the flag out, or give \
+                 w8a8 to quantize it as it loads"
+            ),
+        };
+        let may_round = matches!(self.dtype, Dtype::Auto | Dtype::Bfloat16);
+        let named = |kernels: Kernels| match self.kernels {
+            None => true,
+            Some(KernelSet::Avx512) => matches!(kernels, Kernels::Avx512 | Kernels::Avx512Bf16),
+            Some(KernelSet::Avx2) => kernels == Kernels::Avx2,
+            Some(KernelSet::Portable) => kernels == Kernels::Portable,
+        };
+        let kernels = Kernels::available()
+            .find(|&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
+            .context("--kernels: this CPU lacks those instructions")?;
+        let int8_cache = self.kv_cache_dtype == CacheDtype::Int8;
+        Ok(Cpu { kernels, threads: self.threads(), quantize, int8_cache })
+    }
+}
+
+impl Capacity {
+    /// The limit, and whether the user set it.
+    fn limit(&self) -> Result<(Bytes, bool)> {
+        let share = self.gpu_memory_utilization;
+        if let Some(share) = share.filter(|&share| !(share > 0.0 && share <= 1.0)) {
+            bail!("--gpu-memory-utilization: {share} is not above 0 and at most 1");
+        }
+        let of_host =
+            |share: f64| host_memory().map(|Bytes(all)| Bytes((all as f64 * share) as u64));
+        let limit = match self.memory_limit {
+            // A limit above the cgroup's would only move the failure to the kernel's OOM killer.
+            Some(limit) => {
+                Some(of_host(share.unwrap_or(1.0)).map_or(limit, |host| host.min(limit)))
+            }
+            None => of_host(share.unwrap_or(MEMORY_SHARE)),
+        };
+        let limit = limit.context("this system does not tell its memory; give --memory-limit")?;
+        Ok((limit, self.memory_limit.is_some() || share.is_some()))
+    }
+}
+
+impl EngineFlags {
+    pub fn settings(&self) -> Result<Settings> {
+        let (capacity, media) = (&self.capacity, &self.media);
+        let (memory_limit, chosen) = capacity.limit()?;
+        let mut usual = Settings::new(memory_limit);
+        if let Some(counts) = &media.limit_mm_per_prompt {
+            usual.media.images = counts.image.unwrap_or(usual.media.images);
+            usual.media.videos = counts.video.unwrap_or(usual.media.videos);
+        }
+        if let Some(folder) = media.allowed_local_media_path.as_ref().filter(|path| !path.is_dir())
+        {
+            bail!("--allowed-local-media-path: {} is not a folder", folder.display());
+        }
+        usual.media.access = Access {
+            local_path: media.allowed_local_media_path.clone(),
+            domains: media.allowed_media_domains.clone(),
+        };
+        let by_limit = if chosen { CacheSize::Fill } else { CacheSize::Modest };
+        Ok(Settings {
+            max_model_len: capacity.max_model_len,
+            max_num_seqs: capacity.max_num_seqs.unwrap_or(usual.max_num_seqs),
+            max_num_batched_tokens: capacity
+                .max_num_batched_tokens
+                .unwrap_or(usual.max_num_batched_tokens),
+            max_waiting_requests: capacity.max_waiting_requests,
+            block_size: capacity.block_size.unwrap_or(usual.block_size),
+            enable_prefix_caching: !capacity.no_enable_prefix_caching,
+            cache_size: capacity.kv_cache_memory_bytes.map_or(by_limit, CacheSize::Exactly),
+            step_timeout: capacity.step_timeout.unwrap_or(usual.step_timeout),
+            ..usual
+        })
+    }
+}
+
+fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text)
+}

@@ -1,1 +1,0 @@
-//! An inference server for language and vision-language models.

@@ -1,0 +1,61 @@
+//! What is set once for the whole process: its allocator, its log and its runtime.
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub fn prepare() {
+    tame_allocator();
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    log.log_internal_errors(false).init();
+}
+
+/// Left alone, glibc keeps freed blocks of up to 32 MiB in each of many arenas, and resident
+/// memory then creeps past any plan.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[expect(unsafe_code, reason = "a foreign call")]
+fn tame_allocator() {
+    // SAFETY: no other thread exists yet, and both are valid settings.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        libc::mallopt(libc::M_ARENA_MAX, 4);
+    }
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn tame_allocator() {}
+
+/// One thread carries all connections unless the machine is large: the kernels want the cores.
+pub fn runtime() -> Result<Runtime> {
+    let workers = cpus().div_ceil(16).min(4);
+    Ok(Builder::new_multi_thread().worker_threads(workers).enable_all().build()?)
+}
+
+/// The CPUs that this process may use, under its affinity mask and its cgroup's quota.
+pub fn cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Resolves on SIGTERM or Ctrl-C, which from this call on no longer end the process.
+pub fn stop_signal() -> Result<impl Future<Output = ()> + Send + 'static> {
+    let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = term.recv() => {}
+            _ = int.recv() => {}
+        }
+    })
+}
+
+/// A bar on a terminal, and nothing in a log.
+pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
+    if !std::io::stderr().is_terminal() {
+        return ProgressBar::hidden();
+    }
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}% {eta}");
+    let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+    bar.with_message(doing).with_finish(indicatif::ProgressFinish::AndClear)
+}
