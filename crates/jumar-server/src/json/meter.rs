@@ -8,11 +8,16 @@ use std::cell::Cell;
 use std::fmt::{self, Display};
 
 use serde::de::{
-    self, DeserializeSeed, Deserializer, Error, Expected, MapAccess, SeqAccess, Unexpected, Visitor,
+    self, DeserializeSeed, Deserializer, Error, Expected, IntoDeserializer, MapAccess, SeqAccess,
+    Unexpected, Visitor,
 };
+
+use crate::error::shorten;
 
 pub const MAX_VALUES: usize = 1 << 16;
 pub const MAX_DEPTH: usize = 64;
+/// Keys are copied more often than values, to keep the path for an error.
+const MAX_KEY_BYTES: usize = 4096;
 /// A longer string is not quoted when it stands in the wrong place.
 const LONGEST_QUOTED: usize = 100;
 
@@ -91,7 +96,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Metered<'_, D> {
         visitor: V,
     ) -> Result<V::Value, D::Error> {
         let variant: String = de::Deserialize::deserialize(self)?;
-        visitor.visit_enum(de::value::StrDeserializer::new(&crate::error::shorten(&variant)))
+        visitor.visit_enum(shorten(&variant).into_deserializer())
     }
 
     uncounted! { deserialize_u32 deserialize_f32 deserialize_ignored_any }
@@ -160,7 +165,11 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Metered<'_, A> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.inner.next_key_seed(seed)
+        let Some(key) = self.inner.next_key::<String>()? else { return Ok(None) };
+        if key.len() > MAX_KEY_BYTES {
+            return Err(A::Error::custom(format!("a key may have {MAX_KEY_BYTES} bytes")));
+        }
+        seed.deserialize(key.into_deserializer()).map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {

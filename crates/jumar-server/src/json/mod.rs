@@ -26,7 +26,7 @@ const VALUE_BYTES: usize = 256;
 
 /// serde's names for what it expected, and a client's.
 const EXPECTATIONS: [(&str, &str); 8] = [
-    ("u32", "a token id or a count: a whole number, 0 or more"),
+    ("u32", "a token id"),
     ("u64", "a whole number, 0 or more"),
     ("usize", "a whole number, 0 or more"),
     ("i64", "a whole number"),

@@ -76,6 +76,13 @@ fn a_long_string_in_the_wrong_place_is_not_quoted_whole() {
 }
 
 #[test]
+fn keys_are_limited() {
+    let keyed = |length| format!(r#"{{"free": {{"{}": 0}}}}"#, "k".repeat(length));
+    assert!(read(&keyed(4096)).is_ok());
+    assert!(complaint(&keyed(4097)).ends_with("a key may have 4096 bytes"));
+}
+
+#[test]
 fn a_byte_order_mark_is_allowed_and_a_second_object_is_not() {
     assert_eq!(read("\u{feff} {\"count\": 3}").unwrap().count, 3);
     assert!(complaint("{} {}").starts_with("the body is not valid JSON: trailing characters"));

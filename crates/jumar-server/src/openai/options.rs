@@ -9,6 +9,9 @@ use serde::{Deserialize, Deserializer};
 use crate::error::{ApiError, shorten};
 use crate::json::TextOrList;
 
+/// More than any vocabulary has tokens.
+const MAX_BIASES: usize = 1 << 20;
+
 #[derive(Deserialize)]
 pub struct Options {
     model: Option<String>,
@@ -79,7 +82,7 @@ impl Options {
                 repetition_penalty: self.repetition_penalty,
                 presence_penalty: self.presence_penalty,
                 frequency_penalty: self.frequency_penalty,
-                logit_bias: self.logit_bias.into_iter().flat_map(|bias| bias.0).collect(),
+                logit_bias: self.logit_bias.map_or_else(Vec::new, |bias| bias.0),
                 // As in vLLM, -1 asks for no seed. Other negative seeds keep their 64 bits.
                 seed: self.seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
             },
@@ -107,7 +110,7 @@ impl Options {
     }
 }
 
-/// Read by hand because serde_json calls a key that is not a number a fault of syntax.
+/// A list and not a map, which would take several times the memory.
 struct LogitBias(Vec<(u32, f32)>);
 
 impl<'de> Deserialize<'de> for LogitBias {
@@ -125,6 +128,9 @@ impl<'de> Visitor<'de> for LogitBias {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
         while let Some((key, bias)) = members.next_entry::<String, f32>()? {
+            if self.0.len() == MAX_BIASES {
+                return Err(A::Error::custom(format!("it may have {MAX_BIASES} entries")));
+            }
             let wrong = |_| A::Error::custom(format!("{:?} is not a token id", shorten(&key)));
             self.0.push((key.parse().map_err(wrong)?, bias));
         }

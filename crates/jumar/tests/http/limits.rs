@@ -38,12 +38,27 @@ fn a_client_that_sends_everything_first_still_reads_its_refusal() {
 }
 
 #[test]
-fn a_body_at_the_limit_is_served() {
+fn large_bodies_take_turns_and_one_at_the_limit_is_served() {
     let server = llama(&[]);
-    let mut body = completion(json!({})).to_string().into_bytes();
-    body.resize(16 * MIB, b' ');
-    let reply = call(&server.address, "POST", COMPLETIONS, &[], &body).ok();
-    assert_eq!(reply["usage"]["completion_tokens"], 8);
+    let send = |size| {
+        let mut body = completion(json!({})).to_string().into_bytes();
+        body.resize(size, b' ');
+        let reply = call(&server.address, "POST", COMPLETIONS, &[], &body).ok();
+        assert_eq!(reply["usage"]["completion_tokens"], 8);
+    };
+    std::thread::scope(|scope| {
+        for size in [16 * MIB, 16 * MIB - 1, 8 * MIB + 1, 8 * MIB - 1, MIB, 33 << 10] {
+            scope.spawn(move || send(size));
+        }
+    });
+}
+
+#[test]
+fn oversized_headers_are_refused() {
+    let (server, mut reply) = (llama(&[]), String::new());
+    let request = post(&format!("cookie: {}", "a".repeat(100 << 10)));
+    server.send_raw(request).read_to_string(&mut reply).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 431"), "{reply}");
 }
 
 #[test]
@@ -63,6 +78,8 @@ fn parsing_takes_at_most_three_times_the_body() {
         (COMPLETIONS, r#"{"prompt": ["#, "0,", "0]}", "context"),
         (COMPLETIONS, r#"{"prompt": ["#, "[],", "[]]}", "65536 values"),
         (COMPLETIONS, r#"{"prompt": "a", "n": ""#, "\u{7f}", r#""}"#, "expected"),
+        (COMPLETIONS, r#"{""#, r"a\n", r#"": 0}"#, "a key may have"),
+        (COMPLETIONS, r#"{"logit_bias": {"#, r#""0":0,"#, r#""0":0}}"#, "entries"),
         (CHAT, r#"{"tools": ["#, "{},", "{}]}", "is required"),
         (CHAT, &kwargs, "0,", "0]}}", "65536 values"),
         (CHAT, &kwargs, r#"{"a":0},"#, "0]}}", "65536 values"),

@@ -5,15 +5,10 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, Server, eventually, variant, with};
-use crate::{chat, completion};
+use crate::support::{COMPLETIONS, Server, eventually, with};
+use crate::{chat, completion, roomy};
 
-/// A server with so long a context that [`endless`] requests outlast any test.
-fn roomy(flags: &[&str]) -> Server {
-    let model = variant("llama", "config.json", json!({"max_position_embeddings": 200_000}));
-    Server::start(model.path(), &[&["--max-model-len", "200000"], flags].concat())
-}
-
+/// A request that outlasts any test.
 fn endless() -> Value {
     completion(json!({"max_tokens": 200_000}))
 }

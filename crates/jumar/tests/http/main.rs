@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod faults;
 mod limits;
 mod load;
 mod logprobs;
@@ -15,7 +16,7 @@ mod tokenize;
 
 use serde_json::{Value, json};
 
-use self::support::{Server, fixture, with};
+use self::support::{Server, fixture, variant, with};
 
 /// The tiny Llama's BOS, its end of turn, and the size of its vocabulary.
 const BOS: u32 = 0;
@@ -24,6 +25,12 @@ const VOCABULARY: u32 = 401;
 
 fn llama(flags: &[&str]) -> Server {
     Server::start(fixture("llama"), flags)
+}
+
+/// The same with a context of 200,000 tokens, which takes minutes to fill.
+fn roomy(flags: &[&str]) -> Server {
+    let model = variant("llama", "config.json", json!({"max_position_embeddings": 200_000}));
+    Server::start(model.path(), &[&["--max-model-len", "200000"], flags].concat())
 }
 
 /// A greedy completion of eight tokens, unless `edits` say otherwise.
