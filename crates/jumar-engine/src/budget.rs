@@ -37,7 +37,8 @@ impl Pools<u64> {
     /// Room for one request of the largest kind, or for many ordinary ones.
     pub fn sizes(context: usize, sequences: usize, vision: bool) -> Self {
         let (context, media) = (context as u64, u64::from(vision));
-        let rows = (sequences as u64).max(crate::MAX_LOGPROBS as u64 + 3);
+        // A full batch of plain replies, beside one with every logprob.
+        let rows = (sequences + crate::MAX_LOGPROBS + 3) as u64;
         Self {
             bodies: BODY_COPIES * if vision { 48 * MIB } else { 16 * MIB },
             fetched: media * 320 * MIB,

@@ -28,6 +28,8 @@ pub struct Settings {
     pub cache_size: CacheSize,
     /// A step that takes longer than this is taken to be stuck.
     pub step_timeout: Duration,
+    /// Log where the time went, whenever the engine runs out of work.
+    pub profile: bool,
     /// What requests may attach.
     pub media: MediaRules,
 }
@@ -67,6 +69,7 @@ impl Settings {
             memory_limit,
             cache_size: CacheSize::Modest,
             step_timeout: Duration::from_secs(600),
+            profile: false,
             media: MediaRules { access: Access::default(), images: 256, videos: 16 },
         }
     }

@@ -1,6 +1,6 @@
 //! What it takes to run graphs: compile, then load, then step.
 
-use crate::{Cache, Checkpoint, Graph, Result, Step, Value};
+use crate::{Cache, Checkpoint, Graph, Profile, Result, Step, Value};
 
 /// A device, with its settings.
 pub trait Backend: Send + Sync {
@@ -36,6 +36,12 @@ pub trait Program: Send {
 
     /// The rows of an output that the latest step of `graph` computed.
     fn output(&self, graph: usize, value: Value) -> &[f32];
+
+    /// The work done since the last call. The first call starts the counting, in a backend that
+    /// can count.
+    fn profile(&mut self) -> Profile {
+        Profile::default()
+    }
 }
 
 /// Upper bounds on memory, in bytes.

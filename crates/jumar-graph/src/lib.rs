@@ -11,6 +11,7 @@ mod checkpoint;
 pub mod conformance;
 mod graph;
 pub mod planner;
+mod profile;
 pub mod reference;
 mod step;
 
@@ -21,6 +22,7 @@ pub use graph::{
     Activation, Dim, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm, NormKind, Op, Rows,
     Scatter, Shape, Value,
 };
+pub use profile::{Profile, Work};
 pub use step::{Cache, Data, Sequence, Step};
 
 /// Something wrong at a named place: a node, a tensor or a file.

@@ -50,9 +50,12 @@ pub struct Compute {
     /// The format of the KV cache; auto is f16
     #[arg(long, value_enum, default_value_t)]
     kv_cache_dtype: CacheDtype,
+    /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work
+    #[arg(long)]
+    profile: bool,
     /// Only 1 is supported
-    #[arg(long, default_value_t = 1, hide = true)]
-    tensor_parallel_size: usize,
+    #[arg(long, hide = true)]
+    tensor_parallel_size: Option<usize>,
 }
 
 /// How much the engine takes on.
@@ -199,7 +202,7 @@ impl Compute {
     }
 
     pub fn backend(&self, model: &Model) -> Result<Cpu> {
-        let (Device::Cpu, ranks) = (self.device, self.tensor_parallel_size);
+        let (Device::Cpu, ranks) = (self.device, self.tensor_parallel_size.unwrap_or(1));
         ensure!(ranks == 1, "--tensor-parallel-size: {ranks} is not supported, only 1");
         let quantize = match self.quantization {
             None => false,
@@ -275,6 +278,7 @@ impl EngineFlags {
             enable_prefix_caching: !capacity.no_enable_prefix_caching,
             cache_size: capacity.kv_cache_memory_bytes.map_or(by_limit, CacheSize::Exactly),
             step_timeout: capacity.step_timeout.unwrap_or(usual.step_timeout),
+            profile: self.compute.profile,
             ..usual
         })
     }

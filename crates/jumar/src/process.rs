@@ -9,6 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub fn prepare() {
     tame_allocator();
+    allow_more_files();
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     log.log_internal_errors(false).init();
 }
@@ -27,6 +28,19 @@ fn tame_allocator() {
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 fn tame_allocator() {}
+
+/// The usual soft limit of 1,024 is too few for a full queue of connections and some shards.
+#[expect(unsafe_code, reason = "a foreign call")]
+fn allow_more_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls get a valid `rlimit`. If either fails, the limit stays as it was.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 16));
+            libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
+        }
+    }
+}
 
 /// One thread carries all connections unless the machine is large: the kernels want the cores.
 pub fn runtime() -> Result<Runtime> {

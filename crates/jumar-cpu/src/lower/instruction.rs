@@ -111,6 +111,22 @@ pub enum Instruction {
 }
 
 impl Instruction {
+    /// Its name in a profile.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Input { .. } => "input",
+            Self::Embed { .. } => "embed",
+            Self::Norm { .. } => "norm",
+            Self::Add { .. } => "add",
+            Self::Activate { .. } | Self::Glu { .. } => "activate",
+            Self::Rope { .. } => "rope",
+            Self::Stage { .. } | Self::StoreTiles { .. } => "convert",
+            Self::MatMul(_) => "linear",
+            Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
+            Self::Gather { .. } | Self::Scatter { .. } => "move",
+        }
+    }
+
     /// What it reads, and what it writes.
     pub fn slots(&self) -> (Vec<Slot>, Vec<Slot>) {
         let (read, out) = match *self {

@@ -28,7 +28,7 @@ pub struct Execution<'a, S> {
 
 /// The rows of an operand.
 #[derive(Clone, Copy)]
-struct Operand<'a> {
+pub struct Operand<'a> {
     all: &'a [f32],
     width: usize,
 }
@@ -40,7 +40,7 @@ impl<'a> Operand<'a> {
     }
 
     #[inline(always)]
-    fn index(self, row: usize, column: usize) -> usize {
+    pub fn index(self, row: usize, column: usize) -> usize {
         self.row(row)[column].to_bits() as usize
     }
 }
@@ -185,7 +185,7 @@ impl<'a, S: Simd> Execution<'a, S> {
         matmul::matmul(self.s, pool, rows, &targets.iter().map(target).collect::<Vec<_>>());
     }
 
-    fn read(&self, slot: Slot) -> Operand<'a> {
+    pub fn read(&self, slot: Slot) -> Operand<'a> {
         let all = self.lender.read(self.routine.arena.spanned(slot, self.step.spans));
         Operand { all, width: slot.width }
     }

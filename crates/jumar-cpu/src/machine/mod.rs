@@ -1,16 +1,19 @@
 //! Compiled graphs: the memory that they need, and then the machine that holds it.
 
 mod execute;
+mod meter;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Program, Result,
+    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Profile, Program, Result,
     Step, Value, panic_message,
 };
 
 use self::execute::Execution;
+use self::meter::Meter;
 use crate::Cpu;
 use crate::kernels::kv::{self, Tile};
 use crate::kernels::panels::Layout;
@@ -42,6 +45,7 @@ struct Machine<S> {
     cache: KvCache,
     shared_scratch: Vec<f32>,
     graphs: Vec<Loaded>,
+    meter: Option<Meter>,
 }
 
 struct Loaded {
@@ -130,7 +134,8 @@ impl<S: Simd> Compiled for Blueprint<S> {
         let graphs = self.routines.into_iter().map(loaded).collect::<Result<_>>()?;
         let weights = self.catalogue.load(self.simd, &mut pool, checkpoint, progress)?;
         let shared_scratch = vec![0.0; pool.threads() * attention::SHARED_SCRATCH];
-        Ok(Box::new(Machine { simd: self.simd, pool, weights, cache, shared_scratch, graphs }))
+        let simd = self.simd;
+ Ok(Box::new(Machine { simd, pool, weights, cache, shared_scratch, graphs, meter: None }))
     }
 }
 
@@ -153,7 +158,8 @@ impl<S: Simd> Program for Machine<S> {
         let Loaded { routine, arena, spans } = &mut self.graphs[step.graph];
         step.check(&routine.graph, self.cache.size)?;
         spans.clone_from_slice(step.spans);
-        for instruction in &routine.stages[step.stage] {
+        for (index, instruction) in routine.stages[step.stage].iter().enumerate() {
+let began = self.meter.is_some().then(Instant::now);
             let execution = Execution {
                 s: self.simd,
                 step,
@@ -164,6 +170,10 @@ impl<S: Simd> Program for Machine<S> {
             let (pool, cache, shared) = (&mut self.pool, &mut self.cache, &mut self.shared_scratch);
             catch_unwind(AssertUnwindSafe(|| execution.run(instruction, pool, cache, shared)))
                 .map_err(|panic| Error::at(routine.name(instruction), panic_message(&*panic)))?;
+            if let Some((meter, began)) = self.meter.as_mut().zip(began) {
+                let time = began.elapsed();
+                meter.add([step.graph, step.stage, index], execution.work(instruction, cache), time);
+            }
             if !step.audit {
                 continue;
             }
@@ -178,6 +188,10 @@ impl<S: Simd> Program for Machine<S> {
             }
         }
         Ok(())
+    }
+
+    fn profile(&mut self) -> Profile {
+        self.meter.replace(Meter::default()).unwrap_or_default().read(&self.graphs)
     }
 
     fn output(&self, graph: usize, value: Value) -> &[f32] {

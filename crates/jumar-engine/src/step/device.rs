@@ -7,11 +7,21 @@ use jumar_graph::{Error, Graph, Program, Result, Step};
 pub struct Device {
     program: Box<dyn Program>,
     pub graphs: Vec<Graph>,
+    profiled: bool,
 }
 
 impl Device {
-    pub fn new(program: Box<dyn Program>, graphs: Vec<Graph>) -> Self {
-        Self { program, graphs }
+    pub fn new(program: Box<dyn Program>, graphs: Vec<Graph>, profiled: bool) -> Self {
+        Self { program, graphs, profiled }
+    }
+
+    /// Logs the work since the last call, if it is being profiled.
+    pub fn log_profile(&mut self) {
+        if let Some(profile) = self.profiled.then(|| self.program.profile())
+            && !profile.is_empty()
+        {
+            tracing::info!("since the engine was last idle:\n{profile}");
+        }
     }
 
     pub fn run(&mut self, step: &Step) -> Result<()> {

@@ -59,7 +59,7 @@ impl Loop {
         let stats = Stats { blocks: cache.blocks as u64, ..Stats::default() };
         status.report(stats, false);
         Self {
-            device: Device::new(program, graphs),
+            device: Device::new(program, graphs, settings.profile),
             config,
             scheduler,
             encoder: vision.map(|(vision, cells)| Encoder::new(vision, cells, budget)),
@@ -76,6 +76,7 @@ impl Loop {
     pub fn run(mut self, arrivals: &Receiver<Vec<Choice>>) {
         loop {
             if self.choices.is_empty() {
+                self.device.log_profile();
                 self.report(false);
                 let Ok(choices) = arrivals.recv() else { return };
                 self.add(choices);

@@ -135,6 +135,10 @@ impl Conversation {
             let (count, pace) = (times.len(), (times.len() - 1) as f64 / (last - first).max(1e-9));
             eprintln!("[read {read} tokens in {first:.2} s; wrote {count} at {pace:.1} tokens/s]");
         }
+        // The engine logs its profile, if it has one, just before it reports that it is idle.
+        while self.engine.stats().running > 0 && self.engine.health().is_ok() {
+            tokio::task::yield_now().await;
+        }
         self.chat.messages.push(Message::text(Role::Assistant, answer));
         Ok(())
     }

@@ -33,7 +33,7 @@ struct Http {
     /// The port for /metrics [default: --port]
     #[arg(long, value_name = "PORT")]
     metrics_port: Option<u16>,
-    /// The names that requests may use; replies use the first [default: MODEL]
+    /// The names that requests may use for the model [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
     /// Require this bearer token, except for health and metrics

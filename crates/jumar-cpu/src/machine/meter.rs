@@ -1,0 +1,72 @@
+//! Counts the time and the work of each instruction, for `--profile`.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use jumar_graph::{Profile, Sequence, Work};
+
+use super::execute::Execution;
+use super::{KvCache, Loaded};
+use crate::kernels::matmul::Finish;
+use crate::lower::Instruction;
+use crate::simd::Simd;
+
+/// Calls and their work, by graph, stage and instruction.
+#[derive(Default)]
+pub struct Meter(HashMap<[usize; 3], (u64, Work)>);
+
+impl Meter {
+    pub fn add(&mut self, place: [usize; 3], (bytes, products): (usize, usize), time: Duration) {
+        let (calls, work) = self.0.entry(place).or_default();
+        *calls += 1;
+        work.time += time;
+        work.bytes += bytes as u64;
+        work.products += products as u64;
+    }
+
+    pub fn read(self, graphs: &[Loaded]) -> Profile {
+        let mut profile = Profile::default();
+        for ([graph, stage, index], (calls, work)) in self.0 {
+            let routine = &graphs[graph].routine;
+            let instruction = &routine.stages[stage][index];
+            profile.add(routine.name(instruction), instruction.kind(), calls, work);
+        }
+        profile
+    }
+}
+
+impl<S: Simd> Execution<'_, S> {
+    /// The bytes that an instruction must move, and its multiplications.
+    pub fn work(&self, instruction: &Instruction, cache: &KvCache) -> (usize, usize) {
+        let rows = |slot: crate::lower::Slot| slot.rows.within(self.step.spans).len();
+        let (mut slots, written) = instruction.slots();
+        slots.dedup();
+        let values: usize = slots.iter().chain(&written).map(|&slot| 4 * rows(slot) * slot.width).sum();
+        let (bytes, products) = match *instruction {
+            Instruction::MatMul(ref targets) => {
+                let terms = targets.iter().flat_map(|target| match target.finish {
+                    Finish::Gate(_, gate) => vec![target.term, gate],
+                    _ => vec![target.term],
+                });
+                let layouts: Vec<_> = terms.map(|term| self.weights.matrix(term.matrix).layout).collect();
+                let weights: usize = layouts.iter().map(|layout| layout.inputs * layout.outputs).sum();
+                (layouts.iter().map(|layout| layout.bytes()).sum(), rows(written[0]) * weights)
+            }
+            Instruction::PagedAttention { q, layer, .. } => {
+                let sequences = self.step.sequences.iter();
+                let keys = |Sequence { positions, .. }: &Sequence| {
+                    positions.len() * (positions.start + positions.end + 1) / 2
+                };
+                let cached: usize = sequences.clone().map(|sequence| sequence.positions.end).sum();
+                (cached * cache.layers[layer].0.token_bytes(), 2 * q.width * sequences.map(keys).sum::<usize>())
+            }
+            Instruction::SegmentAttention { q, segments, .. } => {
+                let segments = self.read(segments);
+                let keys = (0..rows(q)).map(|row| segments.index(row, 1) - segments.index(row, 0));
+                (0, 2 * q.width * keys.sum::<usize>())
+            }
+            _ => (0, 0),
+        };
+        (values + bytes, products)
+    }
+}

@@ -1,0 +1,43 @@
+//! `jumar run` and `jumar doctor`, on the real models.
+
+use image::{Rgb, RgbImage};
+
+use crate::support::fixture;
+use crate::{assert_fails, jumar, printed, vision};
+
+const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[test]
+fn run_answers_and_then_gives_its_timings() {
+    let output = jumar("run", SMOLLM, &["--prompt", "What is the capital of France?"]);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("tokens/s"));
+    assert_eq!(printed(output), "The capital of France is Paris.\n");
+    assert_fails(jumar("run", fixture("qwen2"), &[]), &["--prompt"]);
+    assert_fails(jumar("run", fixture("idefics3"), &["--image", "none.png"]), &["--image none.png"]);
+}
+
+#[test]
+fn run_sees_a_red_circle() {
+    let inside = |x: u32, y: u32| x.abs_diff(256).pow(2) + y.abs_diff(256).pow(2) < 150 * 150;
+    let circle = RgbImage::from_fn(512, 512, |x, y| Rgb(if inside(x, y) { [220, 0, 0] } else { [255; 3] }));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, vision::png(circle)).unwrap();
+    let one_tile = r#"{"size": {"longest_edge": 512}}"#;
+    let path = file.path().to_str().unwrap();
+    let flags = ["--image", path, "--max-tokens", "40", "--mm-processor-kwargs", one_tile];
+    let answer = printed(jumar("run", "HuggingFaceTB/SmolVLM-256M-Instruct", &flags));
+    assert!(answer.contains("red") && answer.contains("circ"), "{answer}");
+}
+
+/// The limits are those of llama.cpp's Q8_0, with some room. 26.86 is transformers' perplexity.
+#[test]
+fn quantizing_while_loading_costs_little_accuracy() {
+    let report = printed(jumar("doctor", SMOLLM, &["--quantization", "w8a8"]));
+    let numbers = |label: &str| -> Vec<f64> {
+        let line = report.lines().find(|line| line.contains(label)).unwrap();
+        line.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+    };
+    let (divergence, perplexity) = (numbers("KL divergence")[0], numbers("perplexity"));
+    assert!((perplexity[0] - 26.8635).abs() < 0.01, "{report}");
+    assert!(divergence <= 0.007 && perplexity[1] <= 1.015 * perplexity[0], "{report}");
+}

@@ -1,0 +1,143 @@
+//! Folders as people have them: those that must load alike, and those that must say what is wrong.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{COMPLETIONS, Server, fixture, variant, with};
+use crate::{assert_will_not_start, bits, copy, edit_json, edit_tensors, parity, probe, read_json};
+
+#[test]
+fn a_tied_checkpoint_needs_no_head_and_an_untied_one_does() {
+    let (tied, stored) = (Server::start(fixture("qwen2"), &[]), copy("qwen2"));
+    edit_tensors(stored.path().join("model.safetensors"), |tensors| {
+        let copy = tensors["model.embed_tokens.weight"].clone();
+        assert!(tensors.insert("lm_head.weight".into(), copy).is_none());
+    });
+    assert_eq!(bits(&tied, &probe(9, 0, 4)), bits(&Server::start(stored.path(), &[]), &probe(9, 0, 4)));
+
+    let untied = variant("qwen2", "config.json", json!({"tie_word_embeddings": false}));
+    assert_will_not_start(untied.path(), &[], &["lm_head.weight"]);
+}
+
+#[test]
+fn an_end_token_from_either_config_stops_the_answer_unseen() {
+    let folder = variant("qwen2", "config.json", json!({"eos_token_id": 70}));
+    edit_json(folder.path().join("generation_config.json"), |json| json["eos_token_id"] = json!([71, 72]));
+    let server = Server::start(folder.path(), &[]);
+    for (token, reason) in [(70, "stop"), (71, "stop"), (72, "stop"), (73, "length")] {
+        let forced = json!({"prompt": "hi", "max_tokens": 3, "logit_bias": {token.to_string(): 100}});
+        let choice = server.ask(&forced)["choices"][0].take();
+        assert_eq!((&choice["finish_reason"], choice["text"] == ""), (&json!(reason), reason == "stop"));
+    }
+}
+
+#[test]
+fn the_models_sampling_defaults_apply_unless_the_request_overrides_them() {
+    let server = Server::start(fixture("qwen2"), &[]);
+    let own = read_json(fixture("qwen2").join("generation_config.json"));
+    let open = json!({"prompt": "hi", "max_tokens": 60, "ignore_eos": true, "seed": 1, "logprobs": 0});
+    let keys = ["temperature", "top_k", "top_p", "repetition_penalty"];
+    let spelled = with(&open, keys.into_iter().map(|key| (key, own[key].clone())).collect());
+    assert_eq!(bits(&server, &open), bits(&server, &spelled));
+    assert_ne!(bits(&server, &open), bits(&server, &with(&open, json!({"temperature": 2}))));
+}
+
+#[test]
+fn three_spellings_of_one_config_give_the_same_logits() {
+    let flat = read_json(fixture("qwen2_5_vl").join("config.json"));
+    let mut text = with(&flat, json!({"image_token_id": null}));
+    text.as_object_mut().unwrap().remove("vision_config");
+    let doubled = variant("qwen2_5_vl", "config.json", json!({"text_config": text}));
+
+    let sections = &flat["rope_scaling"]["mrope_section"];
+    let rope = json!({"rope_type": "default", "rope_theta": flat["rope_theta"], "mrope_section": sections});
+    let unsaid = json!({"rope_theta": null, "rope_scaling": null, "torch_dtype": null});
+    let text = with(&with(&text, unsaid), json!({"rope_parameters": rope, "dtype": flat["torch_dtype"]}));
+    let outer = ["model_type", "vision_config", "image_token_id", "video_token_id"];
+    let outer: Value = outer.into_iter().map(|key| (key, flat[key].clone())).collect();
+    let current = copy("qwen2_5_vl");
+    edit_json(current.path().join("config.json"), |json| *json = with(&outer, json!({"text_config": text})));
+
+    let image = parity::cases("qwen2_5_vl").into_iter().find(|case| case["name"] == "image").unwrap();
+    let answer = |folder: &std::path::Path| bits(&Server::start(folder, &[]), &image["request"]);
+    let expected = answer(&fixture("qwen2_5_vl"));
+    assert!(answer(doubled.path()) == expected && answer(current.path()) == expected);
+
+    let baseless = variant("qwen2_5_vl", "config.json", json!({"rope_theta": null}));
+    assert_will_not_start(baseless.path(), &[], &["config.json", "rope_theta"]);
+}
+
+#[test]
+fn a_config_saved_on_windows_is_read() {
+    let (folder, expected) = (copy("qwen3"), bits(&Server::start(fixture("qwen3"), &[]), &probe(5, 0, 2)));
+    let text = fs::read_to_string(fixture("qwen3").join("config.json")).unwrap();
+    let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        fs::write(folder.path().join("config.json"), bytes).unwrap();
+        assert_eq!(bits(&Server::start(folder.path(), &[]), &probe(5, 0, 2)), expected);
+    }
+}
+
+#[test]
+fn a_bad_config_names_its_key() {
+    let cases = [
+        (json!({"model_type": "wombat"}), "wombat"),
+        (json!({"hidden_size": "wide"}), "hidden_size"),
+        (json!({"hidden_size": 60}), "model.embed_tokens.weight has shape"),
+        (json!({"num_hidden_layers": 0}), "num_hidden_layers"),
+        (json!({"num_hidden_layers": 9}), "no file has the tensor model.layers."),
+        (json!({"num_key_value_heads": 2}), "num_key_value_heads"),
+        (json!({"vocab_size": 1u64 << 60}), "vocab_size"),
+        (json!({"rms_norm_eps": -1}), "rms_norm_eps"),
+        (json!({"hidden_act": "relu9"}), "hidden_act"),
+        (json!({"use_sliding_window": true}), "use_sliding_window"),
+        (json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+    ];
+    for (edits, word) in cases {
+        assert_will_not_start(variant("qwen2", "config.json", edits).path(), &[], &[word]);
+    }
+}
+
+#[test]
+fn a_bad_file_is_named() {
+    let shard = "model-00002-of-00002.safetensors";
+    let whole = fs::read(fixture("llama").join(shard)).unwrap();
+    let cases: [(&str, Option<&[u8]>, &str); 9] = [
+        (shard, None, "cannot be opened"),
+        (shard, Some(&whole[..100]), "truncated"),
+        (shard, Some(&whole[..whole.len() - 1]), "truncated"),
+        (shard, Some(b"version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (shard, Some(b"<html>Sign in</html>"), "not a safetensors file"),
+        ("config.json", None, "no such file"),
+        ("config.json", Some(b"{\n\"a\": }"), "line 2"),
+        ("tokenizer.json", None, ""),
+        ("generation_config.json", Some(br#"{"top_p": 7}"#), "top_p"),
+    ];
+    for (file, content, word) in cases {
+        let folder = copy("llama");
+        let path = folder.path().join(file);
+        content.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
+        assert_will_not_start(folder.path(), &[], &[file, word]);
+    }
+}
+
+#[test]
+fn a_token_that_makes_nan_fails_its_own_request_and_names_the_node() {
+    let folder = copy("qwen3");
+    edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        let (head, width) = (table.clone(), table.shape[1]);
+        table.change(|values| values[7 * width] = f32::NAN);
+        tensors.entry("lm_head.weight".into()).or_insert(head);
+    });
+    for mode in [&[][..], &["--quantization", "w8a8", "--kv-cache-dtype", "int8"]] {
+        let (server, sound) = (Server::start(folder.path(), mode), probe(70, 0, 8));
+        let mut poisoned = sound.clone();
+        poisoned["prompt"][66] = json!(7);
+        let error = server.post(COMPLETIONS, &poisoned).error(500);
+        assert!(error["message"].as_str().unwrap().contains("model.embed_tokens"), "{error}");
+        assert_eq!(bits(&server, &sound), bits(&Server::start(folder.path(), mode), &sound));
+    }
+}

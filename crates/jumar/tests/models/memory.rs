@@ -1,0 +1,90 @@
+//! `jumar plan`, and the server that keeps to it.
+
+use std::ffi::OsStr;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{Server, fixture};
+use crate::{assert_will_not_start, jumar, probe, together};
+
+pub fn plan(model: impl AsRef<OsStr>, flags: &[&str]) -> Value {
+    let output = jumar("plan", model, &[flags, &["--json"]].concat());
+    let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(plan["fits"], output.status.success());
+    plan
+}
+
+fn number(plan: &Value, key: &str) -> u64 {
+    plan[key].as_u64().unwrap()
+}
+
+/// The config of Qwen2.5-32B, and nothing else.
+fn large_config() -> TempDir {
+    let config = json!({
+        "model_type": "qwen2", "hidden_size": 5120, "intermediate_size": 27648,
+        "num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8,
+        "vocab_size": 152064, "max_position_embeddings": 32768, "rope_theta": 1e6,
+        "torch_dtype": "bfloat16",
+    });
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+#[test]
+fn a_config_alone_is_enough_to_size_a_model() {
+    let (folder, flags) = (large_config(), ["--max-model-len", "32768", "--memory-limit", "2GiB"]);
+    let float = plan(folder.path(), &flags);
+    assert!(float["fits"] == false && float["weights_assumed"] == true);
+    // 32.76 billion parameters, and 64 layers of 8 heads of 128, twice, in f16.
+    assert_eq!(number(&float, "weights_bytes") / 100_000_000, 655);
+    assert_eq!(number(&float, "kv_cache_bytes") >> 30, 8);
+
+    let int8 = plan(folder.path(), &[&flags[..], &["-q", "w8a8", "--kv-cache-dtype", "int8"]].concat());
+    let ratio = |key| number(&float, key) as f64 / number(&int8, key) as f64;
+    assert!(ratio("weights_bytes") > 1.9 && ratio("kv_cache_bytes") > 1.9);
+}
+
+#[test]
+fn every_remedy_offered_fits() {
+    let least = number(&plan(fixture("qwen3"), &["--memory-limit", "1"]), "total_bytes");
+    let limit = (least - 1).to_string();
+    let flags = ["--max-model-len", "2048", "--memory-limit", &limit];
+    let remedies = plan(fixture("qwen3"), &flags)["would_fit_with"].take();
+    let remedies = remedies.as_array().unwrap();
+    assert!(remedies[0].as_str().unwrap().starts_with("--max-model-len"), "{remedies:?}");
+    for remedy in remedies {
+        let words = remedy.as_str().unwrap().split(',').next().unwrap().split(' ');
+        let flags: Vec<_> = flags.into_iter().chain(words.filter(|&word| word != "and")).collect();
+        assert_eq!(plan(fixture("qwen3"), &flags)["fits"], true, "{remedy}");
+    }
+    assert_will_not_start(fixture("qwen3"), &["--memory-limit", "8MiB"], &["8388608 bytes", "fit with"]);
+}
+
+#[test]
+fn a_cache_must_hold_the_context_that_was_asked_for() {
+    let small = ["--kv-cache-memory-bytes", "100KiB"];
+    let shrunk = plan(fixture("qwen3"), &small);
+    assert!(shrunk["max_model_len"] == shrunk["kv_cache_tokens"] && number(&shrunk, "max_model_len") < 1024);
+    let flags = [&small[..], &["--max-model-len", "1024"]].concat();
+    assert_will_not_start(fixture("qwen3"), &flags, &["--kv-cache-memory-bytes", "1024"]);
+    assert_will_not_start(fixture("qwen3"), &["--max-model-len", "999999"], &["--max-model-len"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_cache_and_a_large_picture_stay_within_the_plan() {
+    let flags = ["--threads", "2", "--kv-cache-memory-bytes", "2MiB"];
+    let (plan, server) = (plan(fixture("qwen2_5_vl"), &flags), Server::start(fixture("qwen2_5_vl"), &flags));
+    let peak = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+    };
+    together(&server, &(0..24).map(|seed| probe(900, seed, 30)).collect::<Vec<_>>());
+    server.ask(&crate::vision::about(&crate::vision::png(crate::vision::pattern(1200, 1200, 0))));
+    // Requests this small need almost none of their own budget.
+    let fixed = number(&plan, "total_bytes") - number(&plan, "request_bytes");
+    assert!(peak() <= fixed + (16 << 20), "{} of {fixed}", peak());
+}

@@ -1,0 +1,213 @@
+//! What a model sees of the pictures that people send.
+
+use std::io::Cursor;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use image::codecs::jpeg::JpegEncoder;
+use image::{DynamicImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, Server, fixture, variant, with};
+use crate::{assert_will_not_start, bits, copy, edit_tensors, parity, together};
+
+pub fn png(picture: impl Into<DynamicImage>) -> Vec<u8> {
+    let mut bytes = Cursor::new(Vec::new());
+    picture.into().write_to(&mut bytes, ImageFormat::Png).unwrap();
+    bytes.into_inner()
+}
+
+pub fn pattern(width: u32, height: u32, seed: u8) -> RgbImage {
+    RgbImage::from_fn(width, height, |x, y| Rgb([(x * 3) as u8, (y * 5) as u8, (x ^ y) as u8 ^ seed]))
+}
+
+/// A question about one file, whose label says nothing of its format.
+pub fn about(file: &[u8]) -> Value {
+    let url = format!("data:image;base64,{}", BASE64_STANDARD.encode(file));
+    let content = json!([
+        {"type": "text", "text": "Look at this for a while, and take your time over it."},
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What is it?"},
+    ]);
+    let request = json!({"messages": [{"role": "user", "content": content}], "max_tokens": 3});
+    with(&request, json!({"temperature": 0, "ignore_eos": true, "logprobs": true, "top_logprobs": 3}))
+}
+
+/// How many of a prompt's tokens are the placeholder of images.
+fn image_tokens(server: &Server, request: &Value) -> usize {
+    let pad = server.post("/tokenize", &json!({"prompt": "<|image_pad|>"})).ok()["tokens"][0].take();
+    let tokens = server.post("/tokenize", request).ok()["tokens"].take();
+    let tokens = tokens.as_array().unwrap();
+    assert_eq!(server.ask(request)["usage"]["prompt_tokens"], tokens.len());
+    tokens.iter().filter(|&token| *token == pad).count()
+}
+
+#[test]
+fn a_photo_is_seen_upright() {
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    let halves = RgbImage::from_fn(112, 56, |x, y| Rgb(if x < 56 { [255, y as u8, 0] } else { [0, 0, 255] }));
+    let jpeg = |orientation: u8| {
+        let mut bytes = Vec::new();
+        let mut encoder = JpegEncoder::new(&mut bytes);
+        let entry = [0x12, 1, 3, 0, 1, 0, 0, 0, orientation, 0, 0, 0];
+        encoder.set_exif_metadata([b"II*\0\x08\0\0\0\x01\0", &entry[..], &[0; 4]].concat()).unwrap();
+        encoder.encode_image(&halves).unwrap();
+        bytes
+    };
+    let stored = image::load_from_memory(&jpeg(1)).unwrap();
+    let upright = [
+        stored.clone(),
+        stored.fliph(),
+        stored.rotate180(),
+        stored.flipv(),
+        stored.rotate90().fliph(),
+        stored.rotate90(),
+        stored.rotate270().fliph(),
+        stored.rotate270(),
+    ];
+    assert!(upright[5].height() == 112 && upright[5].to_rgb8()[(20, 10)][0] > 200, "red is on top");
+    for (orientation, upright) in (1..).zip(upright) {
+        assert_eq!(bits(&server, &about(&jpeg(orientation))), bits(&server, &about(&png(upright))));
+    }
+}
+
+#[test]
+fn what_is_transparent_is_white() {
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    let cross = |x: u32, y: u32| x / 8 == 3 || y / 8 == 3;
+    let hidden = |x, y| Rgba(if cross(x, y) { [0, 0, 0, 255] } else { [(x * 41) as u8, (y * 77) as u8, 9, 0] });
+    let on_white = RgbImage::from_fn(56, 56, |x, y| Rgb([if cross(x, y) { 0 } else { 255 }; 3]));
+    let transparent = about(&png(RgbaImage::from_fn(56, 56, hidden)));
+    assert_eq!(bits(&server, &transparent), bits(&server, &about(&png(on_white))));
+}
+
+#[test]
+fn odd_shapes_are_served_up_to_the_limit_on_their_ratio() {
+    for (name, expected) in [("qwen2_5_vl", [11, 4]), ("qwen3_vl", [93, 64])] {
+        let server = Server::start(fixture(name), &[]);
+        let tokens = [(300, 20), (1, 1)].map(|(w, h)| image_tokens(&server, &about(&png(pattern(w, h, 0)))));
+        assert_eq!(tokens, expected, "{name}");
+        let error = server.post(CHAT, &about(&png(pattern(2010, 10, 0)))).error(400);
+        assert!(error["message"].as_str().unwrap().contains("200:1"), "{error}");
+    }
+    let smol = Server::start(fixture("idefics3"), &[]);
+    for (width, height) in [(1, 1), (3000, 1), (1, 3000)] {
+        smol.ask(&about(&png(pattern(width, height, 0))));
+    }
+}
+
+#[test]
+fn a_size_limit_works_wherever_it_is_given_or_is_refused() {
+    let (server, request) = (Server::start(fixture("qwen2_5_vl"), &[]), about(&png(pattern(1120, 840, 0))));
+    assert_eq!(image_tokens(&server, &request), 1200);
+    let limited = |kwargs| with(&request, json!({"mm_processor_kwargs": kwargs}));
+    assert_eq!(image_tokens(&server, &limited(json!({"max_pixels": 200704}))), 234);
+    assert_eq!(image_tokens(&server, &limited(json!({"size": {"longest_edge": 200704}}))), 234);
+    let mut on_the_part = request.clone();
+    on_the_part["messages"][0]["content"][1]["max_pixels"] = json!(200704);
+    assert_eq!(image_tokens(&server, &on_the_part), 234);
+    let flags = ["--mm-processor-kwargs", r#"{"max_pixels": 200704}"#];
+    let strict = Server::start(fixture("qwen2_5_vl"), &flags);
+    assert_eq!(image_tokens(&strict, &request), 234);
+
+    let smol = Server::start(fixture("idefics3"), &[]);
+    let refusals = [
+        (&strict, json!({"max_pixels": 1 << 20}), "--mm-processor-kwargs"),
+        (&server, json!({"min_pixels": u32::MAX, "max_pixels": u32::MAX}), "lower max_pixels"),
+        (&server, json!({"max_pixels": 0}), "max_pixels"),
+        (&smol, json!({"max_pixels": 200704}), "max_pixels does not apply"),
+    ];
+    for (server, kwargs, words) in refusals {
+        let error = server.post(CHAT, &limited(kwargs)).error(400);
+        assert!(error["message"].as_str().unwrap().contains(words), "{error}");
+    }
+    assert_will_not_start(fixture("idefics3"), &flags, &["--mm-processor-kwargs", "max_pixels"]);
+}
+
+#[test]
+fn too_many_pictures_are_refused_by_the_flags_name() {
+    let server = Server::start(fixture("idefics3"), &["--limit-mm-per-prompt", r#"{"image": 1}"#]);
+    let mut request = about(&png(pattern(9, 9, 0)));
+    server.ask(&request);
+    request["messages"][0]["content"][2] = request["messages"][0]["content"][1].clone();
+    let error = server.post(CHAT, &request).error(400);
+    assert!(error["message"].as_str().unwrap().contains("--limit-mm-per-prompt"), "{error}");
+}
+
+#[test]
+fn a_video_of_six_frames_has_the_references_three_timestamps() {
+    let cases = parity::cases("qwen3_vl");
+    let Some(case) = cases.iter().find(|case| case["name"] == "video_six_frames") else { return };
+    let server = Server::start(fixture("qwen3_vl"), &[]);
+    let tokens = server.post("/tokenize", &case["request"]).ok()["tokens"].take();
+    assert_eq!(tokens, case["expected"]["prompt_token_ids"]);
+    let text = server.post("/detokenize", &json!({"tokens": tokens})).ok()["prompt"].take();
+    assert_eq!(text.as_str().unwrap().matches(" seconds>").count(), 3);
+}
+
+#[test]
+fn the_prefix_cache_tells_pictures_apart() {
+    let (a, mut b) = (pattern(224, 224, 0), pattern(224, 224, 0));
+    (0..28 * 28).for_each(|i| b.put_pixel(196 + i % 28, 196 + i / 28, Rgb([255, 0, 255])));
+    let [a, b] = [a, b].map(|picture| about(&png(picture)));
+    let start = || Server::start(fixture("qwen2_5_vl"), &["--block-size", "16"]);
+    let fresh = [&a, &b].map(|request| bits(&start(), request));
+    assert_ne!(fresh[0], fresh[1]);
+
+    let server = start();
+    let replies = [&a, &b, &a].map(|request| server.ask(request));
+    assert!([0, 1, 2].map(|i| replies[i]["choices"] == fresh[i % 2]) == [true; 3]);
+    let tokens = server.post("/tokenize", &a).ok()["tokens"].take();
+    let tokens = tokens.as_array().unwrap();
+    let image = tokens.windows(4).position(|run| run.iter().all(|token| *token == run[0])).unwrap();
+    let cached = replies.map(|reply| reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone());
+    assert_eq!(cached, [0, image / 16 * 16, (tokens.len() - 1) / 16 * 16].map(Value::from));
+
+    let crowd: Vec<_> = (0..16).map(|i| [&a, &b][i % 2].clone()).collect();
+    for server in [server, start()] {
+        assert!(together(&server, &crowd).iter().enumerate().all(|(i, bits)| *bits == fresh[i % 2]));
+    }
+}
+
+/// The feature cache of this context holds two such pictures, and twelve wait for it.
+#[test]
+fn more_pictures_than_the_feature_cache_holds_take_turns() {
+    let server = Server::start(fixture("qwen2_5_vl"), &["--max-model-len", "512"]);
+    let requests: Vec<_> = (0..12).map(|seed| about(&png(pattern(560, 560, seed)))).collect();
+    let quiet = Server::start(fixture("qwen2_5_vl"), &[]);
+    assert!(together(&server, &requests).iter().zip(&requests).all(|(b, r)| *b == bits(&quiet, r)));
+}
+
+fn with_scaled_tower(factor: f32) -> tempfile::TempDir {
+    let folder = copy("qwen2_5_vl");
+    edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+        let weight = tensors.get_mut("visual.blocks.1.mlp.down_proj.weight").unwrap();
+        assert_eq!(weight.dtype, safetensors::Dtype::BF16);
+        weight.change(|values| values.iter_mut().for_each(|x| *x *= factor));
+    });
+    folder
+}
+
+#[test]
+fn a_tower_past_the_range_of_f16_is_right_or_names_its_overflow() {
+    let (request, float16) = (about(&png(pattern(84, 84, 0))), ["--dtype", "float16"]);
+    // Either update swamps the residual, and the next norm undoes its size.
+    let logprob = |factor: f32| {
+        let server = Server::start(with_scaled_tower(factor).path(), &float16);
+        bits(&server, &request)[0]["logprobs"]["content"][0]["logprob"].as_f64().unwrap()
+    };
+    assert!((logprob(4096.0) - logprob(16_777_216.0)).abs() < 0.01);
+
+    let server = Server::start(with_scaled_tower(1e30).path(), &float16);
+    let error = server.post(CHAT, &request).error(500);
+    let message = error["message"].as_str().unwrap();
+    assert!(message.contains("visual.") && message.contains("not finite"), "{error}");
+    server.ask(&crate::probe(5, 0, 2));
+}
+
+#[test]
+fn a_template_without_a_place_for_pictures_is_a_refusal() {
+    let blind = json!({"chat_template": "{{ messages[0].role }}"});
+    let server = Server::start(variant("qwen2_5_vl", "chat_template.json", blind).path(), &[]);
+    let error = server.post(CHAT, &about(&png(pattern(9, 9, 0)))).error(400);
+    assert!(error["message"].as_str().unwrap().contains("chat template"), "{error}");
+}
