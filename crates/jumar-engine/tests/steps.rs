@@ -11,7 +11,8 @@ use jumar_engine::{
     Refusal, Request, Settings, Text,
 };
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Program, Result, Step, Value,
+    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Program, Result, Step,
+    Value,
 };
 use jumar_models::{Model, Options};
 use jumar_text::{Chat, Message, Part, Role};
@@ -41,7 +42,12 @@ impl Compiled for Hooked<Box<dyn Compiled>> {
         self.0.footprint()
     }
 
-    fn load(self: Box<Self>, weights: &dyn Checkpoint, cache: Cache, progress: &(dyn Fn(u64) + Sync)) -> Result<Box<dyn Program>> {
+    fn load(
+        self: Box<Self>,
+        weights: &dyn Checkpoint,
+        cache: Cache,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Box<dyn Program>> {
         Ok(Box::new(Hooked(self.0.load(weights, cache, progress)?, self.1)))
     }
 }
@@ -56,13 +62,17 @@ impl Program for Hooked<Box<dyn Program>> {
     }
 }
 
-fn start(adjust: impl FnOnce(&mut Settings), hook: impl Fn(&Step) -> Result<()> + Send + Sync + 'static) -> Engine {
+fn start(
+    adjust: impl FnOnce(&mut Settings),
+    hook: impl Fn(&Step) -> Result<()> + Send + Sync + 'static,
+) -> Engine {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models/qwen2_5_vl");
     let mut settings = Settings::new(Bytes(u64::MAX));
     settings.media.access.local_path = Some(fixture.clone());
     adjust(&mut settings);
     let kernels = Kernels::available().next().unwrap();
-    let backend = Hooked(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }, Arc::new(hook));
+    let backend =
+        Hooked(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }, Arc::new(hook));
     let model = Model::open(&fixture.join("model"), &Options::default()).unwrap();
     let planned = Planned::new(&model, &backend, &settings).unwrap();
     Engine::start(model, Text::open(&fixture.join("model")).unwrap(), planned, &|_| ()).unwrap()
@@ -121,10 +131,13 @@ impl Gate {
 async fn all_at_once(requests: &[Request], hook: Hook) -> Vec<Result<Vec<Event>, Fault>> {
     let (gate, mut generations, mut answers) = (Gate::default(), Vec::new(), Vec::new());
     let inside = gate.clone();
-    let engine = start(|settings| settings.max_num_batched_tokens = 64, move |step| {
-        inside.pass();
-        hook(step)
-    });
+    let engine = start(
+        |settings| settings.max_num_batched_tokens = 64,
+        move |step| {
+            inside.pass();
+            hook(step)
+        },
+    );
     gate.set_closed(true);
     for request in requests {
         generations.push(engine.generate(request.clone()).await.unwrap());
@@ -142,7 +155,8 @@ async fn all_at_once(requests: &[Request], hook: Hook) -> Vec<Result<Vec<Event>,
 
 #[tokio::test]
 async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
-    let requests = [text(30, 5, 30), text(10, 20, 5), picture(40, "a"), text(50, 150, 5), picture(90, "b")];
+    let requests =
+        [text(30, 5, 30), text(10, 20, 5), picture(40, "a"), text(50, 150, 5), picture(90, "b")];
     let sound = all_at_once(&requests, Arc::new(|_| Ok(()))).await;
     assert!(sound.iter().all(Result::is_ok));
 
@@ -158,7 +172,9 @@ async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
     all_at_once(&requests[1..2], Arc::new(record)).await;
     let row = row.lock().unwrap().clone();
     let is_poisoned = move |step: &Step| match (step.graph, step.inputs) {
-        (BODY, [Data::Indices(tokens), ..]) => tokens.windows(2).any(|pair| pair == [POISON, POISON + 1]),
+        (BODY, [Data::Indices(tokens), ..]) => {
+            tokens.windows(2).any(|pair| pair == [POISON, POISON + 1])
+        }
         (HEAD, [Data::Floats(rows)]) => rows.chunks(row.len()).any(|other| other == row),
         _ => step.stage == 2 && step.spans[0].end > 80,
     };
@@ -173,7 +189,9 @@ async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
             };
             for (index, answer) in all_at_once(&requests, Arc::new(hook)).await.iter().enumerate() {
                 match answer {
-                    Err(fault) => assert!(index == victim && fault.to_string().contains("some.node")),
+                    Err(fault) => {
+                        assert!(index == victim && fault.to_string().contains("some.node"))
+                    }
                     Ok(_) => assert!(index != victim && *answer == sound[index]),
                 }
             }
@@ -182,7 +200,8 @@ async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
 }
 
 /// Which graph each step ran, and over how many rows or cells.
-fn recorder() -> (Arc<Mutex<Vec<(usize, usize)>>>, impl Fn(&Step) -> Result<()> + Send + Sync + 'static) {
+fn recorder()
+-> (Arc<Mutex<Vec<(usize, usize)>>>, impl Fn(&Step) -> Result<()> + Send + Sync + 'static) {
     let steps = Arc::new(Mutex::new(Vec::new()));
     (steps.clone(), move |step: &Step| {
         steps.lock().unwrap().push((step.graph, step.spans[0].len()));
@@ -195,7 +214,8 @@ async fn text_keeps_flowing_between_the_slices_of_a_large_picture() {
     let (steps, hook) = recorder();
     all_at_once(&[text(30, 5, 1500), picture(400, "a")], Arc::new(hook)).await;
     let steps = steps.lock().unwrap();
-    let turns = steps.chunk_by(|a, b| (a.0 == TOWER) == (b.0 == TOWER)).filter(|run| run[0].0 == TOWER);
+    let turns =
+        steps.chunk_by(|a, b| (a.0 == TOWER) == (b.0 == TOWER)).filter(|run| run[0].0 == TOWER);
     let cells: Vec<usize> = turns.map(|run| run.iter().map(|(_, cells)| cells).sum()).collect();
     let (all, most) = (cells.iter().sum::<usize>(), cells.iter().max().unwrap());
     assert!(all > 800 && 10 * most < all, "{most} of {all} cells in one turn");
@@ -217,10 +237,13 @@ async fn a_second_question_about_a_picture_does_not_encode_it_again() {
 async fn a_step_that_never_returns_fails_health_and_those_who_wait() {
     let (gate, timeout) = (Gate::default(), Duration::from_millis(300));
     let inside = gate.clone();
-    let engine = start(|settings| settings.step_timeout = timeout, move |_| {
-        inside.pass();
-        Ok(())
-    });
+    let engine = start(
+        |settings| settings.step_timeout = timeout,
+        move |_| {
+            inside.pass();
+            Ok(())
+        },
+    );
     tokio::time::sleep(2 * timeout).await;
     assert_eq!(engine.health(), Ok(()), "being idle is not being stuck");
 

@@ -22,7 +22,8 @@ pub struct Profile(BTreeMap<(String, &'static str), (u64, Work)>);
 impl Profile {
     /// Adds `calls` of `op` at the node `name`, which did `work` between them.
     pub fn add(&mut self, name: &str, op: &'static str, calls: u64, work: Work) {
-        let parts = name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
+        let parts =
+            name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
         let (count, sum) = self.0.entry((parts.collect::<Vec<_>>().join("."), op)).or_default();
         *count += calls;
         sum.time += work.time;

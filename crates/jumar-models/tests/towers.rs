@@ -34,7 +34,8 @@ impl Fixture {
     fn views(&self, picture: &str) -> Vec<View> {
         let read = |name: &str| std::fs::read(self.folder.join(name)).unwrap();
         let list: Value = serde_json::from_slice(&read("pictures.json")).unwrap();
-        let entry = list["pictures"].as_array().unwrap().iter().find(|p| p["name"] == picture).unwrap();
+        let entry =
+            list["pictures"].as_array().unwrap().iter().find(|p| p["name"] == picture).unwrap();
         let options = serde_json::from_value(entry["mm_processor_kwargs"].clone()).unwrap();
         let file = read(&format!("{picture}.png"));
         let frame = Image::open(&file, &Limits::default()).unwrap().decode().unwrap();
@@ -59,17 +60,30 @@ impl Fixture {
         let (vision, weights, width) = (self.vision(), &self.model.weights, self.model.text.hidden);
         let tower = vision.tower(Extent { most: views[0].cells(), slice: 3 }).unwrap();
         let compiled = backend.compile(from_ref(&tower), weights).unwrap();
-        let mut program = compiled.load(weights, Cache { blocks: 0, block_size: 16 }, &|_| ()).unwrap();
-        let mut all = vec![vec![0.0; views.len() * views[0].cells() * width]; tower.outputs().len()];
+        let mut program =
+            compiled.load(weights, Cache { blocks: 0, block_size: 16 }, &|_| ()).unwrap();
+        let mut all =
+            vec![vec![0.0; views.len() * views[0].cells() * width]; tower.outputs().len()];
         for (view, first) in views.iter().zip((0..).step_by(views[0].cells())) {
             let (order, mut buffers) = (vision.order(view), Buffers::default());
             for stage in 0..tower.stages() {
                 for (cells, start) in order.chunks(3).zip((0..).step_by(3)) {
-                    let (span, inputs) = (start..start + cells.len(), vision.inputs(view, cells, &mut buffers));
-                    program.run(&Step { stage, spans: from_ref(&span), inputs: &inputs, ..Step::default() }).unwrap();
+                    let (span, inputs) =
+                        (start..start + cells.len(), vision.inputs(view, cells, &mut buffers));
+                    program
+                        .run(&Step {
+                            stage,
+                            spans: from_ref(&span),
+                            inputs: &inputs,
+                            ..Step::default()
+                        })
+                        .unwrap();
                     let outputs = tower.outputs().iter().zip(&mut all);
-                    for (&value, out) in outputs.filter(|(value, _)| tower.node(**value).stage == stage) {
-                        for (cell, row) in cells.iter().zip(program.output(0, value).chunks(width)) {
+                    for (&value, out) in
+                        outputs.filter(|(value, _)| tower.node(**value).stage == stage)
+                    {
+                        for (cell, row) in cells.iter().zip(program.output(0, value).chunks(width))
+                        {
                             out[(first + cell.index) * width..][..width].copy_from_slice(row);
                         }
                     }
@@ -97,9 +111,11 @@ fn pixels_are_prepared_as_transformers_prepares_them() {
                 found.extend(planes.map(|&level| f32::from(level) / 127.5 - 1.0));
                 continue;
             }
-            let by_rows: Vec<_> = (0..view.cells()).map(|index| Cell { index, window: 0..1 }).collect();
+            let by_rows: Vec<_> =
+                (0..view.cells()).map(|index| Cell { index, window: 0..1 }).collect();
             let mut buffers = Buffers::default();
-            let Data::Floats(pixels) = fixture.vision().inputs(&view, &by_rows, &mut buffers)[0] else {
+            let Data::Floats(pixels) = fixture.vision().inputs(&view, &by_rows, &mut buffers)[0]
+            else {
                 panic!("the pixels come first");
             };
             found.extend(pixels);
@@ -120,7 +136,9 @@ fn towers_compute_what_transformers_computes() {
             for (backend, tolerance) in [(&Reference as &dyn Backend, 1e-5), (&cpu, 1e-3)] {
                 let outputs = fixture.features(backend, &fixture.views(picture));
                 assert_eq!(outputs.len(), if name == "qwen3_vl" { 3 } else { 1 });
-                for (found, tensor) in outputs.iter().zip(["features", "deepstack.0", "deepstack.1"]) {
+                for (found, tensor) in
+                    outputs.iter().zip(["features", "deepstack.0", "deepstack.1"])
+                {
                     let error = worst(found, &fixture.expected(picture, tensor));
                     assert!(error < tolerance, "{name} {picture} {tensor}: {error}");
                 }

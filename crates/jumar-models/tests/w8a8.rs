@@ -35,7 +35,8 @@ fn folded(deq_scale: Part) -> Vec<Part> {
 #[track_caller]
 fn assert_gives(scheme: Value, parts: Vec<Part>, expected: [f32; 2]) {
     let folder = tempfile::tempdir().unwrap();
-    let write = |name, json: Value| std::fs::write(folder.path().join(name), json.to_string()).unwrap();
+    let write =
+        |name, json: Value| std::fs::write(folder.path().join(name), json.to_string()).unwrap();
     let mut config = json!({
         "model_type": "llama", "hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1,
         "num_attention_heads": 1, "vocab_size": 2, "max_position_embeddings": 2,
@@ -47,7 +48,8 @@ fn assert_gives(scheme: Value, parts: Vec<Part>, expected: [f32; 2]) {
     }
     write("config.json", config);
     let weight = [127i8, -64, 10, -20, 50, 127].map(i8::cast_unsigned);
-    let mut views = vec![("layer.weight".into(), TensorView::new(Dtype::I8, vec![2, 3], &weight).unwrap())];
+    let mut views =
+        vec![("layer.weight".into(), TensorView::new(Dtype::I8, vec![2, 3], &weight).unwrap())];
     for (name, dtype, bytes) in &parts {
         let view = TensorView::new(*dtype, vec![8 * bytes.len() / dtype.bitsize()], bytes).unwrap();
         views.push((format!("layer.{name}"), view));
@@ -56,12 +58,15 @@ fn assert_gives(scheme: Value, parts: Vec<Part>, expected: [f32; 2]) {
 
     let weights = Model::open(folder.path(), &Options::default()).unwrap().weights;
     let b = Builder::default();
-    let y = b.at("layer").linear(b.at("x").floats(b.dim(1), 3).unwrap(), Projection::to(2)).unwrap();
+    let y =
+        b.at("layer").linear(b.at("x").floats(b.dim(1), 3).unwrap(), Projection::to(2)).unwrap();
     let graph = b.finish(&[y]);
-    let cpu = |kernels| Box::new(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }) as _;
+    let cpu =
+        |kernels| Box::new(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }) as _;
     for backend in Kernels::available().map(cpu).chain([Box::new(Reference) as Box<dyn Backend>]) {
         let compiled = backend.compile(from_ref(&graph), &weights).unwrap();
-        let mut program = compiled.load(&weights, Cache { blocks: 0, block_size: 16 }, &|_| ()).unwrap();
+        let mut program =
+            compiled.load(&weights, Cache { blocks: 0, block_size: 16 }, &|_| ()).unwrap();
         let inputs = &[Data::Floats(&X)];
         program.run(&Step { spans: from_ref(&(0..1)), inputs, ..Step::default() }).unwrap();
         let found = program.output(0, y);

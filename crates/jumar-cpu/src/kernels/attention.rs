@@ -60,13 +60,15 @@ pub struct Operands<'a> {
     pub cache: &'a [u8],
 }
 
-/// Fills the rows of `out` that `runs` cover, each of which must be in only one.
+/// Fills the rows of `out` that `runs` cover, each of which must be in only one. `shared` is
+/// scratch space for all threads.
 pub fn attend<S: Simd>(
     s: S,
     pool: &mut Pool,
     operands: Operands,
     runs: &[Run],
-    (out, shared): (&mut [f32], &mut [f32]),
+    out: &mut [f32],
+    shared: &mut [f32],
 ) {
     assert!(runs.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
     let (bundles, out) = (bundle(operands, runs), Disjoint::new(out));
@@ -82,7 +84,8 @@ pub fn attend<S: Simd>(
             let (merged, rest) = rest.split_at_mut(slot);
             let (queries, scores) = rest.split_at_mut(slot);
             bundle.load_queries(s, queries);
-            for piece in bundle.pieces() {
+            bundle.piece(s, bundle.pieces().start, queries, scores, merged);
+            for piece in bundle.pieces().skip(1) {
                 bundle.piece(s, piece, queries, scores, partial);
                 bundle.merge(s, piece, partial, merged);
             }
@@ -98,7 +101,9 @@ pub fn attend<S: Simd>(
     });
     pool.run(bundles.len(), &|item, merged| {
         let first: usize = bundles[..item].iter().map(|bundle| bundle.pieces().len()).sum();
-        for (piece, partial) in bundles[item].pieces().zip(shared.chunks(slot).skip(first)) {
+        merged[..slot].copy_from_slice(&shared[first * slot..][..slot]);
+        for (piece, partial) in bundles[item].pieces().zip(shared.chunks(slot).skip(first)).skip(1)
+        {
             bundles[item].merge(s, piece, partial, merged);
         }
         bundles[item].finish(s, merged, &out);
@@ -204,11 +209,20 @@ impl Bundle<'_> {
         for (tile, index) in tiles.iter_mut().zip(first_tile..=last_key / LANES) {
             *tile = self.operands.layer.locate(self.run.blocks, self.head, index);
         }
+        // A sequence's blocks are mostly evenly spaced, and its heads lie side by side in each.
+        let (layer, blocks) = (self.operands.layer, self.run.blocks);
+        let next = if piece + 1 < self.pieces().end {
+            layer.locate(blocks, self.head, (piece + 1) * PIECE_TILES)
+        } else {
+            let head = (self.head + 1).min(self.tile().heads.kv - 1);
+            layer.locate(blocks, head, self.run.keys.start / LANES)
+        };
+        let next = next as isize - tiles[0] as isize;
         for first in (self.first_to_see(piece)..self.queries()).step_by(BATCH) {
             let queries = first..self.queries().min(first + BATCH);
             let keys = first_tile * LANES..self.end(queries.end - 1).min(last_key + 1);
             let tiles = &tiles[..keys.len().div_ceil(LANES)];
-            let batch = Batch { bundle: self, queries, keys, tiles };
+            let batch = Batch { bundle: self, queries, keys, tiles, next };
             let (q, out) = (&q[first * size..], &mut out[first * len..]);
             if self.tile().int8 {
                 batch.run::<S, tile::Bytes>(s, q, scores, out);
@@ -223,9 +237,7 @@ impl Bundle<'_> {
         let (padded, len) = (self.tile().padded(), partial_len(self.tile()));
         let used = self.first_to_see(piece) * len..self.queries() * len;
         let (partial, merged) = (&partial[used.clone()], &mut merged[used]);
-        if piece == self.pieces().start {
-            return merged.copy_from_slice(partial);
-        }
+
         s.enter(
             #[inline(always)]
             || {
@@ -288,6 +300,8 @@ struct Batch<'a> {
     /// From the start of a tile. What lies past the end may be another request's.
     keys: Range<usize>,
     tiles: &'a [usize],
+    /// How far from these tiles those of the next piece or head probably lie.
+    next: isize,
 }
 
 impl Batch<'_> {
@@ -319,9 +333,7 @@ impl Batch<'_> {
             },
         );
 
-        // While the values are read, the next piece's keys are: blocks are mostly consecutive.
-        let stride = self.tiles[self.tiles.len() - 1] as isize - self.tiles[0] as isize;
-        let next = stride / (PIECE_TILES as isize - 1) * PIECE_TILES as isize;
+        // While the values are read, the keys that come next are.
         let panels: [_; MAX_HEAD / LANES] = std::array::from_fn(|i| tile.values_start() + i * line);
         let values = Lines {
             bytes,
@@ -330,7 +342,7 @@ impl Batch<'_> {
             run_steps: LANES,
             steps: self.keys.len(),
             line_stride: tile.padded() * tile.element(),
-            ahead: next - tile.values_start() as isize,
+            ahead: self.next - tile.values_start() as isize,
         };
         let sums = Sums { values: out, stride: len, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: scores, rows, stride: PIECE }, &values, sums);
@@ -342,7 +354,7 @@ impl Batch<'_> {
         let start = self.bundle.run.keys.start.saturating_sub(self.keys.start);
         let end = self.bundle.end(query).min(self.keys.end) - self.keys.start;
         let seen = &mut scores[..end.next_multiple_of(LANES)];
-        self.rescale(s, 0, seen);
+        self.rescale(s, self.bundle.tile().scales_start(), seen);
         fill(&mut seen[..start], f32::NEG_INFINITY);
         fill(&mut seen[end..], f32::NEG_INFINITY);
 
@@ -355,20 +367,18 @@ impl Batch<'_> {
             let weights = math::exp2(s, s.sub(s.load(lanes), s.splat(top)));
             (total, *lanes) = (s.add(total, weights), s.lanes(weights));
         }
-        self.rescale(s, 1, seen);
+        self.rescale(s, self.bundle.tile().scales_start() + 4 * LANES, seen);
         fill(&mut scores[end..self.keys.len()], 0.0);
         [top, s.total(total)]
     }
 
-    /// In an int8 cache, multiplies by the scales of the keys (`side` 0) or of the values.
+    /// In an int8 cache, multiplies by the vector of scales that is at `offset` in each tile.
     #[inline(always)]
-    fn rescale<S: Simd>(&self, s: S, side: usize, scores: &mut [f32]) {
-        let (tile, vector) = (self.bundle.tile(), 4 * LANES);
-        if tile.int8 {
+    fn rescale<S: Simd>(&self, s: S, offset: usize, scores: &mut [f32]) {
+        if self.bundle.tile().int8 {
             for (lanes, start) in scores.as_chunks_mut().0.iter_mut().zip(self.tiles) {
-                let scales = &self.bundle.operands.cache[start + tile.scales_start()..];
-                let scales = bytemuck::pod_read_unaligned(&scales[side * vector..][..vector]);
-                *lanes = s.lanes(s.mul(s.load(lanes), scales));
+                let scales = &self.bundle.operands.cache[start + offset..][..4 * LANES];
+                *lanes = s.lanes(s.mul(s.load(lanes), bytemuck::pod_read_unaligned(scales)));
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::pool::Pool;
 use crate::simd::{LANES, Simd, math};
 
 /// Rows times heads below which writing is not worth sharing out.
-const GRAIN: usize = 128;
+const GRAIN: usize = 16;
 
 /// The layout of a tile.
 #[derive(Clone, Copy, Debug)]
@@ -78,14 +78,16 @@ impl Layer<'_> {
     }
 }
 
-/// Writes consecutive rows of `k` and `v` to the positions of each sequence in turn.
-pub fn write<S: Simd>(
-    s: S,
-    pool: &mut Pool,
-    (layer, cache): (Layer, &mut [u8]),
-    sequences: &[Sequence],
-    (k, v): (&[f32], &[f32]),
-) {
+/// Rows of keys and values, for the positions of each sequence in turn.
+pub struct NewRows<'a> {
+    pub k: &'a [f32],
+    pub v: &'a [f32],
+    pub sequences: &'a [Sequence<'a>],
+}
+
+/// Puts them in the cache.
+pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: &mut [u8]) {
+    let NewRows { k, v, sequences } = new;
     let Heads { kv: heads, size, .. } = layer.tile.heads;
     let cache = Disjoint::new(cache);
     let items = if k.len() / size < GRAIN { 1 } else { heads };
@@ -132,9 +134,9 @@ impl Entry<'_> {
             let (scales, steps) = (self.layer.scales, cast_slice_mut::<u8, f32>(steps));
             let column = keys.as_chunks_mut::<LANES>().0.iter_mut().map(|line| &mut line[lane]);
             let calibrated = scales.map(|c| (&c.key_scale[..], &c.key_offset[..]));
-            steps[lane] = self.quantize(s, k, calibrated, column);
+            steps[lane] = self.quantize(k, calibrated, column);
             let calibrated = scales.map(|c| (&c.value_scale[..], &c.value_offset[..]));
-            steps[LANES + lane] = self.quantize(s, v, calibrated, values.iter_mut());
+            steps[LANES + lane] = self.quantize(v, calibrated, values.iter_mut());
             return;
         }
         let lines = cast_slice_mut::<u8, [u16; LANES]>(keys).chunks_mut(LANES);
@@ -148,7 +150,8 @@ impl Entry<'_> {
         }
         // Earlier rows multiply this value by zero, so it must be finite. A NaN in the key, which
         // they never look at, makes sure that the fault shows in exactly the rows that see it.
-        if !(math::peak(s, k) <= f16::MAX.into() && math::peak(s, v) <= f16::MAX.into()) {
+        let fits = |x| math::peak(x) <= f16::MAX.to_f32_const();
+        if !(fits(k) && fits(v)) {
             values.fill(0);
             cast_slice_mut::<u8, f16>(keys)[lane] = f16::NAN;
         }
@@ -156,25 +159,23 @@ impl Entry<'_> {
 
     /// Rounds `x` to int8, and returns what its products must be multiplied by.
     #[inline(always)]
-    fn quantize<'o, S: Simd>(
+    fn quantize<'o>(
         &self,
-        s: S,
         x: &[f32],
         calibrated: Option<(&[f32], &[f32])>,
         out: impl Iterator<Item = &'o mut u8>,
     ) -> f32 {
-        let peak = math::peak(s, x);
+        let (step, inverse) = math::int8_step(x);
         if let Some((scales, offsets)) = calibrated {
             let channels = scales[self.first..].iter().zip(&offsets[self.first..]);
             for ((out, x), (scale, offset)) in out.zip(x).zip(channels) {
                 *out = math::round_to_i8(x / scale + offset).cast_unsigned();
             }
-            return if peak.is_nan() { peak } else { 1.0 };
+            return if step.is_nan() { step } else { 1.0 };
         }
-        let inverse = if peak > 0.0 { 127.0 / peak } else { 0.0 };
         for (out, x) in out.zip(x) {
             *out = math::round_to_i8(x * inverse).cast_unsigned();
         }
-        peak / 127.0
+        step
     }
 }

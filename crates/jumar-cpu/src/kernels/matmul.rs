@@ -95,7 +95,7 @@ impl Item {
             // SAFETY: no other item has both this row and these columns.
             let out = unsafe { target.out.part(start, columns.len()) };
             match target.finish {
-                Finish::Keep => out.copy_from_slice(&y[..columns.len()]),
+                Finish::Keep => math::copy_row(s, y, out),
                 Finish::Activate(activation) => math::activate_row(s, activation, y, out),
                 Finish::Gate(activation, _) => math::gate_row(s, activation, gate, y, out),
                 Finish::AddTo(rows) => math::add_rows(s, &rows[start..], y, out),

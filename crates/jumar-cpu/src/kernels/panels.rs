@@ -215,8 +215,7 @@ pub fn pack<S: Simd>(
 #[inline(always)]
 fn quantize<S: Simd>(s: S, row: &mut [f32], out: &mut [u8]) -> f32 {
     math::rotate(s, row);
-    let step = math::peak(s, row) / 127.0;
-    let inverse = if step > 0.0 { step.recip() } else { 0.0 };
+    let (step, inverse) = math::int8_step(row);
     for (out, x) in out.iter_mut().zip(row) {
         *out = math::round_to_i8(*x * inverse).cast_unsigned();
     }

@@ -70,23 +70,58 @@ pub fn stage<S: Simd>(
             padding.fill(0);
             1.0
         }
-        Form::Dynamic | Form::Rotated | Form::Static { .. } => {
+        Form::Rotated => {
             let row = &mut scratch[..x.len().next_multiple_of(ROTATION)];
-            pad(x, row);
-            if form == Form::Rotated {
-                math::rotate(s, row);
+            let (whole, rest) = x.as_chunks();
+            for (out, run) in row.as_chunks_mut().0.iter_mut().zip(whole) {
+                *out = math::rotated(s, run);
             }
-            let peak = math::peak(s, row);
-            if let Form::Static { .. } = form {
-                quantize::<S>(row, input.scale, input.offset, words);
-                if peak.is_nan() { peak } else { 1.0 }
-            } else {
-                let step = peak / 127.0;
-                quantize::<S>(row, if step > 0.0 { step } else { 1.0 }, 0.0, words);
-                step
+            if let tail @ [_, ..] = &mut row[x.len() - rest.len()..] {
+                pad(rest, tail);
+                math::rotate(s, tail);
             }
+            let (step, inverse) = math::int8_step(row);
+            quantize::<S>(
+                row,
+                words,
+                #[inline(always)]
+                |x| x * inverse,
+            );
+            step
+        }
+        // These two divide, as the checkpoint's maker did, so that ties fall alike.
+        Form::Dynamic => {
+            let (row, (step, inverse)) = (padded(x, scratch), math::int8_step(x));
+            let divisor = if inverse > 0.0 { step } else { 1.0 };
+            quantize::<S>(
+                row,
+                words,
+                #[inline(always)]
+                |x| x / divisor,
+            );
+            step
+        }
+        Form::Static { .. } => {
+            quantize::<S>(
+                padded(x, scratch),
+                words,
+                #[inline(always)]
+                |x| x / input.scale + input.offset,
+            );
+            if math::peak(x).is_finite() { 1.0 } else { f32::NAN }
         }
     };
+}
+
+/// `x` in whole runs, copied to `scratch` only if it is not so already.
+#[inline(always)]
+fn padded<'a>(x: &'a [f32], scratch: &'a mut [f32]) -> &'a [f32] {
+    let row = &mut scratch[..x.len().next_multiple_of(ROTATION)];
+    if row.len() == x.len() {
+        return x;
+    }
+    pad(x, row);
+    row
 }
 
 #[inline(always)]
@@ -103,10 +138,10 @@ fn round_to_bf16(x: f32) -> u16 {
     (if x.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16
 }
 
-/// Rounds `x / step + offset`, dividing as the checkpoint's maker did, so that ties fall alike.
+/// Rounds each `scale(x)` to int8, in the form that [`Simd::dot_int`] takes.
 #[inline(always)]
-fn quantize<S: Simd>(row: &[f32], step: f32, offset: f32, words: &mut [f32]) {
-    let round = |x: f32| math::round_to_i8(x / step + offset);
+fn quantize<S: Simd>(row: &[f32], words: &mut [f32], scale: impl Fn(f32) -> f32) {
+    let round = |x: f32| math::round_to_i8(scale(x));
     if S::DOT_BYTES {
         for (byte, &x) in cast_slice_mut::<f32, u8>(words).iter_mut().zip(row) {
             *byte = round(x).cast_unsigned() ^ 0x80;

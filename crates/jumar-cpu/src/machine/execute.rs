@@ -5,7 +5,7 @@ use jumar_graph::{Data, Scatter, Sequence, StaticInput, Step};
 
 use super::KvCache;
 use crate::kernels::attention::{self, Operands, Run};
-use crate::kernels::kv::{self, Tile};
+use crate::kernels::kv::{self, NewRows, Tile};
 use crate::kernels::matmul::{self, Finish};
 use crate::kernels::rows;
 use crate::kernels::staging::{self, Form};
@@ -128,24 +128,30 @@ impl<'a, S: Simd> Execution<'a, S> {
             Instruction::PagedAttention { q, k, v, layer, out } => {
                 let ((layer, cache), sequences) = (cache.layer(layer), self.step.sequences);
                 let (k, v) = (self.read(k).all, self.read(v).all);
-                kv::write(s, pool, (layer, cache), sequences, (k, v));
+                kv::write(s, pool, NewRows { k, v, sequences }, layer, cache);
                 let operands = Operands { q: self.read(q).all, layer, cache };
-                let out = (self.write(out), shared);
-                attention::attend(s, pool, operands, &causal_runs(sequences), out);
+                attention::attend(
+                    s,
+                    pool,
+                    operands,
+                    &causal_runs(sequences),
+                    self.write(out),
+                    shared,
+                );
             }
             Instruction::StoreTiles { k, v, tile, out } => {
                 let tiles = cast_slice_mut(self.lender.write(self.routine.arena.whole(out)));
                 let positions = out.rows.within(self.step.spans);
-                let sequences = [Sequence { positions, blocks: ONLY_BLOCK }];
+                let sequences = &[Sequence { positions, blocks: ONLY_BLOCK }];
                 let (k, v) = (self.read(k).all, self.read(v).all);
-                kv::write(s, pool, (one_block(tile, tiles), tiles), &sequences, (k, v));
+                kv::write(s, pool, NewRows { k, v, sequences }, one_block(tile, tiles), tiles);
             }
             Instruction::SegmentAttention { q, tiles, segments, tile, out } => {
                 let cache = cast_slice(self.lender.read(self.routine.arena.whole(tiles)));
                 let operands =
                     Operands { q: self.read(q).all, layer: one_block(tile, cache), cache };
                 let runs = segment_runs(cast_slice(self.read(segments).all));
-                attention::attend(s, pool, operands, &runs, (self.write(out), shared));
+                attention::attend(s, pool, operands, &runs, self.write(out), shared);
             }
             Instruction::Gather { x, rows, out } => {
                 let (x, rows) = (self.read(x), self.read(rows));

@@ -41,15 +41,18 @@ impl<S: Simd> Execution<'_, S> {
         let rows = |slot: crate::lower::Slot| slot.rows.within(self.step.spans).len();
         let (mut slots, written) = instruction.slots();
         slots.dedup();
-        let values: usize = slots.iter().chain(&written).map(|&slot| 4 * rows(slot) * slot.width).sum();
+        let values: usize =
+            slots.iter().chain(&written).map(|&slot| 4 * rows(slot) * slot.width).sum();
         let (bytes, products) = match *instruction {
             Instruction::MatMul(ref targets) => {
                 let terms = targets.iter().flat_map(|target| match target.finish {
                     Finish::Gate(_, gate) => vec![target.term, gate],
                     _ => vec![target.term],
                 });
-                let layouts: Vec<_> = terms.map(|term| self.weights.matrix(term.matrix).layout).collect();
-                let weights: usize = layouts.iter().map(|layout| layout.inputs * layout.outputs).sum();
+                let layouts: Vec<_> =
+                    terms.map(|term| self.weights.matrix(term.matrix).layout).collect();
+                let weights: usize =
+                    layouts.iter().map(|layout| layout.inputs * layout.outputs).sum();
                 (layouts.iter().map(|layout| layout.bytes()).sum(), rows(written[0]) * weights)
             }
             Instruction::PagedAttention { q, layer, .. } => {
@@ -58,7 +61,10 @@ impl<S: Simd> Execution<'_, S> {
                     positions.len() * (positions.start + positions.end + 1) / 2
                 };
                 let cached: usize = sequences.clone().map(|sequence| sequence.positions.end).sum();
-                (cached * cache.layers[layer].0.token_bytes(), 2 * q.width * sequences.map(keys).sum::<usize>())
+                (
+                    cached * cache.layers[layer].0.token_bytes(),
+                    2 * q.width * sequences.map(keys).sum::<usize>(),
+                )
             }
             Instruction::SegmentAttention { q, segments, .. } => {
                 let segments = self.read(segments);

@@ -8,8 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Profile, Program, Result,
-    Step, Value, panic_message,
+    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Profile, Program,
+    Result, Step, Value, panic_message,
 };
 
 use self::execute::Execution;
@@ -135,7 +135,7 @@ impl<S: Simd> Compiled for Blueprint<S> {
         let weights = self.catalogue.load(self.simd, &mut pool, checkpoint, progress)?;
         let shared_scratch = vec![0.0; pool.threads() * attention::SHARED_SCRATCH];
         let simd = self.simd;
- Ok(Box::new(Machine { simd, pool, weights, cache, shared_scratch, graphs, meter: None }))
+        Ok(Box::new(Machine { simd, pool, weights, cache, shared_scratch, graphs, meter: None }))
     }
 }
 
@@ -159,7 +159,7 @@ impl<S: Simd> Program for Machine<S> {
         step.check(&routine.graph, self.cache.size)?;
         spans.clone_from_slice(step.spans);
         for (index, instruction) in routine.stages[step.stage].iter().enumerate() {
-let began = self.meter.is_some().then(Instant::now);
+            let began = self.meter.is_some().then(Instant::now);
             let execution = Execution {
                 s: self.simd,
                 step,
@@ -172,7 +172,11 @@ let began = self.meter.is_some().then(Instant::now);
                 .map_err(|panic| Error::at(routine.name(instruction), panic_message(&*panic)))?;
             if let Some((meter, began)) = self.meter.as_mut().zip(began) {
                 let time = began.elapsed();
-                meter.add([step.graph, step.stage, index], execution.work(instruction, cache), time);
+                meter.add(
+                    [step.graph, step.stage, index],
+                    execution.work(instruction, cache),
+                    time,
+                );
             }
             if !step.audit {
                 continue;

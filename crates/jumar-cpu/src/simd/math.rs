@@ -116,6 +116,18 @@ pub fn zip<S: Simd, const N: usize>(
     }
 }
 
+/// For short rows. Adding zero keeps the compiler from making this a call to `memcpy`.
+#[inline(always)]
+pub fn copy_row<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
+    zip(
+        s,
+        [x],
+        out,
+        #[inline(always)]
+        |[x]| s.add(x, s.splat(0.0)),
+    );
+}
+
 #[inline(always)]
 pub fn add_rows<S: Simd>(s: S, a: &[f32], b: &[f32], out: &mut [f32]) {
     zip(
@@ -150,23 +162,22 @@ pub fn gate_row<S: Simd>(s: S, activation: Activation, gate: &[f32], up: &[f32],
     );
 }
 
-/// The largest magnitude in a row, or NaN if anything in it is not finite. Quantizing by this
-/// keeps a fault visible, where rounding to integers would hide it.
+/// The largest magnitude in a row, which is not finite if anything in the row is not. Quantizing
+/// by this keeps a fault visible, where rounding to integers would hide it.
 #[inline(always)]
-pub fn peak<S: Simd>(s: S, row: &[f32]) -> f32 {
-    let largest = fold(
-        s,
-        row,
-        #[inline(always)]
-        |most, x| s.max(s.abs(x), most),
-    );
-    let zero = fold(
-        s,
-        row,
-        #[inline(always)]
-        |sum, x| s.add(sum, s.sub(x, x)),
-    );
-    s.greatest(largest) + s.total(zero)
+pub fn peak(row: &[f32]) -> f32 {
+    // Without their signs, floats are ordered as their bits are, with NaN above all.
+    f32::from_bits(row.iter().fold(0, |most, x| most.max(x.abs().to_bits())))
+}
+
+/// The step at which a row just fits in int8, and what to multiply by to count steps.
+#[inline(always)]
+pub fn int8_step(row: &[f32]) -> (f32, f32) {
+    match peak(row) / 127.0 {
+        step if step.is_normal() => (step, step.recip()),
+        step if step.is_finite() => (0.0, 0.0),
+        _ => (f32::NAN, 0.0),
+    }
 }
 
 /// The nearest int8 to `x`, ties to even.
@@ -181,19 +192,25 @@ pub fn round_to_i8(x: f32) -> i8 {
 /// sides of a product leaves it unchanged, and rotating twice undoes it.
 #[inline(always)]
 pub fn rotate<S: Simd>(s: S, row: &mut [f32]) {
-    for run in row.as_chunks_mut::<LANES>().0.as_chunks_mut::<{ ROTATION / LANES }>().0 {
-        let mut v = [s.splat(0.0); 4];
-        for (v, lanes) in v.iter_mut().zip(&*run) {
-            *v = s.mul(s.load(lanes), s.splat(0.125));
-            *v = butterfly::<S, 1>(s, *v);
-            *v = butterfly::<S, 2>(s, *v);
-            *v = butterfly::<S, 4>(s, *v);
-            *v = butterfly::<S, 8>(s, *v);
-        }
-        let [a, b, c, d] = v;
-        let [a, b, c, d] = [s.add(a, b), s.sub(a, b), s.add(c, d), s.sub(c, d)];
-        *run = bytemuck::cast([s.add(a, c), s.add(b, d), s.sub(a, c), s.sub(b, d)]);
+    for run in row.as_chunks_mut().0 {
+        *run = rotated(s, run);
     }
+}
+
+/// One run of [`rotate`].
+#[inline(always)]
+pub fn rotated<S: Simd>(s: S, run: &[f32; ROTATION]) -> [f32; ROTATION] {
+    let mut v = [s.splat(0.0); 4];
+    for (v, lanes) in v.iter_mut().zip(run.as_chunks().0) {
+        *v = s.mul(s.load(lanes), s.splat(0.125));
+        *v = butterfly::<S, 1>(s, *v);
+        *v = butterfly::<S, 2>(s, *v);
+        *v = butterfly::<S, 4>(s, *v);
+        *v = butterfly::<S, 8>(s, *v);
+    }
+    let [a, b, c, d] = v;
+    let [a, b, c, d] = [s.add(a, b), s.sub(a, b), s.add(c, d), s.sub(c, d)];
+    bytemuck::cast([s.add(a, c), s.add(b, d), s.sub(a, c), s.sub(b, d)])
 }
 
 /// Turns each pair of lanes `DISTANCE` apart into their sum and their difference.

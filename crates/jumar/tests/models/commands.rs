@@ -13,13 +13,17 @@ fn run_answers_and_then_gives_its_timings() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("tokens/s"));
     assert_eq!(printed(output), "The capital of France is Paris.\n");
     assert_fails(jumar("run", fixture("qwen2"), &[]), &["--prompt"]);
-    assert_fails(jumar("run", fixture("idefics3"), &["--image", "none.png"]), &["--image none.png"]);
+    assert_fails(
+        jumar("run", fixture("idefics3"), &["--image", "none.png"]),
+        &["--image none.png"],
+    );
 }
 
 #[test]
 fn run_sees_a_red_circle() {
     let inside = |x: u32, y: u32| x.abs_diff(256).pow(2) + y.abs_diff(256).pow(2) < 150 * 150;
-    let circle = RgbImage::from_fn(512, 512, |x, y| Rgb(if inside(x, y) { [220, 0, 0] } else { [255; 3] }));
+    let circle =
+        RgbImage::from_fn(512, 512, |x, y| Rgb(if inside(x, y) { [220, 0, 0] } else { [255; 3] }));
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, vision::png(circle)).unwrap();
     let one_tile = r#"{"size": {"longest_edge": 512}}"#;

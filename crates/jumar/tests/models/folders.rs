@@ -14,7 +14,10 @@ fn a_tied_checkpoint_needs_no_head_and_an_untied_one_does() {
         let copy = tensors["model.embed_tokens.weight"].clone();
         assert!(tensors.insert("lm_head.weight".into(), copy).is_none());
     });
-    assert_eq!(bits(&tied, &probe(9, 0, 4)), bits(&Server::start(stored.path(), &[]), &probe(9, 0, 4)));
+    assert_eq!(
+        bits(&tied, &probe(9, 0, 4)),
+        bits(&Server::start(stored.path(), &[]), &probe(9, 0, 4))
+    );
 
     let untied = variant("qwen2", "config.json", json!({"tie_word_embeddings": false}));
     assert_will_not_start(untied.path(), &[], &["lm_head.weight"]);
@@ -23,12 +26,18 @@ fn a_tied_checkpoint_needs_no_head_and_an_untied_one_does() {
 #[test]
 fn an_end_token_from_either_config_stops_the_answer_unseen() {
     let folder = variant("qwen2", "config.json", json!({"eos_token_id": 70}));
-    edit_json(folder.path().join("generation_config.json"), |json| json["eos_token_id"] = json!([71, 72]));
+    edit_json(folder.path().join("generation_config.json"), |json| {
+        json["eos_token_id"] = json!([71, 72])
+    });
     let server = Server::start(folder.path(), &[]);
     for (token, reason) in [(70, "stop"), (71, "stop"), (72, "stop"), (73, "length")] {
-        let forced = json!({"prompt": "hi", "max_tokens": 3, "logit_bias": {token.to_string(): 100}});
+        let forced =
+            json!({"prompt": "hi", "max_tokens": 3, "logit_bias": {token.to_string(): 100}});
         let choice = server.ask(&forced)["choices"][0].take();
-        assert_eq!((&choice["finish_reason"], choice["text"] == ""), (&json!(reason), reason == "stop"));
+        assert_eq!(
+            (&choice["finish_reason"], choice["text"] == ""),
+            (&json!(reason), reason == "stop")
+        );
     }
 }
 
@@ -36,7 +45,8 @@ fn an_end_token_from_either_config_stops_the_answer_unseen() {
 fn the_models_sampling_defaults_apply_unless_the_request_overrides_them() {
     let server = Server::start(fixture("qwen2"), &[]);
     let own = read_json(fixture("qwen2").join("generation_config.json"));
-    let open = json!({"prompt": "hi", "max_tokens": 60, "ignore_eos": true, "seed": 1, "logprobs": 0});
+    let open =
+        json!({"prompt": "hi", "max_tokens": 60, "ignore_eos": true, "seed": 1, "logprobs": 0});
     let keys = ["temperature", "top_k", "top_p", "repetition_penalty"];
     let spelled = with(&open, keys.into_iter().map(|key| (key, own[key].clone())).collect());
     assert_eq!(bits(&server, &open), bits(&server, &spelled));
@@ -53,13 +63,17 @@ fn three_spellings_of_one_config_give_the_same_logits() {
     let sections = &flat["rope_scaling"]["mrope_section"];
     let rope = json!({"rope_type": "default", "rope_theta": flat["rope_theta"], "mrope_section": sections});
     let unsaid = json!({"rope_theta": null, "rope_scaling": null, "torch_dtype": null});
-    let text = with(&with(&text, unsaid), json!({"rope_parameters": rope, "dtype": flat["torch_dtype"]}));
+    let text =
+        with(&with(&text, unsaid), json!({"rope_parameters": rope, "dtype": flat["torch_dtype"]}));
     let outer = ["model_type", "vision_config", "image_token_id", "video_token_id"];
     let outer: Value = outer.into_iter().map(|key| (key, flat[key].clone())).collect();
     let current = copy("qwen2_5_vl");
-    edit_json(current.path().join("config.json"), |json| *json = with(&outer, json!({"text_config": text})));
+    edit_json(current.path().join("config.json"), |json| {
+        *json = with(&outer, json!({"text_config": text}))
+    });
 
-    let image = parity::cases("qwen2_5_vl").into_iter().find(|case| case["name"] == "image").unwrap();
+    let image =
+        parity::cases("qwen2_5_vl").into_iter().find(|case| case["name"] == "image").unwrap();
     let answer = |folder: &std::path::Path| bits(&Server::start(folder, &[]), &image["request"]);
     let expected = answer(&fixture("qwen2_5_vl"));
     assert!(answer(doubled.path()) == expected && answer(current.path()) == expected);
@@ -70,10 +84,13 @@ fn three_spellings_of_one_config_give_the_same_logits() {
 
 #[test]
 fn a_config_saved_on_windows_is_read() {
-    let (folder, expected) = (copy("qwen3"), bits(&Server::start(fixture("qwen3"), &[]), &probe(5, 0, 2)));
+    let (folder, expected) =
+        (copy("qwen3"), bits(&Server::start(fixture("qwen3"), &[]), &probe(5, 0, 2)));
     let text = fs::read_to_string(fixture("qwen3").join("config.json")).unwrap();
     let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+    for bytes in
+        [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+    {
         fs::write(folder.path().join("config.json"), bytes).unwrap();
         assert_eq!(bits(&Server::start(folder.path(), &[]), &probe(5, 0, 2)), expected);
     }

@@ -50,7 +50,10 @@ fn assert_fails(output: Output, words: &[&str]) {
 /// The same, for starting `model`. `run` starts it as `serve` does, but ends if that works.
 #[track_caller]
 fn assert_will_not_start(model: impl AsRef<OsStr>, flags: &[&str], words: &[&str]) {
-    assert_fails(jumar("run", model, &[&["--prompt", "hi", "--max-tokens", "1"], flags].concat()), words);
+    assert_fails(
+        jumar("run", model, &[&["--prompt", "hi", "--max-tokens", "1"], flags].concat()),
+        words,
+    );
 }
 
 fn read_json(path: impl AsRef<Path>) -> Value {
@@ -88,19 +91,29 @@ impl Tensor {
 fn edit_tensors(path: impl AsRef<Path>, edit: impl FnOnce(&mut BTreeMap<String, Tensor>)) {
     let file = std::fs::read(&path).unwrap();
     let own = |(name, view): (String, TensorView)| {
-        (name, Tensor { dtype: view.dtype(), shape: view.shape().into(), bytes: view.data().into() })
+        (
+            name,
+            Tensor { dtype: view.dtype(), shape: view.shape().into(), bytes: view.data().into() },
+        )
     };
-    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(own).collect();
+    let mut tensors =
+        SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(own).collect();
     edit(&mut tensors);
-    let views = tensors.iter().map(|(name, t)| (name, TensorView::new(t.dtype, t.shape.clone(), &t.bytes).unwrap()));
+    let views = tensors
+        .iter()
+        .map(|(name, t)| (name, TensorView::new(t.dtype, t.shape.clone(), &t.bytes).unwrap()));
     std::fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
 }
 
 /// A greedy completion of `tokens` tokens, with logprobs, after a prompt that `seed` varies.
 fn probe(length: usize, seed: usize, tokens: usize) -> Value {
-    let prompt: Vec<_> = (0..length).map(|i| 20 + (i * i * 7 + i * seed * 13 + seed) % 300).collect();
+    let prompt: Vec<_> =
+        (0..length).map(|i| 20 + (i * i * 7 + i * seed * 13 + seed) % 300).collect();
     let request = json!({"prompt": prompt, "max_tokens": tokens, "logprobs": 5});
-    with(&request, json!({"temperature": 0, "ignore_eos": true, "return_tokens_as_token_ids": true}))
+    with(
+        &request,
+        json!({"temperature": 0, "ignore_eos": true, "return_tokens_as_token_ids": true}),
+    )
 }
 
 /// The text and the logprobs of an answer.

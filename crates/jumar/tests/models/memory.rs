@@ -41,7 +41,8 @@ fn a_config_alone_is_enough_to_size_a_model() {
     assert_eq!(number(&float, "weights_bytes") / 100_000_000, 655);
     assert_eq!(number(&float, "kv_cache_bytes") >> 30, 8);
 
-    let int8 = plan(folder.path(), &[&flags[..], &["-q", "w8a8", "--kv-cache-dtype", "int8"]].concat());
+    let int8 =
+        plan(folder.path(), &[&flags[..], &["-q", "w8a8", "--kv-cache-dtype", "int8"]].concat());
     let ratio = |key| number(&float, key) as f64 / number(&int8, key) as f64;
     assert!(ratio("weights_bytes") > 1.9 && ratio("kv_cache_bytes") > 1.9);
 }
@@ -59,14 +60,21 @@ fn every_remedy_offered_fits() {
         let flags: Vec<_> = flags.into_iter().chain(words.filter(|&word| word != "and")).collect();
         assert_eq!(plan(fixture("qwen3"), &flags)["fits"], true, "{remedy}");
     }
-    assert_will_not_start(fixture("qwen3"), &["--memory-limit", "8MiB"], &["8388608 bytes", "fit with"]);
+    assert_will_not_start(
+        fixture("qwen3"),
+        &["--memory-limit", "8MiB"],
+        &["8388608 bytes", "fit with"],
+    );
 }
 
 #[test]
 fn a_cache_must_hold_the_context_that_was_asked_for() {
     let small = ["--kv-cache-memory-bytes", "100KiB"];
     let shrunk = plan(fixture("qwen3"), &small);
-    assert!(shrunk["max_model_len"] == shrunk["kv_cache_tokens"] && number(&shrunk, "max_model_len") < 1024);
+    assert!(
+        shrunk["max_model_len"] == shrunk["kv_cache_tokens"]
+            && number(&shrunk, "max_model_len") < 1024
+    );
     let flags = [&small[..], &["--max-model-len", "1024"]].concat();
     assert_will_not_start(fixture("qwen3"), &flags, &["--kv-cache-memory-bytes", "1024"]);
     assert_will_not_start(fixture("qwen3"), &["--max-model-len", "999999"], &["--max-model-len"]);
@@ -76,7 +84,8 @@ fn a_cache_must_hold_the_context_that_was_asked_for() {
 #[cfg(target_os = "linux")]
 fn a_full_cache_and_a_large_picture_stay_within_the_plan() {
     let flags = ["--threads", "2", "--kv-cache-memory-bytes", "2MiB"];
-    let (plan, server) = (plan(fixture("qwen2_5_vl"), &flags), Server::start(fixture("qwen2_5_vl"), &flags));
+    let (plan, server) =
+        (plan(fixture("qwen2_5_vl"), &flags), Server::start(fixture("qwen2_5_vl"), &flags));
     let peak = || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();

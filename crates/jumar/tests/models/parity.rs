@@ -17,7 +17,8 @@ const INT8: Tolerance = (0.5, 0.1);
 
 pub fn cases(name: &str) -> Vec<Value> {
     let all = read_json(fixture(name).with_file_name("cases.json"))["cases"].take();
-    let wanted = |case: &&Value| !case["name"].as_str().unwrap().starts_with("video") || has_ffmpeg();
+    let wanted =
+        |case: &&Value| !case["name"].as_str().unwrap().starts_with("video") || has_ffmpeg();
     all.as_array().unwrap().iter().filter(wanted).cloned().collect()
 }
 
@@ -36,7 +37,10 @@ fn steps(logprobs: &Value) -> Vec<Vec<(u64, f64)>> {
     let step = |(index, token): (usize, &Value)| {
         let top = logprobs["top_logprobs"][index].as_object().unwrap();
         let chosen = pair(token.as_str().unwrap(), &logprobs["token_logprobs"][index]);
-        [chosen].into_iter().chain(top.iter().map(|(token, logprob)| pair(token, logprob))).collect()
+        [chosen]
+            .into_iter()
+            .chain(top.iter().map(|(token, logprob)| pair(token, logprob)))
+            .collect()
     };
     logprobs["tokens"].as_array().unwrap().iter().enumerate().map(step).collect()
 }
@@ -48,13 +52,19 @@ pub fn check(server: &Server, name: &str, (each, mean): Tolerance) {
         let reply = server.ask(&case["request"]);
         assert_eq!(reply["usage"]["prompt_tokens"], expected["prompt_tokens"], "{title}");
         let found = steps(&reply["choices"][0]["logprobs"]);
-        let wanted: Vec<Vec<(u64, f64)>> = serde_json::from_value(expected["top_logprobs"].clone()).unwrap();
+        let wanted: Vec<Vec<(u64, f64)>> =
+            serde_json::from_value(expected["top_logprobs"].clone()).unwrap();
         assert_eq!(found.len(), wanted.len(), "{title}");
 
         let mut errors = Vec::new();
         for (found, wanted) in found.iter().zip(&wanted) {
-            let reference = |token| wanted.iter().find(|(other, _)| *other == token).map(|pair| pair.1);
-            errors.extend(found[1..].iter().filter_map(|&(token, logprob)| Some((logprob - reference(token)?).abs())));
+            let reference =
+                |token| wanted.iter().find(|(other, _)| *other == token).map(|pair| pair.1);
+            errors.extend(
+                found[1..]
+                    .iter()
+                    .filter_map(|&(token, logprob)| Some((logprob - reference(token)?).abs())),
+            );
             let gap = wanted[0].1 - reference(found[0].0).unwrap_or(f64::NEG_INFINITY);
             assert!(gap <= each, "{title}: chose {found:?}, not {wanted:?}");
             if found[0].0 != wanted[0].0 {

@@ -9,8 +9,8 @@ use tempfile::TempDir;
 
 use crate::support::{Server, fixture, variant};
 use crate::{
-    Tensor, assert_fails, assert_will_not_start, bits, copy, edit_json, edit_tensors, jumar, parity,
-    printed, read_json,
+    Tensor, assert_fails, assert_will_not_start, bits, copy, edit_json, edit_tensors, jumar,
+    parity, printed, read_json,
 };
 
 const DESCRIPTION: &str = "quant_model_description.json";
@@ -28,9 +28,13 @@ fn what_quantize_writes_is_served_with_no_flag() {
         let report = quantize(name, &out);
         assert!(report.contains("mean KL divergence") && report.contains("perplexity"), "{report}");
         assert_eq!(fs::read_dir(out.parent().unwrap()).unwrap().count(), 1);
-        assert_eq!(read_json(out.join("config.json"))["quantization_config"]["format"], "int-quantized");
+        assert_eq!(
+            read_json(out.join("config.json"))["quantization_config"]["format"],
+            "int-quantized"
+        );
         edit_tensors(out.join("model.safetensors"), |tensors| {
-            let (_, up) = tensors.iter().find(|(name, _)| name.ends_with("up_proj.weight")).unwrap();
+            let (_, up) =
+                tensors.iter().find(|(name, _)| name.ends_with("up_proj.weight")).unwrap();
             assert_eq!(up.dtype, Dtype::I8);
         });
         parity::check(&Server::start(&out, &[]), name, (0.5, 0.1));
@@ -63,7 +67,8 @@ fn described_vision_model(compressed: &Path) -> TempDir {
     fs::remove_file(folder.path().join("model.safetensors")).unwrap();
     fs::copy(compressed.join("model.safetensors"), &weights).unwrap();
     edit_tensors(&weights, |tensors| {
-        let label = |tensor: &Tensor| if tensor.dtype == Dtype::I8 { "W8A8_DYNAMIC" } else { "FLOAT" };
+        let label =
+            |tensor: &Tensor| if tensor.dtype == Dtype::I8 { "W8A8_DYNAMIC" } else { "FLOAT" };
         let described = tensors.iter().filter(|(name, _)| *name != "lm_head.weight");
         let labels: Value = described.map(|(name, tensor)| (name.clone(), label(tensor))).collect();
         fs::write(folder.path().join(DESCRIPTION), labels.to_string()).unwrap();

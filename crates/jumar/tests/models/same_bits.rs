@@ -72,7 +72,8 @@ fn preemption() {
         let request = with(&request, crowd.clone());
         let roomy = bits(&Server::start(fixture(name), &[]), &request);
         let plan = crate::memory::plan(fixture(name), &[]);
-        let token = plan["kv_cache_bytes"].as_u64().unwrap() / plan["kv_cache_tokens"].as_u64().unwrap();
+        let token =
+            plan["kv_cache_bytes"].as_u64().unwrap() / plan["kv_cache_tokens"].as_u64().unwrap();
         let cache = (640 * token).to_string();
         for reuse in ["--enable-prefix-caching", "--no-enable-prefix-caching"] {
             let flags = ["--max-model-len", "512", "--kv-cache-memory-bytes", &cache, reuse];

@@ -17,7 +17,9 @@ pub fn png(picture: impl Into<DynamicImage>) -> Vec<u8> {
 }
 
 pub fn pattern(width: u32, height: u32, seed: u8) -> RgbImage {
-    RgbImage::from_fn(width, height, |x, y| Rgb([(x * 3) as u8, (y * 5) as u8, (x ^ y) as u8 ^ seed]))
+    RgbImage::from_fn(width, height, |x, y| {
+        Rgb([(x * 3) as u8, (y * 5) as u8, (x ^ y) as u8 ^ seed])
+    })
 }
 
 /// A question about one file, whose label says nothing of its format.
@@ -29,12 +31,16 @@ pub fn about(file: &[u8]) -> Value {
         {"type": "text", "text": "What is it?"},
     ]);
     let request = json!({"messages": [{"role": "user", "content": content}], "max_tokens": 3});
-    with(&request, json!({"temperature": 0, "ignore_eos": true, "logprobs": true, "top_logprobs": 3}))
+    with(
+        &request,
+        json!({"temperature": 0, "ignore_eos": true, "logprobs": true, "top_logprobs": 3}),
+    )
 }
 
 /// How many of a prompt's tokens are the placeholder of images.
 fn image_tokens(server: &Server, request: &Value) -> usize {
-    let pad = server.post("/tokenize", &json!({"prompt": "<|image_pad|>"})).ok()["tokens"][0].take();
+    let pad =
+        server.post("/tokenize", &json!({"prompt": "<|image_pad|>"})).ok()["tokens"][0].take();
     let tokens = server.post("/tokenize", request).ok()["tokens"].take();
     let tokens = tokens.as_array().unwrap();
     assert_eq!(server.ask(request)["usage"]["prompt_tokens"], tokens.len());
@@ -44,12 +50,16 @@ fn image_tokens(server: &Server, request: &Value) -> usize {
 #[test]
 fn a_photo_is_seen_upright() {
     let server = Server::start(fixture("qwen2_5_vl"), &[]);
-    let halves = RgbImage::from_fn(112, 56, |x, y| Rgb(if x < 56 { [255, y as u8, 0] } else { [0, 0, 255] }));
+    let halves = RgbImage::from_fn(112, 56, |x, y| {
+        Rgb(if x < 56 { [255, y as u8, 0] } else { [0, 0, 255] })
+    });
     let jpeg = |orientation: u8| {
         let mut bytes = Vec::new();
         let mut encoder = JpegEncoder::new(&mut bytes);
         let entry = [0x12, 1, 3, 0, 1, 0, 0, 0, orientation, 0, 0, 0];
-        encoder.set_exif_metadata([b"II*\0\x08\0\0\0\x01\0", &entry[..], &[0; 4]].concat()).unwrap();
+        encoder
+            .set_exif_metadata([b"II*\0\x08\0\0\0\x01\0", &entry[..], &[0; 4]].concat())
+            .unwrap();
         encoder.encode_image(&halves).unwrap();
         bytes
     };
@@ -74,7 +84,9 @@ fn a_photo_is_seen_upright() {
 fn what_is_transparent_is_white() {
     let server = Server::start(fixture("qwen2_5_vl"), &[]);
     let cross = |x: u32, y: u32| x / 8 == 3 || y / 8 == 3;
-    let hidden = |x, y| Rgba(if cross(x, y) { [0, 0, 0, 255] } else { [(x * 41) as u8, (y * 77) as u8, 9, 0] });
+    let hidden = |x, y| {
+        Rgba(if cross(x, y) { [0, 0, 0, 255] } else { [(x * 41) as u8, (y * 77) as u8, 9, 0] })
+    };
     let on_white = RgbImage::from_fn(56, 56, |x, y| Rgb([if cross(x, y) { 0 } else { 255 }; 3]));
     let transparent = about(&png(RgbaImage::from_fn(56, 56, hidden)));
     assert_eq!(bits(&server, &transparent), bits(&server, &about(&png(on_white))));
@@ -84,7 +96,8 @@ fn what_is_transparent_is_white() {
 fn odd_shapes_are_served_up_to_the_limit_on_their_ratio() {
     for (name, expected) in [("qwen2_5_vl", [11, 4]), ("qwen3_vl", [93, 64])] {
         let server = Server::start(fixture(name), &[]);
-        let tokens = [(300, 20), (1, 1)].map(|(w, h)| image_tokens(&server, &about(&png(pattern(w, h, 0)))));
+        let tokens =
+            [(300, 20), (1, 1)].map(|(w, h)| image_tokens(&server, &about(&png(pattern(w, h, 0)))));
         assert_eq!(tokens, expected, "{name}");
         let error = server.post(CHAT, &about(&png(pattern(2010, 10, 0)))).error(400);
         assert!(error["message"].as_str().unwrap().contains("200:1"), "{error}");
@@ -97,7 +110,8 @@ fn odd_shapes_are_served_up_to_the_limit_on_their_ratio() {
 
 #[test]
 fn a_size_limit_works_wherever_it_is_given_or_is_refused() {
-    let (server, request) = (Server::start(fixture("qwen2_5_vl"), &[]), about(&png(pattern(1120, 840, 0))));
+    let (server, request) =
+        (Server::start(fixture("qwen2_5_vl"), &[]), about(&png(pattern(1120, 840, 0))));
     assert_eq!(image_tokens(&server, &request), 1200);
     let limited = |kwargs| with(&request, json!({"mm_processor_kwargs": kwargs}));
     assert_eq!(image_tokens(&server, &limited(json!({"max_pixels": 200704}))), 234);
@@ -159,12 +173,15 @@ fn the_prefix_cache_tells_pictures_apart() {
     let tokens = server.post("/tokenize", &a).ok()["tokens"].take();
     let tokens = tokens.as_array().unwrap();
     let image = tokens.windows(4).position(|run| run.iter().all(|token| *token == run[0])).unwrap();
-    let cached = replies.map(|reply| reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone());
+    let cached =
+        replies.map(|reply| reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone());
     assert_eq!(cached, [0, image / 16 * 16, (tokens.len() - 1) / 16 * 16].map(Value::from));
 
     let crowd: Vec<_> = (0..16).map(|i| [&a, &b][i % 2].clone()).collect();
     for server in [server, start()] {
-        assert!(together(&server, &crowd).iter().enumerate().all(|(i, bits)| *bits == fresh[i % 2]));
+        assert!(
+            together(&server, &crowd).iter().enumerate().all(|(i, bits)| *bits == fresh[i % 2])
+        );
     }
 }
 
