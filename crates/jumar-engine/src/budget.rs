@@ -1,12 +1,15 @@
 //! The memory that requests draw on, and wait for when it is spent.
 //!
 //! It is split into pools that a request takes in the order of [`Pools`]' fields, each in one
-//! piece. Nobody waits for an earlier pool while holding a later one, so waiting cannot deadlock,
-//! and a queue of images never keeps a text prompt from being tokenized.
+//! piece. Nobody waits for an earlier pool while holding a later one, so waiting cannot deadlock.
+//! Pictures and outsize replies have pools of their own, so a queue of those holds up no others.
 
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::intake::video_limits;
+use crate::{MAX_LOGPROBS, Settings};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -14,51 +17,71 @@ const MIB: u64 = 1 << 20;
 /// A body is held raw, then parsed, then with its base64 decoded.
 const BODY_COPIES: u64 = 3;
 /// The tokenizer's measured peak is about 150 bytes for each byte of text.
-pub const TOKENIZING_COST: u64 = 160;
+const TOKENIZING_COST: u64 = 160;
 /// A token of a reply, or one of its alternatives, as an event and then as JSON.
 pub const REPLY_COST: u64 = 128;
+
+/// A plain answer that fills the context, with room for what its request costs besides.
+pub fn ordinary_reply(context: usize) -> u64 {
+    (context as u64 + 256) * REPLY_COST
+}
 
 /// A size, or a [`Budget`], for each use.
 #[derive(Clone, Copy, Debug)]
 pub struct Pools<T> {
     /// HTTP bodies, until their requests are queued.
     pub bodies: T,
+    /// Bodies with pictures move here, since those may wait long for `pixels`. Nobody waits for
+    /// this pool: when it is spent, such requests are told to come back.
+    pub attached: T,
     /// Images and video read from URLs and files, until they are decoded.
     pub fetched: T,
     /// Rendering and tokenizing.
     pub text: T,
     /// Decoding, and the resized pixels until the request ends.
     pub pixels: T,
+    /// One `ffmpeg` process.
+    pub ffmpeg: T,
     /// The longest reply that a request could get, until it has been sent.
     pub replies: T,
+    /// The same for requests that need more than an [`ordinary_reply`].
+    pub large_replies: T,
 }
 
 impl Pools<u64> {
     /// Room for one request of the largest kind, or for many ordinary ones.
-    pub fn sizes(context: usize, sequences: usize, vision: bool) -> Self {
-        let (context, media) = (context as u64, u64::from(vision));
-        // A full batch of plain replies, beside one with every logprob.
-        let rows = (sequences + crate::MAX_LOGPROBS + 3) as u64;
+    pub fn sizes(settings: &Settings, context: usize, images: bool, video: bool) -> Self {
+        let (rules, answer) = (&settings.media, ordinary_reply(context));
+        let (images, video) = (images && rules.images > 0, video && rules.videos > 0);
+        let media = if images || video { rules.memory.0 } else { 0 };
         Self {
-            bodies: BODY_COPIES * if vision { 48 * MIB } else { 16 * MIB },
-            fetched: media * 320 * MIB,
-            text: (16 * context * TOKENIZING_COST).max(64 * MIB),
-            pixels: media * 768 * MIB,
-            replies: (rows * context * REPLY_COST).max(64 * MIB),
+            bodies: BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB,
+            attached: media * 3 / 20,
+            fetched: media / 4,
+            text: (16 * context as u64 * TOKENIZING_COST).max(64 * MIB),
+            pixels: media * 3 / 5,
+            ffmpeg: if video { video_limits().ffmpeg_bytes() } else { 0 },
+            // Some more than can run, for those that are queued or still being sent.
+            replies: (settings.max_num_seqs as u64 + 8) * answer,
+            large_replies: ((MAX_LOGPROBS as u64 + 3) * answer).max(64 * MIB),
         }
     }
 
     pub fn total(&self) -> u64 {
-        self.bodies + self.fetched + self.text + self.pixels + self.replies
+        let Self { bodies, attached, fetched, text, pixels, ffmpeg, replies, large_replies } = self;
+        bodies + attached + fetched + text + pixels + ffmpeg + replies + large_replies
     }
 
     pub fn open(&self) -> Pools<Budget> {
         Pools {
             bodies: Budget::new(self.bodies, BODY_COPIES),
+            attached: Budget::new(self.attached, 1),
             fetched: Budget::new(self.fetched, 1),
             text: Budget::new(self.text, TOKENIZING_COST),
             pixels: Budget::new(self.pixels, 1),
+            ffmpeg: Budget::new(self.ffmpeg, 1),
             replies: Budget::new(self.replies, 1),
+            large_replies: Budget::new(self.large_replies, 1),
         }
     }
 }
@@ -94,6 +117,13 @@ impl Budget {
         // Acquiring fails only on a closed semaphore, and this one never is.
         let permit = Arc::clone(&self.free).acquire_many_owned(kib).await.ok();
         Lease { permit, cost: self.cost }
+    }
+
+    /// As much as `other` holds of another pool, if that is free now.
+    pub fn take_over(&self, other: &Lease) -> Option<Lease> {
+        let kib = other.permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let permit = Arc::clone(&self.free).try_acquire_many_owned(kib as u32).ok()?;
+        Some(Lease { permit: Some(permit), cost: other.cost })
     }
 }
 

@@ -9,10 +9,10 @@ use jumar_models::Model;
 use jumar_text::{ChatTemplate, Tokenizer};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use crate::budget::{Pools, ordinary_reply};
 use crate::intake::{Eyes, Intake, Prepared, Terms, sampling_rules};
-use crate::plan::TOWER;
 use crate::status::Status;
-use crate::step::{Choice, Job, Loop};
+use crate::step::{Choice, Device, Encoder, Job, Loop};
 use crate::{Bytes, Event, Fault, Lease, Planned, Prompt, Refusal, Request, Sampling, Stats};
 
 /// How often a waiting client looks for a stuck engine.
@@ -30,6 +30,7 @@ pub struct Engine {
     intake: Arc<Intake>,
     status: Arc<Status>,
     inbox: mpsc::Sender<Vec<Choice>>,
+    connections: usize,
 }
 
 /// The answers to one request. Dropping it stops their work within a step.
@@ -58,8 +59,11 @@ impl Engine {
         planned: Planned,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self, Error> {
-        let Planned { plan, settings, graphs, compiled, pools, feature_cells } = planned;
         let Model { text: config, vision, generation: mut defaults, weights, .. } = model;
+        let vision: Option<Arc<_>> = vision.map(Arc::from);
+        let eyes = |vision| Arc::new(Eyes::new(vision, &planned, config.rope.has_axes()));
+        let eyes = vision.clone().map(eyes);
+        let Planned { plan, settings, graphs, compiled, pools, feature_cells } = planned;
         if !plan.fits() {
             let problem = format!("{} are needed, and the limit is {}", plan.total(), plan.limit);
             return Err(Error::at("memory", problem));
@@ -69,22 +73,17 @@ impl Engine {
         defaults.end_tokens.extend(text.tokenizer.eos_token());
 
         let program = compiled.load(&weights, plan.cache, progress)?;
-        let vision: Option<Arc<_>> = vision.map(Arc::from);
-        let eyes = vision.clone().map(|vision| {
-            let (cells, grids) = (graphs[TOWER].extents()[0].most, config.rope.has_axes());
-            Arc::new(Eyes::new(vision, settings.media.clone(), cells, grids, pools.pixels))
-        });
         let (context, vocabulary, pools) = (plan.context, config.vocabulary, pools.open());
         let intake = Arc::new(Intake { text, eyes, defaults, pools, context, vocabulary });
 
         let status = Status::new(settings.max_num_seqs, settings.queue(), settings.step_timeout);
-        let vision = vision.map(|vision| (vision, feature_cells));
-        let steps =
-            Loop::new(program, graphs, (config, vision), (&settings, plan.cache), status.clone());
+        let device = Device::new(program, graphs, settings.profile);
+        let encoder = vision.map(|vision| Encoder::new(vision, feature_cells, &device, &settings));
+        let steps = Loop::new(device, encoder, config, &settings, plan.cache, Arc::clone(&status));
         let (inbox, arrivals) = mpsc::channel();
         let thread = std::thread::Builder::new().name("jumar-engine".into());
         thread.spawn(move || steps.run(&arrivals)).map_err(|error| Error::at("engine", error))?;
-        Ok(Self { intake, status, inbox })
+        Ok(Self { intake, status, inbox, connections: settings.connections() })
     }
 
     /// Checks and prepares a request, waiting for memory if it must, and queues it.
@@ -93,29 +92,27 @@ impl Engine {
         let terms = Terms::check(&request, &intake.defaults, intake.vocabulary)?;
         let ticket = self.status.admit()?;
         // Each prompt keeps its pixels while the next would wait for its own.
-        let attaches = |prompt: &Prompt| match prompt {
-            Prompt::Chat { attachments, .. } => !attachments.is_empty(),
-            _ => false,
-        };
-        if request.prompts.len() > 1 && request.prompts.iter().any(attaches) {
+        if request.prompts.len() > 1 && request.has_attachments() {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
         }
 
+        let Pools { replies, large_replies, .. } = &intake.pools;
         let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), 0);
         for prompt in request.prompts {
             let prompt = intake.complete(intake.draft(prompt).await?, terms.max_tokens > 0).await?;
             reply_bytes += terms.reply_bytes(prompt.tokens.len(), context);
-            if reply_bytes > intake.pools.replies.limit() {
+            if reply_bytes > large_replies.limit() {
                 let problem = format!(
                     "the reply could take more than the limit of {}; lower max_tokens, n, the \
                      number of logprobs or the number of prompts",
-                    Bytes(intake.pools.replies.limit())
+                    Bytes(large_replies.limit())
                 );
                 return Err(Refusal::invalid("max_tokens", problem));
             }
             prepared.push(Arc::new(prompt));
         }
-        let reply = intake.pools.replies.lease(reply_bytes).await;
+        let ordinary = reply_bytes <= ordinary_reply(context);
+        let reply = if ordinary { replies } else { large_replies }.lease(reply_bytes).await;
 
         let (sender, events) = unbounded_channel();
         let job = Arc::new(Job::new(terms, sender, ticket));
@@ -173,6 +170,21 @@ impl Engine {
     /// The largest request body that the memory plan has room for.
     pub fn max_body_bytes(&self) -> u64 {
         self.intake.pools.bodies.limit()
+    }
+
+    /// The connections to the inference port that the memory plan has room for.
+    pub fn max_connections(&self) -> usize {
+        self.connections
+    }
+
+    /// Exchanges the lease of a request's body for the one to hold while it is prepared. Pictures
+    /// can wait long to be decoded, and must not keep other bodies out in the meantime.
+    pub fn lease_for_preparing(&self, request: &Request, body: Lease) -> Result<Lease, Refusal> {
+        let pool = &self.intake.pools.attached;
+        if pool.limit() == 0 || !request.has_attachments() {
+            return Ok(body);
+        }
+        pool.take_over(&body).ok_or(Refusal::Crowded)
     }
 
     /// Waits until the plan has room for a body of `bytes`, in its raw and parsed forms.

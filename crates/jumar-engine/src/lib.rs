@@ -16,13 +16,13 @@ mod settings;
 mod status;
 mod step;
 
-pub use jumar_models::MediaOptions;
+pub use jumar_models::vision::{Edges, MediaOptions};
 
 pub use crate::budget::Lease;
 pub use crate::engine::{Engine, Generation, Text};
 pub use crate::event::{Event, Fault, Finish, Logprobs, News, Refusal};
 pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N};
-pub use crate::plan::{Bytes, Part, Plan, Planned, host_memory};
+pub use crate::plan::{Bytes, Part, Plan, Planned, SIDE_CONNECTIONS, host_memory};
 pub use crate::request::{Attachment, Prompt, Request, Sampling, Stopping};
 pub use crate::settings::{CacheSize, MediaRules, Settings};
 pub use crate::status::Stats;

@@ -96,6 +96,13 @@ pub struct Stopping {
 }
 
 impl Request {
+    pub(crate) fn has_attachments(&self) -> bool {
+        self.prompts.iter().any(|prompt| match prompt {
+            Prompt::Chat { attachments, .. } => !attachments.is_empty(),
+            _ => false,
+        })
+    }
+
     /// One answer to each of `prompts`, with the model's defaults.
     pub fn new(prompts: Vec<Prompt>) -> Self {
         Self {

@@ -54,6 +54,8 @@ pub struct MediaRules {
     pub images: usize,
     /// Videos in a prompt.
     pub videos: usize,
+    /// Memory for pictures that are waiting, being fetched or being decoded.
+    pub memory: Bytes,
 }
 
 impl Settings {
@@ -70,8 +72,18 @@ impl Settings {
             cache_size: CacheSize::Modest,
             step_timeout: Duration::from_secs(600),
             profile: false,
-            media: MediaRules { access: Access::default(), images: 256, videos: 16 },
+            media: MediaRules {
+                access: Access::default(),
+                images: 256,
+                videos: 16,
+                memory: Bytes(1280 << 20),
+            },
         }
+    }
+
+    /// Connections that the plan has room for: twice as many as there can be requests.
+    pub(crate) fn connections(&self) -> usize {
+        (2 * (self.max_num_seqs + self.queue())).max(1024)
     }
 
     pub(crate) fn queue(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The step loop over a backend that watches every step, and can spoil or hold up any of them.
 
+use std::mem::discriminant;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,9 +11,10 @@ use jumar_engine::{
     Attachment, Bytes, Engine, Event, Fault, Generation, MediaOptions, News, Planned, Prompt,
     Refusal, Request, Settings, Text,
 };
+use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Program, Result, Step,
-    Value,
+    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, Node, Program,
+    Result, Step, Value,
 };
 use jumar_models::{Model, Options};
 use jumar_text::{Chat, Message, Part, Role};
@@ -24,10 +26,10 @@ const POISON: u32 = 17;
 
 type Hook = Arc<dyn Fn(&Step) -> Result<()> + Send + Sync>;
 
-/// The CPU backend at each stage of its life, with a hook that runs after every step.
+/// A backend at each stage of its life, with a hook that runs after every step.
 struct Hooked<T>(T, Hook);
 
-impl Backend for Hooked<Cpu> {
+impl<B: Backend> Backend for Hooked<B> {
     fn describe(&self) -> String {
         self.0.describe()
     }
@@ -62,20 +64,27 @@ impl Program for Hooked<Box<dyn Program>> {
     }
 }
 
+fn hooked(hook: impl Fn(&Step) -> Result<()> + Send + Sync + 'static) -> Hooked<Cpu> {
+    let kernels = Kernels::available().next().unwrap();
+    Hooked(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }, Arc::new(hook))
+}
+
 fn start(
     adjust: impl FnOnce(&mut Settings),
     hook: impl Fn(&Step) -> Result<()> + Send + Sync + 'static,
 ) -> Engine {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models/qwen2_5_vl");
-    let mut settings = Settings::new(Bytes(u64::MAX));
-    settings.media.access.local_path = Some(fixture.clone());
+    start_on(&hooked(hook), adjust)
+}
+
+fn start_on(backend: &dyn Backend, adjust: impl FnOnce(&mut Settings)) -> Engine {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models");
+    let (folder, mut settings) =
+        (fixtures.join("qwen2_5_vl/model"), Settings::new(Bytes(u64::MAX)));
+    settings.media.access.local_path = Some(fixtures);
     adjust(&mut settings);
-    let kernels = Kernels::available().next().unwrap();
-    let backend =
-        Hooked(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }, Arc::new(hook));
-    let model = Model::open(&fixture.join("model"), &Options::default()).unwrap();
-    let planned = Planned::new(&model, &backend, &settings).unwrap();
-    Engine::start(model, Text::open(&fixture.join("model")).unwrap(), planned, &|_| ()).unwrap()
+    let model = Model::open(&folder, &Options::default()).unwrap();
+    let planned = Planned::new(&model, backend, &settings).unwrap();
+    Engine::start(model, Text::open(&folder).unwrap(), planned, &|_| ()).unwrap()
 }
 
 fn greedy(prompt: Prompt, tokens: u64) -> Request {
@@ -129,15 +138,21 @@ impl Gate {
 
 /// Answers `requests`, which are all queued before the first step ends.
 async fn all_at_once(requests: &[Request], hook: Hook) -> Vec<Result<Vec<Event>, Fault>> {
+    all_at_once_on(hooked(move |step| hook(step)), requests).await
+}
+
+async fn all_at_once_on(
+    backend: impl Backend,
+    requests: &[Request],
+) -> Vec<Result<Vec<Event>, Fault>> {
     let (gate, mut generations, mut answers) = (Gate::default(), Vec::new(), Vec::new());
     let inside = gate.clone();
-    let engine = start(
-        |settings| settings.max_num_batched_tokens = 64,
-        move |step| {
-            inside.pass();
-            hook(step)
-        },
-    );
+    let wait = move |_: &Step| {
+        inside.pass();
+        Ok(())
+    };
+    let backend = Hooked(backend, Arc::new(wait));
+    let engine = start_on(&backend, |settings| settings.max_num_batched_tokens = 64);
     gate.set_closed(true);
     for request in requests {
         generations.push(engine.generate(request.clone()).await.unwrap());
@@ -199,9 +214,104 @@ async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
     }
 }
 
+/// Spoils one node, in the rows of one request: in the body, the one whose prompt ends in
+/// [`POISON`]; in the tower, the one whose picture has more than ten cells.
+fn saboteur(graph: usize, target: Node, panics: bool) -> Reference {
+    let large = AtomicBool::new(false);
+    let probe = move |step: &Step, node: &Node, rows: &mut [f32]| {
+        let row = match (step.graph, step.inputs) {
+            (BODY, [Data::Indices(tokens), _, Data::Indices(kept), ..]) => {
+                match node.shape.rows.dim.index() {
+                    0 => tokens.iter().position(|&token| token == POISON),
+                    1 => kept.iter().position(|&row| tokens[row as usize] == POISON),
+                    _ => None,
+                }
+            }
+            (TOWER, inputs) => {
+                if let [_, _, Data::Indices(whole), ..] = inputs {
+                    large.store(whole[1] > 40, Ordering::SeqCst);
+                }
+                large.load(Ordering::SeqCst).then_some(0)
+            }
+            _ => None,
+        };
+        let is_target =
+            node.name == target.name && discriminant(&node.op) == discriminant(&target.op);
+        if let Some(row) = row.filter(|_| step.graph == graph && is_target) {
+            assert!(!panics, "{}: it broke", node.name);
+            rows[row * node.shape.width] = f32::NAN;
+        }
+    };
+    Reference { probe: Some(Arc::new(probe)) }
+}
+
+#[tokio::test]
+async fn a_panic_or_a_nan_at_any_kind_of_op_spares_the_others_and_names_the_node() {
+    let mut requests = [text(30, 5, 12), text(POISON - 5, 6, 2), picture(1, "a"), picture(12, "b")];
+    if let Prompt::Chat { attachments, .. } = &mut requests[2].prompts[0] {
+        attachments[0].options.max_pixels = Some(6 * 28 * 28);
+    }
+    let kinds = Arc::new(Mutex::new(Vec::<(usize, Node)>::new()));
+    let seen = kinds.clone();
+    let survey = move |step: &Step, node: &Node, _: &mut [f32]| {
+        let mut seen = seen.lock().unwrap();
+        let known = |(graph, other): &(usize, Node)| {
+            *graph == step.graph && discriminant(&other.op) == discriminant(&node.op)
+        };
+        if step.graph != HEAD && node.shape.kind == Kind::Float && !seen.iter().any(known) {
+            seen.push((step.graph, node.clone()));
+        }
+    };
+    let sound = all_at_once_on(Reference { probe: Some(Arc::new(survey)) }, &requests).await;
+    let kinds = kinds.lock().unwrap().clone();
+    let distinct: std::collections::HashSet<_> =
+        kinds.iter().map(|(_, n)| discriminant(&n.op)).collect();
+    assert_eq!(distinct.len(), 13, "every op is covered");
+
+    for ((graph, node), panics) in kinds.iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+        let answers = all_at_once_on(saboteur(*graph, node.clone(), panics), &requests).await;
+        let (victim, mut expected) = (if *graph == BODY { 1 } else { 3 }, sound.clone());
+        let Err(fault) = &answers[victim] else { panic!("{} went unnoticed", node.name) };
+        assert!(fault.to_string().contains(&format!("{}:", node.name)), "{}: {fault}", node.name);
+        expected[victim] = Err(fault.clone());
+        assert!(answers == expected, "a fault at {} reached others", node.name);
+    }
+}
+
+#[tokio::test]
+async fn outsize_replies_wait_only_for_each_other() {
+    let engine = start(|_| (), |_| Ok(()));
+    let outsize = || Request { n: 8, logprobs: Some(20), ..text(30, 5, 2000) };
+    // Unread, it keeps the memory of its reply.
+    let first = engine.generate(outsize()).await.unwrap();
+    let mut second = std::pin::pin!(engine.generate(outsize()));
+    tokio::select! {
+        biased;
+        _ = &mut second => panic!("there is no room for it yet"),
+        plain = engine.generate(text(30, 5, 3)) => assert_eq!(drain(plain.unwrap()).await.unwrap().len(), 3),
+    }
+    drop(first);
+    assert_eq!(second.await.unwrap().choices(), 8);
+}
+
+#[tokio::test]
+async fn waiting_pictures_leave_room_for_other_bodies_or_are_turned_away() {
+    let (engine, mut held) = (start(|_| (), |_| Ok(())), Vec::new());
+    let refusal = loop {
+        // This would wait for ever if the earlier ones had kept their places.
+        let body = engine.lease_body(engine.max_body_bytes()).await;
+        match engine.lease_for_preparing(&picture(4, "a"), body) {
+            Ok(lease) => held.push(lease),
+            Err(refusal) => break refusal,
+        }
+    };
+    assert_eq!((refusal, held.is_empty()), (Refusal::Crowded, false));
+}
+
 /// Which graph each step ran, and over how many rows or cells.
-fn recorder()
--> (Arc<Mutex<Vec<(usize, usize)>>>, impl Fn(&Step) -> Result<()> + Send + Sync + 'static) {
+type Log = Arc<Mutex<Vec<(usize, usize)>>>;
+
+fn recorder() -> (Log, impl Fn(&Step) -> Result<()> + Send + Sync + 'static) {
     let steps = Arc::new(Mutex::new(Vec::new()));
     (steps.clone(), move |step: &Step| {
         steps.lock().unwrap().push((step.graph, step.spans[0].len()));

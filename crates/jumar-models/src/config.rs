@@ -10,6 +10,9 @@ use crate::{Rope, Weights};
 const PREFIXES: [&str; 4] =
     ["model", "model.language_model", "model.text_model", "language_model.model"];
 
+/// Far above any real head, and low enough that a mistyped one costs no time or memory.
+pub const MOST_HEAD: usize = 4096;
+
 /// The ways that families' attention layers differ, which no config key tells.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Attention {
@@ -54,6 +57,10 @@ impl TextConfig {
             return Err(json.error("num_key_value_heads", problem));
         }
         let heads = Heads { query, kv, size: json.size_or("head_dim", hidden / query)? };
+        if !heads.size.is_multiple_of(2) || !(2..=MOST_HEAD).contains(&heads.size) {
+            let problem = format!("{} is not an even number from 2 to {MOST_HEAD}", heads.size);
+            return Err(json.error("head_dim", problem));
+        }
         json.only("use_sliding_window", false)?;
 
         let rope = Rope::read(json, heads.size, attention == Attention::Llama)?;

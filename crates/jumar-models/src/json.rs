@@ -119,6 +119,17 @@ impl Json {
         self
     }
 
+    /// This object, with the keys that it lacks taken from the object `defaults`.
+    pub fn with_defaults(self, defaults: Value) -> Self {
+        self.backed_by(&Self::of("", defaults))
+    }
+
+    /// An object that stands for one in `file`.
+    pub fn of(file: impl Display, object: Value) -> Self {
+        let fields = if let Value::Object(fields) = object { fields } else { Map::new() };
+        Self { file: file.to_string(), prefix: String::new(), fields }
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.fields.iter().map(|(key, value)| (key.as_str(), value))
     }

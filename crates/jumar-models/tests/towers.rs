@@ -133,7 +133,9 @@ fn towers_compute_what_transformers_computes() {
         let fixture = Fixture::open(name);
         for picture in ["exact", "up", "down"] {
             // A wrong GELU is off by 2.7e-5. The CPU's keys and values are in f16.
-            for (backend, tolerance) in [(&Reference as &dyn Backend, 1e-5), (&cpu, 1e-3)] {
+            for (backend, tolerance) in
+                [(&Reference::default() as &dyn Backend, 1e-5), (&cpu, 1e-3)]
+            {
                 let outputs = fixture.features(backend, &fixture.views(picture));
                 assert_eq!(outputs.len(), if name == "qwen3_vl" { 3 } else { 1 });
                 for (found, tensor) in

@@ -63,7 +63,9 @@ fn assert_gives(scheme: Value, parts: Vec<Part>, expected: [f32; 2]) {
     let graph = b.finish(&[y]);
     let cpu =
         |kernels| Box::new(Cpu { kernels, threads: 1, quantize: false, int8_cache: false }) as _;
-    for backend in Kernels::available().map(cpu).chain([Box::new(Reference) as Box<dyn Backend>]) {
+    for backend in
+        Kernels::available().map(cpu).chain([Box::new(Reference::default()) as Box<dyn Backend>])
+    {
         let compiled = backend.compile(from_ref(&graph), &weights).unwrap();
         let mut program =
             compiled.load(&weights, Cache { blocks: 0, block_size: 16 }, &|_| ()).unwrap();

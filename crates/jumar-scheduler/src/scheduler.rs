@@ -56,7 +56,7 @@ pub struct Scheduler {
 
 enum Admission {
     Admitted,
-    /// A running sequence is about to compute its next block.
+    /// It would only wait for what others are doing, so those behind it may go first.
     Deferred,
     NoRoom,
 }
@@ -126,7 +126,7 @@ impl Scheduler {
             && budget > 0
             && self.running.len() < self.limits.max_sequences
         {
-            match self.admit(id) {
+            match self.admit(id, &ready) {
                 Admission::Admitted => spend(id, &self[id], &mut budget),
                 Admission::Deferred => {}
                 Admission::NoRoom => break,
@@ -200,7 +200,7 @@ impl Scheduler {
     }
 
     /// Starts a sequence if all its known tokens fit, so that no prefill is abandoned halfway.
-    fn admit(&mut self, id: SequenceId) -> Admission {
+    fn admit(&mut self, id: SequenceId, ready: impl Fn(SequenceId, usize) -> usize) -> Admission {
         let Limits { block_size, prefix_cache, .. } = self.limits;
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
         if prefix_cache {
@@ -218,6 +218,13 @@ impl Scheduler {
                 && other.hashes.get(hits.len()) == wanted.get(hits.len())
         };
         if hits.len() < wanted.len() && self.running().any(|other| on_its_way(&self[other])) {
+            return Admission::Deferred;
+        }
+        // The tower serves one sequence at a time, so a queue for it must not take all the places.
+        let stalls = |id, from| ready(id, from) < self[id].tokens().len();
+        let stalled = || self.running().filter(|&id| stalls(id, self[id].computed)).count();
+        let most_stalled = (self.limits.max_sequences / 2).clamp(1, 2);
+        if stalls(id, hits.len() * block_size) && stalled() >= most_stalled {
             return Admission::Deferred;
         }
         // A spare block for each running sequence keeps the newcomer from being preempted at once.

@@ -194,3 +194,13 @@ fn a_discarded_sequence_leaves_nothing_in_the_cache() {
     world.add(&plain(vec![7; 13], 5));
     assert_eq!(sizes(&world.step(1)), [13]);
 }
+
+#[test]
+fn text_does_not_wait_behind_a_queue_of_pictures() {
+    let mut world = World::new(Limits { max_sequences: 4, ..ROOMY });
+    for token in 0..10 {
+        world.add(&Job { picture: Some((0, 0, 100)), ..plain(vec![token; 9], 2) });
+    }
+    let text = world.add(&plain(vec![77; 5], 2));
+    assert_eq!(world.step(0).chunks.iter().map(|chunk| chunk.id).collect::<Vec<_>>(), [text]);
+}

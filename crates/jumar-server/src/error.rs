@@ -80,7 +80,9 @@ impl From<Refusal> for ApiError {
             Refusal::TooLong { field, .. } => Self::new(StatusCode::BAD_REQUEST, message)
                 .about(field)
                 .coded("context_length_exceeded"),
-            Refusal::Busy { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
+            Refusal::Busy { .. } | Refusal::Crowded => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+            }
             Refusal::Fault(fault) => fault.into(),
         }
     }

@@ -25,10 +25,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use jumar_engine::Engine;
+use jumar_engine::{Engine, SIDE_CONNECTIONS};
 
 use self::app::App;
 pub use self::net::{Addresses, Listeners};
+#[doc(hidden)]
+pub use self::openai::parse_both_ways;
 
 /// How the server presents itself.
 #[derive(Clone)]
@@ -90,11 +92,13 @@ pub async fn serve(
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<(), Error> {
-    let limits = net::Limits::with_drain(settings.drain_timeout);
+    let (connections, drain) = (engine.max_connections(), settings.drain_timeout);
     let app = Arc::new(App::new(engine, settings)?);
     let shutdown = shutdown.shared();
     let doors = listeners.register().map_err(Error::Accept)?;
     join_all(doors.into_iter().map(|(listener, planes)| {
+        let infers = planes.contains(&net::Plane::Inference);
+        let limits = net::Limits::new(if infers { connections } else { SIDE_CONNECTIONS }, drain);
         net::accept(listener, routes::router(&app, &planes), limits, shutdown.clone())
     }))
     .await;

@@ -17,6 +17,8 @@ use serde::de::DeserializeOwned;
 use crate::process;
 
 const MEMORY_SHARE: f64 = 0.9;
+/// Enough for the largest body, and for a photo of 12 megapixels.
+pub const LEAST_MEDIA_MEMORY: Bytes = Bytes(320 << 20);
 
 /// Where a model is.
 #[derive(Args, Clone)]
@@ -107,6 +109,9 @@ pub struct Media {
     /// How many a prompt may have [default: '{"image": 256, "video": 16}']
     #[arg(long, value_name = "JSON", value_parser = json::<Counts>)]
     limit_mm_per_prompt: Option<Counts>,
+    /// Memory for fetching and decoding them, which bounds their size [default: 1280MiB]
+    #[arg(long, value_name = "SIZE")]
+    media_memory: Option<Bytes>,
     /// The folder that file:// URLs may read from
     #[arg(long, value_name = "FOLDER")]
     allowed_local_media_path: Option<PathBuf>,
@@ -262,6 +267,12 @@ impl EngineFlags {
         {
             bail!("--allowed-local-media-path: {} is not a folder", folder.display());
         }
+        usual.media.memory = media.media_memory.unwrap_or(usual.media.memory);
+        let allowed = LEAST_MEDIA_MEMORY..=Bytes(1 << 40);
+        ensure!(
+            allowed.contains(&usual.media.memory),
+            "--media-memory: it must be from {LEAST_MEDIA_MEMORY} to 1 TiB"
+        );
         usual.media.access = Access {
             local_path: media.allowed_local_media_path.clone(),
             domains: media.allowed_media_domains.clone(),

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::Result;
 use jumar_cpu::Cpu;
-use jumar_engine::{Bytes, CacheSize, Engine, Plan, Planned, Settings, Text};
+use jumar_engine::{Engine, Planned, Settings, Text};
 use jumar_graph::Backend;
 use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
@@ -18,7 +18,7 @@ pub struct Launch {
     pub model: Model,
     pub backend: Cpu,
     pub planned: Planned,
-    settings: Settings,
+    pub settings: Settings,
     folder: PathBuf,
 }
 
@@ -93,55 +93,6 @@ impl Launch {
             plan.total(),
         );
         Ok(engine)
-    }
-
-    /// What is needed, what there is, and settings that would fit.
-    pub fn does_not_fit(&self) -> Error {
-        let plan = &self.planned.plan;
-        let mut parts: Vec<_> = plan.parts.iter().collect();
-        parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
-        let largest: Vec<_> =
-            parts[..3].iter().map(|p| format!("{} {}", p.name, p.bytes)).collect();
-        let (Bytes(needed), Bytes(limit)) = (plan.total(), plan.limit);
-        anyhow!(
-            "not enough memory: {} ({needed} bytes) are needed, and the limit is {} ({limit} bytes)\n\
-             The largest parts: {}. `jumar plan` shows them all.\n\
-             It would fit with:\n  {}",
-            plan.total(),
-            plan.limit,
-            largest.join(", "),
-            self.remedies().join("\n  or "),
-        )
-    }
-
-    /// Changes to the flags, each of which has been planned and found to fit.
-    pub fn remedies(&self) -> Vec<String> {
-        let fitting = |backend: Cpu, max_model_len| {
-            let settings =
-                Settings { max_model_len, cache_size: CacheSize::Fill, ..self.settings.clone() };
-            Planned::new(&self.model, &backend, &settings).ok().map(|p| p.plan).filter(Plan::fits)
-        };
-        let (plan, mut remedies) = (&self.planned.plan, Vec::new());
-        let may_quantize = !self.backend.quantize && !self.model.weights.is_quantized();
-        for quantize in [false, true].into_iter().filter(|&quantize| !quantize || may_quantize) {
-            let backend = Cpu { quantize: self.backend.quantize || quantize, ..self.backend };
-            let mut contexts =
-                std::iter::successors(Some(plan.context), |&c| (c >= 512).then_some(c / 2));
-            let Some(found) = contexts.find_map(|context| fitting(backend, Some(context))) else {
-                continue;
-            };
-            let fixed_cache = matches!(self.settings.cache_size, CacheSize::Exactly(_));
-            let flags = [
-                quantize.then(|| "--quantization w8a8".to_owned()),
-                (found.context < plan.context)
-                    .then(|| format!("--max-model-len {}", found.context)),
-                fixed_cache.then(|| "no --kv-cache-memory-bytes".to_owned()),
-            ];
-            remedies.push(flags.into_iter().flatten().collect::<Vec<_>>().join(" and "));
-        }
-        let mib = plan.total().0.div_ceil(1 << 20);
-        remedies.push(format!("--memory-limit {mib}MiB, on a machine that has it"));
-        remedies
     }
 }
 

@@ -5,6 +5,7 @@ mod commands;
 mod flags;
 mod launch;
 mod process;
+mod remedies;
 
 use std::process::ExitCode;
 

@@ -33,7 +33,7 @@ pub struct Blueprint<S> {
     settings: Cpu,
     catalogue: Catalogue,
     routines: Vec<Routine>,
-    kv_layers: Vec<KvLayer>,
+    kv_layers: Vec<(Tile, Option<KvScales>)>,
     /// Floats for each thread.
     scratch: usize,
 }
@@ -79,23 +79,24 @@ impl<S: Simd> Blueprint<S> {
             }
         }
         let routines = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
-        let kv_layers = graphs.iter().flat_map(Graph::kv_layers).cloned().collect();
+        // Scales are small, and a fault in them should show in a plan.
+        let kv_layer = |layer: &KvLayer| {
+            let int8 = settings.int8_cache;
+            let scales = if int8 { weights.read_kv_scales(layer)? } else { None };
+            Ok((Tile { heads: layer.heads, int8 }, scales))
+        };
+        let kv_layers =
+            graphs.iter().flat_map(Graph::kv_layers).map(kv_layer).collect::<Result<_>>()?;
         Ok(Self { simd, settings, catalogue, routines, kv_layers, scratch })
     }
 
-    fn tile(&self, layer: &KvLayer) -> Tile {
-        Tile { heads: layer.heads, int8: self.settings.int8_cache }
-    }
-
-    fn allocate_cache(&self, checkpoint: &dyn Checkpoint, size: Cache) -> Result<KvCache> {
+    fn allocate_cache(&self, size: Cache) -> Result<KvCache> {
         if size.block_size == 0 || !size.block_size.is_multiple_of(LANES) {
             return Err(Error::at("KV cache", format!("a block must be a multiple of {LANES}")));
         }
         let (mut layers, mut token_bytes) = (Vec::new(), 0);
-        for layer in &self.kv_layers {
-            let tile = self.tile(layer);
-            let scales = if tile.int8 { checkpoint.read_kv_scales(layer)? } else { None };
-            layers.push((tile, token_bytes, scales));
+        for (tile, scales) in &self.kv_layers {
+            layers.push((*tile, token_bytes, scales.clone()));
             token_bytes += tile.token_bytes();
         }
         let region = Region::new("KV cache", size.blocks * size.block_size * token_bytes)?;
@@ -114,7 +115,7 @@ impl<S: Simd> Compiled for Blueprint<S> {
             weights: self.catalogue.resident_bytes(),
             scratch,
             activations: self.routines.iter().map(arena).collect(),
-            kv_token: self.kv_layers.iter().map(|l| self.tile(l).token_bytes() as u64).sum(),
+            kv_token: self.kv_layers.iter().map(|(tile, _)| tile.token_bytes() as u64).sum(),
             block_multiple: LANES,
         }
     }
@@ -125,7 +126,7 @@ impl<S: Simd> Compiled for Blueprint<S> {
         cache: Cache,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
-        let cache = self.allocate_cache(checkpoint, cache)?;
+        let cache = self.allocate_cache(cache)?;
         let mut pool = Pool::new(self.settings.threads, self.scratch)?;
         let loaded = |routine: Routine| {
             let arena = Region::new("activations", 4 * routine.arena.words)?;

@@ -8,8 +8,9 @@ use jumar_text::{Piece, Tokenizer};
 use tokio::sync::Semaphore;
 
 use super::{Picture, Prepared, blocking};
-use crate::budget::{Budget, Lease};
-use crate::{Attachment, Bytes, Fault, MediaRules, Refusal};
+use crate::budget::{Budget, Lease, Pools};
+use crate::plan::TOWER;
+use crate::{Attachment, Bytes, Fault, MediaRules, Planned, Refusal};
 
 /// What a fetched file is first assumed to fit in, so that many can be fetched at once.
 const USUAL_FILE: u64 = 8 << 20;
@@ -17,8 +18,6 @@ const USUAL_FILE: u64 = 8 << 20;
 const LONGEST_ADDRESS: usize = 16 << 10;
 /// Prompts that are decoded at once. Each takes a core from the kernels.
 const DECODERS: usize = 4;
-/// What resizing and the other pictures may need beside one image's decoder.
-const BESIDE_DECODING: u64 = 128 << 20;
 
 /// A model's processor, and the limits on what it is given.
 pub struct Eyes {
@@ -30,6 +29,12 @@ pub struct Eyes {
     /// Whether pictures take positions on a grid.
     grids: bool,
     decoders: Arc<Semaphore>,
+}
+
+/// An attachment, and whether it is a video.
+pub struct Medium {
+    pub moving: bool,
+    pub attachment: Attachment,
 }
 
 /// Attachments that have been read and laid out.
@@ -52,51 +57,44 @@ enum Content {
     Video(Video),
 }
 
+/// Enough for a frame of 8K. It also bounds `ffmpeg`, whose memory is in the plan.
+pub fn video_limits() -> Limits {
+    Limits { max_decode_bytes: 128 << 20, ..Limits::default() }
+}
+
 impl Eyes {
-    pub fn new(
-        vision: Arc<dyn Vision>,
-        rules: MediaRules,
-        most_cells: usize,
-        grids: bool,
-        pixel_bytes: u64,
-    ) -> Self {
-        let limits =
-            Limits { max_decode_bytes: pixel_bytes - BESIDE_DECODING, ..Limits::default() };
+    pub fn new(vision: Arc<dyn Vision>, planned: &Planned, grids: bool) -> Self {
+        // The rest is for resizing, and for the request's other pictures.
+        let max_decode_bytes = planned.pools.pixels / 6 * 5;
         Self {
             vision,
-            rules,
-            limits,
-            most_cells,
+            rules: planned.settings.media.clone(),
+            limits: Limits { max_decode_bytes, ..Limits::default() },
+            most_cells: planned.graphs[TOWER].extents()[0].most,
             grids,
             decoders: Arc::new(Semaphore::new(DECODERS)),
         }
     }
 
-    fn check_counts(&self, media: &[(bool, Attachment)]) -> Result<(), Refusal> {
-        let videos =
-            if self.vision.placeholders().1.is_some() { Some(self.rules.videos) } else { None };
+    fn check_counts(&self, media: &[Medium]) -> Result<(), Refusal> {
+        let videos = self.vision.placeholders().1.map(|_| self.rules.videos);
         for (moving, noun, limit) in
             [(false, "images", Some(self.rules.images)), (true, "videos", videos)]
         {
-            if let Some((_, extra)) =
-                media.iter().filter(|(m, _)| *m == moving).nth(limit.unwrap_or(0))
+            if let Some(extra) = media.iter().filter(|m| m.moving == moving).nth(limit.unwrap_or(0))
             {
                 let problem = limit.map_or("this model takes no video".into(), |limit| {
                     format!("the limit on {noun} in a prompt is {limit} (--limit-mm-per-prompt)")
                 });
-                return Err(Refusal::invalid(&extra.field, problem));
+                return Err(Refusal::invalid(&extra.attachment.field, problem));
             }
         }
         Ok(())
     }
 
     /// The bytes of each attachment, of which those fetched may come to `allowance`.
-    fn read(
-        &self,
-        media: &[(bool, Attachment)],
-        mut allowance: u64,
-    ) -> Result<Vec<Vec<u8>>, (usize, Error)> {
-        let read = |(index, (moving, attachment)): (usize, &(bool, Attachment))| {
+    fn read(&self, media: &[Medium], mut allowance: u64) -> Result<Vec<Vec<u8>>, (usize, Error)> {
+        let read = |(index, Medium { moving, attachment }): (usize, &Medium)| {
             let most =
                 if *moving { self.limits.max_video_bytes } else { self.limits.max_image_bytes };
             let fetched = is_fetched(attachment);
@@ -109,23 +107,18 @@ impl Eyes {
         media.iter().enumerate().map(read).collect()
     }
 
-    fn lay_out(
-        &self,
-        moving: bool,
-        attachment: &Attachment,
-        bytes: Vec<u8>,
-    ) -> Result<Item, Refusal> {
+    fn lay_out(&self, medium: &Medium, bytes: Vec<u8>) -> Result<Item, Refusal> {
+        let Medium { moving, ref attachment } = *medium;
         let field = attachment.field.clone();
         let (source, decode_bytes, content) = if moving {
-            let video = Video::open(bytes, &self.limits).map_err(|error| blame(&field, error))?;
+            let video =
+                Video::open(bytes, &video_limits()).map_err(|error| blame(&field, error))?;
             let source =
                 Source::Video { size: video.size(), frames: video.frames(), fps: video.fps() };
             (source, video.decode_bytes(), Content::Video(video))
         } else {
             let image = Image::open(&bytes, &self.limits).map_err(|error| blame(&field, error))?;
-            let (source, decode_bytes) = (Source::Image(image.size()), image.decode_bytes());
-            drop(image);
-            (source, decode_bytes, Content::Image(bytes))
+            (Source::Image(image.size()), image.decode_bytes(), Content::Image(bytes))
         };
         let layout = self.vision.layout(source, &attachment.options);
         let layout = layout.map_err(|problem| Refusal::invalid(&field, problem))?;
@@ -160,38 +153,42 @@ impl Eyes {
         video.filter(|_| layout.moving).unwrap_or(image)
     }
 
-    /// Runs `work` when one of the decoders is free.
+    /// Runs `work` when one of the decoders is free, and `ffmpeg` too if it needs that.
     async fn decoding<T: Send + 'static>(
         self: &Arc<Self>,
+        ffmpeg: Option<&Budget>,
         work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
+        let ffmpeg = match ffmpeg {
+            Some(pool) => Some(pool.lease(pool.limit()).await),
+            None => None,
+        };
         let (eyes, turn) = (Arc::clone(self), Arc::clone(&self.decoders).acquire_owned().await);
-        blocking(turn, move || work(&eyes)).await?
+        blocking((ffmpeg, turn), move || work(&eyes)).await?
     }
 }
 
 impl Attached {
-    /// Reads the attachments, each marked by whether it is a video, and their headers.
+    /// Reads the attachments and their headers.
     pub async fn open(
         eyes: &Arc<Eyes>,
-        media: Vec<(bool, Attachment)>,
-        pool: &Budget,
+        media: Vec<Medium>,
+        pools: &Pools<Budget>,
     ) -> Result<Self, Refusal> {
         eyes.check_counts(&media)?;
-        let media = Arc::new(media);
-        let fetches = media.iter().filter(|(_, attachment)| is_fetched(attachment)).count() as u64;
-        let mut allowance = USUAL_FILE * fetches.min(8);
+        let (media, pool) = (Arc::new(media), &pools.fetched);
+        let fetches = media.iter().filter(|medium| is_fetched(&medium.attachment)).count() as u64;
+        let most = if fetches > 0 { eyes.limits.max_video_bytes.min(pool.limit()) } else { 0 };
+        let mut allowance = most.min(USUAL_FILE * fetches.min(8));
         let (files, fetched) = loop {
             let mut lease = if fetches > 0 { Some(pool.lease(allowance).await) } else { None };
             let (reader, shared) = (Arc::clone(eyes), Arc::clone(&media));
-            let read = move || {
-                reader.read(&shared, allowance).map(|files| {
-                    let bytes = files.iter().map(|file| file.len() as u64).sum();
-                    lease.iter_mut().for_each(|lease| lease.shrink(bytes));
-                    (files, lease)
-                })
+            let read = move || -> Result<_, (usize, Error)> {
+                let files = reader.read(&shared, allowance)?;
+                let bytes = files.iter().map(|file| file.len() as u64).sum();
+                lease.iter_mut().for_each(|lease| lease.shrink(bytes));
+                Ok((files, lease))
             };
-            let most = eyes.limits.max_video_bytes.min(pool.limit());
             match blocking((), read).await? {
                 Ok(read) => break read,
                 // Start again rather than wait for more while holding some, which could deadlock.
@@ -200,15 +197,15 @@ impl Attached {
                 {
                     allowance = most;
                 }
-                Err((index, error)) => return Err(blame(&media[index].1.field, error)),
+                Err((index, error)) => return Err(blame(&media[index].attachment.field, error)),
             }
         };
+        let ffmpeg = media.iter().any(|medium| medium.moving).then_some(&pools.ffmpeg);
         let lay_out = move |eyes: &Eyes| {
-            let items =
-                media.iter().zip(files).map(|((moving, a), file)| eyes.lay_out(*moving, a, file));
+            let items = media.iter().zip(files).map(|(medium, file)| eyes.lay_out(medium, file));
             Ok((items.collect::<Result<_, _>>()?, fetched))
         };
-        let (items, fetched) = eyes.decoding(lay_out).await?;
+        let (items, fetched) = eyes.decoding(ffmpeg, lay_out).await?;
         Ok(Self { eyes: Arc::clone(eyes), items, _fetched: fetched })
     }
 
@@ -257,19 +254,25 @@ impl Attached {
     }
 
     /// Decodes everything, and finds each view's place among the spelled `tokens`.
-    pub async fn decode(self, tokens: Vec<u32>, pool: &Budget) -> Result<Prepared, Refusal> {
+    pub async fn decode(
+        self,
+        tokens: Vec<u32>,
+        pools: &Pools<Budget>,
+    ) -> Result<Prepared, Refusal> {
+        let ffmpeg = self.items.iter().any(|item| item.layout.moving).then_some(&pools.ffmpeg);
+        let pool = &pools.pixels;
         let kept: u64 = self.items.iter().map(|item| item.layout.view_bytes).sum();
         let peak = kept + self.items.iter().map(|item| item.work_bytes).max().unwrap_or(0);
         if peak > pool.limit() {
             let (needed, limit) = (Bytes(peak), Bytes(pool.limit()));
             let problem = format!(
-                "decoding its images and video takes {needed}, and the limit is {limit}; send \
-                 fewer pixels"
+                "decoding its images and video takes {needed}, and the limit is {limit} \
+                 (--media-memory); send fewer pixels"
             );
             return Err(Refusal::invalid("messages", problem));
         }
         let (eyes, mut lease) = (Arc::clone(&self.eyes), pool.lease(peak).await);
-        eyes.decoding(move |eyes| {
+        eyes.decoding(ffmpeg, move |eyes| {
             let Self { items, _fetched, .. } = self;
             let mut prepared = Prepared { tokens, ..Prepared::default() };
             for item in items {

@@ -1,5 +1,6 @@
 //! Turns a prompt into tokens and pixels, off the engine's thread and within the memory plan.
 
+mod chat;
 mod media;
 mod terms;
 
@@ -8,16 +9,13 @@ use std::sync::Arc;
 
 use jumar_models::Generation;
 use jumar_models::vision::{Positions, View};
-use jumar_text::{Chat, Part, Piece};
 
 use self::media::Attached;
-pub use self::media::Eyes;
+pub use self::media::{Eyes, video_limits};
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, Terms, sampling_rules};
 use crate::budget::{Budget, Lease, Pools};
-use crate::{Attachment, Fault, Prompt, Refusal, Text};
+use crate::{Fault, Prompt, Refusal, Text};
 
-/// Rendering a template takes a small part of what tokenizing its result does.
-const RENDERING_SHARE: u64 = 8;
 /// No more than this many prompts are tokenized at once, however short.
 const TOKENIZERS: u64 = 8;
 
@@ -71,8 +69,8 @@ impl Intake {
             Prompt::Chat { chat, attachments } => return self.draft_chat(chat, attachments).await,
             Prompt::Tokens(tokens) => tokens,
             Prompt::Text { text, add_special_tokens } => {
-                let (lease, tokenizer) =
-                    (self.lease_text(field, text.len()).await?, self.text.tokenizer.clone());
+                let lease = self.lease_text(field, text.len()).await?;
+                let tokenizer = Arc::clone(&self.text.tokenizer);
                 let encoded = blocking(lease, move || tokenizer.encode(&text, add_special_tokens));
                 encoded.await?.map_err(|error| Refusal::invalid(field, error))?
             }
@@ -91,53 +89,9 @@ impl Intake {
         }
         terms::check_tokens(field, tokens.iter().copied(), self.vocabulary)?;
         match attached {
-            Some(attached) => attached.decode(tokens, &self.pools.pixels).await,
+            Some(attached) => attached.decode(tokens, &self.pools).await,
             None => Ok(Prepared { tokens, ..Prepared::default() }),
         }
-    }
-
-    async fn draft_chat(&self, chat: Chat, attachments: Vec<Attachment>) -> Result<Draft, Refusal> {
-        let field = "messages";
-        let invalid = |problem: jumar_text::Error| Refusal::invalid(field, problem);
-        let template = self.text.template.clone().ok_or_else(|| {
-            Refusal::invalid(field, "this model has no chat template; send a raw prompt instead")
-        })?;
-        let parts = || chat.messages.iter().flat_map(|message| &message.content);
-        let bytes =
-            parts().map(|part| if let Part::Text(text) = part { text.len() } else { 0 }).sum();
-        self.check_text(field, bytes)?;
-
-        let moving = parts().filter(|part| !matches!(part, Part::Text(_)));
-        let media: Vec<_> =
-            moving.map(|part| matches!(part, Part::Video)).zip(attachments).collect();
-        let attached = match (&self.eyes, media.first()) {
-            (_, None) => None,
-            (Some(eyes), _) => Some(Attached::open(eyes, media, &self.pools.fetched).await?),
-            (None, Some((_, first))) => {
-                let problem = "this model reads only text, not an image or a video";
-                return Err(Refusal::invalid(&first.field, problem));
-            }
-        };
-
-        let (lease, tokenizer) = (
-            self.pools.text.lease(bytes as u64 / RENDERING_SHARE).await,
-            self.text.tokenizer.clone(),
-        );
-        let mut pieces =
-            blocking(lease, move || template.render(&chat, &tokenizer)).await?.map_err(invalid)?;
-        if let Some(attached) = &attached {
-            if attached.cells() >= self.context {
-                return Err(self.too_long(field, attached.cells(), false));
-            }
-            pieces = attached.spell(pieces, &self.text.tokenizer)?;
-        }
-        let bytes =
-            pieces.iter().map(|piece| if let Piece::Text(text) = piece { text.len() } else { 1 });
-        let (lease, tokenizer) =
-            (self.lease_text(field, bytes.sum()).await?, self.text.tokenizer.clone());
-        let tokens =
-            blocking(lease, move || tokenizer.encode_pieces(&pieces)).await?.map_err(invalid)?;
-        Ok(Draft { tokens, field, attached })
     }
 
     /// Refuses text so long that tokenizing it would be a waste: over 16 bytes a token.

@@ -17,7 +17,11 @@ pub(crate) const HEAD: usize = 1;
 pub(crate) const TOWER: usize = 2;
 
 const MIB: u64 = 1 << 20;
-/// The program itself, its stacks, its connections and the allocator's slack.
+/// Connections that the plan allows to each of the two ports that take no inference.
+pub const SIDE_CONNECTIONS: usize = 64;
+/// A connection's buffers, and the start of its body.
+const CONNECTION_BYTES: u64 = 128 << 10;
+/// The program itself, its stacks and the allocator's slack.
 const RUNTIME_BYTES: u64 = 24 * MIB;
 /// A tokenizer's peak while it loads, for each token of its vocabulary.
 const TOKENIZER_BYTES: u64 = 420;
@@ -181,8 +185,14 @@ impl Planned {
         plan.add("scratch", footprint.scratch, "loading, and each thread's working space");
         let runtime = RUNTIME_BYTES + vocabulary * TOKENIZER_BYTES;
         plan.add("runtime", runtime, "the program and the tokenizer");
-        let pools = Pools::sizes(context, sequences, model.vision.is_some());
-        plan.add("request", pools.total(), "bodies, decoded pictures and unsent replies");
+        let video = model.vision.as_ref().is_some_and(|vision| vision.placeholders().1.is_some());
+        let pools = Pools::sizes(settings, context, model.vision.is_some(), video);
+        let connections = (settings.connections() + 2 * SIDE_CONNECTIONS) as u64 * CONNECTION_BYTES;
+        plan.add(
+            "request",
+            pools.total() + connections,
+            "connections, bodies, pictures and replies",
+        );
         plan.add_cache(&footprint, settings);
 
         let settings = Settings { max_num_batched_tokens: tokens, ..settings.clone() };

@@ -7,8 +7,9 @@ use jumar_graph::{Error, Result, Step};
 use jumar_models::vision::{Buffers, Cell, View, Vision};
 
 use super::device::Device;
+use crate::Settings;
 use crate::intake::Picture;
-use crate::plan::TOWER;
+use crate::plan::{BODY, TOWER};
 use crate::sampling::logits::all_finite;
 
 /// Below this many patches, a slice spends its time reading weights.
@@ -49,7 +50,14 @@ struct Pass {
 }
 
 impl Encoder {
-    pub fn new(vision: Arc<dyn Vision>, capacity: usize, budget: u64) -> Self {
+    pub fn new(
+        vision: Arc<dyn Vision>,
+        capacity: usize,
+        device: &Device,
+        settings: &Settings,
+    ) -> Self {
+        // A picture then slows a stream down no more than a long prompt does.
+        let budget = device.graphs[BODY].cost(0, 0) * settings.max_num_batched_tokens as u64;
         let (cache, buffers) = (HashMap::new(), Buffers::default());
         Self { vision, budget, capacity, cache, clock: 0, pass: None, buffers }
     }
@@ -60,15 +68,18 @@ impl Encoder {
     }
 
     /// Spends a step's budget on `queues`: the pictures that each running sequence has still to
-    /// read, oldest sequence first. An error names the view that caused it.
+    /// read, oldest sequence first. A pass goes on for as long as its view `is_wanted`, even
+    /// by a sequence that has been preempted. An error names the view that caused it.
     pub fn work(
         &mut self,
         device: &mut Device,
         queues: &[&[Picture]],
+        is_wanted: impl Fn(Digest) -> bool,
     ) -> Result<(), (Digest, Error)> {
         let mut budget = self.budget;
         while budget > 0 {
-            let Some(mut pass) = self.next_pass(device, queues) else { break };
+            let resumed = self.pass.take().filter(|pass| is_wanted(pass.view.digest()));
+            let Some(mut pass) = resumed.or_else(|| self.next_pass(device, queues)) else { break };
             let digest = pass.view.digest();
             let stages = device.graphs[TOWER].stages();
             while budget > 0 && pass.stage < stages {
@@ -86,27 +97,22 @@ impl Encoder {
         Ok(())
     }
 
-    /// The pass under way, if anyone still waits for it, or else a new one if there is room.
+    /// A pass for the first picture that is missing, if there is room for its features.
     fn next_pass(&mut self, device: &Device, queues: &[&[Picture]]) -> Option<Pass> {
         self.clock += 1;
         // What a sequence can read next is not evicted. Reading it frees it, so room always comes.
-        let (mut pinned, mut missing) = (HashSet::new(), Vec::new());
+        let (mut pinned, mut missing) = (HashSet::new(), None);
         for queue in queues {
             for picture in *queue {
                 let Some(features) = self.cache.get_mut(&picture.view.digest()) else {
-                    missing.push(&picture.view);
+                    missing.get_or_insert(&picture.view);
                     break;
                 };
                 features.last_wanted = self.clock;
                 pinned.insert(picture.view.digest());
             }
         }
-        let wanted = |pass: &Pass| missing.iter().any(|view| view.digest() == pass.view.digest());
-        if let Some(pass) = self.pass.take().filter(wanted) {
-            return Some(pass);
-        }
-
-        let view = Arc::clone(missing.first()?);
+        let view = Arc::clone(missing?);
         let mut used: usize = self.cache.values().map(|features| features.cells).sum();
         while used + view.cells() > self.capacity {
             let spare = self.cache.iter().filter(|(digest, _)| !pinned.contains(*digest));

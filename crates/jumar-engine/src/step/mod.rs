@@ -9,16 +9,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use jumar_graph::{Cache, Error, Graph, Program};
-use jumar_models::vision::Vision;
+use jumar_graph::{Cache, Error};
 use jumar_models::{TextConfig, decoder};
 use jumar_scheduler::{Limits, Scheduler, SequenceId};
 
 pub use self::choice::{Choice, Job};
-use self::device::Device;
-use self::encoder::Encoder;
+pub use self::device::Device;
+pub use self::encoder::Encoder;
 use self::forward::Outcome;
-use crate::plan::{BODY, TOWER};
+use crate::plan::TOWER;
 use crate::sampling::Scratch;
 use crate::status::Status;
 use crate::{Fault, Settings, Stats};
@@ -38,12 +37,12 @@ pub struct Loop {
 }
 
 impl Loop {
-    /// `vision` comes with the cells that the feature cache holds.
     pub fn new(
-        program: Box<dyn Program>,
-        graphs: Vec<Graph>,
-        (config, vision): (TextConfig, Option<(Arc<dyn Vision>, usize)>),
-        (settings, cache): (&Settings, Cache),
+        device: Device,
+        encoder: Option<Encoder>,
+        config: TextConfig,
+        settings: &Settings,
+        cache: Cache,
         status: Arc<Status>,
     ) -> Self {
         let scheduler = Scheduler::new(Limits {
@@ -53,16 +52,14 @@ impl Loop {
             max_tokens: settings.max_num_batched_tokens,
             prefix_cache: settings.enable_prefix_caching,
         });
-        // A picture then slows a stream down no more than a long prompt does.
-        let budget = graphs[BODY].cost(0, 0) * settings.max_num_batched_tokens as u64;
-        let features = vec![Vec::new(); graphs.get(TOWER).map_or(0, |tower| tower.outputs().len())];
+        let features = vec![Vec::new(); device.graphs.get(TOWER).map_or(0, |g| g.outputs().len())];
         let stats = Stats { blocks: cache.blocks as u64, ..Stats::default() };
         status.report(stats, false);
         Self {
-            device: Device::new(program, graphs, settings.profile),
+            device,
             config,
             scheduler,
-            encoder: vision.map(|(vision, cells)| Encoder::new(vision, cells, budget)),
+            encoder,
             choices: BTreeMap::new(),
             status,
             stats,
@@ -133,11 +130,12 @@ impl Loop {
         let Some(encoder) = &mut self.encoder else { return };
         let unread = |id| self.choices[&id].prompt.pictures_from(self.scheduler[id].computed());
         let queues: Vec<_> = self.scheduler.running().map(unread).collect();
-        if let Err((digest, error)) = encoder.work(&mut self.device, &queues) {
-            let shows = |&id: &SequenceId| unread(id).iter().any(|p| p.view.digest() == digest);
-            for id in self.scheduler.running().filter(shows).collect::<Vec<_>>() {
-                self.fail(id, &error);
-            }
+        let shows = |id: &SequenceId, digest| unread(*id).iter().any(|p| p.view.digest() == digest);
+        let is_wanted = |digest| self.choices.keys().any(|id| shows(id, digest));
+        if let Err((digest, error)) = encoder.work(&mut self.device, &queues, is_wanted) {
+            let victims: Vec<_> =
+                self.choices.keys().copied().filter(|id| shows(id, digest)).collect();
+            victims.into_iter().for_each(|id| self.fail(id, &error));
         }
     }
 

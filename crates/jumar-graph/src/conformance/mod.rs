@@ -77,7 +77,7 @@ impl Case {
 
     /// What the outputs should be.
     pub fn expected(&self) -> Result<Outputs> {
-        self.run(&Reference)
+        self.run(&Reference::default())
     }
 
     /// What they are on `backend`.

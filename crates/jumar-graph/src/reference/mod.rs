@@ -3,6 +3,7 @@
 mod ops;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 pub use ops::Layer;
 
@@ -12,17 +13,25 @@ use crate::{
 };
 
 /// The reference backend. Its KV cache is in f32.
-pub struct Reference;
+#[derive(Clone, Default)]
+pub struct Reference {
+    /// Sees, and may change, the rows that each node computes: for tracing and for fault drills.
+    pub probe: Option<Arc<Probe>>,
+}
 
-struct Checked(Vec<Graph>);
+/// See [`Reference::probe`].
+pub type Probe = dyn Fn(&Step, &Node, &mut [f32]) + Send + Sync;
+
+struct Checked(Vec<Graph>, Option<Arc<Probe>>);
 
 struct Interpreter {
     graphs: Vec<Graph>,
+    probe: Option<Arc<Probe>>,
     cache: Cache,
     layers: HashMap<Matrix, Layer>,
     norms: HashMap<String, NormWeights>,
     /// Keys and values by layer, block and place in the block.
-    kv: HashMap<(usize, u32, usize), (Vec<f32>, Vec<f32>)>,
+    kv: HashMap<(usize, u32, usize), [Vec<f32>; 2]>,
     /// The result of each node of each graph.
     values: Vec<Vec<Tensor>>,
 }
@@ -50,7 +59,7 @@ impl Backend for Reference {
                 _ => {}
             }
         }
-        Ok(Box::new(Checked(graphs.to_vec())))
+        Ok(Box::new(Checked(graphs.to_vec(), self.probe.clone())))
     }
 }
 
@@ -72,7 +81,8 @@ impl Compiled for Checked {
         cache: Cache,
         _progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
-        let (graphs, mut layers, mut norms) = (self.0, HashMap::new(), HashMap::new());
+        let Self(graphs, probe) = *self;
+        let (mut layers, mut norms) = (HashMap::new(), HashMap::new());
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
             match &node.op {
                 Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. } => {
@@ -85,7 +95,15 @@ impl Compiled for Checked {
             }
         }
         let values = graphs.iter().map(|g| vec![Tensor::default(); g.nodes().len()]).collect();
-        Ok(Box::new(Interpreter { graphs, cache, layers, norms, kv: HashMap::new(), values }))
+        Ok(Box::new(Interpreter {
+            graphs,
+            probe,
+            cache,
+            layers,
+            norms,
+            kv: HashMap::new(),
+            values,
+        }))
     }
 }
 
@@ -95,7 +113,7 @@ impl Program for Interpreter {
         step.check(&graph, self.cache)?;
         let mut inputs = step.inputs.iter();
         for (value, node) in graph.nodes().filter(|(_, node)| node.stage == step.stage) {
-            let rows = match node.op {
+            let mut rows = match node.op {
                 Op::Input => match inputs.next() {
                     Some(Data::Floats(data)) => data.to_vec(),
                     Some(Data::Indices(data)) => bytemuck::cast_slice(data).to_vec(),
@@ -103,6 +121,9 @@ impl Program for Interpreter {
                 },
                 _ => self.evaluate(&graph, node, step),
             };
+            if let Some(probe) = &self.probe {
+                probe(step, node, &mut rows);
+            }
             if step.audit && !rows.iter().all(|x| x.is_finite()) {
                 return Err(Error::at(&node.name, "its result is not finite"));
             }
@@ -164,9 +185,9 @@ impl Interpreter {
                 for sequence in step.sequences {
                     let home = |at: usize| (layer, sequence.blocks[at / size], at % size);
                     for (position, at) in sequence.positions.clone().zip(&mut rows) {
-                        self.kv.insert(home(position), (row(k, at).into(), row(v, at).into()));
+                        self.kv.insert(home(position), [row(k, at).into(), row(v, at).into()]);
                         let cached = (0..=position).map(|earlier| &self.kv[&home(earlier)]);
-                        let seen: Vec<_> = cached.map(|(k, v)| (&k[..], &v[..])).collect();
+                        let seen: Vec<_> = cached.map(|[k, v]| (&k[..], &v[..])).collect();
                         out.extend(ops::attend(row(q, at), &seen, heads));
                     }
                 }

@@ -3,6 +3,10 @@
 use image::metadata::Orientation;
 
 use crate::Size;
+use crate::limits::MIB;
+
+/// The decoder allocates the length that a lossy partition claims, in 24 bits, before reading it.
+const LONGEST_PARTITION: u64 = 16 * MIB;
 
 /// Whether the file is shorter than it says. The decoder would not notice if only the orientation,
 /// which comes last, were lost.
@@ -27,13 +31,13 @@ pub(super) fn scratch_bytes(bytes: &[u8], canvas: Size) -> u64 {
     let alpha = if has(b"ALPH") { 6 } else { 0 };
     let animation = if has(b"ANMF") { 9 } else { 0 };
     // The YUV planes and the state of each macroblock.
-    let lossy = 2 * largest_lossy_frame(bytes);
+    let lossy = largest_lossy_frame(bytes).map_or(0, |pixels| 2 * pixels + LONGEST_PARTITION);
     canvas.pixels().saturating_mul(lossless + alpha + animation).saturating_add(lossy)
 }
 
 /// In pixels, padded to macroblocks. A lossy frame states a size of its own, and is compared with
 /// the canvas only after it has been decoded.
-fn largest_lossy_frame(bytes: &[u8]) -> u64 {
+fn largest_lossy_frame(bytes: &[u8]) -> Option<u64> {
     let side = |low, high| u64::from(u16::from_le_bytes([low, high]) & 0x3fff).next_multiple_of(16);
     let frames = bytes.array_windows::<18>().filter_map(|window| match *window {
         [b'V', b'P', b'8', b' ', .., 0x9d, 0x01, 0x2a, w0, w1, h0, h1] => {
@@ -41,7 +45,7 @@ fn largest_lossy_frame(bytes: &[u8]) -> u64 {
         }
         _ => None,
     });
-    frames.max().unwrap_or(0)
+    frames.max()
 }
 
 /// As much of the first top-level chunk called `name` as the file holds.

@@ -100,6 +100,35 @@ impl Weights {
         Ok((self.numbers(&format!("{path}.weight"), norm.width)?, bias))
     }
 
+    /// The scale and the offset of each channel of the keys (`side` "k") or the values. They may
+    /// be stored for each channel, for each head, or once.
+    fn kv_side(&self, layer: &KvLayer, side: &str) -> Result<Option<[Vec<f32>; 2]>> {
+        let spellings: &[_] = match self.scheme {
+            Scheme::ModelSlim(_) => &[
+                ["#_proj.kv_cache_scale", "#_proj.kv_cache_offset"],
+                ["fa_#.scale", "fa_#.offset"],
+            ],
+            Scheme::CompressedTensors { int8_cache: true, .. } => &[["#_scale", "#_zero_point"]],
+            _ => &[],
+        };
+        let find =
+            |name: &str| self.tensors.get(&format!("{}.{}", layer.path, name.replace('#', side)));
+        let found = spellings.iter().find_map(|[scale, offset]| Some((find(scale)?, find(offset))));
+        let Some((scale, offset)) = found else { return Ok(None) };
+
+        let channels = layer.heads.kv * layer.heads.size;
+        let spread = |tensor: &Tensor| -> Result<Vec<f32>> {
+            let count = [1, layer.heads.kv].into_iter().find(|&count| count == tensor.elements());
+            let stored = Numbers::of(tensor, count.unwrap_or(channels))?.read()?;
+            Ok((0..channels).map(|channel| stored[channel * stored.len() / channels]).collect())
+        };
+        let scales = spread(scale)?;
+        if !scales.iter().all(|&step| step > 0.0 && step.is_finite()) {
+            return Err(scale.error("has a scale that is not a positive number"));
+        }
+        Ok(Some([scales, offset.map_or_else(|| Ok(vec![0.0; channels]), spread)?]))
+    }
+
     fn assumed_encoding(&self, matrix: &Matrix) -> Result<Encoding> {
         let label = match &self.scheme {
             Scheme::ModelSlim(description) => Label::of(description, &matrix.path)?,
@@ -161,18 +190,12 @@ impl Checkpoint for Weights {
     }
 
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {
-        let name = |side, part| format!("{}.{side}_proj.kv_cache_{part}", layer.path);
-        if !self.has(&name("k", "scale")) {
+        let (Some(keys), Some(values)) = (self.kv_side(layer, "k")?, self.kv_side(layer, "v")?)
+        else {
             return Ok(None);
-        }
-        let channels = layer.heads.kv * layer.heads.size;
-        let read = |side, part| self.numbers(&name(side, part), channels)?.read();
-        Ok(Some(KvScales {
-            key_scale: read("k", "scale")?,
-            key_offset: read("k", "offset")?,
-            value_scale: read("v", "scale")?,
-            value_offset: read("v", "offset")?,
-        }))
+        };
+        let ([key_scale, key_offset], [value_scale, value_offset]) = (keys, values);
+        Ok(Some(KvScales { key_scale, key_offset, value_scale, value_offset }))
     }
 }
 

@@ -18,6 +18,8 @@ pub enum Scheme {
     /// llm-compressor's format. A layer is quantized if its weight is int8.
     CompressedTensors {
         dynamic: bool,
+        /// Whether its KV scales are for int8. Those for fp8 are of no use here.
+        int8_cache: bool,
     },
 }
 
@@ -138,5 +140,6 @@ fn compressed_tensors(json: &Json) -> Result<Scheme> {
         }
         any_dynamic |= dynamic;
     }
-    Ok(Scheme::CompressedTensors { dynamic: any_dynamic })
+    let int8_cache = json.section("kv_cache_scheme").get("type")? == Some("int".to_owned());
+    Ok(Scheme::CompressedTensors { dynamic: any_dynamic, int8_cache })
 }

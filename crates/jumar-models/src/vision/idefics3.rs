@@ -4,6 +4,7 @@ use jumar_graph::{
     Activation, Builder, Data, Error, Extent, Graph, Heads, Projection, Qkv, Result, Scope, Value,
 };
 use jumar_media::{Frame, Size};
+use serde_json::json;
 
 use super::patches::{Colours, Geometry};
 use super::{Buffers, Cell, Edges, Filler, Layout, MediaOptions, Source, Sources, View, Vision};
@@ -28,14 +29,20 @@ struct Idefics3 {
 
 pub(crate) fn open(sources: &Sources, options: &MediaOptions) -> Result<Box<dyn Vision>> {
     options.check(applies).map_err(|problem| Error::at("--mm-processor-kwargs", problem))?;
-    let (tower, processor) =
-        (sources.config.section("vision_config"), sources.processor("image_processor")?);
-    let (patch, merge) =
-        (tower.count("patch_size", 256)?, sources.config.count("scale_factor", 16)?);
+    // A config may leave out the keys that have transformers' defaults.
+    let tower = sources.config.section("vision_config").with_defaults(json!({
+        "hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12,
+        "num_attention_heads": 16, "image_size": 224, "patch_size": 32,
+    }));
+    let config = sources.config.clone().with_defaults(json!({"scale_factor": 2}));
+    let (patch, merge) = (tower.count("patch_size", 256)?, config.count("scale_factor", 16)?);
     let tile = tower.count("image_size", LONGEST_SIDE as usize)?;
-    if !tile.is_multiple_of(patch * merge) {
-        return Err(tower.error("image_size", "it is not a whole number of merged patches"));
+    // Pixels left over beyond the last whole patch are not seen.
+    if tile < patch || !(tile / patch).is_multiple_of(merge) {
+        return Err(tower.error("image_size", "its patches cannot be merged evenly"));
     }
+    let stock = json!({"size": {"longest_edge": 4 * tile}});
+    let processor = sources.processor("image_processor", &stock)?;
     processor.section("max_image_size").only("longest_edge", tile)?;
     let longest_edge = Some(processor.section("size").size("longest_edge")? as u64);
     let own = MediaOptions {

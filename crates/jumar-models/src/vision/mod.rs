@@ -17,6 +17,7 @@ use std::path::Path;
 
 use jumar_graph::{Data, Extent, Graph, Result};
 use jumar_media::{Filter, Frame, Size};
+use serde_json::{Value, json};
 
 pub use self::options::{Edges, MediaOptions};
 pub use self::patches::Buffers;
@@ -141,17 +142,23 @@ pub(crate) type Open = fn(&Sources, &MediaOptions) -> Result<Box<dyn Vision>>;
 
 impl Sources<'_> {
     /// The settings of the `image_processor` or the `video_processor`, in either layout. A model
-    /// with none for video uses those for images.
-    fn processor(&self, kind: &str) -> Result<Json> {
+    /// with none for video uses those for images. One that is being planned from `config.json`
+    /// alone is given the `stock` limits of its family.
+    fn processor(&self, kind: &str, stock: &Value) -> Result<Json> {
         let read = |name: &str| Json::read_if_present(&self.folder.join(name));
         if let Some(both) = read("processor_config.json")?.filter(|both| both.has(kind)) {
             return Ok(both.section(kind));
         }
-        if kind == "image_processor" {
-            return Json::read(&self.folder.join("preprocessor_config.json"));
+        if kind == "video_processor" {
+            let own = read("video_preprocessor_config.json")?;
+            return own.map_or_else(|| self.processor("image_processor", stock), Ok);
         }
-        read("video_preprocessor_config.json")?
-            .map_or_else(|| self.processor("image_processor"), Ok)
+        let path = self.folder.join("preprocessor_config.json");
+        if self.weights.is_assumed() && !path.exists() {
+            let stock = Json::of(path.display(), stock.clone());
+            return Ok(stock.with_defaults(json!({"do_normalize": false})));
+        }
+        Json::read(&path)
     }
 
     /// A token id, which some configs keep beside the decoder's settings.

@@ -91,7 +91,7 @@ impl Geometry {
         [&mut *pixels, angles, mix].into_iter().for_each(Vec::clear);
         [ids, &mut *whole, &mut *windows].into_iter().for_each(Vec::clear);
 
-        let (patch, width) = (self.patch, view.columns * self.cell());
+        let (patch, width) = (self.patch, view.frames[0].size().width as usize);
         for (row, column) in self.patches(view, cells) {
             for (channel, levels) in colours.levels.iter().enumerate() {
                 for frame in 0..self.depth {

@@ -16,7 +16,7 @@ pub struct View {
 }
 
 impl View {
-    /// `frames` are all the same size, a multiple of `cell` pixels each way.
+    /// `frames` are all the same size, and what lies beyond the last `cell` is not seen.
     pub(super) fn new(frames: Vec<Frame>, cell: usize, moving: bool) -> Self {
         let size = frames[0].size();
         let mut hasher = blake3::Hasher::new();

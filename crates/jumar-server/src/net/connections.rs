@@ -40,9 +40,9 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn with_drain(drain: Duration) -> Self {
+    pub fn new(connections: usize, drain: Duration) -> Self {
         Self {
-            connections: 4096,
+            connections,
             // Load balancers commonly keep an idle connection for 60 s. If we closed it first,
             // some request would cross our FIN and be lost.
             headers: Duration::from_secs(75),

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
+use super::content::Content;
 use super::unsupported::unsupported;
 use crate::error::ApiError;
 use crate::json::{TextOrList, TextOrObject};
@@ -98,7 +99,7 @@ impl Turn {
                 Content::Video(media) => (Part::Video, "video_url", media),
             };
             let field = format!("messages[{index}].content[{place}].{name}");
-            attachments.push(Attachment { options: media.options(), url: media.url, field });
+            attachments.push(Attachment { options: media.options, url: media.url, field });
             part
         });
 
@@ -113,91 +114,5 @@ impl Turn {
         ];
         let extra = extra.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
         Ok(Message { role: self.role, content: content.collect(), extra: extra.collect() })
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "ContentFields")]
-enum Content {
-    Text(String),
-    Image(Box<Media>),
-    Video(Box<Media>),
-}
-
-impl From<String> for Content {
-    fn from(text: String) -> Self {
-        Self::Text(text)
-    }
-}
-
-/// A tagged enum would say the same, but serde buffers those and loses the path of an error.
-#[derive(Deserialize)]
-struct ContentFields {
-    r#type: ContentType,
-    text: Option<String>,
-    refusal: Option<String>,
-    image_url: Option<TextOrObject<Media>>,
-    video_url: Option<TextOrObject<Media>>,
-    min_pixels: Option<u64>,
-    max_pixels: Option<u64>,
-    fps: Option<f64>,
-    num_frames: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum ContentType {
-    Text,
-    Refusal,
-    ImageUrl,
-    VideoUrl,
-}
-
-impl TryFrom<ContentFields> for Content {
-    type Error = String;
-
-    fn try_from(part: ContentFields) -> Result<Self, String> {
-        let with_limits = |TextOrObject(media): TextOrObject<Media>| {
-            Box::new(Media {
-                url: media.url,
-                min_pixels: media.min_pixels.or(part.min_pixels),
-                max_pixels: media.max_pixels.or(part.max_pixels),
-                fps: media.fps.or(part.fps),
-                num_frames: media.num_frames.or(part.num_frames),
-            })
-        };
-        let (name, content) = match part.r#type {
-            ContentType::Text => ("text", part.text.map(Self::Text)),
-            ContentType::Refusal => ("refusal", part.refusal.map(Self::Text)),
-            ContentType::ImageUrl => {
-                ("image_url", part.image_url.map(with_limits).map(Self::Image))
-            }
-            ContentType::VideoUrl => {
-                ("video_url", part.video_url.map(with_limits).map(Self::Video))
-            }
-        };
-        content.ok_or_else(|| format!("missing field `{name}`"))
-    }
-}
-
-#[derive(Default, Deserialize)]
-struct Media {
-    url: String,
-    min_pixels: Option<u64>,
-    max_pixels: Option<u64>,
-    fps: Option<f64>,
-    num_frames: Option<u64>,
-}
-
-impl Media {
-    fn options(&self) -> MediaOptions {
-        let Self { min_pixels, max_pixels, fps, num_frames, .. } = *self;
-        MediaOptions { min_pixels, max_pixels, fps, num_frames, ..MediaOptions::default() }
-    }
-}
-
-impl From<String> for Media {
-    fn from(url: String) -> Self {
-        Self { url, ..Self::default() }
     }
 }

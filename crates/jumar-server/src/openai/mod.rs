@@ -3,6 +3,7 @@
 mod answer;
 mod chat;
 mod completions;
+mod content;
 mod conversation;
 mod logprobs;
 mod models;
@@ -19,12 +20,14 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
+use jumar_engine::Request;
 
-use self::options::Options;
+use self::options::{Delivery, Options};
 use self::reply::{Format, Reply};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::job::Job;
+use crate::json::Json;
 use crate::record::Record;
 
 pub fn routes() -> Router<Arc<App>> {
@@ -43,15 +46,26 @@ async fn generate<F: Format>(
     body: Body,
 ) -> Result<Response, ApiError> {
     let attempt = app.metrics.receive();
-    let read = app.intake.read(body, |json| {
-        unsupported::refuse(json)?;
-        let (mut request, delivery) = json.read::<Options>()?.split()?;
-        let format = F::read(json, &mut request)?;
-        Ok((request, delivery, format))
-    });
-    let ((request, delivery, format), lease) = read.await?;
+    let ((request, delivery, format), lease) = app.intake.read(body, parse::<F>).await?;
     let model = app.model_name(delivery.model.as_deref())?.to_owned();
+    let lease = app.engine.lease_for_preparing(&request, lease)?;
     let job = Job::start(app, record, attempt, request).await?;
     drop(lease);
     Reply::new(job, format, model, delivery).send().await
+}
+
+fn parse<F: Format>(json: &Json) -> Result<(Request, Delivery, F), ApiError> {
+    unsupported::refuse(json)?;
+    let (mut request, delivery) = json.read::<Options>()?.split()?;
+    let format = F::read(json, &mut request)?;
+    Ok((request, delivery, format))
+}
+
+/// For the fuzzer: `body` read as a chat and as a completion, or the status and text of a refusal.
+pub fn parse_both_ways(body: &[u8]) -> [Result<Request, (u16, String)>; 2] {
+    fn one<F: Format>(body: &[u8]) -> Result<Request, (u16, String)> {
+        let parsed = Json::new(body).and_then(|json| parse::<F>(&json));
+        parsed.map(|(request, ..)| request).map_err(|error| (error.status.into(), error.message))
+    }
+    [one::<chat::Chat>(body), one::<completions::Completions>(body)]
 }

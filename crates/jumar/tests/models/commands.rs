@@ -9,7 +9,8 @@ const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 #[test]
 fn run_answers_and_then_gives_its_timings() {
-    let output = jumar("run", SMOLLM, &["--prompt", "What is the capital of France?"]);
+    let output = jumar("run", SMOLLM, &["--prompt", "What is the capital of France?", "--profile"]);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("model.layers.*.mlp.down_proj"));
     assert!(String::from_utf8_lossy(&output.stderr).contains("tokens/s"));
     assert_eq!(printed(output), "The capital of France is Paris.\n");
     assert_fails(jumar("run", fixture("qwen2"), &[]), &["--prompt"]);

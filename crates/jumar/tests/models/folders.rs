@@ -105,6 +105,7 @@ fn a_bad_config_names_its_key() {
         (json!({"num_hidden_layers": 0}), "num_hidden_layers"),
         (json!({"num_hidden_layers": 9}), "no file has the tensor model.layers."),
         (json!({"num_key_value_heads": 2}), "num_key_value_heads"),
+        (json!({"head_dim": 7}), "head_dim"),
         (json!({"vocab_size": 1u64 << 60}), "vocab_size"),
         (json!({"rms_norm_eps": -1}), "rms_norm_eps"),
         (json!({"hidden_act": "relu9"}), "hidden_act"),

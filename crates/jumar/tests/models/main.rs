@@ -80,8 +80,12 @@ struct Tensor {
 
 impl Tensor {
     fn change(&mut self, change: impl FnOnce(&mut [f32])) {
-        let float = if self.dtype == Dtype::BF16 { Float::Bf16 } else { Float::F16 };
-        let mut values = vec![0.0; self.bytes.len() / 2];
+        let float = match self.dtype {
+            Dtype::BF16 => Float::Bf16,
+            Dtype::F16 => Float::F16,
+            _ => Float::F32,
+        };
+        let mut values = vec![0.0; self.bytes.len() / float.bytes()];
         float.decode(&self.bytes, &mut values);
         change(&mut values);
         float.encode(&values, &mut self.bytes);

@@ -48,6 +48,17 @@ fn a_config_alone_is_enough_to_size_a_model() {
 }
 
 #[test]
+fn so_is_that_of_a_vision_model() {
+    for name in ["qwen2_5_vl", "qwen3_vl", "idefics3"] {
+        let folder = TempDir::new().unwrap();
+        std::fs::copy(fixture(name).join("config.json"), folder.path().join("config.json"))
+            .unwrap();
+        let (guessed, known) = (plan(folder.path(), &[]), plan(fixture(name), &[]));
+        assert_eq!(guessed["total_bytes"], known["total_bytes"], "{name}");
+    }
+}
+
+#[test]
 fn every_remedy_offered_fits() {
     let least = number(&plan(fixture("qwen3"), &["--memory-limit", "1"]), "total_bytes");
     let limit = (least - 1).to_string();

@@ -107,8 +107,15 @@ families! {
 
 #[test]
 fn calibrated_cache_scales_are_used() {
-    let int8 = ["--kv-cache-dtype", "int8"];
-    let calibrated = Server::start(fixture("qwen2_mixed"), &int8);
+    // The fixture's ranges clip some of these prompts, whose answers come from a float cache.
+    let (int8, widened) = (["--kv-cache-dtype", "int8"], crate::copy("qwen2_mixed"));
+    crate::edit_tensors(widened.path().join("quant_model_weights.safetensors"), |tensors| {
+        for (name, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains("kv_cache")) {
+            let factor = if name.ends_with("scale") { 2.0 } else { 0.5 };
+            tensor.change(|values| values.iter_mut().for_each(|x| *x *= factor));
+        }
+    });
+    let calibrated = Server::start(widened.path(), &int8);
     check(&calibrated, "qwen2_mixed", INT8);
 
     let bare = crate::copy("qwen2_mixed");

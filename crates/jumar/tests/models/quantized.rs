@@ -127,3 +127,33 @@ fn other_schemes_are_refused_by_name() {
     }
     assert_will_not_start(fixture("qwen2"), &["--quantization", "ascend"], &["not quantized"]);
 }
+
+/// The fixture has one KV head, so a scale for each head is also one for each channel.
+#[test]
+fn cache_scales_are_found_under_each_name_and_checked_in_the_plan() {
+    let with_scales = |spelling: &str, count: usize, step: f32| {
+        let folder = copy("qwen2_mixed");
+        edit_tensors(folder.path().join("quant_model_weights.safetensors"), |tensors| {
+            let old: Vec<_> = tensors.extract_if(.., |name, _| name.contains("kv_cache")).collect();
+            for (name, old) in old.iter().filter(|(name, _)| name.ends_with("scale")) {
+                let (layer, side) =
+                    name.trim_end_matches("_proj.kv_cache_scale").rsplit_once('.').unwrap();
+                let count = count.min(old.shape[0]);
+                let tensor = Tensor {
+                    dtype: Dtype::F32,
+                    shape: vec![count],
+                    bytes: step.to_le_bytes().repeat(count),
+                };
+                tensors.insert(format!("{layer}.{}", spelling.replace('#', side)), tensor);
+            }
+        });
+        folder
+    };
+    let int8 = ["--kv-cache-dtype", "int8"];
+    let answer =
+        |folder: TempDir| bits(&Server::start(folder.path(), &int8), &crate::probe(40, 0, 4));
+    let by_channel = answer(with_scales("#_proj.kv_cache_scale", usize::MAX, 0.05));
+    assert_eq!(answer(with_scales("fa_#.scale", 1, 0.05)), by_channel);
+    assert_ne!(answer(with_scales("fa_#.scale", 1, 0.1)), by_channel);
+    assert_fails(jumar("plan", with_scales("fa_#.scale", 1, 0.0).path(), &int8), &["fa_k.scale"]);
+}

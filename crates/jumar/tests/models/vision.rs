@@ -228,3 +228,60 @@ fn a_template_without_a_place_for_pictures_is_a_refusal() {
     let error = server.post(CHAT, &about(&png(pattern(9, 9, 0)))).error(400);
     assert!(error["message"].as_str().unwrap().contains("chat template"), "{error}");
 }
+
+#[test]
+fn a_picture_is_seen_in_a_turn_that_the_template_shows_only_the_text_of() {
+    let template = "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}\
+        {% else %}{% for p in m.content %}{% if p.type == 'text' %}{{ p.text }}\
+        {% elif m.role == 'user' %}<|image_pad|>{% endif %}{% endfor %}{% endif %}{% endfor %}";
+    let folder = variant("qwen2_5_vl", "chat_template.json", json!({"chat_template": template}));
+    let mut request = about(&png(pattern(56, 84, 0)));
+    request["messages"][0]["role"] = json!("system");
+    assert_eq!(image_tokens(&Server::start(folder.path(), &[]), &request), 6);
+}
+
+#[test]
+fn a_limit_on_a_part_is_never_ignored() {
+    let (server, request) =
+        (Server::start(fixture("qwen2_5_vl"), &[]), about(&png(pattern(280, 280, 0))));
+    let limited = |key: &str, value: Value| {
+        let mut request = request.clone();
+        request["messages"][0]["content"][1][key] = value;
+        request
+    };
+    assert_eq!(image_tokens(&server, &limited("size", json!({"longest_edge": 140 * 140}))), 25);
+    for key in ["resized_height", "total_pixels"] {
+        let error = server.post(CHAT, &limited(key, json!(56))).error(400);
+        assert!(error["message"].as_str().unwrap().contains(key), "{error}");
+    }
+}
+
+#[test]
+fn keys_that_have_their_default_values_may_be_left_out() {
+    let (sparse, request) = (copy("qwen2_5_vl"), about(&png(pattern(170, 140, 0))));
+    crate::edit_json(sparse.path().join("config.json"), |config| {
+        for key in ["patch_size", "spatial_merge_size", "temporal_patch_size", "window_size"] {
+            config["vision_config"].as_object_mut().unwrap().remove(key).unwrap();
+        }
+    });
+    let full = Server::start(fixture("qwen2_5_vl"), &[]);
+    assert_eq!(bits(&Server::start(sparse.path(), &[]), &request), bits(&full, &request));
+}
+
+/// SmolVLM's larger sizes have tiles of 384 pixels and patches of 14.
+#[test]
+fn pixels_beyond_a_tiles_last_whole_patch_are_not_seen() {
+    let one_tile = |side: u32| {
+        let edge = json!({"longest_edge": side});
+        let folder = variant(
+            "idefics3",
+            "preprocessor_config.json",
+            json!({"size": edge, "max_image_size": edge}),
+        );
+        crate::edit_json(folder.path().join("config.json"), |config| {
+            config["vision_config"]["image_size"] = json!(side)
+        });
+        bits(&Server::start(folder.path(), &[]), &about(&png(pattern(side, side, 0))))
+    };
+    assert_eq!(one_tile(34), one_tile(32));
+}

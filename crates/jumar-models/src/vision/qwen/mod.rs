@@ -5,8 +5,9 @@ mod tower;
 
 use jumar_graph::{Data, Error, Extent, Graph, Result};
 use jumar_media::{Frame, Size};
+use serde_json::json;
 
-use self::tower::{Design, Tower};
+use self::tower::Tower;
 use super::patches::Colours;
 use super::{Buffers, Cell, Filler, Layout, MediaOptions, Source, Sources, View, Vision};
 use crate::json::Json;
@@ -37,27 +38,29 @@ enum Time {
 pub(crate) fn open_2_5(sources: &Sources, options: &MediaOptions) -> Result<Box<dyn Vision>> {
     let per_second =
         sources.config.section("vision_config").positive_or("tokens_per_second", 4.0)?;
-    open(sources, options, Design::windowed(sources)?, Time::Axis { per_second })
+    open(sources, options, Tower::windowed(sources)?, Time::Axis { per_second })
 }
 
 pub(crate) fn open_3(sources: &Sources, options: &MediaOptions) -> Result<Box<dyn Vision>> {
     let (start, end) =
         (sources.token("vision_start_token_id")?, sources.token("vision_end_token_id")?);
-    open(sources, options, Design::deepstack(sources)?, Time::Words { start, end })
+    open(sources, options, Tower::deepstack(sources)?, Time::Words { start, end })
 }
 
 fn open(
     sources: &Sources,
     options: &MediaOptions,
-    design: Design,
+    tower: Tower,
     time: Time,
 ) -> Result<Box<dyn Vision>> {
     options.check(applies).map_err(|problem| Error::at("--mm-processor-kwargs", problem))?;
     if !sources.text.rope.has_axes() {
         return Err(sources.config.error("mrope_section", "it is missing from the RoPE settings"));
     }
+    let cell = tower.geometry.cell().pow(2);
+    let stock = json!({"min_pixels": 4 * cell, "max_pixels": 16384 * cell});
     let processor = |kind: &str| -> Result<Processor> {
-        let json = sources.processor(&format!("{kind}_processor"))?;
+        let json = sources.processor(&format!("{kind}_processor"), &stock)?;
         Ok(Processor {
             placeholder: sources.token(&format!("{kind}_token_id"))?,
             defaults: options.clone().or(&own_limits(&json)?),
@@ -65,7 +68,7 @@ fn open(
         })
     };
     let (image, video) = (processor("image")?, processor("video")?);
-    Ok(Box::new(Qwen { tower: Tower::read(sources, design)?, image, video, time }))
+    Ok(Box::new(Qwen { tower, image, video, time }))
 }
 
 fn applies(option: &str) -> bool {

@@ -3,8 +3,10 @@
 use jumar_graph::{
     Activation, Builder, Data, Extent, Graph, Heads, Projection, Qkv, Result, Scope, Value,
 };
+use serde_json::json;
 
 use crate::Rope;
+use crate::config::MOST_HEAD;
 use crate::json::Json;
 use crate::mlp::Mlp;
 use crate::vision::patches::Geometry;
@@ -23,31 +25,13 @@ pub struct Tower {
     text_hidden: usize,
 }
 
-pub enum Design {
+enum Design {
     /// Qwen2.5-VL: RMS norms, gated MLPs, and attention within squares of `window` cells in all
     /// blocks but the `full` ones.
     Windowed { window: usize, full: Vec<usize> },
     /// Qwen3-VL: layer norms, a `side` by `side` table of positions, and extra features from
     /// the blocks in `taps`.
     Deepstack { side: usize, taps: Vec<usize> },
-}
-
-impl Design {
-    pub fn windowed(sources: &Sources) -> Result<Self> {
-        let json = sources.config.section("vision_config");
-        let window = (json.size("window_size")? / geometry(&json)?.cell()).max(1);
-        Ok(Self::Windowed { window, full: json.need("fullatt_block_indexes")? })
-    }
-
-    pub fn deepstack(sources: &Sources) -> Result<Self> {
-        let json = sources.config.section("vision_config");
-        let taps: Vec<usize> = json.need("deepstack_visual_indexes")?;
-        if taps.len() >= sources.text.layers {
-            let problem = "there must be fewer of them than the decoder has layers";
-            return Err(json.error("deepstack_visual_indexes", problem));
-        }
-        Ok(Self::Deepstack { side: json.size("num_position_embeddings")?.isqrt(), taps })
-    }
 }
 
 fn geometry(json: &Json) -> Result<Geometry> {
@@ -59,22 +43,52 @@ fn geometry(json: &Json) -> Result<Geometry> {
 }
 
 impl Tower {
-    pub fn read(sources: &Sources, design: Design) -> Result<Self> {
-        let json = sources.config.section("vision_config");
+    /// Qwen2.5-VL's. A config may leave out the keys that have transformers' defaults.
+    pub fn windowed(sources: &Sources) -> Result<Self> {
+        let json = sources.config.section("vision_config").with_defaults(json!({
+            "depth": 32, "num_heads": 16, "intermediate_size": 3420, "patch_size": 14,
+            "spatial_merge_size": 2, "temporal_patch_size": 2, "window_size": 112,
+            "fullatt_block_indexes": [7, 15, 23, 31],
+        }));
+        let window = (json.size("window_size")? / geometry(&json)?.cell()).max(1);
+        let design = Design::Windowed { window, full: json.need("fullatt_block_indexes")? };
+        Self::read(sources, &json, design)
+    }
+
+    /// Qwen3-VL's, likewise.
+    pub fn deepstack(sources: &Sources) -> Result<Self> {
+        let json = sources.config.section("vision_config").with_defaults(json!({
+            "depth": 27, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304,
+            "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2,
+            "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24],
+        }));
+        let taps: Vec<usize> = json.need("deepstack_visual_indexes")?;
+        if taps.len() >= sources.text.layers {
+            let problem = "there must be fewer of them than the decoder has layers";
+            return Err(json.error("deepstack_visual_indexes", problem));
+        }
+        let side = json.size("num_position_embeddings")?.isqrt();
+        Self::read(sources, &json, Design::Deepstack { side, taps })
+    }
+
+    fn read(sources: &Sources, json: &Json, design: Design) -> Result<Self> {
         let (hidden, heads) = (json.size("hidden_size")?, json.size("num_heads")?);
-        if !hidden.is_multiple_of(4 * heads) {
-            return Err(json.error("num_heads", "a head's size must be a multiple of 4"));
+        if !hidden.is_multiple_of(4 * heads) || hidden / heads > MOST_HEAD {
+            return Err(json.error(
+                "num_heads",
+                format!("a head's size must be a multiple of 4, up to {MOST_HEAD}"),
+            ));
         }
         let theta = json.section("rope_parameters").positive_or("rope_theta", 10_000.0)?;
         let windowed = matches!(design, Design::Windowed { .. });
         let activation = if windowed { Activation::Silu } else { Activation::GeluTanh };
         Ok(Self {
-            geometry: geometry(&json)?,
+            geometry: geometry(json)?,
             design,
             prefix: sources.weights.prefix(&["visual", "model.visual"], "patch_embed.proj.weight"),
             depth: json.layers("depth")?,
             heads: Heads { query: heads, kv: heads, size: hidden / heads },
-            mlp: Mlp::read(&json, activation, true)?,
+            mlp: Mlp::read(json, activation, true)?,
             rope: Rope::planar(theta, hidden / heads),
             text_hidden: sources.text.hidden,
         })

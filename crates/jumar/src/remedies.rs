@@ -1,0 +1,82 @@
+//! What to tell an operator whose plan does not fit.
+
+use std::cmp::Reverse;
+
+use anyhow::{Error, anyhow};
+use jumar_cpu::Cpu;
+use jumar_engine::{Bytes, CacheSize, Planned, Settings};
+
+use crate::flags::LEAST_MEDIA_MEMORY;
+use crate::launch::Launch;
+
+const LEAST_CONTEXT: usize = 256;
+
+/// Other settings, and the flags that lead to them.
+#[derive(Clone)]
+struct Alternative {
+    backend: Cpu,
+    settings: Settings,
+    flags: Vec<String>,
+}
+
+impl Launch {
+    /// What is needed, what there is, and settings that would fit.
+    pub fn does_not_fit(&self) -> Error {
+        let plan = &self.planned.plan;
+        let mut parts: Vec<_> = plan.parts.iter().collect();
+        parts.sort_by_key(|part| Reverse(part.bytes));
+        let largest: Vec<_> =
+            parts[..3].iter().map(|p| format!("{} {}", p.name, p.bytes)).collect();
+        let (Bytes(needed), Bytes(limit)) = (plan.total(), plan.limit);
+        anyhow!(
+            "not enough memory: it needs {} ({needed} bytes), and the limit is {} ({limit} bytes)\n\
+             The largest parts: {}. `jumar plan` shows them all.\n\
+             It would fit with:\n  {}",
+            plan.total(),
+            plan.limit,
+            largest.join(", "),
+            self.remedies().join("\n  or "),
+        )
+    }
+
+    /// Changes to the flags. Each but the last has been planned and found to fit.
+    pub fn remedies(&self) -> Vec<String> {
+        let settings = Settings { cache_size: CacheSize::Fill, ..self.settings.clone() };
+        let mut other = Alternative { backend: self.backend, settings, flags: Vec::new() };
+        if matches!(self.settings.cache_size, CacheSize::Exactly(_)) {
+            other.flags.push("no --kv-cache-memory-bytes".into());
+        }
+        let mut found = vec![self.shortened(&other)];
+        if self.model.vision.is_some() && other.settings.media.memory > LEAST_MEDIA_MEMORY {
+            other.settings.media.memory = LEAST_MEDIA_MEMORY;
+            other.flags.push(format!("--media-memory {}MiB", LEAST_MEDIA_MEMORY.0 >> 20));
+            found.push(self.shortened(&other));
+        }
+        if !self.backend.quantize && !self.model.weights.is_quantized() {
+            other.backend.quantize = true;
+            other.flags.push("--quantization w8a8".into());
+            found.push(self.shortened(&other));
+        }
+        let mib = self.planned.plan.total().0.div_ceil(1 << 20);
+        let more = format!("--memory-limit {mib}MiB, on a machine that has it");
+        found.into_iter().flatten().chain([more]).collect()
+    }
+
+    /// The flags of `other`, with the context halved as often as it takes to fit.
+    fn shortened(&self, other: &Alternative) -> Option<String> {
+        let (Alternative { backend, mut settings, mut flags }, asked) =
+            (other.clone(), self.planned.plan.context);
+        let mut fits = |&context: &usize| {
+            settings.max_model_len = Some(context);
+            Planned::new(&self.model, &backend, &settings).is_ok_and(|planned| planned.plan.fits())
+        };
+        if !fits(&asked.min(LEAST_CONTEXT)) {
+            return None;
+        }
+        let halved =
+            |&context: &usize| (context > LEAST_CONTEXT).then(|| LEAST_CONTEXT.max(context / 2));
+        let context = std::iter::successors(Some(asked), halved).find(fits)?;
+        flags.extend((context < asked).then(|| format!("--max-model-len {context}")));
+        Some(flags.join(" and "))
+    }
+}
