@@ -22,6 +22,7 @@ pub const LEAST_MEDIA_MEMORY: Bytes = Bytes(320 << 20);
 
 /// Where a model is.
 #[derive(Args, Clone)]
+#[command(next_help_heading = "Model")]
 pub struct Source {
     /// A folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct
     pub model: String,
@@ -91,7 +92,7 @@ pub struct Capacity {
     /// Reuse the KV cache of equal prefixes (the default)
     #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
-    /// Do not
+    /// Compute every prompt from its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
     /// Seconds after which a step counts as stuck, and health fails [default: 600]
