@@ -15,7 +15,7 @@ mod weights;
 
 use std::fmt;
 
-use jumar_graph::conformance::Subject;
+use jumar_graph::conformance::{Case, Subject};
 use jumar_graph::{Backend, Checkpoint, Compiled, Error, Graph, Result};
 
 use crate::machine::Blueprint;
@@ -44,6 +44,8 @@ pub enum Kernels {
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// NEON with the dot-product extension.
+    Neon,
     /// Plain Rust, for any CPU.
     Portable,
 }
@@ -62,7 +64,7 @@ impl Kernels {
             type Output = ();
             fn with<S: Simd>(self, _: S) {}
         }
-        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
         all.into_iter().filter(|kernels| kernels.dispatch(Probe).is_some())
     }
 
@@ -81,6 +83,19 @@ impl Kernels {
         }
     }
 
+    /// Runs one small case of each subject, in a few milliseconds, and gives the first that these
+    /// kernels get wrong.
+    pub fn first_wrong(self) -> Option<Subject> {
+        let backend = Cpu { kernels: self, threads: 1, quantize: false, int8_cache: false };
+        let error = |subject| {
+            let case = Case::small(subject)?;
+            Result::<f32>::Ok(case.run(&backend)?.error(&case.expected()?))
+        };
+        Subject::ALL
+            .into_iter()
+            .find(|&subject| !error(subject).is_ok_and(|e| e <= self.tolerance(subject)))
+    }
+
     fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -89,6 +104,8 @@ impl Kernels {
             Self::Avx512 => simd::Avx512::<false>::detect().map(|simd| work.with(simd)),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => simd::Avx2::detect().map(|simd| work.with(simd)),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => simd::Neon::detect().map(|simd| work.with(simd)),
             _ => (self == Self::Portable).then(|| work.with(Portable)),
         }
     }
@@ -100,6 +117,7 @@ impl fmt::Display for Kernels {
             Self::Avx512Bf16 => "AVX-512 + BF16",
             Self::Avx512 => "AVX-512",
             Self::Avx2 => "AVX2",
+            Self::Neon => "NEON",
             Self::Portable => "portable",
         })
     }

@@ -9,6 +9,16 @@ fn plain(kernels: Kernels) -> Cpu {
     Cpu { kernels, threads: 1, quantize: false, int8_cache: false }
 }
 
+/// Every set that can run here, or only the one that `JUMAR_TEST_KERNELS` names.
+fn sets() -> Vec<Kernels> {
+    let named = |set: &Kernels| {
+        std::env::var("JUMAR_TEST_KERNELS").ok().is_none_or(|name| name == set.to_string())
+    };
+    let sets: Vec<_> = Kernels::available().filter(named).collect();
+    assert!(!sets.is_empty(), "this CPU cannot run the kernels that were asked for");
+    sets
+}
+
 /// Holds the outputs to `tolerance`, and to the same bits on any number of threads.
 fn check(subject: Subject, settings: fn(Kernels) -> Cpu, tolerance: impl Fn(Kernels) -> f32) {
     let config = ProptestConfig {
@@ -21,7 +31,7 @@ fn check(subject: Subject, settings: fn(Kernels) -> Cpu, tolerance: impl Fn(Kern
     let outcome = TestRunner::new(config).run(&(any::<u64>(), 2..6usize), |(seed, threads)| {
         let case = Case::new(subject, seed)?;
         let expected = case.expected()?;
-        for kernels in Kernels::available() {
+        for kernels in sets() {
             let found = case.run(&settings(kernels))?;
             let error = found.error(&expected);
             prop_assert!(error <= tolerance(kernels), "{kernels} is off by {error}");
@@ -69,4 +79,11 @@ fn quantizing_while_loading() {
 #[test]
 fn int8_cache() {
     check(Subject::PagedAttention, |kernels| Cpu { int8_cache: true, ..plain(kernels) }, |_| 2e-2);
+}
+
+#[test]
+fn the_check_at_start_passes_the_sets_that_can_run_and_no_other() {
+    for kernels in [Kernels::Avx512, Kernels::Avx2, Kernels::Neon, Kernels::Portable] {
+        assert_eq!(kernels.first_wrong().is_none(), Kernels::available().any(|set| set == kernels));
+    }
 }

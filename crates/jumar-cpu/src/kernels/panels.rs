@@ -245,7 +245,7 @@ fn describe<S: Simd>(
                 set(Trailer::Scale(0), affine.scale[output]);
             }
             // Inputs that must be unsigned have 128 added. Like a zero point, that is undone here.
-            let excess = affine.input.zero + if S::DOT_BYTES { 128 } else { 0 };
+            let excess = affine.input.zero + i32::from(S::INT_DOT.excess());
             let sum: i32 = row.iter().map(|byte| i32::from(byte.cast_signed())).sum();
             let bias = affine.sum_bias.get(output).copied().unwrap_or(0);
             set(Trailer::Offset(0), cast(bias.wrapping_sub(excess.wrapping_mul(sum))));

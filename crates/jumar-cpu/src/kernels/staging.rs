@@ -5,7 +5,7 @@ use jumar_graph::{Encoding, Float, StaticInput};
 
 use super::panels::Layout;
 use crate::simd::math::{self, ROTATION};
-use crate::simd::{LANES, Simd};
+use crate::simd::{IntDot, LANES, Simd};
 
 /// The form of a staged row. It is padded with zeros, and its last word is its scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,8 +40,7 @@ impl Form {
         let per_word = match self {
             Self::F32 => 1,
             Self::Bf16 => 2,
-            _ if S::DOT_BYTES => 4,
-            _ => 2,
+            Self::Dynamic | Self::Rotated | Self::Static { .. } => S::INT_DOT.inputs(),
         };
         width.next_multiple_of(ROTATION) / per_word + LANES
     }
@@ -142,9 +141,9 @@ fn round_to_bf16(x: f32) -> u16 {
 #[inline(always)]
 fn quantize<S: Simd>(row: &[f32], words: &mut [f32], scale: impl Fn(f32) -> f32) {
     let round = |x: f32| math::round_to_i8(scale(x));
-    if S::DOT_BYTES {
+    if S::INT_DOT != IntDot::Pairs {
         for (byte, &x) in cast_slice_mut::<f32, u8>(words).iter_mut().zip(row) {
-            *byte = round(x).cast_unsigned() ^ 0x80;
+            *byte = round(x).cast_unsigned().wrapping_add(S::INT_DOT.excess());
         }
     } else {
         // The even bytes of a line meet the first word of a step, and the odd ones the second.

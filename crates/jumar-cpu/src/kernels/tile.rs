@@ -9,7 +9,7 @@
 
 use bytemuck::{Pod, cast};
 
-use crate::simd::{LANES, Simd};
+use crate::simd::{IntDot, LANES, Simd};
 
 /// The most rows in a tile. Six rows by four panels, their lines and a broadcast take 29 of
 /// AVX-512's 32 registers; six by one take 15 of AVX2's 16.
@@ -90,11 +90,11 @@ impl<S: Simd> Product<S> for Bf16 {
 
 impl<S: Simd> Product<S> for Int8 {
     type Line = [u8; 4 * LANES];
-    const WORDS: usize = if S::DOT_BYTES { 1 } else { 2 };
+    const WORDS: usize = 4 / S::INT_DOT.inputs();
 
     #[inline(always)]
     fn weights(s: S, line: &Self::Line, word: usize) -> S::V {
-        if S::DOT_BYTES { cast(*line) } else { s.spread_bytes(cast(*line), word) }
+        if S::INT_DOT == IntDot::Pairs { s.spread_bytes(cast(*line), word) } else { cast(*line) }
     }
 
     #[inline(always)]

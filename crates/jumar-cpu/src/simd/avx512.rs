@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, intrinsics};
+use super::{IntDot, LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const BF16: bool>(());
@@ -30,7 +30,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     const ACCUMULATORS: usize = 24;
     const DOT_BF16: bool = BF16;
-    const DOT_BYTES: bool = true;
+    const INT_DOT: IntDot = IntDot::UnsignedBytes;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -79,10 +79,6 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*bytes)))
         }
 
-        fn spread_bytes(v: __m512, part: usize) -> __m512 {
-            let high = if part == 0 { _mm512_slli_epi16::<8>(cast(v)) } else { cast(v) };
-            cast(_mm512_srai_epi16::<8>(high))
-        }
         fn dot_int(w: __m512, x: __m512, sum: __m512) -> __m512 {
             cast(_mm512_dpbusd_epi32(cast(sum), cast(x), cast(w)))
         }

@@ -1,23 +1,51 @@
 //! The small vector trait over which each kernel is written once.
 //!
-//! A vector is 16 lanes of 32 bits on every CPU: one AVX-512 register, or two of AVX2. So data is
-//! laid out, and sums are ordered, in the same way everywhere.
+//! A vector is 16 lanes of 32 bits on every CPU: one AVX-512 register, two of AVX2 or four of
+//! NEON. So data is laid out, and sums are ordered, in the same way everywhere.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use bytemuck::Pod;
 
+#[cfg(target_arch = "aarch64")]
+pub use self::neon::Neon;
 pub use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use self::{avx2::Avx2, avx512::Avx512};
 
 /// Lanes in a vector.
 pub const LANES: usize = 16;
+
+/// What [`Simd::dot_int`] multiplies in each lane.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IntDot {
+    /// Two `i16` by two.
+    Pairs,
+    /// Four signed bytes by four.
+    #[cfg_attr(not(target_arch = "aarch64"), expect(dead_code, reason = "only NEON has it"))]
+    SignedBytes,
+    /// Four signed weights by four unsigned inputs.
+    UnsignedBytes,
+}
+
+impl IntDot {
+    /// Inputs in a word.
+    pub const fn inputs(self) -> usize {
+        if matches!(self, Self::Pairs) { 2 } else { 4 }
+    }
+
+    /// What is added to each input to bring it into range.
+    pub const fn excess(self) -> u8 {
+        if matches!(self, Self::UnsignedBytes) { 128 } else { 0 }
+    }
+}
 
 /// A set of vector instructions. Holding one proves that the CPU has them.
 ///
@@ -31,8 +59,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const ACCUMULATORS: usize;
     /// Whether [`dot_bf16`](Self::dot_bf16) exists.
     const DOT_BF16: bool = false;
-    /// Whether [`dot_int`](Self::dot_int) works on four bytes rather than on two `i16`.
-    const DOT_BYTES: bool = false;
+    const INT_DOT: IntDot = IntDot::Pairs;
 
     /// Runs `work`, compiled with these instructions.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -44,9 +71,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::V, b: Self::V) -> Self::V;
     /// `a * b + c`.
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
-    /// The larger, or `b` if either is NaN.
+    /// The larger, and NaN if `b` is.
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
-    /// The smaller, or `b` if either is NaN.
+    /// The smaller, and NaN if `b` is.
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
     /// Gives lane `i` the value of lane `i ^ distance`, for a distance of 1, 2, 4 or 8.
     fn exchange(self, v: Self::V, distance: usize) -> Self::V;
@@ -64,9 +91,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn widen_i8(self, bytes: &[u8; LANES]) -> Self::V;
 
     /// The even (`part` 0) or the odd bytes, each widened to `i16` with its sign.
-    fn spread_bytes(self, v: Self::V, part: usize) -> Self::V;
-    /// Adds to `sum` the exact products within each lane: of signed bytes in `w` with unsigned
-    /// bytes in `x`, or of pairs of `i16`. See [`DOT_BYTES`](Self::DOT_BYTES).
+    fn spread_bytes(self, _v: Self::V, _part: usize) -> Self::V {
+        unreachable!("only called for IntDot::Pairs")
+    }
+    /// Adds to `sum` the exact products within each lane.
     fn dot_int(self, w: Self::V, x: Self::V, sum: Self::V) -> Self::V;
     /// Adds to `sum` the products of the pairs of bf16 within each lane.
     fn dot_bf16(self, _w: Self::V, _x: Self::V, _sum: Self::V) -> Self::V {
@@ -128,7 +156,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// Defines methods of [`Simd`] whose bodies use that set's intrinsics and touch no memory.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $out:ty $body:block)*) => {$(
         #[inline(always)]
@@ -138,5 +166,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

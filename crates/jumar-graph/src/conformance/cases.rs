@@ -20,15 +20,16 @@ const BLOCK_SIZE: usize = 32;
 /// A case in the making.
 struct Draft {
     rng: SmallRng,
+    fixed_size: Option<usize>,
     encoding: Encoding,
     steps: Vec<OwnedStep>,
     blocks: usize,
 }
 
-pub(super) fn build(subject: Subject, seed: u64) -> Result<Case> {
+pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> Result<Case> {
     let mut rng = SmallRng::seed_from_u64(seed);
     let encoding = Encoding::Float(FLOATS[rng.random_range(0..FLOATS.len())]);
-    let mut draft = Draft { rng, encoding, steps: Vec::new(), blocks: 0 };
+    let mut draft = Draft { rng, fixed_size, encoding, steps: Vec::new(), blocks: 0 };
     let graph = match subject {
         Subject::Embed => draft.embed(),
         Subject::Linear => draft.linear(|_, _| encoding),
@@ -58,6 +59,9 @@ impl Draft {
 
     /// Mostly small, where the edges of tiles are, and sometimes up to `most`.
     fn size(&mut self, least: usize, most: usize) -> usize {
+        if let Some(size) = self.fixed_size {
+            return size.clamp(least, most);
+        }
         let most = self.pick(&[most.min(8), most.min(70), most.min(70), most]);
         self.rng.random_range(least..=most)
     }

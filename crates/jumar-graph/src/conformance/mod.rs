@@ -72,7 +72,12 @@ pub struct Outputs(Vec<Vec<f32>>);
 impl Case {
     /// The case that `seed` draws for `subject`.
     pub fn new(subject: Subject, seed: u64) -> Result<Self> {
-        cases::build(subject, seed)
+        cases::build(subject, seed, None)
+    }
+
+    /// A case that is quick enough to run at every start, yet fills a tile and leaves a remainder.
+    pub fn small(subject: Subject) -> Result<Self> {
+        cases::build(subject, 0, Some(19))
     }
 
     /// What the outputs should be.

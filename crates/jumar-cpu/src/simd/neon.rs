@@ -1,0 +1,125 @@
+//! NEON with the dot-product extension: a vector is four registers.
+
+#![expect(unsafe_code, reason = "intrinsics")]
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use bytemuck::cast;
+
+use super::{IntDot, LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+type V = [float32x4_t; 4];
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+/// Evaluates an expression on each quarter of the named vectors.
+macro_rules! quarters {
+    ($($v:ident),+ => $body:expr) => {[
+        { $(let $v = $v[0];)+ $body },
+        { $(let $v = $v[1];)+ $body },
+        { $(let $v = $v[2];)+ $body },
+        { $(let $v = $v[3];)+ $body },
+    ]};
+}
+
+/// Stable Rust has no intrinsic for this instruction.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sum: float32x4_t, w: float32x4_t, x: float32x4_t) -> float32x4_t {
+    // SAFETY: it touches only these registers, and the function requires the extension.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sum,
+            in(vreg) w,
+            in(vreg) x,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl Simd for Neon {
+    type V = V;
+
+    const ACCUMULATORS: usize = 6;
+    const INT_DOT: IntDot = IntDot::SignedBytes;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "dotprod")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` exists only where `detect` found these instructions.
+        unsafe { enabled(work) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> V { [vdupq_n_f32(x); 4] }
+        fn add(a: V, b: V) -> V { quarters!(a, b => vaddq_f32(a, b)) }
+        fn sub(a: V, b: V) -> V { quarters!(a, b => vsubq_f32(a, b)) }
+        fn mul(a: V, b: V) -> V { quarters!(a, b => vmulq_f32(a, b)) }
+        fn div(a: V, b: V) -> V { quarters!(a, b => vdivq_f32(a, b)) }
+        fn mul_add(a: V, b: V, c: V) -> V { quarters!(a, b, c => vfmaq_f32(c, a, b)) }
+        fn max(a: V, b: V) -> V { quarters!(a, b => vmaxq_f32(a, b)) }
+        fn min(a: V, b: V) -> V { quarters!(a, b => vminq_f32(a, b)) }
+        fn exchange(v: V, distance: usize) -> V {
+            match distance {
+                1 => quarters!(v => vrev64q_f32(v)),
+                2 => quarters!(v => vextq_f32::<2>(v, v)),
+                4 => [v[1], v[0], v[3], v[2]],
+                _ => [v[2], v[3], v[0], v[1]],
+            }
+        }
+
+        fn and(v: V, mask: u32) -> V { quarters!(v => cast(vandq_u32(cast(v), vdupq_n_u32(mask)))) }
+        fn shift_left(v: V, bits: u32) -> V {
+            quarters!(v => cast(vshlq_u32(cast(v), vdupq_n_s32(cast(bits)))))
+        }
+        fn add_int(a: V, b: V) -> V { quarters!(a, b => cast(vaddq_s32(cast(a), cast(b)))) }
+        fn int_to_float(v: V) -> V { quarters!(v => vcvtq_f32_s32(cast(v))) }
+
+        // Not the intrinsics, which ask for half-precision arithmetic as well.
+        fn widen_f16(bytes: &[u8; 2 * LANES]) -> V {
+            let v: [uint16x4_t; 4] = cast(*bytes);
+            quarters!(v => {
+                let wide: float32x4_t;
+                asm!(
+                    "fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) wide, in(vreg) v,
+                    options(pure, nomem, nostack),
+                );
+                wide
+            })
+        }
+        fn narrow_f16(v: V) -> [u16; LANES] {
+            cast(quarters!(v => {
+                let narrow: uint16x4_t;
+                asm!(
+                    "fcvtn {0:v}.4h, {1:v}.4s", lateout(vreg) narrow, in(vreg) v,
+                    options(pure, nomem, nostack),
+                );
+                narrow
+            }))
+        }
+        fn widen_i8(bytes: &[u8; LANES]) -> V {
+            let [low, high]: [int8x8_t; 2] = cast(*bytes);
+            let v: [int16x4_t; 4] = cast([vmovl_s8(low), vmovl_s8(high)]);
+            quarters!(v => vcvtq_f32_s32(vmovl_s16(v)))
+        }
+
+        fn dot_int(w: V, x: V, sum: V) -> V { quarters!(w, x, sum => sdot(sum, w, x)) }
+
+        fn prefetch(address: *const u8) -> () {
+            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
+    }
+}
