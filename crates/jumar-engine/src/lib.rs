@@ -24,5 +24,5 @@ pub use crate::event::{Event, Fault, Finish, Logprobs, News, Refusal};
 pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N};
 pub use crate::plan::{Bytes, Part, Plan, Planned, SIDE_CONNECTIONS, host_memory};
 pub use crate::request::{Attachment, Prompt, Request, Sampling, Stopping};
-pub use crate::settings::{CacheSize, MediaRules, Settings};
+pub use crate::settings::{CacheSize, MediaRules, Settings, Speculation};
 pub use crate::status::Stats;

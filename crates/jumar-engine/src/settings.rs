@@ -28,6 +28,8 @@ pub struct Settings {
     pub cache_size: CacheSize,
     /// A step that takes longer than this is taken to be stuck.
     pub step_timeout: Duration,
+    /// Whether, and how, to guess tokens ahead.
+    pub speculation: Option<Speculation>,
     /// Log where the time went, whenever the engine runs out of work.
     pub profile: bool,
     /// What requests may attach.
@@ -43,6 +45,17 @@ pub enum CacheSize {
     Fill,
     /// This much.
     Exactly(Bytes),
+}
+
+/// Prompt lookup: where a sequence's last tokens have stood before, what followed them is guessed.
+#[derive(Clone, Copy, Debug)]
+pub struct Speculation {
+    /// The most tokens in a guess.
+    pub tokens: usize,
+    /// The fewest last tokens that must match.
+    pub shortest_match: usize,
+    /// The most that are compared.
+    pub longest_match: usize,
 }
 
 /// What requests may attach, and from where.
@@ -71,6 +84,7 @@ impl Settings {
             memory_limit,
             cache_size: CacheSize::Modest,
             step_timeout: Duration::from_secs(600),
+            speculation: None,
             profile: false,
             media: MediaRules {
                 access: Access::default(),

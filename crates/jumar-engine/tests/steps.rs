@@ -9,7 +9,7 @@ use std::time::Duration;
 use jumar_cpu::{Cpu, Kernels};
 use jumar_engine::{
     Attachment, Bytes, Engine, Event, Fault, Generation, MediaOptions, News, Planned, Prompt,
-    Refusal, Request, Settings, Text,
+    Refusal, Request, Settings, Speculation, Text,
 };
 use jumar_graph::reference::Reference;
 use jumar_graph::{
@@ -387,4 +387,26 @@ async fn leaving_stops_the_work_within_a_step() {
     }
     assert_eq!(*steps.lock().unwrap(), [(BODY, 5), (HEAD, 1)]);
     assert_eq!(engine.stats().used_blocks, 0);
+}
+
+#[tokio::test]
+async fn guessing_saves_steps_and_changes_nothing() {
+    for temperature in [0.0, 1.0] {
+        // An answer of two tokens repeats itself often, and is guessed wrongly often too.
+        let mut request = Request { n: 2, ..text(30, 5, 200) };
+        request.sampling.logit_bias = vec![(40, 60.0), (41, 60.0)];
+        (request.sampling.temperature, request.sampling.seed) = (Some(temperature), Some(1));
+        let mut runs = Vec::new();
+        for speculation in
+            [None, Some(Speculation { tokens: 4, shortest_match: 2, longest_match: 4 })]
+        {
+            let (steps, hook) = recorder();
+            let engine = start(|settings| settings.speculation = speculation, hook);
+            let mut events = drain(engine.generate(request.clone()).await.unwrap()).await.unwrap();
+            events.sort_by_key(|event| event.choice);
+            runs.push((events, steps.lock().unwrap().len()));
+        }
+        assert!(runs[0].0 == runs[1].0 && runs[0].0.len() == 400);
+        assert!(runs[1].1 < runs[0].1, "{} steps, and {} without", runs[1].1, runs[0].1);
+    }
 }

@@ -39,7 +39,7 @@ pub struct Batch {
 pub struct Chunk {
     /// Whose.
     pub id: SequenceId,
-    /// Which.
+    /// Which. It may run on past the known tokens, into the draft.
     pub positions: Range<usize>,
 }
 
@@ -133,26 +133,40 @@ impl Scheduler {
             }
             next = self.waiting.range(SequenceId(id.0 + 1)..).next().copied();
         }
+        // Guesses get only what is left, of tokens and of blocks.
+        for chunk in &mut batch.chunks {
+            let sequence = &self.sequences[&chunk.id];
+            if chunk.positions.end == sequence.tokens().len() {
+                let wanted = chunk.positions.end + sequence.draft.len().min(budget);
+                let end = self.fill(chunk.id, wanted);
+                budget -= end - chunk.positions.end;
+                chunk.positions.end = end;
+            }
+        }
         batch
     }
 
-    /// Records that a chunk has been computed.
-    pub fn advance(&mut self, chunk: &Chunk) {
+    /// Records that a chunk has been computed, and the tokens that were then `chosen`: one after
+    /// the known tokens, and one more for each token of the draft that proved right.
+    pub fn advance(&mut self, chunk: &Chunk, chosen: &[u32]) {
         let Limits { block_size, prefix_cache, .. } = self.limits;
         let Some(sequence) = self.sequences.get_mut(&chunk.id) else { return };
-        sequence.computed = chunk.positions.end;
+        let sound = sequence.tokens().len() + chosen.len().saturating_sub(1);
+        sequence.computed = chunk.positions.end.min(sound);
+        sequence.prompt.tokens.extend(chosen);
+        sequence.draft.clear();
         if prefix_cache {
             sequence.extend_hashes(block_size);
-            for index in chunk.positions.start / block_size..chunk.positions.end / block_size {
+            for index in chunk.positions.start / block_size..sequence.computed / block_size {
                 self.pool.publish(sequence.blocks[index], sequence.hashes[index]);
             }
         }
     }
 
-    /// Makes one more token known.
-    pub fn append(&mut self, id: SequenceId, token: u32) {
+    /// Guesses the tokens that follow those known, so that one step may compute them too.
+    pub fn propose(&mut self, id: SequenceId, draft: Vec<u32>) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.prompt.tokens.push(token);
+            sequence.draft = draft;
         }
     }
 
@@ -177,7 +191,8 @@ impl Scheduler {
     fn grow(&mut self) -> Vec<SequenceId> {
         let mut preempted = Vec::new();
         for id in self.running.clone() {
-            while self.running.contains(&id) && !self.fill(id) {
+            let known = self[id].tokens().len();
+            while self.running.contains(&id) && self.fill(id, known) < known {
                 let newest = self.running.pop_last().expect("this sequence is running");
                 let sequence = self.sequences.get_mut(&newest).expect("it was running");
                 self.pool.release(&std::mem::take(&mut sequence.blocks));
@@ -189,14 +204,18 @@ impl Scheduler {
         preempted
     }
 
-    /// Takes blocks until all known tokens have a place. False if there were too few.
-    fn fill(&mut self, id: SequenceId) -> bool {
-        let sequence = self.sequences.get_mut(&id).expect("it is running");
-        while sequence.blocks.len() * self.limits.block_size < sequence.tokens().len() {
-            let Some(block) = self.pool.take() else { return false };
-            sequence.blocks.push(block);
+    /// Takes blocks until `tokens` have a place. Returns how many of them do.
+    fn fill(&mut self, id: SequenceId, tokens: usize) -> usize {
+        let (blocks, size) = (
+            &mut self.sequences.get_mut(&id).expect("it is running").blocks,
+            self.limits.block_size,
+        );
+        while blocks.len() * size < tokens
+            && let Some(block) = self.pool.take()
+        {
+            blocks.push(block);
         }
-        true
+        tokens.min(blocks.len() * size)
     }
 
     /// Starts a sequence if all its known tokens fit, so that no prefill is abandoned halfway.
@@ -241,7 +260,7 @@ impl Scheduler {
         sequence.blocks = hits;
         self.waiting.remove(&id);
         self.running.insert(id);
-        self.fill(id);
+        self.fill(id, self[id].tokens().len());
         Admission::Admitted
     }
 }

@@ -27,6 +27,8 @@ pub struct Mark {
 /// A sequence, running or waiting.
 pub struct Sequence {
     pub(crate) prompt: Prompt,
+    /// Guesses at the tokens that follow those known.
+    pub(crate) draft: Vec<u32>,
     pub(crate) computed: usize,
     pub(crate) blocks: Vec<u32>,
     /// Of each full block of known tokens, if the prefix cache is on.
@@ -36,7 +38,8 @@ pub struct Sequence {
 
 impl Sequence {
     pub(crate) fn new(prompt: Prompt) -> Self {
-        Self { prompt, computed: 0, blocks: Vec::new(), hashes: Vec::new(), cached: None }
+        let (draft, blocks, hashes) = Default::default();
+        Self { prompt, draft, computed: 0, blocks, hashes, cached: None }
     }
 
     /// The tokens known: the prompt, then all that has been appended.
@@ -44,7 +47,12 @@ impl Sequence {
         &self.prompt.tokens
     }
 
-    /// How many of them have their keys and values in the cache.
+    /// What [`Scheduler::propose`](crate::Scheduler::propose) has guessed will follow them.
+    pub fn draft(&self) -> &[u32] {
+        &self.draft
+    }
+
+    /// How many of the known tokens have their keys and values in the cache.
     pub fn computed(&self) -> usize {
         self.computed
     }

@@ -17,6 +17,8 @@ struct Job {
     /// Where a picture of up to three tokens starts, which of two it is, and how long it takes.
     picture: Option<(usize, u8, usize)>,
     answer: usize,
+    /// How many tokens it guesses ahead.
+    guesses: usize,
     reuse: bool,
     /// When its client leaves, and whether that counts as a fault.
     leaves: Option<(usize, bool)>,
@@ -29,7 +31,7 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
     let job = (0..30usize, prompt, picture, 1..LONGEST / 2, prop::bool::weighted(0.9), leaves)
         .prop_map(|(arrives, prompt, picture, answer, reuse, leaves)| {
             let picture = picture.filter(|&(start, ..)| start < prompt.len());
-            Job { arrives, prompt, picture, answer, reuse, leaves }
+            Job { arrives, prompt, picture, answer, guesses: arrives % 4 * 2, reuse, leaves }
         });
     prop::collection::vec(job, 1..14)
 }
@@ -88,7 +90,7 @@ impl World {
             assert!(job.reuse || sequence.cached() == 0);
             for at in 0..chunk.positions.end {
                 let slot = (sequence.blocks()[at / size], at % size);
-                let keys = job.keys(&sequence.tokens()[..=at]);
+                let keys = job.keys(&[sequence.tokens(), sequence.draft()].concat()[..=at]);
                 if chunk.positions.contains(&at) {
                     let holders = held.iter().filter(|&&block| block == slot.0).count();
                     assert_eq!(holders, 1, "a shared block was written");
@@ -98,13 +100,23 @@ impl World {
             }
         }
         for chunk in &batch.chunks {
-            self.scheduler.advance(chunk);
-            let (known, job) = (self.scheduler[chunk.id].tokens().len(), &self.live[&chunk.id]);
-            if chunk.positions.end == known && known + 1 == job.prompt.len() + job.answer {
+            let (sequence, job) = (&self.scheduler[chunk.id], &self.live[&chunk.id]);
+            let (known, last) = (sequence.tokens().len(), job.prompt.len() + job.answer);
+            let mut chosen = Vec::new();
+            for position in known..=chunk.positions.end {
+                chosen.push((position % 5 == 0).into());
+                if !sequence.draft().starts_with(&chosen) {
+                    break;
+                }
+            }
+            self.scheduler.advance(chunk, &chosen);
+            let room = last - known - chosen.len();
+            if room == 0 {
                 self.scheduler.remove(chunk.id);
                 self.live.remove(&chunk.id);
-            } else if chunk.positions.end == known {
-                self.scheduler.append(chunk.id, (known % 5 == 0).into());
+            } else if !chosen.is_empty() {
+                // Mostly right, sometimes not.
+                self.scheduler.propose(chunk.id, vec![0; job.guesses.min(room - 1)]);
             }
         }
         batch
@@ -160,7 +172,7 @@ const ROOMY: Limits =
     Limits { block_size: 4, blocks: 64, max_sequences: 8, max_tokens: 16, prefix_cache: true };
 
 fn plain(prompt: Vec<u32>, answer: usize) -> Job {
-    Job { arrives: 0, prompt, picture: None, answer, reuse: true, leaves: None }
+    Job { arrives: 0, prompt, picture: None, answer, guesses: 0, reuse: true, leaves: None }
 }
 
 fn sizes(batch: &Batch) -> Vec<usize> {

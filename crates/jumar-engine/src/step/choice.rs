@@ -6,10 +6,11 @@ use jumar_scheduler::{Mark, Prompt};
 use jumar_text::{TextStream, Tokenizer};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::lookup::Lookup;
 use crate::intake::{Prepared, Terms};
 use crate::sampling::{Sampler, Scratch, logits};
 use crate::status::Ticket;
-use crate::{Event, Fault, Finish, Logprobs, News};
+use crate::{Event, Fault, Finish, Logprobs, News, Speculation};
 
 /// What the answers to one request share. The channel is unbounded, so that a slow reader holds
 /// up nobody; the memory for all that it could hold was reserved beforehand.
@@ -27,6 +28,7 @@ pub struct Choice {
     text: TextStream,
     max_tokens: usize,
     generated: usize,
+    lookup: Lookup,
     /// The logprobs of the prompt so far, until they are sent.
     scores: Vec<Logprobs>,
 }
@@ -69,6 +71,7 @@ impl Choice {
             text: TextStream::new(Arc::clone(tokenizer), tokens, terms.stream.clone()),
             max_tokens: terms.max_tokens.min(context - tokens.len()),
             generated: 0,
+            lookup: Lookup::default(),
             scores: Vec::new(),
         }
     }
@@ -91,6 +94,12 @@ impl Choice {
             Some(_) if self.generated == 0 => self.scores.len(),
             _ => self.prompt.tokens.len() + self.generated - 1,
         }
+    }
+
+    /// What may follow `tokens`, given whether its last guess, if that was tried, began right.
+    pub fn guess(&mut self, rules: Speculation, tokens: &[u32], right: Option<bool>) -> Vec<u32> {
+        right.into_iter().for_each(|right| self.lookup.learn(right));
+        self.lookup.guess(rules, tokens, self.max_tokens - self.generated - 1).to_vec()
     }
 
     pub fn has_begun(&self) -> bool {

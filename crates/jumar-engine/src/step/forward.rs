@@ -14,9 +14,8 @@ use crate::sampling::logits::all_finite;
 
 /// What became of a chunk.
 pub enum Outcome {
-    /// There is more of the sequence to compute.
-    Computed,
-    Sampled(u32),
+    /// The sequence goes on, with these further tokens if the chunk reached its end.
+    Chose(Vec<u32>),
     Finished,
     /// Its logits were not finite, for a reason still to be found.
     Garbled,
@@ -32,7 +31,7 @@ impl Loop {
         };
         self.device.output(BODY, 0).clone_into(&mut self.hidden);
 
-        let mut outcomes: Vec<_> = chunks.iter().map(|_| Outcome::Computed).collect();
+        let mut outcomes: Vec<_> = chunks.iter().map(|_| Outcome::Chose(Vec::new())).collect();
         let most = self.device.graphs[HEAD].extents()[0].most;
         for first in (0..owners.len()).step_by(most) {
             self.head(first..owners.len().min(first + most), (chunks, &owners), &mut outcomes);
@@ -75,7 +74,9 @@ impl Loop {
         let (inputs, choice, config) = (&mut self.inputs, &self.choices[id], &self.config);
         let first_row = inputs.tokens.len();
         let row = |position: usize| (first_row + position - positions.start) as u32;
-        inputs.tokens.extend(&self.scheduler[*id].tokens()[positions.clone()]);
+        let sequence = &self.scheduler[*id];
+        let tokens = sequence.tokens()[positions.start..].iter().chain(sequence.draft());
+        inputs.tokens.extend(tokens.take(positions.len()));
         inputs.kept.extend((choice.wants_from().max(positions.start)..positions.end).map(row));
 
         inputs.angles.resize(inputs.tokens.len() * config.heads.size, 0.0);
@@ -119,9 +120,14 @@ impl Loop {
         let logits = self.device.output(HEAD, 0).chunks_exact(self.config.vocabulary);
         for (&owner, row) in owners[rows].iter().zip(logits) {
             let (id, outcome) = (chunks[owner].id, &mut outcomes[owner]);
-            let (Outcome::Computed, Some(choice)) = (&outcome, self.choices.get_mut(&id)) else {
+            let (Outcome::Chose(chosen), Some(choice)) = (&mut *outcome, self.choices.get_mut(&id))
+            else {
                 continue;
             };
+            // The rows after a wrong guess are of no use.
+            if !self.scheduler[id].draft().starts_with(chosen) {
+                continue;
+            }
             if !all_finite(row) {
                 *outcome = Outcome::Garbled;
                 continue;
@@ -139,8 +145,10 @@ impl Loop {
                 }
             }
             self.stats.generated_tokens += 1;
-            *outcome =
-                choice.sample(row, &mut self.scratch).map_or(Outcome::Finished, Outcome::Sampled);
+            match choice.sample(row, &mut self.scratch) {
+                Some(token) => chosen.push(token),
+                None => *outcome = Outcome::Finished,
+            }
         }
     }
 }

@@ -4,6 +4,7 @@ mod choice;
 mod device;
 mod encoder;
 mod forward;
+mod lookup;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::sync::mpsc::Receiver;
 
 use jumar_graph::{Cache, Error};
 use jumar_models::{TextConfig, decoder};
-use jumar_scheduler::{Limits, Scheduler, SequenceId};
+use jumar_scheduler::{Chunk, Limits, Scheduler, SequenceId};
 
 pub use self::choice::{Choice, Job};
 pub use self::device::Device;
@@ -20,13 +21,14 @@ use self::forward::Outcome;
 use crate::plan::TOWER;
 use crate::sampling::Scratch;
 use crate::status::Status;
-use crate::{Fault, Settings, Stats};
+use crate::{Fault, Settings, Speculation, Stats};
 
 pub struct Loop {
     device: Device,
     config: TextConfig,
     scheduler: Scheduler,
     encoder: Option<Encoder>,
+    speculation: Option<Speculation>,
     choices: BTreeMap<SequenceId, Choice>,
     status: Arc<Status>,
     stats: Stats,
@@ -60,6 +62,7 @@ impl Loop {
             config,
             scheduler,
             encoder,
+            speculation: settings.speculation,
             choices: BTreeMap::new(),
             status,
             stats,
@@ -105,13 +108,9 @@ impl Loop {
             match outcome {
                 // A fault in one of its request's other answers has ended it.
                 _ if !self.choices.contains_key(&chunk.id) => {}
-                Outcome::Computed => self.scheduler.advance(chunk),
-                Outcome::Sampled(token) => {
-                    self.scheduler.advance(chunk);
-                    self.scheduler.append(chunk.id, token);
-                }
+                Outcome::Chose(tokens) => self.advance(chunk, &tokens),
                 Outcome::Finished => {
-                    self.scheduler.advance(chunk);
+                    self.scheduler.advance(chunk, &[]);
                     self.scheduler.remove(chunk.id);
                     self.choices.remove(&chunk.id);
                 }
@@ -123,6 +122,19 @@ impl Loop {
             }
         }
         self.encode();
+    }
+
+    /// Records a chunk, and guesses what follows it.
+    fn advance(&mut self, chunk: &Chunk, chosen: &[u32]) {
+        let guessed = chunk.positions.end > self.scheduler[chunk.id].tokens().len();
+        self.scheduler.advance(chunk, chosen);
+        if let (Some(rules), Some(choice), [_, more @ ..]) =
+            (self.speculation, self.choices.get_mut(&chunk.id), chosen)
+        {
+            let right = guessed.then_some(!more.is_empty());
+            let draft = choice.guess(rules, self.scheduler[chunk.id].tokens(), right);
+            self.scheduler.propose(chunk.id, draft);
+        }
     }
 
     /// Gives the tower its turn.

@@ -6,7 +6,9 @@ use crate::parity::cases;
 use crate::support::{Server, fixture, with};
 use crate::{bits, probe, together};
 
-const SETUPS: [&[&str]; 5] = [
+const GUESS: &str = r#"{"method": "ngram", "prompt_lookup_min": 1}"#;
+const SETUPS: [&[&str]; 6] = [
+    &["--speculative-config", GUESS, "--block-size", "16", "--max-num-batched-tokens", "40"],
     &["--threads", "2", "--block-size", "16"],
     &["--threads", "5", "--block-size", "128"],
     &["--threads", "3", "--max-num-batched-tokens", "7"],
@@ -75,11 +77,12 @@ fn preemption() {
         let token =
             plan["kv_cache_bytes"].as_u64().unwrap() / plan["kv_cache_tokens"].as_u64().unwrap();
         let cache = (640 * token).to_string();
-        for reuse in ["--enable-prefix-caching", "--no-enable-prefix-caching"] {
-            let flags = ["--max-model-len", "512", "--kv-cache-memory-bytes", &cache, reuse];
+        let guessing = format!("--speculative-config={GUESS}");
+        for mode in ["--enable-prefix-caching", "--no-enable-prefix-caching", &guessing] {
+            let flags = ["--max-model-len", "512", "--kv-cache-memory-bytes", &cache, mode];
             let cramped = Server::start(fixture(name), &flags);
-            assert!(bits(&cramped, &request) == roomy, "{name} differs with {reuse}");
-            assert!(cramped.metric("num_preemptions_total") > 0.0, "{name} with {reuse}");
+            assert!(bits(&cramped, &request) == roomy, "{name} differs with {mode}");
+            assert!(cramped.metric("num_preemptions_total") > 0.0, "{name} with {mode}");
         }
     }
 }

@@ -1,20 +1,21 @@
 //! The flags that several commands share. They take vLLM's names where it has one.
 
+mod compute;
+mod values;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, ValueEnum};
-use jumar_cpu::{Cpu, Kernels};
-use jumar_engine::{Bytes, CacheSize, MediaOptions, Settings, host_memory};
-use jumar_graph::Float;
+use jumar_engine::{Bytes, CacheSize, MediaOptions, Settings, Speculation, host_memory};
 use jumar_media::Access;
-use jumar_models::Model;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
-use crate::process;
+pub use self::compute::Compute;
+pub use self::values::seconds;
+use self::values::{count, json, speculation};
 
 const MEMORY_SHARE: f64 = 0.9;
 /// Enough for the largest body, and for a photo of 12 megapixels.
@@ -29,36 +30,6 @@ pub struct Source {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long)]
     pub revision: Option<String>,
-}
-
-/// What computes, and in which formats.
-#[derive(Args, Clone, Default)]
-#[command(next_help_heading = "Compute")]
-pub struct Compute {
-    /// Where to run
-    #[arg(long, value_enum, default_value_t)]
-    device: Device,
-    /// Threads for the kernels [default: every CPU that this process may use]
-    #[arg(long, value_parser = count(1024))]
-    threads: Option<usize>,
-    /// The CPU instructions to use [default: the fastest]
-    #[arg(long, value_enum)]
-    kernels: Option<KernelSet>,
-    /// The least precision that products may use; float16 and float32 keep their inputs in f32
-    #[arg(long, value_enum, default_value_t)]
-    dtype: Dtype,
-    /// w8a8 quantizes a float model as it loads; W8A8 checkpoints need no flag
-    #[arg(long, short, value_enum)]
-    pub quantization: Option<Quantization>,
-    /// The format of the KV cache; auto is f16
-    #[arg(long, value_enum, default_value_t)]
-    kv_cache_dtype: CacheDtype,
-    /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work
-    #[arg(long)]
-    profile: bool,
-    /// Only 1 is supported
-    #[arg(long, hide = true)]
-    tensor_parallel_size: Option<usize>,
 }
 
 /// How much the engine takes on.
@@ -95,6 +66,9 @@ pub struct Capacity {
     /// Compute every prompt from its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
+    /// Guess tokens from the prompt, as in '{"method": "ngram", "num_speculative_tokens": 5}'
+    #[arg(long, value_name = "JSON", value_parser = speculation)]
+    speculative_config: Option<Speculation>,
     /// Seconds after which a step counts as stuck, and health fails [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     step_timeout: Option<Duration>,
@@ -134,104 +108,11 @@ pub struct EngineFlags {
     pub media: Media,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum Device {
-    #[default]
-    #[value(alias = "auto")]
-    Cpu,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum KernelSet {
-    Avx512,
-    Avx2,
-    Portable,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-enum Dtype {
-    #[default]
-    Auto,
-    #[value(alias = "bf16")]
-    Bfloat16,
-    #[value(alias = "half")]
-    Float16,
-    #[value(alias = "float")]
-    Float32,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Quantization {
-    W8a8,
-    Ascend,
-    CompressedTensors,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-enum CacheDtype {
-    #[default]
-    #[value(alias = "float16")]
-    Auto,
-    Int8,
-}
-
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Counts {
     image: Option<usize>,
     video: Option<usize>,
-}
-
-impl Compute {
-    /// The same threads and instructions, at full precision.
-    pub fn exact(&self) -> Self {
-        Self {
-            threads: self.threads,
-            kernels: self.kernels,
-            dtype: Dtype::Float32,
-            ..Self::default()
-        }
-    }
-
-    /// What f32 weights are kept as, if a flag says.
-    pub fn float(&self) -> Option<Float> {
-        match self.dtype {
-            Dtype::Auto => None,
-            Dtype::Bfloat16 => Some(Float::Bf16),
-            Dtype::Float16 => Some(Float::F16),
-            Dtype::Float32 => Some(Float::F32),
-        }
-    }
-
-    pub fn threads(&self) -> usize {
-        self.threads.unwrap_or_else(process::cpus)
-    }
-
-    pub fn backend(&self, model: &Model) -> Result<Cpu> {
-        let (Device::Cpu, ranks) = (self.device, self.tensor_parallel_size.unwrap_or(1));
-        ensure!(ranks == 1, "--tensor-parallel-size: {ranks} is not supported, only 1");
-        let quantize = match self.quantization {
-            None => false,
-            _ if model.weights.is_quantized() => false,
-            Some(Quantization::W8a8) => true,
-            Some(Quantization::Ascend | Quantization::CompressedTensors) => bail!(
-                "--quantization: this checkpoint is not quantized; leave the flag out, or give \
-                 w8a8 to quantize it as it loads"
-            ),
-        };
-        let may_round = matches!(self.dtype, Dtype::Auto | Dtype::Bfloat16);
-        let named = |kernels: Kernels| match self.kernels {
-            None => true,
-            Some(KernelSet::Avx512) => matches!(kernels, Kernels::Avx512 | Kernels::Avx512Bf16),
-            Some(KernelSet::Avx2) => kernels == Kernels::Avx2,
-            Some(KernelSet::Portable) => kernels == Kernels::Portable,
-        };
-        let kernels = Kernels::available()
-            .find(|&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
-            .context("--kernels: this CPU lacks those instructions")?;
-        let int8_cache = self.kv_cache_dtype == CacheDtype::Int8;
-        Ok(Cpu { kernels, threads: self.threads(), quantize, int8_cache })
-    }
 }
 
 impl Capacity {
@@ -290,20 +171,9 @@ impl EngineFlags {
             enable_prefix_caching: !capacity.no_enable_prefix_caching,
             cache_size: capacity.kv_cache_memory_bytes.map_or(by_limit, CacheSize::Exactly),
             step_timeout: capacity.step_timeout.unwrap_or(usual.step_timeout),
+            speculation: capacity.speculative_config,
             profile: self.compute.profile,
             ..usual
         })
     }
-}
-
-fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
-}
-
-pub fn seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
-}
-
-fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text)
 }
