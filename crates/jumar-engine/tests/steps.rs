@@ -288,7 +288,9 @@ async fn outsize_replies_wait_only_for_each_other() {
     tokio::select! {
         biased;
         _ = &mut second => panic!("there is no room for it yet"),
-        plain = engine.generate(text(30, 5, 3)) => assert_eq!(drain(plain.unwrap()).await.unwrap().len(), 3),
+        plain = engine.generate(text(30, 5, 3)) => {
+            assert_eq!(drain(plain.unwrap()).await.unwrap().len(), 3);
+        }
     }
     drop(first);
     assert_eq!(second.await.unwrap().choices(), 8);

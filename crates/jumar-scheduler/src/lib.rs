@@ -2,7 +2,8 @@
 //!
 //! A sequence has tokens *known* and tokens *computed*, and each step spends a budget on the gaps.
 //! A prompt is a wide gap and a decode is a gap of one, so chunked prefill and mixed batches need
-//! no code of their own, and a draft only lengthens a chunk. Nothing here has a clock, a thread or any I/O.
+//! no code of their own, and a draft only lengthens a chunk. Nothing here has a clock, a thread or
+//! any I/O.
 
 mod blocks;
 mod scheduler;

@@ -154,9 +154,10 @@ proptest! {
             }
             for (id, job) in world.live.clone() {
                 match job.leaves {
-                    Some((after, true)) if now == job.arrives + after => world.scheduler.discard(id),
-                    Some((after, false)) if now == job.arrives + after => world.scheduler.remove(id),
-                    _ => continue,
+                    Some((after, _)) if now != job.arrives + after => continue,
+                    Some((_, true)) => world.scheduler.discard(id),
+                    Some((_, false)) => world.scheduler.remove(id),
+                    None => continue,
                 }
                 world.live.remove(&id);
             }

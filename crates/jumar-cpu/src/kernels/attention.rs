@@ -16,7 +16,7 @@ use super::kv::{Layer, Tile};
 use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
-use crate::simd::{LANES, Simd, math};
+use crate::simd::{LANES, Simd, enter, math};
 
 /// Keys in a piece. Changing it changes the bits of every answer.
 const PIECE: usize = 256;
@@ -170,34 +170,19 @@ impl Bundle<'_> {
     fn load_queries<S: Simd>(&self, s: S, out: &mut [f32]) {
         let size = self.tile().heads.size;
         let scale = LOG2_E / (size as f32).sqrt();
-        s.enter(
-            #[inline(always)]
-            || {
-                for (query, out) in out.chunks_exact_mut(size).enumerate().take(self.queries()) {
-                    let (q, scale) = (&self.operands.q[self.place(query)..], s.splat(scale));
-                    match self.operands.layer.scales {
-                        None => math::zip(
-                            s,
-                            [q],
-                            out,
-                            #[inline(always)]
-                            |[q]| s.mul(q, scale),
-                        ),
-                        // The keys' offsets add the same to every score, which softmax ignores.
-                        Some(scales) => {
-                            let rows = [q, &scales.key_scale[self.head * size..]];
-                            math::zip(
-                                s,
-                                rows,
-                                out,
-                                #[inline(always)]
-                                |[q, k]| s.mul(s.mul(q, scale), k),
-                            );
-                        }
+        enter!(s, {
+            for (query, out) in out.chunks_exact_mut(size).enumerate().take(self.queries()) {
+                let (q, scale) = (&self.operands.q[self.place(query)..], s.splat(scale));
+                match self.operands.layer.scales {
+                    None => math::zip!(s, [q], out, |[q]| s.mul(q, scale)),
+                    // The keys' offsets add the same to every score, which softmax ignores.
+                    Some(scales) => {
+                        let rows = [q, &scales.key_scale[self.head * size..]];
+                        math::zip!(s, rows, out, |[q, k]| s.mul(s.mul(q, scale), k));
                     }
                 }
-            },
-        );
+            }
+        });
     }
 
     /// Computes the partial result over `piece` of each query that sees some of it.
@@ -238,58 +223,41 @@ impl Bundle<'_> {
         let used = self.first_to_see(piece) * len..self.queries() * len;
         let (partial, merged) = (&partial[used.clone()], &mut merged[used]);
 
-        s.enter(
-            #[inline(always)]
-            || {
-                for (new, old) in partial.chunks_exact(len).zip(merged.chunks_exact_mut(len)) {
-                    let top = old[padded].max(new[padded]);
-                    let old_share = math::exp2(s, s.splat(old[padded] - top));
-                    let new_share = math::exp2(s, s.splat(new[padded] - top));
-                    // The sum of the weights is rescaled along with the values.
-                    for (new, old) in new.as_chunks().0.iter().zip(old.as_chunks_mut().0) {
-                        let kept = s.mul(s.load(old), old_share);
-                        *old = s.lanes(s.mul_add(s.load(new), new_share, kept));
-                    }
-                    old[padded] = top;
+        enter!(s, {
+            for (new, old) in partial.chunks_exact(len).zip(merged.chunks_exact_mut(len)) {
+                let top = old[padded].max(new[padded]);
+                let old_share = math::exp2(s, s.splat(old[padded] - top));
+                let new_share = math::exp2(s, s.splat(new[padded] - top));
+                // The sum of the weights is rescaled along with the values.
+                for (new, old) in new.as_chunks().0.iter().zip(old.as_chunks_mut().0) {
+                    let kept = s.mul(s.load(old), old_share);
+                    *old = s.lanes(s.mul_add(s.load(new), new_share, kept));
                 }
-            },
-        );
+                old[padded] = top;
+            }
+        });
     }
 
     fn finish<S: Simd>(&self, s: S, merged: &[f32], out: &Disjoint<f32>) {
         let (Heads { size, .. }, padded) = (self.tile().heads, self.tile().padded());
         let results = merged.chunks_exact(partial_len(self.tile())).take(self.queries());
-        s.enter(
-            #[inline(always)]
-            || {
-                for (query, sums) in results.enumerate() {
-                    // SAFETY: runs do not share rows, so each query is in exactly one bundle.
-                    let out = unsafe { out.part(self.place(query), size) };
-                    let inverse = s.splat(sums[padded + 1].recip());
-                    match self.operands.layer.scales {
-                        None => math::zip(
-                            s,
-                            [sums],
-                            out,
-                            #[inline(always)]
-                            |[v]| s.mul(v, inverse),
-                        ),
-                        Some(scales) => {
-                            let first = self.head * size;
-                            let rows =
-                                [sums, &scales.value_offset[first..], &scales.value_scale[first..]];
-                            math::zip(
-                                s,
-                                rows,
-                                out,
-                                #[inline(always)]
-                                |[v, offset, scale]| s.mul(s.sub(s.mul(v, inverse), offset), scale),
-                            );
-                        }
+        enter!(s, {
+            for (query, sums) in results.enumerate() {
+                // SAFETY: runs do not share rows, so each query is in exactly one bundle.
+                let out = unsafe { out.part(self.place(query), size) };
+                let inverse = s.splat(sums[padded + 1].recip());
+                match self.operands.layer.scales {
+                    None => math::zip!(s, [sums], out, |[v]| s.mul(v, inverse)),
+                    Some(scales) => {
+                        let first = self.head * size;
+                        let rows =
+                            [sums, &scales.value_offset[first..], &scales.value_scale[first..]];
+                        math::zip!(s, rows, out, |[v, offset, scale]| s
+                            .mul(s.sub(s.mul(v, inverse), offset), scale));
                     }
                 }
-            },
-        );
+            }
+        });
     }
 }
 
@@ -323,15 +291,12 @@ impl Batch<'_> {
         let sums = Sums { values: scores, stride: PIECE, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: q, rows, stride: size }, &keys, sums);
 
-        s.enter(
-            #[inline(always)]
-            || {
-                let rows = scores.chunks_exact_mut(PIECE).zip(out.chunks_exact_mut(len));
-                for (query, (scores, out)) in self.queries.clone().zip(rows) {
-                    [out[tile.padded()], out[tile.padded() + 1]] = self.softmax(s, query, scores);
-                }
-            },
-        );
+        enter!(s, {
+            let rows = scores.chunks_exact_mut(PIECE).zip(out.chunks_exact_mut(len));
+            for (query, (scores, out)) in self.queries.clone().zip(rows) {
+                [out[tile.padded()], out[tile.padded() + 1]] = self.softmax(s, query, scores);
+            }
+        });
 
         // While the values are read, the keys that come next are.
         let panels: [_; MAX_HEAD / LANES] = std::array::from_fn(|i| tile.values_start() + i * line);

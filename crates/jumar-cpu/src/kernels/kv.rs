@@ -12,7 +12,7 @@ use jumar_graph::{Heads, KvScales, Sequence};
 
 use crate::memory::Disjoint;
 use crate::pool::Pool;
-use crate::simd::{LANES, Simd, math};
+use crate::simd::{LANES, Simd, enter, math};
 
 /// Rows times heads below which writing is not worth sharing out.
 const GRAIN: usize = 16;
@@ -92,25 +92,21 @@ pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: 
     let cache = Disjoint::new(cache);
     let items = if k.len() / size < GRAIN { 1 } else { heads };
     pool.run(items, &|item, _| {
-        s.enter(
-            #[inline(always)]
-            || {
-                for head in item * heads / items..(item + 1) * heads / items {
-                    let mut rows = k.chunks_exact(heads * size).zip(v.chunks_exact(heads * size));
-                    let channels = head * size..(head + 1) * size;
-                    for Sequence { positions, blocks } in sequences {
-                        for (position, (k, v)) in positions.clone().zip(&mut rows) {
-                            let start = layer.locate(blocks, head, position / LANES);
-                            // SAFETY: a tile belongs to one head, and a head to one item.
-                            let tile = unsafe { cache.part(start, layer.tile.bytes()) };
-                            let entry =
-                                Entry { layer, lane: position % LANES, first: channels.start };
-                            entry.write(s, &k[channels.clone()], &v[channels.clone()], tile);
-                        }
+        enter!(s, {
+            for head in item * heads / items..(item + 1) * heads / items {
+                let mut rows = k.chunks_exact(heads * size).zip(v.chunks_exact(heads * size));
+                let channels = head * size..(head + 1) * size;
+                for Sequence { positions, blocks } in sequences {
+                    for (position, (k, v)) in positions.clone().zip(&mut rows) {
+                        let start = layer.locate(blocks, head, position / LANES);
+                        // SAFETY: a tile belongs to one head, and a head to one item.
+                        let tile = unsafe { cache.part(start, layer.tile.bytes()) };
+                        let entry = Entry { layer, lane: position % LANES, first: channels.start };
+                        entry.write(s, &k[channels.clone()], &v[channels.clone()], tile);
                     }
                 }
-            },
-        );
+            }
+        });
     });
 }
 

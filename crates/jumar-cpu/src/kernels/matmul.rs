@@ -10,7 +10,7 @@ use super::panels::{Packed, Trailer};
 use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
-use crate::simd::{LANES, Simd, math};
+use crate::simd::{LANES, Simd, enter, math};
 
 /// An item of work is this many panels by at most `BLOCK_ROWS` rows.
 const PANELS: usize = 4;
@@ -65,10 +65,7 @@ pub fn matmul<S: Simd>(s: S, pool: &mut Pool, rows: usize, targets: &[Target]) {
             rows: block * rows / blocks..(block + 1) * rows / blocks,
             panels: group * PANELS..target[0].term.matrix.layout.panels().min((group + 1) * PANELS),
         };
-        s.enter(
-            #[inline(always)]
-            || item.run(s, &target[0], scratch),
-        );
+        enter!(s, item.run(s, &target[0], scratch));
     });
 }
 
@@ -116,19 +113,13 @@ impl Item {
                 sums.fill(0.0);
                 for (index, first) in steps.step_by(group).enumerate() {
                     self.sum::<S, tile::Bytes>(s, term, first..first + group, spare);
-                    s.enter(
-                        #[inline(always)]
-                        || {
-                            self.add_group(s, term, (index, first..first + group), spare, sums);
-                        },
-                    );
+                    enter!(s, {
+                        self.add_group(s, term, (index, first..first + group), spare, sums);
+                    });
                 }
             }
         }
-        s.enter(
-            #[inline(always)]
-            || self.scale_and_bias(s, term, sums),
-        );
+        enter!(s, self.scale_and_bias(s, term, sums));
     }
 
     /// Sums the products of the lines in `steps`.

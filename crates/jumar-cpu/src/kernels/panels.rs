@@ -10,7 +10,7 @@ use bytemuck::{cast, cast_slice_mut};
 use jumar_graph::{Affine, Checkpoint, Encoding, Float, Matrix, Result, StaticInput};
 
 use crate::simd::math::{self, ROTATION};
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, enter};
 
 const VECTOR: usize = 4 * LANES;
 
@@ -181,32 +181,29 @@ pub fn pack<S: Simd>(
         let outputs = panel * LANES..layout.outputs.min((panel + 1) * LANES);
         checkpoint.read_rows(matrix, outputs.clone(), &mut read[..outputs.len() * stored_row])?;
         let (lines, trailer) = out.split_at_mut(layout.trailer_start());
-        s.enter(
-            #[inline(always)]
-            || {
-                padded[outputs.len() * row..].fill(0);
-                let rows = read.chunks(stored_row).zip(padded.chunks_mut(row));
-                for (output, (read, padded)) in outputs.zip(rows) {
-                    let mut set = |which: Trailer, value: f32| {
-                        let at = which.place() + 4 * (output % LANES);
-                        trailer[at..at + 4].copy_from_slice(&value.to_ne_bytes());
-                    };
-                    if let Some(float) = layout.quantized_from {
-                        float.decode(read, &mut floats);
-                        floats[layout.inputs..].fill(0.0);
-                        set(Trailer::Scale(0), quantize(s, &mut floats, padded));
-                    } else {
-                        padded[..stored_row].copy_from_slice(read);
-                    }
-                    describe::<S>(layout, &affine, output, padded, set);
+        enter!(s, {
+            padded[outputs.len() * row..].fill(0);
+            let rows = read.chunks(stored_row).zip(padded.chunks_mut(row));
+            for (output, (read, padded)) in outputs.zip(rows) {
+                let mut set = |which: Trailer, value: f32| {
+                    let at = which.place() + 4 * (output % LANES);
+                    trailer[at..at + 4].copy_from_slice(&value.to_ne_bytes());
+                };
+                if let Some(float) = layout.quantized_from {
+                    float.decode(read, &mut floats);
+                    floats[layout.inputs..].fill(0.0);
+                    set(Trailer::Scale(0), quantize(s, &mut floats, padded));
+                } else {
+                    padded[..stored_row].copy_from_slice(read);
                 }
-                match layout.unit() {
-                    1 => interleave::<1>(&padded, lines),
-                    2 => interleave::<2>(&padded, lines),
-                    _ => interleave::<4>(&padded, lines),
-                }
-            },
-        );
+                describe::<S>(layout, &affine, output, padded, set);
+            }
+            match layout.unit() {
+                1 => interleave::<1>(&padded, lines),
+                2 => interleave::<2>(&padded, lines),
+                _ => interleave::<4>(&padded, lines),
+            }
+        });
     }
     Ok(affine.input)
 }

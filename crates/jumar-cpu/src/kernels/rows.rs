@@ -3,7 +3,7 @@
 use jumar_graph::{Norm, NormKind, NormWeights};
 
 use crate::pool::Pool;
-use crate::simd::{Simd, math};
+use crate::simd::{Simd, enter, math};
 
 /// Elements in an item: enough to be worth handing to another thread.
 const GRAIN: usize = 8192;
@@ -17,14 +17,11 @@ pub fn each<S: Simd>(
 ) {
     let rows = GRAIN.div_ceil(width);
     pool.chunks(out, rows * width, |item, out, scratch| {
-        s.enter(
-            #[inline(always)]
-            || {
-                for (row, out) in (item * rows..).zip(out.chunks_exact_mut(width)) {
-                    op(row, out, scratch);
-                }
-            },
-        );
+        enter!(s, {
+            for (row, out) in (item * rows..).zip(out.chunks_exact_mut(width)) {
+                op(row, out, scratch);
+            }
+        });
     });
 }
 
@@ -50,20 +47,10 @@ pub fn rope<S: Simd>(s: S, x: &[f32], angles: &[f32], out: &mut [f32]) {
     let (cos, sin) = angles.split_at(angles.len() / 2);
     for (x, out) in x.chunks_exact(angles.len()).zip(out.chunks_exact_mut(angles.len())) {
         let ((a, b), (first, second)) = (x.split_at(cos.len()), out.split_at_mut(cos.len()));
-        math::zip(
-            s,
-            [a, b, cos, sin],
-            first,
-            #[inline(always)]
-            |[a, b, cos, sin]| s.sub(s.mul(a, cos), s.mul(b, sin)),
-        );
-        math::zip(
-            s,
-            [a, b, cos, sin],
-            second,
-            #[inline(always)]
-            |[a, b, cos, sin]| s.add(s.mul(b, cos), s.mul(a, sin)),
-        );
+        math::zip!(s, [a, b, cos, sin], first, |[a, b, cos, sin]| s
+            .sub(s.mul(a, cos), s.mul(b, sin)));
+        math::zip!(s, [a, b, cos, sin], second, |[a, b, cos, sin]| s
+            .add(s.mul(b, cos), s.mul(a, sin)));
     }
 }
 

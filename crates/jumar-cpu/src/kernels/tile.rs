@@ -9,7 +9,7 @@
 
 use bytemuck::{Pod, cast};
 
-use crate::simd::{IntDot, LANES, Simd};
+use crate::simd::{IntDot, LANES, Simd, enter};
 
 /// The most rows in a tile. Six rows by four panels, their lines and a broadcast take 29 of
 /// AVX-512's 32 registers; six by one take 15 of AVX2's 16.
@@ -204,20 +204,11 @@ impl Tile<'_> {
             // SAFETY: the caller's promise, and there are as many panels left as each arm takes.
             done += unsafe {
                 if const { 4 * R <= S::ACCUMULATORS } && left >= 4 {
-                    s.enter(
-                        #[inline(always)]
-                        || self.run::<S, P, R, 4>(s, done),
-                    )
+                    enter!(s, self.run::<S, P, R, 4>(s, done))
                 } else if const { 2 * R < S::ACCUMULATORS } && left >= 2 {
-                    s.enter(
-                        #[inline(always)]
-                        || self.run::<S, P, R, 2>(s, done),
-                    )
+                    enter!(s, self.run::<S, P, R, 2>(s, done))
                 } else {
-                    s.enter(
-                        #[inline(always)]
-                        || self.run::<S, P, R, 1>(s, done),
-                    )
+                    enter!(s, self.run::<S, P, R, 1>(s, done))
                 }
             };
         }

@@ -94,7 +94,7 @@ pub fn sum_of_squares<S: Simd>(s: S, row: &[f32]) -> f32 {
 
 /// Fills `out` with a function of the starts of `rows`, a vector at a time.
 #[inline(always)]
-pub fn zip<S: Simd, const N: usize>(
+pub fn zip_rows<S: Simd, const N: usize>(
     s: S,
     rows: [&[f32]; N],
     out: &mut [f32],
@@ -116,50 +116,40 @@ pub fn zip<S: Simd, const N: usize>(
     }
 }
 
+/// [`zip_rows`], with its closure inlined as [`Simd`] requires.
+macro_rules! zip {
+    ($simd:expr, $rows:expr, $out:expr, |$vectors:pat_param| $result:expr) => {
+        $crate::simd::math::zip_rows(
+            $simd,
+            $rows,
+            $out,
+            #[inline(always)]
+            |$vectors| $result,
+        )
+    };
+}
+pub(crate) use zip;
+
 /// For short rows. Adding zero keeps the compiler from making this a call to `memcpy`.
 #[inline(always)]
 pub fn copy_row<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
-    zip(
-        s,
-        [x],
-        out,
-        #[inline(always)]
-        |[x]| s.add(x, s.splat(0.0)),
-    );
+    zip!(s, [x], out, |[x]| s.add(x, s.splat(0.0)));
 }
 
 #[inline(always)]
 pub fn add_rows<S: Simd>(s: S, a: &[f32], b: &[f32], out: &mut [f32]) {
-    zip(
-        s,
-        [a, b],
-        out,
-        #[inline(always)]
-        |[a, b]| s.add(a, b),
-    );
+    zip!(s, [a, b], out, |[a, b]| s.add(a, b));
 }
 
 #[inline(always)]
 pub fn activate_row<S: Simd>(s: S, activation: Activation, x: &[f32], out: &mut [f32]) {
-    zip(
-        s,
-        [x],
-        out,
-        #[inline(always)]
-        |[x]| activate(s, activation, x),
-    );
+    zip!(s, [x], out, |[x]| activate(s, activation, x));
 }
 
 /// `activation(gate) * up`.
 #[inline(always)]
 pub fn gate_row<S: Simd>(s: S, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
-    zip(
-        s,
-        [gate, up],
-        out,
-        #[inline(always)]
-        |[gate, up]| s.mul(activate(s, activation, gate), up),
-    );
+    zip!(s, [gate, up], out, |[gate, up]| s.mul(activate(s, activation, gate), up));
 }
 
 /// The largest magnitude in a row, which is not finite if anything in the row is not. Quantizing

@@ -32,6 +32,7 @@ pub enum IntDot {
     #[cfg_attr(not(target_arch = "aarch64"), expect(dead_code, reason = "only NEON has it"))]
     SignedBytes,
     /// Four signed weights by four unsigned inputs.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has it"))]
     UnsignedBytes,
 }
 
@@ -154,6 +155,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.lanes(v)[0]
     }
 }
+
+/// Evaluates an expression with the instructions of a [`Simd`].
+macro_rules! enter {
+    ($simd:expr, $work:expr) => {
+        $simd.enter(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+pub(crate) use enter;
 
 /// Defines methods of [`Simd`] whose bodies use that set's intrinsics and touch no memory.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

@@ -119,7 +119,7 @@ impl Simd for Neon {
         fn dot_int(w: V, x: V, sum: V) -> V { quarters!(w, x, sum => sdot(sum, w, x)) }
 
         fn prefetch(address: *const u8) -> () {
-            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack))
         }
     }
 }

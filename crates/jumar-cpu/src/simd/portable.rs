@@ -40,7 +40,8 @@ impl Simd for Portable {
         fn div(a: V, b: V) |i| a[i] / b[i];
         // Where FMA is not in the baseline, `mul_add` is a call to a slow library routine.
         fn mul_add(a: V, b: V, c: V) |i| {
-            if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] }
+            let fused = cfg!(target_arch = "aarch64");
+            if fused { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] }
         };
         fn max(a: V, b: V) |i| if a[i] > b[i] { a[i] } else { b[i] };
         fn min(a: V, b: V) |i| if a[i] < b[i] { a[i] } else { b[i] };

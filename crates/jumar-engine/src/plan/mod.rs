@@ -117,31 +117,34 @@ impl Planned {
     /// does not fit is not an error here, so that it can be shown.
     pub fn new(model: &Model, backend: &dyn Backend, settings: &Settings) -> Result<Self> {
         let most = model.text.context;
-        let mut context = settings.max_model_len.unwrap_or(most);
-        if context > most {
-            let problem = format!("{context} is more than the model's context of {most}");
+        let wanted = settings.max_model_len.unwrap_or(most);
+        if wanted > most {
+            let problem = format!("{wanted} is more than the model's context of {most}");
             return Err(Error::at("--max-model-len", problem));
         }
-        loop {
-            let planned = Self::with_context(model, backend, settings, context)?;
-            let tokens = planned.plan.cache_tokens();
-            if settings.max_model_len.is_none() && (1..context).contains(&tokens) {
-                context = tokens;
-            } else if tokens < context {
+        let plan = |context| Self::with_context(model, backend, settings, context);
+        let mut whole = plan(wanted)?;
+        match whole.plan.cache_tokens() {
+            tokens if tokens >= wanted => {}
+            tokens if tokens > 0 && settings.max_model_len.is_none() => whole = plan(tokens)?,
+            tokens => {
                 let problem = format!(
-                    "it holds {tokens} tokens, fewer than one sequence of {context}; raise it or \
+                    "it holds {tokens} tokens, fewer than one sequence of {wanted}; raise it or \
                      lower --max-model-len"
                 );
                 return Err(Error::at("--kv-cache-memory-bytes", problem));
-            } else if planned.plan.fits()
-                || settings.max_model_len.is_some()
-                || context <= LEAST_CONTEXT
-            {
-                return Ok(planned);
-            } else {
-                context = LEAST_CONTEXT.max(context / 2);
             }
         }
+        let mut context = whole.plan.context;
+        while !whole.plan.fits() && settings.max_model_len.is_none() && context > LEAST_CONTEXT {
+            context = LEAST_CONTEXT.max(context / 2);
+            let shorter = plan(context)?;
+            if shorter.plan.fits() {
+                return Ok(shorter);
+            }
+        }
+        // If no context fits, the figures for the whole one are those worth showing.
+        Ok(whole)
     }
 
     fn with_context(

@@ -107,7 +107,8 @@ impl Sampler {
     /// Draws from `weights`, of which the greatest is 1, under min-p and top-p.
     ///
     /// Top-p needs no sorting. A drawn token is in the nucleus if the likelier ones hold less
-    /// than `top_p`; if it is not, nor is any that is no likelier, and the draw is repeated above it.
+    /// than `top_p`. If it is not, nor is any that is no likelier, so the draw is repeated above
+    /// it.
     fn draw(&mut self, rules: &Rules, weights: &[f32]) -> usize {
         let mut floor = rules.min_p.next_down().max(0.0);
         let mut mass = logits::mass_above(weights, floor);

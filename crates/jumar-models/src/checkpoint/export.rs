@@ -192,7 +192,8 @@ fn header(items: &[Item]) -> Result<Metadata, safetensors::SafeTensorError> {
 fn quantization_config(sees: bool) -> Value {
     let side = |strategy: &str, dynamic: bool| {
         json!({
-            "type": "int", "num_bits": 8, "symmetric": true, "strategy": strategy, "dynamic": dynamic,
+            "type": "int", "num_bits": 8, "symmetric": true,
+            "strategy": strategy, "dynamic": dynamic,
         })
     };
     let towers = ["re:.*visual.*", "re:.*vision_model.*", "re:.*connector.*"];

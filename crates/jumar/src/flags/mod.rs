@@ -116,14 +116,13 @@ struct Counts {
 }
 
 impl Capacity {
-    /// The limit, and whether the user set it.
-    fn limit(&self) -> Result<(Bytes, bool)> {
+    /// The limit where `host` is what the host or its cgroup has, and whether the user set it.
+    fn limit(&self, host: Option<Bytes>) -> Result<(Bytes, bool)> {
         let share = self.gpu_memory_utilization;
         if let Some(share) = share.filter(|&share| !(share > 0.0 && share <= 1.0)) {
             bail!("--gpu-memory-utilization: {share} is not above 0 and at most 1");
         }
-        let of_host =
-            |share: f64| host_memory().map(|Bytes(all)| Bytes((all as f64 * share) as u64));
+        let of_host = |share: f64| host.map(|Bytes(all)| Bytes((all as f64 * share) as u64));
         let limit = match self.memory_limit {
             // A limit above the cgroup's would only move the failure to the kernel's OOM killer.
             Some(limit) => {
@@ -139,7 +138,7 @@ impl Capacity {
 impl EngineFlags {
     pub fn settings(&self) -> Result<Settings> {
         let (capacity, media) = (&self.capacity, &self.media);
-        let (memory_limit, chosen) = capacity.limit()?;
+        let (memory_limit, chosen) = capacity.limit(host_memory())?;
         let mut usual = Settings::new(memory_limit);
         if let Some(counts) = &media.limit_mm_per_prompt {
             usual.media.images = counts.image.unwrap_or(usual.media.images);
@@ -175,5 +174,26 @@ impl EngineFlags {
             profile: self.compute.profile,
             ..usual
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn no_flag_takes_the_limit_above_the_cgroups() {
+        let limit = |flags: &[&str]| {
+            let command = Capacity::augment_args(Command::new("jumar")).no_binary_name(true);
+            let capacity = Capacity::from_arg_matches(&command.get_matches_from(flags)).unwrap();
+            capacity.limit(Some(Bytes(2 << 30))).ok().map(|(Bytes(bytes), set)| (bytes >> 20, set))
+        };
+        assert_eq!(limit(&[]), Some((1843, false)));
+        assert_eq!(limit(&["--gpu-memory-utilization", "0.9"]), Some((1843, true)));
+        assert_eq!(limit(&["--memory-limit", "700MiB"]), Some((700, true)));
+        assert_eq!(limit(&["--memory-limit", "64GiB"]), Some((2048, true)));
+        assert_eq!(limit(&["--gpu-memory-utilization", "1.5"]), None);
     }
 }

@@ -34,7 +34,7 @@ fn large_config() -> TempDir {
 
 #[test]
 fn a_config_alone_is_enough_to_size_a_model() {
-    let (folder, flags) = (large_config(), ["--max-model-len", "32768", "--memory-limit", "2GiB"]);
+    let (folder, flags) = (large_config(), ["--memory-limit", "2GiB"]);
     let float = plan(folder.path(), &flags);
     assert!(float["fits"] == false && float["weights_assumed"] == true);
     // 32.76 billion parameters, and 64 layers of 8 heads of 128, twice, in f16.
@@ -56,6 +56,19 @@ fn so_is_that_of_a_vision_model() {
         let (guessed, known) = (plan(folder.path(), &[]), plan(fixture(name), &[]));
         assert_eq!(guessed["total_bytes"], known["total_bytes"], "{name}");
     }
+}
+
+#[test]
+fn a_context_that_nobody_asked_for_is_halved_until_it_fits() {
+    let long = crate::support::variant(
+        "qwen3",
+        "config.json",
+        json!({"max_position_embeddings": 1 << 20}),
+    );
+    let limit =
+        plan(long.path(), &["--max-model-len", "70000", "--memory-limit", "1"])["total_bytes"]
+            .to_string();
+    assert_eq!(plan(long.path(), &["--memory-limit", &limit])["max_model_len"], 65536);
 }
 
 #[test]
@@ -94,9 +107,15 @@ fn a_cache_must_hold_the_context_that_was_asked_for() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_full_cache_and_a_large_picture_stay_within_the_plan() {
-    let flags = ["--threads", "2", "--kv-cache-memory-bytes", "2MiB"];
+    // A share of this machine's memory that leaves the cache 2 MiB more than one context.
+    let least = plan(fixture("qwen2_5_vl"), &["--threads", "2", "--memory-limit", "1"]);
+    let limit = number(&least, "total_bytes") + (2 << 20);
+    let share = (limit as f64 / jumar_engine::host_memory().unwrap().0 as f64).to_string();
+    let flags = ["--threads", "2", "--gpu-memory-utilization", &share];
     let (plan, server) =
         (plan(fixture("qwen2_5_vl"), &flags), Server::start(fixture("qwen2_5_vl"), &flags));
+    assert!((limit - (1 << 16)..=limit).contains(&number(&plan, "total_bytes")), "{plan}");
+    assert!(number(&plan, "kv_cache_tokens") < 24 * 900, "the requests below fill it");
     let peak = || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
