@@ -4,6 +4,8 @@ mod colour;
 mod format;
 mod jpeg;
 mod raster;
+mod tiff;
+mod vp8l;
 mod webp;
 
 use std::fmt;

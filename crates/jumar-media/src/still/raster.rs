@@ -5,7 +5,7 @@ use std::io::{Cursor, ErrorKind};
 use image::metadata::Orientation;
 use image::{ImageDecoder, ImageError, ImageFormat, ImageReader};
 
-use super::{Header, jpeg, webp};
+use super::{Header, jpeg, tiff, webp};
 use crate::limits::MIB;
 use crate::{Error, Size};
 
@@ -13,6 +13,7 @@ pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header, Error>
     if format == ImageFormat::WebP && webp::is_cut_short(bytes) {
         return Err(Error::bad_image("it is cut short"));
     }
+    let tags = if format == ImageFormat::Tiff { tiff::tag_bytes(bytes)? } else { 0 };
     let mut decoder = open(bytes, format)?;
     let (width, height) = decoder.dimensions();
     let size = Size { width, height };
@@ -27,7 +28,7 @@ pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header, Error>
     let by_format = match format {
         ImageFormat::WebP => webp::scratch_bytes(bytes, size),
         // The whole image is decoded as stored, then copied out.
-        ImageFormat::Tiff => stored.saturating_add(jpeg::embedded_bytes(bytes)),
+        ImageFormat::Tiff => stored.saturating_add(jpeg::embedded_bytes(bytes) + tags),
         // A first frame smaller than the canvas is decoded apart, by way of its palette indices.
         ImageFormat::Gif => stored.saturating_add(size.pixels()),
         _ => 0,
