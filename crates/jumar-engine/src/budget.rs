@@ -16,8 +16,8 @@ const MIB: u64 = 1 << 20;
 
 /// A body is held raw, then parsed, then with its base64 decoded.
 const BODY_COPIES: u64 = 3;
-/// The tokenizer's measured peak is about 150 bytes for each byte of text.
-const TOKENIZING_COST: u64 = 160;
+/// The tokenizer's peak for each byte of text. The worst measured, with a token a byte, is 365.
+const TOKENIZING_COST: u64 = 400;
 /// A token of a reply, or one of its alternatives, as an event and then as JSON.
 pub const REPLY_COST: u64 = 128;
 
@@ -58,7 +58,7 @@ impl Pools<u64> {
             bodies: BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB,
             attached: media * 3 / 20,
             fetched: media / 4,
-            text: (16 * context as u64 * TOKENIZING_COST).max(64 * MIB),
+            text: (12 * context as u64).max(256 * KIB) * TOKENIZING_COST,
             pixels: media * 3 / 5,
             ffmpeg: if video { video_limits().ffmpeg_bytes() } else { 0 },
             // Some more than can run, for those that are queued or still being sent.

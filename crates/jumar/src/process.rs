@@ -15,14 +15,14 @@ pub fn prepare() {
 }
 
 /// Left alone, glibc keeps freed blocks of up to 32 MiB in each of many arenas, and resident
-/// memory then creeps past any plan.
+/// memory then creeps past any plan. With one arena, what a thread frees is what the next reuses.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code, reason = "a foreign call")]
 fn tame_allocator() {
     // SAFETY: no other thread exists yet, and both are valid settings.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
-        libc::mallopt(libc::M_ARENA_MAX, 4);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 

@@ -94,7 +94,7 @@ impl Intake {
         }
     }
 
-    /// Refuses text so long that tokenizing it would be a waste: over 16 bytes a token.
+    /// Refuses text so long that tokenizing it would be a waste: over 12 bytes a token.
     fn check_text(&self, field: &str, bytes: usize) -> Result<(), Refusal> {
         let (limit, context) = (self.pools.text.limit(), self.context);
         if bytes as u64 > limit {

@@ -19,6 +19,14 @@ fn number(plan: &Value, key: &str) -> u64 {
     plan[key].as_u64().unwrap()
 }
 
+/// The most memory that the server has held.
+#[cfg(target_os = "linux")]
+fn peak(server: &Server) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+}
+
 /// The config of Qwen2.5-32B, and nothing else.
 fn large_config() -> TempDir {
     let config = json!({
@@ -116,14 +124,24 @@ fn a_full_cache_and_a_large_picture_stay_within_the_plan() {
         (plan(fixture("qwen2_5_vl"), &flags), Server::start(fixture("qwen2_5_vl"), &flags));
     assert!((limit - (1 << 16)..=limit).contains(&number(&plan, "total_bytes")), "{plan}");
     assert!(number(&plan, "kv_cache_tokens") < 24 * 900, "the requests below fill it");
-    let peak = || {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
-    };
     together(&server, &(0..24).map(|seed| probe(900, seed, 30)).collect::<Vec<_>>());
     server.ask(&crate::vision::about(&crate::vision::png(crate::vision::pattern(1200, 1200, 0))));
     // Requests this small need almost none of their own budget.
     let fixed = number(&plan, "total_bytes") - number(&plan, "request_bytes");
-    assert!(peak() <= fixed + (16 << 20), "{} of {fixed}", peak());
+    assert!(peak(&server) <= fixed + (16 << 20), "{} of {fixed}", peak(&server));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_crowd_of_the_costliest_texts_is_tokenized_within_its_pool() {
+    let server = Server::start(fixture("qwen2"), &[]);
+    let (before, text) = (peak(&server), json!({"prompt": "a.\n1".repeat(64 << 10)}));
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| assert_eq!(server.post("/tokenize", &text).ok()["count"], 256 << 10));
+        }
+    });
+    // The pool is 100 MiB, and bodies and replies take a little more.
+    assert!(peak(&server) - before < 112 << 20, "{} MiB", (peak(&server) - before) >> 20);
+    server.post("/tokenize", &json!({"prompt": "a.\n1".repeat(65 << 10)})).refused("prompt");
 }
