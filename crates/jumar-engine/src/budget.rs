@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::intake::video_limits;
-use crate::{MAX_LOGPROBS, Settings};
+use crate::{MAX_LOGPROBS, Refusal, Settings};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -31,9 +31,9 @@ pub fn ordinary_reply(context: usize) -> u64 {
 pub struct Pools<T> {
     /// HTTP bodies, until their requests are queued.
     pub bodies: T,
-    /// Bodies with pictures move here, since those may wait long for `pixels`. Nobody waits for
-    /// this pool: when it is spent, such requests are told to come back.
-    pub attached: T,
+    /// A body moves here if its request may wait long, for `pixels` or for room for its reply.
+    /// Nobody waits for this pool: when it is spent, such requests are told to come back.
+    pub waiting: T,
     /// Images and video read from URLs and files, until they are decoded.
     pub fetched: T,
     /// Rendering and tokenizing.
@@ -56,7 +56,7 @@ impl Pools<u64> {
         let media = if images || video { rules.memory.0 } else { 0 };
         Self {
             bodies: BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB,
-            attached: media * 3 / 20,
+            waiting: (media * 3 / 20).max(48 * MIB),
             fetched: media / 4,
             text: (12 * context as u64).max(256 * KIB) * TOKENIZING_COST,
             pixels: media * 3 / 5,
@@ -68,14 +68,14 @@ impl Pools<u64> {
     }
 
     pub fn total(&self) -> u64 {
-        let Self { bodies, attached, fetched, text, pixels, ffmpeg, replies, large_replies } = self;
-        bodies + attached + fetched + text + pixels + ffmpeg + replies + large_replies
+        let Self { bodies, waiting, fetched, text, pixels, ffmpeg, replies, large_replies } = self;
+        bodies + waiting + fetched + text + pixels + ffmpeg + replies + large_replies
     }
 
     pub fn open(&self) -> Pools<Budget> {
         Pools {
             bodies: Budget::new(self.bodies, BODY_COPIES),
-            attached: Budget::new(self.attached, 1),
+            waiting: Budget::new(self.waiting, 1),
             fetched: Budget::new(self.fetched, 1),
             text: Budget::new(self.text, TOKENIZING_COST),
             pixels: Budget::new(self.pixels, 1),
@@ -83,6 +83,33 @@ impl Pools<u64> {
             replies: Budget::new(self.replies, 1),
             large_replies: Budget::new(self.large_replies, 1),
         }
+    }
+}
+
+impl Pools<Budget> {
+    /// Exchanges a body's lease for one that keeps no other body out, however long it is held.
+    pub fn step_aside(&self, body: Arc<Lease>) -> Result<Arc<Lease>, Refusal> {
+        match &body.permit {
+            Some(permit) if !Arc::ptr_eq(permit.semaphore(), &self.waiting.free) => {
+                let lease = self.waiting.try_lease(permit.num_permits() as u64 * KIB);
+                lease.map(Arc::new).ok_or(Refusal::Crowded)
+            }
+            _ => Ok(body),
+        }
+    }
+
+    /// Exchanges a body's lease for `bytes` of `pool`, stepping aside if that means waiting.
+    pub async fn exchange(
+        &self,
+        body: Arc<Lease>,
+        pool: &Budget,
+        bytes: u64,
+    ) -> Result<Lease, Refusal> {
+        if let Some(lease) = pool.try_lease(bytes) {
+            return Ok(lease);
+        }
+        let _body = self.step_aside(body)?;
+        Ok(pool.lease(bytes).await)
     }
 }
 
@@ -95,7 +122,8 @@ pub struct Budget {
     cost: u64,
 }
 
-/// Memory that is reserved until this is dropped.
+/// Memory that is reserved until this is dropped. The default is none.
+#[derive(Default)]
 pub struct Lease {
     permit: Option<OwnedSemaphorePermit>,
     cost: u64,
@@ -119,11 +147,10 @@ impl Budget {
         Lease { permit, cost: self.cost }
     }
 
-    /// As much as `other` holds of another pool, if that is free now.
-    pub fn take_over(&self, other: &Lease) -> Option<Lease> {
-        let kib = other.permit.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        let permit = Arc::clone(&self.free).try_acquire_many_owned(kib as u32).ok()?;
-        Some(Lease { permit: Some(permit), cost: other.cost })
+    fn try_lease(&self, bytes: u64) -> Option<Lease> {
+        let kib = (bytes * self.cost).div_ceil(KIB).try_into().ok()?;
+        let permit = Arc::clone(&self.free).try_acquire_many_owned(kib).ok()?;
+        Some(Lease { permit: Some(permit), cost: self.cost })
     }
 }
 

@@ -88,18 +88,30 @@ impl Engine {
 
     /// Checks and prepares a request, waiting for memory if it must, and queues it.
     pub async fn generate(&self, request: Request) -> Result<Generation, Refusal> {
+        self.generate_from(request, Lease::default()).await
+    }
+
+    /// The same for a request whose memory is reserved by [`lease_body`](Self::lease_body).
+    pub async fn generate_from(
+        &self,
+        request: Request,
+        body: Lease,
+    ) -> Result<Generation, Refusal> {
         let (intake, context) = (&self.intake, self.context());
         let terms = Terms::check(&request, &intake.defaults, intake.vocabulary)?;
         let ticket = self.status.admit()?;
         // Each prompt keeps its pixels while the next would wait for its own.
-        if request.prompts.len() > 1 && request.has_attachments() {
+        if request.prompts.len() > 1 && request.prompts.iter().any(Prompt::has_attachments) {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
         }
 
         let Pools { replies, large_replies, .. } = &intake.pools;
         let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), 0);
+        let mut body = Arc::new(body);
         for prompt in request.prompts {
-            let prompt = intake.complete(intake.draft(prompt).await?, terms.max_tokens > 0).await?;
+            let draft;
+            (draft, body) = intake.draft(prompt, body).await?;
+            let prompt = intake.complete(draft, terms.max_tokens > 0).await?;
             reply_bytes += terms.reply_bytes(prompt.tokens.len(), context);
             if reply_bytes > large_replies.limit() {
                 let problem = format!(
@@ -111,8 +123,8 @@ impl Engine {
             }
             prepared.push(Arc::new(prompt));
         }
-        let ordinary = reply_bytes <= ordinary_reply(context);
-        let reply = if ordinary { replies } else { large_replies }.lease(reply_bytes).await;
+        let pool = if reply_bytes <= ordinary_reply(context) { replies } else { large_replies };
+        let reply = intake.pools.exchange(body, pool, reply_bytes).await?;
 
         let (sender, events) = unbounded_channel();
         let job = Arc::new(Job::new(terms, sender, ticket));
@@ -132,9 +144,15 @@ impl Engine {
         Ok(generation)
     }
 
-    /// The tokens that a prompt becomes, even if they are too many for the context.
-    pub async fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, Refusal> {
-        Ok(self.intake.draft(prompt).await?.tokens)
+    /// The tokens that a prompt becomes, even if they are too many for the context, and the lease
+    /// that now stands for its `body`.
+    pub async fn tokenize(
+        &self,
+        prompt: Prompt,
+        body: Lease,
+    ) -> Result<(Vec<u32>, Arc<Lease>), Refusal> {
+        let (draft, body) = self.intake.draft(prompt, Arc::new(body)).await?;
+        Ok((draft.tokens, body))
     }
 
     /// The model's tokenizer.
@@ -177,14 +195,20 @@ impl Engine {
         self.connections
     }
 
-    /// Exchanges the lease of a request's body for the one to hold while it is prepared. Pictures
-    /// can wait long to be decoded, and must not keep other bodies out in the meantime.
-    pub fn lease_for_preparing(&self, request: &Request, body: Lease) -> Result<Lease, Refusal> {
-        let pool = &self.intake.pools.attached;
-        if pool.limit() == 0 || !request.has_attachments() {
-            return Ok(body);
+    /// Exchanges a body's lease for room for a reply of `bytes` that is not a generation. A
+    /// refusal of its size blames `field`.
+    pub async fn lease_reply(
+        &self,
+        body: Arc<Lease>,
+        bytes: u64,
+        field: &str,
+    ) -> Result<Lease, Refusal> {
+        let (pools, limit) = (&self.intake.pools, self.intake.pools.large_replies.limit());
+        if bytes > limit {
+            let problem = format!("the reply would take more than the limit of {}", Bytes(limit));
+            return Err(Refusal::invalid(field, problem));
         }
-        pool.take_over(&body).ok_or(Refusal::Crowded)
+        pools.exchange(body, &pools.large_replies, bytes).await
     }
 
     /// Waits until the plan has room for a body of `bytes`, in its raw and parsed forms.

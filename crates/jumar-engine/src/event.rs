@@ -92,8 +92,8 @@ pub enum Refusal {
         /// The queue's limit.
         waiting: usize,
     },
-    /// So many pictures are waiting that there is no memory for more. That too will pass.
-    #[error("the memory for waiting pictures (--media-memory) is spent; try again shortly")]
+    /// So many large requests are waiting that there is no memory for more. That too will pass.
+    #[error("the memory for waiting requests is spent; try again shortly")]
     Crowded,
     /// The server cannot do it, through no fault of the request.
     #[error(transparent)]

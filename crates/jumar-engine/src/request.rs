@@ -95,14 +95,13 @@ pub struct Stopping {
     pub ignore_eos: bool,
 }
 
-impl Request {
+impl Prompt {
     pub(crate) fn has_attachments(&self) -> bool {
-        self.prompts.iter().any(|prompt| match prompt {
-            Prompt::Chat { attachments, .. } => !attachments.is_empty(),
-            _ => false,
-        })
+        matches!(self, Self::Chat { attachments, .. } if !attachments.is_empty())
     }
+}
 
+impl Request {
     /// One answer to each of `prompts`, with the model's defaults.
     pub fn new(prompts: Vec<Prompt>) -> Self {
         Self {

@@ -297,17 +297,51 @@ async fn outsize_replies_wait_only_for_each_other() {
 }
 
 #[tokio::test]
-async fn waiting_pictures_leave_room_for_other_bodies_or_are_turned_away() {
-    let (engine, mut held) = (start(|_| (), |_| Ok(())), Vec::new());
+async fn requests_that_must_wait_leave_room_for_other_bodies_or_are_turned_away() {
+    let engine = start(|_| (), |_| Ok(()));
+    let outsize = || Request { n: 8, logprobs: Some(20), ..text(30, 5, 2000) };
+    let (_unread, mut waiting) = (engine.generate(outsize()).await.unwrap(), Vec::new());
     let refusal = loop {
         // This would wait for ever if the earlier ones had kept their places.
         let body = engine.lease_body(engine.max_body_bytes()).await;
-        match engine.lease_for_preparing(&picture(4, "a"), body) {
-            Ok(lease) => held.push(lease),
-            Err(refusal) => break refusal,
+        let mut call = Box::pin(engine.generate_from(outsize(), body));
+        tokio::select! {
+            biased;
+            refused = &mut call => break refused.err(),
+            () = std::future::ready(()) => {}
         }
+        waiting.push(call);
     };
-    assert_eq!((refusal, held.is_empty()), (Refusal::Crowded, false));
+    assert_eq!((refusal, waiting.is_empty()), (Some(Refusal::Crowded), false));
+}
+
+#[tokio::test]
+async fn a_padded_url_draws_on_the_same_allowance() {
+    let engine = start(|settings| settings.media.memory = Bytes(16 << 10), |_| Ok(()));
+    for padding in [0, 20_000] {
+        let mut request = picture(4, "a");
+        if let Prompt::Chat { attachments, .. } = &mut request.prompts[0] {
+            attachments[0].url += &" ".repeat(padding);
+        }
+        let refusal = engine.generate(request).await.err().unwrap().to_string();
+        assert!(refusal.contains("the limit is 4,096"), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_step_that_fails_only_with_a_guess_is_run_without() {
+    let mut request = text(30, 5, 40);
+    request.sampling.logit_bias = vec![(40, 100.0)];
+    let rules = Speculation { tokens: 4, shortest_match: 1, longest_match: 4 };
+    let refuse_guesses = |step: &Step| match step.sequences {
+        [sequence] if sequence.positions.start > 0 && sequence.positions.len() > 1 => {
+            Err(Error::at("a.node", "no"))
+        }
+        _ => Ok(()),
+    };
+    let guessing = start(|settings| settings.speculation = Some(rules), refuse_guesses);
+    let expected = drain(start(|_| (), |_| Ok(())).generate(request.clone()).await.unwrap()).await;
+    assert!(drain(guessing.generate(request).await.unwrap()).await == expected && expected.is_ok());
 }
 
 /// Which graph each step ran, and over how many rows or cells.

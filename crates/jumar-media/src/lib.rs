@@ -16,6 +16,6 @@ mod video;
 pub use error::Error;
 pub use frame::{Filter, Frame, Size};
 pub use limits::Limits;
-pub use source::{Access, read};
+pub use source::{Access, is_inline, read};
 pub use still::Image;
 pub use video::{Video, ffmpeg_version};

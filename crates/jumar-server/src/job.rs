@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jumar_engine::{Event, Generation, News, Request};
+use jumar_engine::{Event, Generation, Lease, News, Request};
 
 use crate::app::App;
 use crate::error::ApiError;
@@ -52,9 +52,10 @@ impl Job {
         record: Arc<Record>,
         attempt: Attempt,
         request: Request,
+        body: Lease,
     ) -> Result<Self, ApiError> {
         let n = request.n;
-        let generation = app.engine.generate(request).await?;
+        let generation = app.engine.generate_from(request, body).await?;
         let mut tally = Tally::default();
         tally.tokens.prompt = generation.prompts().iter().map(Vec::len).sum();
         let unfinished = generation.choices();

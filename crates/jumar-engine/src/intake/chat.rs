@@ -6,7 +6,7 @@ use jumar_text::{Chat, Message, Part, Piece, Role};
 
 use super::media::{Attached, Medium};
 use super::{Draft, Intake, blocking};
-use crate::{Attachment, Refusal};
+use crate::{Attachment, Lease, Refusal};
 
 const FIELD: &str = "messages";
 /// Rendering text takes a small part of what tokenizing it does.
@@ -17,6 +17,7 @@ impl Intake {
         &self,
         chat: Chat,
         attachments: Vec<Attachment>,
+        body: &Arc<Lease>,
     ) -> Result<Draft, Refusal> {
         let (text, json) = sizes(&chat);
         self.check_text(FIELD, text + json)?;
@@ -26,7 +27,7 @@ impl Intake {
         let media: Vec<_> = kinds.zip(attachments).map(medium).collect();
         let attached = match (&self.eyes, media.first()) {
             (_, None) => None,
-            (Some(eyes), _) => Some(Attached::open(eyes, media, &self.pools).await?),
+            (Some(eyes), _) => Some(Attached::open(eyes, media, body, &self.pools).await?),
             (None, Some(first)) => {
                 let problem = "this model reads only text, not an image or a video";
                 return Err(Refusal::invalid(&first.attachment.field, problem));

@@ -1,8 +1,9 @@
 //! A prompt's images and videos: read, measured from their headers, and only then decoded.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use jumar_media::{Error, Frame, Image, Limits, Video};
+use jumar_media::{Error, Frame, Image, Limits, Video, is_inline};
 use jumar_models::vision::{Filler, Layout, Source, View, Vision};
 use jumar_text::{Piece, Tokenizer};
 use tokio::sync::Semaphore;
@@ -14,8 +15,8 @@ use crate::{Attachment, Bytes, Fault, MediaRules, Planned, Refusal};
 
 /// What a fetched file is first assumed to fit in, so that many can be fetched at once.
 const USUAL_FILE: u64 = 8 << 20;
-/// Longer than this, a URL is the data itself, and is paid for as part of the body.
-const LONGEST_ADDRESS: usize = 16 << 10;
+/// The time for all of a request's fetches together.
+const FETCHING_TIME: Duration = Duration::from_secs(60);
 /// Prompts that are decoded at once. Each takes a core from the kernels.
 const DECODERS: usize = 4;
 
@@ -41,7 +42,8 @@ pub struct Medium {
 pub struct Attached {
     eyes: Arc<Eyes>,
     items: Vec<Item>,
-    _fetched: Option<Lease>,
+    /// The memory of inline data, and of what was fetched.
+    _held: (Arc<Lease>, Option<Lease>),
 }
 
 struct Item {
@@ -92,14 +94,26 @@ impl Eyes {
         Ok(())
     }
 
-    /// The bytes of each attachment, of which those fetched may come to `allowance`.
-    fn read(&self, media: &[Medium], mut allowance: u64) -> Result<Vec<Vec<u8>>, (usize, Error)> {
+    /// The bytes of each attachment, of which those fetched may come to `allowance`. It gives up
+    /// at `deadline`, or when nobody else holds `media`, which means that the client has left.
+    fn read(
+        &self,
+        media: &Arc<Vec<Medium>>,
+        mut allowance: u64,
+        deadline: Instant,
+    ) -> Result<Vec<Vec<u8>>, (usize, Error)> {
         let read = |(index, Medium { moving, attachment }): (usize, &Medium)| {
-            let most =
-                if *moving { self.limits.max_video_bytes } else { self.limits.max_image_bytes };
-            let fetched = is_fetched(attachment);
+            let mut limits = self.limits.clone();
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() || Arc::strong_count(media) == 1 {
+                let doing = "fetching all the request's files";
+                return Err((index, Error::TimedOut { doing, limit: FETCHING_TIME }));
+            }
+            limits.fetch_timeout = limits.fetch_timeout.min(left);
+            let most = if *moving { limits.max_video_bytes } else { limits.max_image_bytes };
+            let fetched = !is_inline(&attachment.url);
             let most = if fetched { most.min(allowance) } else { most };
-            let bytes = jumar_media::read(&attachment.url, most, &self.rules.access, &self.limits);
+            let bytes = jumar_media::read(&attachment.url, most, &self.rules.access, &limits);
             let bytes = bytes.map_err(|error| (index, error))?;
             allowance -= if fetched { bytes.len() as u64 } else { 0 };
             Ok(bytes)
@@ -173,23 +187,25 @@ impl Attached {
     pub async fn open(
         eyes: &Arc<Eyes>,
         media: Vec<Medium>,
+        body: &Arc<Lease>,
         pools: &Pools<Budget>,
     ) -> Result<Self, Refusal> {
         eyes.check_counts(&media)?;
         let (media, pool) = (Arc::new(media), &pools.fetched);
-        let fetches = media.iter().filter(|medium| is_fetched(&medium.attachment)).count() as u64;
+        let fetches =
+            media.iter().filter(|medium| !is_inline(&medium.attachment.url)).count() as u64;
         let most = if fetches > 0 { eyes.limits.max_video_bytes.min(pool.limit()) } else { 0 };
         let mut allowance = most.min(USUAL_FILE * fetches.min(8));
         let (files, fetched) = loop {
             let mut lease = if fetches > 0 { Some(pool.lease(allowance).await) } else { None };
             let (reader, shared) = (Arc::clone(eyes), Arc::clone(&media));
             let read = move || -> Result<_, (usize, Error)> {
-                let files = reader.read(&shared, allowance)?;
+                let files = reader.read(&shared, allowance, Instant::now() + FETCHING_TIME)?;
                 let bytes = files.iter().map(|file| file.len() as u64).sum();
                 lease.iter_mut().for_each(|lease| lease.shrink(bytes));
                 Ok((files, lease))
             };
-            match blocking((), read).await? {
+            match blocking(Arc::clone(body), read).await? {
                 Ok(read) => break read,
                 // Start again rather than wait for more while holding some, which could deadlock.
                 Err((_, Error::TooManyBytes { .. } | Error::Overrun { .. }))
@@ -201,12 +217,13 @@ impl Attached {
             }
         };
         let ffmpeg = media.iter().any(|medium| medium.moving).then_some(&pools.ffmpeg);
+        let held = (Arc::clone(body), fetched);
         let lay_out = move |eyes: &Eyes| {
             let items = media.iter().zip(files).map(|(medium, file)| eyes.lay_out(medium, file));
-            Ok((items.collect::<Result<_, _>>()?, fetched))
+            Ok((items.collect::<Result<_, _>>()?, held))
         };
-        let (items, fetched) = eyes.decoding(ffmpeg, lay_out).await?;
-        Ok(Self { eyes: Arc::clone(eyes), items, _fetched: fetched })
+        let (items, held) = eyes.decoding(ffmpeg, lay_out).await?;
+        Ok(Self { eyes: Arc::clone(eyes), items, _held: held })
     }
 
     /// The tokens that the pictures themselves will take.
@@ -273,7 +290,7 @@ impl Attached {
         }
         let (eyes, mut lease) = (Arc::clone(&self.eyes), pool.lease(peak).await);
         eyes.decoding(ffmpeg, move |eyes| {
-            let Self { items, _fetched, .. } = self;
+            let Self { items, _held, .. } = self;
             let mut prepared = Prepared { tokens, ..Prepared::default() };
             for item in items {
                 let (placeholder, fillers) =
@@ -302,10 +319,6 @@ fn place(prompt: &mut Prepared, (view, later): (View, Option<u32>), placeholder:
     }
     let (tokens, digest) = (start..start + view.cells(), view.digest_at(later));
     prompt.pictures.push(Picture { tokens, view: Arc::new(view), digest });
-}
-
-fn is_fetched(attachment: &Attachment) -> bool {
-    !attachment.url.starts_with("data:") && attachment.url.len() <= LONGEST_ADDRESS
 }
 
 fn blame(field: &str, error: Error) -> Refusal {

@@ -63,10 +63,18 @@ impl Prepared {
 }
 
 impl Intake {
-    pub async fn draft(&self, prompt: Prompt) -> Result<Draft, Refusal> {
+    /// `body` is the lease on the prompt's own memory. It is given back, perhaps exchanged.
+    pub async fn draft(
+        &self,
+        prompt: Prompt,
+        body: Arc<Lease>,
+    ) -> Result<(Draft, Arc<Lease>), Refusal> {
+        let body = if prompt.has_attachments() { self.pools.step_aside(body)? } else { body };
         let field = "prompt";
         let tokens = match prompt {
-            Prompt::Chat { chat, attachments } => return self.draft_chat(chat, attachments).await,
+            Prompt::Chat { chat, attachments } => {
+                return Ok((self.draft_chat(chat, attachments, &body).await?, body));
+            }
             Prompt::Tokens(tokens) => tokens,
             Prompt::Text { text, add_special_tokens } => {
                 let lease = self.lease_text(field, text.len()).await?;
@@ -75,7 +83,7 @@ impl Intake {
                 encoded.await?.map_err(|error| Refusal::invalid(field, error))?
             }
         };
-        Ok(Draft { tokens, field, attached: None })
+        Ok((Draft { tokens, field, attached: None }, body))
     }
 
     /// Checks that a draft can run, and only then decodes its pictures.

@@ -17,7 +17,8 @@ pub(crate) const HEAD: usize = 1;
 pub(crate) const TOWER: usize = 2;
 
 const MIB: u64 = 1 << 20;
-/// Connections that the plan allows to each of the two ports that take no inference.
+/// Connections that the plan allows to each of the two ports that take no inference, and on each
+/// of the three ports, for telling further clients that it is full.
 pub const SIDE_CONNECTIONS: usize = 64;
 /// A connection's buffers, and the start of its body.
 const CONNECTION_BYTES: u64 = 128 << 10;
@@ -190,7 +191,7 @@ impl Planned {
         plan.add("runtime", runtime, "the program and the tokenizer");
         let video = model.vision.as_ref().is_some_and(|vision| vision.placeholders().1.is_some());
         let pools = Pools::sizes(settings, context, model.vision.is_some(), video);
-        let connections = (settings.connections() + 2 * SIDE_CONNECTIONS) as u64 * CONNECTION_BYTES;
+        let connections = (settings.connections() + 5 * SIDE_CONNECTIONS) as u64 * CONNECTION_BYTES;
         plan.add(
             "request",
             pools.total() + connections,

@@ -25,12 +25,17 @@ impl Device {
     }
 
     pub fn run(&mut self, step: &Step) -> Result<()> {
-        catch_unwind(AssertUnwindSafe(|| self.program.run(step)))
-            .unwrap_or_else(|panic| Err(Error::at("backend", jumar_graph::panic_message(&*panic))))
+        guarded("backend", || self.program.run(step))?
     }
 
     /// Output number `output` of the latest step of `graph`.
     pub fn output(&self, graph: usize, output: usize) -> &[f32] {
         self.program.output(graph, self.graphs[graph].outputs()[output])
     }
+}
+
+/// Runs `work`, which is being done for some requests only, and makes a panic their error.
+pub fn guarded<T>(place: &str, work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .map_err(|panic| Error::at(place, jumar_graph::panic_message(&*panic)))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jumar_graph::{Error, Result, Step};
 use jumar_models::vision::{Buffers, Cell, View, Vision};
 
-use super::device::Device;
+use super::device::{Device, guarded};
 use crate::Settings;
 use crate::intake::Picture;
 use crate::plan::{BODY, TOWER};
@@ -83,8 +83,9 @@ impl Encoder {
             let digest = pass.view.digest();
             let stages = device.graphs[TOWER].stages();
             while budget > 0 && pass.stage < stages {
-                let cost =
-                    self.slice(device, &mut pass, budget).map_err(|error| (digest, error))?;
+                let cost = guarded("tower", || self.slice(device, &mut pass, budget))
+                    .flatten()
+                    .map_err(|error| (digest, error))?;
                 budget = budget.saturating_sub(cost);
             }
             if pass.stage < stages {

@@ -9,6 +9,7 @@ use jumar_graph::{Data, Error, Result, Sequence, Step};
 use jumar_scheduler::Chunk;
 
 use super::Loop;
+use super::device::guarded;
 use crate::plan::{BODY, HEAD};
 use crate::sampling::logits::all_finite;
 
@@ -26,7 +27,14 @@ impl Loop {
     pub(super) fn forward(&mut self, chunks: &[Chunk]) -> Vec<Outcome> {
         let owners = match (self.body(chunks, false), chunks) {
             (Ok(owners), _) => owners,
-            (Err(error), [_]) => return vec![Outcome::Failed(error)],
+            (Err(error), [Chunk { id, positions }]) => {
+                // A guess may be at fault, and the request is not to blame for that.
+                let known = positions.start..positions.end.min(self.scheduler[*id].tokens().len());
+                if known == *positions {
+                    return vec![Outcome::Failed(error)];
+                }
+                return self.forward(&[Chunk { id: *id, positions: known }]);
+            }
             (Err(_), _) => return chunks.chunks(1).flat_map(|alone| self.forward(alone)).collect(),
         };
         self.device.output(BODY, 0).clone_into(&mut self.hidden);
@@ -109,16 +117,12 @@ impl Loop {
             inputs: &[Data::Floats(&self.hidden[rows.start * width..rows.end * width])],
             ..Step::default()
         });
-        match ran {
-            Ok(()) => {}
-            Err(error) if rows.len() == 1 => {
-                return outcomes[owners[rows.start]] = Outcome::Failed(error);
-            }
-            Err(_) => return rows.for_each(|row| self.head(row..row + 1, batch, outcomes)),
+        if ran.is_err() && rows.len() > 1 {
+            return rows.for_each(|row| self.head(row..row + 1, batch, outcomes));
         }
 
-        let logits = self.device.output(HEAD, 0).chunks_exact(self.config.vocabulary);
-        for (&owner, row) in owners[rows].iter().zip(logits) {
+        let vocabulary = self.config.vocabulary;
+        for (row, &owner) in owners[rows].iter().enumerate() {
             let (id, outcome) = (chunks[owner].id, &mut outcomes[owner]);
             let (Outcome::Chose(chosen), Some(choice)) = (&mut *outcome, self.choices.get_mut(&id))
             else {
@@ -128,26 +132,32 @@ impl Loop {
             if !self.scheduler[id].draft().starts_with(chosen) {
                 continue;
             }
-            if !all_finite(row) {
-                *outcome = Outcome::Garbled;
-                continue;
-            }
-            if !choice.has_begun() {
-                if choice.score(row, &mut self.scratch) {
-                    continue;
+            let (cached, scratch, stats) =
+                (self.scheduler[id].cached(), &mut self.scratch, &mut self.stats);
+            let read = || {
+                let logits = &self.device.output(HEAD, 0)[row * vocabulary..][..vocabulary];
+                if !all_finite(logits) {
+                    return Some(Outcome::Garbled);
                 }
-                let cached = self.scheduler[id].cached();
-                self.stats.prompt_tokens += choice.prompt.tokens.len() as u64;
-                self.stats.cached_tokens += cached as u64;
-                if !choice.begin(cached) {
-                    *outcome = Outcome::Finished;
-                    continue;
+                if !choice.has_begun() {
+                    if choice.score(logits, scratch) {
+                        return None;
+                    }
+                    stats.prompt_tokens += choice.prompt.tokens.len() as u64;
+                    stats.cached_tokens += cached as u64;
+                    if !choice.begin(cached) {
+                        return Some(Outcome::Finished);
+                    }
                 }
-            }
-            self.stats.generated_tokens += 1;
-            match choice.sample(row, &mut self.scratch) {
-                Some(token) => chosen.push(token),
-                None => *outcome = Outcome::Finished,
+                stats.generated_tokens += 1;
+                let token = choice.sample(logits, scratch);
+                chosen.extend(token);
+                token.is_none().then_some(Outcome::Finished)
+            };
+            match ran.clone().and_then(|()| guarded("sampling", read)) {
+                Ok(None) => {}
+                Ok(Some(end)) => *outcome = end,
+                Err(error) => *outcome = Outcome::Failed(error),
             }
         }
     }

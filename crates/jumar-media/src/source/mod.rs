@@ -20,21 +20,47 @@ pub struct Access {
     pub domains: Vec<String>,
 }
 
+/// What a URL is, with the part of it that matters.
+enum Source<'a> {
+    Data(&'a str),
+    Bare(&'a str),
+    Remote(&'a str),
+    File(&'a str),
+    Path(&'a str),
+}
+
+impl<'a> Source<'a> {
+    fn of(url: &'a str) -> Self {
+        let url = url.trim();
+        if let Some(rest) = strip_prefix(url, "data:") {
+            Self::Data(rest)
+        } else if strip_prefix(url, "http://").or(strip_prefix(url, "https://")).is_some() {
+            Self::Remote(url)
+        } else if let Some(rest) = strip_prefix(url, "file:") {
+            Self::File(rest)
+        } else if url.starts_with('/') && !url.starts_with(inline::JPEG_IN_BASE64) {
+            Self::Path(url)
+        } else {
+            Self::Bare(url)
+        }
+    }
+}
+
 /// Reads at most `max_bytes` from a data, http(s) or file URL, an absolute path, or bare base64.
 pub fn read(url: &str, max_bytes: u64, access: &Access, limits: &Limits) -> Result<Vec<u8>, Error> {
-    let url = url.trim();
     let folder = access.local_path.as_deref();
-    if let Some(rest) = strip_prefix(url, "data:") {
-        inline::data_url(rest, max_bytes)
-    } else if strip_prefix(url, "http://").or(strip_prefix(url, "https://")).is_some() {
-        remote::fetch(url, max_bytes, &access.domains, limits.fetch_timeout)
-    } else if let Some(rest) = strip_prefix(url, "file:") {
-        local::read(&local::path_of(rest)?, max_bytes, folder)
-    } else if url.starts_with('/') && !url.starts_with(inline::JPEG_IN_BASE64) {
-        local::read(Path::new(url), max_bytes, folder)
-    } else {
-        inline::bare(url, max_bytes)
+    match Source::of(url) {
+        Source::Data(rest) => inline::data_url(rest, max_bytes),
+        Source::Bare(text) => inline::bare(text, max_bytes),
+        Source::Remote(url) => remote::fetch(url, max_bytes, &access.domains, limits.fetch_timeout),
+        Source::File(rest) => local::read(&local::path_of(rest)?, max_bytes, folder),
+        Source::Path(path) => local::read(Path::new(path), max_bytes, folder),
     }
+}
+
+/// Whether a URL is its own data, so that [`read`] gives less than it is given.
+pub fn is_inline(url: &str) -> bool {
+    matches!(Source::of(url), Source::Data(_) | Source::Bare(_))
 }
 
 /// As `str::strip_prefix`, in any letter case.

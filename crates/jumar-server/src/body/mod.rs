@@ -69,6 +69,6 @@ impl Intake {
 
 /// What to ask of the engine in order to reserve `bytes`. Rounded up, the two parts of the largest
 /// body would come to more than there is.
-pub fn leased(bytes: usize) -> u64 {
+fn leased(bytes: usize) -> u64 {
     (bytes / LEASE_FACTOR) as u64
 }

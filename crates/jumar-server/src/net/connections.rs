@@ -64,6 +64,7 @@ pub async fn accept(
     let refusal = Router::new().fallback(move || std::future::ready(full.clone()));
 
     let places = Arc::new(Semaphore::new(limits.connections));
+    let refusals = Arc::new(Semaphore::new(jumar_engine::SIDE_CONNECTIONS));
     let (draining, _) = watch::channel(());
     let mut connections = JoinSet::new();
     let mut shutdown = pin!(shutdown);
@@ -81,9 +82,13 @@ pub async fn accept(
                 conversation.await;
                 drop(place);
             });
-        } else {
+        } else if let Ok(place) = refusals.clone().try_acquire_owned() {
+            // Even a refusal takes memory, so beyond a few, connections are simply closed.
             let conversation = converse(stream, refusal.clone(), limits, draining);
-            connections.spawn(async move { _ = timeout(REFUSAL_TIME, conversation).await });
+            connections.spawn(async move {
+                _ = timeout(REFUSAL_TIME, conversation).await;
+                drop(place);
+            });
         }
     }
 

@@ -48,9 +48,7 @@ async fn generate<F: Format>(
     let attempt = app.metrics.receive();
     let ((request, delivery, format), lease) = app.intake.read(body, parse::<F>).await?;
     let model = app.model_name(delivery.model.as_deref())?.to_owned();
-    let lease = app.engine.lease_for_preparing(&request, lease)?;
-    let job = Job::start(app, record, attempt, request).await?;
-    drop(lease);
+    let job = Job::start(app, record, attempt, request, lease).await?;
     Reply::new(job, format, model, delivery).send().await
 }
 

@@ -13,7 +13,6 @@ use super::conversation::Conversation;
 use super::logprobs::Speller;
 use super::unsupported;
 use crate::app::App;
-use crate::body::leased;
 use crate::error::ApiError;
 use crate::json::{Json, List};
 use crate::respond::{self, offload};
@@ -21,6 +20,8 @@ use crate::respond::{self, offload};
 /// A token of three bytes in JSON can stand for a hundred of text, so the body's limit is not
 /// enough to bound the reply.
 const MAX_TEXT_BYTES: usize = 4 << 20;
+/// A reply this small is part of what its connection costs.
+const UNLEASED_BYTES: usize = 32 << 10;
 
 #[derive(Deserialize)]
 struct TokenizeFields {
@@ -42,7 +43,10 @@ struct Tokenized<'a, S> {
 pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
     let ((prompt, fields), lease) = app.intake.read(body, read_prompt).await?;
     app.model_name(fields.model.as_deref())?;
-    let tokens = app.engine.tokenize(prompt).await?;
+    let (tokens, lease) = app.engine.tokenize(prompt, lease).await?;
+    let named = fields.return_token_strs.unwrap_or(false);
+    let (tokens, text) = if named { measure(&app, tokens).await? } else { (tokens, 0) };
+    let lease = reserve(&app.engine, lease, tokens.len(), text).await?;
     reply(lease, move || {
         let speller = Speller { tokenizer: app.engine.tokenizer(), as_ids: false };
         let names = List(tokens.iter().map(|&id| speller.name(id)));
@@ -50,7 +54,7 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Respons
             count: tokens.len(),
             max_model_len: app.engine.context(),
             tokens: &tokens,
-            token_strs: fields.return_token_strs.unwrap_or(false).then_some(names),
+            token_strs: named.then_some(names),
         })
     })
     .await
@@ -83,39 +87,57 @@ struct Detokenized {
 pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
     let (fields, lease) = app.intake.read(body, |json| json.read::<DetokenizeFields>()).await?;
     app.model_name(fields.model.as_deref())?;
+    let (tokens, text) = measure(&app, fields.tokens).await?;
+    let lease = reserve(&app.engine, Arc::new(lease), tokens.len(), text).await?;
     reply(lease, move || {
-        check_decodable(&app.engine, &fields.tokens)?;
-        respond::encode(&Detokenized {
-            prompt: app.engine.tokenizer().decode(&fields.tokens, false),
-        })
+        respond::encode(&Detokenized { prompt: app.engine.tokenizer().decode(&tokens, false) })
     })
     .await
 }
 
-fn check_decodable(engine: &Engine, tokens: &[u32]) -> Result<(), ApiError> {
-    let (vocabulary, mut bytes) = (engine.vocabulary(), 0);
-    for &id in tokens {
-        if id as usize >= vocabulary {
-            let problem = format!("{id} is outside the vocabulary of {vocabulary}");
-            return Err(ApiError::invalid("tokens", problem));
+/// Gives `tokens` back, with the bytes of text that they stand for.
+async fn measure(app: &Arc<App>, tokens: Vec<u32>) -> Result<(Vec<u32>, usize), ApiError> {
+    let engine = app.engine.clone();
+    offload(true, move || {
+        let (vocabulary, mut bytes) = (engine.vocabulary(), 0);
+        for &id in &tokens {
+            if id as usize >= vocabulary {
+                let problem = format!("{id} is outside the vocabulary of {vocabulary}");
+                return Err(ApiError::invalid("tokens", problem));
+            }
+            bytes += engine.tokenizer().token_bytes(id).len();
+            if bytes > MAX_TEXT_BYTES {
+                let limit = MAX_TEXT_BYTES >> 20;
+                let problem = format!("their text is over the limit of {limit} MiB");
+                return Err(ApiError::invalid("tokens", problem));
+            }
         }
-        bytes += engine.tokenizer().token_bytes(id).len();
-        if bytes > MAX_TEXT_BYTES {
-            let problem = format!("their text is over the limit of {} MiB", MAX_TEXT_BYTES >> 20);
-            return Err(ApiError::invalid("tokens", problem));
-        }
-    }
-    Ok(())
+        Ok((tokens, bytes))
+    })
+    .await
 }
 
-/// These replies are about as large as their requests, so they take over the body's lease.
+/// Exchanges the body's lease for the reply's, so that a slow reader keeps no other body out.
+async fn reserve(
+    engine: &Engine,
+    body: Arc<Lease>,
+    tokens: usize,
+    text: usize,
+) -> Result<Lease, ApiError> {
+    // A byte of text may be escaped as six, in a buffer that grows by doubling.
+    match 32 * tokens + 13 * text {
+        bytes if bytes <= UNLEASED_BYTES => Ok(Lease::default()),
+        bytes => Ok(engine.lease_reply(body, bytes as u64, "tokens").await?),
+    }
+}
+
 async fn reply(
     mut lease: Lease,
     write: impl FnOnce() -> Result<Vec<u8>, ApiError> + Send + 'static,
 ) -> Result<Response, ApiError> {
     offload(true, move || {
         let body = write()?;
-        lease.shrink(leased(body.len()));
+        lease.shrink(body.capacity() as u64);
         Ok(respond::json(respond::holding(body, lease)))
     })
     .await

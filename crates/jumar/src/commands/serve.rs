@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
+use jumar_engine::{Engine, Fault};
 use jumar_server::{Addresses, Listeners, Settings};
 
 use crate::flags::{EngineFlags, seconds};
@@ -65,12 +66,27 @@ impl Serve {
             Settings { model_names, api_key: http.api_key, drain_timeout: http.drain_timeout };
         let runtime = process::runtime()?;
         let served = runtime.block_on(async {
-            let stop = process::stop_signal()?;
+            let (signal, watched) = (process::stop_signal()?, engine.clone());
+            // Without its engine the process is of no use, and should be restarted.
+            let stop = async move {
+                tokio::select! {
+                    () = signal => {}
+                    () = death_of(&watched) => {}
+                }
+            };
             tracing::info!("listening on http://{}", listeners.address());
-            Ok(jumar_server::serve(listeners, engine, settings, stop).await?)
+            jumar_server::serve(listeners, engine.clone(), settings, stop).await?;
+            ensure!(engine.health() != Err(Fault::Stopped), Fault::Stopped);
+            Ok(())
         });
         // Whatever is still decoding belongs to a client that has gone.
         runtime.shutdown_background();
         served
+    }
+}
+
+async fn death_of(engine: &Engine) {
+    while engine.health() != Err(Fault::Stopped) {
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
