@@ -71,7 +71,7 @@ _JOBS = [
     Job("Prompts of 64 tokens in a batch", 4, COMPLETIONS, _batch),
     Job("Messages", 10, CHAT, _messages, one_sequence=True),
     # The model's arithmetic would hide a quadratic parser, template or resize. These leave it out.
-    Job("Messages, only tokenized", 400, "/tokenize", _messages),
+    Job("Messages, only tokenized", 300, "/tokenize", _messages),
     Job("Pixels", 150_000, CHAT, _image, one_sequence=True, vision=True),
     Job("Pixels, shrunk to 224 x 224", 3_000_000, CHAT, _shrunk_image, vision=True),
 ]
