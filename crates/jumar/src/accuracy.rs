@@ -6,8 +6,8 @@ use anyhow::Result;
 use jumar_engine::accuracy::{self, WINDOW};
 use jumar_text::Tokenizer;
 
-use crate::flags::Compute;
 use crate::process;
+use crate::settings::Compute;
 
 /// About 3,000 tokens of ordinary English, written by a language model for this purpose.
 const PROSE: &str = include_str!("../assets/prose.txt");
@@ -17,8 +17,7 @@ pub fn report(source: &Path, candidate: &Path, compute: &Compute) -> Result<()> 
     let tokens = Tokenizer::open(source)?.encode(PROSE, false)?;
     let (reference, candidate) = (compute.exact().open(source)?, compute.open(candidate)?);
     let bar = process::progress("measuring accuracy", 2 * tokens.len() as u64);
-    let (reference, candidate) =
-        ((&reference.0, &reference.1 as _), (&candidate.0, &candidate.1 as _));
+    let (reference, candidate) = ((&reference.0, &*reference.1), (&candidate.0, &*candidate.1));
     let found = accuracy::compare(reference, candidate, &tokens, || bar.inc(1))?;
     bar.finish_and_clear();
 

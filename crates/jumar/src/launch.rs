@@ -1,82 +1,72 @@
-//! From flags to a running engine, with everything that can fail quickly done first.
+//! From settings to a running engine, with everything that can fail quickly done first.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
-use jumar_cpu::Cpu;
-use jumar_engine::{Engine, Planned, Settings, Text};
+use jumar_engine::{Engine, Planned, Text};
 use jumar_graph::Backend;
 use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
 
-use crate::flags::{Compute, EngineFlags, Source};
-use crate::process;
+use crate::device::{self, Place};
+use crate::settings::{Compute, Settings};
+use crate::{process, ranks};
 
 /// A model that has been checked and planned.
 pub struct Launch {
     pub model: Model,
-    pub backend: Cpu,
+    /// One for each replica.
+    pub backends: Vec<Box<dyn Backend>>,
     pub planned: Planned,
     pub settings: Settings,
     folder: PathBuf,
 }
 
-impl Source {
-    pub fn fetch(&self, what: Fetch) -> Result<PathBuf> {
-        Ok(jumar_hub::resolve(&self.model, self.revision.as_deref(), what)?)
-    }
-}
-
 impl Compute {
-    /// The model in `folder` as it comes, and the backend that these flags give it.
-    pub fn open(&self, folder: &Path) -> Result<(Model, Cpu)> {
+    /// The model in `folder` as it comes, and the backend that it gets on one rank.
+    pub fn open(&self, folder: &Path) -> Result<(Model, Box<dyn Backend>)> {
         let model = Model::open(folder, &Options { dtype: self.float(), ..Options::default() })?;
-        let backend = self.backend(&model)?;
+        let backend = device::backend(self, Place::alone(self), &model)?;
         Ok((model, backend))
     }
 }
 
 impl Launch {
     /// Plans from whatever is at hand. It downloads configs, but no weights.
-    pub fn estimate(flags: &EngineFlags, settings: Settings) -> Result<Self> {
-        Self::plan(flags, settings, flags.source.fetch(Fetch::WithoutWeights)?, true)
+    pub fn estimate(settings: &Settings) -> Result<Self> {
+        Self::plan(settings, settings.source.fetch(Fetch::WithoutWeights)?, true)
     }
 
     /// Plans to start, downloading the weights only if they will fit.
-    pub fn prepare(flags: &EngineFlags, settings: Settings) -> Result<Self> {
+    pub fn prepare(settings: &Settings) -> Result<Self> {
         let fits = |launch: Self| match launch.planned.plan.fits() {
             true => Ok(launch),
             false => Err(launch.does_not_fit()),
         };
-        let folder = flags.source.fetch(Fetch::WithoutWeights)?;
+        let folder = settings.source.fetch(Fetch::WithoutWeights)?;
         if !has_weights(&folder) {
-            fits(Self::plan(flags, settings.clone(), folder, true)?)?;
+            fits(Self::plan(settings, folder, true)?)?;
         }
-        fits(Self::plan(flags, settings, flags.source.fetch(Fetch::Everything)?, false)?)
+        fits(Self::plan(settings, settings.source.fetch(Fetch::Everything)?, false)?)
     }
 
-    fn plan(
-        flags: &EngineFlags,
-        settings: Settings,
-        folder: PathBuf,
-        weights_optional: bool,
-    ) -> Result<Self> {
-        let media = flags.media.mm_processor_kwargs.clone().unwrap_or_default();
+    fn plan(settings: &Settings, folder: PathBuf, weights_optional: bool) -> Result<Self> {
+        let media = settings.pictures.clone();
         let model = Model::open(
             &folder,
-            &Options { dtype: flags.compute.float(), media, weights_optional },
+            &Options { dtype: settings.compute.float(), media, weights_optional },
         )?;
-        let backend = flags.compute.backend(&model)?;
-        let planned = Planned::new(&model, &backend, &settings)?;
-        Ok(Self { model, backend, planned, settings, folder })
+        let backends = ranks::backends(settings, &model)?;
+        let planned = Planned::new(&model, &*backends[0], &settings.for_engine()?)?;
+        Ok(Self { model, backends, planned, settings: settings.clone(), folder })
     }
 
     /// Reads the tokenizer and the weights.
     pub fn start(self) -> Result<Engine> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
         let text = Text::open(&self.folder)?;
-        if self.settings.max_model_len.is_none() && plan.context < self.model.text.context {
+        if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");
         }
@@ -87,7 +77,7 @@ impl Launch {
         tracing::info!(
             "loaded {family} in {:.2} s on {}; context {}, cache {} tokens, at most {}",
             began.elapsed().as_secs_f32(),
-            self.backend.describe(),
+            self.backends[0].describe(),
             plan.context,
             plan.cache_tokens(),
             plan.total(),

@@ -1,55 +1,5 @@
 //! The `jumar` command.
 
-mod accuracy;
-mod commands;
-mod flags;
-mod launch;
-mod process;
-mod remedies;
-
-use std::process::ExitCode;
-
-use clap::{Parser, Subcommand};
-
-use crate::commands::{doctor, plan, quantize, run, serve};
-
-/// An inference server for language and vision-language models.
-#[derive(Parser)]
-#[command(version, args_override_self = true)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Serve a model over OpenAI's HTTP interface
-    Serve(serve::Serve),
-    /// Answer one prompt, or chat in the terminal
-    Run(run::Run),
-    /// Show the memory that `serve` would need with the same flags, and whether it fits
-    Plan(plan::Plan),
-    /// Write a W8A8 copy of a model, and report the accuracy lost
-    Quantize(quantize::Quantize),
-    /// Show what this machine has, and check each kernel against the reference
-    Doctor(doctor::Doctor),
-}
-
-fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    process::prepare();
-    let outcome = match command {
-        Command::Serve(flags) => flags.run(),
-        Command::Run(flags) => flags.run(),
-        Command::Plan(flags) => flags.run(),
-        Command::Quantize(flags) => flags.run(),
-        Command::Doctor(flags) => flags.run(),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+fn main() -> std::process::ExitCode {
+    jumar::command_line()
 }

@@ -3,18 +3,16 @@
 use std::cmp::Reverse;
 
 use anyhow::{Error, anyhow};
-use jumar_cpu::Cpu;
-use jumar_engine::{Bytes, CacheSize, Planned, Settings};
+use jumar_engine::{Bytes, CacheSize, Planned};
 
-use crate::flags::LEAST_MEDIA_MEMORY;
 use crate::launch::Launch;
+use crate::ranks;
+use crate::settings::{LEAST_MEDIA_MEMORY, Quantization, Settings};
 
 const LEAST_CONTEXT: usize = 256;
 
 /// Other settings, and the flags that lead to them.
-#[derive(Clone)]
 struct Alternative {
-    backend: Cpu,
     settings: Settings,
     flags: Vec<String>,
 }
@@ -41,19 +39,18 @@ impl Launch {
 
     /// Changes to the flags. Each but the last has been planned and found to fit.
     pub fn remedies(&self) -> Vec<String> {
-        let settings = Settings { cache_size: CacheSize::Fill, ..self.settings.clone() };
-        let mut other = Alternative { backend: self.backend, settings, flags: Vec::new() };
-        if matches!(self.settings.cache_size, CacheSize::Exactly(_)) {
+        let mut other = Alternative { settings: self.settings.clone(), flags: Vec::new() };
+        if other.settings.memory.cache.is_some() {
             other.flags.push("no --kv-cache-memory-bytes".into());
         }
         let mut found = vec![self.shortened(&other)];
-        if self.model.vision.is_some() && other.settings.media.memory > LEAST_MEDIA_MEMORY {
-            other.settings.media.memory = LEAST_MEDIA_MEMORY;
+        if self.model.vision.is_some() && other.settings.engine.media.memory > LEAST_MEDIA_MEMORY {
+            other.settings.engine.media.memory = LEAST_MEDIA_MEMORY;
             other.flags.push(format!("--media-memory {}MiB", LEAST_MEDIA_MEMORY.0 >> 20));
             found.push(self.shortened(&other));
         }
-        if !self.backend.quantize && !self.model.weights.is_quantized() {
-            other.backend.quantize = true;
+        if self.settings.compute.quantization.is_none() && !self.model.weights.is_quantized() {
+            other.settings.compute.quantization = Some(Quantization::W8a8);
             other.flags.push("--quantization w8a8".into());
             found.push(self.shortened(&other));
         }
@@ -64,11 +61,14 @@ impl Launch {
 
     /// The flags of `other`, with the context halved as often as it takes to fit.
     fn shortened(&self, other: &Alternative) -> Option<String> {
-        let (Alternative { backend, mut settings, mut flags }, asked) =
-            (other.clone(), self.planned.plan.context);
+        let (mut flags, asked) = (other.flags.clone(), self.planned.plan.context);
+        let backends = ranks::backends(&other.settings, &self.model).ok()?;
+        let mut settings = other.settings.for_engine().ok()?;
+        settings.cache_size = CacheSize::Fill;
         let mut fits = |&context: &usize| {
             settings.max_model_len = Some(context);
-            Planned::new(&self.model, &backend, &settings).is_ok_and(|planned| planned.plan.fits())
+            Planned::new(&self.model, &*backends[0], &settings)
+                .is_ok_and(|planned| planned.plan.fits())
         };
         if !fits(&asked.min(LEAST_CONTEXT)) {
             return None;

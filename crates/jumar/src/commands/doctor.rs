@@ -7,7 +7,8 @@ use jumar_engine::host_memory;
 use jumar_graph::conformance::{Case, Subject};
 use jumar_hub::Fetch;
 
-use crate::flags::{Compute, Source};
+use crate::flags::ComputeFlags;
+use crate::settings::Source;
 use crate::{accuracy, process};
 
 /// Random cases for each kernel.
@@ -18,17 +19,18 @@ pub struct Doctor {
     /// Also measure how far this model strays from float32 under the flags below
     model: Option<String>,
     #[command(flatten)]
-    compute: Compute,
+    compute: ComputeFlags,
 }
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
+        let compute = self.compute.compute();
         describe_machine();
-        check_kernels(self.compute.threads())?;
+        check_kernels(compute.threads())?;
         if let Some(model) = self.model {
             let folder = Source { model, revision: None }.fetch(Fetch::Everything)?;
             println!();
-            accuracy::report(&folder, &folder, &self.compute)?;
+            accuracy::report(&folder, &folder, &compute)?;
         }
         Ok(())
     }

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use clap::Args;
-use jumar_graph::Backend;
 use serde_json::json;
 
 use super::serve::Serve;
@@ -19,8 +18,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn run(self) -> Result<()> {
-        let flags = &self.serve.engine;
-        let launch = Launch::estimate(flags, flags.settings()?)?;
+        let launch = Launch::estimate(&self.serve.settings()?)?;
         if self.json {
             print_json(&launch);
         } else {
@@ -32,7 +30,7 @@ impl Plan {
 
 fn print_table(launch: &Launch) {
     let plan = &launch.planned.plan;
-    let (family, device) = (launch.model.family, launch.backend.describe());
+    let (family, device) = (launch.model.family, launch.backends[0].describe());
     println!("{family} on {device}, with a context of {} tokens\n", plan.context);
     for part in &plan.parts {
         println!("  {:<12}{:>12}  {}", part.name, part.bytes, part.purpose);

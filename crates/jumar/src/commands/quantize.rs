@@ -10,13 +10,14 @@ use jumar_graph::Error;
 use jumar_hub::Fetch;
 use jumar_models::{Exported, Model, export_w8a8};
 
-use crate::flags::{Compute, Source};
+use crate::flags::SourceFlags;
+use crate::settings::Compute;
 use crate::{accuracy, process};
 
 #[derive(Args)]
 pub struct Quantize {
     #[command(flatten)]
-    source: Source,
+    source: SourceFlags,
     /// The folder to create
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -31,12 +32,13 @@ impl Quantize {
         let vacant = std::fs::read_dir(&self.out)
             .map_or(!self.out.exists(), |mut files| files.next().is_none());
         ensure!(vacant, "--out: {out} exists already, and will not be overwritten");
-        let (folder, compute) = (self.source.fetch(Fetch::Everything)?, Compute::default());
+        let (folder, compute) =
+            (self.source.source().fetch(Fetch::Everything)?, Compute::default());
         let (model, backend) = compute.exact().open(&folder)?;
         // Planning checks every tensor, and tells whether the float model can be run here.
         let mut settings = Settings::new(host_memory().unwrap_or(Bytes(u64::MAX)));
         settings.max_model_len = Some(jumar_engine::accuracy::WINDOW.min(model.text.context));
-        let runs_here = Planned::new(&model, &backend, &settings)?.plan.fits();
+        let runs_here = Planned::new(&model, &*backend, &settings)?.plan.fits();
 
         let exported = write(&model, &self.out)?;
         let (layers, size) = (exported.layers, Bytes(exported.bytes));

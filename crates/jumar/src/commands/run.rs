@@ -57,10 +57,10 @@ impl Run {
         let mut question = self.first_question(chatting)?;
 
         let mut settings = self.engine.settings()?;
-        settings.max_num_seqs = 1;
+        settings.engine.max_num_seqs = 1;
         // The files are the user's own.
-        settings.media.access.local_path = Some("/".into());
-        let launch = Launch::prepare(&self.engine, settings)?;
+        settings.engine.media.access.local_path = Some("/".into());
+        let launch = Launch::prepare(&settings)?;
         let greedy = (launch.model.generation.do_sample != Some(true)).then_some(0.0);
         let mut template = Request::new(Vec::new());
         template.sampling = Sampling {

@@ -1,23 +1,24 @@
 //! The flags that choose a backend and its formats.
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, ValueEnum};
-use jumar_cpu::{Cpu, Kernels};
-use jumar_graph::Float;
-use jumar_models::Model;
+use std::path::PathBuf;
+
+use clap::Args;
 
 use super::values::count;
-use crate::process;
+use super::{Overlay, lay};
+use crate::settings::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization, Settings};
 
-/// What computes, and in which formats.
-#[derive(Args, Clone, Default)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Compute")]
-pub struct Compute {
-    /// Where to run
-    #[arg(long, value_enum, default_value_t)]
-    device: Device,
+pub struct ComputeFlags {
+    /// Where to run: cpu, or through ggml, cann:N, cuda:N, vulkan:N or ggml-cpu [default: cpu]
+    #[arg(long)]
+    device: Option<Device>,
+    /// The folder of ggml's libraries [default: the system loader's path]
+    #[arg(long, value_name = "FOLDER")]
+    ggml_path: Option<PathBuf>,
     /// Threads for the kernels [default: every CPU that this process may use]
-    #[arg(long, value_parser = count(1024))]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
     threads: Option<usize>,
     /// The CPU instructions to use [default: the fastest]
     #[arg(long, value_enum)]
@@ -33,109 +34,55 @@ pub struct Compute {
     kv_cache_dtype: CacheDtype,
     /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work
     #[arg(long)]
-    pub profile: bool,
-    /// Only 1 is supported
-    #[arg(long, hide = true)]
+    profile: bool,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Scaling")]
+pub struct SplitFlags {
+    /// Ranks that share one copy of the model, each on a device or a NUMA node [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(512))]
     tensor_parallel_size: Option<usize>,
+    /// Give each rank whole experts, rather than a slice of every one
+    #[arg(long)]
+    enable_expert_parallel: bool,
+    /// Copies of the model behind the one port [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(64))]
+    data_parallel_size: Option<usize>,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum Device {
-    #[default]
-    #[value(alias = "auto")]
-    Cpu,
+impl ComputeFlags {
+    /// What these flags say on their own.
+    pub fn compute(&self) -> Compute {
+        let mut settings = Settings::default();
+        self.apply(&mut settings);
+        settings.compute
+    }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum KernelSet {
-    Avx512,
-    Avx2,
-    Neon,
-    Portable,
+impl Overlay for ComputeFlags {
+    fn apply(&self, settings: &mut Settings) {
+        let compute = &mut settings.compute;
+        lay(&mut compute.device, &self.device);
+        lay(&mut compute.ggml_path, &self.ggml_path);
+        lay(&mut compute.threads, &self.threads);
+        lay(&mut compute.kernels, &self.kernels);
+        lay(&mut compute.quantization, &self.quantization);
+        (compute.dtype, compute.kv_cache_dtype) = (self.dtype, self.kv_cache_dtype);
+        settings.engine.profile = self.profile;
+    }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-enum Dtype {
-    #[default]
-    Auto,
-    #[value(alias = "bf16")]
-    Bfloat16,
-    #[value(alias = "half")]
-    Float16,
-    #[value(alias = "float")]
-    Float32,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Quantization {
-    W8a8,
-    Ascend,
-    CompressedTensors,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-enum CacheDtype {
-    #[default]
-    #[value(alias = "float16")]
-    Auto,
-    Int8,
-}
-
-impl Compute {
-    /// The same threads and instructions, at full precision.
-    pub fn exact(&self) -> Self {
-        Self {
-            threads: self.threads,
-            kernels: self.kernels,
-            dtype: Dtype::Float32,
-            ..Self::default()
+impl Overlay for SplitFlags {
+    fn apply(&self, settings: &mut Settings) {
+        let split = &mut settings.split;
+        lay(&mut split.ranks, &self.tensor_parallel_size);
+        lay(&mut split.replicas, &self.data_parallel_size);
+        split.expert_parallel |= self.enable_expert_parallel;
+        // The file's cards were chosen for the file's split.
+        let ids = &mut settings.compute.npu_ids;
+        if ids.len() != split.replicas || ids.iter().any(|ids| Some(ids.len()) != split.ranks) {
+            ids.clear();
         }
-    }
-
-    /// What f32 weights are kept as, if a flag says.
-    pub fn float(&self) -> Option<Float> {
-        match self.dtype {
-            Dtype::Auto => None,
-            Dtype::Bfloat16 => Some(Float::Bf16),
-            Dtype::Float16 => Some(Float::F16),
-            Dtype::Float32 => Some(Float::F32),
-        }
-    }
-
-    pub fn threads(&self) -> usize {
-        self.threads.unwrap_or_else(process::cpus)
-    }
-
-    pub fn backend(&self, model: &Model) -> Result<Cpu> {
-        let (Device::Cpu, ranks) = (self.device, self.tensor_parallel_size.unwrap_or(1));
-        ensure!(ranks == 1, "--tensor-parallel-size: {ranks} is not supported, only 1");
-        let quantize = match self.quantization {
-            None => false,
-            _ if model.weights.is_quantized() => false,
-            Some(Quantization::W8a8) => true,
-            Some(Quantization::Ascend | Quantization::CompressedTensors) => bail!(
-                "--quantization: this checkpoint is not quantized; leave the flag out, or give \
-                 w8a8 to quantize it as it loads"
-            ),
-        };
-        let may_round = matches!(self.dtype, Dtype::Auto | Dtype::Bfloat16);
-        let named = |kernels: Kernels| match self.kernels {
-            None => true,
-            Some(KernelSet::Avx512) => matches!(kernels, Kernels::Avx512 | Kernels::Avx512Bf16),
-            Some(KernelSet::Avx2) => kernels == Kernels::Avx2,
-            Some(KernelSet::Neon) => kernels == Kernels::Neon,
-            Some(KernelSet::Portable) => kernels == Kernels::Portable,
-        };
-        let sound = |kernels: &Kernels| {
-            let warn =
-                |wrong: &_| tracing::warn!("not using the {kernels} kernels: {wrong:?} is wrong");
-            kernels.first_wrong().inspect(warn).is_none()
-        };
-        let kernels = Kernels::available()
-            .filter(|&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
-            .find(sound)
-            .context("--kernels: this CPU cannot run those")?;
-        let int8_cache = self.kv_cache_dtype == CacheDtype::Int8;
-        Ok(Cpu { kernels, threads: self.threads(), quantize, int8_cache })
     }
 }

@@ -1,5 +1,6 @@
 //! Parsers for the values of flags.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -14,6 +15,18 @@ pub fn count(most: u64) -> RangedU64ValueParser<usize> {
 
 pub fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+pub fn share(text: &str) -> Result<f64> {
+    let share = text.parse()?;
+    ensure!(share > 0.0 && share <= 1.0, "it must be above 0 and at most 1");
+    Ok(share)
+}
+
+pub fn folder(text: &str) -> Result<PathBuf> {
+    let path = PathBuf::from(text);
+    ensure!(path.is_dir(), "it is not a folder");
+    Ok(path)
 }
 
 pub fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {

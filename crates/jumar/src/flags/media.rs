@@ -1,0 +1,62 @@
+//! The flags that say what requests may attach.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use jumar_engine::{Bytes, MediaOptions};
+use serde::Deserialize;
+
+use super::values::{folder, json};
+use super::{Overlay, lay};
+use crate::settings::{LEAST_MEDIA_MEMORY, Settings};
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Images and video")]
+pub struct Media {
+    /// Limits on their size, such as '{"max_pixels": 200704, "fps": 1}'
+    #[arg(long, value_name = "JSON", value_parser = json::<MediaOptions>)]
+    mm_processor_kwargs: Option<MediaOptions>,
+    /// How many a prompt may have [default: '{"image": 256, "video": 16}']
+    #[arg(long, value_name = "JSON", value_parser = json::<Counts>)]
+    limit_mm_per_prompt: Option<Counts>,
+    /// Memory for fetching and decoding them, which bounds their size [default: 1280MiB]
+    #[arg(long, value_name = "SIZE", value_parser = media_memory)]
+    media_memory: Option<Bytes>,
+    /// The folder that file:// URLs may read from
+    #[arg(long, value_name = "FOLDER", value_parser = folder)]
+    allowed_local_media_path: Option<PathBuf>,
+    /// Hosts that may be fetched from although their addresses are private
+    #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
+    allowed_media_domains: Vec<String>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Counts {
+    image: Option<usize>,
+    video: Option<usize>,
+}
+
+fn media_memory(text: &str) -> Result<Bytes> {
+    let bytes = text.parse().map_err(|problem| anyhow!("{problem}"))?;
+    let allowed = LEAST_MEDIA_MEMORY..=Bytes(1 << 40);
+    ensure!(allowed.contains(&bytes), "it must be from {LEAST_MEDIA_MEMORY} to 1 TiB");
+    Ok(bytes)
+}
+
+impl Overlay for Media {
+    fn apply(&self, settings: &mut Settings) {
+        lay(&mut settings.pictures, &self.mm_processor_kwargs);
+        let rules = &mut settings.engine.media;
+        if let Some(counts) = &self.limit_mm_per_prompt {
+            lay(&mut rules.images, &counts.image);
+            lay(&mut rules.videos, &counts.video);
+        }
+        lay(&mut rules.memory, &self.media_memory);
+        lay(&mut rules.access.local_path, &self.allowed_local_media_path);
+        if !self.allowed_media_domains.is_empty() {
+            rules.access.domains.clone_from(&self.allowed_media_domains);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! How much memory to take.
+
+use anyhow::{Context, Result};
+use jumar_engine::{Bytes, CacheSize};
+
+const USUAL_SHARE: f64 = 0.9;
+/// Enough for the largest body, and for a photo of 12 megapixels.
+pub const LEAST_MEDIA_MEMORY: Bytes = Bytes(320 << 20);
+
+/// What the operator has said about memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Memory {
+    /// The most that the process may hold.
+    pub limit: Option<Bytes>,
+    /// The same, as a share of what the host or its cgroup has.
+    pub share: Option<f64>,
+    /// The KV cache.
+    pub cache: Option<Bytes>,
+}
+
+impl Memory {
+    /// The limit, where `host` is what the host or its cgroup has.
+    pub fn limit(&self, host: Option<Bytes>) -> Result<Bytes> {
+        let of_host = |share: f64| host.map(|Bytes(all)| Bytes((all as f64 * share) as u64));
+        let limit = match self.limit {
+            // A limit above the cgroup's would only move the failure to the kernel's OOM killer.
+            Some(limit) => {
+                Some(of_host(self.share.unwrap_or(1.0)).map_or(limit, |host| host.min(limit)))
+            }
+            None => of_host(self.share.unwrap_or(USUAL_SHARE)),
+        };
+        limit.context("this system does not tell its memory; give --memory-limit")
+    }
+
+    /// Whoever sets a limit means the cache to fill it.
+    pub fn cache_size(&self) -> CacheSize {
+        match self {
+            Self { cache: Some(bytes), .. } => CacheSize::Exactly(*bytes),
+            Self { limit: None, share: None, .. } => CacheSize::Modest,
+            _ => CacheSize::Fill,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_setting_takes_the_limit_above_the_cgroups() {
+        let outcome = |mib: Option<u64>, share| {
+            let memory = Memory { limit: mib.map(|mib| Bytes(mib << 20)), share, cache: None };
+            (memory.limit(Some(Bytes(2 << 30))).unwrap().0 >> 20, memory.cache_size())
+        };
+        assert_eq!(outcome(None, None), (1843, CacheSize::Modest));
+        assert_eq!(outcome(None, Some(0.9)), (1843, CacheSize::Fill));
+        assert_eq!(outcome(Some(700), None), (700, CacheSize::Fill));
+        assert_eq!(outcome(Some(65536), None), (2048, CacheSize::Fill));
+    }
+}
