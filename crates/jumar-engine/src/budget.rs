@@ -54,15 +54,16 @@ impl Pools<u64> {
         let (rules, answer) = (&settings.media, ordinary_reply(context));
         let (images, video) = (images && rules.images > 0, video && rules.videos > 0);
         let media = if images || video { rules.memory.0 } else { 0 };
+        let asked = BODY_COPIES * settings.body_room.0.next_multiple_of(KIB);
         Self {
-            bodies: BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB,
-            waiting: (media * 3 / 20).max(48 * MIB),
+            bodies: (BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB).max(asked),
+            waiting: (media * 3 / 20).max(48 * MIB).max(asked),
             fetched: media / 4,
             text: (12 * context as u64).max(256 * KIB) * TOKENIZING_COST,
             pixels: media * 3 / 5,
             ffmpeg: if video { video_limits().ffmpeg_bytes() } else { 0 },
             // Some more than can run, for those that are queued or still being sent.
-            replies: (settings.max_num_seqs as u64 + 8) * answer,
+            replies: (settings.slots() as u64 + 8) * answer,
             large_replies: ((MAX_LOGPROBS as u64 + 3) * answer).max(64 * MIB),
         }
     }
@@ -138,6 +139,11 @@ impl Budget {
     /// The most that can be asked for. Callers refuse what needs more.
     pub fn limit(&self) -> u64 {
         self.size / self.cost
+    }
+
+    /// A lease of which there is room for `count`, and no more.
+    pub fn share(&self, count: usize) -> u64 {
+        self.limit() / (count as u64 + 1) + 1
     }
 
     pub async fn lease(&self, bytes: u64) -> Lease {

@@ -1,19 +1,25 @@
-//! The handle through which requests reach the step loop.
+//! The handle through which requests reach the step loops.
 
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jumar_graph::Error;
 use jumar_models::Model;
 use jumar_text::{ChatTemplate, Tokenizer};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::budget::{Pools, ordinary_reply};
 use crate::intake::{Eyes, Intake, Prepared, Terms, sampling_rules};
+use crate::replicas::Replicas;
 use crate::status::Status;
-use crate::step::{Choice, Device, Encoder, Job, Loop};
-use crate::{Bytes, Event, Fault, Lease, Planned, Prompt, Refusal, Request, Sampling, Stats};
+use crate::step::{Choice, Job};
+use crate::{
+    Bytes, Event, Fault, Lease, Limit, Plan, Planned, Prompt, Refusal, Request, Sampling, Settings,
+    Stats,
+};
 
 /// How often a waiting client looks for a stuck engine.
 const PULSE: Duration = Duration::from_millis(250);
@@ -24,21 +30,22 @@ pub struct Text {
     pub(crate) template: Option<Arc<ChatTemplate>>,
 }
 
-/// A running model. Its thread ends when the last clone is dropped and its work is done.
+/// A running model. Its threads end when the last clone is dropped and their work is done.
 #[derive(Clone)]
 pub struct Engine {
     intake: Arc<Intake>,
-    status: Arc<Status>,
-    inbox: mpsc::Sender<Vec<Choice>>,
-    connections: usize,
+    replicas: Arc<Replicas>,
+    plan: Arc<Plan>,
 }
 
 /// The answers to one request. Dropping it stops their work within a step.
 pub struct Generation {
     prompts: Vec<Vec<u32>>,
+    seed: u64,
     choices: usize,
     unfinished: usize,
     events: UnboundedReceiver<Result<Event, Fault>>,
+    /// Of the replica that it went to.
     status: Arc<Status>,
     _reply: Lease,
 }
@@ -52,38 +59,33 @@ impl Text {
 }
 
 impl Engine {
-    /// Loads the weights, telling `progress` of each further byte, and starts the step loop.
+    /// Loads the weights, telling `progress` of each further byte, and starts the replicas.
     pub fn start(
-        model: Model,
+        mut model: Model,
         text: Text,
         planned: Planned,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self, Error> {
-        let Model { text: config, vision, generation: mut defaults, weights, .. } = model;
-        let vision: Option<Arc<_>> = vision.map(Arc::from);
-        let eyes = |vision| Arc::new(Eyes::new(vision, &planned, config.rope.has_axes()));
+        let (plan, settings) = (planned.plan.clone(), planned.settings.clone());
+        let (context, vocabulary) = (plan.context, model.text.vocabulary);
+        let vision: Option<Arc<_>> = model.vision.take().map(Arc::from);
+        let eyes = |vision| Arc::new(Eyes::new(vision, &planned, model.text.rope.has_axes()));
         let eyes = vision.clone().map(eyes);
-        let Planned { plan, settings, graphs, compiled, pools, feature_cells } = planned;
-        if !plan.fits() {
-            let problem = format!("{} are needed, and the limit is {}", plan.total(), plan.limit);
-            return Err(Error::at("memory", problem));
+
+        let mut defaults = model.generation.clone();
+        if !settings.use_generation_config {
+            defaults =
+                jumar_models::Generation { end_tokens: defaults.end_tokens, ..<_>::default() };
         }
-        sampling_rules(&Sampling::default(), &defaults, config.vocabulary)
+        sampling_rules(&Sampling::default(), &defaults, vocabulary)
             .map_err(|refusal| Error::at("generation_config.json", refusal))?;
         defaults.end_tokens.extend(text.tokenizer.eos_token());
 
-        let program = compiled.load(&weights, plan.cache, progress)?;
-        let (context, vocabulary, pools) = (plan.context, config.vocabulary, pools.open());
-        let intake = Arc::new(Intake { text, eyes, defaults, pools, context, vocabulary });
-
-        let status = Status::new(settings.max_num_seqs, settings.queue(), settings.step_timeout);
-        let device = Device::new(program, graphs, settings.profile);
-        let encoder = vision.map(|vision| Encoder::new(vision, feature_cells, &device, &settings));
-        let steps = Loop::new(device, encoder, config, &settings, plan.cache, Arc::clone(&status));
-        let (inbox, arrivals) = mpsc::channel();
-        let thread = std::thread::Builder::new().name("jumar-engine".into());
-        thread.spawn(move || steps.run(&arrivals)).map_err(|error| Error::at("engine", error))?;
-        Ok(Self { intake, status, inbox, connections: settings.connections() })
+        let seeds = Mutex::new(SmallRng::seed_from_u64(settings.seed.unwrap_or_else(rand::random)));
+        let pools = planned.pools.open();
+        let intake = Intake { text, eyes, defaults, settings, seeds, pools, context, vocabulary };
+        let replicas = Replicas::start(&model, vision, planned, progress)?;
+        Ok(Self { intake: Arc::new(intake), replicas: Arc::new(replicas), plan: Arc::new(plan) })
     }
 
     /// Checks and prepares a request, waiting for memory if it must, and queues it.
@@ -98,8 +100,8 @@ impl Engine {
         body: Lease,
     ) -> Result<Generation, Refusal> {
         let (intake, context) = (&self.intake, self.context());
-        let terms = Terms::check(&request, &intake.defaults, intake.vocabulary)?;
-        let ticket = self.status.admit()?;
+        let terms = Terms::check(&request, intake)?;
+        let ticket = self.replicas.admit()?;
         // Each prompt keeps its pixels while the next would wait for its own.
         if request.prompts.len() > 1 && request.prompts.iter().any(Prompt::has_attachments) {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
@@ -111,7 +113,7 @@ impl Engine {
         for prompt in request.prompts {
             let draft;
             (draft, body) = intake.draft(prompt, body).await?;
-            let prompt = intake.complete(draft, terms.max_tokens > 0).await?;
+            let prompt = intake.complete(draft, &terms).await?;
             reply_bytes += terms.reply_bytes(prompt.tokens.len(), context);
             if reply_bytes > large_replies.limit() {
                 let problem = format!(
@@ -132,16 +134,15 @@ impl Engine {
         let choice =
             |(index, prompt)| Choice::new(index, &job, prompt, &intake.text.tokenizer, context);
         let choices: Vec<Choice> = answers.enumerate().map(choice).collect();
-        let generation = Generation {
+        Ok(Generation {
             prompts: prepared.iter().map(|prompt| prompt.tokens.clone()).collect(),
+            seed: job.terms.seed,
             choices: choices.len(),
             unfinished: choices.len(),
             events,
-            status: Arc::clone(&self.status),
+            status: self.replicas.submit(choices)?,
             _reply: reply,
-        };
-        self.inbox.send(choices).map_err(|_| Fault::Stopped)?;
-        Ok(generation)
+        })
     }
 
     /// The tokens that a prompt becomes, even if they are too many for the context, and the lease
@@ -170,19 +171,39 @@ impl Engine {
         self.intake.context
     }
 
+    /// The tighter of the limits on a prompt's length.
+    pub fn prompt_limit(&self) -> Limit {
+        self.intake.limit()
+    }
+
+    /// The plan that it was started with.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.intake.settings
+    }
+
     /// Every token id is below this.
     pub fn vocabulary(&self) -> usize {
         self.intake.vocabulary
     }
 
-    /// Whether the step loop is idle or making progress.
+    /// Whether every replica is idle or making progress.
     pub fn health(&self) -> Result<(), Fault> {
-        self.status.health()
+        self.replicas.health()
     }
 
     /// Its load and its totals.
     pub fn stats(&self) -> Stats {
-        self.status.stats()
+        self.replicas.stats()
+    }
+
+    /// The same for each replica.
+    pub fn replica_stats(&self) -> Vec<Stats> {
+        self.replicas.each_stats().collect()
     }
 
     /// The largest request body that the memory plan has room for.
@@ -192,7 +213,7 @@ impl Engine {
 
     /// The connections to the inference port that the memory plan has room for.
     pub fn max_connections(&self) -> usize {
-        self.connections
+        self.settings().connections()
     }
 
     /// Exchanges a body's lease for room for a reply of `bytes` that is not a generation. A
@@ -223,6 +244,11 @@ impl Generation {
         &self.prompts
     }
 
+    /// The request's seed, or the one that it was given. Sending it again repeats the answers.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
     /// How many answers there will be.
     pub fn choices(&self) -> usize {
         self.choices
@@ -232,7 +258,7 @@ impl Generation {
     pub async fn next(&mut self) -> Option<Result<Event, Fault>> {
         while self.unfinished > 0 {
             let next = match tokio::time::timeout(PULSE, self.events.recv()).await {
-                Ok(next) => next.unwrap_or(Err(Fault::Stopped)),
+                Ok(next) => next.unwrap_or_else(|| Err(self.status.ending())),
                 Err(_) => match self.status.health() {
                     Ok(()) => continue,
                     Err(fault) => Err(fault),

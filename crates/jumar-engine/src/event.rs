@@ -11,6 +11,17 @@ pub struct Event {
     pub news: News,
     /// Why the answer ends here, if it does.
     pub finish: Option<Finish>,
+    /// The step that it came from. This depends on the load, unlike the rest.
+    pub turn: Turn,
+}
+
+/// A choice's turn in a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Turn {
+    /// Sequences in that step.
+    pub batch_size: u32,
+    /// Microseconds that it spent outside any step since its last token, or since it was queued.
+    pub queue_micros: u32,
 }
 
 /// What happened to a choice.
@@ -70,10 +81,9 @@ pub enum Refusal {
         /// What is wrong with it.
         problem: String,
     },
-    /// The prompt leaves no room for an answer.
+    /// The prompt has too many tokens.
     #[error(
-        "{field}: the prompt has {}{tokens} tokens, but the context (--max-model-len) of {context} \
-         must hold it and the answer",
+        "{field}: the prompt has {}{tokens} tokens, but {limit}",
         if *exact { "" } else { "at least " }
     )]
     TooLong {
@@ -83,8 +93,8 @@ pub enum Refusal {
         tokens: usize,
         /// False if it was so plainly too long that it was not tokenized.
         exact: bool,
-        /// The context length.
-        context: usize,
+        /// The tighter of the limits on it.
+        limit: Limit,
     },
     /// The queue is full. The same request may succeed later.
     #[error("{waiting} requests are waiting already (--max-waiting-requests); try again shortly")]
@@ -100,6 +110,17 @@ pub enum Refusal {
     Fault(#[from] Fault),
 }
 
+/// A limit on the length of a prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Limit {
+    /// The context, which must have room for an answer too.
+    #[error("the context (--max-model-len) of {0} must hold it and the answer")]
+    Context(usize),
+    /// [`Settings::max_input_tokens`](crate::Settings::max_input_tokens).
+    #[error("the limit (--max-input-tokens) is {0}")]
+    Input(usize),
+}
+
 /// Why the server could not finish a request. It ends all the request's choices.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
@@ -112,6 +133,26 @@ pub enum Fault {
     /// The engine's thread has ended.
     #[error("the engine has stopped")]
     Stopped,
+    /// A device or a rank is gone for good, and the engine has stopped for that reason.
+    #[error("{0}")]
+    Lost(String),
+}
+
+impl Limit {
+    /// The most tokens in a prompt that is to be answered.
+    pub fn tokens(self) -> usize {
+        match self {
+            Self::Context(context) => context - 1,
+            Self::Input(tokens) => tokens,
+        }
+    }
+}
+
+impl Fault {
+    /// Whether the engine will never serve again.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Stopped | Self::Lost(_))
+    }
 }
 
 impl Refusal {

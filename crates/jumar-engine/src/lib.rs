@@ -1,8 +1,8 @@
 //! The step loop: schedule, run, sample, emit. Internal to jumar.
 //!
 //! A [`Plan`] says what a model will need before anything is read. [`Engine::start`] then loads
-//! it and gives one thread the program and the scheduler. Requests are checked, tokenized and
-//! decoded on other threads, so that this one sees only work that can run.
+//! it and gives each replica a thread, with a program and a scheduler. Requests are checked,
+//! tokenized and decoded on other threads, so that these see only work that can run.
 
 pub mod accuracy;
 mod budget;
@@ -10,6 +10,7 @@ mod engine;
 mod event;
 mod intake;
 mod plan;
+mod replicas;
 mod request;
 mod sampling;
 mod settings;
@@ -17,12 +18,13 @@ mod status;
 mod step;
 
 pub use jumar_models::vision::{Edges, MediaOptions};
+pub use jumar_scheduler::{Order, Policy, StageWeights};
 
 pub use crate::budget::Lease;
 pub use crate::engine::{Engine, Generation, Text};
-pub use crate::event::{Event, Fault, Finish, Logprobs, News, Refusal};
+pub use crate::event::{Event, Fault, Finish, Limit, Logprobs, News, Refusal, Turn};
 pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N};
 pub use crate::plan::{Bytes, Part, Plan, Planned, SIDE_CONNECTIONS, host_memory};
 pub use crate::request::{Attachment, Prompt, Request, Sampling, Stopping};
-pub use crate::settings::{CacheSize, MediaRules, Settings, Speculation};
+pub use crate::settings::{CacheSize, MediaRules, Settings, Speculation, Swap, Truncation};
 pub use crate::status::Stats;

@@ -20,6 +20,10 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// The same for the tokens of the prompt.
     pub prompt_logprobs: Option<usize>,
+    /// From 1, which goes first, to 5. It counts only under [`Order::Priority`](crate::Order).
+    pub priority: u8,
+    /// Keep only this many tokens, at the end of each prompt.
+    pub truncate: Option<usize>,
 }
 
 /// What the model continues.
@@ -57,6 +61,11 @@ pub struct Attachment {
 /// How tokens are chosen. What is `None` comes from the model's `generation_config.json`.
 #[derive(Clone, Debug, Default)]
 pub struct Sampling {
+    /// False is greedy. True samples even if the model's own default is greedy.
+    pub do_sample: Option<bool>,
+    /// MindIE's rule for when `do_sample` is not given: sample if `temperature`, `top_k` or `top_p`
+    /// is, or if the model asks for it. By vLLM's rule, sample unless the model asks not to.
+    pub greedy_unless_asked: bool,
     /// Divides the logits; 0 is greedy.
     pub temperature: Option<f32>,
     /// Keep this many tokens; 0 and -1 keep all.
@@ -112,6 +121,8 @@ impl Request {
             skip_special_tokens: true,
             logprobs: None,
             prompt_logprobs: None,
+            priority: 5,
+            truncate: None,
         }
     }
 }

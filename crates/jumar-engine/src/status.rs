@@ -1,23 +1,38 @@
-//! What the step loop tells everybody else: its figures, and that it is alive.
+//! What a step loop tells everybody else: its figures, and that it is alive.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::ops::Add;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::{Fault, Refusal};
+use crate::Fault;
 
-/// The engine's load, and its running totals.
+/// The load and the running totals of an engine, or of one replica.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     /// Requests that hold cache blocks.
     pub running: u64,
     /// Requests that are being prepared or are queued.
     pub waiting: u64,
+    /// Requests that wait with their blocks in swap space.
+    pub swapped: u64,
+    /// Sequences that can run at once.
+    pub slots: u64,
+    /// How many more could run than do.
+    pub free_slots: u64,
     /// Cache blocks that running requests hold.
     pub used_blocks: u64,
     /// Cache blocks in all.
     pub blocks: u64,
+    /// Blocks of swap space that are in use.
+    pub used_swap_blocks: u64,
+    /// Blocks of swap space in all.
+    pub swap_blocks: u64,
+    /// Tokens in a block.
+    pub block_size: u64,
     /// Times that a sequence gave up its blocks.
     pub preemptions: u64,
+    /// Those of them on which it went to swap space.
+    pub swaps: u64,
     /// Tokens of the prompts read.
     pub prompt_tokens: u64,
     /// Those of them that came from the prefix cache.
@@ -26,54 +41,61 @@ pub struct Stats {
     pub generated_tokens: u64,
 }
 
+/// One replica's.
 pub struct Status {
     state: Mutex<State>,
-    /// Requests that can run, and those that may wait besides.
-    places: (usize, usize),
+    /// Why the engine stopped. The replicas share it, so that they stop together.
+    ending: Arc<OnceLock<Fault>>,
     step_timeout: Duration,
 }
 
 #[derive(Default)]
 struct State {
     stats: Stats,
-    admitted: usize,
     step_began: Option<Instant>,
-    stopped: bool,
 }
 
-/// A request's place in the engine, from before it is prepared until its work ends.
-pub struct Ticket(Arc<Status>);
+impl Add for Stats {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            running: self.running + other.running,
+            waiting: self.waiting + other.waiting,
+            swapped: self.swapped + other.swapped,
+            slots: self.slots + other.slots,
+            free_slots: self.free_slots + other.free_slots,
+            used_blocks: self.used_blocks + other.used_blocks,
+            blocks: self.blocks + other.blocks,
+            used_swap_blocks: self.used_swap_blocks + other.used_swap_blocks,
+            swap_blocks: self.swap_blocks + other.swap_blocks,
+            block_size: self.block_size.max(other.block_size),
+            preemptions: self.preemptions + other.preemptions,
+            swaps: self.swaps + other.swaps,
+            prompt_tokens: self.prompt_tokens + other.prompt_tokens,
+            cached_tokens: self.cached_tokens + other.cached_tokens,
+            generated_tokens: self.generated_tokens + other.generated_tokens,
+        }
+    }
+}
 
 impl Status {
-    pub fn new(running: usize, waiting: usize, step_timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), places: (running, waiting), step_timeout })
-    }
-
-    pub fn admit(self: &Arc<Self>) -> Result<Ticket, Refusal> {
-        self.health()?;
-        let (mut state, (running, waiting)) = (self.lock(), self.places);
-        if state.admitted >= running + waiting {
-            return Err(Refusal::Busy { waiting });
-        }
-        state.admitted += 1;
-        Ok(Ticket(Arc::clone(self)))
+    pub fn new(ending: &Arc<OnceLock<Fault>>, step_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), ending: Arc::clone(ending), step_timeout })
     }
 
     pub fn health(&self) -> Result<(), Fault> {
-        let state = self.lock();
-        match state.step_began {
-            _ if state.stopped => Err(Fault::Stopped),
-            Some(at) if at.elapsed() > self.step_timeout => Err(Fault::Stalled(self.step_timeout)),
+        match (self.ending.get(), self.lock().step_began) {
+            (Some(fault), _) => Err(fault.clone()),
+            (_, Some(at)) if at.elapsed() > self.step_timeout => {
+                Err(Fault::Stalled(self.step_timeout))
+            }
             _ => Ok(()),
         }
     }
 
     pub fn stats(&self) -> Stats {
-        let state = self.lock();
-        Stats {
-            waiting: (state.admitted as u64).saturating_sub(state.stats.running),
-            ..state.stats
-        }
+        self.lock().stats
     }
 
     /// Publishes `stats`, as a step begins or as the loop goes idle.
@@ -82,17 +104,17 @@ impl Status {
         (state.stats, state.step_began) = (stats, working.then(Instant::now));
     }
 
-    pub fn stop(&self) {
-        self.lock().stopped = true;
+    /// Ends the whole engine. The first reason given is the one that everybody is told.
+    pub fn stop(&self, reason: Fault) {
+        self.ending.get_or_init(|| reason);
+    }
+
+    /// What to tell a request that the loop has let go of unfinished.
+    pub fn ending(&self) -> Fault {
+        self.ending.get().cloned().unwrap_or(Fault::Stopped)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.lock().admitted -= 1;
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use jumar_cpu::{Cpu, Kernels};
 use jumar_engine::{
     Attachment, Bytes, Engine, Event, Fault, Generation, MediaOptions, News, Planned, Prompt,
-    Refusal, Request, Settings, Speculation, Text,
+    Refusal, Request, Settings, Speculation, Text, Turn,
 };
 use jumar_graph::reference::Reference;
 use jumar_graph::{
@@ -83,7 +83,7 @@ fn start_on(backend: &dyn Backend, adjust: impl FnOnce(&mut Settings)) -> Engine
     settings.media.access.local_path = Some(fixtures);
     adjust(&mut settings);
     let model = Model::open(&folder, &Options::default()).unwrap();
-    let planned = Planned::new(&model, backend, &settings).unwrap();
+    let planned = Planned::new(&model, &[backend], &settings).unwrap();
     Engine::start(model, Text::open(&folder).unwrap(), planned, &|_| ()).unwrap()
 }
 
@@ -115,7 +115,8 @@ fn picture(cells: u64, question: &str) -> Request {
 async fn drain(mut generation: Generation) -> Result<Vec<Event>, Fault> {
     let mut events = Vec::new();
     while let Some(event) = generation.next().await {
-        events.extend(Some(event?).filter(|event| matches!(event.news, News::Token { .. })));
+        let event = Event { turn: Turn::default(), ..event? };
+        events.extend(Some(event).filter(|event| matches!(event.news, News::Token { .. })));
     }
     Ok(events)
 }

@@ -6,8 +6,10 @@
 //! any I/O.
 
 mod blocks;
+mod policy;
 mod scheduler;
 mod sequence;
 
+pub use policy::{Order, Policy, StageWeights};
 pub use scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
 pub use sequence::{Mark, Prompt, Sequence};

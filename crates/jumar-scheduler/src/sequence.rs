@@ -13,6 +13,8 @@ pub struct Prompt {
     pub marks: Vec<Mark>,
     /// Whether cached blocks may stand in for computing it. Not if its own logits are wanted.
     pub reuse: bool,
+    /// Lowest first, under [`Order::Priority`](crate::Order).
+    pub priority: u8,
 }
 
 /// Tokens whose ids do not say what they are, as those of a picture do not.

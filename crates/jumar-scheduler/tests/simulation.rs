@@ -124,7 +124,12 @@ impl World {
 
     fn add(&mut self, job: &Job) -> SequenceId {
         let marks = job.mark().into_iter().collect();
-        let id = self.scheduler.add(Prompt { tokens: job.prompt.clone(), marks, reuse: job.reuse });
+        let id = self.scheduler.add(Prompt {
+            tokens: job.prompt.clone(),
+            marks,
+            reuse: job.reuse,
+            priority: 5,
+        });
         self.live.insert(id, job.clone());
         id
     }

@@ -92,7 +92,7 @@ impl From<Fault> for ApiError {
     fn from(fault: Fault) -> Self {
         let status = match fault {
             Fault::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
-            Fault::Stalled(_) | Fault::Stopped => StatusCode::SERVICE_UNAVAILABLE,
+            Fault::Stalled(_) | Fault::Stopped | Fault::Lost(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, fault.to_string())
     }

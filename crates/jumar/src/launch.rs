@@ -58,7 +58,8 @@ impl Launch {
             &Options { dtype: settings.compute.float(), media, weights_optional },
         )?;
         let backends = ranks::backends(settings, &model)?;
-        let planned = Planned::new(&model, &*backends[0], &settings.for_engine()?)?;
+        let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
+        let planned = Planned::new(&model, &each, &settings.for_engine()?)?;
         Ok(Self { model, backends, planned, settings: settings.clone(), folder })
     }
 

@@ -63,12 +63,12 @@ impl Launch {
     fn shortened(&self, other: &Alternative) -> Option<String> {
         let (mut flags, asked) = (other.flags.clone(), self.planned.plan.context);
         let backends = ranks::backends(&other.settings, &self.model).ok()?;
+        let backends: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
         let mut settings = other.settings.for_engine().ok()?;
         settings.cache_size = CacheSize::Fill;
         let mut fits = |&context: &usize| {
             settings.max_model_len = Some(context);
-            Planned::new(&self.model, &*backends[0], &settings)
-                .is_ok_and(|planned| planned.plan.fits())
+            Planned::new(&self.model, &backends, &settings).is_ok_and(|planned| planned.plan.fits())
         };
         if !fits(&asked.min(LEAST_CONTEXT)) {
             return None;

@@ -43,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let options = Options { weights_optional: configs_only, ..Options::default() };
     let cpu = Cpu { kernels: Kernels::Portable, threads: 2, quantize, int8_cache };
     let planned = Model::open(folder.path(), &options)
-        .and_then(|model| Planned::new(&model, &cpu, &Settings::new(Bytes(4 << 30))));
+        .and_then(|model| Planned::new(&model, &[&cpu], &Settings::new(Bytes(4 << 30))));
     match planned {
         Ok(Planned { plan, .. }) => {
             assert!((1..=plan.cache_tokens()).contains(&plan.context), "{plan:?}");

@@ -1,5 +1,6 @@
 //! A prompt's images and videos: read, measured from their headers, and only then decoded.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -270,6 +271,29 @@ impl Attached {
         Ok(out)
     }
 
+    /// Drops the attachments that lie outside the `kept` part of the spelled `tokens`.
+    pub fn truncate(&mut self, tokens: &[u32], kept: &Range<usize>) -> Result<(), Refusal> {
+        let mut end = 0;
+        for item in std::mem::take(&mut self.items) {
+            let placeholder = self.eyes.placeholder(&item.layout);
+            let start = next_run(tokens, end, placeholder);
+            for cells in item.layout.view_cells() {
+                end = next_run(tokens, end, placeholder) + cells;
+            }
+            if kept.start <= start && end <= kept.end {
+                self.items.push(item);
+            } else if kept.start < end && start < kept.end {
+                let problem = format!(
+                    "truncating the prompt from {} tokens to {} would cut through it",
+                    tokens.len(),
+                    kept.len()
+                );
+                return Err(Refusal::invalid(item.field, problem));
+            }
+        }
+        Ok(())
+    }
+
     /// Decodes everything, and finds each view's place among the spelled `tokens`.
     pub async fn decode(
         self,
@@ -313,12 +337,17 @@ impl Attached {
 /// Puts a view on the next run of placeholders.
 fn place(prompt: &mut Prepared, (view, later): (View, Option<u32>), placeholder: u32, grid: bool) {
     let after = prompt.pictures.last().map_or(0, |picture| picture.tokens.end);
-    let start = after + prompt.tokens[after..].iter().take_while(|&&id| id != placeholder).count();
+    let start = next_run(&prompt.tokens, after, placeholder);
     if grid {
         prompt.positions.place(start, &view, later);
     }
     let (tokens, digest) = (start..start + view.cells(), view.digest_at(later));
     prompt.pictures.push(Picture { tokens, view: Arc::new(view), digest });
+}
+
+/// Where the first `placeholder` stands, from position `from` on.
+fn next_run(tokens: &[u32], from: usize, placeholder: u32) -> usize {
+    from + tokens[from..].iter().take_while(|&&id| id != placeholder).count()
 }
 
 fn blame(field: &str, error: Error) -> Refusal {

@@ -5,25 +5,27 @@ mod media;
 mod terms;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use jumar_models::Generation;
 use jumar_models::vision::{Positions, View};
+use rand::Rng;
+use rand::rngs::SmallRng;
 
 use self::media::Attached;
 pub use self::media::{Eyes, video_limits};
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, Terms, sampling_rules};
 use crate::budget::{Budget, Lease, Pools};
-use crate::{Fault, Prompt, Refusal, Text};
-
-/// No more than this many prompts are tokenized at once, however short.
-const TOKENIZERS: u64 = 8;
+use crate::{Fault, Limit, Prompt, Refusal, Settings, Text, Truncation};
 
 /// All that preparing a request needs.
 pub struct Intake {
     pub text: Text,
     pub eyes: Option<Arc<Eyes>>,
     pub defaults: Generation,
+    pub settings: Settings,
+    /// For requests that bring none.
+    pub seeds: Mutex<SmallRng>,
     pub pools: Pools<Budget>,
     pub context: usize,
     pub vocabulary: usize,
@@ -87,19 +89,45 @@ impl Intake {
     }
 
     /// Checks that a draft can run, and only then decodes its pictures.
-    pub async fn complete(&self, draft: Draft, answer: bool) -> Result<Prepared, Refusal> {
-        let Draft { tokens, field, attached } = draft;
+    pub async fn complete(&self, draft: Draft, terms: &Terms) -> Result<Prepared, Refusal> {
+        let Draft { mut tokens, field, mut attached } = draft;
         if tokens.is_empty() {
             return Err(Refusal::invalid(field, "it has no tokens"));
         }
-        if tokens.len() + usize::from(answer) > self.context {
-            return Err(self.too_long(field, tokens.len(), true));
+        let kept = self.kept(field, tokens.len(), terms)?;
+        if kept.len() < tokens.len() {
+            attached.iter_mut().try_for_each(|attached| attached.truncate(&tokens, &kept))?;
+            tokens = tokens[kept].to_vec();
         }
         terms::check_tokens(field, tokens.iter().copied(), self.vocabulary)?;
         match attached {
             Some(attached) => attached.decode(tokens, &self.pools).await,
             None => Ok(Prepared { tokens, ..Prepared::default() }),
         }
+    }
+
+    /// What is left of a prompt's `tokens` after the request's truncation, and then the server's.
+    fn kept(&self, field: &str, tokens: usize, terms: &Terms) -> Result<Range<usize>, Refusal> {
+        let asked = tokens.saturating_sub(terms.truncate.unwrap_or(tokens))..tokens;
+        let room = self.context - usize::from(terms.max_tokens > 0);
+        let most = room.min(self.settings.max_input_tokens.unwrap_or(room));
+        match self.settings.truncation {
+            _ if asked.len() <= most => Ok(asked),
+            Truncation::KeepFirst if most > 0 => Ok(asked.start..asked.start + most),
+            Truncation::KeepLast if most > 0 => Ok(tokens - most..tokens),
+            _ => Err(self.too_long(field, asked.len(), true)),
+        }
+    }
+
+    /// The tighter of the limits on a prompt.
+    pub fn limit(&self) -> Limit {
+        let input = self.settings.max_input_tokens.filter(|&most| most < self.context);
+        input.map_or(Limit::Context(self.context), Limit::Input)
+    }
+
+    /// It has 53 bits, so that any reader of JSON can send it back unchanged.
+    fn next_seed(&self) -> u64 {
+        self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random::<u64>() >> 11
     }
 
     /// Refuses text so long that tokenizing it would be a waste: over 12 bytes a token.
@@ -118,11 +146,11 @@ impl Intake {
     async fn lease_text(&self, field: &str, bytes: usize) -> Result<Lease, Refusal> {
         self.check_text(field, bytes)?;
         let pool = &self.pools.text;
-        Ok(pool.lease((bytes as u64).max(pool.limit() / TOKENIZERS)).await)
+        Ok(pool.lease((bytes as u64).max(pool.share(self.settings.tokenizers))).await)
     }
 
     fn too_long(&self, field: &str, tokens: usize, exact: bool) -> Refusal {
-        Refusal::TooLong { field: field.into(), tokens, exact, context: self.context }
+        Refusal::TooLong { field: field.into(), tokens, exact, limit: self.limit() }
     }
 }
 

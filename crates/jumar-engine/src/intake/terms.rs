@@ -5,13 +5,14 @@ use std::ops::RangeInclusive;
 use jumar_models::Generation;
 use jumar_text::StreamOptions;
 
+use super::Intake;
 use crate::budget::REPLY_COST;
 use crate::sampling::Rules;
 use crate::{Refusal, Request, Sampling};
 
 /// The most alternatives that logprobs can list.
 pub const MAX_LOGPROBS: usize = 20;
-/// The most answers to one prompt.
+/// The most answers to one prompt, unless the settings say otherwise.
 pub const MAX_N: usize = 128;
 /// The most answers in one request.
 pub const MAX_CHOICES: usize = 2048;
@@ -34,16 +35,15 @@ pub struct Terms {
     pub stream: StreamOptions,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
+    pub priority: u8,
+    pub truncate: Option<usize>,
 }
 
 impl Terms {
-    pub fn check(
-        request: &Request,
-        model: &Generation,
-        vocabulary: usize,
-    ) -> Result<Self, Refusal> {
+    pub fn check(request: &Request, intake: &Intake) -> Result<Self, Refusal> {
+        let (model, settings, vocabulary) = (&intake.defaults, &intake.settings, intake.vocabulary);
         let stopping = &request.stopping;
-        let n = within("n", request.n, 1..=MAX_N)?;
+        let n = within("n", request.n, 1..=settings.max_n)?;
         if !(1..=MAX_CHOICES).contains(&(n * request.prompts.len())) {
             let problem = format!("prompts times n must be from 1 to {MAX_CHOICES}");
             return Err(Refusal::invalid("prompt", problem));
@@ -51,6 +51,12 @@ impl Terms {
         let max_tokens = stopping.max_tokens.unwrap_or(u64::MAX);
         if stopping.min_tokens > max_tokens {
             return Err(Refusal::invalid("min_tokens", "it is more than max_tokens"));
+        }
+        if request.truncate == Some(0) {
+            return Err(Refusal::invalid(
+                "truncate_prompt_tokens",
+                "it must keep at least 1 token",
+            ));
         }
         let stop_bytes: usize = stopping.strings.iter().map(String::len).sum();
         if stopping.strings.len() > MAX_STOPS || stop_bytes > MAX_STOP_BYTES {
@@ -72,8 +78,9 @@ impl Terms {
         Ok(Self {
             n,
             sampling: sampling_rules(&request.sampling, model, vocabulary)?,
-            seed: request.sampling.seed.unwrap_or_else(rand::random),
-            max_tokens: usize::try_from(max_tokens).unwrap_or(usize::MAX),
+            seed: request.sampling.seed.unwrap_or_else(|| intake.next_seed()),
+            max_tokens: max_tokens.min(settings.max_output_tokens.unwrap_or(usize::MAX) as u64)
+                as usize,
             min_tokens: usize::try_from(stopping.min_tokens).unwrap_or(usize::MAX),
             stop_tokens: stopping.tokens.iter().chain(ends).copied().collect(),
             own_stop_tokens: stopping.tokens.len(),
@@ -84,6 +91,8 @@ impl Terms {
             },
             logprobs: alternatives("logprobs", request.logprobs)?,
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
+            priority: within("priority", request.priority, 1..=5)?,
+            truncate: request.truncate,
         })
     }
 
@@ -105,8 +114,7 @@ pub fn sampling_rules(
     model: &Generation,
     vocabulary: usize,
 ) -> Result<Rules, Refusal> {
-    let temperature = if model.do_sample == Some(false) { Some(0.0) } else { model.temperature };
-    let temperature = asked.temperature.or(temperature).unwrap_or(1.0);
+    let temperature = asked.temperature.or(model.temperature).unwrap_or(1.0);
     if !(0.0..f32::INFINITY).contains(&temperature) {
         return Err(Refusal::invalid("temperature", format!("{temperature} is not 0 or more")));
     }
@@ -125,7 +133,7 @@ pub fn sampling_rules(
     }
     let penalty = |field, value: Option<f32>| within(field, value.unwrap_or(0.0), -2.0..=2.0);
     Ok(Rules {
-        temperature,
+        temperature: if samples(asked, model) { temperature } else { 0.0 },
         top_k: (top_k > 0).then_some(top_k as usize),
         top_p: within("top_p", asked.top_p.or(model.top_p).unwrap_or(1.0), 0.0..=1.0)?,
         min_p: within("min_p", asked.min_p.or(model.min_p).unwrap_or(0.0), 0.0..=1.0)?,
@@ -133,6 +141,16 @@ pub fn sampling_rules(
         presence_penalty: penalty("presence_penalty", asked.presence_penalty)?,
         frequency_penalty: penalty("frequency_penalty", asked.frequency_penalty)?,
         logit_bias: asked.logit_bias.clone(),
+    })
+}
+
+/// Whether tokens are drawn at random, given a temperature above 0.
+fn samples(asked: &Sampling, model: &Generation) -> bool {
+    let filters = asked.top_k.is_some() || asked.top_p.is_some();
+    asked.do_sample.unwrap_or(match asked.greedy_unless_asked {
+        _ if asked.temperature.is_some() => true,
+        true => filters || model.do_sample == Some(true),
+        false => model.do_sample != Some(false),
     })
 }
 

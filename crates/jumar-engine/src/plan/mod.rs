@@ -63,7 +63,8 @@ pub struct Planned {
     pub plan: Plan,
     pub(crate) settings: Settings,
     pub(crate) graphs: Vec<Graph>,
-    pub(crate) compiled: Box<dyn Compiled>,
+    /// One for each replica.
+    pub(crate) compiled: Vec<Box<dyn Compiled>>,
     pub(crate) pools: Pools<u64>,
     /// Cells that the feature cache holds.
     pub(crate) feature_cells: usize,
@@ -114,16 +115,20 @@ impl Plan {
 }
 
 impl Planned {
-    /// Builds the model's graphs, has the backend check them, and adds up the memory. A plan that
-    /// does not fit is not an error here, so that it can be shown.
-    pub fn new(model: &Model, backend: &dyn Backend, settings: &Settings) -> Result<Self> {
+    /// Builds the model's graphs, has each replica's backend check them, and adds up the memory. A
+    /// plan that does not fit is not an error here, so that it can be shown.
+    pub fn new(model: &Model, backends: &[&dyn Backend], settings: &Settings) -> Result<Self> {
+        if backends.is_empty() || backends.len() != settings.replicas {
+            let problem = format!("{} backends for {} replicas", backends.len(), settings.replicas);
+            return Err(Error::at("--data-parallel-size", problem));
+        }
         let most = model.text.context;
         let wanted = settings.max_model_len.unwrap_or(most);
         if wanted > most {
             let problem = format!("{wanted} is more than the model's context of {most}");
             return Err(Error::at("--max-model-len", problem));
         }
-        let plan = |context| Self::with_context(model, backend, settings, context);
+        let plan = |context| Self::with_context(model, backends, settings, context);
         let mut whole = plan(wanted)?;
         match whole.plan.cache_tokens() {
             tokens if tokens >= wanted => {}
@@ -150,7 +155,7 @@ impl Planned {
 
     fn with_context(
         model: &Model,
-        backend: &dyn Backend,
+        backends: &[&dyn Backend],
         settings: &Settings,
         context: usize,
     ) -> Result<Self> {
@@ -165,8 +170,9 @@ impl Planned {
         let features = tower.as_ref().map_or(0, |tower| tower.outputs().len());
         let mut graphs = vec![decoder::body(text, tokens, features)?, decoder::head(text, rows)?];
         graphs.extend(tower);
-        let compiled = backend.compile(&graphs, &model.weights)?;
-        let footprint = compiled.footprint();
+        let compiled = backends.iter().map(|backend| backend.compile(&graphs, &model.weights));
+        let compiled = compiled.collect::<Result<Vec<_>>>()?;
+        let footprint = compiled[0].footprint();
 
         // The engine keeps a copy of each graph's inputs, and of the body's output.
         let graph = |index: usize| footprint.activations[index] + input_bytes(&graphs[index]);

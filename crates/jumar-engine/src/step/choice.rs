@@ -7,9 +7,10 @@ use jumar_text::{TextStream, Tokenizer};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::lookup::Lookup;
+use super::wait::Wait;
 use crate::intake::{Prepared, Terms};
+use crate::replicas::Ticket;
 use crate::sampling::{Sampler, Scratch, logits};
-use crate::status::Ticket;
 use crate::{Event, Fault, Finish, Logprobs, News, Speculation};
 
 /// What the answers to one request share. The channel is unbounded, so that a slow reader holds
@@ -24,6 +25,7 @@ pub struct Choice {
     index: usize,
     pub job: Arc<Job>,
     pub prompt: Arc<Prepared>,
+    pub wait: Wait,
     sampler: Sampler,
     text: TextStream,
     max_tokens: usize,
@@ -67,6 +69,7 @@ impl Choice {
             index,
             job: Arc::clone(job),
             prompt: Arc::clone(prompt),
+            wait: Wait::begin(),
             sampler: Sampler::new(&terms.sampling, tokens, seed),
             text: TextStream::new(Arc::clone(tokenizer), tokens, terms.stream.clone()),
             max_tokens: terms.max_tokens.min(context - tokens.len()),
@@ -85,6 +88,7 @@ impl Choice {
                 .map(|p| Mark { positions: p.tokens.clone(), digest: p.digest })
                 .collect(),
             reuse: self.job.terms.prompt_logprobs.is_none(),
+            priority: self.job.terms.priority,
         }
     }
 
@@ -120,7 +124,7 @@ impl Choice {
     pub fn begin(&mut self, cached_tokens: usize) -> bool {
         let news = News::Prompt { cached_tokens, logprobs: std::mem::take(&mut self.scores) };
         let finish = (self.max_tokens == 0).then_some(Finish::Length);
-        self.job.send(Ok(Event { choice: self.index, news, finish }));
+        self.job.send(Ok(Event { choice: self.index, news, finish, turn: self.wait.turn() }));
         self.max_tokens > 0
     }
 
@@ -154,6 +158,7 @@ impl Choice {
             choice: self.index,
             news: News::Token { id, text, logprobs },
             finish,
+            turn: self.wait.take(),
         }));
         goes_on.then_some(id)
     }

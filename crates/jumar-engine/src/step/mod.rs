@@ -5,10 +5,12 @@ mod device;
 mod encoder;
 mod forward;
 mod lookup;
+mod wait;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::Instant;
 
 use jumar_graph::{Cache, Error};
 use jumar_models::{TextConfig, decoder};
@@ -55,7 +57,13 @@ impl Loop {
             prefix_cache: settings.enable_prefix_caching,
         });
         let features = vec![Vec::new(); device.graphs.get(TOWER).map_or(0, |g| g.outputs().len())];
-        let stats = Stats { blocks: cache.blocks as u64, ..Stats::default() };
+        let stats = Stats {
+            blocks: cache.blocks as u64,
+            block_size: cache.block_size as u64,
+            slots: settings.max_num_seqs as u64,
+            free_slots: settings.max_num_seqs as u64,
+            ..Stats::default()
+        };
         status.report(stats, false);
         Self {
             device,
@@ -102,9 +110,18 @@ impl Loop {
         self.stats.preemptions += batch.preempted.len() as u64;
         self.report(true);
 
+        let (began, size) = (Instant::now(), batch.chunks.len());
+        for chunk in &batch.chunks {
+            self.choices.get_mut(&chunk.id).expect("it is running").wait.end(began, size);
+        }
         let outcomes =
             if batch.chunks.is_empty() { Vec::new() } else { self.forward(&batch.chunks) };
+        let ended = Instant::now();
         for (chunk, outcome) in batch.chunks.iter().zip(outcomes) {
+            self.choices
+                .get_mut(&chunk.id)
+                .into_iter()
+                .for_each(|choice| choice.wait.resume(ended));
             match outcome {
                 // A fault in one of its request's other answers has ended it.
                 _ if !self.choices.contains_key(&chunk.id) => {}
@@ -169,6 +186,7 @@ impl Loop {
     fn report(&mut self, working: bool) {
         let jobs = self.scheduler.running().map(|id| Arc::as_ptr(&self.choices[&id].job));
         self.stats.running = jobs.collect::<HashSet<_>>().len() as u64;
+        self.stats.free_slots = self.stats.slots - self.scheduler.running().len() as u64;
         self.stats.used_blocks = self.scheduler.used_blocks() as u64;
         self.status.report(self.stats, working);
     }
@@ -176,6 +194,6 @@ impl Loop {
 
 impl Drop for Loop {
     fn drop(&mut self) {
-        self.status.stop();
+        self.status.stop(Fault::Stopped);
     }
 }

@@ -85,6 +85,7 @@ impl Options {
                 logit_bias: self.logit_bias.map_or_else(Vec::new, |bias| bias.0),
                 // As in vLLM, -1 asks for no seed. Other negative seeds keep their 64 bits.
                 seed: self.seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
+                ..Sampling::default()
             },
             stopping: Stopping {
                 max_tokens: self.max_completion_tokens.or(self.max_tokens),

@@ -38,7 +38,7 @@ impl Quantize {
         // Planning checks every tensor, and tells whether the float model can be run here.
         let mut settings = Settings::new(host_memory().unwrap_or(Bytes(u64::MAX)));
         settings.max_model_len = Some(jumar_engine::accuracy::WINDOW.min(model.text.context));
-        let runs_here = Planned::new(&model, &*backend, &settings)?.plan.fits();
+        let runs_here = Planned::new(&model, &[&*backend], &settings)?.plan.fits();
 
         let exported = write(&model, &self.out)?;
         let (layers, size) = (exported.layers, Bytes(exported.bytes));
