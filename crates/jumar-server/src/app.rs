@@ -2,6 +2,8 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
 use jumar_engine::Engine;
 
 use crate::auth::Key;
@@ -10,34 +12,46 @@ use crate::error::ApiError;
 use crate::metrics::Metrics;
 use crate::{Error, Settings};
 
+/// The part of a route's path that names a model.
+pub type PathName = Result<Path<String>, PathRejection>;
+
 pub struct App {
     pub engine: Engine,
     pub intake: Intake,
     pub key: Option<Key>,
     pub metrics: Metrics,
-    /// Never empty.
-    pub model_names: Vec<String>,
+    /// It has at least one model name, and no API key: only the hash in `key` is kept.
+    pub settings: Settings,
     /// In Unix time.
     pub started: u64,
 }
 
 impl App {
-    pub fn new(engine: Engine, settings: Settings) -> Result<Self, Error> {
+    pub fn new(engine: Engine, mut settings: Settings) -> Result<Self, Error> {
         Ok(Self {
-            intake: Intake::new(engine.clone()),
+            intake: Intake::new(engine.clone(), settings.max_body_bytes),
             engine,
-            key: settings.api_key.as_deref().map(Key::new),
+            key: settings.api_key.take().as_deref().map(Key::new),
             metrics: Metrics::new(settings.model_names.first().ok_or(Error::Unnamed)?),
-            model_names: settings.model_names,
+            settings,
             started: unix_time(),
         })
     }
 
     /// The name to answer under. A request that gives none gets the first.
     pub fn model_name(&self, asked: Option<&str>) -> Result<&str, ApiError> {
-        let asked = asked.unwrap_or_default();
-        let found = self.model_names.iter().find(|&name| asked.is_empty() || name == asked);
-        found.map(String::as_str).ok_or_else(|| ApiError::unknown_model(asked, &self.model_names))
+        let (asked, names) = (asked.unwrap_or_default(), &self.settings.model_names);
+        let found = names.iter().find(|&name| asked.is_empty() || name == asked);
+        found.map(String::as_str).ok_or_else(|| ApiError::unknown_model(asked, names))
+    }
+
+    /// The same for a name in a route's path, which is a plain 404 in every dialect.
+    pub fn model_in_path(&self, name: PathName) -> Result<&str, ApiError> {
+        let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
+        self.model_name(Some(&name)).map_err(|mut error| {
+            error.cause = None;
+            error
+        })
     }
 }
 

@@ -20,14 +20,35 @@ pub struct ApiError {
     pub message: String,
     /// The request field at fault.
     pub param: Option<String>,
+    pub cause: Option<Cause>,
     code: Option<&'static str>,
     /// Part of the request may still be on its way, so the connection cannot carry another.
     unread: bool,
 }
 
+/// The errors that another dialect sets apart from the rest of their status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The body names a model that is not served.
+    Model,
+    /// The engine cannot take the prompt.
+    Prompt,
+    /// The same, because it has more than `limit` tokens.
+    PromptLength { limit: usize },
+    /// A time limit has passed, which MindIE calls by this name.
+    Timeout(&'static str),
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None, unread: false }
+        Self {
+            status,
+            message: message.into(),
+            param: None,
+            cause: None,
+            code: None,
+            unread: false,
+        }
     }
 
     /// Refuses a request without reading all of its body.
@@ -42,7 +63,8 @@ impl ApiError {
 
     pub fn unknown_model(asked: &str, served: &[String]) -> Self {
         let message = format!("model: {:?} not found; this server has {served:?}", shorten(asked));
-        Self::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found")
+        let error = Self::new(StatusCode::NOT_FOUND, message).about("model");
+        error.coded("model_not_found").because(Cause::Model)
     }
 
     pub fn internal(problem: impl Display) -> Self {
@@ -52,6 +74,10 @@ impl ApiError {
     /// Adds the name by which programs know this error.
     pub fn coded(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
+    }
+
+    pub fn because(self, cause: Cause) -> Self {
+        Self { cause: Some(cause), ..self }
     }
 
     fn about(self, field: impl Into<String>) -> Self {
@@ -75,11 +101,13 @@ impl From<Refusal> for ApiError {
         let message = refusal.to_string();
         match refusal {
             Refusal::Invalid { field, .. } => {
-                Self::new(StatusCode::BAD_REQUEST, message).about(field)
+                let cause = (field == "prompt").then_some(Cause::Prompt);
+                Self { cause, ..Self::new(StatusCode::BAD_REQUEST, message).about(field) }
             }
-            Refusal::TooLong { field, .. } => Self::new(StatusCode::BAD_REQUEST, message)
+            Refusal::TooLong { field, context, .. } => Self::new(StatusCode::BAD_REQUEST, message)
                 .about(field)
-                .coded("context_length_exceeded"),
+                .coded("context_length_exceeded")
+                .because(Cause::PromptLength { limit: context - 1 }),
             Refusal::Busy { .. } | Refusal::Crowded => {
                 Self::new(StatusCode::TOO_MANY_REQUESTS, message)
             }

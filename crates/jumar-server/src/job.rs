@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
 use jumar_engine::{Event, Generation, Lease, News, Request};
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::metrics::Attempt;
+use crate::patience::Patience;
 use crate::record::Record;
 
 /// Token counts. A prompt counts once, however many choices answer it.
@@ -34,11 +37,20 @@ struct Progress {
     last_token: Option<Instant>,
 }
 
+/// A request for generation, from its arrival until it is a [`Job`].
+pub struct Call {
+    pub app: Arc<App>,
+    pub record: Arc<Record>,
+    pub patience: Patience,
+    attempt: Attempt,
+}
+
 /// Dropping it cancels the work.
 pub struct Job {
     pub app: Arc<App>,
     pub record: Arc<Record>,
     generation: Generation,
+    patience: Patience,
     attempt: Attempt,
     n: usize,
     choices: Vec<Progress>,
@@ -46,26 +58,48 @@ pub struct Job {
     tally: Tally,
 }
 
-impl Job {
-    pub async fn start(
-        app: Arc<App>,
-        record: Arc<Record>,
-        attempt: Attempt,
-        request: Request,
-        body: Lease,
-    ) -> Result<Self, ApiError> {
+impl Call {
+    /// `body` is the lease on the memory of `request`.
+    pub async fn start(self, request: Request, body: Lease) -> Result<Job, ApiError> {
+        let Self { app, record, patience, attempt } = self;
         let n = request.n;
-        let generation = app.engine.generate_from(request, body).await?;
+        let generation = tokio::select! {
+            biased;
+            generation = app.engine.generate_from(request, body) => generation?,
+            error = patience.runs_out() => return Err(error),
+        };
         let mut tally = Tally::default();
         tally.tokens.prompt = generation.prompts().iter().map(Vec::len).sum();
         let unfinished = generation.choices();
         let choices = vec![Progress::default(); unfinished];
-        Ok(Self { app, record, generation, attempt, n, choices, unfinished, tally })
+        Ok(Job { app, record, generation, patience, attempt, n, choices, unfinished, tally })
     }
+}
 
+impl FromRequestParts<Arc<App>> for Call {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        let attempt = app.metrics.receive();
+        let record = head.extensions.remove::<Arc<Record>>();
+        let record = record.ok_or_else(|| ApiError::internal("the request has no record"))?;
+        if let Some(id) = head.headers.get("req-id") {
+            record.name("req-id", id.as_bytes())?;
+        }
+        let patience = Patience::new(&app.settings, record.arrived.into());
+        Ok(Self { app: app.clone(), record, patience, attempt })
+    }
+}
+
+impl Job {
     /// The next event of any choice, or `None` when all have finished.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
-        let event = self.generation.next().await.transpose().map_err(ApiError::from);
+        // Events that are ready come first, so that a slow reader is not blamed on the engine.
+        let event = tokio::select! {
+            biased;
+            event = self.generation.next() => event.transpose().map_err(ApiError::from),
+            error = self.patience.runs_out() => Err(error),
+        };
         match &event {
             Ok(Some(event)) => self.count(event),
             Ok(None) => {}
@@ -86,6 +120,7 @@ impl Job {
             }
             News::Token { .. } => {
                 let now = Instant::now();
+                self.patience.note_token();
                 choice.generated += 1;
                 self.tally.tokens.generated += 1;
                 if let Some(previous) = choice.last_token.replace(now) {

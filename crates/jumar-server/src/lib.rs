@@ -9,39 +9,33 @@
 mod app;
 mod auth;
 mod body;
+mod dialect;
 mod error;
+mod fields;
 mod job;
 mod json;
 mod metrics;
 mod net;
 mod openai;
+mod patience;
 mod record;
 mod respond;
 mod routes;
+mod settings;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use jumar_engine::{Engine, SIDE_CONNECTIONS};
 
 use self::app::App;
+pub use self::dialect::Dialect;
 pub use self::net::{Addresses, Listeners};
 #[doc(hidden)]
 pub use self::openai::parse_both_ways;
-
-/// How the server presents itself.
-#[derive(Clone)]
-pub struct Settings {
-    /// The names that requests may call the model by. The first is the default.
-    pub model_names: Vec<String>,
-    /// The bearer token that every route but `/health` and `/metrics` asks for.
-    pub api_key: Option<String>,
-    /// How long requests in progress may go on after shutdown has begun.
-    pub drain_timeout: Duration,
-}
+pub use self::settings::{Deployment, Settings};
 
 /// Why the server could not start.
 #[derive(Debug, thiserror::Error)]

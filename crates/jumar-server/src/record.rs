@@ -13,11 +13,14 @@ use crate::job::Tally;
 
 /// nginx's status for a client that left before its reply began.
 const CLIENT_LEFT: u16 = 499;
+const LONGEST_ALIAS: usize = 256;
 
 /// Shared by the route and its job. The line is written when the last of them lets go, which
 /// happens however the request ends.
 pub struct Record {
     pub id: String,
+    /// What the client calls it, in a `req-id` header or in the body.
+    alias: OnceLock<String>,
     pub arrived: Instant,
     method: Method,
     path: String,
@@ -30,6 +33,7 @@ pub struct Record {
 pub async fn keep(mut request: Request, next: Next) -> Response {
     let record = Arc::new(Record {
         id: format!("{:032x}", rand::random::<u128>()),
+        alias: OnceLock::new(),
         arrived: Instant::now(),
         method: request.method().clone(),
         path: shorten(request.uri().path()).into_owned(),
@@ -45,12 +49,27 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
         record.note_error(error);
     }
     if let Ok(id) = HeaderValue::from_str(&record.id) {
-        response.headers_mut().insert("x-request-id", id);
+        response.headers_mut().insert("x-request-id", id.clone());
+        response.headers_mut().insert("requestuuid", id);
     }
     response
 }
 
 impl Record {
+    /// Takes the client's own id for the request from `field`. The first one given stays.
+    pub fn name(&self, field: &str, id: &[u8]) -> Result<(), ApiError> {
+        if !(1..=LONGEST_ALIAS).contains(&id.len()) || !id.iter().all(u8::is_ascii_graphic) {
+            let problem = format!("must be 1 to {LONGEST_ALIAS} ASCII characters, with no spaces");
+            return Err(ApiError::invalid(field, problem));
+        }
+        self.alias.get_or_init(|| String::from_utf8_lossy(id).into_owned());
+        Ok(())
+    }
+
+    pub fn alias(&self) -> Option<&str> {
+        self.alias.get().map(String::as_str)
+    }
+
     pub fn note_error(&self, error: &ApiError) {
         self.error.get_or_init(|| error.clone());
     }
@@ -77,6 +96,7 @@ impl Drop for Record {
         let millis = |time: Duration| time.as_millis() as u64;
         tracing::info!(
             id = %self.id,
+            client_id = self.alias(),
             status = status.map_or(CLIENT_LEFT, StatusCode::as_u16),
             %outcome,
             // The message of a refusal can quote the prompt, so only its field is logged.

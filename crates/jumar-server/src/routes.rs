@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::{from_fn, from_fn_with_state, map_response_with_state};
 use axum::response::IntoResponse;
 use axum::routing::get;
 
 use crate::app::App;
 use crate::error::{ApiError, shorten};
 use crate::net::Plane;
-use crate::{auth, metrics, openai, record};
+use crate::{auth, dialect, metrics, openai, record};
 
 pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
     let (mut open, mut guarded) = (Router::new(), Router::new());
@@ -27,9 +27,10 @@ pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
     }
     guarded
         .fallback(not_found)
-        .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(app.clone(), auth::guard))
-        .merge(open.method_not_allowed_fallback(wrong_method))
+        .merge(open)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(map_response_with_state(app.settings.dialect.voice(), dialect::retell))
         .layer(from_fn(record::keep))
         .with_state(app.clone())
 }

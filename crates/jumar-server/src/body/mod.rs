@@ -22,6 +22,8 @@ const LEASE_FACTOR: usize = 3;
 
 pub struct Intake {
     engine: Engine,
+    /// The largest body that the plan has room for, and the largest that is accepted.
+    planned_bytes: usize,
     max_bytes: usize,
     /// A permit for each KiB, the engine's own grain, of the large bodies that are still raw. With
     /// only one full body's worth, slow senders cannot take the memory that other requests need.
@@ -30,9 +32,11 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn new(engine: Engine) -> Self {
-        let max_bytes = engine.max_body_bytes() as usize;
-        Self { engine, max_bytes, arriving: Semaphore::new(max_bytes.div_ceil(KIB)) }
+    pub fn new(engine: Engine, limit: Option<u64>) -> Self {
+        let planned_bytes = engine.max_body_bytes() as usize;
+        let max_bytes = limit.map_or(planned_bytes, |limit| planned_bytes.min(limit as usize));
+        let arriving = Semaphore::new(planned_bytes.div_ceil(KIB));
+        Self { engine, planned_bytes, max_bytes, arriving }
     }
 
     /// Receives `body` and gives it to `parse`. The lease covers the result.
@@ -54,7 +58,7 @@ impl Intake {
 
         let bytes = upload.into_bytes();
         let most = json::parsed_bytes(bytes.len(), json::most_values(bytes.len()));
-        let mut lease = self.engine.lease_body(leased(most.min(2 * self.max_bytes))).await;
+        let mut lease = self.engine.lease_body(leased(most.min(2 * self.planned_bytes))).await;
         // The leases go with the work, which runs on even if the client leaves.
         offload(bytes.len() > SMALL_BYTES, move || {
             let _raw_lease = raw_lease;

@@ -12,6 +12,8 @@ pub struct Answer {
     pub is_first: bool,
     pub has_tokens: bool,
     pub text: String,
+    /// How much of `text` has been sent before, in a stream that repeats it.
+    repeated: usize,
     /// Those of the prompt, from its second token on.
     pub prompt_logprobs: Vec<Logprobs>,
     /// The generated tokens, if their logprobs were asked for.
@@ -35,8 +37,14 @@ impl Answer {
         self.finish = event.finish;
     }
 
+    /// Forgets what has been sent, or all but its text.
+    pub fn clear(&mut self, keep_text: bool) {
+        let text = if keep_text { std::mem::take(&mut self.text) } else { String::new() };
+        *self = Self { repeated: text.len(), text, ..Self::default() };
+    }
+
     pub fn has_news(&self) -> bool {
-        !self.text.is_empty() || !self.logprobs.is_empty() || self.finish.is_some()
+        self.text.len() > self.repeated || !self.logprobs.is_empty() || self.finish.is_some()
     }
 
     /// How many tokens there are logprobs of. They are most of the work of writing a reply.

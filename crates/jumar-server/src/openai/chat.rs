@@ -7,8 +7,9 @@ use super::answer::{Answer, StopReason};
 use super::conversation::Conversation;
 use super::logprobs;
 use super::reply::{Format, View};
-use super::unsupported::unsupported;
+use crate::Dialect;
 use crate::error::ApiError;
+use crate::fields::unsupported;
 use crate::json::Json;
 
 #[derive(Deserialize)]
@@ -27,6 +28,7 @@ impl Format for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const ENDS_WITH_FULL_TEXT: bool = true;
 
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError> {
         let fields: Fields = json.read()?;
@@ -56,7 +58,13 @@ impl Format for Chat {
 
     fn choice<'a>(&mut self, view: View<'a>) -> impl Serialize + use<'a> {
         let View { index, answer, is_chunk, .. } = view;
-        let said = Said { role: answer.is_first.then_some("assistant"), content: &answer.text };
+        // MindIE always sends these two, so its clients read them without looking first.
+        let is_mindie = view.dialect == Dialect::Mindie;
+        let said = Said {
+            role: (answer.is_first || is_mindie).then_some("assistant"),
+            content: &answer.text,
+            tool_calls: (is_mindie && !is_chunk).then_some([]),
+        };
         Choice {
             index,
             message: (!is_chunk).then_some(said),
@@ -89,4 +97,6 @@ struct Said<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<[(); 0]>,
 }

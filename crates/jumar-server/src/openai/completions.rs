@@ -13,8 +13,6 @@ use super::reply::{Format, View};
 use crate::error::ApiError;
 use crate::json::Json;
 
-const DEFAULT_MAX_TOKENS: u64 = 16;
-
 #[derive(Deserialize)]
 struct Fields {
     prompt: Prompts,
@@ -37,6 +35,7 @@ impl Format for Completions {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
+    const DEFAULT_MAX_TOKENS: Option<u64> = Some(16);
 
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError> {
         let Fields { prompt, echo, logprobs, add_special_tokens } = json.read()?;
@@ -46,7 +45,6 @@ impl Format for Completions {
             _ => Vec::new(),
         };
         request.prompts = prompt.into_engine(add_special_tokens.unwrap_or(true));
-        request.stopping.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         request.logprobs = logprobs;
 
         let prompt_logprobs = request.prompt_logprobs;
@@ -65,7 +63,8 @@ impl Format for Completions {
     fn choice<'a>(&mut self, view: View<'a>) -> impl Serialize + use<'a> {
         let View { index, answer, .. } = view;
         let echoes = self.opens_with(answer);
-        let text = if echoes {
+        // A chunk with the full text has the prompt every time.
+        let text = if echoes || self.echo && view.has_full_text {
             let decoded = || view.speller.tokenizer.decode(view.prompt, false);
             let prompt = self.texts.get(view.prompt_index).cloned().unwrap_or_else(decoded);
             Cow::Owned(prompt + &answer.text)

@@ -1,14 +1,13 @@
 //! `messages`, and the fields that say how they become a prompt.
 
 use jumar_engine::{Attachment, MediaOptions, Prompt};
-use jumar_text::{Chat, Ending, Message, Part, Role};
+use jumar_text::{Chat, Ending, Message, Role};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use super::content::Content;
-use super::unsupported::unsupported;
 use crate::error::ApiError;
+use crate::fields::{Parts, unsupported};
 use crate::json::{TextOrList, TextOrObject};
 
 #[derive(Deserialize)]
@@ -66,7 +65,7 @@ impl Conversation {
 #[serde(expecting = "an object with a role and content")]
 struct Turn {
     role: Role,
-    content: Option<TextOrList<TextOrObject<Content>>>,
+    content: Option<Parts>,
     name: Option<String>,
     tool_calls: Option<Vec<Value>>,
     tool_call_id: Option<String>,
@@ -93,14 +92,7 @@ impl Turn {
             }
         };
         let content = parts.into_iter().enumerate().map(|(place, TextOrObject(content))| {
-            let (part, name, media) = match content {
-                Content::Text(text) => return Part::Text(text),
-                Content::Image(media) => (Part::Image, "image_url", media),
-                Content::Video(media) => (Part::Video, "video_url", media),
-            };
-            let field = format!("messages[{index}].content[{place}].{name}");
-            attachments.push(Attachment { options: media.options, url: media.url, field });
-            part
+            content.into_part(format_args!("messages[{index}].content[{place}]"), attachments)
         });
 
         let extra = [

@@ -3,32 +3,28 @@
 mod answer;
 mod chat;
 mod completions;
-mod content;
 mod conversation;
 mod logprobs;
 mod models;
-mod options;
 mod prompts;
 mod reply;
 mod tokenize;
-mod unsupported;
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Extension, Router};
 use jumar_engine::Request;
 
-use self::options::{Delivery, Options};
 use self::reply::{Format, Reply};
+use crate::Dialect;
 use crate::app::App;
 use crate::error::ApiError;
-use crate::job::Job;
+use crate::fields::{Delivery, read_options};
+use crate::job::Call;
 use crate::json::Json;
-use crate::record::Record;
 
 pub fn routes() -> Router<Arc<App>> {
     Router::new()
@@ -40,21 +36,19 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/detokenize", post(tokenize::detokenize))
 }
 
-async fn generate<F: Format>(
-    State(app): State<Arc<App>>,
-    Extension(record): Extension<Arc<Record>>,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let attempt = app.metrics.receive();
-    let ((request, delivery, format), lease) = app.intake.read(body, parse::<F>).await?;
+async fn generate<F: Format>(call: Call, body: Body) -> Result<Response, ApiError> {
+    let app = &call.app;
+    let ((mut request, delivery, format), lease) = app.intake.read(body, parse::<F>).await?;
     let model = app.model_name(delivery.model.as_deref())?.to_owned();
-    let job = Job::start(app, record, attempt, request, lease).await?;
+    if app.settings.dialect == Dialect::OpenAi {
+        request.stopping.max_tokens = request.stopping.max_tokens.or(F::DEFAULT_MAX_TOKENS);
+    }
+    let job = call.start(request, lease).await?;
     Reply::new(job, format, model, delivery).send().await
 }
 
 fn parse<F: Format>(json: &Json) -> Result<(Request, Delivery, F), ApiError> {
-    unsupported::refuse(json)?;
-    let (mut request, delivery) = json.read::<Options>()?.split()?;
+    let (mut request, delivery) = read_options(json)?;
     let format = F::read(json, &mut request)?;
     Ok((request, delivery, format))
 }

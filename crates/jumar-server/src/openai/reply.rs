@@ -7,9 +7,10 @@ use serde::Serialize;
 
 use super::answer::Answer;
 use super::logprobs::{self, Speller};
-use super::options::Delivery;
+use crate::Dialect;
 use crate::app::unix_time;
 use crate::error::ApiError;
+use crate::fields::Delivery;
 use crate::job::{Job, Tokens};
 use crate::json::Json;
 use crate::respond::{self, offload};
@@ -22,6 +23,10 @@ pub trait Format: Sized + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
+    /// OpenAI's `max_tokens` for a request that gives none. MindIE has no such default.
+    const DEFAULT_MAX_TOKENS: Option<u64> = None;
+    /// Whether a choice's last chunk also has a `full_text`, in a stream of full texts.
+    const ENDS_WITH_FULL_TEXT: bool = false;
 
     /// Reads the route's own fields into `request`.
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError>;
@@ -45,6 +50,9 @@ pub struct View<'a> {
     pub prompt: &'a [u32],
     pub speller: Speller<'a>,
     pub is_chunk: bool,
+    /// It is a chunk that repeats the text of those before it.
+    pub has_full_text: bool,
+    pub dialect: Dialect,
 }
 
 pub struct Reply<F> {
@@ -64,9 +72,10 @@ struct Source {
 
 impl<F: Format> Reply<F> {
     pub fn new(job: Job, format: F, model: String, delivery: Delivery) -> Self {
+        let own_id = || format!("{}-{}", F::ID_PREFIX, job.record.id);
         let source = Source {
             answers: (0..job.choices()).map(|_| Answer::default()).collect(),
-            id: format!("{}-{}", F::ID_PREFIX, job.record.id),
+            id: job.record.alias().map_or_else(own_id, String::from),
             object: if delivery.stream { F::CHUNK_OBJECT } else { F::OBJECT },
             created: unix_time(),
             job,
@@ -113,7 +122,7 @@ impl<F: Format> Reply<F> {
                 Ok(Some(event)) => event,
                 Ok(None) => break self.source.final_usage()?,
                 // The status has been sent, so the fault can only be told in an event.
-                Err(fault) => break respond::event(&fault.to_json())?,
+                Err(fault) => break respond::event(&self.source.dialect().voice().tell(&fault).1)?,
             };
             let index = event.choice;
             let answer = &mut self.source.answers[index];
@@ -129,10 +138,14 @@ impl<F: Format> Reply<F> {
 
     fn chunk(&mut self, index: usize) -> Result<Vec<u8>, ApiError> {
         let Self { format, source } = self;
-        let usage = source.delivery.continuous_usage.then(|| source.job.tokens_of(index));
-        let event =
-            respond::event(&source.envelope::<_, ()>(&[format.choice(source.view(index))], usage));
-        source.answers[index] = Answer::default();
+        let view = source.view(index);
+        let View { answer, has_full_text, .. } = view;
+        let ends_full = F::ENDS_WITH_FULL_TEXT && has_full_text && answer.finish.is_some();
+        let event = respond::event(&Envelope::<_, ()> {
+            full_text: ends_full.then_some(answer.text.as_str()),
+            ..source.envelope(&[format.choice(view)], source.usage_in_chunk(index))
+        });
+        source.answers[index].clear(has_full_text);
         event
     }
 }
@@ -143,17 +156,41 @@ impl Source {
         let tokenizer = self.job.app.engine.tokenizer();
         let speller = Speller { tokenizer, as_ids: self.delivery.tokens_as_ids };
         let (answer, is_chunk) = (&self.answers[index], self.delivery.stream);
-        View { index, answer, prompt_index, prompt, speller, is_chunk }
+        let has_full_text = is_chunk && self.job.app.settings.full_text;
+        let dialect = self.dialect();
+        View { index, answer, prompt_index, prompt, speller, is_chunk, has_full_text, dialect }
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.job.app.settings.dialect
+    }
+
+    /// MindIE's clients look for usage beside the finish, and expect a choice in every chunk.
+    fn usage_in_chunk(&self, index: usize) -> Option<Tokens> {
+        if self.dialect() == Dialect::Mindie && self.answers[index].finish.is_some() {
+            return Some(self.job.tokens());
+        }
+        self.delivery.continuous_usage.then(|| self.job.tokens_of(index))
     }
 
     fn envelope<'a, C, P>(&'a self, choices: &'a [C], usage: Option<Tokens>) -> Envelope<'a, C, P> {
         let Self { id, object, created, model, .. } = self;
         let usage = usage.map(Usage::from);
-        Envelope { id, object, created: *created, model, choices, usage, prompt_logprobs: None }
+        let (prompt_logprobs, full_text) = (None, None);
+        Envelope {
+            id,
+            object,
+            created: *created,
+            model,
+            choices,
+            usage,
+            prompt_logprobs,
+            full_text,
+        }
     }
 
     fn final_usage(&self) -> Result<Vec<u8>, ApiError> {
-        if !self.delivery.final_usage {
+        if !self.delivery.final_usage || self.dialect() == Dialect::Mindie {
             return Ok(Vec::new());
         }
         respond::event(&self.envelope::<(), ()>(&[], Some(self.job.tokens())))
@@ -171,6 +208,8 @@ struct Envelope<'a, C, P> {
     usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<P>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    full_text: Option<&'a str>,
 }
 
 #[derive(Serialize)]

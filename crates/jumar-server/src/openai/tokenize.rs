@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::conversation::Conversation;
 use super::logprobs::Speller;
-use super::unsupported;
 use crate::app::App;
 use crate::error::ApiError;
+use crate::fields::refuse_unsupported;
 use crate::json::{Json, List};
 use crate::respond::{self, offload};
 
@@ -61,7 +61,7 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Respons
 }
 
 fn read_prompt(json: &Json) -> Result<(Prompt, TokenizeFields), ApiError> {
-    unsupported::refuse(json)?;
+    refuse_unsupported(json)?;
     let mut fields: TokenizeFields = json.read()?;
     let prompt = match (fields.prompt.take(), fields.messages) {
         (Some(text), None) => {

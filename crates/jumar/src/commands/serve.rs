@@ -46,9 +46,9 @@ impl Serve {
             model_names.push(settings.source.model);
         }
         let settings = jumar_server::Settings {
-            model_names,
             api_key: http.api_key,
             drain_timeout: http.drain_timeout,
+            ..jumar_server::Settings::new(model_names)
         };
         let runtime = process::runtime()?;
         let served = runtime.block_on(async {

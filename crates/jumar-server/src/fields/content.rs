@@ -1,10 +1,16 @@
-//! One part of a message's `content`.
+//! The parts of a message's `content`, or of a prompt that has pictures.
 
-use jumar_engine::{Edges, MediaOptions};
+use std::fmt::Display;
+
+use jumar_engine::{Attachment, Edges, MediaOptions};
+use jumar_text::Part;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::json::TextOrObject;
+use crate::json::{TextOrList, TextOrObject};
+
+/// A string, or a list of strings and parts.
+pub type Parts = TextOrList<TextOrObject<Content>>;
 
 #[derive(Deserialize)]
 #[serde(try_from = "ContentFields")]
@@ -12,6 +18,20 @@ pub enum Content {
     Text(String),
     Image(Box<Media>),
     Video(Box<Media>),
+}
+
+impl Content {
+    /// The part as a template sees it. A picture joins `attachments`, and is blamed on `field`.
+    pub fn into_part(self, field: impl Display, attachments: &mut Vec<Attachment>) -> Part {
+        let (part, name, media) = match self {
+            Self::Text(text) => return Part::Text(text),
+            Self::Image(media) => (Part::Image, "image_url", media),
+            Self::Video(media) => (Part::Video, "video_url", media),
+        };
+        let field = format!("{field}.{name}");
+        attachments.push(Attachment { options: media.options, url: media.url, field });
+        part
+    }
 }
 
 impl From<String> for Content {
@@ -99,8 +119,8 @@ enum ContentType {
 }
 
 pub struct Media {
-    pub url: String,
-    pub options: MediaOptions,
+    url: String,
+    options: MediaOptions,
 }
 
 impl TryFrom<ContentFields> for Content {

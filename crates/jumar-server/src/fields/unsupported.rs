@@ -62,7 +62,7 @@ const FIELDS: &[Field] = &[
     ("vllm_xargs", &["{}"]),
 ];
 
-pub fn refuse(json: &Json) -> Result<(), ApiError> {
+pub fn refuse_unsupported(json: &Json) -> Result<(), ApiError> {
     match json.read::<Offender>()?.0 {
         None => Ok(()),
         Some((name, [])) => Err(unsupported(name, "is not supported")),
@@ -120,7 +120,7 @@ mod tests {
 
     fn refused(name: &str, value: &str) -> Option<String> {
         let body = format!(r#"{{"prompt": "a", "{name}": {value}}}"#);
-        refuse(&Json::new(body.as_bytes()).unwrap()).err().and_then(|error| error.param)
+        refuse_unsupported(&Json::new(body.as_bytes()).unwrap()).err().and_then(|error| error.param)
     }
 
     #[test]

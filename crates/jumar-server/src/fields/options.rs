@@ -1,4 +1,5 @@
-//! The fields that chat and completions share. The engine checks their ranges.
+//! The fields that chat, completions and vLLM's `/generate` share. The engine checks their
+//! ranges.
 
 use std::fmt;
 
@@ -6,14 +7,15 @@ use jumar_engine::{Request, Sampling, Stopping};
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::refuse_unsupported;
 use crate::error::{ApiError, shorten};
-use crate::json::TextOrList;
+use crate::json::{Json, TextOrList};
 
 /// More than any vocabulary has tokens.
 const MAX_BIASES: usize = 1 << 20;
 
 #[derive(Deserialize)]
-pub struct Options {
+struct Options {
     model: Option<String>,
     n: Option<usize>,
     best_of: Option<usize>,
@@ -60,9 +62,14 @@ pub struct Delivery {
     pub tokens_as_ids: bool,
 }
 
+/// The request has no prompts yet.
+pub fn read_options(json: &Json) -> Result<(Request, Delivery), ApiError> {
+    refuse_unsupported(json)?;
+    json.read::<Options>()?.split()
+}
+
 impl Options {
-    /// The request has no prompts yet.
-    pub fn split(self) -> Result<(Request, Delivery), ApiError> {
+    fn split(self) -> Result<(Request, Delivery), ApiError> {
         let n = self.n.unwrap_or(1);
         if self.best_of.is_some_and(|best_of| best_of != n) {
             return Err(ApiError::invalid("best_of", "is supported only when it equals n"));

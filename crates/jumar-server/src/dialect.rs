@@ -1,0 +1,96 @@
+//! Where MindIE and the servers that it imitates disagree on the same route.
+//!
+//! Protocols fail with an [`ApiError`], which is OpenAI's at heart. A layer puts it in other words
+//! on its way out, so that none of them needs to know.
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use crate::error::{ApiError, Cause};
+
+/// Whose errors, defaults and shapes to give.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    /// OpenAI's, and on TGI's routes, TGI's.
+    #[default]
+    OpenAi,
+    /// MindIE's on every route.
+    Mindie,
+}
+
+/// Whose way of telling an error.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Voice {
+    OpenAi,
+    Mindie,
+}
+
+impl Dialect {
+    pub(crate) fn voice(self) -> Voice {
+        match self {
+            Self::OpenAi => Voice::OpenAi,
+            Self::Mindie => Voice::Mindie,
+        }
+    }
+
+    /// What the server calls itself. Gateways pick their adapter by it.
+    pub(crate) fn server_name(self) -> &'static str {
+        match self {
+            Self::OpenAi => "jumar",
+            Self::Mindie => "MindIE Server",
+        }
+    }
+}
+
+impl Voice {
+    /// The status of `error`, and the JSON for a body or an event.
+    pub fn tell(self, error: &ApiError) -> (StatusCode, Value) {
+        match self {
+            Self::OpenAi => (error.status, error.to_json()),
+            Self::Mindie => mindie(error),
+        }
+    }
+}
+
+/// The layer that puts errors in a voice.
+pub async fn retell(State(voice): State<Voice>, mut response: Response) -> Response {
+    if voice != Voice::OpenAi
+        && let Some(error) = response.extensions().get::<ApiError>()
+    {
+        let (status, json) = voice.tell(error);
+        (*response.status_mut(), *response.body_mut()) = (status, json.to_string().into());
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
+}
+
+fn mindie(error: &ApiError) -> (StatusCode, Value) {
+    let (status, kind) = match (error.cause, error.status) {
+        (Some(Cause::Prompt | Cause::PromptLength { .. }), _) => {
+            (StatusCode::FAILED_DEPENDENCY, "Generation Error")
+        }
+        (Some(Cause::Model), _) | (_, StatusCode::BAD_REQUEST) => {
+            (StatusCode::UNPROCESSABLE_ENTITY, "Input Validation Error")
+        }
+        (_, StatusCode::NOT_FOUND) => (StatusCode::NOT_FOUND, "NotFoundError"),
+        (_, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::GATEWAY_TIMEOUT) => {
+            (StatusCode::INTERNAL_SERVER_ERROR, "Incomplete Generation")
+        }
+        (_, status) => (status, status.canonical_reason().unwrap_or_default()),
+    };
+    // Clients tell these two from the others of their status by MindIE's words.
+    let message = match error.cause {
+        Some(Cause::PromptLength { limit }) => {
+            format!("{error}; maximum input ids length cannot be greater than {limit}")
+        }
+        Some(Cause::Timeout(limit)) => format!("Engine callback timeout: {limit}; {error}"),
+        _ => error.to_string(),
+    };
+    let mut json = json!({"error": message, "error_type": kind});
+    if status == StatusCode::PAYLOAD_TOO_LARGE {
+        json["message"] = error.to_string().into();
+    }
+    (status, json)
+}

@@ -1,0 +1,9 @@
+//! Request fields that more than one protocol has.
+
+mod content;
+mod options;
+mod unsupported;
+
+pub use self::content::Parts;
+pub use self::options::{Delivery, read_options};
+pub use self::unsupported::{refuse_unsupported, unsupported};
