@@ -104,10 +104,10 @@ impl From<Refusal> for ApiError {
                 let cause = (field == "prompt").then_some(Cause::Prompt);
                 Self { cause, ..Self::new(StatusCode::BAD_REQUEST, message).about(field) }
             }
-            Refusal::TooLong { field, context, .. } => Self::new(StatusCode::BAD_REQUEST, message)
+            Refusal::TooLong { field, limit, .. } => Self::new(StatusCode::BAD_REQUEST, message)
                 .about(field)
                 .coded("context_length_exceeded")
-                .because(Cause::PromptLength { limit: context - 1 }),
+                .because(Cause::PromptLength { limit: limit.tokens() }),
             Refusal::Busy { .. } | Refusal::Crowded => {
                 Self::new(StatusCode::TOO_MANY_REQUESTS, message)
             }

@@ -7,6 +7,7 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use jumar_engine::{Event, Generation, Lease, News, Request};
 
+use crate::Dialect;
 use crate::app::App;
 use crate::error::ApiError;
 use crate::metrics::Attempt;
@@ -60,9 +61,10 @@ pub struct Job {
 
 impl Call {
     /// `body` is the lease on the memory of `request`.
-    pub async fn start(self, request: Request, body: Lease) -> Result<Job, ApiError> {
+    pub async fn start(self, mut request: Request, body: Lease) -> Result<Job, ApiError> {
         let Self { app, record, patience, attempt } = self;
         let n = request.n;
+        request.sampling.greedy_unless_asked |= app.settings.dialect == Dialect::Mindie;
         let generation = tokio::select! {
             biased;
             generation = app.engine.generate_from(request, body) => generation?,
