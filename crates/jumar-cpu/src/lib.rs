@@ -76,7 +76,7 @@ impl Kernels {
     /// The error, as conformance measures it, that these kernels' rounding can explain.
     pub fn tolerance(self, subject: Subject) -> f32 {
         match subject {
-            Subject::Embed | Subject::Linear if self.rounds_inputs() => 1e-2,
+            Subject::Embed | Subject::Linear | Subject::Experts if self.rounds_inputs() => 1e-2,
             // Keys and values are kept in f16.
             Subject::PagedAttention | Subject::SegmentAttention => 2e-3,
             _ => 2e-5,

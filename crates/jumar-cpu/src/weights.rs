@@ -29,29 +29,31 @@ pub struct Weights {
 }
 
 impl Catalogue {
-    /// With `quantize`, what is multiplied becomes int8. Tables that are only looked up stay.
+    /// With `quantize`, what is multiplied becomes int8. Tables that are only looked up stay, and
+    /// so do routers, whose smallest error can send a token to another expert.
     pub fn new(graphs: &[Graph], checkpoint: &dyn Checkpoint, quantize: bool) -> Result<Self> {
         let ops = || graphs.iter().flat_map(Graph::nodes).map(|(_, node)| &node.op);
-        let multiplied: HashSet<&Matrix> = ops()
-            .filter_map(|op| if let Op::Linear { matrix, .. } = op { Some(matrix) } else { None })
-            .collect();
+        let products = ops().filter(|op| quantize && !matches!(op, Op::Embed { .. }));
+        let mut quantized: HashSet<&Matrix> = products.flat_map(Op::matrices).collect();
+        for router in graphs.iter().flat_map(Graph::routers) {
+            quantized.remove(router);
+        }
         let mut all = Self::default();
         for op in ops() {
-            match op {
-                Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. }
-                    if !all.matrix_numbers.contains_key(matrix) =>
-                {
-                    let quantize = quantize && multiplied.contains(matrix);
-                    let layout = Layout::new(matrix, checkpoint.encoding(matrix)?, quantize);
+            for matrix in op.matrices() {
+                if !all.matrix_numbers.contains_key(matrix) {
+                    let stored = checkpoint.encoding(matrix)?;
+                    let layout = Layout::new(matrix, stored, quantized.contains(matrix));
                     all.matrix_numbers.insert(matrix.clone(), all.matrices.len());
                     all.matrices.push((matrix.clone(), layout));
                 }
-                Op::Norm { norm, .. } if !all.norm_numbers.contains_key(&norm.path) => {
-                    checkpoint.check_norm(norm)?;
-                    all.norm_numbers.insert(norm.path.clone(), all.norms.len());
-                    all.norms.push(norm.clone());
-                }
-                _ => {}
+            }
+            if let Op::Norm { norm, .. } = op
+                && !all.norm_numbers.contains_key(&norm.path)
+            {
+                checkpoint.check_norm(norm)?;
+                all.norm_numbers.insert(norm.path.clone(), all.norms.len());
+                all.norms.push(norm.clone());
             }
         }
         Ok(all)

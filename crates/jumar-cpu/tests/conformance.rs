@@ -67,11 +67,12 @@ subjects! {
     move_rows: MoveRows,
     paged_attention: PagedAttention,
     segment_attention: SegmentAttention,
+    experts: Experts,
 }
 
 #[test]
 fn quantizing_while_loading() {
-    for subject in [Subject::Linear, Subject::Embed] {
+    for subject in [Subject::Linear, Subject::Embed, Subject::Experts] {
         check(subject, |kernels| Cpu { quantize: true, ..plain(kernels) }, |_| 4e-2);
     }
 }

@@ -81,7 +81,7 @@ fn predict(
 ) -> Result<()> {
     let config = &model.text;
     let graphs = [decoder::body(config, WINDOW, 0)?, decoder::head(config, HEAD_ROWS)?];
-    let cache = Cache { blocks: 1, block_size: WINDOW };
+    let cache = Cache { blocks: 1, block_size: WINDOW, swap_blocks: 0 };
     let mut program =
         backend.compile(&graphs, &model.weights)?.load(&model.weights, cache, &|_| ())?;
 

@@ -55,6 +55,10 @@ impl Compiled for Hooked<Box<dyn Compiled>> {
 }
 
 impl Program for Hooked<Box<dyn Program>> {
+    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<(), Error> {
+        self.0.copy_blocks(copies)
+    }
+
     fn run(&mut self, step: &Step) -> Result<()> {
         self.0.run(step).and_then(|()| self.1(step))
     }

@@ -1,6 +1,11 @@
 //! What it takes to run graphs: compile, then load, then step.
 
-use crate::{Cache, Checkpoint, Graph, Profile, Result, Step, Value};
+use std::fmt::Debug;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cache, Checkpoint, Error, Graph, Profile, Result, Step, Value};
 
 /// A device, with its settings.
 pub trait Backend: Send + Sync {
@@ -37,6 +42,16 @@ pub trait Program: Send {
     /// The rows of an output that the latest step of `graph` computed.
     fn output(&self, graph: usize, value: Value) -> &[f32];
 
+    /// Copies whole cache blocks, each pair as `(from, to)` and in order. With the blocks of
+    /// [`Cache::swap_blocks`], this swaps a sequence out and back in.
+    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()>;
+
+    /// Why no step can succeed any more, if that is so: a rank or a device has gone. It is cheap
+    /// to ask.
+    fn is_lost(&mut self) -> Option<Error> {
+        None
+    }
+
     /// The work done since the last call. The first call starts the counting, in a backend that
     /// can count.
     fn profile(&mut self) -> Profile {
@@ -44,8 +59,20 @@ pub trait Program: Send {
     }
 }
 
-/// Upper bounds on memory, in bytes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The other ranks of a [shared](Graph::share) graph, as one of them sees them. All make the same
+/// calls in the same order, and all end with the same bits. A program calls it from the thread
+/// that called [`Program::run`], and ends the step at its first error.
+pub trait Collective: Debug {
+    /// Replaces `values` by their sum over the ranks, added in rank order.
+    fn all_reduce(&self, values: &mut [f32]) -> Result<()>;
+
+    /// Completes `rows`, each of `width` elements, of which this rank has filled the columns `own`.
+    /// The ranks' columns follow one another in rank order.
+    fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()>;
+}
+
+/// Upper bounds on memory, in bytes. Outside `places`, only this process's host memory counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Footprint {
     /// The weights as the backend keeps them.
     pub weights: u64,
@@ -55,6 +82,30 @@ pub struct Footprint {
     pub activations: Vec<u64>,
     /// The KV cache of one token.
     pub kv_token: u64,
+    /// One token in the swap space.
+    pub swap_token: u64,
     /// A cache block must hold a multiple of this many tokens.
     pub block_multiple: usize,
+    /// Each rank or device, unless all runs in one rank on the CPU.
+    pub places: Vec<Place>,
+    /// What else a plan should say, a line each.
+    pub notes: Vec<String>,
+    /// The figures are estimates, so each graph should run at its largest step before serving.
+    pub warm_up: bool,
+}
+
+/// What one rank or device holds, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    /// Such as `rank 1 (NUMA node 1)` or `CANN0`.
+    pub name: String,
+    /// Its weights.
+    pub weights: u64,
+    /// Its activations, its scratch space and any reserve.
+    pub working: u64,
+    /// Its KV cache of one token.
+    pub kv_token: u64,
+    /// The memory that it may use, if it has its own, as an accelerator or another process does.
+    /// Otherwise it is part of what the [`Footprint`] counts.
+    pub limit: Option<u64>,
 }

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::fmt::Display;
 
 use crate::{
-    Activation, Dim, Error, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm, NormKind, Op,
-    Result, Rows, Scatter, Shape, Value,
+    Activation, Dim, Error, Expert, Experts, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node,
+    Norm, NormKind, Op, Result, Rows, Scatter, Shape, Value,
 };
 
 /// A graph under construction. Nodes are added through its [`Scope`]s.
@@ -36,6 +36,19 @@ pub struct Qkv {
     pub k: Value,
     /// Values.
     pub v: Value,
+}
+
+/// The form of a mixture of experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Mixture {
+    /// The width of each expert's inner layer.
+    pub width: usize,
+    /// See [`Experts::chosen`].
+    pub chosen: usize,
+    /// See [`Experts::normalise`].
+    pub normalise: bool,
+    /// That of each gate.
+    pub activation: Activation,
 }
 
 impl Projection {
@@ -160,6 +173,28 @@ impl<'a> Scope<'a> {
         self.push(Op::Glu { gate, up, activation }, shape)
     }
 
+    /// A mixture with an expert for each of a router's `logits`; see [`Experts`]. Number `n` has
+    /// the layers `n.gate_proj`, `n.up_proj` and `n.down_proj`.
+    pub fn experts(&self, x: Value, logits: Value, mixture: Mixture) -> Result<Value> {
+        let (shape, count) = (self.float_shape("the input", x)?, self.width(logits));
+        self.expect("the logits", logits, Shape { width: count, ..shape })?;
+        let Mixture { width, chosen, normalise, activation } = mixture;
+        if !(1..=count).contains(&chosen) {
+            return Err(self.error(format!("a row cannot take {chosen} of {count} experts")));
+        }
+        let expert = |number| {
+            let layer = |name, from, to| self.at(number).at(name).matrix(from, Projection::to(to));
+            Ok(Expert {
+                gate: layer("gate_proj", shape.width, width)?,
+                up: layer("up_proj", shape.width, width)?,
+                down: layer("down_proj", width, shape.width)?,
+            })
+        };
+        let held = (0..count).map(expert).collect::<Result<_>>()?;
+        let experts = Experts { chosen, normalise, activation, first: 0, held };
+        self.push(Op::Experts { x, logits, experts }, shape)
+    }
+
     /// Rotary position embedding; see [`Op::Rope`].
     pub fn rope(&self, x: Value, angles: Value) -> Result<Value> {
         let (shape, head) = (self.float_shape("the input", x)?, self.width(angles));
@@ -174,7 +209,8 @@ impl<'a> Scope<'a> {
         let shape = self.attention_shape(qkv, heads)?;
         self.unsliced(qkv.q)?;
         let layer = self.graph.borrow().kv_layers.len();
-        self.graph.borrow_mut().kv_layers.push(KvLayer { path: self.path.clone(), heads });
+        let cached = KvLayer { path: self.path.clone(), heads, first_kv: 0, stored_kv: heads.kv };
+        self.graph.borrow_mut().kv_layers.push(cached);
         let Qkv { q, k, v } = qkv;
         self.push(Op::PagedAttention { q, k, v, heads, layer }, shape)
     }
@@ -232,7 +268,8 @@ impl<'a> Scope<'a> {
             path: self.path.clone(),
             rows: to.part * to.width..(to.part + 1) * to.width,
             stored_rows: to.parts * to.width,
-            inputs,
+            columns: 0..inputs,
+            stored_columns: inputs,
             needs_bias: to.needs_bias,
         })
     }

@@ -16,6 +16,7 @@ pub trait Checkpoint: Sync {
     fn check_norm(&self, norm: &Norm) -> Result<()>;
 
     /// Fills `out` with the little-endian bytes of `rows`, counted from the first of `matrix`.
+    /// Each has only the columns of `matrix`.
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()>;
 
     /// The bias and scales of `matrix`.
@@ -144,6 +145,51 @@ impl Encoding {
         match self {
             Self::Float(float) => float.bytes(),
             Self::Dynamic | Self::Static | Self::WeightOnly { .. } => 1,
+        }
+    }
+
+    /// The encoding of `matrix`, if this is that of its whole tensor. Groups that its columns cut
+    /// through are divided further.
+    pub fn part(self, matrix: &Matrix) -> Self {
+        fn gcd(a: usize, b: usize) -> usize {
+            if b == 0 { a } else { gcd(b, a % b) }
+        }
+        match self {
+            Self::WeightOnly { group } if group == matrix.stored_columns => {
+                Self::WeightOnly { group: matrix.inputs() }
+            }
+            Self::WeightOnly { group } => {
+                Self::WeightOnly { group: gcd(gcd(group, matrix.columns.start), matrix.inputs()) }
+            }
+            other => other,
+        }
+    }
+}
+
+impl Affine {
+    /// What belongs to `matrix`, if this is all of its tensor's, which is stored as `whole`.
+    pub fn part(self, matrix: &Matrix, whole: Encoding) -> Self {
+        fn bias<T: Copy + Default>(all: &[T], matrix: &Matrix) -> Vec<T> {
+            let own = all.get(matrix.rows.clone()).unwrap_or_default();
+            if matrix.columns.start == 0 { own.to_vec() } else { vec![T::default(); own.len()] }
+        }
+        let groups: Vec<usize> = match (whole, whole.part(matrix)) {
+            (Encoding::WeightOnly { group: stored }, Encoding::WeightOnly { group }) => {
+                matrix.columns.clone().step_by(group).map(|column| column / stored).collect()
+            }
+            _ => vec![0],
+        };
+        let by_group = |all: &[f32]| {
+            let rows = all.chunks((all.len() / matrix.stored_rows).max(1));
+            let own = rows.skip(matrix.rows.start).take(matrix.outputs());
+            own.flat_map(|row| groups.iter().map(|&group| row[group])).collect()
+        };
+        Self {
+            bias: bias(&self.bias, matrix),
+            sum_bias: bias(&self.sum_bias, matrix),
+            scale: by_group(&self.scale),
+            offset: by_group(&self.offset),
+            input: self.input,
         }
     }
 }

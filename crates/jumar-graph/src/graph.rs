@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 /// A row count that is known only when a step runs, such as the number of tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dim(pub(crate) usize);
 
 impl Dim {
@@ -19,7 +21,7 @@ impl Dim {
 }
 
 /// The limits of a [`Dim`], from which all buffers are sized.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Extent {
     /// The most that one pass through the graph covers.
     pub most: usize,
@@ -28,7 +30,7 @@ pub struct Extent {
 }
 
 /// A symbolic number of rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rows {
     /// The dimension counted.
     pub dim: Dim,
@@ -51,7 +53,7 @@ impl Rows {
 }
 
 /// The type of a value's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// `f32`.
     Float,
@@ -60,7 +62,7 @@ pub enum Kind {
 }
 
 /// Every value is a row-major matrix with a symbolic number of rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     /// How many rows.
     pub rows: Rows,
@@ -71,7 +73,7 @@ pub struct Shape {
 }
 
 /// The result of one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Value(pub(crate) usize);
 
 impl Value {
@@ -81,17 +83,20 @@ impl Value {
     }
 }
 
-/// A linear layer or an embedding table: some rows of the tensor `{path}.weight`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// A linear layer or an embedding table: the tensor `{path}.weight`, or a part of it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matrix {
     /// The layer's name in the checkpoint.
     pub path: String,
-    /// The rows used: all of them, unless the tensor fuses several projections.
+    /// The rows used: all, unless the tensor fuses several projections or ranks share it.
     pub rows: Range<usize>,
     /// The rows that the tensor must have.
     pub stored_rows: usize,
-    /// The length of a row.
-    pub inputs: usize,
+    /// The columns used: all, unless ranks share them. Their products are then partial sums, and
+    /// the biases belong to the part that has the first column.
+    pub columns: Range<usize>,
+    /// The columns that the tensor must have.
+    pub stored_columns: usize,
     /// Whether a missing bias is an error. One that is present always applies, because
     /// quantizers add biases to layers that had none.
     pub needs_bias: bool,
@@ -102,10 +107,42 @@ impl Matrix {
     pub fn outputs(&self) -> usize {
         self.rows.len()
     }
+
+    /// The width of what it multiplies.
+    pub fn inputs(&self) -> usize {
+        self.columns.len()
+    }
+}
+
+/// Gated MLPs, of which each row goes through a few.
+///
+/// A row's router logits become probabilities by softmax. It takes the `chosen` likeliest experts,
+/// the lower number winning a tie, and its result is the sum of theirs, weighted by probability.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Experts {
+    /// How many each row takes.
+    pub chosen: usize,
+    /// Whether their probabilities are rescaled to add up to 1.
+    pub normalise: bool,
+    /// That of each gate.
+    pub activation: Activation,
+    /// The number of the first that is held.
+    pub first: usize,
+    /// All of them, unless ranks share them. One that is not held adds nothing.
+    pub held: Vec<Expert>,
+}
+
+/// `down(activation(gate(x)) * up(x))`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the formula covers the fields")]
+pub struct Expert<M = Matrix> {
+    pub gate: M,
+    pub up: M,
+    pub down: M,
 }
 
 /// The two ways to normalise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NormKind {
     /// Divide by the root of the mean square.
     Rms,
@@ -114,7 +151,7 @@ pub enum NormKind {
 }
 
 /// A normalisation of each run of `width` elements: a whole row, or one head of it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Norm {
     /// The layer's name in the checkpoint.
     pub path: String,
@@ -127,7 +164,7 @@ pub struct Norm {
 }
 
 /// A function applied to each element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activation {
     /// `x * sigmoid(x)`.
     Silu,
@@ -138,7 +175,7 @@ pub enum Activation {
 }
 
 /// How attention divides its rows. Query head `h` reads KV head `h / group()`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heads {
     /// Query heads.
     pub query: usize,
@@ -156,16 +193,27 @@ impl Heads {
 }
 
 /// One layer's share of the KV cache.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KvLayer {
     /// The attention layer's name in the checkpoint.
     pub path: String,
     /// Its heads.
     pub heads: Heads,
+    /// Which of the checkpoint's KV heads is its first: 0, unless ranks share them.
+    pub first_kv: usize,
+    /// The KV heads that the checkpoint has.
+    pub stored_kv: usize,
+}
+
+impl KvLayer {
+    /// Which of the checkpoint's key or value channels it has.
+    pub fn channels(&self) -> Range<usize> {
+        self.first_kv * self.heads.size..(self.first_kv + self.heads.kv) * self.heads.size
+    }
 }
 
 /// What scattered rows do to the rows that they land on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scatter {
     /// Take their place.
     Replace,
@@ -177,13 +225,14 @@ pub enum Scatter {
 ///
 /// Ops are coarse, so that a vendor's library can stand behind each. Apart from attention,
 /// gather and scatter, a row of the result depends only on the same row of the operands.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's description covers its fields")]
 pub enum Op {
     /// Supplied by the step.
     Input,
     /// The rows of `table` that `ids` name. With `mix`, each row of the result is the sum of
-    /// several, weighted by it.
+    /// several, weighted by it. Ids count the tensor's rows, and one outside `table.rows` gives
+    /// zeros.
     Embed { ids: Value, mix: Option<Value>, table: Matrix },
     /// `x * matrixᵀ + bias`.
     Linear { x: Value, matrix: Matrix },
@@ -209,10 +258,16 @@ pub enum Op {
     Scatter { x: Value, rows: Value, source: Value, mode: Scatter },
     /// The same elements, with several consecutive rows read as one.
     Join { x: Value },
+    /// A mixture of experts, with a router's `logits` for each row of `x`.
+    Experts { x: Value, logits: Value, experts: Experts },
+    /// The sum of every rank's `x`.
+    AllReduce { x: Value },
+    /// Every rank's `x` side by side. This rank's become the columns `own`.
+    AllGather { x: Value, own: Range<usize> },
 }
 
 /// An op, its result's shape and its name.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Node {
     /// Its path in the checkpoint, for errors and profiles.
     pub name: String,
@@ -225,7 +280,7 @@ pub struct Node {
 }
 
 /// A checked list of nodes, each using only earlier ones.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Graph {
     pub(crate) extents: Vec<Extent>,
     pub(crate) nodes: Vec<Node>,
@@ -233,24 +288,61 @@ pub struct Graph {
     pub(crate) kv_layers: Vec<KvLayer>,
 }
 
+/// The operands of an op, borrowed in the way that the op is.
+macro_rules! operands {
+    ($op:expr) => {
+        match $op {
+            Op::Input => vec![],
+            Op::Embed { ids, mix, .. } => std::iter::once(ids).chain(mix).collect(),
+            Op::Linear { x, .. }
+            | Op::Norm { x, .. }
+            | Op::Activate { x, .. }
+            | Op::Join { x }
+            | Op::AllReduce { x }
+            | Op::AllGather { x, .. } => vec![x],
+            Op::Add { a, b } => vec![a, b],
+            Op::Glu { gate, up, .. } => vec![gate, up],
+            Op::Rope { x, angles } => vec![x, angles],
+            Op::PagedAttention { q, k, v, .. } => vec![q, k, v],
+            Op::SegmentAttention { q, k, v, segments, .. } => vec![q, k, v, segments],
+            Op::Gather { x, rows } => vec![x, rows],
+            Op::Scatter { x, rows, source, .. } => vec![x, rows, source],
+            Op::Experts { x, logits, .. } => vec![x, logits],
+        }
+    };
+}
+
 impl Op {
     /// The values that it reads.
     pub fn operands(&self) -> Vec<Value> {
-        match *self {
-            Self::Input => vec![],
-            Self::Embed { ids, mix, .. } => [Some(ids), mix].into_iter().flatten().collect(),
-            Self::Linear { x, .. }
-            | Self::Norm { x, .. }
-            | Self::Activate { x, .. }
-            | Self::Join { x } => vec![x],
-            Self::Add { a, b } => vec![a, b],
-            Self::Glu { gate, up, .. } => vec![gate, up],
-            Self::Rope { x, angles } => vec![x, angles],
-            Self::PagedAttention { q, k, v, .. } => vec![q, k, v],
-            Self::SegmentAttention { q, k, v, segments, .. } => vec![q, k, v, segments],
-            Self::Gather { x, rows } => vec![x, rows],
-            Self::Scatter { x, rows, source, .. } => vec![x, rows, source],
+        let operands: Vec<&Value> = operands!(self);
+        operands.into_iter().copied().collect()
+    }
+
+    pub(crate) fn operands_mut(&mut self) -> Vec<&mut Value> {
+        operands!(self)
+    }
+
+    /// The matrices that it multiplies by or looks up.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Embed { table: matrix, .. } | Self::Linear { matrix, .. } => vec![matrix],
+            Self::Experts { experts, .. } => experts.held.iter().flat_map(Expert::all).collect(),
+            _ => vec![],
         }
+    }
+}
+
+impl<M> Expert<M> {
+    /// The gate, the up and the down projection.
+    pub fn all(&self) -> [&M; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    /// The same expert, with each matrix in another form.
+    pub fn map<N>(&self, convert: impl FnMut(&M) -> N) -> Expert<N> {
+        let [gate, up, down] = self.all().map(convert);
+        Expert { gate, up, down }
     }
 }
 
@@ -280,6 +372,22 @@ impl Graph {
         &self.outputs
     }
 
+    /// For each value, how many nodes and outputs read it.
+    pub fn readers(&self) -> Vec<usize> {
+        let mut readers = vec![0; self.nodes.len()];
+        let operands = self.nodes.iter().flat_map(|node| node.op.operands());
+        operands.chain(self.outputs.iter().copied()).for_each(|value| readers[value.0] += 1);
+        readers
+    }
+
+    /// The matrices whose products choose experts.
+    pub fn routers(&self) -> impl Iterator<Item = &Matrix> {
+        self.nodes.iter().flat_map(|node| match node.op {
+            Op::Experts { logits, .. } => self.node(logits).op.matrices(),
+            _ => vec![],
+        })
+    }
+
     /// The layers that it keeps in the KV cache.
     pub fn kv_layers(&self) -> &[KvLayer] {
         &self.kv_layers
@@ -298,7 +406,10 @@ impl Graph {
     /// The multiplications in `stage` for one unit of a dimension, if each row attends to `keys`.
     pub fn cost(&self, stage: usize, keys: usize) -> u64 {
         let per_row = |node: &Node| match &node.op {
-            Op::Linear { matrix, .. } => matrix.inputs * matrix.outputs(),
+            Op::Linear { matrix, .. } => matrix.inputs() * matrix.outputs(),
+            Op::Experts { experts, .. } => {
+                3 * experts.chosen * experts.held[0].gate.outputs() * node.shape.width
+            }
             Op::PagedAttention { .. } | Op::SegmentAttention { .. } => 2 * keys * node.shape.width,
             _ => 0,
         };

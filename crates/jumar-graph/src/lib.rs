@@ -13,20 +13,24 @@ mod graph;
 pub mod planner;
 mod profile;
 pub mod reference;
+mod share;
 mod step;
 
-pub use backend::{Backend, Compiled, Footprint, Program};
-pub use builder::{Builder, Projection, Qkv, Scope};
+use serde::{Deserialize, Serialize};
+
+pub use backend::{Backend, Collective, Compiled, Footprint, Place, Program};
+pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
 pub use checkpoint::{Affine, Checkpoint, Encoding, Float, KvScales, NormWeights, StaticInput};
 pub use graph::{
-    Activation, Dim, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm, NormKind, Op, Rows,
-    Scatter, Shape, Value,
+    Activation, Dim, Expert, Experts, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm,
+    NormKind, Op, Rows, Scatter, Shape, Value,
 };
 pub use profile::{Profile, Work};
+pub use share::Share;
 pub use step::{Cache, Data, Sequence, Step};
 
 /// Something wrong at a named place: a node, a tensor or a file.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{place}: {problem}")]
 pub struct Error {
     /// The node, tensor or file at fault.

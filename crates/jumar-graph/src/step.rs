@@ -2,15 +2,20 @@
 
 use std::ops::Range;
 
-use crate::{Error, Graph, Kind, Op, Result, Value};
+use serde::{Deserialize, Serialize};
+
+use crate::{Collective, Error, Graph, Kind, Op, Result, Value};
 
 /// The size of the KV cache.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Cache {
     /// How many blocks it has.
     pub blocks: usize,
     /// How many tokens each holds.
     pub block_size: usize,
+    /// Further blocks in host memory, numbered from `blocks` on, which no step can use. See
+    /// [`Program::copy_blocks`](crate::Program::copy_blocks).
+    pub swap_blocks: usize,
 }
 
 /// The rows of an input.
@@ -47,9 +52,27 @@ pub struct Step<'a> {
     /// Fail at the first node whose result is not finite. This is slow; it is for finding the
     /// cause after a step has gone wrong.
     pub audit: bool,
+    /// The other ranks, if the graph is a share.
+    pub peers: Option<&'a dyn Collective>,
 }
 
-impl Step<'_> {
+impl Cache {
+    /// Checks that every block in `copies` exists.
+    pub fn check_copies(self, copies: &[(u32, u32)]) -> Result<()> {
+        let all = self.blocks + self.swap_blocks;
+        match copies.iter().map(|&(from, to)| from.max(to)).find(|&block| block as usize >= all) {
+            Some(block) => Err(Error::at("KV cache", format!("block {block} is not below {all}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl<'a> Step<'a> {
+    /// The other ranks, for the collective op at `place`.
+    pub fn peers(&self, place: &str) -> Result<&'a dyn Collective> {
+        self.peers.ok_or_else(|| Error::at(place, "it needs other ranks, and the step has none"))
+    }
+
     /// Checks every length and index in the step, so that no kernel meets one out of range.
     pub fn check(&self, graph: &Graph, cache: Cache) -> Result<()> {
         let fits = |(span, extent): (&Range<usize>, &crate::Extent)| {
@@ -96,7 +119,7 @@ impl Step<'_> {
         let spanned = |value| graph.node(value).shape.rows.within(self.spans).len();
         for (_, node) in graph.nodes() {
             let (value, bound) = match &node.op {
-                Op::Embed { ids, table, .. } => (*ids, table.outputs()),
+                Op::Embed { ids, table, .. } => (*ids, table.stored_rows),
                 Op::Gather { x, rows } | Op::Scatter { x, rows, .. } => (*rows, spanned(*x)),
                 Op::SegmentAttention { segments, .. } => {
                     if indices(*segments).chunks(2).any(|segment| segment[0] >= segment[1]) {
@@ -153,7 +176,7 @@ mod tests {
                 sequences: &[Sequence { positions, blocks }],
                 ..Step::default()
             }
-            .check(&graph, Cache { blocks: 2, block_size: 16 });
+            .check(&graph, Cache { blocks: 2, block_size: 16, swap_blocks: 0 });
             step.map_err(|error| error.place)
         };
         assert_eq!(verdict(2, &[0, 9], 15..17, &[1, 0]), Ok(()));

@@ -2,9 +2,10 @@
 
 use jumar_graph::{Activation, Heads, Result};
 
+use crate::experts::Sparse;
 use crate::json::Json;
 use crate::mlp::Mlp;
-use crate::{Rope, Weights};
+use crate::{Family, Rope, Weights};
 
 /// Where checkpoints keep the decoder. The config does not say which it is; the tensors do.
 const PREFIXES: [&str; 4] =
@@ -39,6 +40,7 @@ pub struct TextConfig {
     pub rope: Rope,
     pub(crate) layers: usize,
     pub(crate) mlp: Mlp,
+    pub(crate) sparse: Option<Sparse>,
     pub(crate) epsilon: f32,
     pub(crate) qkv_bias: bool,
     pub(crate) output_bias: bool,
@@ -49,7 +51,8 @@ pub struct TextConfig {
 }
 
 impl TextConfig {
-    pub(crate) fn read(json: &Json, attention: Attention, weights: &Weights) -> Result<Self> {
+    pub(crate) fn read(json: &Json, family: &Family, weights: &Weights) -> Result<Self> {
+        let attention = family.attention;
         let (hidden, query) = (json.size("hidden_size")?, json.count("num_attention_heads", 4096)?);
         let kv = json.size_or("num_key_value_heads", query)?;
         if !query.is_multiple_of(kv) {
@@ -67,6 +70,7 @@ impl TextConfig {
         let context = json.size("max_position_embeddings")?.max(rope.stretched_context());
         let attention_bias = attention != Attention::Qwen2 && json.or("attention_bias", false)?;
         let mlp_bias = attention == Attention::Llama && json.or("mlp_bias", false)?;
+        let mlp = Mlp::read(json, Activation::Silu, mlp_bias)?;
 
         let prefix = weights.prefix(&PREFIXES, "embed_tokens.weight");
         // A stored head wins even if the config ties it: quantizers rescale their copy.
@@ -82,7 +86,8 @@ impl TextConfig {
             heads,
             rope,
             layers: json.layers("num_hidden_layers")?,
-            mlp: Mlp::read(json, Activation::Silu, mlp_bias)?,
+            mlp,
+            sparse: family.sparse.then(|| Sparse::read(json, mlp.activation)).transpose()?,
             epsilon: json.positive_or("rms_norm_eps", 1e-6)?,
             qkv_bias: attention_bias || attention == Attention::Qwen2,
             output_bias: attention_bias,

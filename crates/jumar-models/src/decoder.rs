@@ -1,4 +1,4 @@
-//! The decoder of Llama, Qwen2 and Qwen3, which the vision-language models use too.
+//! The decoder of Llama, Qwen2, Qwen3 and Qwen3 MoE, which the vision-language models use too.
 //!
 //! It is two graphs. The *body* runs every token of a step and keeps the rows whose logits are
 //! wanted. The *head* turns a few of those at a time into logits, so that scoring a long prompt
@@ -76,7 +76,11 @@ pub fn body(cfg: &TextConfig, tokens: usize, features: usize) -> Result<Graph> {
             x = g.gather(x, kept)?;
         }
         let normed = g.at("post_attention_layernorm").rms_norm(x, cfg.epsilon)?;
-        x = g.add(x, cfg.mlp.gated(&g.at("mlp"), normed)?)?;
+        let update = match cfg.sparse.as_ref().filter(|sparse| sparse.covers(index)) {
+            Some(sparse) => sparse.mix(&g.at("mlp"), normed)?,
+            None => cfg.mlp.gated(&g.at("mlp"), normed)?,
+        };
+        x = g.add(x, update)?;
     }
     let x = g.at("norm").rms_norm(x, cfg.epsilon)?;
     Ok(b.finish(&[x]))

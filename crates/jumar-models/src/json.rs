@@ -119,6 +119,26 @@ impl Json {
         self
     }
 
+    /// A model's config, changed as [`Options::overrides`](crate::Options::overrides) says.
+    pub fn overridden(mut self, overrides: &Map<String, Value>) -> Self {
+        for (key, value) in overrides {
+            if let (Some(Value::Object(section)), Value::Object(changes)) =
+                (self.fields.get_mut(key).filter(|_| key.ends_with("_config")), value)
+            {
+                section.extend(changes.clone());
+                continue;
+            }
+            if let Some(Value::Object(text)) = self.fields.get_mut("text_config") {
+                text.insert(key.clone(), value.clone());
+            }
+            self.fields.insert(key.clone(), value.clone());
+        }
+        if !overrides.is_empty() {
+            self.file += " with --hf-overrides";
+        }
+        self
+    }
+
     /// This object, with the keys that it lacks taken from the object `defaults`.
     pub fn with_defaults(self, defaults: Value) -> Self {
         self.backed_by(&Self::of("", defaults))

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod config;
 pub mod decoder;
+mod experts;
 mod generation;
 mod json;
 mod mlp;
@@ -45,31 +46,39 @@ pub struct Options {
     /// Accept a folder without weights, and assume their formats. Such a model can be planned
     /// but not loaded.
     pub weights_optional: bool,
+    /// Replaces keys of `config.json`. They apply to its `text_config` too, and an object given
+    /// for that or for `vision_config` replaces only the keys that it has.
+    pub overrides: serde_json::Map<String, serde_json::Value>,
 }
 
 /// What sets a `model_type` apart. Everything else comes from its config.
 struct Family {
     name: &'static str,
     attention: config::Attention,
+    sparse: bool,
     vision: Option<vision::Open>,
 }
 
-const FAMILIES: [Family; 6] = {
+const FAMILIES: [Family; 7] = {
     use config::Attention::{Llama, Qwen2, Qwen3};
+    const fn text(name: &'static str, attention: config::Attention) -> Family {
+        Family { name, attention, sparse: false, vision: None }
+    }
     [
-        Family { name: "llama", attention: Llama, vision: None },
-        Family { name: "qwen2", attention: Qwen2, vision: None },
-        Family { name: "qwen3", attention: Qwen3, vision: None },
-        Family { name: "qwen2_5_vl", attention: Qwen2, vision: Some(vision::qwen::open_2_5) },
-        Family { name: "qwen3_vl", attention: Qwen3, vision: Some(vision::qwen::open_3) },
-        Family { name: "idefics3", attention: Llama, vision: Some(vision::idefics3::open) },
+        text("llama", Llama),
+        text("qwen2", Qwen2),
+        text("qwen3", Qwen3),
+        Family { sparse: true, ..text("qwen3_moe", Qwen3) },
+        Family { vision: Some(vision::qwen::open_2_5), ..text("qwen2_5_vl", Qwen2) },
+        Family { vision: Some(vision::qwen::open_3), ..text("qwen3_vl", Qwen3) },
+        Family { vision: Some(vision::idefics3::open), ..text("idefics3", Llama) },
     ]
 };
 
 impl Model {
     /// Reads and checks the configs and tensor headers in `folder`.
     pub fn open(folder: &Path, options: &Options) -> Result<Self> {
-        let config = Json::read(&folder.join("config.json"))?;
+        let config = Json::read(&folder.join("config.json"))?.overridden(&options.overrides);
         let model_type: String = config.need("model_type")?;
         let Some(family) = FAMILIES.iter().find(|family| family.name == model_type) else {
             let known = FAMILIES.map(|family| family.name).join(", ");
@@ -79,7 +88,7 @@ impl Model {
 
         let text = config.overlaid_by("text_config");
         let weights = Weights::open(folder, &text, options)?;
-        let text_config = TextConfig::read(&text, family.attention, &weights)?;
+        let text_config = TextConfig::read(&text, family, &weights)?;
         let sources =
             vision::Sources { folder, config: &config, text: &text_config, weights: &weights };
         let vision = family.vision.map(|open| open(&sources, &options.media)).transpose()?;

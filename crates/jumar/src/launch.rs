@@ -55,7 +55,12 @@ impl Launch {
         let media = settings.pictures.clone();
         let model = Model::open(
             &folder,
-            &Options { dtype: settings.compute.float(), media, weights_optional },
+            &Options {
+                dtype: settings.compute.float(),
+                media,
+                weights_optional,
+                ..Options::default()
+            },
         )?;
         let backends = ranks::backends(settings, &model)?;
         let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();

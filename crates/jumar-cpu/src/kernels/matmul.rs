@@ -47,25 +47,36 @@ pub enum Finish<Term, Rows> {
 
 /// One result.
 pub struct Target<'a> {
+    pub rows: usize,
     pub term: Term<'a>,
     pub finish: Finish<Term<'a>, &'a [f32]>,
     pub out: Disjoint<'a, f32>,
 }
 
-/// Computes `rows` rows of every target in one job, so that narrow ones share the threads.
-pub fn matmul<S: Simd>(s: S, pool: &mut Pool, rows: usize, targets: &[Target]) {
-    let blocks = rows.div_ceil(BLOCK_ROWS);
-    let groups = |target: &Target| target.term.matrix.layout.panels().div_ceil(PANELS);
-    pool.run(blocks * targets.iter().map(groups).sum::<usize>(), &|item, scratch| {
-        let (mut group, block, mut target) = (item / blocks, item % blocks, targets);
-        while group >= groups(&target[0]) {
-            (group, target) = (group - groups(&target[0]), &target[1..]);
+impl Target<'_> {
+    fn blocks(&self) -> usize {
+        self.rows.div_ceil(BLOCK_ROWS)
+    }
+
+    fn items(&self) -> usize {
+        self.blocks() * self.term.matrix.layout.panels().div_ceil(PANELS)
+    }
+}
+
+/// Computes every target in one job, so that small ones share the threads.
+pub fn matmul<S: Simd>(s: S, pool: &mut Pool, targets: &[Target]) {
+    pool.run(targets.iter().map(Target::items).sum(), &|mut item, scratch| {
+        let mut rest = targets;
+        while item >= rest[0].items() {
+            (item, rest) = (item - rest[0].items(), &rest[1..]);
         }
+        let (target, rows, blocks) = (&rest[0], rest[0].rows, rest[0].blocks());
+        let (group, block) = (item / blocks, item % blocks);
         let item = Item {
             rows: block * rows / blocks..(block + 1) * rows / blocks,
-            panels: group * PANELS..target[0].term.matrix.layout.panels().min((group + 1) * PANELS),
+            panels: group * PANELS..target.term.matrix.layout.panels().min((group + 1) * PANELS),
         };
-        enter!(s, item.run(s, &target[0], scratch));
+        enter!(s, item.run(s, target, scratch));
     });
 }
 

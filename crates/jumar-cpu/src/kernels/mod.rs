@@ -1,6 +1,7 @@
 //! The arithmetic, written once over [`Simd`](crate::simd::Simd).
 
 pub mod attention;
+pub mod experts;
 pub mod kv;
 pub mod matmul;
 pub mod panels;

@@ -60,7 +60,7 @@ impl Layout {
             Encoding::Float(float) if quantize => (Encoding::Dynamic, Some(float)),
             _ => (stored, None),
         };
-        Self { encoding, quantized_from, outputs: matrix.outputs(), inputs: matrix.inputs }
+        Self { encoding, quantized_from, outputs: matrix.outputs(), inputs: matrix.inputs() }
     }
 
     /// The weights of one output in a line.

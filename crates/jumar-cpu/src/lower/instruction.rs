@@ -2,6 +2,7 @@
 
 use jumar_graph::{Activation, Rows, Scatter};
 
+use crate::kernels::experts::{Mixture, Work};
 use crate::kernels::kv::Tile;
 use crate::kernels::matmul::Finish;
 use crate::kernels::staging::Form;
@@ -39,6 +40,8 @@ pub enum Instruction {
         ids: Slot,
         mix: Option<Slot>,
         table: usize,
+        /// The id of the table's first row.
+        first: usize,
         out: Slot,
     },
     Norm {
@@ -108,6 +111,23 @@ pub enum Instruction {
         mode: Scatter,
         out: Slot,
     },
+    Experts {
+        x: Slot,
+        logits: Slot,
+        mixture: Mixture,
+        work: Work<Slot>,
+        out: Slot,
+    },
+    AllReduce {
+        x: Slot,
+        out: Slot,
+    },
+    AllGather {
+        x: Slot,
+        /// The column that `x` begins at.
+        first: usize,
+        out: Slot,
+    },
 }
 
 impl Instruction {
@@ -124,6 +144,8 @@ impl Instruction {
             Self::MatMul(_) => "linear",
             Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
             Self::Gather { .. } | Self::Scatter { .. } => "move",
+            Self::Experts { .. } => "experts",
+            Self::AllReduce { .. } | Self::AllGather { .. } => "collective",
         }
     }
 
@@ -134,6 +156,8 @@ impl Instruction {
             Self::Embed { ids, mix, out, .. } => (vec![ids, mix.unwrap_or(ids)], out),
             Self::Norm { x, out, .. }
             | Self::Activate { x, out, .. }
+            | Self::AllReduce { x, out }
+            | Self::AllGather { x, out, .. }
             | Self::Stage { x, out, .. } => (vec![x], out),
             Self::Add { a, b, out }
             | Self::Glu { gate: a, up: b, out, .. }
@@ -145,6 +169,9 @@ impl Instruction {
                 (vec![q, tiles, segments], out)
             }
             Self::Scatter { x, rows, source, out, .. } => (vec![x, rows, source], out),
+            Self::Experts { x, logits, work, out, .. } => {
+                return (vec![x, logits], std::iter::once(out).chain(work.all()).collect());
+            }
             Self::MatMul(ref targets) => {
                 let read = targets.iter().flat_map(|target| match target.finish {
                     Finish::Keep | Finish::Activate(_) => vec![target.term.staged],

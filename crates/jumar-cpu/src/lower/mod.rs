@@ -9,6 +9,7 @@ use jumar_graph::{Graph, Kind, Node, Op, Rows, Value};
 
 use self::arena::Arena;
 pub use self::instruction::{Instruction, Slot, Target, Term};
+use crate::kernels::experts::Mixture;
 use crate::kernels::kv::Tile;
 use crate::kernels::matmul::Finish;
 use crate::kernels::staging::Form;
@@ -36,13 +37,9 @@ impl Routine {
 }
 
 pub fn lower<S: Simd>(graph: &Graph, catalogue: &Catalogue) -> Routine {
-    let mut readers = vec![0; graph.nodes().len()];
-    let operands = graph.nodes().flat_map(|(_, node)| node.op.operands());
-    operands.chain(graph.outputs().iter().copied()).for_each(|value| readers[value.index()] += 1);
-
     let mut lowering = Lowering {
         catalogue,
-        readers,
+        readers: graph.readers(),
         stages: vec![Vec::new()],
         slots: Vec::new(),
         authors: Vec::new(),
@@ -93,8 +90,8 @@ impl Lowering<'_> {
                 Instruction::Input { number: self.inputs - 1, out }
             }
             Op::Embed { ids, mix, ref table } => {
-                let table = self.catalogue.matrix(table).0;
-                Instruction::Embed { ids: at(ids), mix: mix.map(at), table, out }
+                let (first, table) = (table.rows.start, self.catalogue.matrix(table).0);
+                Instruction::Embed { ids: at(ids), mix: mix.map(at), table, first, out }
             }
             Op::Linear { x, ref matrix } => {
                 let (matrix, layout) = self.catalogue.matrix(matrix);
@@ -123,6 +120,17 @@ impl Lowering<'_> {
             Op::Gather { x, rows } => Instruction::Gather { x: at(x), rows: at(rows), out },
             Op::Scatter { x, rows, source, mode } => {
                 Instruction::Scatter { x: at(x), rows: at(rows), source: at(source), mode, out }
+            }
+            Op::Experts { x, logits, ref experts } => {
+                let (x, logits) = (at(x), at(logits));
+                let mixture = Mixture::new::<S>(experts, |matrix| self.catalogue.matrix(matrix));
+                let picks = shape.rows.dim.times(shape.rows.times * experts.chosen);
+                let work = mixture.widths.map(|width| self.buffer(picks, width, None));
+                Instruction::Experts { x, logits, mixture, work, out }
+            }
+            Op::AllReduce { x } => Instruction::AllReduce { x: at(x), out },
+            Op::AllGather { x, ref own } => {
+                Instruction::AllGather { x: at(x), first: own.start, out }
             }
         };
         self.code().push(instruction);

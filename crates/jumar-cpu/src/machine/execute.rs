@@ -1,10 +1,11 @@
 //! Runs one instruction: finds its operands and calls its kernel.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use jumar_graph::{Data, Scatter, Sequence, StaticInput, Step};
+use jumar_graph::{Collective, Data, Result, Scatter, Sequence, StaticInput, Step};
 
 use super::KvCache;
 use crate::kernels::attention::{self, Operands, Run};
+use crate::kernels::experts;
 use crate::kernels::kv::{self, NewRows, Tile};
 use crate::kernels::matmul::{self, Finish};
 use crate::kernels::rows;
@@ -65,7 +66,7 @@ impl<'a, S: Simd> Execution<'a, S> {
         pool: &mut Pool,
         cache: &mut KvCache,
         shared: &mut [f32],
-    ) {
+    ) -> Result<()> {
         let s = self.s;
         match *what {
             Instruction::Input { number, out } => {
@@ -74,14 +75,17 @@ impl<'a, S: Simd> Execution<'a, S> {
                     Data::Indices(indices) => cast_slice(indices),
                 });
             }
-            Instruction::Embed { ids, mix, table, out } => {
+            Instruction::Embed { ids, mix, table, first, out } => {
                 let (ids, mix) = (self.read(ids), mix.map(|mix| self.read(mix)));
                 let table = self.weights.matrix(table);
                 each_row!(self, pool, |row, out, scratch| {
                     out.fill(0.0);
                     for column in 0..ids.width {
                         let share = mix.map_or(1.0, |mix| mix.row(row)[column]);
-                        rows::add_share(share, table.row(s, ids.index(row, column), scratch), out);
+                        let entry = ids.index(row, column).wrapping_sub(first);
+                        if entry < table.layout.outputs {
+                            rows::add_share(share, table.row(s, entry, scratch), out);
+                        }
                     }
                 });
             }
@@ -168,7 +172,32 @@ impl<'a, S: Simd> Execution<'a, S> {
                     }
                 }
             }
+            Instruction::Experts { x, logits, ref mixture, work, out } => {
+                let operands = experts::Operands {
+                    x: self.read(x).all,
+                    logits: (self.read(logits).all, logits.width),
+                    matrix: &|number| self.weights.matrix(number),
+                };
+                mixture.run(s, pool, operands, work.map(|slot| self.write(slot)), self.write(out));
+            }
+            Instruction::AllReduce { x, out } => {
+                let out = self.write(out);
+                out.copy_from_slice(self.read(x).all);
+                self.peers()?.all_reduce(out)?;
+            }
+            Instruction::AllGather { x, first, out } => {
+                let (own, width, out) = (first..first + x.width, out.width, self.write(out));
+                for (row, x) in out.chunks_mut(width).zip(self.read(x).all.chunks(x.width)) {
+                    row[own.clone()].copy_from_slice(x);
+                }
+                self.peers()?.all_gather(out, width, own)?;
+            }
         }
+        Ok(())
+    }
+
+    fn peers(&self) -> Result<&'a dyn Collective> {
+        self.step.peers("collective")
     }
 
     fn matmul(&self, pool: &mut Pool, targets: &[Target]) {
@@ -178,6 +207,7 @@ impl<'a, S: Simd> Execution<'a, S> {
             stride: staged.width,
         };
         let target = |target: &Target| matmul::Target {
+            rows: target.out.rows.within(self.step.spans).len(),
             term: term(target.term),
             finish: match target.finish {
                 Finish::Keep => Finish::Keep,
@@ -187,8 +217,7 @@ impl<'a, S: Simd> Execution<'a, S> {
             },
             out: Disjoint::new(self.write(target.out)),
         };
-        let rows = targets[0].out.rows.within(self.step.spans).len();
-        matmul::matmul(self.s, pool, rows, &targets.iter().map(target).collect::<Vec<_>>());
+        matmul::matmul(self.s, pool, &targets.iter().map(target).collect::<Vec<_>>());
     }
 
     pub fn read(&self, slot: Slot) -> Operand<'a> {

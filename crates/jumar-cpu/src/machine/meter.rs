@@ -71,6 +71,13 @@ impl<S: Simd> Execution<'_, S> {
                 let keys = (0..rows(q)).map(|row| segments.index(row, 1) - segments.index(row, 0));
                 (0, 2 * q.width * keys.sum::<usize>())
             }
+            Instruction::Experts { x, ref mixture, .. } => {
+                // At most: the rows may have chosen the same experts, or ones not held here.
+                let layouts = mixture.held[0].map(|part| self.weights.matrix(part.matrix).layout);
+                let (picks, each) = (rows(x) * mixture.chosen, layouts.all());
+                let bytes: usize = each.iter().map(|layout| layout.bytes()).sum();
+                (picks.min(mixture.held.len()) * bytes, picks * 3 * x.width * layouts.up.outputs)
+            }
             _ => (0, 0),
         };
         (values + bytes, products)

@@ -99,7 +99,8 @@ impl<S: Simd> Blueprint<S> {
             layers.push((*tile, token_bytes, scales.clone()));
             token_bytes += tile.token_bytes();
         }
-        let region = Region::new("KV cache", size.blocks * size.block_size * token_bytes)?;
+        let tokens = (size.blocks + size.swap_blocks) * size.block_size;
+        let region = Region::new("KV cache", tokens * token_bytes)?;
         Ok(KvCache { size, region, layers, token_bytes })
     }
 }
@@ -111,12 +112,15 @@ impl<S: Simd> Compiled for Blueprint<S> {
         // The cache's last huge page is resident as a whole.
         let scratch = (self.settings.threads * per_thread) as u64 + Region::resident(1);
         let arena = |routine: &Routine| Region::resident(4 * routine.arena.words);
+        let kv_token = self.kv_layers.iter().map(|(tile, _)| tile.token_bytes() as u64).sum();
         Footprint {
             weights: self.catalogue.resident_bytes(),
             scratch,
             activations: self.routines.iter().map(arena).collect(),
-            kv_token: self.kv_layers.iter().map(|(tile, _)| tile.token_bytes() as u64).sum(),
+            kv_token,
+            swap_token: kv_token,
             block_multiple: LANES,
+            ..Footprint::default()
         }
     }
 
@@ -170,7 +174,7 @@ impl<S: Simd> Program for Machine<S> {
             };
             let (pool, cache, shared) = (&mut self.pool, &mut self.cache, &mut self.shared_scratch);
             catch_unwind(AssertUnwindSafe(|| execution.run(instruction, pool, cache, shared)))
-                .map_err(|panic| Error::at(routine.name(instruction), panic_message(&*panic)))?;
+                .map_err(|panic| Error::at(routine.name(instruction), panic_message(&*panic)))??;
             if let Some((meter, began)) = self.meter.as_mut().zip(began) {
                 let time = began.elapsed();
                 meter.add(
@@ -191,6 +195,16 @@ impl<S: Simd> Program for Machine<S> {
                     return Err(Error::at(name, "its result is not finite"));
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        let KvCache { size, region, token_bytes, .. } = &mut self.cache;
+        size.check_copies(copies)?;
+        let start = |block: u32| block as usize * size.block_size * *token_bytes;
+        for &(from, to) in copies {
+            region.bytes_mut().copy_within(start(from)..start(from) + start(1), start(to));
         }
         Ok(())
     }

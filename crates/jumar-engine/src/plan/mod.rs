@@ -107,7 +107,7 @@ impl Plan {
             }
         };
         let blocks = blocks.min(u32::MAX.into());
-        self.cache = Cache { blocks: blocks as usize, block_size };
+        self.cache = Cache { blocks: blocks as usize, block_size, swap_blocks: 0 };
         let (tokens, each) = (self.cache_tokens(), Bytes(footprint.kv_token));
         let purpose = format!("{tokens} tokens of {each}, in blocks of {block_size}");
         self.add("kv_cache", blocks.saturating_mul(block + BLOCK_BYTES), purpose);
@@ -177,7 +177,7 @@ impl Planned {
         // The engine keeps a copy of each graph's inputs, and of the body's output.
         let graph = |index: usize| footprint.activations[index] + input_bytes(&graphs[index]);
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
-        let cache = Cache { blocks: 0, block_size: 0 };
+        let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
         let mut plan = Plan { parts: Vec::new(), limit: settings.memory_limit, context, cache };
         plan.add("weights", footprint.weights, "as packed for the kernels");
         let step = graph(BODY) + tokens as u64 * hidden;

@@ -141,7 +141,14 @@ impl Encoder {
             _ => Vec::new(),
         };
         let (stage, spans, audit) = (pass.stage, std::slice::from_ref(&span), pass.audit);
-        device.run(&Step { graph: TOWER, stage, spans, inputs: &inputs, sequences: &[], audit })?;
+        device.run(&Step {
+            graph: TOWER,
+            stage,
+            spans,
+            inputs: &inputs,
+            audit,
+            ..Step::default()
+        })?;
 
         let (tower, mut finite) = (&device.graphs[TOWER], true);
         for (index, (&value, out)) in tower.outputs().iter().zip(&mut pass.outputs).enumerate() {

@@ -74,6 +74,7 @@ impl Loop {
             inputs: &self.inputs.data(),
             sequences: &chunks.iter().map(sequence).collect::<Vec<_>>(),
             audit,
+            peers: None,
         })?;
         Ok(owners)
     }

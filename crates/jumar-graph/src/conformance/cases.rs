@@ -9,8 +9,8 @@ use rand::{Rng, SeedableRng};
 use super::weights::{RandomWeights, draw};
 use super::{Case, OwnedStep, Subject};
 use crate::{
-    Activation, Builder, Cache, Encoding, Extent, Float, Graph, Heads, Kind, NormKind, Projection,
-    Qkv, Result, Scatter, Value,
+    Activation, Builder, Cache, Encoding, Extent, Float, Graph, Heads, Kind, Mixture, NormKind,
+    Projection, Qkv, Result, Scatter, Value,
 };
 
 const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
@@ -43,11 +43,12 @@ pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> R
         Subject::MoveRows => draft.move_rows(),
         Subject::PagedAttention => draft.paged_attention(),
         Subject::SegmentAttention => draft.segment_attention(),
+        Subject::Experts => draft.experts(),
     }?;
     Ok(Case {
         graph,
         weights: RandomWeights { seed, encoding: draft.encoding, kv_scales: draft.rng.random() },
-        cache: Cache { blocks: draft.blocks, block_size: BLOCK_SIZE },
+        cache: Cache { blocks: draft.blocks, block_size: BLOCK_SIZE, swap_blocks: 0 },
         steps: draft.steps,
     })
 }
@@ -116,6 +117,24 @@ impl Draft {
         let added = g.add(residual, linear("down")?)?;
         let paired = g.add(linear("left")?, linear("right")?)?;
         let graph = b.finish(&[plain, activated, gated, added, paired]);
+        self.step(&graph, once(0..rows), 1.0, vec![]);
+        Ok(graph)
+    }
+
+    /// The logits are an input, so that no rounding can change which experts a row takes.
+    fn experts(&mut self) -> Result<Graph> {
+        let (rows, hidden, width) = (self.size(0, 80), self.size(1, 150), self.size(1, 100));
+        let count = self.size(1, 12);
+        let mixture = Mixture {
+            width,
+            chosen: self.rng.random_range(1..=count.min(4)),
+            normalise: self.rng.random(),
+            activation: self.pick(&ACTIVATIONS),
+        };
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows + self.size(0, 8)), b.at("experts"));
+        let mixed = g.experts(g.floats(dim, hidden)?, g.floats(dim, count)?, mixture)?;
+        let graph = b.finish(&[mixed]);
         self.step(&graph, once(0..rows), 1.0, vec![]);
         Ok(graph)
     }

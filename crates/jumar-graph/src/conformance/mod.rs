@@ -10,7 +10,7 @@ pub use weights::RandomWeights;
 use crate::reference::Reference;
 use crate::{Backend, Cache, Data, Graph, Kind, Result, Sequence, Step};
 
-/// What a case exercises. Together they cover every op and every encoding.
+/// What a case exercises. Together they cover every encoding, and every op but the collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     /// Plain and blended look-ups, in a table that is also a head.
@@ -31,11 +31,13 @@ pub enum Subject {
     PagedAttention,
     /// Attention within segments, run in slices.
     SegmentAttention,
+    /// A mixture of experts, with float weights.
+    Experts,
 }
 
 impl Subject {
     /// Every subject.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Embed,
         Self::Linear,
         Self::DynamicInt8,
@@ -45,6 +47,7 @@ impl Subject {
         Self::MoveRows,
         Self::PagedAttention,
         Self::SegmentAttention,
+        Self::Experts,
     ];
 }
 

@@ -35,8 +35,8 @@ impl RandomWeights {
 }
 
 impl Checkpoint for RandomWeights {
-    fn encoding(&self, _: &Matrix) -> Result<Encoding> {
-        Ok(self.encoding)
+    fn encoding(&self, matrix: &Matrix) -> Result<Encoding> {
+        Ok(self.encoding.part(matrix))
     }
 
     fn check_norm(&self, _: &Norm) -> Result<()> {
@@ -44,23 +44,25 @@ impl Checkpoint for RandomWeights {
     }
 
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let reach = (3.0 / matrix.inputs as f32).sqrt();
-        for (row, out) in rows.zip(out.chunks_mut(matrix.inputs * self.encoding.bytes())) {
+        let (reach, bytes) = ((3.0 / matrix.stored_columns as f32).sqrt(), self.encoding.bytes());
+        let mut whole = vec![0; matrix.stored_columns * bytes];
+        for (row, out) in rows.zip(out.chunks_mut(matrix.inputs() * bytes)) {
             let mut rng = self.rng((&matrix.path, matrix.rows.start + row));
             match self.encoding {
                 Encoding::Float(float) => {
-                    float.encode(&draw(&mut rng, matrix.inputs, -reach..reach), out);
+                    float.encode(&draw(&mut rng, matrix.stored_columns, -reach..reach), &mut whole);
                 }
                 // All 256 values, since -128 is where saturating shortcuts go wrong.
-                _ => rng.fill(out),
+                _ => rng.fill(&mut whole[..]),
             }
+            out.copy_from_slice(&whole[matrix.columns.start * bytes..][..out.len()]);
         }
         Ok(())
     }
 
     fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
-        let (rng, outputs) = (&mut self.rng(matrix), matrix.outputs());
-        let unit = (3.0 / matrix.inputs as f32).sqrt() / 127.0;
+        let (rng, outputs) = (&mut self.rng(&matrix.path), matrix.stored_rows);
+        let unit = (3.0 / matrix.stored_columns as f32).sqrt() / 127.0;
         let mut affine = Affine { bias: draw(rng, outputs, -0.5..0.5), ..Affine::default() };
         match self.encoding {
             Encoding::Float(_) => {}
@@ -74,12 +76,12 @@ impl Checkpoint for RandomWeights {
                 affine.sum_bias = (0..outputs).map(|_| rng.random_range(-5000..5000)).collect();
             }
             Encoding::WeightOnly { group } => {
-                let count = outputs * matrix.inputs / group;
+                let count = outputs * matrix.stored_columns / group;
                 affine.scale = draw(rng, count, 0.5 * unit..unit);
                 affine.offset = draw(rng, count, -8.0..8.0);
             }
         }
-        Ok(affine)
+        Ok(affine.part(matrix, self.encoding))
     }
 
     fn read_norm(&self, norm: &Norm) -> Result<NormWeights> {
@@ -89,12 +91,13 @@ impl Checkpoint for RandomWeights {
     }
 
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {
-        let (rng, channels) = (&mut self.rng(&layer.path), layer.heads.kv * layer.heads.size);
+        let (rng, channels) = (&mut self.rng(&layer.path), layer.stored_kv * layer.heads.size);
+        let mut draw = |range| draw(rng, channels, range)[layer.channels()].to_vec();
         Ok(self.kv_scales.then(|| KvScales {
-            key_scale: draw(rng, channels, 0.009..0.012),
-            key_offset: draw(rng, channels, -10.0..10.0),
-            value_scale: draw(rng, channels, 0.009..0.012),
-            value_offset: draw(rng, channels, -10.0..10.0),
+            key_scale: draw(0.009..0.012),
+            key_offset: draw(-10.0..10.0),
+            value_scale: draw(0.009..0.012),
+            value_offset: draw(-10.0..10.0),
         }))
     }
 }

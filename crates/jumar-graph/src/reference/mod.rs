@@ -51,12 +51,11 @@ impl Backend for Reference {
 
     fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
-            match &node.op {
-                Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. } => {
-                    checkpoint.encoding(matrix)?;
-                }
-                Op::Norm { norm, .. } => checkpoint.check_norm(norm)?,
-                _ => {}
+            for matrix in node.op.matrices() {
+                checkpoint.encoding(matrix)?;
+            }
+            if let Op::Norm { norm, .. } = &node.op {
+                checkpoint.check_norm(norm)?;
             }
         }
         Ok(Box::new(Checked(graphs.to_vec(), self.probe.clone())))
@@ -67,8 +66,10 @@ impl Compiled for Checked {
     /// The reference makes no promise about memory, and sizes only its cache.
     fn footprint(&self) -> Footprint {
         let layers = self.0.iter().flat_map(Graph::kv_layers);
+        let kv_token = layers.map(|layer| 2 * 4 * (layer.heads.kv * layer.heads.size) as u64).sum();
         Footprint {
-            kv_token: layers.map(|layer| 2 * 4 * (layer.heads.kv * layer.heads.size) as u64).sum(),
+            kv_token,
+            swap_token: kv_token,
             activations: vec![0; self.0.len()],
             block_multiple: 1,
             ..Footprint::default()
@@ -84,14 +85,11 @@ impl Compiled for Checked {
         let Self(graphs, probe) = *self;
         let (mut layers, mut norms) = (HashMap::new(), HashMap::new());
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
-            match &node.op {
-                Op::Embed { table: matrix, .. } | Op::Linear { matrix, .. } => {
-                    layers.insert(matrix.clone(), Layer::read(checkpoint, matrix)?);
-                }
-                Op::Norm { norm, .. } => {
-                    norms.insert(norm.path.clone(), checkpoint.read_norm(norm)?);
-                }
-                _ => {}
+            for matrix in node.op.matrices() {
+                layers.insert(matrix.clone(), Layer::read(checkpoint, matrix)?);
+            }
+            if let Op::Norm { norm, .. } = &node.op {
+                norms.insert(norm.path.clone(), checkpoint.read_norm(norm)?);
             }
         }
         let values = graphs.iter().map(|g| vec![Tensor::default(); g.nodes().len()]).collect();
@@ -121,6 +119,13 @@ impl Program for Interpreter {
                 },
                 _ => self.evaluate(&graph, node, step),
             };
+            match &node.op {
+                Op::AllReduce { .. } => step.peers(&node.name)?.all_reduce(&mut rows)?,
+                Op::AllGather { own, .. } => {
+                    step.peers(&node.name)?.all_gather(&mut rows, node.shape.width, own.clone())?;
+                }
+                _ => {}
+            }
             if let Some(probe) = &self.probe {
                 probe(step, node, &mut rows);
             }
@@ -131,6 +136,17 @@ impl Program for Interpreter {
             tensor.latest = node.shape.rows.within(step.spans).start * node.shape.width;
             tensor.data.resize(tensor.latest, 0.0);
             tensor.data.extend(rows);
+        }
+        Ok(())
+    }
+
+    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.cache.check_copies(copies)?;
+        for &(from, to) in copies {
+            let held = self.kv.iter().filter(|((_, block, _), _)| *block == from);
+            let copied: Vec<_> =
+                held.map(|(&(layer, _, place), kv)| ((layer, to, place), kv.clone())).collect();
+            self.kv.extend(copied);
         }
         Ok(())
     }
@@ -158,11 +174,14 @@ impl Interpreter {
         match node.op {
             Op::Input => unreachable!("inputs come from the step"),
             Op::Embed { ids, mix, ref table } => each_row(&|at| {
-                let mut sum = vec![0.0; table.inputs];
+                let mut sum = vec![0.0; table.inputs()];
                 for column in 0..width(ids) {
                     let share = mix.map_or(1.0, |mix| row(mix, at)[column]);
-                    let entry = self.layers[table].row(index(ids, at, column));
-                    sum.iter_mut().zip(entry).for_each(|(sum, x)| *sum += share * x);
+                    let id = index(ids, at, column);
+                    if table.rows.contains(&id) {
+                        let entry = self.layers[table].row(id - table.rows.start);
+                        sum.iter_mut().zip(entry).for_each(|(sum, x)| *sum += share * x);
+                    }
                 }
                 sum
             }),
@@ -213,6 +232,16 @@ impl Interpreter {
                 let rows = graph.node(x).shape.rows.within(step.spans);
                 rows.flat_map(|at| row(x, at).to_vec()).collect()
             }
+            Op::Experts { x, logits, ref experts } => each_row(&|at| {
+                ops::mix(row(x, at), row(logits, at), experts, |matrix| &self.layers[matrix])
+            }),
+            // These two give this rank's part, which `run` has the others complete.
+            Op::AllReduce { x } => each_row(&|at| row(x, at).to_vec()),
+            Op::AllGather { x, ref own } => each_row(&|at| {
+                let mut whole = vec![0.0; node.shape.width];
+                whole[own.clone()].copy_from_slice(row(x, at));
+                whole
+            }),
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use crate::{
-    Activation, Affine, Checkpoint, Encoding, Heads, Matrix, Norm, NormKind, NormWeights, Result,
+    Activation, Affine, Checkpoint, Encoding, Experts, Heads, Matrix, Norm, NormKind, NormWeights,
+    Result,
 };
 
 /// A linear layer or an embedding table.
@@ -19,7 +20,7 @@ impl Layer {
     /// Reads the whole of `matrix`.
     pub fn read(checkpoint: &dyn Checkpoint, matrix: &Matrix) -> Result<Self> {
         let encoding = checkpoint.encoding(matrix)?;
-        let mut weights = vec![0.0; matrix.outputs() * matrix.inputs];
+        let mut weights = vec![0.0; matrix.outputs() * matrix.inputs()];
         let mut bytes = vec![0; weights.len() * encoding.bytes()];
         checkpoint.read_rows(matrix, 0..matrix.outputs(), &mut bytes)?;
         match encoding {
@@ -27,7 +28,7 @@ impl Layer {
             _ => weights = bytes.iter().map(|byte| byte.cast_signed().into()).collect(),
         }
         let affine = checkpoint.read_affine(matrix)?;
-        Ok(Self { encoding, inputs: matrix.inputs, weights, affine })
+        Ok(Self { encoding, inputs: matrix.inputs(), weights, affine })
     }
 
     /// The real numbers that a row of weights stands for.
@@ -96,6 +97,33 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
         }
     };
     (x * gate) as f32
+}
+
+/// A mixture of experts applied to one row.
+pub fn mix<'a>(
+    x: &[f32],
+    logits: &[f32],
+    experts: &Experts,
+    layer: impl Fn(&Matrix) -> &'a Layer,
+) -> Vec<f32> {
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let chosen = &order[..experts.chosen];
+    let odds = |&number: &usize| f64::from(logits[number] - logits[chosen[0]]).exp();
+    let total: f64 = if experts.normalise { chosen } else { &order }.iter().map(odds).sum();
+
+    let mut sum = vec![0.0; x.len()];
+    for (number, expert) in (experts.first..).zip(&experts.held) {
+        if chosen.contains(&number) {
+            let pairs = layer(&expert.gate).apply(x).into_iter().zip(layer(&expert.up).apply(x));
+            let inner: Vec<_> =
+                pairs.map(|(gate, up)| activate(experts.activation, gate) * up).collect();
+            let share = (odds(&number) / total) as f32;
+            let result = layer(&expert.down).apply(&inner);
+            sum.iter_mut().zip(result).for_each(|(sum, y)| *sum += share * y);
+        }
+    }
+    sum
 }
 
 /// Turns one head.

@@ -1,7 +1,7 @@
 //! Writes a float model as a compressed-tensors W8A8 checkpoint.
 //!
 //! The decoder's linear layers become int8, with a scale for each row, and their inputs are
-//! quantized for each token. Embeddings, the head and any tower stay as they are, as in
+//! quantized for each token. Embeddings, the head, routers and any tower stay as they are, as in
 //! llm-compressor's own recipe.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -63,9 +63,12 @@ pub fn export_w8a8(
         return Err(Error::at(weights.folder.display(), "it is quantized already"));
     }
     let body = decoder::body(&model.text, 1, 0)?;
+    let routers: HashSet<_> = body.routers().collect();
     let layers: HashSet<String> = (body.nodes())
-        .filter(|(_, node)| matches!(node.op, Op::Linear { .. }))
-        .map(|(_, node)| format!("{}.weight", node.name))
+        .filter(|(_, node)| !matches!(node.op, Op::Embed { .. }))
+        .flat_map(|(_, node)| node.op.matrices())
+        .filter(|matrix| !routers.contains(matrix))
+        .map(|matrix| format!("{}.weight", matrix.path))
         .collect();
 
     let (mut shards, mut filled) = (Vec::<Vec<Item>>::new(), SHARD_BYTES);
@@ -96,7 +99,7 @@ pub fn export_w8a8(
     }
     let config = Json::read(&weights.folder.join("config.json"))?;
     let mut config: Value = config.entries().map(|(key, value)| (key, value.clone())).collect();
-    config["quantization_config"] = quantization_config(model.vision.is_some());
+    config["quantization_config"] = quantization_config(model);
     write_json(&out.join("config.json"), &config)?;
     Ok(writer.exported)
 }
@@ -189,7 +192,7 @@ fn header(items: &[Item]) -> Result<Metadata, safetensors::SafeTensorError> {
     Metadata::new(Some(format), entries.into_iter().map(place).collect())
 }
 
-fn quantization_config(sees: bool) -> Value {
+fn quantization_config(model: &Model) -> Value {
     let side = |strategy: &str, dynamic: bool| {
         json!({
             "type": "int", "num_bits": 8, "symmetric": true,
@@ -197,7 +200,9 @@ fn quantization_config(sees: bool) -> Value {
         })
     };
     let towers = ["re:.*visual.*", "re:.*vision_model.*", "re:.*connector.*"];
-    let ignored: Vec<_> = towers.into_iter().filter(|_| sees).chain(["lm_head"]).collect();
+    let towers = towers.into_iter().filter(|_| model.vision.is_some());
+    let routers = model.text.sparse.as_ref().map(|_| "re:.*mlp.gate$");
+    let ignored: Vec<_> = towers.chain(routers).chain(["lm_head"]).collect();
     json!({
         "quant_method": "compressed-tensors",
         "format": "int-quantized",

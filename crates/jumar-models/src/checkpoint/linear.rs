@@ -42,12 +42,13 @@ enum Scales<'a> {
 impl<'a> Linear<'a> {
     pub fn find(weights: &'a Weights, matrix: &Matrix) -> Result<Self> {
         let name = |part: &str| format!("{}.{part}", matrix.path);
-        let (weight, rows) = (weights.need(&name("weight"))?, matrix.stored_rows);
+        let (rows, columns) = (matrix.stored_rows, matrix.stored_columns);
+        let weight = weights.need(&name("weight"))?;
         // A convolution's kernel is a row too, once it is flattened.
-        if weight.shape.first() != Some(&rows) || weight.elements() != rows * matrix.inputs {
-            let (found, inputs) = (&weight.shape, matrix.inputs);
+        if weight.shape.first() != Some(&rows) || weight.elements() != rows * columns {
+            let found = &weight.shape;
             let problem =
-                format!("has shape {found:?}, but config.json implies [{rows}, {inputs}]");
+                format!("has shape {found:?}, but config.json implies [{rows}, {columns}]");
             return Err(weight.error(problem));
         }
         let companion = |part: &str| {
@@ -91,12 +92,12 @@ impl<'a> Linear<'a> {
             (Label::WeightOnly, _) => {
                 let stored = companion("weight_scale")?;
                 let groups = (stored.elements() / rows).max(1);
-                if !matrix.inputs.is_multiple_of(groups) {
+                if !columns.is_multiple_of(groups) {
                     return Err(stored.error("does not divide the layer's inputs evenly"));
                 }
                 let scale = Numbers::of(stored, rows * groups)?;
                 let offset = optional("weight_offset", rows * groups)?;
-                let group = matrix.inputs / groups;
+                let group = columns / groups;
                 (Encoding::WeightOnly { group }, Scales::WeightOnly { scale, offset })
             }
         };
@@ -108,7 +109,7 @@ impl<'a> Linear<'a> {
         Ok(Self { weight, encoding, bias, scales })
     }
 
-    /// Reads all but the weight, and keeps what belongs to the rows of `matrix`.
+    /// Reads all but the weight, and keeps what belongs to `matrix`.
     pub fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
         let rows = matrix.stored_rows;
         let or_zeros = |numbers: &Option<Numbers>, count| {
@@ -148,13 +149,7 @@ impl<'a> Linear<'a> {
                 all.scale.iter_mut().for_each(|scale| *scale *= step);
             }
         }
-        Ok(Affine {
-            bias: rows_of(all.bias, matrix),
-            scale: rows_of(all.scale, matrix),
-            offset: rows_of(all.offset, matrix),
-            sum_bias: rows_of(all.sum_bias, matrix),
-            input: all.input,
-        })
+        Ok(all.part(matrix, self.encoding))
     }
 }
 
@@ -167,11 +162,4 @@ fn label(weights: &Weights, matrix: &Matrix, weight: &Tensor) -> Result<Label> {
         }
         _ => Label::Float,
     })
-}
-
-fn rows_of<T>(mut all: Vec<T>, matrix: &Matrix) -> Vec<T> {
-    let per_row = all.len() / matrix.stored_rows;
-    all.truncate(matrix.rows.end * per_row);
-    all.drain(..matrix.rows.start * per_row);
-    all
 }

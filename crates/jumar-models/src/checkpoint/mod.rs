@@ -116,17 +116,33 @@ impl Weights {
         let found = spellings.iter().find_map(|[scale, offset]| Some((find(scale)?, find(offset))));
         let Some((scale, offset)) = found else { return Ok(None) };
 
-        let channels = layer.heads.kv * layer.heads.size;
+        let channels = layer.stored_kv * layer.heads.size;
         let spread = |tensor: &Tensor| -> Result<Vec<f32>> {
-            let count = [1, layer.heads.kv].into_iter().find(|&count| count == tensor.elements());
+            let count = [1, layer.stored_kv].into_iter().find(|&count| count == tensor.elements());
             let stored = Numbers::of(tensor, count.unwrap_or(channels))?.read()?;
-            Ok((0..channels).map(|channel| stored[channel * stored.len() / channels]).collect())
+            Ok(layer.channels().map(|channel| stored[channel * stored.len() / channels]).collect())
         };
         let scales = spread(scale)?;
         if !scales.iter().all(|&step| step > 0.0 && step.is_finite()) {
             return Err(scale.error("has a scale that is not a positive number"));
         }
-        Ok(Some([scales, offset.map_or_else(|| Ok(vec![0.0; channels]), spread)?]))
+        Ok(Some([scales, offset.map_or_else(|| Ok(vec![0.0; layer.channels().len()]), spread)?]))
+    }
+
+    /// Fills `out` from element `first` of `weight` on, narrowing f32.
+    fn read_elements(&self, weight: &Tensor, first: usize, out: &mut [u8]) -> Result<()> {
+        let start = first * weight.dtype.bitsize() / 8;
+        if weight.dtype != Dtype::F32 || self.narrow == Float::F32 {
+            return weight.read(start, out);
+        }
+        const RUN: usize = 4096;
+        let (mut bytes, mut floats) = ([0; 4 * RUN], [0.0; RUN]);
+        for (run, out) in out.chunks_mut(2 * RUN).enumerate() {
+            weight.read(start + run * bytes.len(), &mut bytes[..2 * out.len()])?;
+            Float::F32.decode(&bytes, &mut floats);
+            self.narrow.encode(&floats, out);
+        }
+        Ok(())
     }
 
     fn assumed_encoding(&self, matrix: &Matrix) -> Result<Encoding> {
@@ -142,7 +158,7 @@ impl Weights {
             Label::Float => Encoding::Float(self.narrow),
             Label::Static => Encoding::Static,
             Label::Dynamic => Encoding::Dynamic,
-            Label::WeightOnly => Encoding::WeightOnly { group: matrix.inputs },
+            Label::WeightOnly => Encoding::WeightOnly { group: matrix.inputs() },
         })
     }
 }
@@ -154,7 +170,7 @@ impl Checkpoint for Weights {
         }
         Ok(match Linear::find(self, matrix)?.encoding {
             Encoding::Float(Float::F32) => Encoding::Float(self.narrow),
-            stored => stored,
+            stored => stored.part(matrix),
         })
     }
 
@@ -164,19 +180,13 @@ impl Checkpoint for Weights {
 
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         let weight = self.need(&format!("{}.weight", matrix.path))?;
-        let element = weight.dtype.bitsize() / 8;
-        let start = (matrix.rows.start + rows.start) * matrix.inputs * element;
-        if weight.dtype != Dtype::F32 || self.narrow == Float::F32 {
-            return weight.read(start, out);
+        let element =
+            |row| (matrix.rows.start + row) * matrix.stored_columns + matrix.columns.start;
+        if matrix.inputs() == matrix.stored_columns || rows.is_empty() {
+            return self.read_elements(weight, element(rows.start), out);
         }
-        const RUN: usize = 4096;
-        let (mut bytes, mut floats) = ([0; 4 * RUN], [0.0; RUN]);
-        for (run, out) in out.chunks_mut(2 * RUN).enumerate() {
-            weight.read(start + run * bytes.len(), &mut bytes[..2 * out.len()])?;
-            Float::F32.decode(&bytes, &mut floats);
-            self.narrow.encode(&floats, out);
-        }
-        Ok(())
+        let parts = out.chunks_mut(out.len() / rows.len());
+        rows.zip(parts).try_for_each(|(row, out)| self.read_elements(weight, element(row), out))
     }
 
     fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {

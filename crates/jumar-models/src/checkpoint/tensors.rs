@@ -13,6 +13,7 @@ use jumar_graph::{Error, Float, Result};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use crate::experts::MOST_EXPERTS;
 use crate::json::Json;
 
 /// The format's own limit.
@@ -33,6 +34,8 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     shard: Arc<Shard>,
     start: u64,
+    /// The stored tensor that it is a part of, if it is not one itself.
+    within: Option<String>,
 }
 
 struct Shard {
@@ -66,14 +69,17 @@ impl Tensors {
         let shard = Arc::new(Shard { path, file });
         for (name, info) in metadata.tensors() {
             let tensor = Tensor {
-                name: name.clone(),
+                name,
                 dtype: info.dtype,
                 shape: info.shape.clone(),
                 shard: Arc::clone(&shard),
                 start: data_start + info.data_offsets.0 as u64,
+                within: None,
             };
-            if let Some(twin) = self.0.insert(name, tensor) {
-                return Err(twin.error(format!("is also in {}", shard.path.display())));
+            for tensor in tensor.unfused()? {
+                if let Some(twin) = self.0.insert(tensor.name.clone(), tensor) {
+                    return Err(twin.error(format!("is also in {}", shard.path.display())));
+                }
             }
         }
         Ok(())
@@ -116,7 +122,38 @@ impl Tensor {
 
     /// An error that names it and its file.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
-        Error::at(self.shard.path.display(), format!("tensor {} {problem}", self.name))
+        let within = self.within.as_ref().map_or(String::new(), |name| format!(" (in {name})"));
+        Error::at(self.shard.path.display(), format!("tensor {}{within} {problem}", self.name))
+    }
+
+    /// Itself or, if it holds a layer of every expert, each of those under its published name.
+    fn unfused(self) -> Result<Vec<Self>> {
+        let (path, layers): (_, &[_]) = match self.name.rsplit_once(".experts.") {
+            Some((path, "gate_up_proj")) => (path, &["gate_proj", "up_proj"]),
+            Some((path, "down_proj")) => (path, &["down_proj"]),
+            _ => return Ok(vec![self]),
+        };
+        let (count, shape) = match self.shape[..] {
+            [experts @ 1..=MOST_EXPERTS, rows, columns] if rows.is_multiple_of(layers.len()) => {
+                (experts * layers.len(), vec![rows / layers.len(), columns])
+            }
+            _ => {
+                let problem = format!("has shape {:?}, not [experts, outputs, inputs]", self.shape);
+                return Err(self.error(problem));
+            }
+        };
+        let part = |index: usize| {
+            let (expert, layer) = (index / layers.len(), layers[index % layers.len()]);
+            Self {
+                name: format!("{path}.experts.{expert}.{layer}.weight"),
+                dtype: self.dtype,
+                shape: shape.clone(),
+                shard: Arc::clone(&self.shard),
+                start: self.start + (index * (self.bytes() / count)) as u64,
+                within: Some(self.name.clone()),
+            }
+        };
+        Ok((0..count).map(part).collect())
     }
 }
 
