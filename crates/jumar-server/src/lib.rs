@@ -17,6 +17,8 @@ mod json;
 mod metrics;
 mod net;
 mod openai;
+#[allow(dead_code, unused_imports, reason = "not every kind of route exists yet")]
+mod openapi;
 mod patience;
 mod record;
 mod respond;
@@ -26,13 +28,13 @@ mod settings;
 use std::io;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
-use futures_util::future::join_all;
-use jumar_engine::{Engine, SIDE_CONNECTIONS};
+use jumar_engine::Engine;
 
 use self::app::App;
 pub use self::dialect::Dialect;
-pub use self::net::{Addresses, Listeners};
+pub use self::net::{
+    Addresses, Clients, Cors, Endpoint, Endpoints, Given, ListenError, Listeners, Tls,
+};
 #[doc(hidden)]
 pub use self::openai::parse_both_ways;
 pub use self::settings::{Deployment, Settings};
@@ -40,36 +42,6 @@ pub use self::settings::{Deployment, Settings};
 /// Why the server could not start.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The host has no address.
-    #[error("--host {host}: {problem}")]
-    Host {
-        /// As it was given.
-        host: String,
-        /// What the resolver said.
-        problem: io::Error,
-    },
-    /// Something else listens there.
-    #[error("{flag} {port}: the port is in use on {host}; stop its user or choose another")]
-    PortInUse {
-        /// The flag that chose the port.
-        flag: &'static str,
-        /// As it was given.
-        host: String,
-        /// The port.
-        port: u16,
-    },
-    /// The system refused the address for another reason.
-    #[error("{flag} {port}: cannot bind it on --host {host}: {problem}")]
-    Bind {
-        /// The flag that chose the port.
-        flag: &'static str,
-        /// As it was given.
-        host: String,
-        /// The port.
-        port: u16,
-        /// What the system said.
-        problem: io::Error,
-    },
     /// The runtime would not take a listener.
     #[error("cannot accept connections: {0}")]
     Accept(io::Error),
@@ -88,13 +60,6 @@ pub async fn serve(
 ) -> Result<(), Error> {
     let (connections, drain) = (engine.max_connections(), settings.drain_timeout);
     let app = Arc::new(App::new(engine, settings)?);
-    let shutdown = shutdown.shared();
-    let doors = listeners.register().map_err(Error::Accept)?;
-    join_all(doors.into_iter().map(|(listener, planes)| {
-        let infers = planes.contains(&net::Plane::Inference);
-        let limits = net::Limits::new(if infers { connections } else { SIDE_CONNECTIONS }, drain);
-        net::accept(listener, routes::router(&app, &planes), limits, shutdown.clone())
-    }))
-    .await;
-    Ok(())
+    let routes = |planes: &[net::Plane]| routes::router(&app, planes);
+    listeners.serve(connections, drain, routes, shutdown).await.map_err(Error::Accept)
 }

@@ -7,28 +7,31 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{from_fn, from_fn_with_state, map_response_with_state};
 use axum::response::IntoResponse;
-use axum::routing::get;
 
 use crate::app::App;
 use crate::error::{ApiError, shorten};
 use crate::net::Plane;
+use crate::openapi::{Routes, about};
 use crate::{auth, dialect, metrics, openai, record};
 
 pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
-    let (mut open, mut guarded) = (Router::new(), Router::new());
+    let (mut open, mut guarded) = (Routes::new(), Routes::new());
     if planes.contains(&Plane::Inference) {
-        guarded = guarded.merge(openai::routes());
+        guarded = guarded.map(|router| router.merge(openai::routes()));
     }
     if planes.contains(&Plane::Inference) || planes.contains(&Plane::Management) {
-        open = open.route("/health", get(health));
+        open = open.get("/health", health, about("Whether the engine is running").empty());
     }
     if planes.contains(&Plane::Metrics) {
-        open = open.route("/metrics", get(scrape));
+        open = open.get("/metrics", scrape, about("Metrics for Prometheus").text());
     }
     guarded
-        .fallback(not_found)
-        .layer(from_fn_with_state(app.clone(), auth::guard))
+        .map(|router| {
+            router.fallback(not_found).layer(from_fn_with_state(app.clone(), auth::guard))
+        })
+        .keyed()
         .merge(open)
+        .finish()
         .method_not_allowed_fallback(wrong_method)
         .layer(map_response_with_state(app.settings.dialect.voice(), dialect::retell))
         .layer(from_fn(record::keep))

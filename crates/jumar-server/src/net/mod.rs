@@ -1,9 +1,15 @@
 //! Ports and connections. Nothing here knows what is served on them.
 
+mod admission;
 mod connections;
+mod cors;
+mod endpoints;
 mod listeners;
 #[cfg(test)]
 mod tests;
+mod tls;
 
-pub use self::connections::{Limits, accept};
-pub use self::listeners::{Addresses, Listeners, Plane};
+pub use self::cors::Cors;
+pub use self::endpoints::{Addresses, Endpoint, Endpoints, Given, ListenError, Plane};
+pub use self::listeners::Listeners;
+pub use self::tls::{Clients, Tls};

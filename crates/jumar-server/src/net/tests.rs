@@ -10,20 +10,24 @@ use axum::body::Body;
 use axum::routing::get;
 use futures_util::stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+use super::admission::{Places, accept};
+use super::connections::{Limits, Service};
 use super::*;
 
 const BRIEF: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(20);
 const FOREVER: Duration = Duration::from_secs(3600);
-const LAX: Limits = Limits { connections: 8, headers: FOREVER, stall: FOREVER, drain: FOREVER };
+const LAX: Limits = Limits { handshake: FOREVER, headers: FOREVER, stall: FOREVER, drain: FOREVER };
+const ROOMY: Places = Places { served: 8, waiting: 0, refused: 8 };
+const HELLO: &str = "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
 
-fn ports(port: u16, management_port: u16, metrics_port: u16) -> Addresses {
-    Addresses { host: "127.0.0.1".into(), port, management_port, metrics_port }
+fn at(host: &str, port: u16) -> Endpoint {
+    Endpoint { host: Given::new(host.into(), "address"), port: Given::new(port, "port"), tls: None }
 }
 
 struct Server {
@@ -43,7 +47,7 @@ impl Drop for Tell {
 }
 
 impl Server {
-    fn start(limits: Limits) -> Self {
+    async fn start(limits: Limits, places: Places) -> Self {
         let dropped = Arc::new(Notify::new());
         let told = dropped.clone();
         let endless = async move || {
@@ -52,11 +56,11 @@ impl Server {
         };
         let router = Router::new().route("/", get("hello")).route("/endless", get(endless));
 
-        let listeners = Listeners::bind(&ports(0, 0, 0)).unwrap();
-        let address = listeners.address();
-        let (listener, _) = listeners.register().unwrap().remove(0);
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, service) =
+            (listener.local_addr().unwrap(), Service { router, tls: None, limits });
         let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(accept(listener, router, limits, async { _ = stopped.await }));
+        let task = tokio::spawn(accept(listener, service, places, async { _ = stopped.await }));
         Self { address, stop, task, dropped }
     }
 
@@ -66,63 +70,107 @@ impl Server {
         stream
     }
 
-    /// All that the server says before it closes the connection.
     async fn ask(&self, request: &str) -> String {
-        let (mut stream, mut reply) = (self.send(request).await, String::new());
-        timeout(PATIENCE, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
-        reply
+        rest_of(self.send(request).await).await
+    }
+}
+
+/// All that the server says before it closes the connection.
+async fn rest_of(mut stream: TcpStream) -> String {
+    let mut reply = String::new();
+    timeout(PATIENCE, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
+    reply
+}
+
+#[test]
+fn equal_addresses_share_a_listener() {
+    let purposes = |management, metrics| {
+        let inference = Endpoints::single(at("127.0.0.1", 0));
+        let endpoints =
+            Endpoints { management: at(management, 0), metrics: at(metrics, 0), ..inference };
+        let lines = Listeners::open(&endpoints).unwrap().describe();
+        lines.iter().map(|line| line.rsplit_once(':').unwrap().0.to_owned()).collect::<Vec<_>>()
+    };
+    assert_eq!(purposes("localhost", "127.0.0.1"), ["listening on http://127.0.0.1"]);
+    // Only Linux gives loopback more than one address.
+    if cfg!(target_os = "linux") {
+        let side = &purposes("127.0.0.2", "127.0.0.2")[1..];
+        assert_eq!(side, ["management and metrics on http://127.0.0.2"]);
+        assert_eq!(purposes("127.0.0.1", "127.0.0.2")[1..], ["metrics on http://127.0.0.2"]);
+    }
+}
+
+#[test]
+fn an_address_that_cannot_be_had_is_named_with_its_setting() {
+    let single = Endpoints::single(at("127.0.0.1", 0));
+    let first = Listeners::open(&single).unwrap();
+    let taken = first.address().port();
+    let problem = |metrics| {
+        Listeners::open(&Endpoints { metrics, ..single.clone() }).unwrap_err().to_string()
+    };
+
+    let message =
+        problem(Endpoint { port: Given::new(taken, "metricsPort"), ..at("127.0.0.1", 0) });
+    assert!(message.starts_with(&format!("metricsPort {taken}: the port is in use")), "{message}");
+    assert_eq!(problem(at("192.0.2.1", 0)), "address 192.0.2.1: this machine has no such address");
+}
+
+#[test]
+fn links_beyond_the_plan_wait() {
+    let places = |max_links, tls| {
+        let Places { served, waiting, .. } = Places::new(1200, max_links, tls);
+        (served, waiting)
+    };
+    assert_eq!([places(None, false), places(None, true)], [(1200, 0), (800, 0)]);
+    assert_eq!([places(Some(1000), false), places(Some(1000), true)], [(1000, 2000), (800, 2200)]);
+}
+
+#[tokio::test]
+async fn those_who_wait_are_served_in_turn() {
+    let server = Server::start(LAX, Places::new(8, Some(1), false)).await;
+    let mut holder = server.send("").await;
+    let waiting = [server.send(HELLO).await, server.send(HELLO).await];
+    assert!(server.ask(HELLO).await.contains("3 connections are open"));
+    assert!(waiting[0].try_read(&mut [0]).is_err(), "it was served beside the first");
+
+    // It would keep its connection, but others are waiting.
+    holder.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+    assert!(rest_of(holder).await.contains("connection: close"));
+    for stream in waiting {
+        assert!(rest_of(stream).await.ends_with("hello"));
     }
 }
 
 #[tokio::test]
-async fn equal_ports_share_a_listener() {
-    let listeners = Listeners::bind(&ports(0, 0, 0)).unwrap().register().unwrap();
-    let planes: Vec<_> = listeners.into_iter().map(|(_, planes)| planes).collect();
-    assert_eq!(planes, [[Plane::Inference, Plane::Management, Plane::Metrics]]);
-}
-
-#[test]
-fn a_port_in_use_is_named_with_its_flag() {
-    let first = Listeners::bind(&ports(0, 0, 0)).unwrap();
-    let taken = first.address().port();
-    let message = Listeners::bind(&ports(0, 0, taken)).unwrap_err().to_string();
-    assert!(
-        message.starts_with(&format!("--metrics-port {taken}: the port is in use")),
-        "{message}"
-    );
-}
-
-#[tokio::test]
 async fn a_connection_beyond_the_limit_is_told_to_retry() {
-    let server = Server::start(Limits { connections: 1, ..LAX });
-    let request = "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
+    let server = Server::start(LAX, Places { served: 1, ..ROOMY }).await;
     let holder = server.send("").await;
-    let reply = server.ask(request).await;
+    let reply = server.ask(HELLO).await;
     assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("retry-after: 1"), "{reply}");
     assert!(reply.contains(r#"{"error":{"message":"1 connections are open"#), "{reply}");
 
     drop(holder);
-    let served = async { while !server.ask(request).await.ends_with("hello") {} };
+    let served = async { while !server.ask(HELLO).await.ends_with("hello") {} };
     timeout(PATIENCE, served).await.expect("the place was not given back");
 }
 
 #[tokio::test]
 async fn unfinished_headers_and_idle_connections_are_closed() {
-    let server = Server::start(Limits { headers: BRIEF, ..LAX });
+    let server = Server::start(Limits { headers: BRIEF, ..LAX }, ROOMY).await;
     assert_eq!(server.ask("GET / HTTP/1.1\r\nhost: a").await, "");
     assert!(server.ask("GET / HTTP/1.1\r\n\r\n").await.ends_with("hello"));
 }
 
 #[tokio::test]
 async fn a_reader_that_accepts_nothing_loses_its_reply() {
-    let server = Server::start(Limits { stall: BRIEF, ..LAX });
+    let server = Server::start(Limits { stall: BRIEF, ..LAX }, ROOMY).await;
     let _reader = server.send("GET /endless HTTP/1.1\r\n\r\n").await;
     timeout(PATIENCE, server.dropped.notified()).await.expect("the reply is still held");
 }
 
 #[tokio::test]
 async fn draining_gives_up_on_a_reply_that_never_ends() {
-    let server = Server::start(Limits { drain: BRIEF, ..LAX });
+    let server = Server::start(Limits { drain: BRIEF, ..LAX }, ROOMY).await;
     let mut reader = server.send("GET /endless HTTP/1.1\r\n\r\n").await;
     reader.read_u8().await.unwrap();
     server.stop.send(()).unwrap();

@@ -1,0 +1,112 @@
+//! Where the operator asks the server to listen.
+
+use std::fmt::Display;
+
+use super::{Cors, Tls};
+
+/// A setting, with the name under which the operator knows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Given<T> {
+    /// The setting.
+    pub value: T,
+    /// The flag, config key or variable that an error should blame.
+    pub by: String,
+}
+
+impl<T> Given<T> {
+    /// `value`, as chosen `by` a flag, key or variable.
+    pub fn new(value: T, by: impl Into<String>) -> Self {
+        Self { value, by: by.into() }
+    }
+}
+
+/// Why a listener could not be opened.
+#[derive(Debug, thiserror::Error)]
+#[error("{by} {value}: {problem}")]
+pub struct ListenError {
+    by: String,
+    value: String,
+    problem: String,
+}
+
+impl ListenError {
+    pub(super) fn new(by: &str, value: impl Display, problem: impl Display) -> Self {
+        Self { by: by.into(), value: value.to_string(), problem: problem.to_string() }
+    }
+}
+
+/// One address to listen on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// A name or an IP address.
+    pub host: Given<String>,
+    /// 0 lets the system choose.
+    pub port: Given<u16>,
+    /// Without it, plain HTTP.
+    pub tls: Option<Tls>,
+}
+
+/// The address of each [`Plane`]. Equal addresses share one listener, which has the TLS of the
+/// first of them; the files of the others are never opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoints {
+    /// For generation and the page.
+    pub inference: Endpoint,
+    /// For health, status and control.
+    pub management: Endpoint,
+    /// For `/metrics`.
+    pub metrics: Endpoint,
+    /// MindIE's `maxLinkNum`: each listener serves this many connections, and twice as many wait.
+    /// Without it, as many are served as the memory plan allows, and none wait.
+    pub max_links: Option<usize>,
+    /// Which web pages may call the inference listener. Without it, only its own.
+    pub cors: Option<Cors>,
+}
+
+impl Endpoints {
+    /// Everything on one listener.
+    pub fn single(endpoint: Endpoint) -> Self {
+        let (management, metrics) = (endpoint.clone(), endpoint.clone());
+        Self { inference: endpoint, management, metrics, max_links: None, cors: None }
+    }
+}
+
+/// A group of routes that can have a listener to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plane {
+    /// Generation.
+    Inference,
+    /// Health, status and control.
+    Management,
+    /// Prometheus.
+    Metrics,
+}
+
+/// Three plain ports on one host.
+#[derive(Clone, Debug)]
+pub struct Addresses {
+    /// A name or an IP address.
+    pub host: String,
+    /// For inference, and `/health`.
+    pub port: u16,
+    /// For `/health`.
+    pub management_port: u16,
+    /// For `/metrics`.
+    pub metrics_port: u16,
+}
+
+impl super::Listeners {
+    /// Opens plain listeners.
+    pub fn bind(addresses: &Addresses) -> Result<Self, ListenError> {
+        let at = |port, flag| Endpoint {
+            host: Given::new(addresses.host.clone(), "--host"),
+            port: Given::new(port, flag),
+            tls: None,
+        };
+        Self::open(&Endpoints {
+            management: at(addresses.management_port, "--management-port"),
+            metrics: at(addresses.metrics_port, "--metrics-port"),
+            ..Endpoints::single(at(addresses.port, "--port"))
+        })
+    }
+}
