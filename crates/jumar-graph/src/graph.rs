@@ -286,6 +286,16 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<Value>,
     pub(crate) kv_layers: Vec<KvLayer>,
+    pub(crate) reach: Option<Reach>,
+}
+
+/// The most that a step's paged attention covers, for a backend whose workspace grows with it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reach {
+    /// Positions in a sequence.
+    pub context: usize,
+    /// Sequences in a step.
+    pub sequences: usize,
 }
 
 /// The operands of an op, borrowed in the way that the op is.
@@ -370,6 +380,16 @@ impl Graph {
     /// The values that can be read after a step of their stage.
     pub fn outputs(&self) -> &[Value] {
         &self.outputs
+    }
+
+    /// The same graph, with a promise about its steps.
+    pub fn with_reach(self, reach: Reach) -> Self {
+        Self { reach: Some(reach), ..self }
+    }
+
+    /// That promise, if one was made.
+    pub fn reach(&self) -> Option<Reach> {
+        self.reach
     }
 
     /// For each value, how many nodes and outputs read it.

@@ -23,7 +23,7 @@ pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
 pub use checkpoint::{Affine, Checkpoint, Encoding, Float, KvScales, NormWeights, StaticInput};
 pub use graph::{
     Activation, Dim, Expert, Experts, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm,
-    NormKind, Op, Rows, Scatter, Shape, Value,
+    NormKind, Op, Reach, Rows, Scatter, Shape, Value,
 };
 pub use profile::{Profile, Work};
 pub use share::Share;

@@ -41,6 +41,7 @@ fn assert_same_in_every_setup(name: &str, mode: &[&str], requests: &[Value]) {
 fn text() {
     assert_same_in_every_setup("qwen3", &[], &probes());
     assert_same_in_every_setup("qwen2", &[], &probes());
+    assert_same_in_every_setup("qwen3_moe", &[], &probes());
     assert_same_in_every_setup("llama", &["--kernels", "portable"], &probes());
 }
 
