@@ -1,0 +1,60 @@
+//! The memory of all the ranks, from that of each.
+
+use jumar_graph::{Footprint, Graph, Place};
+
+use crate::link::link_bytes;
+
+/// What being one of `ranks` adds to a backend's memory: its link, and the largest order.
+pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
+    let inputs = |graph: &Graph| {
+        let words = graph.inputs().map(|(_, node)| {
+            let rows = node.shape.rows;
+            graph.extents()[rows.dim.index()].slice * rows.times * node.shape.width
+        });
+        4 * words.sum::<usize>() as u64
+    };
+    link_bytes(ranks) + graphs.iter().map(inputs).max().unwrap_or(0)
+}
+
+/// Gives a rank its lines in the plan: one for each device, and one for host memory if it has no
+/// device or has a `limit` of its own.
+pub fn name(own: &mut Footprint, rank: usize, whereabouts: &str, limit: Option<u64>) {
+    for device in &mut own.places {
+        device.name = format!("rank {rank} ({})", device.name);
+    }
+    if own.places.is_empty() || limit.is_some() {
+        own.places.push(Place {
+            name: format!("rank {rank} ({whereabouts})"),
+            weights: own.weights,
+            working: own.scratch + own.activations.iter().sum::<u64>(),
+            kv_token: own.kv_token,
+            limit,
+        });
+    }
+}
+
+/// Adds a rank that runs in this process.
+pub fn add_thread(all: &mut Footprint, rank: Footprint) {
+    all.weights += rank.weights;
+    all.scratch += rank.scratch;
+    all.activations.iter_mut().zip(&rank.activations).for_each(|(all, own)| *all += own);
+    all.kv_token += rank.kv_token;
+    all.swap_token += rank.swap_token;
+    add_process(all, rank);
+}
+
+/// Adds a rank whose memory is not this process's.
+pub fn add_process(all: &mut Footprint, rank: Footprint) {
+    let (ours, theirs) = (all.block_multiple.max(1), rank.block_multiple.max(1));
+    all.block_multiple = (1..theirs)
+        .map(|times| times * ours)
+        .find(|both| both.is_multiple_of(theirs))
+        .unwrap_or(ours * theirs);
+    all.places.extend(rank.places);
+    all.warm_up |= rank.warm_up;
+    for note in rank.notes {
+        if !all.notes.contains(&note) {
+            all.notes.push(note);
+        }
+    }
+}

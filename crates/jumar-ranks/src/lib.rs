@@ -1,0 +1,20 @@
+//! Runs one model on several ranks. Internal to jumar.
+//!
+//! To the engine, all the ranks are one [`Backend`](jumar_graph::Backend). Rank 0 runs on the
+//! engine's thread: it sends each step to the others, runs its own share of the graph, and has the
+//! outputs. The others are [`Threads`] of this process.
+//!
+//! Sums across ranks go in rank order, so the bits depend on the number of ranks and on nothing
+//! else about them.
+
+mod footprint;
+mod home;
+mod link;
+mod peers;
+mod rank;
+mod threads;
+mod wait;
+mod wire;
+
+pub use home::Home;
+pub use threads::Threads;

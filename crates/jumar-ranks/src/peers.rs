@@ -1,0 +1,321 @@
+//! Collectives, and agreement on how a step has ended.
+//!
+//! Ranks talk in *rounds*, in which each sends one message to every other and reads one from each.
+//! A rank that is done with a step, for better or worse, sends its verdict in the next round. So
+//! if it has failed, the others meet that verdict where they expected data, all in the same round,
+//! and give up too. Nobody is left waiting, and nothing is left unread.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use jumar_graph::{Collective, Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::link::{Link, PIECE, Tag};
+
+/// One rank's view of the others.
+pub struct Peers {
+    rank: usize,
+    ranks: usize,
+    rounds: RefCell<Rounds>,
+    /// The sum of the terms that come before this rank's, or its columns packed for sending.
+    scratch: RefCell<Vec<f32>>,
+}
+
+struct Rounds {
+    link: Box<dyn Link>,
+    others: Vec<usize>,
+    /// Why the current step was cut short.
+    cut: Option<Error>,
+    /// Why no step can run again.
+    lost: Option<Error>,
+}
+
+/// The verdict of a rank that has failed.
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    pub error: Error,
+    /// Its device is lost.
+    pub for_good: bool,
+}
+
+impl Peers {
+    pub fn new(rank: usize, ranks: usize, link: impl Link + 'static) -> Self {
+        let others = (0..ranks).filter(|&other| other != rank).collect();
+        let rounds = Rounds { link: Box::new(link), others, cut: None, lost: None };
+        Self { rank, ranks, rounds: RefCell::new(rounds), scratch: RefCell::default() }
+    }
+
+    /// Why the ranks can no longer work together.
+    pub fn lost(&self) -> Option<Error> {
+        let rounds = self.rounds.borrow();
+        rounds.lost.clone().or_else(|| rounds.link.lost())
+    }
+
+    /// Sends a message of any length to each of `ranks`.
+    pub fn tell(&self, ranks: Range<usize>, words: &[u32]) -> Result<()> {
+        self.rounds.borrow_mut().with_link(|link| {
+            let pieces = words.len().div_ceil(PIECE).max(1);
+            for index in 0..pieces {
+                let tag = if index + 1 < pieces { Tag::More } else { Tag::Last };
+                let piece = &words[piece(index, words.len())];
+                ranks.clone().try_for_each(|to| link.send(to, tag, piece))?;
+            }
+            link.flush()
+        })
+    }
+
+    /// Sends it to all but rank 0.
+    pub fn tell_followers(&self, words: &[u32]) -> Result<()> {
+        self.tell(1..self.ranks, words)
+    }
+
+    /// Waits for such a message.
+    pub fn hear(&self, from: usize, words: &mut Vec<u32>) -> Result<()> {
+        words.clear();
+        self.rounds.borrow_mut().with_link(|link| {
+            let mut latest = Tag::More;
+            while latest == Tag::More {
+                link.receive(from, &mut |tag, piece| {
+                    latest = tag;
+                    words.extend(piece);
+                })?;
+            }
+            if latest == Tag::Last { Ok(()) } else { Err(out_of_step(from)) }
+        })
+    }
+
+    /// Ends a step that this rank has finished or failed in. Every rank gets the same result: the
+    /// failure that came earliest in the step, and on the lowest rank.
+    pub fn conclude(&self, own: Option<Failure>) -> Result<()> {
+        let mut rounds = self.rounds.borrow_mut();
+        if let Some(cause) = rounds.cut.take() {
+            return Err(cause);
+        }
+        let words = own.as_ref().map(Failure::encode).unwrap_or_default();
+        rounds.post(Tag::Verdict, |_| &words)?;
+        let mut early = None;
+        let verdicts = rounds.read(|from, _| _ = early.get_or_insert(from))?;
+        let own = own.map(|failure| (self.rank, failure));
+        match rounds.cause(verdicts.failures.into_iter().chain(own)) {
+            Some(cause) => Err(cause),
+            None => early.map_or(Ok(()), |from| Err(out_of_step(from))),
+        }
+    }
+
+    /// Two ranks swap their terms in one round, since `a + b` is `b + a` to the bit.
+    fn add_pair(&self, rounds: &mut Rounds, values: &mut [f32]) -> Result<()> {
+        rounds.offer(|_| values)?;
+        rounds.take(|_, theirs| add(values, theirs))
+    }
+
+    /// Each rank sums one part, and then hands it out. That takes two rounds, but a rank sends
+    /// less than twice its values however many ranks there are.
+    fn add_by_parts(&self, rounds: &mut Rounds, values: &mut [f32]) -> Result<()> {
+        let (len, earlier) = (values.len(), &mut *self.scratch.borrow_mut());
+        let part = |rank: usize| rank * len / self.ranks..(rank + 1) * len / self.ranks;
+        rounds.offer(|to| &values[part(to)])?;
+        let own = &mut values[part(self.rank)];
+        rounds.take(|from, theirs| {
+            let fits = match from {
+                _ if from > self.rank => add(own, theirs),
+                0 => {
+                    theirs.clone_into(earlier);
+                    true
+                }
+                _ => add(earlier, theirs),
+            };
+            fits && (from + 1 != self.rank || add(own, earlier))
+        })?;
+        rounds.offer(|_| &values[part(self.rank)])?;
+        rounds.take(|from, theirs| copy(&mut values[part(from)], theirs))
+    }
+
+    /// The columns of every rank, given those of this one.
+    fn columns(&self, rounds: &mut Rounds, own: Range<usize>) -> Result<Vec<Range<usize>>> {
+        let bounds = [own.start as u32, own.end as u32];
+        let mut columns = vec![own; self.ranks];
+        rounds.offer(|_| cast_slice(&bounds))?;
+        rounds.take(|from, theirs| {
+            let &[start, end] = cast_slice::<_, u32>(theirs) else { return false };
+            columns[from] = start as usize..end as usize;
+            true
+        })?;
+        Ok(columns)
+    }
+}
+
+impl fmt::Debug for Peers {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "rank {} of {}", self.rank, self.ranks)
+    }
+}
+
+impl Collective for Peers {
+    fn all_reduce(&self, values: &mut [f32]) -> Result<()> {
+        let rounds = &mut *self.rounds.borrow_mut();
+        match self.ranks {
+            1 => Ok(()),
+            2 => values.chunks_mut(PIECE).try_for_each(|piece| self.add_pair(rounds, piece)),
+            ranks => (values.chunks_mut(ranks * PIECE))
+                .try_for_each(|pieces| self.add_by_parts(rounds, pieces)),
+        }
+    }
+
+    fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()> {
+        let rounds = &mut *self.rounds.borrow_mut();
+        let columns = self.columns(rounds, own)?;
+        if let Some(rank) = columns.iter().position(|columns| columns.end > width) {
+            return Err(out_of_step(rank));
+        }
+        // A round takes the same columns of as many rows as fit, or a piece of one wide row.
+        let widest = columns.iter().map(Range::len).max().unwrap_or(0).max(1);
+        let packed = &mut *self.scratch.borrow_mut();
+        for rows in rows.chunks_mut((PIECE / widest).max(1) * width.max(1)) {
+            for index in 0..widest.div_ceil(PIECE) {
+                let span = |rank: usize| {
+                    let Range { start, end } = piece(index, columns[rank].len());
+                    columns[rank].start + start..columns[rank].start + end
+                };
+                packed.clear();
+                rows.chunks_exact(width).for_each(|row| packed.extend(&row[span(self.rank)]));
+                rounds.offer(|_| packed)?;
+                rounds.take(|from, theirs| {
+                    let span = span(from);
+                    let parts = theirs.chunks(span.len().max(1));
+                    theirs.len() == rows.len() / width * span.len()
+                        && (rows.chunks_exact_mut(width).zip(parts))
+                            .all(|(row, part)| copy(&mut row[span.clone()], part))
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Those of one round.
+#[derive(Default)]
+struct Verdicts {
+    first: Option<usize>,
+    failures: Vec<(usize, Failure)>,
+}
+
+impl Rounds {
+    /// Uses the link unless it has failed, and remembers if it does.
+    fn with_link(&mut self, work: impl FnOnce(&mut dyn Link) -> Result<()>) -> Result<()> {
+        if self.lost.is_none() {
+            self.lost = work(&mut *self.link).err();
+        }
+        self.lost.clone().map_or(Ok(()), Err)
+    }
+
+    /// The first half of a round.
+    fn post<'a>(&mut self, tag: Tag, message: impl Fn(usize) -> &'a [u32]) -> Result<()> {
+        for index in 0..self.others.len() {
+            let to = self.others[index];
+            self.with_link(|link| link.send(to, tag, message(to)))?;
+        }
+        Ok(())
+    }
+
+    /// The second half. It lends all that is not a verdict to `data`, in rank order.
+    fn read(&mut self, mut data: impl FnMut(usize, &[u32])) -> Result<Verdicts> {
+        let mut verdicts = Verdicts::default();
+        for index in 0..self.others.len() {
+            let from = self.others[index];
+            let mut sort = |tag, words: &[u32]| match tag {
+                Tag::Verdict => {
+                    verdicts.first.get_or_insert(from);
+                    verdicts.failures.extend(Failure::decode(words).map(|failed| (from, failed)));
+                }
+                _ => data(from, words),
+            };
+            self.with_link(|link| link.receive(from, &mut sort))?;
+        }
+        self.with_link(|link| link.flush())?;
+        Ok(verdicts)
+    }
+
+    /// Begins a round of a collective.
+    fn offer<'a>(&mut self, values: impl Fn(usize) -> &'a [f32]) -> Result<()> {
+        match &self.cut {
+            Some(cause) => Err(cause.clone()),
+            None => self.post(Tag::Data, |to| cast_slice(values(to))),
+        }
+    }
+
+    /// Ends it. `accept` says whether a rank's values were of the right length.
+    fn take(&mut self, mut accept: impl FnMut(usize, &[f32]) -> bool) -> Result<()> {
+        let mut misfit = None;
+        let verdicts = self.read(|from, words| {
+            if !accept(from, cast_slice(words)) {
+                misfit = Some(from);
+            }
+        })?;
+        if let Some(from) = verdicts.first {
+            let cause = self.cause(verdicts.failures).unwrap_or_else(|| out_of_step(from));
+            return Err(self.cut.insert(cause).clone());
+        }
+        misfit.map_or(Ok(()), |from| Err(out_of_step(from)))
+    }
+
+    /// The one error that stands for `failures`.
+    fn cause(&mut self, failures: impl IntoIterator<Item = (usize, Failure)>) -> Option<Error> {
+        let gravest = |(rank, failure): &(usize, Failure)| (!failure.for_good, *rank);
+        let (rank, Failure { error, for_good }) = failures.into_iter().min_by_key(gravest)?;
+        let error = on_rank(rank, error);
+        if for_good {
+            self.lost = Some(error.clone());
+        }
+        Some(error)
+    }
+}
+
+impl Failure {
+    /// Whatever the text, its JSON then fits in one message.
+    const MOST_BYTES: usize = PIECE / 4;
+
+    fn encode(&self) -> Vec<u32> {
+        let short = |text: &str| text[..text.floor_char_boundary(Self::MOST_BYTES)].to_owned();
+        let error = Error::at(short(&self.error.place), short(&self.error.problem));
+        crate::wire::pack(&Self { error, for_good: self.for_good })
+    }
+
+    /// An empty verdict is a success.
+    fn decode(words: &[u32]) -> Option<Self> {
+        let garbled = |error| Self { error, for_good: true };
+        (!words.is_empty()).then(|| crate::wire::unpack(words).unwrap_or_else(garbled))
+    }
+}
+
+/// Says where an error happened, unless that was on rank 0, which has all that the ranks share.
+pub fn on_rank(rank: usize, error: Error) -> Error {
+    match rank {
+        0 => error,
+        _ => Error::at(error.place, format!("{} (on rank {rank})", error.problem)),
+    }
+}
+
+fn out_of_step(rank: usize) -> Error {
+    Error::at(format!("rank {rank}"), "it is not running the same graph as the others")
+}
+
+/// Piece number `index` of `len` words, which is empty beyond their end.
+fn piece(index: usize, len: usize) -> Range<usize> {
+    (index * PIECE).min(len)..((index + 1) * PIECE).min(len)
+}
+
+fn add(sum: &mut [f32], term: &[f32]) -> bool {
+    sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
+    sum.len() == term.len()
+}
+
+fn copy(to: &mut [f32], from: &[f32]) -> bool {
+    let fits = to.len() == from.len();
+    if fits {
+        to.copy_from_slice(from);
+    }
+    fits
+}

@@ -1,0 +1,130 @@
+//! A loaded rank: rank 0 leads, and the others follow its orders.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle, ThreadId};
+
+use jumar_graph::{Error, Graph, Profile, Program, Result, Share, Step, Value, panic_message};
+
+use crate::Home;
+use crate::peers::{Failure, Peers};
+use crate::wire::{self, Order, QUIT};
+
+/// For each graph, its outputs paired with those of a rank's share of it.
+pub type Outputs = Vec<Vec<(Value, Value)>>;
+
+/// All the ranks, as the engine sees them.
+pub struct Leader {
+    program: Box<dyn Program>,
+    /// Under MPI the job has them too, to say goodbye with.
+    peers: Arc<Mutex<Peers>>,
+    outputs: Outputs,
+    order: Vec<u32>,
+    home: Home,
+    /// The latest caller, which has been moved to `home`. A thread of rank 0's own would cost two
+    /// more handovers in each step, and a core to wait on.
+    settled: Option<ThreadId>,
+    /// Followers in this process. They end when `peers` is dropped, which comes before this.
+    _threads: Joined,
+}
+
+/// Threads that are joined when dropped, so that their memory is free by then.
+#[derive(Default)]
+pub struct Joined(pub Vec<JoinHandle<()>>);
+
+/// A rank's share of each graph.
+pub fn shares(graphs: &[Graph], share: Share) -> Result<(Vec<Graph>, Outputs)> {
+    let own = graphs.iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>>>()?;
+    let pairs = |(whole, own): (&Graph, &Graph)| {
+        whole.outputs().iter().copied().zip(own.outputs().iter().copied()).collect()
+    };
+    let outputs = graphs.iter().zip(&own).map(pairs).collect();
+    Ok((own, outputs))
+}
+
+impl Leader {
+    pub fn new(program: Box<dyn Program>, outputs: Outputs, peers: Arc<Mutex<Peers>>) -> Self {
+        let (order, home, _threads) = Default::default();
+        Self { program, peers, outputs, order, home, settled: None, _threads }
+    }
+
+    /// The same, at `home` and with these followers.
+    pub fn among(self, home: Home, followers: Joined) -> Self {
+        Self { home, _threads: followers, ..self }
+    }
+
+    fn give(&mut self, order: Order) -> Result<()> {
+        let caller = thread::current().id();
+        if self.settled.replace(caller) != Some(caller) {
+            self.home.settle();
+        }
+        let peers = lock(&self.peers);
+        order.encode(&mut self.order);
+        peers.tell_followers(&self.order)?;
+        obey(order, &mut *self.program, &peers)
+    }
+}
+
+impl Program for Leader {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.give(Order::Run(*step))
+    }
+
+    fn output(&self, graph: usize, value: Value) -> &[f32] {
+        let pair = self.outputs[graph].iter().find(|(whole, _)| *whole == value);
+        self.program.output(graph, pair.expect("it is an output of that graph").1)
+    }
+
+    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.give(Order::CopyBlocks(copies))
+    }
+
+    fn is_lost(&mut self) -> Option<Error> {
+        lock(&self.peers).lost().or_else(|| self.program.is_lost())
+    }
+
+    /// That of rank 0, in which waiting for the others shows as time in collectives.
+    fn profile(&mut self) -> Profile {
+        self.program.profile()
+    }
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        // Followers catch the panics of their programs, so there is none to report.
+        self.0.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+/// Obeys rank 0 until it says to quit, or a rank is lost.
+pub fn follow(program: &mut dyn Program, peers: &Peers) -> Result<()> {
+    let mut words = Vec::new();
+    loop {
+        peers.hear(0, &mut words)?;
+        if words == QUIT {
+            return Ok(());
+        }
+        // Rank 0 has the same outcome, and it is for rank 0 to act on it.
+        let _ =
+            Order::decode(&words, |order| obey(order, program, peers)).ok_or_else(wire::garbled)?;
+    }
+}
+
+fn obey(order: Order, program: &mut dyn Program, peers: &Peers) -> Result<()> {
+    let outcome = guarded(|| match order {
+        Order::Run(step) => program.run(&Step { peers: Some(peers), ..step }),
+        Order::CopyBlocks(copies) => program.copy_blocks(copies),
+    });
+    let failure = |error| Failure { error, for_good: program.is_lost().is_some() };
+    peers.conclude(outcome.err().map(failure))
+}
+
+/// Makes a panic one more error, so that a rank always lives to tell the others.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(Error::at("backend", panic_message(&*panic))))
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

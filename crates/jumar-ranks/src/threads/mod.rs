@@ -1,0 +1,117 @@
+//! Ranks as groups of threads in one process.
+
+mod mailbox;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex};
+use std::thread::{self, Builder};
+
+use jumar_graph::{
+    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Program, Result, Share,
+};
+
+use self::mailbox::Mailbox;
+use crate::peers::{Peers, on_rank};
+use crate::rank::{self, Joined, Leader, Outputs, guarded};
+use crate::{Home, footprint};
+
+/// Several backends that run one model between them.
+///
+/// Each loads and runs at its own [`Home`]. The thread that runs the program is moved to that of
+/// rank 0, and stays there.
+pub struct Threads {
+    /// The backend and the home of each rank. There must be at least one.
+    pub ranks: Vec<(Box<dyn Backend>, Home)>,
+    /// See [`Share::expert_groups`].
+    pub expert_groups: usize,
+}
+
+struct Shares {
+    ranks: Vec<(Box<dyn Compiled>, Home)>,
+    outputs: Outputs,
+    footprint: Footprint,
+}
+
+impl Backend for Threads {
+    fn describe(&self) -> String {
+        let mut each: Vec<_> = self.ranks.iter().map(|(backend, _)| backend.describe()).collect();
+        each.dedup();
+        match (self.ranks.len(), &each[..]) {
+            (1, [only]) => only.clone(),
+            (ranks, [same]) => format!("{ranks} ranks, each {same}"),
+            (ranks, _) => format!("{ranks} ranks: {}", each.join("; ")),
+        }
+    }
+
+    fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
+        let (ranks, expert_groups) = (self.ranks.len(), self.expert_groups);
+        let mut all =
+            Shares { ranks: Vec::new(), outputs: Vec::new(), footprint: Footprint::default() };
+        for (rank, (backend, home)) in self.ranks.iter().enumerate() {
+            let (own, outputs) = rank::shares(graphs, Share { rank, ranks, expert_groups })?;
+            let compiled = backend.compile(&own, checkpoint).map_err(|e| on_rank(rank, e))?;
+            let mut footprint = compiled.footprint();
+            footprint.scratch += footprint::overhead(graphs, ranks);
+            footprint::name(&mut footprint, rank, &home.to_string(), None);
+            match rank {
+                0 => (all.outputs, all.footprint) = (outputs, footprint),
+                _ => footprint::add_thread(&mut all.footprint, footprint),
+            }
+            all.ranks.push((compiled, home.clone()));
+        }
+        Ok(Box::new(all))
+    }
+}
+
+impl Compiled for Shares {
+    fn footprint(&self) -> Footprint {
+        self.footprint.clone()
+    }
+
+    fn load(
+        self: Box<Self>,
+        checkpoint: &dyn Checkpoint,
+        cache: Cache,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Box<dyn Program>> {
+        let Self { ranks: shares, outputs, .. } = *self;
+        let ranks = shares.len();
+        let loaded = thread::scope(|scope| {
+            let start = |(compiled, home): (Box<dyn Compiled>, Home)| {
+                // The threads that a backend starts, and the pages that it fills, follow this one.
+                let load = move || {
+                    home.settle();
+                    Ok((guarded(|| compiled.load(checkpoint, cache, progress))?, home))
+                };
+                Builder::new().spawn_scoped(scope, load).map_err(cannot_start)
+            };
+            let loading = shares.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+            let outcomes = loading.into_iter().map(|rank| rank.join().expect("it is guarded"));
+            let named = |(rank, outcome): (_, Result<_>)| outcome.map_err(|e| on_rank(rank, e));
+            outcomes.enumerate().map(named).collect::<Result<Vec<_>>>()
+        })?;
+
+        // Declared first so that, after an error, the links close before it waits.
+        let mut followers = Joined::default();
+        let peers = |(rank, mailbox)| Peers::new(rank, ranks, mailbox);
+        let mut all =
+            loaded.into_iter().zip(Mailbox::mesh(ranks).into_iter().enumerate().map(peers));
+        let ((program, home), peers) = all.next().expect("there is a rank 0");
+        for (rank, ((mut program, home), peers)) in (1..).zip(all) {
+            // It can only fail by losing rank 0, which is how it is told to end.
+            let follow = move || {
+                home.settle();
+                let _ = rank::follow(&mut *program, &peers);
+            };
+            let thread = Builder::new().name(format!("jumar-rank-{rank}")).spawn(follow);
+            followers.0.push(thread.map_err(cannot_start)?);
+        }
+        let leader = Leader::new(program, outputs, Arc::new(Mutex::new(peers)));
+        Ok(Box::new(leader.among(home, followers)))
+    }
+}
+
+fn cannot_start(error: std::io::Error) -> Error {
+    Error::at("--tensor-parallel-size", format!("cannot start a thread for each rank: {error}"))
+}

@@ -1,0 +1,46 @@
+//! Each replica's backend, from those of its ranks.
+
+use std::ops::ControlFlow;
+
+use anyhow::{Result, ensure};
+use jumar_graph::Backend;
+use jumar_models::Model;
+use jumar_ranks::{Home, Threads};
+
+use crate::device::{self, Place};
+use crate::settings::{Settings, Split};
+
+/// One backend for each replica. A plan that does not fit calls this several times.
+pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backend>>> {
+    let (split, compute) = (&settings.split, &settings.compute);
+    let (ranks, replicas) = (split.ranks.unwrap_or(1), split.replicas);
+    if ranks == 1 && replicas == 1 {
+        return Ok(vec![device::backend(compute, Place::alone(compute), model)?]);
+    }
+    let (homes, all) = (Home::allowed().divide(replicas * ranks), compute.threads());
+    let rank = |replica: usize, rank: usize| {
+        let index = replica * ranks + rank;
+        let dealt = (all / homes.len() + usize::from(index < all % homes.len())).max(1);
+        let room = homes[index].cpus().filter(|_| compute.threads.is_none());
+        let threads = room.map_or(dealt, |cpus| cpus.min(dealt));
+        let backend = device::backend(compute, Place { replica, rank, ranks, threads }, model)?;
+        Ok((backend, homes[index].clone()))
+    };
+    let replica = |replica| {
+        let expert_groups = expert_groups(split, ranks);
+        let ranks = (0..ranks).map(|number| rank(replica, number)).collect::<Result<_>>()?;
+        Ok(Box::new(Threads { ranks, expert_groups }) as Box<dyn Backend>)
+    };
+    (0..replicas).map(replica).collect()
+}
+
+fn expert_groups(split: &Split, ranks: usize) -> usize {
+    if split.expert_parallel { ranks } else { 1 }
+}
+
+/// `serve` calls this before it binds a port, and goes on only in the process that is to serve.
+/// Any other follows that one here, and breaks when the job is over.
+pub fn lead_or_follow(settings: &Settings) -> Result<ControlFlow<()>> {
+    ensure!(settings.split.hosts.is_none(), "multiNodesInferEnabled: it is not supported");
+    Ok(ControlFlow::Continue(()))
+}
