@@ -29,6 +29,8 @@ pub enum Error {
     NoSuchFile,
     #[error("{host} is not a public address, and is not allowed by --allowed-media-domains")]
     PrivateHost { host: String },
+    #[error("{host} is not among the hosts in ALLOWED_MEDIA_DOMAINS_ENV")]
+    UnlistedHost { host: String },
     #[error("the URL redirects more than {limit} times")]
     TooManyRedirects { limit: u32 },
     #[error("the URL could not be read: {reason}")]

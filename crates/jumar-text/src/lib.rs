@@ -12,12 +12,14 @@
 mod chat;
 mod error;
 mod files;
+mod settings;
 mod stream;
 mod template;
 mod tokenizer;
 
 pub use chat::{Chat, Ending, Message, Part, Role};
 pub use error::Error;
+pub use settings::{CallFormat, ChatSettings, ReasoningParser};
 pub use stream::{Emitted, StreamOptions, TextStream};
 pub use template::ChatTemplate;
 pub use tokenizer::{Piece, Tokenizer};

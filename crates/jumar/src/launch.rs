@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use jumar_engine::{Engine, Planned, Text};
-use jumar_graph::Backend;
+use jumar_graph::{Backend, Float};
 use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
+use jumar_server::Deployment;
 
 use crate::device::{self, Place};
 use crate::settings::{Compute, Settings};
@@ -35,7 +36,7 @@ impl Compute {
 impl Launch {
     /// Plans from whatever is at hand. It downloads configs, but no weights.
     pub fn estimate(settings: &Settings) -> Result<Self> {
-        Self::plan(settings, settings.source.fetch(Fetch::WithoutWeights)?, true)
+        Self::plan(settings, settings.fetch(Fetch::WithoutWeights)?, true)
     }
 
     /// Plans to start, downloading the weights only if they will fit.
@@ -44,33 +45,54 @@ impl Launch {
             true => Ok(launch),
             false => Err(launch.does_not_fit()),
         };
-        let folder = settings.source.fetch(Fetch::WithoutWeights)?;
+        let folder = settings.fetch(Fetch::WithoutWeights)?;
         if !has_weights(&folder) {
             fits(Self::plan(settings, folder, true)?)?;
         }
-        fits(Self::plan(settings, settings.source.fetch(Fetch::Everything)?, false)?)
+        fits(Self::plan(settings, settings.fetch(Fetch::Everything)?, false)?)
     }
 
     fn plan(settings: &Settings, folder: PathBuf, weights_optional: bool) -> Result<Self> {
-        let media = settings.pictures.clone();
-        let model = Model::open(
-            &folder,
-            &Options {
-                dtype: settings.compute.float(),
-                media,
-                weights_optional,
-                ..Options::default()
-            },
-        )?;
-        let backends = ranks::backends(settings, &model)?;
+        let dtype = settings.compute.float();
+        let model =
+            Model::open(&folder, &Options { dtype, weights_optional, ..settings.model.clone() })?;
+        let mut settings = settings.clone();
+        // MindIE starts with a `maxSeqLen` beyond the model's context, so its users' files have it.
+        if settings.keys.get("--max-model-len").is_some() {
+            let asked = settings.engine.max_model_len;
+            settings.engine.max_model_len = asked.map(|asked| asked.min(model.text.context));
+        }
+        let backends = ranks::backends(&settings, &model)?;
         let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
         let planned = Planned::new(&model, &each, &settings.for_engine()?)?;
-        Ok(Self { model, backends, planned, settings: settings.clone(), folder })
+        Ok(Self { model, backends, planned, settings, folder })
+    }
+
+    /// What the status routes report.
+    pub fn deployment(&self) -> Deployment {
+        let Settings { compute, split, memory, engine, server, .. } = &self.settings;
+        let stored = self.model.weights.tensors().iter().filter(|tensor| tensor.float().is_some());
+        let stored = stored.max_by_key(|tensor| tensor.bytes()).and_then(|tensor| tensor.float());
+        let dtype = match compute.float().or(stored) {
+            Some(Float::Bf16) => "bfloat16",
+            Some(Float::F16) => "float16",
+            _ => "float32",
+        };
+        Deployment {
+            weight_path: self.folder.display().to_string(),
+            dtype: dtype.into(),
+            device: compute.device.map_or("cpu".into(), |device| device.to_string()),
+            world_size: split.ranks.unwrap_or(1),
+            npu_mem_size: memory.cache_per_rank.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
+            max_prefill_batch_size: engine.policy.max_prefills,
+            ..server.deployment.clone()
+        }
     }
 
     /// Reads the tokenizer and the weights.
     pub fn start(self) -> Result<Engine> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
+        let _chat = self.settings.chat.of(self.model.family);
         let text = Text::open(&self.folder)?;
         if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);

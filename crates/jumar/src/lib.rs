@@ -1,14 +1,31 @@
-//! An inference server for language and vision-language models.
+//! Runs language and vision-language models on the CPU, with the engine of the jumar server.
+//!
+//! ```no_run
+//! use jumar::{Message, Model, Request};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let request = Request::chat([Message::user("What is the capital of France?")]).max_tokens(50);
+//! println!("{}", model.generate(request.clone())?.text);
+//!
+//! for piece in model.stream(request)? {
+//!     print!("{}", piece?.text);
+//! }
+//! # Ok::<(), jumar::Error>(())
+//! ```
 
 mod accuracy;
+mod api;
 mod commands;
 mod device;
 mod flags;
 mod launch;
+mod log;
+mod mindie;
 mod process;
 mod ranks;
 mod remedies;
 mod settings;
 
+pub use crate::api::{Error, Finish, Message, Model, Options, Piece, Reply, Request, Stream};
 #[doc(hidden)]
 pub use crate::commands::command_line;

@@ -1,17 +1,20 @@
-//! What is set once for the whole process: its allocator, its log and its runtime.
+//! What is set once for the whole process: its allocator, its limits and its runtime.
 
 use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
+/// Whether the process is ours, and not that of a program that uses the Rust API.
+static OURS: AtomicBool = AtomicBool::new(false);
+
 pub fn prepare() {
+    OURS.store(true, Ordering::Relaxed);
     tame_allocator();
     allow_more_files();
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    log.log_internal_errors(false).init();
 }
 
 /// Left alone, glibc keeps freed blocks of up to 32 MiB in each of many arenas, and resident
@@ -66,7 +69,7 @@ pub fn stop_signal() -> Result<impl Future<Output = ()> + Send + 'static> {
 
 /// A bar on a terminal, and nothing in a log.
 pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
-    if !std::io::stderr().is_terminal() {
+    if !(OURS.load(Ordering::Relaxed) && std::io::stderr().is_terminal()) {
         return ProgressBar::hidden();
     }
     let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}% {eta}");

@@ -40,7 +40,7 @@ impl Launch {
     /// Changes to the flags. Each but the last has been planned and found to fit.
     pub fn remedies(&self) -> Vec<String> {
         let mut other = Alternative { settings: self.settings.clone(), flags: Vec::new() };
-        if other.settings.memory.cache.is_some() {
+        if matches!(self.settings.memory.cache_size(1), CacheSize::Exactly(_)) {
             other.flags.push("no --kv-cache-memory-bytes".into());
         }
         let mut found = vec![self.shortened(&other)];

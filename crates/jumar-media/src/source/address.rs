@@ -9,11 +9,15 @@ pub(super) fn may_connect(
     addresses: impl IntoIterator<Item = IpAddr>,
     listed: &[String],
 ) -> bool {
-    listed.iter().any(|entry| plain(entry).eq_ignore_ascii_case(plain(host)))
+    is_listed(host, listed)
         || addresses.into_iter().all(|address| match address {
             IpAddr::V4(address) => is_public_v4(address),
             IpAddr::V6(address) => is_public_v6(address),
         })
+}
+
+pub(super) fn is_listed(host: &str, listed: &[String]) -> bool {
+    listed.iter().any(|entry| plain(entry).eq_ignore_ascii_case(plain(host)))
 }
 
 /// A host without the brackets of an IPv6 literal or the dot of a rooted name.

@@ -18,6 +18,8 @@ pub struct Access {
     pub local_path: Option<PathBuf>,
     /// Hosts that may be fetched even at a private address: `--allowed-media-domains`.
     pub domains: Vec<String>,
+    /// No other host may be, not even a public one: `ALLOWED_MEDIA_DOMAINS_ENV`.
+    pub listed_only: bool,
 }
 
 /// What a URL is, with the part of it that matters.
@@ -52,7 +54,7 @@ pub fn read(url: &str, max_bytes: u64, access: &Access, limits: &Limits) -> Resu
     match Source::of(url) {
         Source::Data(rest) => inline::data_url(rest, max_bytes),
         Source::Bare(text) => inline::bare(text, max_bytes),
-        Source::Remote(url) => remote::fetch(url, max_bytes, &access.domains, limits.fetch_timeout),
+        Source::Remote(url) => remote::fetch(url, max_bytes, access, limits.fetch_timeout),
         Source::File(rest) => local::read(&local::path_of(rest)?, max_bytes, folder),
         Source::Path(path) => local::read(Path::new(path), max_bytes, folder),
     }

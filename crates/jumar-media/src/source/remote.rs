@@ -11,8 +11,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
-use super::address::may_connect;
-use super::read_bounded;
+use super::address::{is_listed, may_connect};
+use super::{Access, read_bounded};
 use crate::Error;
 use crate::error::brief;
 
@@ -24,18 +24,18 @@ const UNESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').a
 pub(super) fn fetch(
     url: &str,
     max_bytes: u64,
-    listed: &[String],
+    access: &Access,
     timeout: Duration,
 ) -> Result<Vec<u8>, Error> {
     let explain = |error| explain(error, timeout);
     let url = utf8_percent_encode(url, UNESCAPED).to_string();
-    let response = agent(listed, timeout).get(url).call().map_err(explain)?;
+    let response = agent(access, timeout).get(url).call().map_err(explain)?;
     let body = response.into_body();
     let declared = body.content_length();
     read_bounded(body.into_reader(), declared, max_bytes, |error| explain(error.into()))
 }
 
-fn agent(listed: &[String], timeout: Duration) -> Agent {
+fn agent(access: &Access, timeout: Duration) -> Agent {
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is quick to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder()
@@ -50,15 +50,13 @@ fn agent(listed: &[String], timeout: Duration) -> Agent {
         .user_agent(concat!("jumar/", env!("CARGO_PKG_VERSION")))
         .tls_config(tls)
         .build();
-    Agent::with_parts(config, DefaultConnector::new(), Guard { listed: listed.to_vec() })
+    Agent::with_parts(config, DefaultConnector::new(), Guard(access.clone()))
 }
 
 /// The address rule, placed in the resolver. There it sees every redirect, and the addresses that
 /// it passes are the ones dialled, with no second lookup that could answer differently.
 #[derive(Debug)]
-struct Guard {
-    listed: Vec<String>,
-}
+struct Guard(Access);
 
 impl Resolver for Guard {
     fn resolve(
@@ -67,9 +65,12 @@ impl Resolver for Guard {
         config: &Config,
         timeout: NextTimeout,
     ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        let (host, listed) = (uri.host().unwrap_or_default(), &self.0.domains);
+        if self.0.listed_only && !is_listed(host, listed) {
+            return Err(ureq::Error::Other(Box::new(Error::UnlistedHost { host: brief(host) })));
+        }
         let addresses = DefaultResolver::default().resolve(uri, config, timeout)?;
-        let host = uri.host().unwrap_or_default();
-        if may_connect(host, addresses.iter().map(|address| address.ip()), &self.listed) {
+        if may_connect(host, addresses.iter().map(|address| address.ip()), listed) {
             Ok(addresses)
         } else {
             Err(ureq::Error::Other(Box::new(Error::PrivateHost { host: brief(host) })))

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+mod completions;
 mod doctor;
 mod plan;
 mod quantize;
@@ -8,8 +9,11 @@ mod serve;
 
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::flags::Pasted;
+use crate::log::Log;
 use crate::process;
 
 /// An inference server for language and vision-language models.
@@ -22,7 +26,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over OpenAI's HTTP interface
+    /// Serve a model over OpenAI's, vLLM's, TGI's and MindIE's HTTP interfaces
     Serve(serve::Serve),
     /// Answer one prompt, or chat in the terminal
     Run(run::Run),
@@ -32,24 +36,35 @@ enum Command {
     Quantize(quantize::Quantize),
     /// Show what this machine has, and check each kernel against the reference
     Doctor(doctor::Doctor),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Completions),
 }
 
 /// The whole of the binary. It is no part of the API.
 pub fn command_line() -> ExitCode {
-    let command = Cli::parse().command;
     process::prepare();
-    let outcome = match command {
-        Command::Serve(flags) => flags.run(),
-        Command::Run(flags) => flags.run(),
-        Command::Plan(flags) => flags.run(),
-        Command::Quantize(flags) => flags.run(),
-        Command::Doctor(flags) => flags.run(),
-    };
-    match outcome {
+    match dispatch(&Pasted::new(std::env::args_os())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE
         }
+    }
+}
+
+fn dispatch(line: &Pasted) -> Result<()> {
+    line.check()?;
+    let command = Cli::parse_from(&line.arguments).command;
+    // Only the server has settings for its log.
+    if !matches!(command, Command::Serve(_)) {
+        Log::default().start();
+    }
+    match command {
+        Command::Serve(flags) => flags.run(line),
+        Command::Run(flags) => flags.run(line),
+        Command::Plan(flags) => flags.run(line),
+        Command::Quantize(flags) => flags.run(),
+        Command::Doctor(flags) => flags.run(),
+        Command::Completions(flags) => flags.run(),
     }
 }

@@ -5,7 +5,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::serve::Serve;
+use crate::flags::Pasted;
 use crate::launch::Launch;
+use crate::settings::{Environment, Settings};
 
 #[derive(Args)]
 pub struct Plan {
@@ -17,15 +19,18 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn run(self) -> Result<()> {
-        let launch = Launch::estimate(&self.serve.settings()?)?;
-        if self.json {
-            print_json(&launch);
-        } else {
-            print_table(&launch);
-        }
-        if launch.planned.plan.fits() { Ok(()) } else { Err(launch.does_not_fit()) }
+    pub fn run(self, line: &Pasted) -> Result<()> {
+        let settings = self.serve.settings(line, &Environment::of_process())?;
+        settings.notes.log();
+        let print = if self.json { print_json } else { print_table };
+        show(&settings, print).map_err(|error| settings.keys.translate(error))
     }
+}
+
+fn show(settings: &Settings, print: fn(&Launch)) -> Result<()> {
+    let launch = Launch::estimate(settings)?;
+    print(&launch);
+    if launch.planned.plan.fits() { Ok(()) } else { Err(launch.does_not_fit()) }
 }
 
 fn print_table(launch: &Launch) {
@@ -44,6 +49,8 @@ fn print_table(launch: &Launch) {
 
 fn print_json(launch: &Launch) {
     let plan = &launch.planned.plan;
+    let remedies = if plan.fits() { Vec::new() } else { launch.remedies() };
+    let remedies: Vec<_> = remedies.iter().map(|text| launch.settings.keys.reword(text)).collect();
     let mut report = json!({
         "fits": plan.fits(),
         "total_bytes": plan.total().0,
@@ -51,7 +58,7 @@ fn print_json(launch: &Launch) {
         "max_model_len": plan.context,
         "kv_cache_tokens": plan.cache_tokens(),
         "weights_assumed": launch.model.weights.is_assumed(),
-        "would_fit_with": if plan.fits() { Vec::new() } else { launch.remedies() },
+        "would_fit_with": remedies,
     });
     for part in &plan.parts {
         report[format!("{}_bytes", part.name)] = part.bytes.0.into();

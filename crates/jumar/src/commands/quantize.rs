@@ -15,6 +15,7 @@ use crate::settings::Compute;
 use crate::{accuracy, process};
 
 #[derive(Args)]
+#[command(mut_arg("model", |model| model.required(true)))]
 pub struct Quantize {
     #[command(flatten)]
     source: SourceFlags,

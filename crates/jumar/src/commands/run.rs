@@ -8,11 +8,13 @@ use clap::Args;
 use jumar_engine::{Attachment, Engine, MediaOptions, News, Prompt, Request, Sampling};
 use jumar_text::{Chat, Message, Part, Role};
 
-use crate::flags::EngineFlags;
+use crate::flags::{EngineFlags, Pasted};
 use crate::launch::Launch;
 use crate::process;
+use crate::settings::{Environment, Settings};
 
 #[derive(Args)]
+#[command(mut_arg("model", |model| model.required(true)))]
 pub struct Run {
     /// What to ask [default: standard input, or on a terminal, a chat]
     #[arg(long, short, value_name = "TEXT")]
@@ -48,7 +50,7 @@ struct Conversation {
 }
 
 impl Run {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, line: &Pasted) -> Result<()> {
         let images = self.image.iter().map(|file| Ok((Part::Image, attach("--image", file)?)));
         let videos = self.video.iter().map(|file| Ok((Part::Video, attach("--video", file)?)));
         let (mut parts, attachments): (Vec<_>, Vec<_>) =
@@ -56,7 +58,9 @@ impl Run {
         let chatting = self.prompt.is_none() && stdin().is_terminal();
         let mut question = self.first_question(chatting)?;
 
-        let mut settings = self.engine.settings()?;
+        let mut settings = self.engine.over(Settings::default(), &Environment::of_process())?;
+        line.account(&mut settings);
+        settings.notes.log();
         settings.engine.max_num_seqs = 1;
         // The files are the user's own.
         settings.engine.media.access.local_path = Some("/".into());

@@ -1,78 +1,119 @@
 //! `jumar serve`.
 
+use std::io::Write;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jumar_engine::{Engine, Fault};
-use jumar_server::{Addresses, Listeners};
+use jumar_server::Listeners;
+use tracing::level_filters::LevelFilter;
 
-use crate::flags::{EngineFlags, Http, Overlay};
+use crate::flags::{EngineFlags, Http, Overlay, Pasted, Security};
 use crate::launch::Launch;
-use crate::settings::Settings;
-use crate::{process, ranks};
+use crate::settings::{Environment, Settings};
+use crate::{mindie, process, ranks};
 
 #[derive(Args)]
 pub struct Serve {
+    /// MindIE's config.json, in place of MODEL; flags override it
+    #[arg(long, value_name = "FILE", alias = "config-file")]
+    config: Option<PathBuf>,
+    /// vLLM's older way to give MODEL
+    #[arg(long = "model", value_name = "MODEL", hide = true, conflicts_with = "model")]
+    model_flag: Option<String>,
+    /// Makes the same requests, in the same order, sample alike after a restart
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The least that is logged [default: info]
+    #[arg(long, value_name = "LEVEL", value_parser = level())]
+    log_level: Option<LevelFilter>,
     #[command(flatten)]
     http: Http,
+    #[command(flatten)]
+    security: Security,
     #[command(flatten)]
     engine: EngineFlags,
 }
 
+fn level() -> impl TypedValueParser<Value = LevelFilter> {
+    PossibleValuesParser::new(["debug", "info", "warn", "error"]).try_map(|name| name.parse())
+}
+
 impl Serve {
-    pub fn settings(&self) -> Result<Settings> {
-        let mut settings = self.engine.settings()?;
+    pub fn settings(mut self, line: &Pasted, environment: &Environment) -> Result<Settings> {
+        let model = &mut self.engine.source.model;
+        *model = model.take().or(self.model_flag);
+        let base = match (self.config, model) {
+            (Some(file), _) => mindie::read(&file, environment)?,
+            (None, Some(_)) => Settings::default(),
+            (None, None) => {
+                let file = mindie::usual_file(environment);
+                mindie::read(&file.context("give a MODEL, or --config FILE")?, environment)?
+            }
+        };
+        let mut settings = self.engine.over(base, environment)?;
         self.http.apply(&mut settings);
+        self.security.apply(&mut settings);
+        line.account(&mut settings);
+        settings.engine.seed = self.seed;
+        settings.log.level = self.log_level.unwrap_or(settings.log.level);
+        if settings.server.model_names.is_empty() {
+            settings.server.model_names.push(settings.source.model.clone());
+        }
         Ok(settings)
     }
 
-    pub fn run(self) -> Result<()> {
-        let settings = self.settings()?;
-        if ranks::lead_or_follow(&settings)?.is_break() {
-            return Ok(());
-        }
-        let http = settings.http.clone();
-        let listeners = Listeners::bind(&Addresses {
-            host: http.host,
-            port: http.port,
-            management_port: http.management_port.unwrap_or(http.port),
-            metrics_port: http.metrics_port.unwrap_or(http.port),
-        })?;
-        let engine = Launch::prepare(&settings)?.start()?;
-
-        let mut model_names = http.model_names;
-        if model_names.is_empty() {
-            model_names.push(settings.source.model);
-        }
-        let settings = jumar_server::Settings {
-            api_key: http.api_key,
-            drain_timeout: http.drain_timeout,
-            ..jumar_server::Settings::new(model_names)
-        };
-        let runtime = process::runtime()?;
-        let served = runtime.block_on(async {
-            let (signal, watched) = (process::stop_signal()?, engine.clone());
-            // Without its engine the process is of no use, and should be restarted.
-            let stop = async move {
-                tokio::select! {
-                    () = signal => {}
-                    () = death_of(&watched) => {}
-                }
-            };
-            tracing::info!("listening on http://{}", listeners.address());
-            jumar_server::serve(listeners, engine.clone(), settings, stop).await?;
-            ensure!(engine.health() != Err(Fault::Stopped), Fault::Stopped);
-            Ok(())
-        });
-        // Whatever is still decoding belongs to a client that has gone.
-        runtime.shutdown_background();
-        served
+    pub fn run(self, line: &Pasted) -> Result<()> {
+        let settings = self.settings(line, &Environment::of_process())?;
+        settings.log.start();
+        serve(&settings).map_err(|error| settings.keys.translate(error))
     }
 }
 
+fn serve(settings: &Settings) -> Result<()> {
+    if ranks::lead_or_follow(settings)?.is_break() {
+        return Ok(());
+    }
+    settings.log.open_file();
+    settings.notes.log();
+    let listeners = Listeners::open(&settings.listen.endpoints())?;
+    let launch = Launch::prepare(settings)?;
+    let server =
+        jumar_server::Settings { deployment: launch.deployment(), ..settings.server.clone() };
+    let engine = launch.start()?;
+
+    let runtime = process::runtime()?;
+    let served = runtime.block_on(async {
+        let (signal, watched) = (process::stop_signal()?, engine.clone());
+        // Without its engine the process is of no use, and should be restarted.
+        let stop = async move {
+            tokio::select! {
+                () = signal => {}
+                () = death_of(&watched) => {}
+            }
+        };
+        listeners.describe().iter().for_each(|line| tracing::info!("{line}"));
+        if settings.file.is_some() {
+            // MindIE's start scripts wait for this line, and may have stopped reading.
+            _ = writeln!(std::io::stdout(), "Daemon start success!");
+        }
+        jumar_server::serve(listeners, engine.clone(), server, stop).await?;
+        final_fault(&engine).map_or(Ok(()), |fault| Err(fault.into()))
+    });
+    // Whatever is still decoding belongs to a client that has gone.
+    runtime.shutdown_background();
+    served
+}
+
+fn final_fault(engine: &Engine) -> Option<Fault> {
+    engine.health().err().filter(Fault::is_final)
+}
+
 async fn death_of(engine: &Engine) {
-    while engine.health() != Err(Fault::Stopped) {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    while final_fault(engine).is_none() {
+        tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }

@@ -2,31 +2,36 @@
 
 use std::time::Duration;
 
-use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use jumar_engine::{Bytes, Speculation};
+use clap::{Args, ValueEnum};
+use jumar_engine::{Bytes, Order, Swap};
 
-use super::values::{count, seconds, share, speculation};
+use super::values::{
+    Context, Guessing, context, count, gibibytes, guessing, seconds, share, tokens,
+};
 use super::{Overlay, lay};
 use crate::settings::Settings;
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 #[command(next_help_heading = "Memory and batching")]
 pub struct Capacity {
     /// Tokens in a prompt and its answer [default: the model's, or less if that does not fit]
-    #[arg(long, value_parser = count(1 << 24))]
-    max_model_len: Option<usize>,
+    #[arg(long, value_name = "N", value_parser = context, allow_negative_numbers = true)]
+    max_model_len: Option<Context>,
+    /// Tokens in a prompt [default: one fewer]
+    #[arg(long, value_name = "N", value_parser = tokens)]
+    max_input_tokens: Option<usize>,
     /// Sequences that run at once [default: 32]
-    #[arg(long, value_parser = count(1 << 16))]
+    #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     max_num_seqs: Option<usize>,
     /// Tokens in a step [default: 512]
-    #[arg(long, value_parser = count(1 << 20))]
+    #[arg(long, value_name = "N", value_parser = tokens)]
     max_num_batched_tokens: Option<usize>,
     /// Requests that may wait before more get a 429 [default: 256, or 4 x --max-num-seqs]
-    #[arg(long, value_parser = RangedU64ValueParser::<usize>::new().range(..=1 << 20))]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(..=1 << 20))]
     max_waiting_requests: Option<usize>,
     /// Tokens in a KV cache block, rounded up to a multiple of 16 [default: 32]
-    #[arg(long, value_parser = count(1 << 12))]
+    #[arg(long, value_name = "N", value_parser = count(1 << 12))]
     block_size: Option<usize>,
     /// The most that the process may hold, such as 8GiB; the KV cache takes what is left
     #[arg(long, value_name = "SIZE")]
@@ -37,6 +42,12 @@ pub struct Capacity {
     /// The size of the KV cache [default: that of the weights, or 512MiB if more]
     #[arg(long, value_name = "SIZE")]
     kv_cache_memory_bytes: Option<Bytes>,
+    /// GiB for the cache of preempted sequences, which are otherwise computed again
+    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
+    swap_space: Option<Bytes>,
+    /// Who goes first [default: fcfs]
+    #[arg(long, value_enum, value_name = "NAME")]
+    scheduling_policy: Option<Scheduling>,
     /// Reuse the KV cache of equal prefixes (the default)
     #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
@@ -44,25 +55,54 @@ pub struct Capacity {
     #[arg(long)]
     no_enable_prefix_caching: bool,
     /// Guess tokens from the prompt, as in '{"method": "ngram", "num_speculative_tokens": 5}'
-    #[arg(long, value_name = "JSON", value_parser = speculation)]
-    speculative_config: Option<Speculation>,
+    #[arg(long, value_name = "JSON", value_parser = guessing)]
+    speculative_config: Option<Guessing>,
     /// Seconds after which a step counts as stuck, and health fails [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     step_timeout: Option<Duration>,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Scheduling {
+    Fcfs,
+    Priority,
+    Feedback,
+}
+
 impl Overlay for Capacity {
     fn apply(&self, settings: &mut Settings) {
         let (engine, memory) = (&mut settings.engine, &mut settings.memory);
-        lay(&mut engine.max_model_len, &self.max_model_len);
+        lay(&mut engine.max_model_len, &self.max_model_len.map(|Context(tokens)| tokens));
+        lay(&mut engine.max_input_tokens, &self.max_input_tokens);
         lay(&mut engine.max_num_seqs, &self.max_num_seqs);
         lay(&mut engine.max_num_batched_tokens, &self.max_num_batched_tokens);
         lay(&mut engine.max_waiting_requests, &self.max_waiting_requests);
         lay(&mut engine.block_size, &self.block_size);
-        lay(&mut engine.speculation, &self.speculative_config);
         lay(&mut engine.step_timeout, &self.step_timeout);
         engine.enable_prefix_caching |= self.enable_prefix_caching;
         engine.enable_prefix_caching &= !self.no_enable_prefix_caching;
+        if let Some(space) = self.swap_space {
+            let max_preempt_count = engine.swap.map_or(usize::MAX, |swap| swap.max_preempt_count);
+            engine.swap = (space.0 > 0).then_some(Swap { space, max_preempt_count });
+        }
+        if let Some(policy) = self.scheduling_policy {
+            let order = match policy {
+                Scheduling::Fcfs => Order::FirstCome,
+                Scheduling::Priority => Order::Priority,
+                Scheduling::Feedback => Order::Feedback,
+            };
+            (engine.policy.prefill_order, engine.policy.decode_order) = (order, order);
+        }
+        match &self.speculative_config {
+            Some(Guessing::Lookup(speculation)) => engine.speculation = Some(*speculation),
+            Some(Guessing::Other(method)) => {
+                settings.notes.ignored.push(format!("--speculative-config with {method}"));
+            }
+            None => {}
+        }
+        if self.memory_limit.is_some() {
+            memory.share = None;
+        }
         lay(&mut memory.limit, &self.memory_limit);
         lay(&mut memory.share, &self.gpu_memory_utilization);
         lay(&mut memory.cache, &self.kv_cache_memory_bytes);

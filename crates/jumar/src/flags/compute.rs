@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, bail};
 use clap::Args;
 
 use super::values::count;
 use super::{Overlay, lay};
 use crate::settings::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization, Settings};
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 #[command(next_help_heading = "Compute")]
 pub struct ComputeFlags {
     /// Where to run: cpu, or through ggml, cann:N, cuda:N, vulkan:N or ggml-cpu [default: cpu]
@@ -37,7 +38,7 @@ pub struct ComputeFlags {
     profile: bool,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 #[command(next_help_heading = "Scaling")]
 pub struct SplitFlags {
     /// Ranks that share one copy of the model, each on a device or a NUMA node [default: 1]
@@ -49,6 +50,25 @@ pub struct SplitFlags {
     /// Copies of the model behind the one port [default: 1]
     #[arg(long, value_name = "N", value_parser = count(64))]
     data_parallel_size: Option<usize>,
+    /// vLLM's count of those on this host
+    #[arg(long, hide = true)]
+    data_parallel_size_local: Option<usize>,
+    /// vLLM's way to spell the default
+    #[arg(long, hide = true, overrides_with = "enable_expert_parallel")]
+    no_enable_expert_parallel: bool,
+}
+
+impl SplitFlags {
+    pub fn check(&self, settings: &Settings) -> Result<()> {
+        let all = settings.split.replicas;
+        if let Some(local) = self.data_parallel_size_local.filter(|&local| local != all) {
+            bail!(
+                "--data-parallel-size-local {local} is not supported, only all {all}: replicas on \
+                 several hosts are separate servers behind a router"
+            );
+        }
+        Ok(())
+    }
 }
 
 impl ComputeFlags {
@@ -79,6 +99,7 @@ impl Overlay for SplitFlags {
         lay(&mut split.ranks, &self.tensor_parallel_size);
         lay(&mut split.replicas, &self.data_parallel_size);
         split.expert_parallel |= self.enable_expert_parallel;
+        split.expert_parallel &= !self.no_enable_expert_parallel;
         // The file's cards were chosen for the file's split.
         let ids = &mut settings.compute.npu_ids;
         if ids.len() != split.replicas || ids.iter().any(|ids| Some(ids.len()) != split.ranks) {

@@ -1,10 +1,13 @@
 //! The flags of the server.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::Args;
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::{ArgAction, Args};
+use jumar_server::{Clients, Cors, Dialect, Given, Tls};
 
-use super::values::seconds;
+use super::values::{List, list, seconds};
 use super::{Overlay, lay};
 use crate::settings::Settings;
 
@@ -17,35 +20,124 @@ pub struct Http {
     /// The port for inference [default: 8000]
     #[arg(long)]
     port: Option<u16>,
-    /// A further port for /health [default: --port]
+    /// A port for health, status and /stopService [default: --port, without /stopService]
     #[arg(long, value_name = "PORT")]
     management_port: Option<u16>,
     /// The port for /metrics [default: --port]
     #[arg(long, value_name = "PORT")]
     metrics_port: Option<u16>,
     /// The names that requests may use for the model [default: MODEL]
-    #[arg(long, value_name = "NAME", num_args = 1..)]
-    served_model_name: Vec<String>,
-    /// Require this bearer token, except for health and metrics
-    #[arg(long, value_name = "KEY", env = "JUMAR_API_KEY", hide_env_values = true)]
-    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
-    /// Seconds that running requests get to finish after SIGTERM [default: 120]
+    #[arg(long, value_name = "NAME", num_args = 1.., action = ArgAction::Set)]
+    served_model_name: Option<Vec<String>>,
+    /// Whose errors and defaults to give [default: mindie with --config, else openai]
+    #[arg(long, value_name = "NAME", value_parser = dialect())]
+    dialect: Option<Dialect>,
+    /// The longest that a request may take
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    request_timeout: Option<Duration>,
+    /// The longest that it may wait for any one token
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    token_timeout: Option<Duration>,
+    /// The time that running requests get after SIGTERM [default: 120]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     drain_timeout: Option<Duration>,
 }
 
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct Security {
+    /// Require this bearer token, except for health and metrics
+    #[arg(long, value_name = "KEY", env = "JUMAR_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Serve HTTPS with this PEM certificate chain
+    #[arg(long, value_name = "FILE")]
+    ssl_certfile: Option<PathBuf>,
+    /// Its key [default: in --ssl-certfile]
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_keyfile: Option<PathBuf>,
+    /// The passphrase of an encrypted key
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_keyfile_password_file: Option<PathBuf>,
+    /// The authorities that sign clients' certificates
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_ca_certs: Option<PathBuf>,
+    /// Whether clients show one: 0 no, 1 if they like, 2 always [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=2))]
+    #[arg(requires_ifs = [("1", "ssl_ca_certs"), ("2", "ssl_ca_certs")])]
+    ssl_cert_reqs: Option<u8>,
+    /// Let pages from these origins call, as in '["https://app.example"]' or '*'
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    allowed_origins: Option<List>,
+    #[arg(long, hide = true, value_parser = list, requires = "allowed_origins")]
+    allowed_methods: Option<List>,
+    #[arg(long, hide = true, value_parser = list, requires = "allowed_origins")]
+    allowed_headers: Option<List>,
+    #[arg(long, hide = true, requires = "allowed_origins")]
+    allow_credentials: bool,
+}
+
+fn dialect() -> impl TypedValueParser<Value = Dialect> {
+    let names = PossibleValuesParser::new(["openai", "mindie"]);
+    names.map(|name| if name == "mindie" { Dialect::Mindie } else { Dialect::OpenAi })
+}
+
+fn given<T: Clone>(flag: &str, value: &Option<T>) -> Option<Given<T>> {
+    value.clone().map(|value| Given::new(value, flag))
+}
+
 impl Overlay for Http {
     fn apply(&self, settings: &mut Settings) {
-        let http = &mut settings.http;
-        lay(&mut http.host, &self.host);
-        lay(&mut http.port, &self.port);
-        lay(&mut http.management_port, &self.management_port);
-        lay(&mut http.metrics_port, &self.metrics_port);
-        lay(&mut http.api_key, &self.api_key);
-        lay(&mut http.drain_timeout, &self.drain_timeout);
-        if !self.served_model_name.is_empty() {
-            http.model_names.clone_from(&self.served_model_name);
+        let (listen, server) = (&mut settings.listen, &mut settings.server);
+        lay(&mut listen.host, &given("--host", &self.host));
+        lay(&mut listen.port, &given("--port", &self.port));
+        lay(&mut listen.management_port, &given("--management-port", &self.management_port));
+        lay(&mut listen.metrics_port, &given("--metrics-port", &self.metrics_port));
+        lay(&mut server.model_names, &self.served_model_name);
+        lay(&mut server.dialect, &self.dialect);
+        lay(&mut server.e2e_timeout, &self.request_timeout);
+        lay(&mut server.token_timeout, &self.token_timeout);
+        lay(&mut server.drain_timeout, &self.drain_timeout);
+    }
+}
+
+impl Overlay for Security {
+    fn apply(&self, settings: &mut Settings) {
+        lay(&mut settings.server.api_key, &self.api_key);
+        lay(&mut settings.listen.tls, &self.tls().map(|tls| [tls.clone(), tls.clone(), tls]));
+        lay(&mut settings.listen.cors, &self.cors());
+        if self.ssl_ca_certs.is_some() && self.ssl_cert_reqs.unwrap_or(0) == 0 {
+            let warning = "--ssl-ca-certs: clients are not checked without --ssl-cert-reqs 2";
+            settings.notes.warnings.push(warning.into());
         }
+    }
+}
+
+impl Security {
+    fn tls(&self) -> Option<Tls> {
+        let certificate = given("--ssl-certfile", &self.ssl_certfile)?;
+        let demand = self.ssl_cert_reqs.filter(|&demand| demand > 0);
+        let clients = demand.map(|demand| Clients {
+            authorities: given("--ssl-ca-certs", &self.ssl_ca_certs).into_iter().collect(),
+            revocations: Vec::new(),
+            required: demand == 2,
+        });
+        Some(Tls {
+            key: given("--ssl-keyfile", &self.ssl_keyfile).unwrap_or_else(|| certificate.clone()),
+            certificate,
+            passphrase: given("--ssl-keyfile-password-file", &self.ssl_keyfile_password_file),
+            clients,
+            only_1_3: false,
+        })
+    }
+
+    fn cors(&self) -> Option<Cors> {
+        let or_any = |list: &Option<List>| list.clone().map_or(vec!["*".into()], |list| list.0);
+        Some(Cors {
+            origins: self.allowed_origins.clone()?.0,
+            methods: or_any(&self.allowed_methods),
+            headers: or_any(&self.allowed_headers),
+            credentials: self.allow_credentials,
+        })
     }
 }

@@ -11,7 +11,7 @@ use super::values::{folder, json};
 use super::{Overlay, lay};
 use crate::settings::{LEAST_MEDIA_MEMORY, Settings};
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 #[command(next_help_heading = "Images and video")]
 pub struct Media {
     /// Limits on their size, such as '{"max_pixels": 200704, "fps": 1}'
@@ -36,6 +36,9 @@ pub struct Media {
 struct Counts {
     image: Option<usize>,
     video: Option<usize>,
+    /// No model here takes any, so any limit is met.
+    #[serde(rename = "audio")]
+    _audio: Option<usize>,
 }
 
 fn media_memory(text: &str) -> Result<Bytes> {
@@ -47,7 +50,7 @@ fn media_memory(text: &str) -> Result<Bytes> {
 
 impl Overlay for Media {
     fn apply(&self, settings: &mut Settings) {
-        lay(&mut settings.pictures, &self.mm_processor_kwargs);
+        lay(&mut settings.model.media, &self.mm_processor_kwargs);
         let rules = &mut settings.engine.media;
         if let Some(counts) = &self.limit_mm_per_prompt {
             lay(&mut rules.images, &counts.image);

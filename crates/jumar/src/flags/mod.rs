@@ -4,6 +4,9 @@ mod capacity;
 mod compute;
 mod http;
 mod media;
+mod model;
+mod pasted;
+mod tolerated;
 mod values;
 
 use anyhow::Result;
@@ -12,9 +15,12 @@ use clap::Args;
 use self::capacity::Capacity;
 pub use self::compute::ComputeFlags;
 use self::compute::SplitFlags;
-pub use self::http::Http;
+pub use self::http::{Http, Security};
 use self::media::Media;
-use crate::settings::{Environment, Settings, Source};
+pub use self::model::SourceFlags;
+use self::model::{ChatFlags, ModelFlags};
+pub use self::pasted::Pasted;
+use crate::settings::{Environment, Settings};
 
 /// A group of flags.
 pub trait Overlay {
@@ -29,22 +35,13 @@ fn lay<T: Clone + Into<S>, S>(setting: &mut S, flag: &Option<T>) {
     }
 }
 
-/// Where a model is.
-#[derive(Args, Clone)]
-#[command(next_help_heading = "Model")]
-pub struct SourceFlags {
-    /// A folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct
-    model: String,
-    /// The branch, tag or commit of a Hugging Face model
-    #[arg(long)]
-    revision: Option<String>,
-}
-
 /// All that it takes to plan or start an engine.
-#[derive(Args, Clone)]
+#[derive(Args)]
 pub struct EngineFlags {
     #[command(flatten)]
-    source: SourceFlags,
+    pub source: SourceFlags,
+    #[command(flatten)]
+    model: ModelFlags,
     #[command(flatten)]
     compute: ComputeFlags,
     #[command(flatten)]
@@ -52,22 +49,20 @@ pub struct EngineFlags {
     #[command(flatten)]
     capacity: Capacity,
     #[command(flatten)]
+    chat: ChatFlags,
+    #[command(flatten)]
     media: Media,
 }
 
-impl SourceFlags {
-    pub fn source(&self) -> Source {
-        Source { model: self.model.clone(), revision: self.revision.clone() }
-    }
-}
-
 impl EngineFlags {
-    pub fn settings(&self) -> Result<Settings> {
-        let mut settings = Settings { source: self.source.source(), ..Settings::default() };
-        Environment::of_process().apply(&mut settings)?;
-        for group in [&self.compute as &dyn Overlay, &self.split, &self.capacity, &self.media] {
+    /// `settings`, with the environment and then these flags laid over them.
+    pub fn over(&self, mut settings: Settings, environment: &Environment) -> Result<Settings> {
+        environment.apply(&mut settings)?;
+        let Self { source, model, compute, split, capacity, chat, media } = self;
+        for group in [source as &dyn Overlay, model, compute, split, capacity, chat, media] {
             group.apply(&mut settings);
         }
+        split.check(&settings)?;
         Ok(settings)
     }
 }

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
-use jumar_engine::Speculation;
+use jumar_engine::{Bytes, Speculation};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
@@ -33,21 +34,69 @@ pub fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
 }
 
-pub fn speculation(text: &str) -> Result<Speculation> {
+/// `--max-model-len`, where `None` leaves it to the plan.
+#[derive(Clone, Copy)]
+pub struct Context(pub Option<usize>);
+
+pub fn context(text: &str) -> Result<Context> {
+    Ok(Context(if matches!(text, "auto" | "-1") { None } else { Some(tokens(text)?) }))
+}
+
+/// As in vLLM, `32k` is 32,000 and `32K` is 32,768.
+pub fn tokens(text: &str) -> Result<usize> {
+    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
+    let scaled = units.iter().find_map(|&(unit, size)| Some((text.strip_suffix(unit)?, size)));
+    let count = match scaled {
+        Some((number, size)) => (number.parse::<f64>()? * size).round() as usize,
+        None => text.parse()?,
+    };
+    ensure!((1..=1 << 24).contains(&count), "it must be from 1 to 16M");
+    Ok(count)
+}
+
+pub fn gibibytes(text: &str) -> Result<Bytes> {
+    let count: f64 = text.parse()?;
+    ensure!((0.0..=1e6).contains(&count), "it must be from 0 to a million");
+    Ok(Bytes((count * f64::from(1 << 30)) as u64))
+}
+
+/// Strings that are given as one value.
+#[derive(Clone)]
+pub struct List(pub Vec<String>);
+
+/// In JSON, or between commas.
+pub fn list(text: &str) -> Result<List> {
+    Ok(List(match text.trim_start().starts_with('[') {
+        true => json(text)?,
+        false => text.split(',').map(|item| item.trim().to_owned()).collect(),
+    }))
+}
+
+/// `--speculative-config`.
+#[derive(Clone)]
+pub enum Guessing {
+    Lookup(Speculation),
+    /// A method that we lack. None changes an answer, so going without costs only speed.
+    Other(String),
+}
+
+pub fn guessing(text: &str) -> Result<Guessing> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Config {
-        method: String,
         num_speculative_tokens: Option<usize>,
         prompt_lookup_min: Option<usize>,
         prompt_lookup_max: Option<usize>,
     }
-    let config: Config = json(text)?;
-    ensure!(
-        config.method == "ngram",
-        "method {:?} is not supported, only \"ngram\"",
-        config.method
-    );
+    let mut object: Map<String, Value> = json(text)?;
+    let (method, model) = (object.remove("method"), object.remove("model"));
+    match method.or(model).as_ref().and_then(Value::as_str) {
+        Some("ngram" | "[ngram]") => {}
+        Some(other) => return Ok(Guessing::Other(other.into())),
+        None => bail!("it needs a method, such as \"ngram\""),
+    }
+    object.remove("enforce_eager");
+    let config: Config = serde_json::from_value(object.into())?;
     let (least, most) = (config.prompt_lookup_min, config.prompt_lookup_max);
     let longest_match = most.unwrap_or(least.unwrap_or(0).max(5));
     let shortest_match = least.unwrap_or(longest_match.min(3));
@@ -57,5 +106,5 @@ pub fn speculation(text: &str) -> Result<Speculation> {
         (1..=longest_match).contains(&shortest_match) && longest_match <= 64,
         "prompt_lookup_min and prompt_lookup_max must be in order, from 1 to 64"
     );
-    Ok(Speculation { tokens, shortest_match, longest_match })
+    Ok(Guessing::Lookup(Speculation { tokens, shortest_match, longest_match }))
 }

@@ -14,8 +14,10 @@ pub struct Memory {
     pub limit: Option<Bytes>,
     /// The same, as a share of what the host or its cgroup has.
     pub share: Option<f64>,
-    /// The KV cache.
+    /// The KV cache of a replica.
     pub cache: Option<Bytes>,
+    /// The same for each of its ranks, which is how MindIE counts.
+    pub cache_per_rank: Option<Bytes>,
 }
 
 impl Memory {
@@ -33,9 +35,12 @@ impl Memory {
     }
 
     /// Whoever sets a limit means the cache to fill it.
-    pub fn cache_size(&self) -> CacheSize {
+    pub fn cache_size(&self, ranks: usize) -> CacheSize {
         match self {
             Self { cache: Some(bytes), .. } => CacheSize::Exactly(*bytes),
+            Self { cache_per_rank: Some(each), .. } => {
+                CacheSize::Exactly(Bytes(each.0 * ranks as u64))
+            }
             Self { limit: None, share: None, .. } => CacheSize::Modest,
             _ => CacheSize::Fill,
         }
@@ -49,8 +54,9 @@ mod tests {
     #[test]
     fn no_setting_takes_the_limit_above_the_cgroups() {
         let outcome = |mib: Option<u64>, share| {
-            let memory = Memory { limit: mib.map(|mib| Bytes(mib << 20)), share, cache: None };
-            (memory.limit(Some(Bytes(2 << 30))).unwrap().0 >> 20, memory.cache_size())
+            let memory =
+                Memory { limit: mib.map(|mib| Bytes(mib << 20)), share, ..Memory::default() };
+            (memory.limit(Some(Bytes(2 << 30))).unwrap().0 >> 20, memory.cache_size(1))
         };
         assert_eq!(outcome(None, None), (1843, CacheSize::Modest));
         assert_eq!(outcome(None, Some(0.9)), (1843, CacheSize::Fill));

@@ -1,37 +1,50 @@
 //! All that an operator can decide, in one type.
 //!
-//! It starts from the defaults. MindIE's file, the environment and the flags are then laid over it
-//! in that order, each changing only what it mentions.
+//! It starts from the defaults, or from MindIE's file. The environment and then the flags are laid
+//! over that, each changing only what it mentions.
 
 mod compute;
 mod environment;
+mod keys;
+mod listen;
 mod memory;
 mod split;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::Result;
-use jumar_engine::{Bytes, MediaOptions, host_memory};
+use anyhow::{Result, anyhow};
+use jumar_engine::{Bytes, host_memory};
 use jumar_hub::Fetch;
+use jumar_text::ChatSettings;
 
 pub use self::compute::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization};
 pub use self::environment::Environment;
+pub use self::keys::Keys;
+pub use self::listen::Listen;
 pub use self::memory::{LEAST_MEDIA_MEMORY, Memory};
-pub use self::split::Split;
+pub use self::split::{Hosts, Split};
+use crate::log::Log;
 
 /// What to run, where, and how to serve it.
 #[derive(Clone)]
 pub struct Settings {
     pub source: Source,
-    /// Replaces the limits in the processor's config.
-    pub pictures: MediaOptions,
+    /// Its `dtype` follows from `compute`.
+    pub model: jumar_models::Options,
+    pub chat: Chat,
     pub compute: Compute,
     pub split: Split,
     pub memory: Memory,
-    /// Its limit and its cache's size follow from `memory`, in [`Settings::for_engine`].
+    /// Its memory and its replicas follow from the above, in [`Settings::for_engine`].
     pub engine: jumar_engine::Settings,
-    pub http: Http,
+    pub server: jumar_server::Settings,
+    pub listen: Listen,
+    pub log: Log,
+    /// MindIE's file, if it all began with one.
+    pub file: Option<PathBuf>,
+    pub keys: Keys,
+    pub notes: Notes,
 }
 
 /// Where a model is.
@@ -42,36 +55,37 @@ pub struct Source {
     pub revision: Option<String>,
 }
 
-/// Where the server listens, and how it presents itself.
-#[derive(Clone)]
-pub struct Http {
-    pub host: String,
-    pub port: u16,
-    pub management_port: Option<u16>,
-    pub metrics_port: Option<u16>,
-    pub model_names: Vec<String>,
-    pub api_key: Option<String>,
-    pub drain_timeout: Duration,
+/// Templates and parsers. MindIE's file sets them by family, before the family is known.
+#[derive(Clone, Default)]
+pub struct Chat {
+    pub usual: ChatSettings,
+    pub by_family: BTreeMap<String, ChatSettings>,
+}
+
+/// What the log should say at the start.
+#[derive(Clone, Debug, Default)]
+pub struct Notes {
+    /// Keys and flags that were given, and have no effect.
+    pub ignored: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
             source: Source::default(),
-            pictures: MediaOptions::default(),
+            model: jumar_models::Options::default(),
+            chat: Chat::default(),
             compute: Compute::default(),
             split: Split::default(),
             memory: Memory::default(),
             engine: jumar_engine::Settings::new(Bytes(0)),
-            http: Http {
-                host: "127.0.0.1".into(),
-                port: 8000,
-                management_port: None,
-                metrics_port: None,
-                model_names: Vec::new(),
-                api_key: None,
-                drain_timeout: Duration::from_secs(120),
-            },
+            server: jumar_server::Settings::new(Vec::new()),
+            listen: Listen::default(),
+            log: Log::default(),
+            file: None,
+            keys: Keys::default(),
+            notes: Notes::default(),
         }
     }
 }
@@ -79,14 +93,44 @@ impl Default for Settings {
 impl Settings {
     /// The engine's settings on this host.
     pub fn for_engine(&self) -> Result<jumar_engine::Settings> {
-        let (memory_limit, cache_size) =
-            (self.memory.limit(host_memory())?, self.memory.cache_size());
-        Ok(jumar_engine::Settings { memory_limit, cache_size, ..self.engine.clone() })
+        Ok(jumar_engine::Settings {
+            memory_limit: self.memory.limit(host_memory())?,
+            cache_size: self.memory.cache_size(self.split.ranks.unwrap_or(1)),
+            replicas: self.split.replicas,
+            ..self.engine.clone()
+        })
+    }
+
+    /// The model's folder. An error names the key, if a file chose it.
+    pub fn fetch(&self, what: Fetch) -> Result<PathBuf> {
+        self.source.fetch(what).map_err(|error| match self.keys.get("--model") {
+            Some(key) => anyhow!("{key}: {error}"),
+            None => error,
+        })
     }
 }
 
 impl Source {
     pub fn fetch(&self, what: Fetch) -> Result<PathBuf> {
         Ok(jumar_hub::resolve(&self.model, self.revision.as_deref(), what)?)
+    }
+}
+
+impl Chat {
+    pub fn of(&self, family: &str) -> &ChatSettings {
+        self.by_family.get(family).unwrap_or(&self.usual)
+    }
+
+    pub fn each(&mut self) -> impl Iterator<Item = &mut ChatSettings> {
+        self.by_family.values_mut().chain([&mut self.usual])
+    }
+}
+
+impl Notes {
+    pub fn log(&self) {
+        if !self.ignored.is_empty() {
+            tracing::info!("ignoring what cannot change a result: {}", self.ignored.join(", "));
+        }
+        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     }
 }

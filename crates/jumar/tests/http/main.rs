@@ -7,12 +7,14 @@ mod limits;
 mod load;
 mod logprobs;
 mod media;
+mod mindie_config;
 mod operations;
 mod refusals;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod tokenize;
+mod vllm_lines;
 
 use serde_json::{Value, json};
 

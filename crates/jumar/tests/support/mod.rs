@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
+mod config;
+
 use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
@@ -15,11 +17,26 @@ use tempfile::{NamedTempFile, TempDir};
 use ureq::Agent;
 use ureq::http::{HeaderMap, Request};
 
+#[allow(unused_imports, reason = "as above")]
+pub use self::config::ConfigFile;
+
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 
 /// How long anything may take before it counts as hung. It is no target for speed.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The binary, out of reach of any variable that would change its settings.
+pub fn jumar() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_jumar"));
+    let prefixes = ["JUMAR_API_KEY", "MIES_", "MINDIE_", "NPU_", "ASCEND_", "ALLOWED_MEDIA_"];
+    for (name, _) in std::env::vars_os() {
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
 
 /// The folder of a tiny checkpoint in `fixtures/models`.
 pub fn fixture(name: &str) -> PathBuf {
@@ -76,25 +93,38 @@ impl Server {
     /// by side.
     pub fn start(model: impl AsRef<OsStr>, flags: &[&str]) -> Self {
         let defaults = [["--port", "0"], ["--threads", "1"]];
-        let log = NamedTempFile::new().unwrap();
-        let process = Command::new(env!("CARGO_BIN_EXE_jumar"))
-            .arg("serve")
-            .arg(model)
+        let mut command = jumar();
+        command.arg("serve").arg(model);
+        command
             .args(defaults.iter().filter(|[flag, _]| !flags.contains(flag)).flatten())
-            .args(flags)
-            .env_remove("JUMAR_API_KEY")
-            .stdin(Stdio::null())
-            .stderr(log.reopen().unwrap())
-            .spawn()
-            .unwrap();
-        let mut server = Self { address: String::new(), process, log };
+            .args(flags);
+        Self::spawn(command)
+    }
+
+    /// Runs a command that starts a server, and waits until it listens.
+    pub fn spawn(command: Command) -> Self {
+        let mut server = Self::launch(command);
         server.address = eventually("the server to listen", || {
             assert_eq!(server.process.try_wait().unwrap(), None, "the server has exited");
             let log = server.log();
-            let (_, rest) = log.split_once("listening on http://")?;
+            let (_, rest) = log.split_once("listening on http")?.1.split_once("://")?;
             Some(rest.split_once(char::is_whitespace)?.0.to_owned())
         });
         server
+    }
+
+    /// The same, without waiting. Both of its outputs go to the log.
+    pub fn launch(mut command: Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let output = || fs::File::options().append(true).open(&log).unwrap();
+        let process =
+            command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn().unwrap();
+        Self { address: String::new(), process, log }
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        eventually(text, || self.log().contains(text).then_some(()));
     }
 
     pub fn log(&self) -> String {

@@ -1,0 +1,148 @@
+//! The log: the console, and a file that is rotated by size.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use tracing::level_filters::LevelFilter;
+
+/// Where the log goes, and how much of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Log {
+    pub level: LevelFilter,
+    pub console: Console,
+    pub file: Option<Rotation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Console {
+    Stderr,
+    Stdout,
+    /// Nothing, once the file is open.
+    Silent,
+}
+
+/// A file that becomes `PATH.1` when it is full, as that becomes `PATH.2`, and so on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotation {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// How many full ones to keep.
+    pub kept: usize,
+}
+
+/// The `file-rotate` crate would do, but it panics if somebody has deleted one of the files.
+struct OpenFile {
+    rotation: Rotation,
+    file: File,
+    length: u64,
+}
+
+/// Takes whole lines.
+struct Sink(Console);
+
+static FILE: OnceLock<Mutex<OpenFile>> = OnceLock::new();
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { level: LevelFilter::INFO, console: Console::Stderr, file: None }
+    }
+}
+
+impl Log {
+    /// Begins to log to the console. Only the first call counts.
+    pub fn start(&self) {
+        let console = self.console;
+        let log = tracing_subscriber::fmt().with_writer(move || Sink(console)).with_target(false);
+        _ = log.with_max_level(self.level).log_internal_errors(false).try_init();
+    }
+
+    /// Adds the file, which only the process that serves may write. It can serve without.
+    pub fn open_file(&self) {
+        let Some(rotation) = &self.file else { return };
+        match OpenFile::open(rotation.clone()) {
+            Ok(file) => _ = FILE.set(Mutex::new(file)),
+            Err(error) => tracing::warn!("not logging to {}: {error}", rotation.path.display()),
+        }
+    }
+}
+
+impl Write for Sink {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let append = |file: &Mutex<OpenFile>| {
+            file.lock().unwrap_or_else(PoisonError::into_inner).append(line).is_ok()
+        };
+        match (self.0, FILE.get().is_some_and(append)) {
+            (Console::Silent, true) => {}
+            (Console::Stdout, _) => io::stdout().write_all(line)?,
+            _ => io::stderr().write_all(line)?,
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl OpenFile {
+    fn open(rotation: Rotation) -> io::Result<Self> {
+        rotation.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let file = OpenOptions::new().create(true).append(true).mode(0o640).open(&rotation.path)?;
+        // Such as `/dev/stdout`, which must never be renamed.
+        let metadata = file.metadata()?;
+        if !fs::symlink_metadata(&rotation.path)?.is_file() {
+            return Ok(Self {
+                rotation: Rotation { bytes: u64::MAX, ..rotation },
+                file,
+                length: 0,
+            });
+        }
+        Ok(Self { rotation, file, length: metadata.len() })
+    }
+
+    fn append(&mut self, line: &[u8]) -> io::Result<()> {
+        if self.length > 0 && self.length + line.len() as u64 > self.rotation.bytes {
+            self.rotation.shift()?;
+            *self = Self::open(self.rotation.clone())?;
+        }
+        self.length += line.len() as u64;
+        self.file.write_all(line)
+    }
+}
+
+impl Rotation {
+    fn shift(&self) -> io::Result<()> {
+        let aged = |age: usize| match age {
+            0 => self.path.clone(),
+            _ => self.path.with_added_extension(age.to_string()),
+        };
+        (0..self.kept).rev().try_for_each(|age| match fs::rename(aged(age), aged(age + 1)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn full_files_are_kept_whole_and_in_order_even_if_the_folder_is_deleted() {
+        let home = tempfile::tempdir().unwrap();
+        let folder = home.path().join("logs");
+        let rotation = Rotation { path: folder.join("a.log"), bytes: 5, kept: 2 };
+        let mut file = OpenFile::open(rotation).unwrap();
+        (1..=7).for_each(|line| file.append(format!("{line}\n").as_bytes()).unwrap());
+        let read = |name| fs::read_to_string(folder.join(name)).unwrap_or_default();
+        let found = ["a.log", "a.log.1", "a.log.2", "a.log.3"].map(read);
+        assert_eq!(found, ["7\n", "5\n6\n", "3\n4\n", ""]);
+
+        fs::remove_dir_all(&folder).unwrap();
+        file.append(b"eight\n").unwrap();
+        assert_eq!(read("a.log"), "eight\n");
+    }
+}

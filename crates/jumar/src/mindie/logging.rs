@@ -1,0 +1,61 @@
+//! `LogConfig`, and the variables that took its place in MindIE 3.
+
+use tracing::level_filters::LevelFilter;
+
+use super::Site;
+use super::section::{Section, meaning};
+use crate::log::{Console, Log, Rotation};
+
+const LEVELS: &[(&str, LevelFilter)] = &[
+    ("Verbose", LevelFilter::DEBUG),
+    ("Debug", LevelFilter::DEBUG),
+    ("Info", LevelFilter::INFO),
+    ("Warning", LevelFilter::WARN),
+    ("Warn", LevelFilter::WARN),
+    ("Error", LevelFilter::ERROR),
+    ("Critical", LevelFilter::ERROR),
+    ("None", LevelFilter::OFF),
+];
+
+pub fn read(log: &Section, site: &Site) -> Log {
+    log.harmless(&["dynamicLogLevel", "dynamicLogLevelValidHours", "dynamicLogLevelValidTime"]);
+    let allowed = ("MINDIE_LOG_LEVEL", "DEBUG, INFO, WARN, ERROR or CRITICAL");
+    let level = site.variable(log, allowed, |text| meaning(text, LEVELS));
+    let level = level.or(log.word("logLevel", LEVELS)).unwrap_or(LevelFilter::INFO);
+    let console = match site.switch(log, "MINDIE_LOG_TO_STDOUT") {
+        None => Console::Stderr,
+        Some(true) => Console::Stdout,
+        Some(false) => Console::Silent,
+    };
+    Log { level, console, file: file(log, site) }
+}
+
+/// There is a file only if something asks for one, since the console has the log anyway.
+fn file(log: &Section, site: &Site) -> Option<Rotation> {
+    let allowed = ("MINDIE_LOG_ROTATE", "like \"-fs 20 -r 10\"");
+    let (size, count) = site.variable(log, allowed, rotation).unwrap_or_default();
+    let size = size.or(log.number("logFileSize", 0..=500));
+    let count = count.or(log.number("logFileNum", 0..=64));
+    let folder = site.environment.get("MINDIE_LOG_PATH");
+    let path = folder.map(|folder| format!("{folder}/jumar.log"));
+    let path = path.as_deref().or(log.text("logPath"));
+
+    let mentioned = path.is_some() || size.is_some() || count.is_some();
+    let wanted = site.switch(log, "MINDIE_LOG_TO_FILE").unwrap_or(mentioned);
+    let (bytes, kept) = (size.unwrap_or(20) << 20, count.unwrap_or(20));
+    let path = site.home.join(path.unwrap_or("logs/mindservice.log"));
+    (wanted && bytes > 0 && kept > 0).then_some(Rotation { path, bytes, kept })
+}
+
+/// The megabytes and the number of files in `-fs 20 -r 10`. Rotation by time is passed over.
+fn rotation(text: &str) -> Option<(Option<u64>, Option<usize>)> {
+    let (mut size, mut count, mut words) = (None, None, text.split_whitespace());
+    while let Some(option) = words.next() {
+        match (option, words.next()?.parse::<u16>()) {
+            ("-fs", number) => size = Some(number.ok()?.into()),
+            ("-r", number) => count = Some(number.ok()?.into()),
+            _ => {}
+        }
+    }
+    Some((size, count))
+}

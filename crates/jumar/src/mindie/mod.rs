@@ -1,0 +1,126 @@
+//! MindIE Service's `config.json`, and the variables that go with it.
+//!
+//! There is a module for each part of the file. A key that is left out takes MindIE's default.
+
+mod backend;
+mod logging;
+mod model;
+mod schedule;
+mod section;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use jsonc_parser::ParseOptions;
+use serde_json::{Map, Value};
+
+use self::section::{Ledger, Section, truth};
+use crate::settings::{Environment, Settings};
+
+const LARGEST_FILE: u64 = 10 << 20;
+
+/// What lies around the file.
+struct Site<'a> {
+    /// What its relative paths start from.
+    home: PathBuf,
+    environment: &'a Environment,
+}
+
+/// The file that the environment points to, if it does.
+pub fn usual_file(environment: &Environment) -> Option<PathBuf> {
+    let named = environment.get("MIES_CONFIG_JSON_PATH").map(PathBuf::from);
+    named.or_else(|| Some(installed_home(environment)?.join("conf/config.json")))
+}
+
+/// The settings in the file at `path`, or everything that is wrong with it.
+pub fn read(path: &Path, environment: &Environment) -> Result<Settings> {
+    let located = |error| anyhow!("{}: {error}", path.display());
+    let document = load(path).map_err(located)?;
+    let home = installed_home(environment).unwrap_or_else(|| home_of(path));
+    let (mut settings, mut ledger) = interpret(&document, &Site { home, environment });
+
+    let strangers = ledger.strangers();
+    match &ledger.problems[..] {
+        [] => {}
+        [only] => bail!("{}: {only}", path.display()),
+        all => bail!("{} has {} problems:\n  {}", path.display(), all.len(), all.join("\n  ")),
+    }
+    settings.notes.ignored.append(&mut ledger.ignored);
+    if !strangers.is_empty() {
+        let warning =
+            format!("{}: passing over unknown keys: {}", path.display(), strangers.join(", "));
+        settings.notes.warnings.push(warning);
+    }
+    settings.file = Some(path.to_owned());
+    Ok(settings)
+}
+
+fn interpret(document: &Map<String, Value>, site: &Site) -> (Settings, Ledger) {
+    let (mut settings, ledger) = (Settings::default(), RefCell::default());
+    let root = Section::root(document, &ledger);
+    root.harmless(&["Version", "EnableDynamicAdjustTimeoutConfig"]);
+    settings.log = logging::read(&root.section("LogConfig"), site);
+    server::read(&root.section("ServerConfig"), site, &mut settings);
+    backend::read(&root.section("BackendConfig"), site, &mut settings);
+    (settings, ledger.into_inner())
+}
+
+fn load(path: &Path) -> Result<Map<String, Value>> {
+    let yaml = path.extension().is_some_and(|kind| kind == "yaml" || kind == "yml");
+    ensure!(!yaml, "--config takes MindIE's config.json; give vLLM's options as flags");
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST_FILE, "at over 10 MiB, it is not a config file");
+    // A byte order mark takes precedence over the encoding named here.
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    // With commas optional, `[0 1]` and `[1,024]` would be two ways to be misread.
+    let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
+    match jsonc_parser::parse_to_serde_value(&text, &options)? {
+        Value::Object(document) => Ok(document),
+        Value::Null => bail!("it is empty"),
+        _ => bail!("it must hold one object, between braces"),
+    }
+}
+
+fn installed_home(environment: &Environment) -> Option<PathBuf> {
+    let package = environment.get("MINDIE_LLM_HOME_PATH");
+    let package = package.filter(|folder| Path::new(folder).join("__init__.py").exists());
+    package.or(environment.get("MIES_INSTALL_PATH")).map(PathBuf::from)
+}
+
+/// MindIE would look beside its binary. Ours is not in its tree, but the file usually still is.
+fn home_of(file: &Path) -> PathBuf {
+    let mut home = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
+    home.pop();
+    if home.ends_with("conf") {
+        home.pop();
+    }
+    home
+}
+
+impl Site<'_> {
+    /// The value of the variable `name`, if `parse` takes it. Any other is a problem of `section`.
+    fn variable<T>(
+        &self,
+        section: &Section,
+        (name, allowed): (&str, &str),
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let text = self.environment.get(name)?;
+        let parsed = parse(text);
+        if parsed.is_none() {
+            section.complain(format_args!("the variable {name} is {text:?}: it must be {allowed}"));
+        }
+        parsed
+    }
+
+    fn switch(&self, section: &Section, name: &str) -> Option<bool> {
+        self.variable(section, (name, "0, 1, true or false"), |text| truth(&text.into()))
+    }
+}

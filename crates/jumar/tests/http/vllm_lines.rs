@@ -1,0 +1,118 @@
+//! Command lines that were written for `vllm serve`, pasted into a shell.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::support::{CHAT, Server, fixture, with};
+use crate::{chat, completion, says, text};
+
+/// Runs `line` with `vllm` standing for our binary, and `$MODEL` for a fixture.
+fn pasted(model: &str, line: &str) -> Command {
+    let mut shell = Command::new("sh");
+    let script = format!("vllm() {{ exec \"$JUMAR\" \"$@\" --port 0 --threads 1; }}\n{line}");
+    shell.arg("-c").arg(script).env_remove("JUMAR_API_KEY");
+    shell.env("JUMAR", env!("CARGO_BIN_EXE_jumar")).env("MODEL", fixture(model));
+    shell
+}
+
+#[test]
+fn a_line_for_a_quantized_model_serves_and_lists_what_it_ignores() {
+    let line = r#"
+        vllm serve $MODEL --host 127.0.0.1 --port 8000 --served-model-name old \
+          --served_model_name team/Qwen3-8B qwen --quantization ascend --trust-remote-code \
+          --tensor-parallel-size 1 --data-parallel-size 1 --data-parallel-size-local 1 \
+          --data-parallel-start-rank 0 --data-parallel-address 127.0.0.1 \
+          --data-parallel-rpc-port 13389 -pp 1 --distributed_executor_backend "mp" \
+          --max-model-len 1K --max-num-seqs=16 --max-num-batched-tokens 16384 --block-size 128 \
+          --gpu-memory-utilization 0.9 --no-enable-prefix-caching --enable-chunked-prefill \
+          --additional-config '{"ascend_scheduler_config": {"enabled": false}}' \
+          --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' -O3 --async-scheduling \
+          --speculative-config '{"method": "eagle3", "model": "/draft", "enforce_eager": true}' \
+          --safetensors-load-strategy prefetch --model-loader-extra-config '{"num_threads": 8}' \
+          --no-disable-hybrid-kv-cache-manager --api-server-count 1 --enforce-eager \
+          --profiler-config '{"profiler": "torch"}' --tokenizer-mode auto --runner generate \
+          --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"#;
+    let server = Server::spawn(pasted("qwen2_static", line));
+    let models = server.get("/v1/models").ok()["data"].take();
+    assert_eq!([&models[0]["id"], &models[1]["id"]], ["team/Qwen3-8B", "qwen"]);
+    assert_eq!(models[0]["max_model_len"], 1024);
+    server.ask(&chat(json!({"model": "qwen"})));
+
+    let log = server.log();
+    let ignored = log.lines().find(|line| line.contains("ignoring")).unwrap();
+    for flag in ["--additional-config", "--enforce-eager", "--speculative-config with eagle3"] {
+        assert!(ignored.contains(flag), "{ignored}");
+    }
+}
+
+#[test]
+fn a_line_for_a_vision_model_takes_dotted_keys() {
+    let line = r#"
+        export ASCEND_RT_VISIBLE_DEVICES=4,5
+        vllm serve --model $MODEL -tp 1 --dtype float16 --max_model_len=-1 --load-format auto \
+          --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video=0 --mm-processor-cache-gb 0 \
+          --mm-encoder-tp-mode data --compilation_config.cudagraph_capture_sizes '[1, 2]' \
+          --speculative_config.method ngram --speculative_config.num_speculative_tokens 3"#;
+    let server = Server::spawn(pasted("qwen2_5_vl", line));
+    let image = json!([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]);
+    let reply = server.post(CHAT, &chat(json!({"messages": [says("user", image)]})));
+    assert!(reply.status == 400 && reply.body.contains("--limit-mm-per-prompt"), "{}", reply.body);
+}
+
+#[test]
+fn overrides_and_a_template_take_effect() {
+    let line = r#"
+        vllm serve $MODEL --max-model-len 4096 --hf-overrides '{"max_position_embeddings": 4096}' \
+          --chat-template '{{ greeting }}, {{ messages[0].content }}' \
+          --default-chat-template-kwargs.greeting Hello"#;
+    let server = Server::spawn(pasted("llama", line));
+    assert_eq!(server.get("/v1/models").ok()["data"][0]["max_model_len"], 4096);
+    assert_eq!(server.rendered(&json!({"messages": [says("user", "camp")]})), "Hello, camp");
+}
+
+#[test]
+fn a_seed_repeats_a_run_but_not_a_request() {
+    let request = with(&completion(json!({"max_tokens": 30})), json!({"temperature": 2}));
+    let run = |seed: u32| {
+        let server = Server::spawn(pasted("llama", &format!("vllm serve $MODEL --seed {seed}")));
+        [(); 2].map(|()| text(&server.ask(&request)).to_owned())
+    };
+    let first = run(1024);
+    assert!(first == run(1024) && first != run(1025) && first[0] != first[1]);
+}
+
+#[test]
+fn what_would_change_results_or_topology_is_refused_by_name() {
+    let refusal = |flags: &str| {
+        let output = pasted("llama", &format!("vllm serve $MODEL {flags}")).output().unwrap();
+        assert!(!output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let flags = [
+        "--headless",
+        "--data-parallel-rank 1",
+        "--data-parallel-start-rank 2",
+        "--kv-transfer-config {}",
+        "--runner pooling",
+        "--pipeline-parallel-size 2",
+        "--load-format sharded_state",
+        "--tokenizer-mode mistral",
+        "--distributed-executor-backend ray",
+    ];
+    let all = refusal(&flags.join(" "));
+    for flag in flags {
+        assert!(all.contains(flag.split(' ').next().unwrap()), "{flag} is not in: {all}");
+    }
+    assert!(refusal("-dp 4 --data-parallel-size-local 2").contains("--data-parallel-size-local 2"));
+    assert!(refusal("--cpu_offload_gb 4").contains("--cpu-offload-gb"));
+}
+
+#[test]
+fn help_and_completions_offer_only_what_works() {
+    for command in ["serve --help", "completions bash", "completions zsh", "completions fish"] {
+        let output = crate::support::jumar().args(command.split(' ')).output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert!(text.contains("tensor-parallel-size") && !text.contains("enforce-eager"), "{text}");
+    }
+}
