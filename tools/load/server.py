@@ -108,7 +108,7 @@ def _await_ready(server: Server, process: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
-            if server.call("/v1/models").status == 200:
+            if server.call("/health").status == 200:
                 return
         time.sleep(0.05)
     raise ServerError(f"the server did not start:\n{server.log.read_text()}")

@@ -19,6 +19,7 @@ mod net;
 mod openai;
 #[allow(dead_code, unused_imports, reason = "not every kind of route exists yet")]
 mod openapi;
+mod page;
 mod patience;
 mod record;
 mod respond;
@@ -58,8 +59,9 @@ pub async fn serve(
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<(), Error> {
-    let (connections, drain) = (engine.max_connections(), settings.drain_timeout);
+    let (room, drain) = (engine.max_connections(), settings.drain_timeout);
+    let manner = net::Manner { room, drain, voice: settings.dialect.voice() };
     let app = Arc::new(App::new(engine, settings)?);
     let routes = |planes: &[net::Plane]| routes::router(&app, planes);
-    listeners.serve(connections, drain, routes, shutdown).await.map_err(Error::Accept)
+    listeners.serve(manner, routes, shutdown).await.map_err(Error::Accept)
 }

@@ -12,12 +12,14 @@ use crate::app::App;
 use crate::error::{ApiError, shorten};
 use crate::net::Plane;
 use crate::openapi::{Routes, about};
-use crate::{auth, dialect, metrics, openai, record};
+use crate::{auth, dialect, metrics, openai, page, record};
 
 pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
     let (mut open, mut guarded) = (Routes::new(), Routes::new());
     if planes.contains(&Plane::Inference) {
         guarded = guarded.map(|router| router.merge(openai::routes()));
+        guarded = guarded.merge(page::routes());
+        open = open.map(page::assets);
     }
     if planes.contains(&Plane::Inference) || planes.contains(&Plane::Management) {
         open = open.get("/health", health, about("Whether the engine is running").empty());

@@ -54,7 +54,7 @@ pub async fn accept(
 ) {
     let open = places.served + places.waiting;
     let full = format!("{open} connections are open already; try again shortly");
-    let router = refusing(StatusCode::SERVICE_UNAVAILABLE, &full);
+    let router = refusing(StatusCode::SERVICE_UNAVAILABLE, &full, service.voice);
     let refusal = Service { router, ..service.clone() };
     let crowded = Arc::new(AtomicBool::new(false));
     let service = Service { router: taking_turns(service.router, crowded.clone()), ..service };

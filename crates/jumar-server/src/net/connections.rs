@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
+use axum::middleware::map_response_with_state;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -15,6 +16,7 @@ use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 
 use super::tls::{Acceptor, Greeting};
+use crate::dialect::{Voice, retell};
 use crate::error::ApiError;
 
 /// The most that a connection buffers in each direction, and so the limit on headers.
@@ -53,19 +55,21 @@ impl Limits {
 pub struct Service {
     pub router: Router,
     pub tls: Option<Acceptor>,
+    pub voice: Voice,
     pub limits: Limits,
 }
 
 /// Gives one answer to every request.
-pub fn refusing(status: StatusCode, message: &str) -> Router {
+pub fn refusing(status: StatusCode, message: &str, voice: Voice) -> Router {
     let error = ApiError::unread(status, message);
-    Router::new().fallback(move || std::future::ready(error.clone()))
+    let router = Router::new().fallback(move || std::future::ready(error.clone()));
+    router.layer(map_response_with_state(voice, retell))
 }
 
 impl Service {
     /// Sees one connection to its end. Shutdown waits for as long as `draining` is held.
     pub async fn attend(self, stream: TcpStream, mut draining: watch::Receiver<()>) {
-        let Self { router, tls, limits } = self;
+        let Self { router, tls, voice, limits } = self;
         // A token must not wait for the one before it to be acknowledged. If this fails the
         // connection is dead, as its first read will show.
         _ = stream.set_nodelay(true);
@@ -78,7 +82,8 @@ impl Service {
         match greeting {
             Ok(Greeting::Secure(stream)) => converse(*stream, router, limits, draining).await,
             Ok(Greeting::Plain(stream)) => {
-                let router = refusing(StatusCode::BAD_REQUEST, "this port has TLS; use https://");
+                let advice = "this port has TLS; use https://";
+                let router = refusing(StatusCode::BAD_REQUEST, advice, voice);
                 _ = timeout(limits.handshake, converse(stream, router, limits, draining)).await;
             }
             Ok(Greeting::Refused(stream)) => {

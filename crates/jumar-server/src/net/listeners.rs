@@ -15,6 +15,7 @@ use super::admission::{Places, accept};
 use super::connections::{Limits, Service};
 use super::tls::Acceptor;
 use super::{Cors, Endpoint, Endpoints, ListenError, Plane, Tls};
+use crate::dialect::Voice;
 
 /// A crowd that arrives at once must wait in the kernel. Past the backlog its SYNs are dropped,
 /// and each client loses a second to the retry.
@@ -38,6 +39,16 @@ struct Listener {
     socket: TcpListener,
     tls: Option<Acceptor>,
     planes: Vec<Plane>,
+}
+
+/// What the listeners need to know of the server behind them.
+pub struct Manner {
+    /// Connections to inference that the memory plan has room for.
+    pub room: usize,
+    /// How long requests in progress may go on after shutdown has begun.
+    pub drain: Duration,
+    /// For refusing a connection, which no route sees.
+    pub voice: Voice,
 }
 
 impl Listeners {
@@ -83,12 +94,10 @@ impl Listeners {
         self.all.iter().map(describe).collect()
     }
 
-    /// Gives each listener the routes of its planes until `shutdown`, and then lets requests in
-    /// progress go on for `drain`. The plan has `room` for so many connections to inference.
+    /// Gives each listener the routes of its planes until `shutdown`, and then drains.
     pub(crate) async fn serve(
         self,
-        room: usize,
-        drain: Duration,
+        Manner { room, drain, voice }: Manner,
         routes: impl Fn(&[Plane]) -> Router,
         shutdown: impl Future<Output = ()>,
     ) -> io::Result<()> {
@@ -102,7 +111,7 @@ impl Listeners {
                 Some(cors) if infers => routes(&planes).layer(cors.clone()),
                 _ => routes(&planes),
             };
-            let service = Service { router, tls, limits: Limits::new(drain) };
+            let service = Service { router, tls, voice, limits: Limits::new(drain) };
             serving.push(accept(socket.try_into()?, service, places, shutdown.clone()));
         }
         join_all(serving).await;

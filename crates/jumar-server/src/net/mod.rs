@@ -11,5 +11,5 @@ mod tls;
 
 pub use self::cors::Cors;
 pub use self::endpoints::{Addresses, Endpoint, Endpoints, Given, ListenError, Plane};
-pub use self::listeners::Listeners;
+pub use self::listeners::{Listeners, Manner};
 pub use self::tls::{Clients, Tls};

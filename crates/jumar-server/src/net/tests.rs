@@ -18,6 +18,7 @@ use tokio::time::timeout;
 use super::admission::{Places, accept};
 use super::connections::{Limits, Service};
 use super::*;
+use crate::dialect::Voice;
 
 const BRIEF: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -57,8 +58,10 @@ impl Server {
         let router = Router::new().route("/", get("hello")).route("/endless", get(endless));
 
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, service) =
-            (listener.local_addr().unwrap(), Service { router, tls: None, limits });
+        let (address, service) = (
+            listener.local_addr().unwrap(),
+            Service { router, tls: None, voice: Voice::OpenAi, limits },
+        );
         let (stop, stopped) = oneshot::channel();
         let task = tokio::spawn(accept(listener, service, places, async { _ = stopped.await }));
         Self { address, stop, task, dropped }
