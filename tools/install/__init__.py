@@ -1,0 +1,1 @@
+"""Both ways of installing, each followed by a first answer."""
