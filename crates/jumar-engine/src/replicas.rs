@@ -1,18 +1,23 @@
 //! The step loops behind one handle, and the way that a request takes to one of them.
 
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread;
 
-use jumar_graph::{Error, Result};
+use jumar_graph::{Cache, Compiled, Error, Result};
 use jumar_models::Model;
 use jumar_models::vision::Vision;
+use jumar_scheduler::{Limits, Router};
 
 use crate::status::Status;
-use crate::step::{Choice, Device, Encoder, Loop};
-use crate::{Fault, Planned, Refusal, Stats};
+use crate::step::{Choice, Device, Encoder, Loop, WarmUp};
+use crate::{Fault, Planned, Refusal, Settings, Stats};
 
 pub struct Replicas {
     all: Vec<Replica>,
+    /// Unless there is only one.
+    router: Option<Mutex<Router>>,
     /// Requests that hold a [`Ticket`].
     admitted: Arc<AtomicUsize>,
     /// Requests that can run, and those that may wait besides.
@@ -36,28 +41,40 @@ impl Replicas {
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
         let Planned { plan, settings, graphs, compiled, feature_cells, .. } = planned;
-        if !plan.fits() {
-            let problem = format!("{} are needed, and the limit is {}", plan.total(), plan.limit);
-            return Err(Error::at("memory", problem));
+        if let Some(shortage) = plan.shortage() {
+            return Err(Error::at("the plan", shortage));
         }
-        let (mut all, ending) = (Vec::new(), Arc::default());
-        for compiled in compiled {
+        let (config, plan, settings) = (&model.text, &plan, &settings);
+        let load = |compiled: Box<dyn Compiled>| {
+            let is_estimated = compiled.footprint().warm_up;
             let program = compiled.load(&model.weights, plan.cache, progress)?;
-            let device = Device::new(program, graphs.clone(), settings.profile);
-            let encoder = |vision| Encoder::new(vision, feature_cells, &device, &settings);
+            let mut device = Device::new(program, graphs.clone(), settings.profile);
+            if is_estimated {
+                WarmUp { config, vision: vision.as_deref(), plan, settings }.run(&mut device)?;
+            }
+            Ok(device)
+        };
+        let (limits, ending) = (limits(plan.cache, settings), Arc::default());
+        let start = |device: Device| {
+            let encoder = |vision| Encoder::new(vision, feature_cells, &device, settings);
             let encoder = vision.clone().map(encoder);
-            let (status, config) =
-                (Status::new(&ending, settings.step_timeout), model.text.clone());
+            let status = Status::new(&ending, settings.step_timeout);
             let steps =
-                Loop::new(device, encoder, config, &settings, plan.cache, Arc::clone(&status));
+                Loop::new(device, encoder, config.clone(), settings, limits, status.clone());
             let (inbox, arrivals) = mpsc::channel();
-            let thread = std::thread::Builder::new().name("jumar-engine".into());
+            let thread = thread::Builder::new().name("jumar-engine".into());
             thread
                 .spawn(move || steps.run(&arrivals))
                 .map_err(|error| Error::at("engine", error))?;
-            all.push(Replica { inbox, status });
-        }
-        Ok(Self { all, admitted: Arc::default(), places: (settings.slots(), settings.queue()) })
+            Ok(Replica { inbox, status })
+        };
+        let all: Vec<_> = at_once(compiled, load)?.into_iter().map(start).collect::<Result<_>>()?;
+        Ok(Self {
+            router: (all.len() > 1).then(|| Mutex::new(Router::new(limits, all.len()))),
+            all,
+            admitted: Arc::default(),
+            places: (settings.slots(), settings.queue()),
+        })
     }
 
     /// A place for one more request, while any replica can serve.
@@ -73,9 +90,17 @@ impl Replicas {
         }
     }
 
-    /// Gives all of a request's choices to one replica. Returns its status.
+    /// Gives all of a request's choices to the best replica for its first prompt. Returns its status.
     pub fn submit(&self, choices: Vec<Choice>) -> Result<Arc<Status>, Fault> {
-        let Replica { inbox, status } = &self.all[0];
+        // The lock is held until the load has risen, so that a burst is spread.
+        let mut router =
+            self.router.as_ref().map(|r| r.lock().unwrap_or_else(PoisonError::into_inner));
+        let chosen = router.as_mut().and_then(|router| {
+            let loads: Vec<_> = self.all.iter().map(|replica| replica.status.load()).collect();
+            router.route(choices[0].sequence(), &loads)
+        });
+        let Replica { inbox, status } = &self.all[chosen.unwrap_or(0)];
+        status.assign(choices.len());
         inbox.send(choices).map_err(|_| status.ending())?;
         Ok(Arc::clone(status))
     }
@@ -100,4 +125,31 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
+}
+
+fn limits(cache: Cache, settings: &Settings) -> Limits {
+    Limits {
+        block_size: cache.block_size,
+        blocks: cache.blocks as u32,
+        max_sequences: settings.max_num_seqs,
+        max_tokens: settings.max_num_batched_tokens,
+        prefix_cache: settings.enable_prefix_caching,
+        swap_blocks: cache.swap_blocks as u32,
+        max_swaps: settings.swap.map_or(0, |swap| swap.max_preempt_count),
+    }
+}
+
+/// Loads the first replica on this thread, and each of the others on one of its own.
+fn at_once(
+    replicas: Vec<Box<dyn Compiled>>,
+    load: impl Fn(Box<dyn Compiled>) -> Result<Device> + Sync,
+) -> Result<Vec<Device>> {
+    thread::scope(|scope| {
+        let (mut replicas, load) = (replicas.into_iter(), &load);
+        let first = replicas.next();
+        let others: Vec<_> = replicas.map(|replica| scope.spawn(move || load(replica))).collect();
+        let others =
+            others.into_iter().map(|other| other.join().unwrap_or_else(|p| resume_unwind(p)));
+        first.map(load).into_iter().chain(others).collect()
+    })
 }

@@ -86,7 +86,7 @@ pub enum CacheSize {
     Modest,
     /// All that is left under the limit.
     Fill,
-    /// This much.
+    /// This much, on each rank.
     Exactly(Bytes),
 }
 

@@ -52,6 +52,9 @@ pub struct Status {
 #[derive(Default)]
 struct State {
     stats: Stats,
+    /// Sequences that have been sent to it, and those of them that have ended.
+    assigned: usize,
+    ended: usize,
     step_began: Option<Instant>,
 }
 
@@ -98,15 +101,31 @@ impl Status {
         self.lock().stats
     }
 
-    /// Publishes `stats`, as a step begins or as the loop goes idle.
-    pub fn report(&self, stats: Stats, working: bool) {
+    /// How many unfinished sequences it has been sent, if it can take more.
+    pub fn load(&self) -> Option<usize> {
+        self.health().ok()?;
+        let state = self.lock();
+        Some(state.assigned - state.ended)
+    }
+
+    pub fn assign(&self, sequences: usize) {
+        self.lock().assigned += sequences;
+    }
+
+    /// Publishes `stats` and how many sequences have `ended`, as a step begins or as the loop goes
+    /// idle.
+    pub fn report(&self, stats: Stats, ended: usize, working: bool) {
         let mut state = self.lock();
-        (state.stats, state.step_began) = (stats, working.then(Instant::now));
+        (state.stats, state.ended, state.step_began) = (stats, ended, working.then(Instant::now));
     }
 
     /// Ends the whole engine. The first reason given is the one that everybody is told.
     pub fn stop(&self, reason: Fault) {
         self.ending.get_or_init(|| reason);
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.ending.get().is_some()
     }
 
     /// What to tell a request that the loop has let go of unfinished.

@@ -3,13 +3,16 @@
 //! A sequence has tokens *known* and tokens *computed*, and each step spends a budget on the gaps.
 //! A prompt is a wide gap and a decode is a gap of one, so chunked prefill and mixed batches need
 //! no code of their own, and a draft only lengthens a chunk. Nothing here has a clock, a thread or
-//! any I/O.
+//! any I/O: a time is a `Duration` since whatever moment the caller likes.
 
 mod blocks;
 mod policy;
+mod router;
 mod scheduler;
 mod sequence;
+mod swap;
 
 pub use policy::{Order, Policy, StageWeights};
+pub use router::Router;
 pub use scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
 pub use sequence::{Mark, Prompt, Sequence};

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, Range};
+use std::time::Duration;
 
 use crate::blocks::BlockPool;
-use crate::{Prompt, Sequence};
+use crate::policy::Stage;
+use crate::swap::SwapSpace;
+use crate::{Policy, Prompt, Sequence};
 
 /// Names a sequence. Older ones have lower numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,6 +26,10 @@ pub struct Limits {
     pub max_tokens: usize,
     /// Whether sequences share the blocks of equal prefixes.
     pub prefix_cache: bool,
+    /// Blocks of swap space. They are numbered from `blocks` up.
+    pub swap_blocks: u32,
+    /// How many of one step's victims may be swapped out.
+    pub max_swaps: usize,
 }
 
 /// One step's work.
@@ -30,8 +37,16 @@ pub struct Limits {
 pub struct Batch {
     /// At most one for each sequence.
     pub chunks: Vec<Chunk>,
-    /// Sequences that lost their blocks, and wait to be computed again.
+    /// Sequences that lost their blocks. Unless they were swapped out, they are computed again.
     pub preempted: Vec<SequenceId>,
+    /// Those of them that went to swap space.
+    pub swapped_out: Vec<SequenceId>,
+    /// Sequences that came back from it.
+    pub swapped_in: Vec<SequenceId>,
+    /// Blocks to copy, from and to, before anything is computed. Their order does not matter.
+    pub copies: Vec<(u32, u32)>,
+    /// When the queue delay ends, if that is what holds the queue back.
+    pub held_until: Option<Duration>,
 }
 
 /// Tokens of one sequence to compute.
@@ -43,17 +58,23 @@ pub struct Chunk {
     pub positions: Range<usize>,
 }
 
-/// First come, first served. The oldest sequence is never preempted, so it always finishes, and
-/// every other becomes the oldest in its turn.
+/// The running sequence that ranks first is never preempted, and nobody is started ahead of a
+/// better one for which there is no room. So those in front always finish, and every other comes
+/// to the front in its turn.
 pub struct Scheduler {
     limits: Limits,
+    policy: Policy,
     pool: BlockPool,
+    swap: SwapSpace,
     sequences: BTreeMap<SequenceId, Sequence>,
     running: BTreeSet<SequenceId>,
     waiting: BTreeSet<SequenceId>,
     next_id: u64,
+    /// See [`StageWeights`](crate::StageWeights).
+    waste: u64,
 }
 
+#[derive(PartialEq)]
 enum Admission {
     Admitted,
     /// It would only wait for what others are doing, so those behind it may go first.
@@ -71,14 +92,17 @@ impl Index<SequenceId> for Scheduler {
 
 impl Scheduler {
     /// A scheduler with no sequences and an empty cache.
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, policy: Policy) -> Self {
         Self {
             limits,
+            policy,
             pool: BlockPool::new(limits.blocks),
+            swap: SwapSpace::new(limits.blocks, limits.swap_blocks),
             sequences: BTreeMap::new(),
             running: BTreeSet::new(),
             waiting: BTreeSet::new(),
             next_id: 0,
+            waste: 0,
         }
     }
 
@@ -92,46 +116,59 @@ impl Scheduler {
         self.limits.blocks as usize - self.pool.available()
     }
 
+    /// The sequences that wait in swap space.
+    pub fn swapped(&self) -> impl Iterator<Item = SequenceId> {
+        let any = self.swap.used() > 0;
+        let waiting = self.waiting.iter().copied().take_while(move |_| any);
+        waiting.filter(|&id| !self[id].stored.is_empty())
+    }
+
+    /// How many of its blocks they hold.
+    pub fn used_swap_blocks(&self) -> usize {
+        self.swap.used()
+    }
+
     /// Puts a sequence at the back of the queue.
-    pub fn add(&mut self, prompt: Prompt) -> SequenceId {
+    pub fn add(&mut self, prompt: Prompt, arrived: Duration) -> SequenceId {
         let id = SequenceId(self.next_id);
         self.next_id += 1;
-        self.sequences.insert(id, Sequence::new(prompt));
+        self.sequences.insert(id, Sequence::new(prompt, arrived));
         self.waiting.insert(id);
         id
     }
 
     /// Plans a step. `ready(id, position)` gives the first position, from that one on, whose
     /// input is not yet at hand: a picture that the tower has still to encode.
-    pub fn schedule(&mut self, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
-        let mut batch = Batch { preempted: self.grow(), ..Batch::default() };
-        let mut budget = self.limits.max_tokens;
-        let mut spend = |id, sequence: &Sequence, budget: &mut usize| {
+    pub fn schedule(&mut self, now: Duration, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
+        let (mut batch, mut budget) = (Batch::default(), self.limits.max_tokens);
+        let spend = |id, sequence: &Sequence, budget: &mut usize| {
             let start = sequence.computed;
             let end = ready(id, start).min(start + sequence.gap().min(*budget));
-            if start < end {
-                *budget -= end - start;
-                batch.chunks.push(Chunk { id, positions: start..end });
-            }
+            *budget -= end.saturating_sub(start);
+            (start < end).then_some(Chunk { id, positions: start..end })
         };
 
         // Decodes first: they are cheap, and somebody is watching each one.
-        for decodes in [true, false] {
-            for &id in self.running.iter().filter(|&&id| (self[id].gap() == 1) == decodes) {
-                spend(id, &self[id], &mut budget);
-            }
+        let (decodes, mut prefills): (Vec<_>, Vec<_>) =
+            self.grow(&mut batch).into_iter().partition(|&id| self[id].gap() == 1);
+        batch.chunks.extend(decodes.iter().filter_map(|&id| spend(id, &self[id], &mut budget)));
+
+        let mut open = self.opens(now, &mut batch);
+        if open {
+            prefills.extend(&self.waiting);
         }
-        let mut next = self.waiting.first().copied().filter(|_| batch.preempted.is_empty());
-        while let Some(id) = next
-            && budget > 0
-            && self.running.len() < self.limits.max_sequences
-        {
-            match self.admit(id, &ready) {
-                Admission::Admitted => spend(id, &self[id], &mut budget),
-                Admission::Deferred => {}
-                Admission::NoRoom => break,
+        let most =
+            batch.chunks.len().saturating_add(self.policy.max_prefills.unwrap_or(usize::MAX));
+        for id in self.ranked(Stage::Prefill, prefills) {
+            if budget == 0 || batch.chunks.len() == most {
+                break;
             }
-            next = self.waiting.range(SequenceId(id.0 + 1)..).next().copied();
+            if open && self.waiting.contains(&id) {
+                open = self.admit(id, &ready, &mut batch) != Admission::NoRoom;
+            }
+            if self.running.contains(&id) {
+                batch.chunks.extend(spend(id, &self[id], &mut budget));
+            }
         }
         // Guesses get only what is left, of tokens and of blocks.
         for chunk in &mut batch.chunks {
@@ -157,9 +194,23 @@ impl Scheduler {
         sequence.draft.clear();
         if prefix_cache {
             sequence.extend_hashes(block_size);
-            for index in chunk.positions.start / block_size..sequence.computed / block_size {
+            for index in sequence.published..sequence.computed / block_size {
                 self.pool.publish(sequence.blocks[index], sequence.hashes[index]);
+                sequence.published += 1;
             }
+        }
+    }
+
+    /// Records that a batch's copies could not be made. The sequences that they were for leave the
+    /// batch, and will be computed again.
+    pub fn forgo_copies(&mut self, batch: &mut Batch) {
+        batch.copies.clear();
+        batch.chunks.retain(|chunk| !batch.swapped_in.contains(&chunk.id));
+        for id in batch.swapped_out.drain(..).chain(batch.swapped_in.drain(..)) {
+            let sequence = self.sequences.get_mut(&id).expect("it has not ended");
+            self.swap.release(&std::mem::take(&mut sequence.stored));
+            sequence.computed = 0;
+            self.requeue(id);
         }
     }
 
@@ -176,6 +227,7 @@ impl Scheduler {
         self.waiting.remove(&id);
         if let Some(sequence) = self.sequences.remove(&id) {
             self.pool.release(&sequence.blocks);
+            self.swap.release(&sequence.stored);
         }
     }
 
@@ -187,21 +239,69 @@ impl Scheduler {
         self.remove(id);
     }
 
-    /// Gives every running sequence room for its known tokens, preempting the newest as needed.
-    fn grow(&mut self) -> Vec<SequenceId> {
-        let mut preempted = Vec::new();
-        for id in self.running.clone() {
+    /// Best first. Within a level, work that has begun goes first, and then the oldest.
+    fn ranked(&self, stage: Stage, mut ids: Vec<SequenceId>) -> Vec<SequenceId> {
+        ids.sort_by_cached_key(|&id| {
+            let level = self.policy.level(stage, &self[id], self.next_id - 1 - id.0);
+            (level, !self.running.contains(&id), id)
+        });
+        ids
+    }
+
+    /// Whether this step may start anybody from the queue.
+    fn opens(&mut self, now: Duration, batch: &mut Batch) -> bool {
+        let (running, places) = (self.running.len(), self.limits.max_sequences);
+        let Some(&oldest) = self.waiting.first() else {
+            self.waste = 0;
+            return false;
+        };
+        let gathered = self.policy.gathered_at(self[oldest].arrived, self.waiting.len(), places);
+        batch.held_until = Some(gathered).filter(|&gathered| gathered > now);
+        let weights = self.policy.stage_weights;
+        weights.is_none_or(|weights| weights.favour_prefill(&mut self.waste, running, places))
+            && batch.held_until.is_none()
+            && batch.preempted.is_empty()
+            && running < places
+    }
+
+    /// Gives every running sequence room for its known tokens, preempting from the back of the
+    /// decode order as needed. Returns those that are left, in that order.
+    fn grow(&mut self, batch: &mut Batch) -> Vec<SequenceId> {
+        let (mut order, mut served) = (self.ranked(Stage::Decode, self.running().collect()), 0);
+        while let Some(&id) = order.get(served) {
             let known = self[id].tokens().len();
-            while self.running.contains(&id) && self.fill(id, known) < known {
-                let newest = self.running.pop_last().expect("this sequence is running");
-                let sequence = self.sequences.get_mut(&newest).expect("it was running");
-                self.pool.release(&std::mem::take(&mut sequence.blocks));
-                sequence.computed = 0;
-                self.waiting.insert(newest);
-                preempted.push(newest);
+            if self.fill(id, known) == known {
+                served += 1;
+            } else {
+                self.preempt(order.pop().expect("this sequence is in it"), batch);
             }
         }
-        preempted
+        order
+    }
+
+    fn preempt(&mut self, id: SequenceId, batch: &mut Batch) {
+        let sequence = self.sequences.get_mut(&id).expect("it is running");
+        let written = &sequence.blocks[..sequence.computed.div_ceil(self.limits.block_size)];
+        if batch.swapped_out.len() < self.limits.max_swaps {
+            sequence.stored = self.swap.take(written.len());
+        }
+        if sequence.stored.is_empty() {
+            sequence.computed = 0;
+        } else {
+            batch.copies.extend(written.iter().copied().zip(sequence.stored.iter().copied()));
+            batch.swapped_out.push(id);
+        }
+        sequence.was_preempted = true;
+        batch.preempted.push(id);
+        self.requeue(id);
+    }
+
+    /// Takes away a sequence's blocks, and has it wait.
+    fn requeue(&mut self, id: SequenceId) {
+        let sequence = self.sequences.get_mut(&id).expect("it has not ended");
+        self.pool.release(&std::mem::take(&mut sequence.blocks));
+        self.running.remove(&id);
+        self.waiting.insert(id);
     }
 
     /// Takes blocks until `tokens` have a place. Returns how many of them do.
@@ -219,18 +319,24 @@ impl Scheduler {
     }
 
     /// Starts a sequence if all its known tokens fit, so that no prefill is abandoned halfway.
-    fn admit(&mut self, id: SequenceId, ready: impl Fn(SequenceId, usize) -> usize) -> Admission {
-        let Limits { block_size, prefix_cache, .. } = self.limits;
+    fn admit(
+        &mut self,
+        id: SequenceId,
+        ready: impl Fn(SequenceId, usize) -> usize,
+        batch: &mut Batch,
+    ) -> Admission {
+        let Limits { block_size, prefix_cache, max_sequences, .. } = self.limits;
+        if self.running.len() == max_sequences {
+            return Admission::NoRoom;
+        }
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
         if prefix_cache {
             sequence.extend_hashes(block_size);
         }
         let sequence = &self.sequences[&id];
-        // The last token is always computed, for the sake of its logits.
-        let whole = (sequence.tokens().len() - 1) / block_size;
-        let wanted =
-            &sequence.hashes[..if prefix_cache && sequence.prompt.reuse { whole } else { 0 }];
+        let wanted = sequence.reusable(block_size);
         let hits: Vec<u32> = wanted.iter().map_while(|hash| self.pool.find(hash)).collect();
+        let computed = sequence.computed.max(hits.len() * block_size);
 
         let on_its_way = |other: &Sequence| {
             other.computed < (hits.len() + 1) * block_size
@@ -242,8 +348,8 @@ impl Scheduler {
         // The tower serves one sequence at a time, so a queue for it must not take all the places.
         let stalls = |id, from| ready(id, from) < self[id].tokens().len();
         let stalled = || self.running().filter(|&id| stalls(id, self[id].computed)).count();
-        let most_stalled = (self.limits.max_sequences / 2).clamp(1, 2);
-        if stalls(id, hits.len() * block_size) && stalled() >= most_stalled {
+        let most_stalled = (max_sequences / 2).clamp(1, 2);
+        if stalls(id, computed) && stalled() >= most_stalled {
             return Admission::Deferred;
         }
         // A spare block for each running sequence keeps the newcomer from being preempted at once.
@@ -255,12 +361,20 @@ impl Scheduler {
 
         hits.iter().for_each(|&block| self.pool.share(block));
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
-        sequence.computed = hits.len() * block_size;
-        sequence.cached.get_or_insert(sequence.computed);
-        sequence.blocks = hits;
+        let (found, stored) = (hits.len(), std::mem::take(&mut sequence.stored));
+        (sequence.blocks, sequence.published, sequence.computed) = (hits, found, computed);
+        sequence.cached.get_or_insert(computed);
         self.waiting.remove(&id);
         self.running.insert(id);
         self.fill(id, self[id].tokens().len());
+        if !stored.is_empty() {
+            // What the prefix cache still had need not be copied.
+            let copies = stored.iter().copied().zip(self[id].blocks.iter().copied());
+            batch.copies.extend(copies.skip(found));
+            batch.swapped_in.push(id);
+            self.swap.release(&stored);
+        }
+        self.waste = 0;
         Admission::Admitted
     }
 }

@@ -1,11 +1,12 @@
 //! One sequence's tokens, and the hashes of its blocks.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::blocks::BlockHash;
 
 /// What a sequence starts as.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Prompt {
     /// At least one token.
     pub tokens: Vec<u32>,
@@ -27,6 +28,7 @@ pub struct Mark {
 }
 
 /// A sequence, running or waiting.
+#[derive(Default)]
 pub struct Sequence {
     pub(crate) prompt: Prompt,
     /// Guesses at the tokens that follow those known.
@@ -36,12 +38,18 @@ pub struct Sequence {
     /// Of each full block of known tokens, if the prefix cache is on.
     pub(crate) hashes: Vec<BlockHash>,
     pub(crate) cached: Option<usize>,
+    /// How many of its blocks have been offered to the prefix cache.
+    pub(crate) published: usize,
+    /// Where its computed tokens are while it is swapped out.
+    pub(crate) stored: Vec<u32>,
+    pub(crate) was_preempted: bool,
+    pub(crate) arrived: Duration,
+    prompt_length: usize,
 }
 
 impl Sequence {
-    pub(crate) fn new(prompt: Prompt) -> Self {
-        let (draft, blocks, hashes) = Default::default();
-        Self { prompt, draft, computed: 0, blocks, hashes, cached: None }
+    pub(crate) fn new(prompt: Prompt, arrived: Duration) -> Self {
+        Self { prompt_length: prompt.tokens.len(), prompt, arrived, ..Self::default() }
     }
 
     /// The tokens known: the prompt, then all that has been appended.
@@ -54,7 +62,7 @@ impl Sequence {
         &self.draft
     }
 
-    /// How many of the known tokens have their keys and values in the cache.
+    /// How many of the known tokens have their keys and values in the cache, or in swap space.
     pub fn computed(&self) -> usize {
         self.computed
     }
@@ -67,6 +75,17 @@ impl Sequence {
     /// How many tokens the prefix cache supplied when it first ran.
     pub fn cached(&self) -> usize {
         self.cached.unwrap_or(0)
+    }
+
+    pub(crate) fn generated(&self) -> usize {
+        self.tokens().len() - self.prompt_length
+    }
+
+    /// The hashes of the blocks that it could take from the prefix cache. The last token is always
+    /// computed, for the sake of its logits.
+    pub(crate) fn reusable(&self, block_size: usize) -> &[BlockHash] {
+        let whole = if self.prompt.reuse { (self.tokens().len() - 1) / block_size } else { 0 };
+        &self.hashes[..whole.min(self.hashes.len())]
     }
 
     pub(crate) fn gap(&self) -> usize {

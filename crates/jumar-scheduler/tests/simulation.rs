@@ -2,12 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
-use jumar_scheduler::{Batch, Limits, Mark, Prompt, Scheduler, SequenceId};
+use jumar_scheduler::{
+    Batch, Limits, Mark, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 const LONGEST: usize = 40;
+/// How long a step takes.
+const TICK: Duration = Duration::from_millis(1);
+const ORDERS: [Order; 4] = [Order::FirstCome, Order::State, Order::Priority, Order::Feedback];
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -20,6 +26,7 @@ struct Job {
     /// How many tokens it guesses ahead.
     guesses: usize,
     reuse: bool,
+    priority: u8,
     /// When its client leaves, and whether that counts as a fault.
     leaves: Option<(usize, bool)>,
 }
@@ -31,16 +38,41 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
     let job = (0..30usize, prompt, picture, 1..LONGEST / 2, prop::bool::weighted(0.9), leaves)
         .prop_map(|(arrives, prompt, picture, answer, reuse, leaves)| {
             let picture = picture.filter(|&(start, ..)| start < prompt.len());
-            Job { arrives, prompt, picture, answer, guesses: arrives % 4 * 2, reuse, leaves }
+            let (guesses, priority) = (arrives % 4 * 2, 1 + ((arrives + answer) % 5) as u8);
+            Job { arrives, prompt, picture, answer, guesses, reuse, priority, leaves }
         });
     prop::collection::vec(job, 1..14)
 }
 
 fn limits() -> impl Strategy<Value = Limits> {
-    (1..9usize, 0..24u32, 1..7usize, 1..30usize, prop::bool::weighted(0.8)).prop_map(
-        |(block_size, spare, max_sequences, max_tokens, prefix_cache)| {
+    let swap = (0..30u32, 0..3usize);
+    (1..9usize, 0..24u32, 1..7usize, 1..30usize, prop::bool::weighted(0.8), swap).prop_map(
+        |(block_size, spare, max_sequences, max_tokens, prefix_cache, (swap_blocks, max_swaps))| {
             let blocks = LONGEST.div_ceil(block_size) as u32 + spare;
-            Limits { block_size, blocks, max_sequences, max_tokens, prefix_cache }
+            Limits {
+                block_size,
+                blocks,
+                max_sequences,
+                max_tokens,
+                prefix_cache,
+                swap_blocks,
+                max_swaps,
+            }
+        },
+    )
+}
+
+fn policies() -> impl Strategy<Value = Policy> {
+    let order = || prop::sample::select(&ORDERS[..]);
+    let weights = (0..4u32, 0..4u32).prop_map(|(prefill, decode)| StageWeights { prefill, decode });
+    let (prefills, weights) = (prop::option::of(1..3usize), prop::option::weighted(0.3, weights));
+    (prefills, 0..4u32, weights, order(), order()).prop_map(
+        |(max_prefills, delay, stage_weights, prefill_order, decode_order)| Policy {
+            max_prefills,
+            queue_delay: delay * TICK,
+            stage_weights,
+            prefill_order,
+            decode_order,
         },
     )
 }
@@ -62,6 +94,9 @@ impl Job {
 
 struct World {
     limits: Limits,
+    policy: Policy,
+    /// Whether copying fails in some steps.
+    flaky: bool,
     scheduler: Scheduler,
     live: BTreeMap<SequenceId, Job>,
     slots: HashMap<(u32, usize), u64>,
@@ -73,12 +108,18 @@ impl World {
             Some((start, _, takes)) if now < self.live[&id].arrives + takes => start.max(from),
             _ => usize::MAX,
         };
-        let batch = self.scheduler.schedule(ready);
+        let mut batch = self.scheduler.schedule(now as u32 * TICK, ready);
         let tokens: usize = batch.chunks.iter().map(|chunk| chunk.positions.len()).sum();
         assert!(tokens <= self.limits.max_tokens);
         assert!(batch.chunks.iter().all(|c| c.positions.end <= ready(c.id, c.positions.start)));
         assert!(self.scheduler.running().len() <= self.limits.max_sequences);
-        assert!(batch.preempted.iter().all(|id| Some(id) != self.live.keys().next()));
+        if self.policy.decode_order == Order::FirstCome {
+            assert!(batch.preempted.iter().all(|id| Some(id) != self.live.keys().next()));
+        }
+        let reads = |id| self.scheduler[id].tokens().len() > self.scheduler[id].computed() + 1;
+        let prefills = batch.chunks.iter().filter(|chunk| reads(chunk.id)).count();
+        assert!(prefills <= self.policy.max_prefills.unwrap_or(usize::MAX));
+        self.copy(&mut batch, self.flaky && now.is_multiple_of(3));
 
         let size = self.limits.block_size;
         let held: Vec<u32> =
@@ -122,35 +163,82 @@ impl World {
         batch
     }
 
+    fn copy(&mut self, batch: &mut Batch, fails: bool) {
+        let Limits { blocks, swap_blocks, block_size, max_swaps, .. } = self.limits;
+        assert!(batch.swapped_out.len() <= max_swaps);
+        for &(from, to) in &batch.copies {
+            assert!((from < blocks) != (to < blocks) && from.max(to) < blocks + swap_blocks);
+            let uses = batch.copies.iter().filter(|copy| copy.0 == to || copy.1 == to);
+            assert_eq!(uses.count(), 1, "the order of the copies matters");
+            for at in 0..block_size {
+                let keys = self.slots.get(&(from, at)).filter(|_| !fails);
+                self.slots.insert((to, at), keys.copied().unwrap_or(0));
+            }
+        }
+        if fails {
+            self.scheduler.forgo_copies(batch);
+        }
+    }
+
+    /// The order in which `jobs`, all queued at once, finish.
+    fn finishing_order(mut self, jobs: &[Job]) -> Vec<usize> {
+        let mut left: Vec<_> = jobs.iter().map(|job| self.add(job)).enumerate().collect();
+        let mut order = Vec::new();
+        for now in 0..1000 {
+            self.step(now);
+            let ended = left.extract_if(.., |(_, id)| !self.live.contains_key(id));
+            order.extend(ended.map(|(index, _)| index));
+        }
+        order
+    }
+
+    /// Steps until somebody is preempted.
+    fn until_preemption(&mut self, from: usize) -> Batch {
+        (from..1000).map(|now| self.step(now)).find(|batch| !batch.preempted.is_empty()).unwrap()
+    }
+
     fn add(&mut self, job: &Job) -> SequenceId {
         let marks = job.mark().into_iter().collect();
-        let id = self.scheduler.add(Prompt {
-            tokens: job.prompt.clone(),
-            marks,
-            reuse: job.reuse,
-            priority: 5,
-        });
+        let Job { reuse, priority, arrives, .. } = *job;
+        let prompt = Prompt { tokens: job.prompt.clone(), marks, reuse, priority };
+        let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
         id
     }
 
     fn new(limits: Limits) -> Self {
-        let scheduler = Scheduler::new(limits);
-        Self { limits, scheduler, live: BTreeMap::new(), slots: HashMap::new() }
+        Self::under(Policy::default(), limits)
+    }
+
+    fn under(policy: Policy, limits: Limits) -> Self {
+        let scheduler = Scheduler::new(limits, policy);
+        Self {
+            limits,
+            policy,
+            flaky: false,
+            scheduler,
+            live: BTreeMap::new(),
+            slots: HashMap::new(),
+        }
     }
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 4000,
+        cases: 6000,
         rng_seed: RngSeed::Fixed(3),
         failure_persistence: None,
         ..Default::default()
     })]
 
     #[test]
-    fn no_block_is_leaked_or_wrongly_shared_and_nobody_starves(limits in limits(), jobs in jobs()) {
-        let mut world = World::new(limits);
+    fn no_block_is_leaked_or_wrongly_shared_and_nobody_starves(
+        limits in limits(),
+        policy in prop_oneof![1 => Just(Policy::default()), 3 => policies()],
+        flaky in prop::bool::weighted(0.1),
+        jobs in jobs(),
+    ) {
+        let mut world = World { flaky, ..World::under(policy, limits) };
         // Even one at a time, a token a step, they would be done by then.
         let deadline = 40 + jobs.len() * (LONGEST + 6);
         for now in 0..deadline {
@@ -167,18 +255,39 @@ proptest! {
                 world.live.remove(&id);
             }
             let idle = world.step(now).chunks.is_empty();
-            prop_assert!(!idle || world.live.is_empty() || now < 40, "it stalled at step {now}");
+            let excused = world.live.is_empty() || now < 40 || flaky && now.is_multiple_of(3);
+            prop_assert!(!idle || excused, "it stalled at step {now}");
+            if now >= 30 && world.live.is_empty() {
+                break;
+            }
         }
         prop_assert!(world.live.is_empty(), "{} never finished", world.live.len());
         prop_assert_eq!(world.scheduler.used_blocks(), 0);
+        prop_assert_eq!(world.scheduler.used_swap_blocks(), 0);
     }
 }
 
-const ROOMY: Limits =
-    Limits { block_size: 4, blocks: 64, max_sequences: 8, max_tokens: 16, prefix_cache: true };
+const ROOMY: Limits = Limits {
+    block_size: 4,
+    blocks: 64,
+    max_sequences: 8,
+    max_tokens: 16,
+    prefix_cache: true,
+    swap_blocks: 0,
+    max_swaps: 0,
+};
 
 fn plain(prompt: Vec<u32>, answer: usize) -> Job {
-    Job { arrives: 0, prompt, picture: None, answer, guesses: 0, reuse: true, leaves: None }
+    Job {
+        arrives: 0,
+        prompt,
+        picture: None,
+        answer,
+        guesses: 0,
+        reuse: true,
+        priority: 5,
+        leaves: None,
+    }
 }
 
 fn sizes(batch: &Batch) -> Vec<usize> {
@@ -221,4 +330,132 @@ fn text_does_not_wait_behind_a_queue_of_pictures() {
     }
     let text = world.add(&plain(vec![77; 5], 2));
     assert_eq!(world.step(0).chunks.iter().map(|chunk| chunk.id).collect::<Vec<_>>(), [text]);
+}
+
+#[test]
+fn no_stream_of_better_sequences_starves_one() {
+    // Two of those that come take all the blocks, and they come faster than they are served.
+    let limits = Limits { blocks: 14, max_sequences: 3, swap_blocks: 12, max_swaps: 1, ..ROOMY };
+    for (prefill_order, decode_order) in ORDERS.iter().flat_map(|&a| ORDERS.map(|b| (a, b))) {
+        for stage_weights in [None, Some(StageWeights { prefill: 150, decode: 0 })] {
+            let policy = Policy { prefill_order, decode_order, stage_weights, ..Policy::default() };
+            let mut world = World::under(policy, limits);
+            let better = |token| Job { priority: 1, ..plain(vec![token; 12], 10) };
+            world.add(&better(1));
+            let unlucky = world.add(&plain(vec![0; 36], 20));
+            let served = (2..30_000).any(|now| {
+                while world.live.len() < 8 {
+                    world.add(&better(now));
+                }
+                world.step(now as usize);
+                !world.live.contains_key(&unlucky)
+            });
+            assert!(served, "{policy:?}");
+        }
+    }
+}
+
+#[test]
+fn the_prefill_order_decides_who_starts() {
+    let job = |length, priority| Job { priority, ..plain(vec![priority.into(); length], 2) };
+    let jobs = [job(100, 5), job(200, 1), job(10, 3), job(40, 4)];
+    let expected = [[0, 1, 2, 3], [0, 1, 2, 3], [1, 2, 3, 0], [2, 3, 0, 1]];
+    for (prefill_order, expected) in ORDERS.into_iter().zip(expected) {
+        let policy = Policy { prefill_order, ..Policy::default() };
+        let world = World::under(policy, Limits { max_sequences: 1, ..ROOMY });
+        assert_eq!(world.finishing_order(&jobs), expected, "{prefill_order:?}");
+    }
+}
+
+#[test]
+fn an_urgent_prompt_interrupts_the_reading_of_a_long_one() {
+    let mut world =
+        World::under(Policy { prefill_order: Order::Priority, ..<_>::default() }, ROOMY);
+    world.add(&plain(vec![1; 100], 2));
+    world.step(0);
+    world.add(&Job { priority: 1, ..plain(vec![2; 10], 2) });
+    assert_eq!(sizes(&world.step(1)), [10, 6]);
+}
+
+#[test]
+fn the_decode_order_decides_who_is_preempted() {
+    for (decode_order, victim) in ORDERS.into_iter().zip([2, 2, 1, 0]) {
+        let policy = Policy { decode_order, ..Policy::default() };
+        let mut world = World::under(policy, Limits { blocks: 24, ..ROOMY });
+        let job = |priority| Job { priority, ..plain(vec![priority.into(); 4], 90) };
+        let first = world.add(&job(1));
+        (0..40).for_each(|now| drop(world.step(now)));
+        let ids = [first, world.add(&job(5)), world.add(&job(2))];
+        assert_eq!(world.until_preemption(40).preempted, [ids[victim]], "{decode_order:?}");
+    }
+}
+
+#[test]
+fn the_state_order_spares_those_never_preempted() {
+    for (decode_order, victim) in [(Order::FirstCome, 1), (Order::State, 0)] {
+        let policy = Policy { decode_order, ..Policy::default() };
+        let mut world = World::under(policy, Limits { blocks: 16, ..ROOMY });
+        let first = world.add(&plain(vec![1; 4], 50));
+        let second = world.add(&plain(vec![2; 4], 50));
+        assert_eq!(world.until_preemption(0).preempted, [second]);
+        world.scheduler.remove(first);
+        world.live.remove(&first);
+        let ids = [second, world.add(&plain(vec![3; 4], 50))];
+        assert_eq!(world.until_preemption(100).preempted, [ids[victim]], "{decode_order:?}");
+    }
+}
+
+#[test]
+fn a_step_reads_no_more_prompts_than_it_may() {
+    let mut world = World::under(Policy { max_prefills: Some(2), ..Policy::default() }, ROOMY);
+    (0..5).for_each(|token| _ = world.add(&plain(vec![token; 3], 9)));
+    let steps: Vec<_> = (0..3).map(|now| sizes(&world.step(now))).collect();
+    assert_eq!(steps, [vec![3, 3], vec![1, 1, 3, 3], vec![1, 1, 1, 1, 3]]);
+}
+
+#[test]
+fn the_queue_gathers_until_the_delay_ends_or_enough_have_come() {
+    let policy = Policy { queue_delay: 5 * TICK, max_prefills: Some(3), ..Policy::default() };
+    for (arrivals, start) in [(&[2, 4][..], 7), (&[2, 3, 4], 4)] {
+        let mut world = World::under(policy, ROOMY);
+        for now in 2..=start {
+            if arrivals.contains(&now) {
+                world.add(&Job { arrives: now, ..plain(vec![now as u32; 3], 9) });
+            }
+            let batch = world.step(now);
+            let expected = if now < start { (0, Some(7 * TICK)) } else { (arrivals.len(), None) };
+            assert_eq!((batch.chunks.len(), batch.held_until), expected);
+        }
+    }
+}
+
+#[test]
+fn stage_weights_put_off_a_prefill_as_mindie_does() {
+    let stage_weights = Some(StageWeights { prefill: 150, decode: 50 });
+    let limits = Limits { blocks: 2000, max_sequences: 200, max_tokens: 500, ..ROOMY };
+    let mut world = World::under(Policy { stage_weights, ..Policy::default() }, limits);
+    (0..120).for_each(|token| _ = world.add(&plain(vec![token], 30)));
+    assert_eq!(world.step(0).chunks.len(), 120);
+    for round in 0..2 {
+        // Each step wastes 80 places at 50, and a prefill would hold up 120 at 150.
+        world.add(&plain(vec![7; 3], 1));
+        let steps: Vec<_> = (1..6).map(|now| world.step(5 * round + now).chunks.len()).collect();
+        assert_eq!(steps, [120, 120, 120, 120, 121]);
+    }
+}
+
+#[test]
+fn victims_are_swapped_up_to_the_count_and_the_space() {
+    for (swap_blocks, max_swaps, swapped) in [(64, 0, 0), (64, 1, 1), (64, 8, 2), (5, 8, 1)] {
+        let limits = Limits { blocks: 32, max_tokens: 64, swap_blocks, max_swaps, ..ROOMY };
+        let mut world = World::new(Limits { prefix_cache: false, ..limits });
+        // All eight need a fifth block in the same step.
+        (0..8).for_each(|token| _ = world.add(&plain(vec![token; 4], 16)));
+        let batch = world.until_preemption(0);
+        assert_eq!((batch.preempted.len(), batch.swapped_out.len()), (2, swapped));
+        assert_eq!(world.scheduler.swapped().count(), swapped);
+        let later = (20..100).flat_map(|now| sizes(&world.step(now)));
+        assert_eq!(later.filter(|&size| size > 1).count(), 2 - swapped, "those computed again");
+        assert!(world.live.is_empty());
+    }
 }

@@ -1,15 +1,19 @@
 //! Where every byte will go, worked out from configs and tensor headers alone.
 
 mod bytes;
+mod cache;
 mod host;
+
+use std::fmt;
 
 use jumar_graph::{Backend, Cache, Compiled, Error, Extent, Footprint, Graph, Result};
 use jumar_models::{Model, decoder};
 
 pub use self::bytes::Bytes;
+use self::cache::in_each;
 pub use self::host::host_memory;
+use crate::Settings;
 use crate::budget::Pools;
-use crate::{CacheSize, Settings};
 
 /// The graphs, in the order that they are compiled.
 pub(crate) const BODY: usize = 0;
@@ -26,14 +30,12 @@ const CONNECTION_BYTES: u64 = 128 << 10;
 const RUNTIME_BYTES: u64 = 24 * MIB;
 /// A tokenizer's peak while it loads, for each token of its vocabulary.
 const TOKENIZER_BYTES: u64 = 420;
-/// The scheduler's records of a block.
-const BLOCK_BYTES: u64 = 192;
 /// Patches in a slice of a tower: enough for full speed, few enough to stay in the CPU's cache.
 const SLICE_PATCHES: usize = 1024;
 /// A default context is not halved below this.
 const LEAST_CONTEXT: usize = 2048;
 
-/// The most memory that the process will hold, part by part.
+/// The most memory that the process will hold, part by part, and that each rank or device will.
 #[derive(Clone, Debug)]
 pub struct Plan {
     /// The parts.
@@ -42,8 +44,40 @@ pub struct Plan {
     pub limit: Bytes,
     /// The longest sequence.
     pub context: usize,
-    /// The KV cache.
+    /// The KV cache of each replica.
     pub cache: Cache,
+    /// Each rank, device or replica, unless all runs in one rank on the CPU.
+    pub places: Vec<Place>,
+    /// What else the backends have to say, a line each.
+    pub notes: Vec<String>,
+}
+
+/// What one rank or device holds. It is displayed as its name and its replicas.
+#[derive(Clone, Debug, Default)]
+pub struct Place {
+    /// What the backend calls it.
+    pub name: String,
+    /// The replicas that use it, if there is more than one in all.
+    pub replicas: Vec<usize>,
+    /// Its weights.
+    pub weights: Bytes,
+    /// Its activations, its scratch space and any reserve.
+    pub working: Bytes,
+    /// Its part of the KV cache.
+    pub kv_cache: Bytes,
+    /// What they must fit in, if it has memory of its own. If not, they are in the plan's parts.
+    pub limit: Option<Bytes>,
+}
+
+/// Why a plan does not fit.
+#[derive(Clone, Copy, Debug)]
+pub struct Shortage<'a> {
+    /// Where, if not in this process.
+    pub place: Option<&'a Place>,
+    /// What is needed there.
+    pub needed: Bytes,
+    /// What there is.
+    pub limit: Bytes,
 }
 
 /// One use of memory.
@@ -76,12 +110,21 @@ impl Plan {
         Bytes(self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.bytes.0)))
     }
 
-    /// Whether that is within the limit.
+    /// Whether that is within the limit, and each place within its own.
     pub fn fits(&self) -> bool {
-        self.total() <= self.limit
+        self.shortage().is_none()
     }
 
-    /// Tokens that the KV cache holds.
+    /// The first place that is over its limit, or else this process if it is.
+    pub fn shortage(&self) -> Option<Shortage<'_>> {
+        let places = self.places.iter().filter_map(|place| {
+            Some(Shortage { place: Some(place), needed: place.total(), limit: place.limit? })
+        });
+        let here = Shortage { place: None, needed: self.total(), limit: self.limit };
+        places.chain([here]).find(|memory| memory.needed > memory.limit)
+    }
+
+    /// Tokens that a replica's KV cache holds.
     pub fn cache_tokens(&self) -> usize {
         self.cache.blocks * self.cache.block_size
     }
@@ -89,28 +132,34 @@ impl Plan {
     fn add(&mut self, name: &'static str, bytes: u64, purpose: impl ToString) {
         self.parts.push(Part { name, bytes: Bytes(bytes), purpose: purpose.to_string() });
     }
+}
 
-    /// Adds the KV cache, which comes last because it can take what is left.
-    fn add_cache(&mut self, footprint: &Footprint, settings: &Settings) {
-        let block_size = settings.block_size.next_multiple_of(footprint.block_multiple);
-        let block = block_size as u64 * footprint.kv_token;
-        let one_sequence = self.context.div_ceil(block_size) as u64;
-        let room = self.limit.0.saturating_sub(self.total().0) / (block + BLOCK_BYTES);
-        let blocks = match settings.cache_size {
-            CacheSize::Exactly(Bytes(bytes)) => bytes / block,
-            CacheSize::Fill => room.max(one_sequence),
-            CacheSize::Modest => {
-                let modest = footprint.weights.max(512 * MIB) / block;
-                // Never less than 64 MiB, or a short context would leave no prefix cache.
-                let useful = (one_sequence * settings.max_num_seqs as u64).max(64 * MIB / block);
-                room.min(modest).min(useful).max(one_sequence)
-            }
-        };
-        let blocks = blocks.min(u32::MAX.into());
-        self.cache = Cache { blocks: blocks as usize, block_size, swap_blocks: 0 };
-        let (tokens, each) = (self.cache_tokens(), Bytes(footprint.kv_token));
-        let purpose = format!("{tokens} tokens of {each}, in blocks of {block_size}");
-        self.add("kv_cache", blocks.saturating_mul(block + BLOCK_BYTES), purpose);
+impl Place {
+    /// All that it holds.
+    pub fn total(&self) -> Bytes {
+        Bytes((self.weights.0 + self.working.0).saturating_add(self.kv_cache.0))
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (name, numbers) = (&self.name, self.replicas.iter().map(usize::to_string));
+        let numbers = numbers.collect::<Vec<_>>().join(", ");
+        f.pad(&match self.replicas.len() {
+            0 => name.clone(),
+            1 => format!("{name} of replica {numbers}"),
+            _ => format!("{name} of replicas {numbers}"),
+        })
+    }
+}
+
+impl fmt::Display for Shortage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { place, needed, limit } = self;
+        let on = place.map_or(String::new(), |place| format!(" on {place}"));
+        let exact = |bytes: &Bytes| format!("{bytes} ({} bytes)", bytes.0);
+        let (needed, limit) = (exact(needed), exact(limit));
+        write!(f, "not enough memory{on}: it needs {needed}, and the limit is {limit}")
     }
 }
 
@@ -172,27 +221,35 @@ impl Planned {
         graphs.extend(tower);
         let compiled = backends.iter().map(|backend| backend.compile(&graphs, &model.weights));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
-        let footprint = compiled[0].footprint();
+        let replicas: Vec<_> = compiled.iter().map(|compiled| compiled.footprint()).collect();
+        let sum = |bytes: &dyn Fn(&Footprint) -> u64| replicas.iter().map(bytes).sum::<u64>();
+        let (count, each) = (replicas.len() as u64, in_each(&replicas));
 
         // The engine keeps a copy of each graph's inputs, and of the body's output.
-        let graph = |index: usize| footprint.activations[index] + input_bytes(&graphs[index]);
+        let graph = |index: usize| sum(&|r| r.activations[index] + input_bytes(&graphs[index]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
         let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
-        let mut plan = Plan { parts: Vec::new(), limit: settings.memory_limit, context, cache };
-        plan.add("weights", footprint.weights, "as packed for the kernels");
-        let step = graph(BODY) + tokens as u64 * hidden;
-        plan.add("activations", step, format!("a step of {tokens} tokens"));
-        let sampling = 24 * vocabulary;
+        let (parts, places, notes) = Default::default();
+        let mut plan = Plan { parts, limit: settings.memory_limit, context, cache, places, notes };
+        for note in replicas.iter().flat_map(|replica| &replica.notes) {
+            if !plan.notes.contains(note) {
+                plan.notes.push(note.clone());
+            }
+        }
+        plan.add("weights", sum(&|r| r.weights), format!("as packed for the kernels{each}"));
+        let step = graph(BODY) + count * tokens as u64 * hidden;
+        plan.add("activations", step, format!("a step of {tokens} tokens{each}"));
+        let sampling = count * 24 * vocabulary;
         plan.add("logits", graph(HEAD) + sampling, format!("{rows} rows at a time, and sampling"));
         let mut feature_cells = 0;
         if let Some(tower) = graphs.get(TOWER) {
             let cells = tower.extents()[0].most;
             plan.add("vision", graph(TOWER), format!("a picture of {cells} tokens"));
             feature_cells = cells.max(8192.min(2 * context));
-            let bytes = (feature_cells * features) as u64 * hidden;
+            let bytes = count * (feature_cells * features) as u64 * hidden;
             plan.add("features", bytes, format!("{feature_cells} tokens of encoded pictures"));
         }
-        plan.add("scratch", footprint.scratch, "loading, and each thread's working space");
+        plan.add("scratch", sum(&|r| r.scratch), "loading, and each thread's working space");
         let runtime = RUNTIME_BYTES + vocabulary * TOKENIZER_BYTES;
         plan.add("runtime", runtime, "the program and the tokenizer");
         let video = model.vision.as_ref().is_some_and(|vision| vision.placeholders().1.is_some());
@@ -203,7 +260,7 @@ impl Planned {
             pools.total() + connections,
             "connections, bodies, pictures and replies",
         );
-        plan.add_cache(&footprint, settings);
+        plan.add_cache(&replicas, settings)?;
 
         let settings = Settings { max_num_batched_tokens: tokens, ..settings.clone() };
         Ok(Self { plan, settings, graphs, compiled, pools, feature_cells })

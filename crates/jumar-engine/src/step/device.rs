@@ -8,11 +8,13 @@ pub struct Device {
     program: Box<dyn Program>,
     pub graphs: Vec<Graph>,
     profiled: bool,
+    /// Why the program is of no more use. It is not called again after that.
+    lost: Option<Error>,
 }
 
 impl Device {
     pub fn new(program: Box<dyn Program>, graphs: Vec<Graph>, profiled: bool) -> Self {
-        Self { program, graphs, profiled }
+        Self { program, graphs, profiled, lost: None }
     }
 
     /// Logs the work since the last call, if it is being profiled.
@@ -25,7 +27,27 @@ impl Device {
     }
 
     pub fn run(&mut self, step: &Step) -> Result<()> {
-        guarded("backend", || self.program.run(step))?
+        self.call(|program| program.run(step))
+    }
+
+    pub fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.call(|program| program.copy_blocks(copies))
+    }
+
+    /// Why no step can succeed any more, if that is so.
+    pub fn lost(&mut self) -> Option<&Error> {
+        if self.lost.is_none() {
+            self.lost = self.program.is_lost();
+        }
+        self.lost.as_ref()
+    }
+
+    fn call(&mut self, work: impl FnOnce(&mut dyn Program) -> Result<()>) -> Result<()> {
+        if let Some(cause) = &self.lost {
+            return Err(cause.clone());
+        }
+        let done = guarded("backend", || work(&mut *self.program)).flatten();
+        done.map_err(|error| self.lost().cloned().unwrap_or(error))
     }
 
     /// Output number `output` of the latest step of `graph`.

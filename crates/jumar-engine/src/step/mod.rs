@@ -6,24 +6,29 @@ mod encoder;
 mod forward;
 mod lookup;
 mod wait;
+mod warm_up;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
-use jumar_graph::{Cache, Error};
+use jumar_graph::Error;
 use jumar_models::{TextConfig, decoder};
-use jumar_scheduler::{Chunk, Limits, Scheduler, SequenceId};
+use jumar_scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
 
 pub use self::choice::{Choice, Job};
 pub use self::device::Device;
 pub use self::encoder::Encoder;
 use self::forward::Outcome;
+pub use self::warm_up::WarmUp;
 use crate::plan::TOWER;
 use crate::sampling::Scratch;
 use crate::status::Status;
 use crate::{Fault, Settings, Speculation, Stats};
+
+/// How often an idle loop asks whether its device is still there.
+const WATCH: Duration = Duration::from_secs(1);
 
 pub struct Loop {
     device: Device,
@@ -34,6 +39,10 @@ pub struct Loop {
     choices: BTreeMap<SequenceId, Choice>,
     status: Arc<Status>,
     stats: Stats,
+    /// Choices that have arrived.
+    received: usize,
+    /// Where the scheduler's time starts.
+    epoch: Instant,
     // Buffers that are kept from step to step.
     inputs: decoder::Inputs,
     hidden: Vec<f32>,
@@ -46,69 +55,86 @@ impl Loop {
         encoder: Option<Encoder>,
         config: TextConfig,
         settings: &Settings,
-        cache: Cache,
+        limits: Limits,
         status: Arc<Status>,
     ) -> Self {
-        let scheduler = Scheduler::new(Limits {
-            block_size: cache.block_size,
-            blocks: cache.blocks as u32,
-            max_sequences: settings.max_num_seqs,
-            max_tokens: settings.max_num_batched_tokens,
-            prefix_cache: settings.enable_prefix_caching,
-        });
         let features = vec![Vec::new(); device.graphs.get(TOWER).map_or(0, |g| g.outputs().len())];
         let stats = Stats {
-            blocks: cache.blocks as u64,
-            block_size: cache.block_size as u64,
+            blocks: limits.blocks.into(),
+            swap_blocks: limits.swap_blocks.into(),
+            block_size: limits.block_size as u64,
             slots: settings.max_num_seqs as u64,
             free_slots: settings.max_num_seqs as u64,
             ..Stats::default()
         };
-        status.report(stats, false);
+        status.report(stats, 0, false);
         Self {
             device,
             config,
-            scheduler,
+            scheduler: Scheduler::new(limits, settings.policy),
             encoder,
             speculation: settings.speculation,
             choices: BTreeMap::new(),
             status,
             stats,
+            received: 0,
+            epoch: Instant::now(),
             inputs: decoder::Inputs { features, ..decoder::Inputs::default() },
             hidden: Vec::new(),
             scratch: Scratch::default(),
         }
     }
 
-    /// Runs until nobody can send more work and none is left.
+    /// Runs until nobody can send more work and none is left, or until the engine stops.
     pub fn run(mut self, arrivals: &Receiver<Vec<Choice>>) {
-        loop {
-            if self.choices.is_empty() {
-                self.device.log_profile();
-                self.report(false);
-                let Ok(choices) = arrivals.recv() else { return };
-                self.add(choices);
+        let mut rest = Duration::ZERO;
+        while !self.status.has_stopped() {
+            match arrivals.recv_timeout(rest) {
+                Ok(choices) => self.add(choices),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) if self.choices.is_empty() => return,
+                Err(RecvTimeoutError::Disconnected) => std::thread::sleep(rest),
             }
             arrivals.try_iter().for_each(|choices| self.add(choices));
             self.remove_where(|choice| choice.job.is_abandoned());
-            self.step();
+            rest = if self.choices.is_empty() { Duration::ZERO } else { self.step() };
+            if let Some(cause) = self.device.lost() {
+                // Each request learns of it when its choices are dropped.
+                return self.status.stop(Fault::Lost(cause.to_string()));
+            }
+            if self.choices.is_empty() {
+                self.device.log_profile();
+                rest = WATCH;
+            }
+            if !rest.is_zero() {
+                self.report(false);
+            }
         }
     }
 
     fn add(&mut self, choices: Vec<Choice>) {
+        self.received += choices.len();
         for choice in choices {
-            self.choices.insert(self.scheduler.add(choice.sequence()), choice);
+            let arrived = choice.wait.since().saturating_duration_since(self.epoch);
+            self.choices.insert(self.scheduler.add(choice.sequence(), arrived), choice);
         }
     }
 
-    fn step(&mut self) {
-        let batch = self.scheduler.schedule(|id, from| {
+    /// Returns how long there is now nothing to do, unless more arrives.
+    fn step(&mut self) -> Duration {
+        let now = self.epoch.elapsed();
+        let mut batch = self.scheduler.schedule(now, |id, from| {
             let mut pictures = self.choices[&id].prompt.pictures_from(from).iter();
             let ready = |view| self.encoder.as_ref().and_then(|e| e.features(view)).is_some();
             pictures.find(|p| !ready(&p.view)).map_or(usize::MAX, |p| p.tokens.start.max(from))
         });
+        if let Some(until) = batch.held_until.filter(|_| self.scheduler.running().len() == 0) {
+            return (until - now).min(WATCH);
+        }
         self.stats.preemptions += batch.preempted.len() as u64;
+        self.stats.swaps += batch.swapped_out.len() as u64;
         self.report(true);
+        self.swap(&mut batch);
 
         let (began, size) = (Instant::now(), batch.chunks.len());
         for chunk in &batch.chunks {
@@ -139,6 +165,19 @@ impl Loop {
             }
         }
         self.encode();
+        Duration::ZERO
+    }
+
+    /// Makes a batch's copies. No request is to blame if that fails, and none needs them to go on.
+    fn swap(&mut self, batch: &mut Batch) {
+        if !batch.copies.is_empty()
+            && let Err(error) = self.device.copy_blocks(&batch.copies)
+        {
+            if self.device.lost().is_none() {
+                tracing::warn!("swapping failed at {error}; the blocks will be computed again");
+            }
+            self.scheduler.forgo_copies(batch);
+        }
     }
 
     /// Records a chunk, and guesses what follows it.
@@ -168,8 +207,11 @@ impl Loop {
         }
     }
 
-    /// Ends the request that `id` belongs to.
+    /// Ends the request that `id` belongs to, unless all are about to end.
     fn fail(&mut self, id: SequenceId, error: &Error) {
+        if self.device.lost().is_some() {
+            return;
+        }
         let Some(Choice { job, .. }) = self.choices.remove(&id) else { return };
         tracing::error!("a request failed at {error}");
         self.scheduler.discard(id);
@@ -184,11 +226,18 @@ impl Loop {
     }
 
     fn report(&mut self, working: bool) {
-        let jobs = self.scheduler.running().map(|id| Arc::as_ptr(&self.choices[&id].job));
-        self.stats.running = jobs.collect::<HashSet<_>>().len() as u64;
+        // A request counts once, in the most advanced state that any of its choices is in.
+        let mut jobs = HashSet::new();
+        let mut count = |ids: &mut dyn Iterator<Item = SequenceId>| {
+            ids.filter(|id| jobs.insert(Arc::as_ptr(&self.choices[id].job))).count() as u64
+        };
+        self.stats.running = count(&mut self.scheduler.running());
+        self.stats.swapped = count(&mut self.scheduler.swapped());
+        self.stats.waiting = count(&mut self.choices.keys().copied());
+        self.stats.used_swap_blocks = self.scheduler.used_swap_blocks() as u64;
         self.stats.free_slots = self.stats.slots - self.scheduler.running().len() as u64;
         self.stats.used_blocks = self.scheduler.used_blocks() as u64;
-        self.status.report(self.stats, working);
+        self.status.report(self.stats, self.received - self.choices.len(), working);
     }
 }
 

@@ -16,6 +16,10 @@ impl Wait {
         Self { since: Instant::now(), waited: Duration::ZERO, batch_size: 0 }
     }
 
+    pub fn since(&self) -> Instant {
+        self.since
+    }
+
     /// It enters a step of `batch_size` sequences.
     pub fn end(&mut self, now: Instant, batch_size: usize) {
         self.waited += now.saturating_duration_since(self.since);

@@ -1,0 +1,95 @@
+//! Runs each graph at its largest, so that a device whose needs were only estimated fails at the
+//! start, and not under load. Nothing reads the results.
+
+use std::slice::from_ref;
+
+use jumar_graph::{Cache, Data, Error, Result, Sequence, Step};
+use jumar_media::{Frame, Size};
+use jumar_models::vision::{Buffers, MediaOptions, Source, View, Vision};
+use jumar_models::{TextConfig, decoder};
+
+use super::Device;
+use crate::plan::{BODY, HEAD, TOWER};
+use crate::{Plan, Settings};
+
+/// No model takes a picture with a longer side than this whole.
+const LONGEST_SIDE: u32 = 16384;
+
+pub struct WarmUp<'a> {
+    pub config: &'a TextConfig,
+    pub vision: Option<&'a dyn Vision>,
+    pub plan: &'a Plan,
+    pub settings: &'a Settings,
+}
+
+impl WarmUp<'_> {
+    pub fn run(&self, device: &mut Device) -> Result<()> {
+        let settings = self.settings;
+        let sees = settings.media.images + settings.media.videos > 0;
+        let widest = settings.max_num_seqs.min(settings.max_num_batched_tokens);
+        self.body(device, 1)
+            .and_then(|()| self.body(device, widest.min(self.plan.cache.blocks)))
+            .and_then(|()| self.head(device))
+            .and_then(|()| self.vision.filter(|_| sees).map_or(Ok(()), |v| tower(device, v)))
+            .map_err(|error| Error::at("the warm-up at the largest shapes", error))
+    }
+
+    /// A full step, divided among `count` sequences that are as long as they can be.
+    fn body(&self, device: &mut Device, count: usize) -> Result<()> {
+        let Cache { blocks, block_size, .. } = self.plan.cache;
+        let length = self.plan.context.min(blocks / count * block_size);
+        let (each, most) = (length.div_ceil(block_size), self.settings.max_num_batched_tokens);
+        let blocks: Vec<u32> = (0..(count * each) as u32).collect();
+        let sequence = |(index, blocks)| {
+            let share = (most + index) / count;
+            Sequence { positions: length.saturating_sub(share)..length, blocks }
+        };
+        let sequences: Vec<_> = blocks.chunks(each).enumerate().map(sequence).collect();
+
+        let rows: usize = sequences.iter().map(|sequence| sequence.positions.len()).sum();
+        let features = device.graphs.get(TOWER).map_or(0, |tower| tower.outputs().len());
+        let inputs = decoder::Inputs {
+            tokens: vec![0; rows],
+            angles: vec![0.0; rows * self.config.heads.size],
+            kept: (0..rows as u32).collect(),
+            visual: (0..if features > 0 { rows as u32 } else { 0 }).collect(),
+            features: vec![vec![0.0; rows * self.config.hidden]; features],
+        };
+        let (spans, inputs, sequences) = (&inputs.spans(), &inputs.data(), &sequences);
+        device.run(&Step { graph: BODY, spans, inputs, sequences, ..Step::default() })
+    }
+
+    fn head(&self, device: &mut Device) -> Result<()> {
+        let span = 0..device.graphs[HEAD].extents()[0].most;
+        let hidden = vec![0.0; span.len() * self.config.hidden];
+        let (spans, inputs) = (from_ref(&span), &[Data::Floats(&hidden)]);
+        device.run(&Step { graph: HEAD, spans, inputs, ..Step::default() })
+    }
+}
+
+/// The first slice of each stage over the largest picture. Later slices need no more.
+fn tower(device: &mut Device, vision: &dyn Vision) -> Result<()> {
+    let (extent, stages) = (device.graphs[TOWER].extents()[0], device.graphs[TOWER].stages());
+    let Some(view) = largest_view(vision, extent.most) else { return Ok(()) };
+    let (order, mut buffers) = (vision.order(&view), Buffers::default());
+    let span = 0..order.len().min(extent.slice);
+    let first = vision.inputs(&view, &order[span.clone()], &mut buffers);
+    (0..stages).try_for_each(|stage| {
+        let (spans, inputs) = (from_ref(&span), if stage == 0 { &first[..] } else { &[] });
+        device.run(&Step { graph: TOWER, stage, spans, inputs, ..Step::default() })
+    })
+}
+
+/// A view of the largest black square that becomes no more than `most` cells at a time.
+fn largest_view(vision: &dyn Vision, most: usize) -> Option<View> {
+    let square = |side| {
+        let source = Source::Image(Size { width: side, height: side });
+        let layout = vision.layout(source, &MediaOptions::default()).ok()?;
+        let cells = layout.view_cells().max().filter(|&cells| cells <= most)?;
+        Some((cells, layout))
+    };
+    let squares = (8..=LONGEST_SIDE).rev().step_by(8).filter_map(square);
+    let (_, layout) = squares.max_by_key(|(cells, _)| *cells)?;
+    let frame = Frame::new(layout.size, vec![0; layout.size.rgb_bytes() as usize])?;
+    vision.views(&layout, vec![frame]).into_iter().max_by_key(View::cells)
+}

@@ -1,0 +1,27 @@
+//! The blocks that preempted sequences are kept in. Each belongs to one sequence.
+
+pub struct SwapSpace {
+    /// The next to be taken is last, so that a lightly used space is mostly never touched.
+    free: Vec<u32>,
+    blocks: usize,
+}
+
+impl SwapSpace {
+    /// A space of `count` blocks, numbered from `first`.
+    pub fn new(first: u32, count: u32) -> Self {
+        Self { free: (first..first + count).rev().collect(), blocks: count as usize }
+    }
+
+    pub fn used(&self) -> usize {
+        self.blocks - self.free.len()
+    }
+
+    /// Takes `count` blocks, or none if there are not that many.
+    pub fn take(&mut self, count: usize) -> Vec<u32> {
+        self.free.len().checked_sub(count).map_or(Vec::new(), |rest| self.free.split_off(rest))
+    }
+
+    pub fn release(&mut self, blocks: &[u32]) {
+        self.free.extend(blocks);
+    }
+}
