@@ -3,7 +3,7 @@
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::slice::from_ref;
 
-use jumar_graph::{Backend, Cache, Data, Error, Result, Sequence, Step};
+use jumar_graph::{Backend, Cache, Data, Error, Reach, Result, Sequence, Step};
 use jumar_models::{Model, decoder};
 
 use crate::plan::{BODY, HEAD};
@@ -80,7 +80,9 @@ fn predict(
     mut visit: impl FnMut(&[f32], u32) -> Result<()>,
 ) -> Result<()> {
     let config = &model.text;
-    let graphs = [decoder::body(config, WINDOW, 0)?, decoder::head(config, HEAD_ROWS)?];
+    let body =
+        decoder::body(config, WINDOW, 0)?.with_reach(Reach { context: WINDOW, sequences: 1 });
+    let graphs = [body, decoder::head(config, HEAD_ROWS)?];
     let cache = Cache { blocks: 1, block_size: WINDOW, swap_blocks: 0 };
     let mut program =
         backend.compile(&graphs, &model.weights)?.load(&model.weights, cache, &|_| ())?;

@@ -56,7 +56,7 @@ impl Replicas {
         };
         let (limits, ending) = (limits(plan.cache, settings), Arc::default());
         let start = |device: Device| {
-            let encoder = |vision| Encoder::new(vision, feature_cells, &device, settings);
+            let encoder = |vision| Encoder::new(vision, feature_cells, &device);
             let encoder = vision.clone().map(encoder);
             let status = Status::new(&ending, settings.step_timeout);
             let steps =
@@ -133,6 +133,7 @@ fn limits(cache: Cache, settings: &Settings) -> Limits {
         blocks: cache.blocks as u32,
         max_sequences: settings.max_num_seqs,
         max_tokens: settings.max_num_batched_tokens,
+        max_tokens_beside_decodes: settings.prompt_tokens_beside_streams.unwrap_or(usize::MAX),
         prefix_cache: settings.enable_prefix_caching,
         swap_blocks: cache.swap_blocks as u32,
         max_swaps: settings.swap.map_or(0, |swap| swap.max_preempt_count),

@@ -35,6 +35,9 @@ pub struct Settings {
     pub max_num_seqs: usize,
     /// Tokens in a step. A tower gets as much arithmetic again.
     pub max_num_batched_tokens: usize,
+    /// The most tokens of prompts, at least 1, in a step in which any answer is being generated.
+    /// It bounds the gap between a stream's tokens, and binds a tower too.
+    pub prompt_tokens_beside_streams: Option<usize>,
     /// Requests that may wait beyond those that can run. By default 256, or four times
     /// their number if that is more.
     pub max_waiting_requests: Option<usize>,
@@ -131,6 +134,7 @@ impl Settings {
             swap: None,
             max_num_seqs: 32,
             max_num_batched_tokens: 512,
+            prompt_tokens_beside_streams: None,
             max_waiting_requests: None,
             body_room: Bytes(0),
             block_size: 32,

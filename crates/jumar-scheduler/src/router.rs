@@ -78,6 +78,7 @@ mod tests {
         blocks: 32,
         max_sequences: 16,
         max_tokens: 64,
+        max_tokens_beside_decodes: 64,
         prefix_cache: true,
         swap_blocks: 0,
         max_swaps: 0,

@@ -24,6 +24,8 @@ pub struct Limits {
     pub max_sequences: usize,
     /// Tokens in a step.
     pub max_tokens: usize,
+    /// Tokens of prompts in a step in which any sequence decodes.
+    pub max_tokens_beside_decodes: usize,
     /// Whether sequences share the blocks of equal prefixes.
     pub prefix_cache: bool,
     /// Blocks of swap space. They are numbered from `blocks` up.
@@ -37,6 +39,8 @@ pub struct Limits {
 pub struct Batch {
     /// At most one for each sequence.
     pub chunks: Vec<Chunk>,
+    /// How many of them were given to sequences that were decoding.
+    pub decodes: usize,
     /// Sequences that lost their blocks. Unless they were swapped out, they are computed again.
     pub preempted: Vec<SequenceId>,
     /// Those of them that went to swap space.
@@ -111,6 +115,11 @@ impl Scheduler {
         self.running.iter().copied()
     }
 
+    /// The same, in the order that their prompts are read.
+    pub fn prefill_order(&self) -> Vec<SequenceId> {
+        self.ranked(Stage::Prefill, self.running().collect())
+    }
+
     /// How many blocks they hold between them.
     pub fn used_blocks(&self) -> usize {
         self.limits.blocks as usize - self.pool.available()
@@ -153,12 +162,15 @@ impl Scheduler {
             self.grow(&mut batch).into_iter().partition(|&id| self[id].gap() == 1);
         batch.chunks.extend(decodes.iter().filter_map(|&id| spend(id, &self[id], &mut budget)));
 
+        batch.decodes = batch.chunks.len();
+        let withheld = budget.saturating_sub(self.prompt_tokens(&batch));
+        budget -= withheld;
+
         let mut open = self.opens(now, &mut batch);
         if open {
             prefills.extend(&self.waiting);
         }
-        let most =
-            batch.chunks.len().saturating_add(self.policy.max_prefills.unwrap_or(usize::MAX));
+        let most = batch.decodes.saturating_add(self.policy.max_prefills.unwrap_or(usize::MAX));
         for id in self.ranked(Stage::Prefill, prefills) {
             if budget == 0 || batch.chunks.len() == most {
                 break;
@@ -171,6 +183,7 @@ impl Scheduler {
             }
         }
         // Guesses get only what is left, of tokens and of blocks.
+        budget += withheld;
         for chunk in &mut batch.chunks {
             let sequence = &self.sequences[&chunk.id];
             if chunk.positions.end == sequence.tokens().len() {
@@ -181,6 +194,12 @@ impl Scheduler {
             }
         }
         batch
+    }
+
+    /// The most tokens that prompts may have in a step like `batch`.
+    pub fn prompt_tokens(&self, batch: &Batch) -> usize {
+        let Limits { max_tokens, max_tokens_beside_decodes, .. } = self.limits;
+        if batch.decodes > 0 { max_tokens.min(max_tokens_beside_decodes) } else { max_tokens }
     }
 
     /// Records that a chunk has been computed, and the tokens that were then `chosen`: one after

@@ -48,12 +48,14 @@ fn limits() -> impl Strategy<Value = Limits> {
     let swap = (0..30u32, 0..3usize);
     (1..9usize, 0..24u32, 1..7usize, 1..30usize, prop::bool::weighted(0.8), swap).prop_map(
         |(block_size, spare, max_sequences, max_tokens, prefix_cache, (swap_blocks, max_swaps))| {
+            let max_tokens_beside_decodes = 1 + spare as usize * 2;
             let blocks = LONGEST.div_ceil(block_size) as u32 + spare;
             Limits {
                 block_size,
                 blocks,
                 max_sequences,
                 max_tokens,
+                max_tokens_beside_decodes,
                 prefix_cache,
                 swap_blocks,
                 max_swaps,
@@ -272,6 +274,7 @@ const ROOMY: Limits = Limits {
     blocks: 64,
     max_sequences: 8,
     max_tokens: 16,
+    max_tokens_beside_decodes: usize::MAX,
     prefix_cache: true,
     swap_blocks: 0,
     max_swaps: 0,
@@ -301,6 +304,15 @@ fn a_long_prompt_is_chunked_behind_the_decodes() {
     world.add(&plain(vec![2; 35], 2));
     let steps: Vec<_> = (0..4).map(|now| sizes(&world.step(now))).collect();
     assert_eq!(steps, [vec![3, 13], vec![1, 15], vec![1, 7], vec![1, 1]]);
+}
+
+#[test]
+fn prompts_get_fewer_tokens_only_while_somebody_decodes() {
+    let mut world = World::new(Limits { max_tokens_beside_decodes: 4, ..ROOMY });
+    world.add(&plain(vec![1; 3], 3));
+    world.add(&plain(vec![2; 50], 2));
+    let steps: Vec<_> = (0..4).map(|now| sizes(&world.step(now))).collect();
+    assert_eq!(steps, [vec![3, 13], vec![1, 4], vec![1, 4], vec![16]]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod host;
 
 use std::fmt;
 
-use jumar_graph::{Backend, Cache, Compiled, Error, Extent, Footprint, Graph, Result};
+use jumar_graph::{Backend, Cache, Compiled, Error, Extent, Footprint, Graph, Reach, Result};
 use jumar_models::{Model, decoder};
 
 pub use self::bytes::Bytes;
@@ -217,7 +217,8 @@ impl Planned {
         });
         let tower = tower.transpose()?;
         let features = tower.as_ref().map_or(0, |tower| tower.outputs().len());
-        let mut graphs = vec![decoder::body(text, tokens, features)?, decoder::head(text, rows)?];
+        let body = decoder::body(text, tokens, features)?.with_reach(Reach { context, sequences });
+        let mut graphs = vec![body, decoder::head(text, rows)?];
         graphs.extend(tower);
         let compiled = backends.iter().map(|backend| backend.compile(&graphs, &model.weights));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;

@@ -7,7 +7,6 @@ use jumar_graph::{Error, Result, Step};
 use jumar_models::vision::{Buffers, Cell, View, Vision};
 
 use super::device::{Device, guarded};
-use crate::Settings;
 use crate::intake::Picture;
 use crate::plan::{BODY, TOWER};
 use crate::sampling::logits::all_finite;
@@ -17,12 +16,12 @@ const LEAST_PATCHES: usize = 64;
 
 type Digest = [u8; 32];
 
-/// One pass runs at a time, for the oldest sequence that waits for one. Its results go to a cache
+/// One pass runs at a time, for the first sequence that waits for one. Its results go to a cache
 /// of fixed size, where they stay for later requests until the room is needed.
 pub struct Encoder {
     vision: Arc<dyn Vision>,
-    /// Multiplications in a step.
-    budget: u64,
+    /// Multiplications that the decoder spends on a token.
+    token_cost: u64,
     /// Cells that the cache can hold, those of the current pass among them.
     capacity: usize,
     cache: HashMap<Digest, Features>,
@@ -50,16 +49,10 @@ struct Pass {
 }
 
 impl Encoder {
-    pub fn new(
-        vision: Arc<dyn Vision>,
-        capacity: usize,
-        device: &Device,
-        settings: &Settings,
-    ) -> Self {
-        // A picture then slows a stream down no more than a long prompt does.
-        let budget = device.graphs[BODY].cost(0, 0) * settings.max_num_batched_tokens as u64;
+    pub fn new(vision: Arc<dyn Vision>, capacity: usize, device: &Device) -> Self {
+        let token_cost = device.graphs[BODY].cost(0, 0);
         let (cache, buffers) = (HashMap::new(), Buffers::default());
-        Self { vision, budget, capacity, cache, clock: 0, pass: None, buffers }
+        Self { vision, token_cost, capacity, cache, clock: 0, pass: None, buffers }
     }
 
     /// The features of a view, if they are at hand.
@@ -67,16 +60,17 @@ impl Encoder {
         self.cache.get(&view.digest()).map(|features| &features.outputs[..])
     }
 
-    /// Spends a step's budget on `queues`: the pictures that each running sequence has still to
-    /// read, oldest sequence first. A pass goes on for as long as its view `is_wanted`, even
+    /// Spends the worth of `tokens` on `queues`: the pictures that each running sequence has still
+    /// to read, the best sequence first. A pass goes on for as long as its view `is_wanted`, even
     /// by a sequence that has been preempted. An error names the view that caused it.
     pub fn work(
         &mut self,
         device: &mut Device,
+        tokens: usize,
         queues: &[&[Picture]],
         is_wanted: impl Fn(Digest) -> bool,
     ) -> Result<(), (Digest, Error)> {
-        let mut budget = self.budget;
+        let mut budget = self.token_cost * tokens as u64;
         while budget > 0 {
             let resumed = self.pass.take().filter(|pass| is_wanted(pass.view.digest()));
             let Some(mut pass) = resumed.or_else(|| self.next_pass(device, queues)) else { break };

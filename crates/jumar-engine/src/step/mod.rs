@@ -164,7 +164,7 @@ impl Loop {
                 Outcome::Failed(error) => self.fail(chunk.id, &error),
             }
         }
-        self.encode();
+        self.encode(self.scheduler.prompt_tokens(&batch));
         Duration::ZERO
     }
 
@@ -193,14 +193,15 @@ impl Loop {
         }
     }
 
-    /// Gives the tower its turn.
-    fn encode(&mut self) {
+    /// Gives the tower its turn. With as much arithmetic as prompts may have `tokens`, a picture
+    /// slows a stream down no more than a long prompt does.
+    fn encode(&mut self, tokens: usize) {
         let Some(encoder) = &mut self.encoder else { return };
         let unread = |id| self.choices[&id].prompt.pictures_from(self.scheduler[id].computed());
-        let queues: Vec<_> = self.scheduler.running().map(unread).collect();
+        let queues: Vec<_> = self.scheduler.prefill_order().into_iter().map(unread).collect();
         let shows = |id: &SequenceId, digest| unread(*id).iter().any(|p| p.view.digest() == digest);
         let is_wanted = |digest| self.choices.keys().any(|id| shows(id, digest));
-        if let Err((digest, error)) = encoder.work(&mut self.device, &queues, is_wanted) {
+        if let Err((digest, error)) = encoder.work(&mut self.device, tokens, &queues, is_wanted) {
             let victims: Vec<_> =
                 self.choices.keys().copied().filter(|id| shows(id, digest)).collect();
             victims.into_iter().for_each(|id| self.fail(id, &error));
@@ -243,6 +244,8 @@ impl Loop {
 
 impl Drop for Loop {
     fn drop(&mut self) {
-        self.status.stop(Fault::Stopped);
+        if std::thread::panicking() {
+            self.status.stop(Fault::Stopped);
+        }
     }
 }
