@@ -1,5 +1,9 @@
 //! The step loop over a backend that watches every step, and can spoil or hold up any of them.
 
+mod devices;
+mod limits;
+mod policies;
+
 use std::mem::discriminant;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,6 +27,7 @@ const BODY: usize = 0;
 const HEAD: usize = 1;
 const TOWER: usize = 2;
 const POISON: u32 = 17;
+const VISION: &str = "qwen2_5_vl";
 
 type Hook = Arc<dyn Fn(&Step) -> Result<()> + Send + Sync>;
 
@@ -81,14 +86,32 @@ fn start(
 }
 
 fn start_on(backend: &dyn Backend, adjust: impl FnOnce(&mut Settings)) -> Engine {
+    try_start(VISION, &[backend], adjust).unwrap()
+}
+
+fn try_start(
+    family: &str,
+    backends: &[&dyn Backend],
+    adjust: impl FnOnce(&mut Settings),
+) -> Result<Engine> {
+    let (model, text, planned) = plan(family, backends, adjust)?;
+    Engine::start(model, text, planned, &|_| ())
+}
+
+fn plan(
+    family: &str,
+    backends: &[&dyn Backend],
+    adjust: impl FnOnce(&mut Settings),
+) -> Result<(Model, Text, Planned)> {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models");
     let (folder, mut settings) =
-        (fixtures.join("qwen2_5_vl/model"), Settings::new(Bytes(u64::MAX)));
+        (fixtures.join(family).join("model"), Settings::new(Bytes(u64::MAX)));
     settings.media.access.local_path = Some(fixtures);
+    settings.replicas = backends.len();
     adjust(&mut settings);
     let model = Model::open(&folder, &Options::default()).unwrap();
-    let planned = Planned::new(&model, &[backend], &settings).unwrap();
-    Engine::start(model, Text::open(&folder).unwrap(), planned, &|_| ()).unwrap()
+    let planned = Planned::new(&model, backends, &settings)?;
+    Ok((model, Text::open(&folder).unwrap(), planned))
 }
 
 fn greedy(prompt: Prompt, tokens: u64) -> Request {
@@ -123,6 +146,19 @@ async fn drain(mut generation: Generation) -> Result<Vec<Event>, Fault> {
         events.extend(Some(event).filter(|event| matches!(event.news, News::Token { .. })));
     }
     Ok(events)
+}
+
+async fn answer(engine: &Engine, request: Request) -> Vec<Event> {
+    drain(engine.generate(request).await.unwrap()).await.unwrap()
+}
+
+async fn until(is_so: impl Fn() -> bool) {
+    let watch = async {
+        while !is_so() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(120), watch).await.expect("it never happened");
 }
 
 /// Holds the engine inside a step while it is closed.
