@@ -44,7 +44,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     };
     let stop: Vec<_> = input.stops.iter().map(spell).collect();
 
-    let options = StreamOptions { stop: stop.clone(), include_stop, skip_special_tokens };
+    let options = StreamOptions { stop: stop.clone(), include_stop, skip_special_tokens, ..Default::default() };
     let mut stream = TextStream::new(language.tokenizer.clone(), &[], options);
     let (mut joined, mut stopped_by) = (String::new(), None);
     for &id in &ids {
@@ -52,7 +52,9 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         joined += &emitted.text;
         stopped_by = stopped_by.or(emitted.stopped_by);
     }
-    joined += &stream.finish();
+    let mut last = jumar_text::Emitted::default();
+    stream.finish(&mut last);
+    joined += &last.text;
 
     match (first_stop(&whole, &stop), stopped_by) {
         (None, None) => assert_eq!(joined, whole),

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use jumar_grammar::MATCHER_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::intake::video_limits;
@@ -18,8 +19,10 @@ const MIB: u64 = 1 << 20;
 const BODY_COPIES: u64 = 3;
 /// The tokenizer's peak for each byte of text. The worst measured, with a token a byte, is 365.
 const TOKENIZING_COST: u64 = 400;
-/// A token of a reply, or one of its alternatives, as an event and then as JSON.
-pub const REPLY_COST: u64 = 128;
+/// A token of a reply, as an event and then as JSON. The dearest are those of a tool call.
+pub const REPLY_COST: u64 = 200;
+/// The same for the logprob of a token, or of one of its alternatives.
+pub const LOGPROB_COST: u64 = 128;
 
 /// A plain answer that fills the context, with room for what its request costs besides.
 pub fn ordinary_reply(context: usize) -> u64 {
@@ -34,6 +37,9 @@ pub struct Pools<T> {
     /// A body moves here if its request may wait long, for `pixels` or for room for its reply.
     /// Nobody waits for this pool: when it is spent, such requests are told to come back.
     pub waiting: T,
+    /// The state of a grammar, for each answer that follows one. Compiling it then takes `text`,
+    /// whose holders wait for nothing.
+    pub grammars: T,
     /// Images and video read from URLs and files, until they are decoded.
     pub fetched: T,
     /// Rendering and tokenizing.
@@ -54,29 +60,42 @@ impl Pools<u64> {
         let (rules, answer) = (&settings.media, ordinary_reply(context));
         let (images, video) = (images && rules.images > 0, video && rules.videos > 0);
         let media = if images || video { rules.memory.0 } else { 0 };
+        let logprobs = (MAX_LOGPROBS as u64 + 2) * (answer / REPLY_COST) * LOGPROB_COST;
         let asked = BODY_COPIES * settings.body_room.0.next_multiple_of(KIB);
         Self {
             bodies: (BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB).max(asked),
             waiting: (media * 3 / 20).max(48 * MIB).max(asked),
+            grammars: (settings.slots() as u64 * MATCHER_BYTES).max(48 * MIB),
             fetched: media / 4,
             text: (12 * context as u64).max(256 * KIB) * TOKENIZING_COST,
             pixels: media * 3 / 5,
             ffmpeg: if video { video_limits().ffmpeg_bytes() } else { 0 },
             // Some more than can run, for those that are queued or still being sent.
             replies: (settings.slots() as u64 + 8) * answer,
-            large_replies: ((MAX_LOGPROBS as u64 + 3) * answer).max(64 * MIB),
+            large_replies: (answer + logprobs).max(64 * MIB),
         }
     }
 
     pub fn total(&self) -> u64 {
-        let Self { bodies, waiting, fetched, text, pixels, ffmpeg, replies, large_replies } = self;
-        bodies + waiting + fetched + text + pixels + ffmpeg + replies + large_replies
+        let Self {
+            bodies,
+            waiting,
+            grammars,
+            fetched,
+            text,
+            pixels,
+            ffmpeg,
+            replies,
+            large_replies,
+        } = self;
+        bodies + waiting + grammars + fetched + text + pixels + ffmpeg + replies + large_replies
     }
 
     pub fn open(&self) -> Pools<Budget> {
         Pools {
             bodies: Budget::new(self.bodies, BODY_COPIES),
             waiting: Budget::new(self.waiting, 1),
+            grammars: Budget::new(self.grammars, 1),
             fetched: Budget::new(self.fetched, 1),
             text: Budget::new(self.text, TOKENIZING_COST),
             pixels: Budget::new(self.pixels, 1),
@@ -151,6 +170,11 @@ impl Budget {
         // Acquiring fails only on a closed semaphore, and this one never is.
         let permit = Arc::clone(&self.free).acquire_many_owned(kib).await.ok();
         Lease { permit, cost: self.cost }
+    }
+
+    /// The same for `bytes` of memory itself, whatever the pool's cost.
+    pub async fn lease_memory(&self, bytes: u64) -> Lease {
+        self.lease(bytes.div_ceil(self.cost)).await
     }
 
     fn try_lease(&self, bytes: u64) -> Option<Lease> {

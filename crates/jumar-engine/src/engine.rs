@@ -4,15 +4,16 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use jumar_grammar::Compiler;
 use jumar_graph::Error;
 use jumar_models::Model;
-use jumar_text::{ChatTemplate, Tokenizer};
+use jumar_text::{ChatSettings, ChatTemplate, Tokenizer};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::budget::{Pools, ordinary_reply};
-use crate::intake::{Eyes, Intake, Prepared, Terms, sampling_rules};
+use crate::intake::{Eyes, Grammars, Intake, Prepared, Terms, sampling_rules};
 use crate::replicas::Replicas;
 use crate::status::Status;
 use crate::step::{Choice, Job};
@@ -53,7 +54,12 @@ pub struct Generation {
 impl Text {
     /// Reads them from a model's folder.
     pub fn open(folder: &Path) -> Result<Self, jumar_text::Error> {
-        let template = ChatTemplate::open(folder)?.map(Arc::new);
+        Self::open_with(folder, &ChatSettings::default())
+    }
+
+    /// The same, under the operator's `settings`.
+    pub fn open_with(folder: &Path, settings: &ChatSettings) -> Result<Self, jumar_text::Error> {
+        let template = ChatTemplate::open_with(folder, settings)?.map(Arc::new);
         Ok(Self { tokenizer: Arc::new(Tokenizer::open(folder)?), template })
     }
 }
@@ -83,7 +89,10 @@ impl Engine {
 
         let seeds = Mutex::new(SmallRng::seed_from_u64(settings.seed.unwrap_or_else(rand::random)));
         let pools = planned.pools.open();
-        let intake = Intake { text, eyes, defaults, settings, seeds, pools, context, vocabulary };
+        let compiler = Compiler::new(Arc::clone(&text.tokenizer), vocabulary, &defaults.end_tokens);
+        let grammars = Grammars::new(compiler);
+        let intake =
+            Intake { text, eyes, grammars, defaults, settings, seeds, pools, context, vocabulary };
         let replicas = Replicas::start(&model, vision, planned, progress)?;
         Ok(Self { intake: Arc::new(intake), replicas: Arc::new(replicas), plan: Arc::new(plan) })
     }
@@ -100,16 +109,22 @@ impl Engine {
         body: Lease,
     ) -> Result<Generation, Refusal> {
         let (intake, context) = (&self.intake, self.context());
-        let terms = Terms::check(&request, intake)?;
+        let (terms, wish) = Terms::check(&request, intake)?;
         let ticket = self.replicas.admit()?;
         // Each prompt keeps its pixels while the next would wait for its own.
         if request.prompts.len() > 1 && request.prompts.iter().any(Prompt::has_attachments) {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
         }
 
+        let (mut body, mut grammar) = (Arc::new(body), None);
+        if let Some(wish) = wish {
+            body = intake.pools.step_aside(body)?;
+            grammar = Some(intake.compile(wish, terms.n * request.prompts.len()).await?);
+        }
+        let (matcher, matchers) = grammar.unzip();
+
         let Pools { replies, large_replies, .. } = &intake.pools;
         let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), 0);
-        let mut body = Arc::new(body);
         for prompt in request.prompts {
             let draft;
             (draft, body) = intake.draft(prompt, body).await?;
@@ -129,10 +144,12 @@ impl Engine {
         let reply = intake.pools.exchange(body, pool, reply_bytes).await?;
 
         let (sender, events) = unbounded_channel();
-        let job = Arc::new(Job::new(terms, sender, ticket));
+        let job = Arc::new(Job::new(terms, sender, ticket, matchers));
         let answers = prepared.iter().flat_map(|prompt| std::iter::repeat_n(prompt, job.terms.n));
-        let choice =
-            |(index, prompt)| Choice::new(index, &job, prompt, &intake.text.tokenizer, context);
+        let choice = |(index, prompt)| {
+            Choice::new(index, &job, prompt, &intake.text.tokenizer, context)
+                .guided(matcher.as_ref())
+        };
         let choices: Vec<Choice> = answers.enumerate().map(choice).collect();
         Ok(Generation {
             prompts: prepared.iter().map(|prompt| prompt.tokens.clone()).collect(),

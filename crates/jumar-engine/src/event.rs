@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jumar_text::CallDelta;
+
 /// News of one choice. Its first event is `Prompt`, and its last is the one with a finish.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -41,6 +43,11 @@ pub enum News {
         /// The text that can now be shown. It is empty while a character is incomplete or a stop
         /// string may be beginning.
         text: String,
+        /// If the token is part of the thinking, what can now be shown of that. It is empty where
+        /// the thinking is left in `text`.
+        reasoning: Option<String>,
+        /// What it adds to the answer's tool calls.
+        calls: Box<[CallDelta]>,
         /// If they were asked for.
         logprobs: Option<Box<Logprobs>>,
     },
@@ -60,7 +67,7 @@ pub struct Logprobs {
 /// Why an answer ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// One of the model's own end tokens.
+    /// One of the model's own end tokens, or a point beyond which the request allows nothing.
     Eos,
     /// One of the request's stop tokens.
     StopToken(u32),
@@ -127,6 +134,14 @@ pub enum Fault {
     /// Running this request failed. Others are not affected.
     #[error("{0}")]
     Failed(String),
+    /// The request's grammar proved too costly to follow, or led nowhere.
+    #[error("{field}: {problem}")]
+    Grammar {
+        /// The field that gave it.
+        field: String,
+        /// What went wrong.
+        problem: String,
+    },
     /// A step has been running for longer than the limit.
     #[error("the engine has made no progress for {} s (--step-timeout)", .0.as_secs_f32())]
     Stalled(Duration),

@@ -17,6 +17,7 @@ mod settings;
 mod status;
 mod step;
 
+pub use jumar_grammar::Shape;
 pub use jumar_models::vision::{Edges, MediaOptions};
 pub use jumar_scheduler::{Order, Policy, StageWeights};
 
@@ -25,6 +26,8 @@ pub use crate::engine::{Engine, Generation, Text};
 pub use crate::event::{Event, Fault, Finish, Limit, Logprobs, News, Refusal, Turn};
 pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N};
 pub use crate::plan::{Bytes, Part, Place, Plan, Planned, SIDE_CONNECTIONS, Shortage, host_memory};
-pub use crate::request::{Attachment, Prompt, Request, Sampling, Stopping};
+pub use crate::request::{
+    Attachment, Calling, Constraint, Prompt, Request, Sampling, Stopping, Thinking, ToolChoice,
+};
 pub use crate::settings::{CacheSize, MediaRules, Settings, Speculation, Swap, Truncation};
 pub use crate::status::Stats;

@@ -1,5 +1,6 @@
 //! The one request type that every protocol translates to. Nothing here has been checked yet.
 
+use jumar_grammar::Shape;
 use jumar_models::MediaOptions;
 use jumar_text::Chat;
 
@@ -24,6 +25,52 @@ pub struct Request {
     pub priority: u8,
     /// Keep only this many tokens, at the end of each prompt.
     pub truncate: Option<usize>,
+    /// The form that each answer must take, after any thinking.
+    pub constraint: Option<Constraint>,
+    /// How a chat's tools may be called.
+    pub calling: Calling,
+    /// What becomes of the thinking in an answer to a chat.
+    pub thinking: Thinking,
+}
+
+/// The form that an answer must take.
+#[derive(Clone, Debug)]
+pub struct Constraint {
+    /// The form.
+    pub shape: Shape,
+    /// The request field that a refusal should name.
+    pub field: String,
+}
+
+/// How a chat's tools may be called. To forbid calls, leave the tools out.
+#[derive(Clone, Debug)]
+pub struct Calling {
+    /// Whether there must be a call.
+    pub choice: ToolChoice,
+    /// An answer may make several.
+    pub parallel: bool,
+}
+
+/// Whether an answer must call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// It makes calls, and says nothing else.
+    Required,
+    /// It makes one call, of this tool.
+    Named(String),
+}
+
+/// What becomes of the thinking, if the model thinks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Thinking {
+    /// Report it apart from the text, unless the server's settings forbid that. It always is under
+    /// a grammar.
+    pub split: bool,
+    /// After this many tokens it is closed, and the answer begins.
+    pub budget: Option<u64>,
 }
 
 /// What the model continues.
@@ -100,17 +147,24 @@ pub struct Stopping {
     pub tokens: Vec<u32>,
     /// Keep the string or token that ended it in the text.
     pub include_stop: bool,
-    /// Go on past the model's own end tokens.
+    /// Go on past the model's own end tokens, unless the answer follows a grammar.
     pub ignore_eos: bool,
 }
 
 impl Prompt {
+    pub(crate) fn chat(&self) -> Option<&Chat> {
+        if let Self::Chat { chat, .. } = self { Some(chat) } else { None }
+    }
+
     pub(crate) fn has_attachments(&self) -> bool {
         matches!(self, Self::Chat { attachments, .. } if !attachments.is_empty())
     }
 }
 
 impl Request {
+    /// As `truncate`, keeps the longest end of the prompt that leaves room for `max_tokens`.
+    pub const AS_MANY_AS_FIT: usize = usize::MAX;
+
     /// One answer to each of `prompts`, with the model's defaults.
     pub fn new(prompts: Vec<Prompt>) -> Self {
         Self {
@@ -123,6 +177,9 @@ impl Request {
             prompt_logprobs: None,
             priority: 5,
             truncate: None,
+            constraint: None,
+            calling: Calling { choice: ToolChoice::Auto, parallel: true },
+            thinking: Thinking::default(),
         }
     }
 }

@@ -119,6 +119,7 @@ impl From<Refusal> for ApiError {
 impl From<Fault> for ApiError {
     fn from(fault: Fault) -> Self {
         let status = match fault {
+            Fault::Grammar { field, problem } => return Self::invalid(&field, problem),
             Fault::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
             Fault::Stalled(_) | Fault::Stopped | Fault::Lost(_) => StatusCode::SERVICE_UNAVAILABLE,
         };

@@ -47,6 +47,7 @@ pub enum Role {
     /// The model.
     Assistant,
     /// The result of a tool call.
+    #[serde(alias = "function")]
     Tool,
 }
 

@@ -1,4 +1,4 @@
-//! Text in and out of a model: tokenizer, chat template, incremental decoding and stop strings.
+//! Text in and out of a model: tokenizer, chat template, and the reading of replies.
 //!
 //! This crate is internal to jumar and makes no promise of a stable API.
 //!
@@ -7,7 +7,8 @@
 //! apart from the client's text, so that a message cannot spell its way out of its turn, and they
 //! give a vision model a place to expand its placeholders.
 //!
-//! On the way out, a [`TextStream`] turns one reply's ids into text that is safe to send.
+//! On the way out, a [`TextStream`] turns one reply's ids into text that is safe to send, and
+//! tells its thinking and its tool calls from the rest.
 
 mod chat;
 mod error;
@@ -20,6 +21,9 @@ mod tokenizer;
 pub use chat::{Chat, Ending, Message, Part, Role};
 pub use error::Error;
 pub use settings::{CallFormat, ChatSettings, ReasoningParser};
-pub use stream::{Emitted, StreamOptions, TextStream};
+pub use stream::{
+    CallDelta, CallOptions, END_THINK, Emitted, Phase, StreamOptions, THINK, TextStream,
+    ThinkingOptions,
+};
 pub use template::ChatTemplate;
 pub use tokenizer::{Piece, Tokenizer};

@@ -92,8 +92,7 @@ impl Launch {
     /// Reads the tokenizer and the weights.
     pub fn start(self) -> Result<Engine> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
-        let _chat = self.settings.chat.of(self.model.family);
-        let text = Text::open(&self.folder)?;
+        let text = Text::open_with(&self.folder, self.settings.chat.of(self.model.family))?;
         if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");

@@ -1,7 +1,9 @@
 //! Turns a prompt into tokens and pixels, off the engine's thread and within the memory plan.
 
 mod chat;
+mod grammar;
 mod media;
+mod reading;
 mod terms;
 
 use std::ops::Range;
@@ -12,16 +14,19 @@ use jumar_models::vision::{Positions, View};
 use rand::Rng;
 use rand::rngs::SmallRng;
 
+pub use self::grammar::Grammars;
 use self::media::Attached;
 pub use self::media::{Eyes, video_limits};
+pub use self::reading::Thought;
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, Terms, sampling_rules};
 use crate::budget::{Budget, Lease, Pools};
-use crate::{Fault, Limit, Prompt, Refusal, Settings, Text, Truncation};
+use crate::{Fault, Limit, Prompt, Refusal, Request, Settings, Text, Truncation};
 
 /// All that preparing a request needs.
 pub struct Intake {
     pub text: Text,
     pub eyes: Option<Arc<Eyes>>,
+    pub grammars: Grammars,
     pub defaults: Generation,
     pub settings: Settings,
     /// For requests that bring none.
@@ -108,9 +113,15 @@ impl Intake {
 
     /// What is left of a prompt's `tokens` after the request's truncation, and then the server's.
     fn kept(&self, field: &str, tokens: usize, terms: &Terms) -> Result<Range<usize>, Refusal> {
-        let asked = tokens.saturating_sub(terms.truncate.unwrap_or(tokens))..tokens;
         let room = self.context - usize::from(terms.max_tokens > 0);
         let most = room.min(self.settings.max_input_tokens.unwrap_or(room));
+        let wanted = match terms.truncate {
+            // A cap as large as the context says nothing of how long the answer should be.
+            Some(Request::AS_MANY_AS_FIT) if terms.max_tokens >= self.context => most,
+            Some(Request::AS_MANY_AS_FIT) => most.min(self.context - terms.max_tokens),
+            wanted => wanted.unwrap_or(tokens),
+        };
+        let asked = tokens.saturating_sub(wanted.max(1))..tokens;
         match self.settings.truncation {
             _ if asked.len() <= most => Ok(asked),
             Truncation::KeepFirst if most > 0 => Ok(asked.start..asked.start + most),

@@ -6,7 +6,9 @@ use jumar_models::Generation;
 use jumar_text::StreamOptions;
 
 use super::Intake;
-use crate::budget::REPLY_COST;
+use super::grammar::Wish;
+use super::reading::{Reading, Thought, call_options};
+use crate::budget::{LOGPROB_COST, REPLY_COST};
 use crate::sampling::Rules;
 use crate::{Refusal, Request, Sampling};
 
@@ -37,10 +39,14 @@ pub struct Terms {
     pub prompt_logprobs: Option<usize>,
     pub priority: u8,
     pub truncate: Option<usize>,
+    pub thought: Option<Thought>,
+    /// The field that gave the grammar, if the answers follow one.
+    pub grammar_field: Option<String>,
 }
 
 impl Terms {
-    pub fn check(request: &Request, intake: &Intake) -> Result<Self, Refusal> {
+    /// Also gives the grammar that the answers must follow, if any.
+    pub fn check(request: &Request, intake: &Intake) -> Result<(Self, Option<Wish>), Refusal> {
         let (model, settings, vocabulary) = (&intake.defaults, &intake.settings, intake.vocabulary);
         let stopping = &request.stopping;
         let n = within("n", request.n, 1..=settings.max_n)?;
@@ -68,14 +74,19 @@ impl Terms {
             return Err(Refusal::invalid("stop_token_ids", format!("the limit is {MAX_STOPS}")));
         }
         check_tokens("stop_token_ids", stopping.tokens.iter().copied(), vocabulary)?;
-        let ends = model
-            .end_tokens
-            .iter()
-            .filter(|&&id| !stopping.ignore_eos && (id as usize) < vocabulary);
+
+        let (reading, tokenizer) = (Reading::of(request, intake)?, &intake.text.tokenizer);
+        let calls = reading.map(Reading::calls).transpose()?.flatten();
+        let wish = Wish::new(request.constraint.as_ref(), calls.as_ref(), tokenizer)?;
+        let has_grammar = wish.is_some();
+        let thought = reading.map(|reading| reading.thought(has_grammar, tokenizer, vocabulary));
+
+        let heeded = has_grammar || !stopping.ignore_eos;
+        let ends = model.end_tokens.iter().filter(|&&id| heeded && (id as usize) < vocabulary);
         let alternatives = |field, count: Option<usize>| {
             count.map(|count| within(field, count, 0..=MAX_LOGPROBS)).transpose()
         };
-        Ok(Self {
+        let terms = Self {
             n,
             sampling: sampling_rules(&request.sampling, model, vocabulary)?,
             seed: request.sampling.seed.unwrap_or_else(|| intake.next_seed()),
@@ -88,23 +99,29 @@ impl Terms {
                 stop: stopping.strings.clone(),
                 include_stop: stopping.include_stop,
                 skip_special_tokens: request.skip_special_tokens,
+                thinking: reading.and_then(|reading| reading.thinking(has_grammar)),
+                calls: calls.map(|(calls, _)| call_options(&calls)),
             },
             logprobs: alternatives("logprobs", request.logprobs)?,
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
             priority: within("priority", request.priority, 1..=5)?,
             truncate: request.truncate,
-        })
+            thought: thought.transpose()?.flatten(),
+            grammar_field: wish.as_ref().map(|wish| wish.field.clone()),
+        };
+        Ok((terms, wish))
     }
 
     /// The most memory that the answers to a prompt of `tokens` can take.
     pub fn reply_bytes(&self, tokens: usize, context: usize) -> u64 {
         let entries = |logprobs: Option<usize>| logprobs.map_or(0, |count| count + 1);
-        let answer = self.max_tokens.min(context - tokens) * (1 + entries(self.logprobs));
-        let entries = (answer + tokens * entries(self.prompt_logprobs)) as u64;
+        let answer = self.max_tokens.min(context - tokens);
+        let entries = answer * entries(self.logprobs) + tokens * entries(self.prompt_logprobs);
+        let events = answer as u64 * REPLY_COST + entries as u64 * LOGPROB_COST;
         // Each answer's scanner keeps a table for each stop string.
         let stops = 16 * self.stream.stop.iter().map(String::len).sum::<usize>() as u64;
         let fixed = CHOICE_BYTES + stops + 8 * self.sampling.logit_bias.len() as u64;
-        self.n as u64 * (fixed + tokens as u64 * PROMPT_TOKEN_BYTES + entries * REPLY_COST)
+        self.n as u64 * (fixed + tokens as u64 * PROMPT_TOKEN_BYTES + events)
     }
 }
 

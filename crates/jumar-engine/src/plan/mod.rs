@@ -258,7 +258,7 @@ impl Planned {
         let connections = (settings.connections() + 5 * SIDE_CONNECTIONS) as u64 * CONNECTION_BYTES;
         plan.add(
             "request",
-            pools.total() + connections,
+            pools.total() + connections + vocabulary * jumar_grammar::VOCABULARY_BYTES,
             "connections, bodies, pictures and replies",
         );
         plan.add_cache(&replicas, settings)?;

@@ -7,6 +7,7 @@ pub mod logits;
 
 use std::collections::BTreeMap;
 
+use jumar_grammar::Mask;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -34,6 +35,14 @@ pub struct Sampler {
     counts: BTreeMap<u32, u32>,
 }
 
+/// The tokens that may be chosen.
+#[derive(Clone, Copy, Default)]
+pub struct Allowed<'a> {
+    /// Not these, unless the mask leaves no other.
+    pub banned: &'a [u32],
+    pub mask: Option<&'a Mask>,
+}
+
 /// Rows that all samplers work in.
 #[derive(Default)]
 pub struct Scratch {
@@ -57,19 +66,21 @@ impl Sampler {
         Self { rng: SmallRng::seed_from_u64(seed), counts }
     }
 
-    /// Chooses from finite `logits` a token that is not `banned`.
+    /// Chooses from finite `logits` a token that is `allowed`.
     pub fn choose(
         &mut self,
         rules: &Rules,
         logits: &[f32],
-        banned: &[u32],
+        allowed: Allowed,
         scratch: &mut Scratch,
     ) -> u32 {
         let Scratch { adjusted, weights, top } = scratch;
-        let mut row = logits;
-        if !(self.counts.is_empty() && rules.logit_bias.is_empty() && banned.is_empty()) {
+        let (Allowed { banned, mask }, mut row) = (allowed, logits);
+        let is_plain = self.counts.is_empty() && rules.logit_bias.is_empty();
+        if !(is_plain && banned.is_empty() && mask.is_none()) {
             logits.clone_into(adjusted);
             self.adjust(rules, banned, adjusted);
+            mask.into_iter().for_each(|mask| mask.apply(adjusted));
             row = adjusted;
         }
 
@@ -170,7 +181,7 @@ mod tests {
         let (mut sampler, mut scratch) = (Sampler::new(&rules, &[], 1), Scratch::default());
         let mut shares = [0.0; 4];
         for _ in 0..DRAWS {
-            let token = sampler.choose(&rules, &row, &[], &mut scratch) as usize;
+            let token = sampler.choose(&rules, &row, Allowed::default(), &mut scratch) as usize;
             assert_eq!(token % 700, 0);
             shares[token / 700] += 1.0 / DRAWS as f32;
         }
@@ -199,7 +210,8 @@ mod tests {
     fn greedy(rules: Rules, prompt: &[u32], banned: &[u32]) -> [u32; 5] {
         let rules = Rules { temperature: 0.0, ..rules };
         let (mut sampler, mut scratch) = (Sampler::new(&rules, prompt, 0), Scratch::default());
-        [(); 5].map(|()| sampler.choose(&rules, &[3.0, 2.1, 1.3], banned, &mut scratch))
+        let allowed = Allowed { banned, mask: None };
+        [(); 5].map(|()| sampler.choose(&rules, &[3.0, 2.1, 1.3], allowed, &mut scratch))
     }
 
     #[test]

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use jumar_grammar::{Error, Matcher};
 use jumar_scheduler::{Mark, Prompt};
-use jumar_text::{TextStream, Tokenizer};
+use jumar_text::{Emitted, TextStream, Tokenizer};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::guide::{Guide, Leave};
 use super::lookup::Lookup;
 use super::wait::Wait;
 use crate::intake::{Prepared, Terms};
 use crate::replicas::Ticket;
-use crate::sampling::{Sampler, Scratch, logits};
-use crate::{Event, Fault, Finish, Logprobs, News, Speculation};
+use crate::sampling::{Allowed, Sampler, Scratch, logits};
+use crate::{Event, Fault, Finish, Lease, Logprobs, News, Speculation};
 
 /// What the answers to one request share. The channel is unbounded, so that a slow reader holds
 /// up nobody; the memory for all that it could hold was reserved beforehand.
@@ -19,6 +21,8 @@ pub struct Job {
     pub terms: Terms,
     events: UnboundedSender<Result<Event, Fault>>,
     _ticket: Ticket,
+    /// The memory of its answers' grammars.
+    _matchers: Option<Lease>,
 }
 
 pub struct Choice {
@@ -28,6 +32,8 @@ pub struct Choice {
     pub wait: Wait,
     sampler: Sampler,
     text: TextStream,
+    /// Only if there is a grammar, or a budget for thinking.
+    guide: Option<Box<Guide>>,
     max_tokens: usize,
     generated: usize,
     lookup: Lookup,
@@ -40,8 +46,9 @@ impl Job {
         terms: Terms,
         events: UnboundedSender<Result<Event, Fault>>,
         ticket: Ticket,
+        matchers: Option<Lease>,
     ) -> Self {
-        Self { terms, events, _ticket: ticket }
+        Self { terms, events, _ticket: ticket, _matchers: matchers }
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -72,11 +79,20 @@ impl Choice {
             wait: Wait::begin(),
             sampler: Sampler::new(&terms.sampling, tokens, seed),
             text: TextStream::new(Arc::clone(tokenizer), tokens, terms.stream.clone()),
+            guide: None,
             max_tokens: terms.max_tokens.min(context - tokens.len()),
             generated: 0,
             lookup: Lookup::default(),
             scores: Vec::new(),
         }
+    }
+
+    /// Holds it to a copy of `matcher`, and to its terms for thinking.
+    pub fn guided(mut self, matcher: Option<&Matcher>) -> Self {
+        if matcher.is_some() || self.job.terms.thought.is_some() {
+            self.guide = Some(Box::new(Guide::new(matcher.map(Matcher::fork))));
+        }
+        self
     }
 
     /// What the scheduler needs to know of it.
@@ -130,9 +146,17 @@ impl Choice {
 
     /// Chooses and sends a token. Returns it, unless it ends the answer.
     pub fn sample(&mut self, row: &[f32], scratch: &mut Scratch) -> Option<u32> {
+        self.try_sample(row, scratch).unwrap_or_else(|error| {
+            // That closes the request's channel, so its other answers are dropped as abandoned.
+            let field = self.job.terms.grammar_field.clone().unwrap_or_default();
+            self.job.send(Err(Fault::Grammar { field, problem: error.to_string() }));
+            None
+        })
+    }
+
+    fn try_sample(&mut self, row: &[f32], scratch: &mut Scratch) -> Result<Option<u32>, Error> {
+        let id = self.choose(row, scratch)?;
         let terms = &self.job.terms;
-        let banned = if self.generated < terms.min_tokens { &terms.stop_tokens[..] } else { &[] };
-        let id = self.sampler.choose(&terms.sampling, row, banned, scratch);
         let describe = |count| Box::new(logits::logprobs(row, id, count, &mut scratch.weights));
         let logprobs = terms.logprobs.map(describe);
         self.generated += 1;
@@ -142,24 +166,43 @@ impl Choice {
             true => Finish::StopToken(id),
             false => Finish::Eos,
         });
-        let mut text = String::new();
+        let is_whole = match &mut self.guide {
+            Some(guide) if finish.is_none() => guide.follow(id, &mut self.text)?,
+            _ => false,
+        };
+        let mut emitted = Emitted::default();
         if finish.is_none() || terms.stream.include_stop {
-            let emitted = self.text.push(id, self.generated >= terms.min_tokens);
-            (text, finish) = (emitted.text, emitted.stopped_by.map(Finish::StopString).or(finish));
+            emitted = self.text.push(id, self.generated >= terms.min_tokens);
         }
-        if finish.is_none() && self.generated == self.max_tokens {
-            finish = Some(Finish::Length);
-        }
-        if matches!(finish, Some(Finish::Eos | Finish::StopToken(_) | Finish::Length)) {
-            text += &self.text.finish();
-        }
+        finish = (emitted.stopped_by.take().map(Finish::StopString).or(finish))
+            .or((is_whole || self.text.is_complete()).then_some(Finish::Eos))
+            .or((self.generated == self.max_tokens).then_some(Finish::Length));
         let goes_on = finish.is_none();
-        self.job.send(Ok(Event {
-            choice: self.index,
-            news: News::Token { id, text, logprobs },
-            finish,
-            turn: self.wait.take(),
-        }));
-        goes_on.then_some(id)
+        if !goes_on {
+            self.text.finish(&mut emitted);
+        }
+        let Emitted { text, reasoning, calls, .. } = emitted;
+        let news = News::Token { id, text, reasoning, calls: calls.into(), logprobs };
+        self.job.send(Ok(Event { choice: self.index, news, finish, turn: self.wait.take() }));
+        Ok(goes_on.then_some(id))
+    }
+
+    fn choose(&mut self, row: &[f32], scratch: &mut Scratch) -> Result<u32, Error> {
+        let terms = &self.job.terms;
+        let leave = match &mut self.guide {
+            Some(guide) => guide.leave(terms.thought.as_ref(), &self.text)?,
+            None => Leave::Any,
+        };
+        let mut allowed = Allowed::default();
+        match &leave {
+            Leave::Any => {}
+            Leave::NoEnd => allowed.banned = &terms.stop_tokens[terms.own_stop_tokens..],
+            Leave::Only(id) => return Ok(*id),
+            Leave::Within(mask) => allowed.mask = Some(mask),
+        }
+        if self.generated < terms.min_tokens {
+            allowed.banned = &terms.stop_tokens;
+        }
+        Ok(self.sampler.choose(&terms.sampling, row, allowed, scratch))
     }
 }

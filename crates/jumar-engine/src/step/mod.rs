@@ -4,6 +4,7 @@ mod choice;
 mod device;
 mod encoder;
 mod forward;
+mod guide;
 mod lookup;
 mod wait;
 mod warm_up;

@@ -112,6 +112,7 @@ with_limits! {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum ContentType {
+    #[serde(alias = "input_text", alias = "output_text")]
     Text,
     Refusal,
     ImageUrl,

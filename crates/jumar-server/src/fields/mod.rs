@@ -1,5 +1,6 @@
 //! Request fields that more than one protocol has.
 
+mod constraint;
 mod content;
 mod options;
 mod unsupported;

@@ -7,6 +7,7 @@ use jumar_engine::{Request, Sampling, Stopping};
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::constraint::Constraints;
 use super::refuse_unsupported;
 use crate::error::{ApiError, shorten};
 use crate::json::{Json, TextOrList};
@@ -39,6 +40,11 @@ struct Options {
     include_stop_str_in_output: Option<bool>,
     ignore_eos: Option<bool>,
 
+    /// Keep only this many tokens, at the end of the prompt. -1 keeps as many as fit.
+    truncate_prompt_tokens: Option<i64>,
+    /// From 1, which goes first, to 5, the default. Below 0 counts as 1.
+    priority: Option<i64>,
+
     skip_special_tokens: Option<bool>,
     prompt_logprobs: Option<usize>,
     return_tokens_as_token_ids: Option<bool>,
@@ -65,7 +71,9 @@ pub struct Delivery {
 /// The request has no prompts yet.
 pub fn read_options(json: &Json) -> Result<(Request, Delivery), ApiError> {
     refuse_unsupported(json)?;
-    json.read::<Options>()?.split()
+    let (request, delivery) = json.read::<Options>()?.split()?;
+    let constraint = json.read::<Constraints>()?.into_engine()?;
+    Ok((Request { constraint, ..request }, delivery))
 }
 
 impl Options {
@@ -104,6 +112,12 @@ impl Options {
             },
             skip_special_tokens: self.skip_special_tokens.unwrap_or(true),
             prompt_logprobs: self.prompt_logprobs,
+            truncate: self.truncate_prompt_tokens.map(|tokens| match tokens {
+                -1 => Request::AS_MANY_AS_FIT,
+                tokens => tokens.max(0) as usize,
+            }),
+            // vLLM takes any number, and its default is 0.
+            priority: self.priority.filter(|&it| it != 0).map_or(5, |it| it.clamp(1, 5) as u8),
             ..Request::new(Vec::new())
         };
         let stream_options = self.stream_options.unwrap_or_default();

@@ -16,23 +16,13 @@ use crate::json::Json;
 type Field = (&'static str, &'static [&'static str]);
 
 const FIELDS: &[Field] = &[
-    // Tools. `tools` itself depends on `tool_choice`, and is judged with the conversation.
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
+    // Tools, in OpenAI's former words.
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("web_search_options", &[]),
     // Constrained output.
-    ("response_format", &[r#"{"type":"text"}"#]),
-    ("structured_outputs", &["{}"]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
     ("structural_tag", &[]),
     // Reasoning.
-    ("reasoning_effort", &[]),
-    ("thinking_token_budget", &["-1"]),
-    ("include_reasoning", &["true"]),
     ("verbosity", &[r#""medium""#]),
     // Sampling.
     ("use_beam_search", &["false"]),
@@ -43,7 +33,6 @@ const FIELDS: &[Field] = &[
     ("watermarking", &["false"]),
     // The prompt.
     ("suffix", &[r#""""#]),
-    ("truncate_prompt_tokens", &[]),
     ("chat_template", &[]),
     ("documents", &["[]"]),
     ("prompt_embeds", &[]),

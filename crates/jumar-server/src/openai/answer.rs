@@ -6,6 +6,8 @@
 use jumar_engine::{Event, Finish, Logprobs, News};
 use serde::Serialize;
 
+use super::tools::Calls;
+
 #[derive(Default)]
 pub struct Answer {
     /// Nothing of this choice has been sent before.
@@ -14,6 +16,10 @@ pub struct Answer {
     pub text: String,
     /// How much of `text` has been sent before, in a stream that repeats it.
     repeated: usize,
+    pub reasoning: String,
+    /// Since the choice began.
+    pub reasoning_tokens: usize,
+    pub calls: Calls,
     /// Those of the prompt, from its second token on.
     pub prompt_logprobs: Vec<Logprobs>,
     /// The generated tokens, if their logprobs were asked for.
@@ -28,9 +34,12 @@ impl Answer {
                 self.is_first = true;
                 self.prompt_logprobs = logprobs;
             }
-            News::Token { id, text, logprobs } => {
+            News::Token { id, text, reasoning, calls, logprobs } => {
                 self.has_tokens = true;
                 self.text.push_str(&text);
+                self.reasoning_tokens += usize::from(reasoning.is_some());
+                self.reasoning.extend(reasoning);
+                calls.into_iter().for_each(|delta| self.calls.add(delta));
                 self.logprobs.extend(logprobs.map(|logprobs| (id, *logprobs)));
             }
         }
@@ -40,11 +49,20 @@ impl Answer {
     /// Forgets what has been sent, or all but its text.
     pub fn clear(&mut self, keep_text: bool) {
         let text = if keep_text { std::mem::take(&mut self.text) } else { String::new() };
-        *self = Self { repeated: text.len(), text, ..Self::default() };
+        let (mut calls, reasoning_tokens) =
+            (std::mem::take(&mut self.calls), self.reasoning_tokens);
+        calls.unsent.clear();
+        *self = Self { repeated: text.len(), text, reasoning_tokens, calls, ..Self::default() };
     }
 
     pub fn has_news(&self) -> bool {
-        self.text.len() > self.repeated || !self.logprobs.is_empty() || self.finish.is_some()
+        let has_text = self.text.len() > self.repeated;
+        has_text || self.has_asides() || !self.logprobs.is_empty() || self.finish.is_some()
+    }
+
+    /// Whether there is thinking or a call to tell of.
+    pub fn has_asides(&self) -> bool {
+        !self.reasoning.is_empty() || !self.calls.unsent.is_empty()
     }
 
     /// How many tokens there are logprobs of. They are most of the work of writing a reply.
@@ -54,8 +72,9 @@ impl Answer {
 
     pub fn finish_reason(&self) -> Option<&'static str> {
         self.finish.as_ref().map(|finish| match finish {
-            Finish::Eos | Finish::StopToken(_) | Finish::StopString(_) => "stop",
             Finish::Length => "length",
+            _ if self.calls.are_ready() => "tool_calls",
+            Finish::Eos | Finish::StopToken(_) | Finish::StopString(_) => "stop",
         })
     }
 

@@ -1,12 +1,13 @@
 //! `/v1/chat/completions`.
 
-use jumar_engine::{MAX_LOGPROBS, Request};
+use jumar_engine::{Calling, MAX_LOGPROBS, Request, Thinking};
 use serde::{Deserialize, Serialize};
 
 use super::answer::{Answer, StopReason};
 use super::conversation::Conversation;
 use super::logprobs;
 use super::reply::{Format, View};
+use super::tools::Call;
 use crate::Dialect;
 use crate::error::ApiError;
 use crate::fields::unsupported;
@@ -17,10 +18,17 @@ struct Fields {
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
     echo: Option<bool>,
+    /// With false, the reply ends with its first tool call.
+    parallel_tool_calls: Option<bool>,
+    /// The tokens that thinking may take. -1 sets no limit.
+    thinking_token_budget: Option<i64>,
+    /// With false, the model still thinks but the reply does not show it.
+    include_reasoning: Option<bool>,
 }
 
 pub struct Chat {
     logprobs: bool,
+    shows_reasoning: bool,
     prompt_logprobs: Option<usize>,
 }
 
@@ -46,8 +54,18 @@ impl Format for Chat {
             (None | Some(false), 0) => None,
             (_, top) => Some(top),
         };
-        request.prompts = vec![json.read::<Conversation>()?.into_prompt()?];
-        Ok(Self { logprobs: request.logprobs.is_some(), prompt_logprobs: request.prompt_logprobs })
+        let budget = fields.thinking_token_budget.filter(|&budget| budget != -1).map(u64::try_from);
+        let negative = |_| ApiError::invalid("thinking_token_budget", "must be -1 or more");
+        request.thinking = Thinking { split: true, budget: budget.transpose().map_err(negative)? };
+
+        let (prompt, choice) = json.read::<Conversation>()?.into_prompt()?;
+        request.prompts = vec![prompt];
+        request.calling = Calling { choice, parallel: fields.parallel_tool_calls.unwrap_or(true) };
+        Ok(Self {
+            logprobs: request.logprobs.is_some(),
+            shows_reasoning: fields.include_reasoning.unwrap_or(true),
+            prompt_logprobs: request.prompt_logprobs,
+        })
     }
 
     /// The role goes with the first token. Any earlier, and clients that time the first event would
@@ -58,12 +76,21 @@ impl Format for Chat {
 
     fn choice<'a>(&mut self, view: View<'a>) -> impl Serialize + use<'a> {
         let View { index, answer, is_chunk, .. } = view;
-        // MindIE always sends these two, so its clients read them without looking first.
+        // MindIE always sends a role, content and a list of calls, so its clients read them without
+        // looking first.
         let is_mindie = view.dialect == Dialect::Mindie;
+        let (text, calls) = (answer.text.as_str(), answer.calls.unsent.as_slice());
+        let reasoning =
+            Some(&*answer.reasoning).filter(|it| self.shows_reasoning && !it.is_empty());
+        // Clients take any content in a chunk, even none, for the end of the thinking.
+        let is_aside =
+            text.is_empty() && if is_chunk { answer.has_asides() } else { !calls.is_empty() };
         let said = Said {
             role: (answer.is_first || is_mindie).then_some("assistant"),
-            content: &answer.text,
-            tool_calls: (is_mindie && !is_chunk).then_some([]),
+            content: (is_mindie || !is_aside).then_some(text),
+            reasoning_content: reasoning,
+            reasoning,
+            tool_calls: (!calls.is_empty() || (is_mindie && !is_chunk)).then_some(calls),
         };
         Choice {
             index,
@@ -96,7 +123,12 @@ struct Choice<'a, L> {
 struct Said<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: &'a str,
+    content: Option<&'a str>,
+    // Clients read one name or the other.
     #[serde(skip_serializing_if = "Option::is_none")]
-    tool_calls: Option<[(); 0]>,
+    reasoning_content: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<&'a [Call]>,
 }

@@ -1,11 +1,12 @@
 //! `messages`, and the fields that say how they become a prompt.
 
-use jumar_engine::{Attachment, MediaOptions, Prompt};
+use jumar_engine::{Attachment, MediaOptions, Prompt, ToolChoice};
 use jumar_text::{Chat, Ending, Message, Role};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
 
+use super::tools::Choice;
 use crate::error::ApiError;
 use crate::fields::{Parts, unsupported};
 use crate::json::{TextOrList, TextOrObject};
@@ -13,8 +14,10 @@ use crate::json::{TextOrList, TextOrObject};
 #[derive(Deserialize)]
 pub struct Conversation {
     messages: Vec<Turn>,
-    tools: Option<Vec<IgnoredAny>>,
-    tool_choice: Option<String>,
+    /// Functions that the model may call. The template sees them just as they are sent.
+    tools: Option<Vec<Map<String, Value>>>,
+    tool_choice: Option<TextOrObject<Choice>>,
+    reasoning_effort: Option<Effort>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     add_special_tokens: Option<bool>,
@@ -22,16 +25,28 @@ pub struct Conversation {
     mm_processor_kwargs: Option<MediaOptions>,
 }
 
+/// `none` switches thinking off, and any other switches it on.
+#[derive(Deserialize, Serialize, ToSchema, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
+}
+
 impl Conversation {
-    pub fn into_prompt(self) -> Result<Prompt, ApiError> {
+    pub fn into_prompt(self) -> Result<(Prompt, ToolChoice), ApiError> {
         if self.messages.is_empty() {
             return Err(ApiError::invalid("messages", "is an empty list"));
         }
         // Tools that may not be called are not shown to the model, so that it cannot try.
-        let has_tools = self.tools.is_some_and(|tools| !tools.is_empty());
-        if has_tools && self.tool_choice.as_deref() != Some("none") {
-            return Err(unsupported("tools", r#"are supported only with a tool_choice of "none""#));
-        }
+        let choice =
+            self.tool_choice.map_or(Ok(Some(ToolChoice::Auto)), |it| it.0.into_engine())?;
+        let tools = self.tools.filter(|_| choice.is_some()).into_iter().flatten();
         if self.add_special_tokens == Some(true) {
             let problem = "is not supported with messages, whose template adds its own";
             return Err(unsupported("add_special_tokens", problem));
@@ -55,9 +70,14 @@ impl Conversation {
                 *options = std::mem::take(options).or(shared);
             }
         }
-        let template_kwargs = self.chat_template_kwargs.unwrap_or_default();
-        let chat = Chat { messages, tools: Vec::new(), ending, template_kwargs };
-        Ok(Prompt::Chat { chat, attachments })
+        let mut template_kwargs = self.chat_template_kwargs.unwrap_or_default();
+        if let Some(effort) = self.reasoning_effort {
+            template_kwargs.entry("enable_thinking").or_insert(json!(effort != Effort::None));
+            template_kwargs.entry("reasoning_effort").or_insert(json!(effort));
+        }
+        let chat =
+            Chat { messages, tools: tools.map(Value::Object).collect(), ending, template_kwargs };
+        Ok((Prompt::Chat { chat, attachments }, choice.unwrap_or_default()))
     }
 }
 
@@ -68,6 +88,8 @@ struct Turn {
     content: Option<Parts>,
     name: Option<String>,
     tool_calls: Option<Vec<Value>>,
+    /// The older form of one tool call.
+    function_call: Option<Map<String, Value>>,
     tool_call_id: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
@@ -95,10 +117,12 @@ impl Turn {
             content.into_part(format_args!("messages[{index}].content[{place}]"), attachments)
         });
 
+        let older = self.function_call.map(|call| json!({"type": "function", "function": call}));
+        let calls: Vec<_> = self.tool_calls.into_iter().flatten().chain(older).collect();
         let extra = [
             ("name", self.name.map(Value::from)),
             // Templates take the presence of `tool_calls` to mean that there are some.
-            ("tool_calls", self.tool_calls.filter(|calls| !calls.is_empty()).map(Value::Array)),
+            ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
             ("tool_call_id", self.tool_call_id.map(Value::from)),
             ("reasoning_content", self.reasoning_content.map(Value::from)),
             ("reasoning", self.reasoning.map(Value::from)),

@@ -9,6 +9,7 @@ mod models;
 mod prompts;
 mod reply;
 mod tokenize;
+mod tools;
 
 use std::sync::Arc;
 

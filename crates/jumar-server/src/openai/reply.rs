@@ -111,7 +111,7 @@ impl<F: Format> Reply<F> {
         let top = format.outer_prompt_logprobs();
         respond::encode(&Envelope {
             prompt_logprobs: top.map(|top| logprobs::of_prompt(source.view(0), top)),
-            ..source.envelope(&choices, Some(source.job.tokens()))
+            ..source.envelope(&choices, Some(source.usage()))
         })
     }
 
@@ -165,17 +165,21 @@ impl Source {
         self.job.app.settings.dialect
     }
 
-    /// MindIE's clients look for usage beside the finish, and expect a choice in every chunk.
-    fn usage_in_chunk(&self, index: usize) -> Option<Tokens> {
-        if self.dialect() == Dialect::Mindie && self.answers[index].finish.is_some() {
-            return Some(self.job.tokens());
-        }
-        self.delivery.continuous_usage.then(|| self.job.tokens_of(index))
+    fn usage(&self) -> Usage {
+        Usage::new(self.job.tokens(), self.answers.iter().map(|it| it.reasoning_tokens).sum())
     }
 
-    fn envelope<'a, C, P>(&'a self, choices: &'a [C], usage: Option<Tokens>) -> Envelope<'a, C, P> {
+    /// MindIE's clients look for usage beside the finish, and expect a choice in every chunk.
+    fn usage_in_chunk(&self, index: usize) -> Option<Usage> {
+        if self.dialect() == Dialect::Mindie && self.answers[index].finish.is_some() {
+            return Some(self.usage());
+        }
+        let own = || Usage::new(self.job.tokens_of(index), self.answers[index].reasoning_tokens);
+        self.delivery.continuous_usage.then(own)
+    }
+
+    fn envelope<'a, C, P>(&'a self, choices: &'a [C], usage: Option<Usage>) -> Envelope<'a, C, P> {
         let Self { id, object, created, model, .. } = self;
-        let usage = usage.map(Usage::from);
         let (prompt_logprobs, full_text) = (None, None);
         Envelope {
             id,
@@ -193,7 +197,7 @@ impl Source {
         if !self.delivery.final_usage || self.dialect() == Dialect::Mindie {
             return Ok(Vec::new());
         }
-        respond::event(&self.envelope::<(), ()>(&[], Some(self.job.tokens())))
+        respond::event(&self.envelope::<(), ()>(&[], Some(self.usage())))
     }
 }
 
@@ -218,6 +222,13 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_tokens_details: Option<CompletionDetails>,
+}
+
+#[derive(Serialize)]
+struct CompletionDetails {
+    reasoning_tokens: usize,
 }
 
 #[derive(Serialize)]
@@ -225,13 +236,15 @@ struct PromptDetails {
     cached_tokens: usize,
 }
 
-impl From<Tokens> for Usage {
-    fn from(tokens: Tokens) -> Self {
+impl Usage {
+    fn new(tokens: Tokens, reasoning_tokens: usize) -> Self {
         Self {
             prompt_tokens: tokens.prompt,
             completion_tokens: tokens.generated,
             total_tokens: tokens.prompt + tokens.generated,
             prompt_tokens_details: PromptDetails { cached_tokens: tokens.cached },
+            completion_tokens_details: (reasoning_tokens > 0)
+                .then_some(CompletionDetails { reasoning_tokens }),
         }
     }
 }

@@ -67,7 +67,7 @@ fn read_prompt(json: &Json) -> Result<(Prompt, TokenizeFields), ApiError> {
         (Some(text), None) => {
             Prompt::Text { text, add_special_tokens: fields.add_special_tokens.unwrap_or(true) }
         }
-        (None, Some(_)) => json.read::<Conversation>()?.into_prompt()?,
+        (None, Some(_)) => json.read::<Conversation>()?.into_prompt()?.0,
         _ => return Err(ApiError::invalid("prompt", "give either this or messages")),
     };
     Ok((prompt, fields))

@@ -10,6 +10,8 @@ const LONGEST_UNFINISHED: usize = 3;
 pub struct Decoder {
     tokenizer: Arc<Tokenizer>,
     skip_special: bool,
+    /// Special tokens that are shown all the same, because a later stage looks for them.
+    markers: Vec<u32>,
     /// Neither the prompt nor the reply has shown any text yet.
     at_start: bool,
     /// The first bytes of a character.
@@ -23,11 +25,20 @@ impl Decoder {
             prompt.iter().rev().flat_map(backwards).take(LONGEST_UNFINISHED).collect();
         tail.reverse();
         let pending = tail[finished_len(&tail)..].to_vec();
-        Self { tokenizer, skip_special, at_start: tail.is_empty(), pending }
+        Self { tokenizer, skip_special, markers: Vec::new(), at_start: tail.is_empty(), pending }
+    }
+
+    pub fn always_show(&mut self, markers: [&str; 2]) {
+        self.markers.extend(markers.iter().filter_map(|marker| self.tokenizer.token_id(marker)));
+    }
+
+    pub fn is_mid_character(&self) -> bool {
+        !self.pending.is_empty()
     }
 
     pub fn push(&mut self, id: u32) -> String {
-        let bytes = self.tokenizer.shown_bytes(id, self.skip_special);
+        let skip_special = self.skip_special && !self.markers.contains(&id);
+        let bytes = self.tokenizer.shown_bytes(id, skip_special);
         self.pending.extend(if self.at_start { self.tokenizer.opening(&bytes) } else { &bytes });
         self.at_start &= bytes.is_empty();
         self.take(finished_len(&self.pending))

@@ -1,7 +1,5 @@
 //! Holds back text for as long as it could be the start of a stop string.
 
-use super::Emitted;
-
 pub struct StopFilter {
     stops: Vec<Stop>,
     include_stop: bool,
@@ -17,7 +15,9 @@ impl StopFilter {
 
     /// The stop string that ends first wins, and of those the longest. Any other rule would make
     /// the reply depend on where its tokens happen to end.
-    pub fn push(&mut self, text: &str, may_stop: bool) -> Emitted {
+    ///
+    /// Returns the text that is released, and the stop string if one is complete.
+    pub fn push(&mut self, text: &str, may_stop: bool) -> (String, Option<String>) {
         let start = self.held.len();
         self.held.push_str(text);
         for (byte, end) in text.bytes().zip(start + 1..) {
@@ -27,12 +27,12 @@ impl StopFilter {
             {
                 let mut text = std::mem::take(&mut self.held);
                 text.truncate(if self.include_stop { end } else { end - stop.len() });
-                return Emitted { text, stopped_by: Some(stop.to_owned()) };
+                return (text, Some(stop.to_owned()));
             }
         }
         // A match begins where its stop string does, on a character boundary.
         let keep = self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0);
-        Emitted { text: self.held.drain(..self.held.len() - keep).collect(), stopped_by: None }
+        (self.held.drain(..self.held.len() - keep).collect(), None)
     }
 
     pub fn finish(&mut self) -> String {

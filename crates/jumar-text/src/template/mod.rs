@@ -1,5 +1,7 @@
 //! A chat to a prompt, by the model's own Jinja template.
 
+mod dialect;
+mod history;
 mod jinja;
 mod python;
 mod shield;
@@ -8,38 +10,80 @@ mod variables;
 
 use std::path::Path;
 
-use minijinja::{Value, context};
+use minijinja::Value;
+use serde_json::{Map, Value as Json};
 
+use self::dialect::Dialect;
 use self::jinja::{Jinja, describe};
 use self::shield::{CUT, Shield};
-use self::source::Source;
-use self::variables::{Dialect, Variables};
+use self::source::{Source, Sources};
+use self::variables::Variables;
 use crate::tokenizer::config::Config;
-use crate::{Chat, Ending, Error, Piece, Tokenizer};
+use crate::{CallFormat, Chat, ChatSettings, Ending, Error, Piece, ReasoningParser, Tokenizer};
 
 /// A model's chat template.
 pub struct ChatTemplate {
     default: Template,
     tool_use: Option<Template>,
+    reasoning: ReasoningParser,
+    kwargs: Map<String, Json>,
 }
 
 impl ChatTemplate {
     /// Loads the template that transformers would, or `None` if the model has none.
     pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
-        let Some(sources) = source::find(folder)? else { return Ok(None) };
-        let config = Config::open(folder)?;
-        let compile = |Source { text, path }| {
-            Template::compile(&text, &config).map_err(|error| Error::in_file(&path, error))
-        };
-        Ok(Some(Self {
-            default: compile(sources.default)?,
-            tool_use: sources.tool_use.map(compile).transpose()?,
-        }))
+        Self::open_with(folder, &ChatSettings::default())
     }
 
-    /// Compiles a template to use in place of the model's. `folder` gives `bos_token` and its like.
+    /// The same, or the template of `settings`. `folder` still gives `bos_token` and its like.
+    pub fn open_with(folder: &Path, settings: &ChatSettings) -> Result<Option<Self>, Error> {
+        let sources = match &settings.template {
+            Some(given) => Some(source::given(given)?.into()),
+            None => source::find(folder)?,
+        };
+        sources.map(|sources| Self::compile(sources, folder, settings)).transpose()
+    }
+
+    /// Compiles a template to use in place of the model's.
     pub fn from_source(source: &str, folder: &Path) -> Result<Self, Error> {
-        Ok(Self { default: Template::compile(source, &Config::open(folder)?)?, tool_use: None })
+        let source = Source { text: source.into(), path: None };
+        Self::compile(source.into(), folder, &ChatSettings::default())
+    }
+
+    fn compile(sources: Sources, folder: &Path, settings: &ChatSettings) -> Result<Self, Error> {
+        let config = Config::open(folder)?;
+        let compile = |Source { text, path }| {
+            Template::compile(&text, &config, settings).map_err(|error| match path {
+                Some(path) => Error::in_file(&path, error),
+                None => error,
+            })
+        };
+        Ok(Self {
+            default: compile(sources.default)?,
+            tool_use: sources.tool_use.map(compile).transpose()?,
+            reasoning: settings.reasoning,
+            kwargs: settings.template_kwargs.clone(),
+        })
+    }
+
+    /// Whether replies may open with thinking.
+    pub fn thinks(&self) -> bool {
+        self.default.dialect.mentions_thinking || self.reasoning == ReasoningParser::ThinkTags
+    }
+
+    /// Whether the operator wants thinking left in the text.
+    pub fn leaves_thinking_inline(&self) -> bool {
+        self.reasoning == ReasoningParser::Off
+    }
+
+    /// The form in which a prompt with tools asks for calls.
+    pub fn call_format(&self) -> CallFormat {
+        self.tool_use.as_ref().unwrap_or(&self.default).dialect.calls
+    }
+
+    /// A variable as the template would see it: the chat's own, or else the operator's.
+    pub fn variable<'a>(&'a self, chat: &'a Chat, name: &str) -> Option<&'a Json> {
+        chat.template_kwargs.get(name).or(self.kwargs.get(name))
     }
 
     /// Renders a prompt for [`Tokenizer::encode_pieces`].
@@ -50,12 +94,14 @@ impl ChatTemplate {
         let for_tools = self.tool_use.as_ref().filter(|_| !chat.tools.is_empty());
         let template = for_tools.unwrap_or(&self.default);
         let specials = tokenizer.specials();
+        let chat = history::fit(chat, &template.dialect);
+        let render = |shield| template.render(&chat, &self.kwargs, shield);
 
         // The first rendering is faithful, but the template may have built a spelling from harmless
         // fragments, by joining two parts or deleting a word. That cannot happen in the second, so
         // if their tokens differ it is the one to trust.
-        let faithful = template.render(chat, Shield::Spellings(specials))?;
-        let strict = template.render(chat, Shield::Delimiters(specials))?;
+        let faithful = render(Shield::Spellings(specials))?;
+        let strict = render(Shield::Delimiters(specials))?;
         let tokens = |text| specials.find(text).map(|(_, id)| id);
         let rendered = if tokens(&faithful).eq(tokens(&strict)) { &faithful } else { &strict };
         Ok(shield::pieces(rendered, specials))
@@ -69,31 +115,26 @@ struct Template {
 }
 
 impl Template {
-    fn compile(source: &str, config: &Config) -> Result<Self, Error> {
+    fn compile(source: &str, config: &Config, settings: &ChatSettings) -> Result<Self, Error> {
         let jinja = Jinja::compile(source).map_err(|error| Error::new(describe(&error)))?;
-        let named_tokens: Vec<_> =
+        let named_tokens: Vec<(String, Value)> =
             config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
-
-        // Given a string, a template that wants parts loops over its characters and silently
-        // prints nothing. Only trying it tells.
-        const PROBE: &str = "c0ffee";
-        let shows = |content: Value| {
-            let messages = vec![context! { role => "user", content }];
-            let tokens = Value::from_iter(named_tokens.clone());
-            let variables = context! { messages, tools => (), ..tokens };
-            jinja.render(variables).is_ok_and(|text| text.contains(PROBE))
+        let render = |messages: Json, tools: Json| {
+            let chat = [("messages", messages), ("tools", tools)];
+            let chat = chat.map(|(name, json)| (name.to_owned(), Value::from_serialize(json)));
+            jinja.render(named_tokens.iter().cloned().chain(chat).collect()).ok()
         };
-        let dialect = Dialect {
-            needs_parts: !shows(PROBE.into())
-                && shows(vec![context! { type => "text", text => PROBE }].into()),
-            // Trying does not tell here: many templates print any role that they are given.
-            knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
-        };
+        let dialect = Dialect::probe(source, &render, settings.tool_calls);
         Ok(Self { jinja, dialect, named_tokens })
     }
 
-    fn render(&self, chat: &Chat, shield: Shield) -> Result<String, Error> {
-        let variables = Variables { dialect: self.dialect, shield }.of(chat);
+    fn render(
+        &self,
+        chat: &Chat,
+        kwargs: &Map<String, Json>,
+        shield: Shield,
+    ) -> Result<String, Error> {
+        let variables = Variables { dialect: self.dialect, shield }.of(chat, kwargs);
         let rendered = self
             .jinja
             .render(self.named_tokens.iter().cloned().chain(variables).collect())

@@ -10,13 +10,32 @@ use crate::tokenizer::config;
 
 pub struct Source {
     pub text: String,
-    pub path: PathBuf,
+    pub path: Option<PathBuf>,
 }
 
 pub struct Sources {
     pub default: Source,
     /// A few models have a second template for chats with tools.
     pub tool_use: Option<Source>,
+}
+
+impl From<Source> for Sources {
+    fn from(default: Source) -> Self {
+        Self { default, tool_use: None }
+    }
+}
+
+/// The operator's template. No template is without a tag, so what has none is meant as a path.
+pub fn given(text_or_path: &str) -> Result<Source, Error> {
+    let path = Path::new(text_or_path);
+    if ["{{", "{%"].iter().any(|tag| text_or_path.contains(tag)) && !path.is_file() {
+        return Ok(Source { text: text_or_path.into(), path: None });
+    }
+    let missing = || Error::in_file(path, "no such file, and no chat template either");
+    if path.extension().is_some_and(|extension| extension == "json") {
+        return in_json(path)?.map(|sources| sources.default).ok_or_else(missing);
+    }
+    in_own_file(path.into())?.ok_or_else(missing)
 }
 
 /// The order is transformers': a processor's files, then the tokenizer's.
@@ -34,7 +53,7 @@ pub fn find(folder: &Path) -> Result<Option<Sources>, Error> {
 }
 
 fn in_own_file(path: PathBuf) -> Result<Option<Source>, Error> {
-    Ok(read_text(&path)?.map(|text| Source { text, path }))
+    Ok(read_text(&path)?.map(|text| Source { text, path: Some(path) }))
 }
 
 #[derive(Deserialize)]
@@ -56,10 +75,10 @@ struct Named {
 }
 
 fn in_json(path: &Path) -> Result<Option<Sources>, Error> {
-    let source = |text| Source { text, path: path.to_owned() };
+    let source = |text| Source { text, path: Some(path.to_owned()) };
     match read_json::<File>(path)?.and_then(|file| file.chat_template) {
         None => Ok(None),
-        Some(Field::One(text)) => Ok(Some(Sources { default: source(text), tool_use: None })),
+        Some(Field::One(text)) => Ok(Some(source(text).into())),
         Some(Field::Several(all)) => {
             let named =
                 |name| all.iter().find(|it| it.name == name).map(|it| source(it.template.clone()));

@@ -1,21 +1,14 @@
 //! Turns a chat into the variables that templates expect.
 
 use minijinja::{Value, context};
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
+use super::dialect::Dialect;
 use super::shield::{CUT, Shield};
 use crate::{Chat, Ending, Message, Part, Role};
 
 /// Names under which clients send a turn's reasoning, in order of preference.
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
-
-/// What a particular template can take.
-#[derive(Clone, Copy)]
-pub struct Dialect {
-    /// It understands content only as a list of parts, even when all of it is text.
-    pub needs_parts: bool,
-    pub knows_developer: bool,
-}
 
 /// Every string that comes from the client, keys included, passes through `shield` here.
 pub struct Variables<'a> {
@@ -25,8 +18,8 @@ pub struct Variables<'a> {
 
 impl Variables<'_> {
     /// Of two pairs with the same name the later counts, so that a client's own variables cannot
-    /// replace the messages.
-    pub fn of(&self, chat: &Chat) -> Vec<(String, Value)> {
+    /// replace the messages, and do replace the operator's `defaults`.
+    pub fn of(&self, chat: &Chat, defaults: &Map<String, Json>) -> Vec<(String, Value)> {
         let continued = chat.ending == Ending::ContinueFinalMessage;
         let messages = chat.messages.iter().zip(1..).map(|(message, count)| {
             self.message(message, continued && count == chat.messages.len())
@@ -34,7 +27,8 @@ impl Variables<'_> {
         let tools = (!chat.tools.is_empty()).then(|| self.list(&chat.tools));
 
         let mut variables = vec![("documents".into(), Value::from(()))];
-        variables.extend(chat.template_kwargs.iter().map(|field| self.field(field)));
+        variables
+            .extend(defaults.iter().chain(&chat.template_kwargs).map(|field| self.field(field)));
         variables.extend([
             ("messages".into(), messages.collect()),
             ("tools".into(), tools.into()),

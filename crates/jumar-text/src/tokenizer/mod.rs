@@ -159,13 +159,17 @@ impl Tokenizer {
         self.longest_token_bytes
     }
 
+    /// Whether a token is one of those that frame a text, and are no part of it.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.added(id).is_some_and(|token| token.special)
+    }
+
     pub(crate) fn specials(&self) -> &Specials {
         &self.specials
     }
 
     pub(crate) fn shown_bytes(&self, id: u32, skip_special: bool) -> Vec<u8> {
-        let hidden = skip_special && self.added(id).is_some_and(|token| token.special);
-        if hidden { Vec::new() } else { self.token_bytes(id) }
+        if skip_special && self.is_special(id) { Vec::new() } else { self.token_bytes(id) }
     }
 
     /// The first bytes of a text, less the space that SentencePiece puts before it.

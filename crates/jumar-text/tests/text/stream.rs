@@ -10,7 +10,7 @@ use crate::models::{Model, SMOLLM, folder, seeded};
 
 fn stopping_at(stops: &[&str]) -> StreamOptions {
     let stop = stops.iter().map(|&stop| stop.into()).collect();
-    StreamOptions { stop, include_stop: false, skip_special_tokens: true }
+    StreamOptions { stop, skip_special_tokens: true, ..StreamOptions::default() }
 }
 
 fn byte_ids(model: &Model, bytes: &[u8]) -> Vec<u32> {
@@ -20,17 +20,24 @@ fn byte_ids(model: &Model, bytes: &[u8]) -> Vec<u32> {
 /// What each token released, and last what `finish` did.
 fn chunks(mut stream: TextStream, ids: &[u32]) -> Vec<String> {
     let mut chunks: Vec<_> = ids.iter().map(|&id| stream.push(id, true).text).collect();
-    chunks.push(stream.finish());
+    let mut last = Emitted::default();
+    stream.finish(&mut last);
+    chunks.push(last.text);
     chunks
 }
 
 fn joined(mut stream: TextStream, ids: &[u32]) -> Emitted {
     let mut whole = Emitted::default();
     for &id in ids {
-        let Emitted { text, stopped_by } = stream.push(id, true);
-        whole = Emitted { text: whole.text + &text, stopped_by: whole.stopped_by.or(stopped_by) };
+        let Emitted { text, stopped_by, .. } = stream.push(id, true);
+        whole = emitted(whole.text + &text, whole.stopped_by.or(stopped_by));
     }
-    Emitted { text: whole.text + &stream.finish(), ..whole }
+    stream.finish(&mut whole);
+    whole
+}
+
+fn emitted(text: String, stopped_by: Option<String>) -> Emitted {
+    Emitted { text, stopped_by, ..Emitted::default() }
 }
 
 /// A tokenizer with a token for each stretch of `text`, and every way to spell `text` with it.
@@ -72,7 +79,7 @@ fn no_split_sends_any_part_of_a_stop_string() {
     let (tokenizer, splits) = every_split("go\nResult: 4");
     for ids in splits {
         let stream = TextStream::new(tokenizer.clone(), &[], stopping_at(&["\nResult:"]));
-        let expected = Emitted { text: "go".into(), stopped_by: Some("\nResult:".into()) };
+        let expected = emitted("go".into(), Some("\nResult:".into()));
         assert_eq!(joined(stream, &ids), expected);
     }
 }
@@ -93,7 +100,7 @@ fn a_stop_string_counts_only_if_its_last_token_may_stop() {
     let tiny = Model::tiny();
     let mut stream = TextStream::new(tiny.tokenizer.clone(), &[], stopping_at(&["gg"]));
     assert_eq!(stream.push(tiny.id("g"), false), Emitted::default());
-    assert_eq!(stream.push(tiny.id("g"), false), Emitted { text: "g".into(), stopped_by: None });
+    assert_eq!(stream.push(tiny.id("g"), false), emitted("g".into(), None));
     assert_eq!(stream.push(tiny.id("go"), true).stopped_by.unwrap(), "gg");
 }
 
@@ -156,11 +163,11 @@ fn stop_strings_cut_where_a_plain_search_would() {
         let expected = match found.min() {
             Some((end, start, stop)) => {
                 let text = text[..if include_stop { end } else { start }].into();
-                Emitted { text, stopped_by: Some(stop) }
+                emitted(text, Some(stop))
             }
-            None => Emitted { text: text.clone(), stopped_by: None },
+            None => emitted(text.clone(), None),
         };
-        let options = StreamOptions { stop, include_stop, skip_special_tokens: true };
+        let options = StreamOptions { stop, include_stop, ..stopping_at(&[]) };
         let stream = TextStream::new(tiny.tokenizer.clone(), &[], options);
         prop_assert_eq!(joined(stream, &byte_ids(&tiny, text.as_bytes())), expected);
     });

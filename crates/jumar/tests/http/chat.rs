@@ -125,5 +125,4 @@ fn tools_that_cannot_be_called_are_the_same_as_none() {
     server
         .post(CHAT, &chat(json!({"tools": [], "tool_choice": "required"})))
         .refused("tool_choice");
-    server.post(CHAT, &chat(json!({"tools": tools}))).refused("tools");
 }

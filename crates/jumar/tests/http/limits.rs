@@ -80,7 +80,7 @@ fn parsing_takes_at_most_three_times_the_body() {
         (COMPLETIONS, r#"{"prompt": "a", "n": ""#, "\u{7f}", r#""}"#, "expected"),
         (COMPLETIONS, r#"{""#, r"a\n", r#"": 0}"#, "a key may have"),
         (COMPLETIONS, r#"{"logit_bias": {"#, r#""0":0,"#, r#""0":0}}"#, "entries"),
-        (CHAT, r#"{"tools": ["#, "{},", "{}]}", "is required"),
+        (CHAT, r#"{"tools": ["#, "{},", "{}]}", "65536 values"),
         (CHAT, &kwargs, "0,", "0]}}", "65536 values"),
         (CHAT, &kwargs, r#"{"a":0},"#, "0]}}", "65536 values"),
     ] {

@@ -42,8 +42,9 @@ fn fields_of_both_routes() {
         ("prompt_logprobs", json!(21)),
         ("logit_bias", json!({"rope": 5})),
         ("logit_bias", json!({VOCABULARY.to_string(): 5})),
-        ("response_format", json!({"type": "json_object"})),
-        ("guided_choice", json!(["yes", "no"])),
+        ("response_format", json!("haiku")),
+        ("guided_choice", json!([])),
+        ("truncate_prompt_tokens", json!(0)),
         ("use_beam_search", json!(true)),
     ];
     let cases = values.map(|(field, value)| (field, json!({field: value})));

@@ -1,0 +1,97 @@
+//! The grammar of an answer that calls tools.
+
+use std::fmt::Write;
+
+use jumar_text::{CallFormat, Tokenizer};
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::schema::{self, Rigour};
+use crate::source::literal;
+
+/// The calls that an answer may make.
+pub struct Calls<'a> {
+    /// How the model writes them.
+    pub format: CallFormat,
+    /// What it may call.
+    pub tools: Vec<Tool<'a>>,
+    /// The answer is calls and nothing else.
+    pub required: bool,
+    /// There may be more than one.
+    pub parallel: bool,
+}
+
+/// A function that the model may call.
+pub struct Tool<'a> {
+    /// Its name.
+    pub name: &'a str,
+    /// The schema of its arguments. Without one, it takes none.
+    pub parameters: Option<&'a Value>,
+    /// Its arguments must be valid, even where the model is free not to call it.
+    pub strict: bool,
+}
+
+impl Calls<'_> {
+    pub(crate) fn needs_grammar(&self) -> bool {
+        self.required || self.tools.iter().any(|tool| tool.strict)
+    }
+
+    /// It refers to `@tool_0` and so on, and to `@answer` if the text is `shaped`.
+    pub(crate) fn lark(&self, shaped: bool, tokenizer: &Tokenizer) -> String {
+        let special = |marker| tokenizer.token_id(marker).filter(|&id| tokenizer.is_special(id));
+        let spell =
+            |marker| special(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"));
+        let (opener, closer) = self.format.markers();
+        let (open, close) = (spell(opener), spell(closer));
+
+        let mut lark = String::from(match (self.required, shaped, self.format) {
+            (true, ..) => "start: calls\n",
+            (_, true, _) => "start: calls | @answer\n",
+            (.., CallFormat::Hermes) => "start: (preface body)* TEXT\nTEXT: /(?s:.*)/\n",
+            (.., CallFormat::Llama3) => "start: calls | TEXT\nTEXT: /\\s*([^{\\s](?s:.*))?/\n",
+        });
+        let between = match self.format {
+            CallFormat::Hermes => {
+                // Writing to a `String` cannot fail.
+                _ = writeln!(lark, "call: {open} body\nbody: \"\\n\" object \"\\n\" {close}");
+                if !self.required && !shaped {
+                    let lazy = if special(opener).is_some() { "" } else { "[lazy]" };
+                    _ = writeln!(lark, "preface{lazy}: TEXT {open}");
+                }
+                "\n"
+            }
+            CallFormat::Llama3 => {
+                lark += "call: object\n";
+                "; "
+            }
+        };
+        let more = if self.parallel { format!("({} call)*", literal(between)) } else { "".into() };
+        let object = |(place, tool): (usize, &Tool)| {
+            let (name, key) = (Value::from(tool.name), self.format.arguments_key());
+            let head = literal(&format!(r#"{{"name": {name}, "{key}": "#));
+            format!(r#"{head} @tool_{place} "}}""#)
+        };
+        let objects: Vec<_> = self.tools.iter().enumerate().map(object).collect();
+        _ = writeln!(lark, "calls: call {more}\nobject: {}", objects.join(" | "));
+        lark
+    }
+}
+
+impl Tool<'_> {
+    /// The schema to enforce. A tool that is not strict was not written with that in mind, so its
+    /// schema counts only in a call that is `required`, and only as far as it can.
+    pub(crate) fn arguments(&self, required: bool) -> Result<Value, Error> {
+        let (nothing, anything) = (json!({"additionalProperties": false}), json!({}));
+        let parameters = match self.parameters {
+            _ if !self.strict && !required => &anything,
+            parameters => parameters.unwrap_or(&nothing),
+        };
+        let rigour = if self.strict { Rigour::Exact } else { Rigour::Lenient };
+        let mut schema = schema::prepare(parameters, rigour)?;
+        if schema.get("type").is_some_and(|kind| kind != "object") {
+            return Err(Error::new("its type must be `object`"));
+        }
+        schema["type"] = "object".into();
+        Ok(schema)
+    }
+}

@@ -1,0 +1,175 @@
+//! A request's wishes, as a list of grammars of which the first refers to the rest.
+
+use jumar_text::Tokenizer;
+use llguidance::api::GrammarWithLexer;
+use llguidance::regex_to_lark;
+use serde_json::Value;
+
+use crate::schema::{self, Rigour};
+use crate::{Calls, Error, gbnf};
+
+/// The memory of a matcher for a small grammar, with room for what it learns along an answer.
+pub const MATCHER_BYTES: u64 = 3 << 20;
+/// What it may take besides, for each byte of its grammar.
+const SOURCE_COST: u64 = 256;
+/// Of all the grammars of a request, after annotations have been taken out.
+const MAX_BYTES: usize = 128 << 10;
+/// A class such as `\p{L}` is hundreds of ranges, which are built before any limit is looked at.
+const MAX_CLASSES: usize = 256;
+/// The compiler recurses along a chain of rules.
+const MAX_RULES: usize = 2048;
+
+/// The form that an answer must take.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Shape {
+    /// JSON that is valid under this schema.
+    Json(Value),
+    /// The same, with the schema still as text.
+    JsonText(String),
+    /// One of these strings.
+    Choice(Vec<String>),
+    /// A match of this regular expression, from end to end.
+    Regex(String),
+    /// A sentence of this grammar, in GBNF or in Lark.
+    Grammar(String),
+}
+
+/// A grammar that is small enough to be compiled.
+pub struct Source {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) bytes: usize,
+}
+
+pub(crate) struct Part {
+    name: String,
+    text: Text,
+    /// The tool that it stands for, if any.
+    pub tool: Option<usize>,
+}
+
+/// A schema waits its turn as text, which takes a small part of the memory.
+enum Text {
+    Lark(String),
+    Schema(String),
+}
+
+impl Part {
+    pub fn grammar(&self) -> Result<GrammarWithLexer, Error> {
+        let grammar = match &self.text {
+            Text::Lark(text) => GrammarWithLexer::from_lark(text.clone()),
+            Text::Schema(text) => GrammarWithLexer::from_json_schema(parse(text)?),
+        };
+        Ok(GrammarWithLexer { name: Some(self.name.clone()), ..grammar })
+    }
+}
+
+impl Source {
+    /// The grammar of an answer that has `shape` or is made of `calls`. `None` if any text will do.
+    pub fn new(
+        shape: Option<&Shape>,
+        calls: Option<&Calls>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<Self>, Error> {
+        let mut source = Self { parts: Vec::new(), bytes: 0 };
+        let calls = calls.filter(|calls| shape.is_some() || calls.needs_grammar());
+        // Where there must be calls, there is no text to shape.
+        let shape = shape.filter(|_| !calls.is_some_and(|calls| calls.required));
+        if let Some(calls) = calls {
+            source.add("calls", Text::Lark(calls.lark(shape.is_some(), tokenizer)), None)?;
+            for (place, tool) in calls.tools.iter().enumerate() {
+                let arguments = tool.arguments(calls.required);
+                let arguments = arguments.map_err(|error| error.of_tool(Some(place)))?;
+                source.add(
+                    &format!("tool_{place}"),
+                    Text::Schema(arguments.to_string()),
+                    Some(place),
+                )?;
+            }
+        }
+        if let Some(shape) = shape {
+            source.add("answer", shape.text()?, None)?;
+        }
+        Ok((!source.parts.is_empty()).then_some(source))
+    }
+
+    /// The most memory that each of its matchers will hold.
+    pub fn matcher_bytes(&self) -> u64 {
+        MATCHER_BYTES + SOURCE_COST * self.bytes as u64
+    }
+
+    fn add(&mut self, name: &str, grammar: Text, tool: Option<usize>) -> Result<(), Error> {
+        let (Text::Lark(text) | Text::Schema(text)) = &grammar;
+        self.bytes += text.len();
+        check_size(self.bytes)?;
+        let classes = [r"\p", r"\P", r"\w", r"\W"].map(|class| text.matches(class).count());
+        if classes.iter().sum::<usize>() > MAX_CLASSES {
+            let problem = format!(r"it has over {MAX_CLASSES} classes such as \w and \p{{L}}");
+            return Err(Error::new(problem).of_tool(tool));
+        }
+        self.parts.push(Part { name: name.into(), text: grammar, tool });
+        Ok(())
+    }
+}
+
+impl Shape {
+    fn text(&self) -> Result<Text, Error> {
+        let exactly = |json| Ok(Text::Schema(schema::prepare(json, Rigour::Exact)?.to_string()));
+        let text = match self {
+            Self::Json(json) => return exactly(json),
+            Self::JsonText(text) => {
+                check_size(text.len())?;
+                return exactly(&parse(text)?);
+            }
+            Self::Choice(choices) if choices.is_empty() => {
+                return Err(Error::new("there is nothing to choose from"));
+            }
+            Self::Choice(choices) => {
+                check_size(choices.iter().map(|choice| choice.len() + 1).sum())?;
+                let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
+                format!("start: CHOICE\nCHOICE: {}", choices.join(" | "))
+            }
+            Self::Regex(text) | Self::Grammar(text) if text.trim().is_empty() => {
+                return Err(Error::new("it is empty"));
+            }
+            Self::Regex(regex) => {
+                check_size(regex.len())?;
+                // As in JSON Schema, `\d` and `\w` are ASCII.
+                format!("start: /{}/", regex_to_lark(regex, "dw"))
+            }
+            Self::Grammar(text) => {
+                check_size(text.len())?;
+                check_lark(if gbnf::is_gbnf(text) { gbnf::to_lark(text)? } else { text.clone() })?
+            }
+        };
+        Ok(Text::Lark(text))
+    }
+}
+
+pub fn check_size(bytes: usize) -> Result<(), Error> {
+    if bytes > MAX_BYTES {
+        let limit = MAX_BYTES >> 10;
+        return Err(Error::new(format!("it is over the limit of {limit} KiB for a grammar")));
+    }
+    Ok(())
+}
+
+fn check_lark(text: String) -> Result<String, Error> {
+    // These embed other languages, and so would get past the checks on those.
+    let directives = ["%json", "%lark", "%llguidance", "%regex"];
+    if let Some(directive) = directives.iter().find(|directive| text.contains(*directive)) {
+        return Err(Error::new(format!("{directive} is not supported")));
+    }
+    if text.lines().filter(|line| line.contains(':')).count() > MAX_RULES {
+        return Err(Error::new(format!("it has over {MAX_RULES} rules")));
+    }
+    Ok(text)
+}
+
+fn parse(text: &str) -> Result<Value, Error> {
+    serde_json::from_str(text).map_err(|error| Error::new(format!("not valid JSON: {error}")))
+}
+
+/// `text` as a string of Lark's, which is JSON's but for one character.
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
+}

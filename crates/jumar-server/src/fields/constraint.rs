@@ -1,0 +1,144 @@
+//! The fields that give an answer a form: OpenAI's `response_format`, and vLLM's new and old ones.
+
+use jumar_engine::{Constraint, Shape};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use super::unsupported;
+use crate::error::ApiError;
+use crate::json::TextOrObject;
+
+#[derive(Deserialize, ToSchema)]
+pub struct Constraints {
+    response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
+    /// The older name of `structured_outputs.json`.
+    #[schema(value_type = Option<Object>)]
+    guided_json: Option<TextOrObject<Schema>>,
+    /// The older name of `structured_outputs.regex`.
+    guided_regex: Option<String>,
+    /// The older name of `structured_outputs.choice`.
+    guided_choice: Option<Vec<String>>,
+    /// The older name of `structured_outputs.grammar`.
+    guided_grammar: Option<String>,
+}
+
+/// Makes the answer JSON.
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object with a type")]
+struct ResponseFormat {
+    r#type: ResponseType,
+    json_schema: Option<NamedSchema>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ResponseType {
+    Text,
+    JsonObject,
+    JsonSchema,
+}
+
+/// The schema is always enforced, so `strict` and `name` change nothing.
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object with a schema")]
+struct NamedSchema {
+    #[schema(value_type = Object)]
+    schema: TextOrObject<Schema>,
+}
+
+/// Gives the answer one of these forms.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct StructuredOutputs {
+    /// A JSON schema.
+    #[schema(value_type = Option<Object>)]
+    json: Option<TextOrObject<Schema>>,
+    /// Any JSON object.
+    json_object: Option<bool>,
+    /// A regular expression for the whole answer.
+    regex: Option<String>,
+    /// The answers to choose from.
+    choice: Option<Vec<String>>,
+    /// A grammar in GBNF or Lark.
+    grammar: Option<String>,
+    #[schema(ignore)]
+    structural_tag: Option<IgnoredAny>,
+    #[schema(ignore)]
+    whitespace_pattern: Option<IgnoredAny>,
+    #[schema(ignore)]
+    disable_any_whitespace: Option<bool>,
+    #[schema(ignore)]
+    disable_additional_properties: Option<bool>,
+}
+
+/// A JSON schema, which vLLM also takes as text.
+#[derive(Deserialize)]
+#[serde(from = "Map<String, Value>")]
+struct Schema(Shape);
+
+impl Constraints {
+    pub fn into_engine(self) -> Result<Option<Constraint>, ApiError> {
+        let outputs = self.structured_outputs.unwrap_or_default();
+        outputs.refuse_unsupported()?;
+        let any_object = || Shape::Json(json!({"type": "object"}));
+        let json = |schema: Option<TextOrObject<Schema>>| schema.map(|TextOrObject(it)| it.0);
+        let format = match self.response_format.map(|format| (format.r#type, format.json_schema)) {
+            None | Some((ResponseType::Text, _)) => None,
+            Some((ResponseType::JsonObject, _)) => Some(any_object()),
+            Some((ResponseType::JsonSchema, Some(named))) => json(Some(named.schema)),
+            Some((ResponseType::JsonSchema, None)) => {
+                return Err(ApiError::invalid("response_format.json_schema", "is required"));
+            }
+        };
+        let forms = [
+            ("response_format", format),
+            ("structured_outputs.json", json(outputs.json)),
+            (
+                "structured_outputs.json_object",
+                (outputs.json_object == Some(true)).then(any_object),
+            ),
+            ("structured_outputs.regex", outputs.regex.map(Shape::Regex)),
+            ("structured_outputs.choice", outputs.choice.map(Shape::Choice)),
+            ("structured_outputs.grammar", outputs.grammar.map(Shape::Grammar)),
+            ("guided_json", json(self.guided_json)),
+            ("guided_regex", self.guided_regex.map(Shape::Regex)),
+            ("guided_choice", self.guided_choice.map(Shape::Choice)),
+            ("guided_grammar", self.guided_grammar.map(Shape::Grammar)),
+        ];
+        let mut given = forms.into_iter().filter_map(|(field, shape)| Some((field, shape?)));
+        let Some((field, shape)) = given.next() else { return Ok(None) };
+        if let Some((other, _)) = given.next() {
+            return Err(ApiError::invalid(other, format_args!("cannot be given with {field}")));
+        }
+        Ok(Some(Constraint { shape, field: field.into() }))
+    }
+}
+
+impl StructuredOutputs {
+    fn refuse_unsupported(&self) -> Result<(), ApiError> {
+        let fields = [
+            ("structural_tag", self.structural_tag.is_some()),
+            ("whitespace_pattern", self.whitespace_pattern.is_some()),
+            ("disable_any_whitespace", self.disable_any_whitespace == Some(true)),
+            ("disable_additional_properties", self.disable_additional_properties == Some(true)),
+        ];
+        fields.iter().find(|(_, is_on)| *is_on).map_or(Ok(()), |(name, _)| {
+            Err(unsupported(&format!("structured_outputs.{name}"), "is not supported"))
+        })
+    }
+}
+
+impl From<Map<String, Value>> for Schema {
+    fn from(keywords: Map<String, Value>) -> Self {
+        Self(Shape::Json(keywords.into()))
+    }
+}
+
+impl From<String> for Schema {
+    fn from(text: String) -> Self {
+        Self(Shape::JsonText(text))
+    }
+}

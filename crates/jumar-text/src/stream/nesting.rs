@@ -1,0 +1,45 @@
+//! Follows the brackets and strings of JSON, to find where a value ends without parsing it.
+
+#[derive(Clone, Copy, Default)]
+pub struct Nesting {
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+}
+
+/// What a character did.
+#[derive(PartialEq, Eq)]
+pub enum Turn {
+    /// It opened an object or a list, whose members are at this depth.
+    Opened(usize),
+    /// It closed one, and left this many open.
+    Closed(usize),
+    /// It began a tag, outside any string. So the JSON has broken off.
+    Tag,
+    Other,
+}
+
+impl Nesting {
+    pub fn push(&mut self, c: char) -> Turn {
+        if self.in_string {
+            self.in_string = self.escaped || c != '"';
+            self.escaped = !self.escaped && c == '\\';
+            return Turn::Other;
+        }
+        match c {
+            '{' | '[' => {
+                self.depth += 1;
+                Turn::Opened(self.depth)
+            }
+            '}' | ']' => {
+                self.depth = self.depth.saturating_sub(1);
+                Turn::Closed(self.depth)
+            }
+            '<' => Turn::Tag,
+            _ => {
+                self.in_string = c == '"';
+                Turn::Other
+            }
+        }
+    }
+}
