@@ -30,7 +30,7 @@ pub struct Cpu {
     pub threads: usize,
     /// Turn float linear layers into int8 while loading them.
     pub quantize: bool,
-    /// Keep the KV cache in int8 rather than f16.
+    /// Keep the KV cache at 8 bits rather than 16.
     pub int8_cache: bool,
 }
 
@@ -77,7 +77,7 @@ impl Kernels {
     pub fn tolerance(self, subject: Subject) -> f32 {
         match subject {
             Subject::Embed | Subject::Linear | Subject::Experts if self.rounds_inputs() => 1e-2,
-            // Keys and values are kept in f16.
+            // Keys and values are kept in 16 bits.
             Subject::PagedAttention | Subject::SegmentAttention => 2e-3,
             _ => 2e-5,
         }

@@ -1,21 +1,27 @@
 //! How keys and values lie in memory, and writing them there.
 //!
 //! A *tile* holds sixteen consecutive positions of one head. Its keys are transposed, so that
-//! they are a panel with a position in each lane. Its values are rows, padded to whole vectors,
-//! so that they are panels too. In int8, each key and each value also has a scale.
+//! they are a panel with a position in each lane. Its values are padded to whole vectors, so that
+//! they are panels too. Both are integers, with a scale for each key and each value.
+//!
+//! At 16 bits that is about as accurate as f16, cannot overflow, and on x86 multiplies up to twice
+//! as fast. A lane then holds a pair: two channels of a key, or one channel of two values.
 
 #![expect(unsafe_code, reason = "threads write different heads of the same blocks")]
 
-use bytemuck::cast_slice_mut;
-use half::f16;
+use bytemuck::{cast, cast_slice_mut};
 use jumar_graph::{Heads, KvScales, Sequence};
 
+use super::tile::Shorts;
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
 
 /// Rows times heads below which writing is not worth sharing out.
 const GRAIN: usize = 16;
+
+/// The largest magnitude in a 16-bit value. The bits left over go to the weights of their sum.
+pub const VALUE_PEAK: f32 = 8191.0;
 
 /// The layout of a tile.
 #[derive(Clone, Copy, Debug)]
@@ -25,9 +31,14 @@ pub struct Tile {
 }
 
 impl Tile {
-    /// Bytes in an element.
+    /// Bytes in an element, and also elements in a lane.
     pub fn element(self) -> usize {
         if self.int8 { 1 } else { 2 }
+    }
+
+    /// Whether queries and weights must be 16-bit integers too, rather than floats.
+    pub fn multiplies_shorts<S: Simd>(self) -> bool {
+        S::DOT_SHORTS && !self.int8
     }
 
     /// Elements in a row of values.
@@ -39,13 +50,13 @@ impl Tile {
         (self.heads.size * LANES * self.element()).next_multiple_of(64)
     }
 
-    /// Where an int8 tile has a vector of key scales, and then one of value scales.
+    /// Where it has a vector of key scales, and then one of value scales.
     pub fn scales_start(self) -> usize {
         self.values_start() + LANES * self.padded() * self.element()
     }
 
     pub fn bytes(self) -> usize {
-        self.scales_start() + if self.int8 { 2 * 4 * LANES } else { 0 }
+        self.scales_start() + 2 * 4 * LANES
     }
 
     /// Bytes for one position of all heads.
@@ -123,34 +134,58 @@ impl Entry<'_> {
         let layout = self.layer.tile;
         let (tile, steps) = tile.split_at_mut(layout.scales_start());
         let (keys, values) = tile.split_at_mut(layout.values_start());
-        let row = layout.padded() * layout.element();
-        let (values, lane) = (&mut values[self.lane * row..][..row], self.lane % LANES);
-
-        if layout.int8 {
-            let (scales, steps) = (self.layer.scales, cast_slice_mut::<u8, f32>(steps));
+        let lane = self.lane % LANES;
+        let (key_step, value_step) = if layout.int8 {
+            let scales = self.layer.scales;
             let column = keys.as_chunks_mut::<LANES>().0.iter_mut().map(|line| &mut line[lane]);
-            let calibrated = scales.map(|c| (&c.key_scale[..], &c.key_offset[..]));
-            steps[lane] = self.quantize(k, calibrated, column);
-            let calibrated = scales.map(|c| (&c.value_scale[..], &c.value_offset[..]));
-            steps[LANES + lane] = self.quantize(v, calibrated, values.iter_mut());
-            return;
+            let row = values[lane * layout.padded()..].iter_mut();
+            (
+                self.quantize(k, scales.map(|c| (&c.key_scale[..], &c.key_offset[..])), column),
+                self.quantize(v, scales.map(|c| (&c.value_scale[..], &c.value_offset[..])), row),
+            )
+        } else {
+            let unit = Shorts::unit::<S>();
+            (unit * self.put_key(s, k, keys), unit * self.put_value(s, v, values))
+        };
+
+        // Rows that do not see a position multiply its value's scale by zero, so that must always
+        // be finite. A NaN in the key's, which they mask, shows a fault in exactly the other rows.
+        let steps = cast_slice_mut::<u8, [f32; LANES]>(steps);
+        if lane == 0 {
+            steps[1] = [0.0; LANES];
         }
-        let lines = cast_slice_mut::<u8, [u16; LANES]>(keys).chunks_mut(LANES);
+        (steps[0][lane], steps[1][lane]) =
+            if value_step.is_nan() { (f32::NAN, 0.0) } else { (key_step, value_step) };
+    }
+
+    /// Rounds a key to 16 bits, and returns its step.
+    #[inline(always)]
+    fn put_key<S: Simd>(&self, s: S, k: &[f32], keys: &mut [u8]) -> f32 {
+        let (step, inverse) = math::unit_step(s, k);
+        let lines = cast_slice_mut::<u8, [u32; LANES]>(keys).chunks_mut(LANES / 2);
         for (k, lines) in k.chunks(LANES).zip(lines) {
-            for (line, half) in lines.iter_mut().zip(s.narrow_f16(s.load_part(k))) {
-                line[lane] = half;
+            let pairs: [u32; LANES / 2] = cast(math::round_to_shorts(s, s.load_part(k), inverse));
+            for (line, pair) in lines.iter_mut().zip(pairs) {
+                line[self.lane % LANES] = pair;
             }
         }
-        for (v, halves) in v.chunks(LANES).zip(cast_slice_mut::<u8, [u16; LANES]>(&mut *values)) {
-            *halves = s.narrow_f16(s.load_part(v));
+        step
+    }
+
+    /// The same for a value.
+    #[inline(always)]
+    fn put_value<S: Simd>(&self, s: S, v: &[f32], values: &mut [u8]) -> f32 {
+        let (step, inverse) = math::step(math::peak(v) / VALUE_PEAK);
+        let lines = cast_slice_mut::<u8, [f32; LANES]>(values);
+        for (v, line) in v.chunks(LANES).zip(&mut lines[self.lane / 2 * v.len().div_ceil(LANES)..])
+        {
+            let new = s.mul_add(s.load_part(v), s.splat(inverse), s.splat(math::ROUNDER));
+            *line = s.lanes(match self.lane % 2 {
+                0 => s.add_int(s.and(s.load(line), 0xffff_0000), s.and(new, 0xffff)),
+                _ => s.add_int(s.and(s.load(line), 0xffff), s.shift_left(new, 16)),
+            });
         }
-        // Earlier rows multiply this value by zero, so it must be finite. A NaN in the key, which
-        // they never look at, makes sure that the fault shows in exactly the rows that see it.
-        let fits = |x| math::peak(x) <= f16::MAX.to_f32_const();
-        if !(fits(k) && fits(v)) {
-            values.fill(0);
-            cast_slice_mut::<u8, f16>(keys)[lane] = f16::NAN;
-        }
+        step
     }
 
     /// Rounds `x` to int8, and returns what its products must be multiplied by.

@@ -58,25 +58,32 @@ impl Target<'_> {
         self.rows.div_ceil(BLOCK_ROWS)
     }
 
-    fn items(&self) -> usize {
-        self.blocks() * self.term.matrix.layout.panels().div_ceil(PANELS)
+    /// The items of block number `block`, if it has so many.
+    fn items(&self, block: usize) -> usize {
+        if block < self.blocks() { self.term.matrix.layout.panels().div_ceil(PANELS) } else { 0 }
     }
 }
 
 /// Computes every target in one job, so that small ones share the threads.
+///
+/// Items go block by block. A thread then works on the rows that it also had in the ops before
+/// and will have in those after, and they stay in its own cache.
 pub fn matmul<S: Simd>(s: S, pool: &mut Pool, targets: &[Target]) {
-    pool.run(targets.iter().map(Target::items).sum(), &|mut item, scratch| {
-        let mut rest = targets;
-        while item >= rest[0].items() {
-            (item, rest) = (item - rest[0].items(), &rest[1..]);
+    let blocks = targets.iter().map(Target::blocks).max().unwrap_or(0);
+    let runs = || (0..blocks).flat_map(|block| targets.iter().map(move |target| (block, target)));
+    pool.run(runs().map(|(block, target)| target.items(block)).sum(), &|mut group, scratch| {
+        for (block, target) in runs() {
+            if let Some(later) = group.checked_sub(target.items(block)) {
+                group = later;
+                continue;
+            }
+            let (rows, panels) = (target.rows, target.term.matrix.layout.panels());
+            let item = Item {
+                rows: block * rows / target.blocks()..(block + 1) * rows / target.blocks(),
+                panels: group * PANELS..panels.min((group + 1) * PANELS),
+            };
+            return enter!(s, item.run(s, target, scratch));
         }
-        let (target, rows, blocks) = (&rest[0], rest[0].rows, rest[0].blocks());
-        let (group, block) = (item / blocks, item % blocks);
-        let item = Item {
-            rows: block * rows / blocks..(block + 1) * rows / blocks,
-            panels: group * PANELS..target.term.matrix.layout.panels().min((group + 1) * PANELS),
-        };
-        enter!(s, item.run(s, target, scratch));
     });
 }
 

@@ -39,6 +39,8 @@ pub struct F16;
 pub struct Bytes;
 /// Pairs of bf16 weights by two f32 inputs, or by a pair of bf16 where the CPU can.
 pub struct Bf16;
+/// Pairs of `i16` by a pair of `i16` where the CPU can, with `i32` sums, or else by two f32 inputs.
+pub struct Shorts;
 /// Fours of int8 weights by four bytes, or by two pairs of `i16`. The sums are `i32`.
 pub struct Int8;
 
@@ -85,6 +87,32 @@ impl<S: Simd> Product<S> for Bf16 {
     #[inline(always)]
     fn accumulate(s: S, weights: S::V, word: S::V, sum: S::V) -> S::V {
         if S::DOT_BF16 { s.dot_bf16(weights, word, sum) } else { s.mul_add(weights, word, sum) }
+    }
+}
+
+impl Shorts {
+    /// What the sums must be multiplied by.
+    pub fn unit<S: Simd>() -> f32 {
+        if S::DOT_SHORTS { 1.0 } else { 1.0 / 65536.0 }
+    }
+}
+
+impl<S: Simd> Product<S> for Shorts {
+    type Line = [u8; 4 * LANES];
+    const WORDS: usize = if S::DOT_SHORTS { 1 } else { 2 };
+
+    #[inline(always)]
+    fn weights(s: S, line: &Self::Line, word: usize) -> S::V {
+        match (S::DOT_SHORTS, word) {
+            (true, _) => cast(*line),
+            (false, 0) => s.int_to_float(s.shift_left(cast(*line), 16)),
+            (false, _) => s.int_to_float(s.and(cast(*line), 0xffff_0000)),
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate(s: S, weights: S::V, word: S::V, sum: S::V) -> S::V {
+        if S::DOT_SHORTS { s.dot_shorts(weights, word, sum) } else { s.mul_add(weights, word, sum) }
     }
 }
 

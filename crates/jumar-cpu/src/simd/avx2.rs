@@ -33,6 +33,12 @@ impl Simd for Avx2 {
     type V = V;
 
     const ACCUMULATORS: usize = 6;
+    const DOT_SHORTS: bool = true;
+
+    #[inline(always)]
+    fn dot_shorts(self, w: V, x: V, sum: V) -> V {
+        self.dot_int(w, x, sum)
+    }
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -72,9 +78,6 @@ impl Simd for Avx2 {
         fn widen_f16(bytes: &[u8; 2 * LANES]) -> V {
             let v: [__m128i; 2] = cast(*bytes);
             halves!(v => _mm256_cvtph_ps(v))
-        }
-        fn narrow_f16(v: V) -> [u16; LANES] {
-            cast(halves!(v => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v)))
         }
         fn widen_i8(bytes: &[u8; LANES]) -> V {
             let v: [i64; 2] = cast(*bytes);

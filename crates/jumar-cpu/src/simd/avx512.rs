@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "intrinsics")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -30,6 +31,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     const ACCUMULATORS: usize = 24;
     const DOT_BF16: bool = BF16;
+    const DOT_SHORTS: bool = true;
     const INT_DOT: IntDot = IntDot::UnsignedBytes;
 
     #[inline(always)]
@@ -72,15 +74,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn int_to_float(v: __m512) -> __m512 { _mm512_cvtepi32_ps(cast(v)) }
 
         fn widen_f16(bytes: &[u8; 2 * LANES]) -> __m512 { _mm512_cvtph_ps(cast(*bytes)) }
-        fn narrow_f16(v: __m512) -> [u16; LANES] {
-            cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))
-        }
         fn widen_i8(bytes: &[u8; LANES]) -> __m512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*bytes)))
         }
 
         fn dot_int(w: __m512, x: __m512, sum: __m512) -> __m512 {
             cast(_mm512_dpbusd_epi32(cast(sum), cast(x), cast(w)))
+        }
+        fn dot_shorts(w: __m512, x: __m512, sum: __m512) -> __m512 {
+            vpdpwssd(sum, x, w)
         }
         fn dot_bf16(w: __m512, x: __m512, sum: __m512) -> __m512 {
             assert!(BF16);
@@ -89,4 +91,20 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
+}
+
+/// LLVM turns the intrinsic into a product and a sum, which shortens a chain that is never the
+/// limit here, and halves the speed.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn vpdpwssd(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }

@@ -1,6 +1,6 @@
 //! Functions of vectors and of rows, built from [`Simd`].
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use jumar_graph::Activation;
 
@@ -9,19 +9,34 @@ use super::{LANES, Simd};
 /// Adding this to a small number leaves the nearest integer, ties to even, in the low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
+/// The largest magnitude that is scaled into an `i16`, which leaves room for rounding.
+pub const SHORT_PEAK: f32 = 32_760.0;
+
 /// The length of the runs that [`rotate`] mixes.
 pub const ROTATION: usize = 64;
 
-/// `2^x`, to 2 parts in 10^7. It is exactly 0 below -126.5, and NaN stays NaN.
+/// `2^x`, to 3 parts in 10^7. It is exactly 0 below -126.5, and NaN stays NaN.
 #[inline(always)]
 pub fn exp2<S: Simd>(s: S, x: S::V) -> S::V {
-    // The Taylor series of 2^f, highest term first: (ln 2)^n / n!.
-    const SERIES: [f32; 7] =
-        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, LN_2, 1.0];
-    let x = s.min(s.splat(127.0), s.max(s.splat(-127.0), x));
+    // The polynomials are those of least relative error from -1/2 to 1/2.
+    const FIT: [f32; 6] =
+        [1.327_647_2e-3, 9.675_541e-3, 5.550_713_3e-2, 0.240_221_2, 0.693_146_97, 1.000_000_1];
+    power_of_two(s, s.min(s.splat(127.0), x), &FIT)
+}
+
+/// The same for an `x` of at most 0, to 3 parts in 10^6: enough for what is rounded to 16 bits.
+#[inline(always)]
+pub fn odds<S: Simd>(s: S, x: S::V) -> S::V {
+    const FIT: [f32; 5] = [9.570_102e-3, 5.591_786e-2, 0.240_247_45, 0.693_121_8, 0.999_999_3];
+    power_of_two(s, x, &FIT)
+}
+
+#[inline(always)]
+fn power_of_two<S: Simd, const N: usize>(s: S, x: S::V, fit: &[f32; N]) -> S::V {
+    let x = s.max(s.splat(-127.0), x);
     let biased = s.add(x, s.splat(ROUNDER + 127.0));
     let fraction = s.sub(x, s.sub(biased, s.splat(ROUNDER + 127.0)));
-    s.mul(polynomial(s, fraction, &SERIES), s.shift_left(biased, 23))
+    s.mul(polynomial(s, fraction, fit), s.shift_left(biased, 23))
 }
 
 #[inline(always)]
@@ -163,7 +178,20 @@ pub fn peak(row: &[f32]) -> f32 {
 /// The step at which a row just fits in int8, and what to multiply by to count steps.
 #[inline(always)]
 pub fn int8_step(row: &[f32]) -> (f32, f32) {
-    match peak(row) / 127.0 {
+    step(peak(row) / 127.0)
+}
+
+/// The same for 16-bit integers, by the row's length rather than its peak. No product of two such
+/// rows can then pass 2^30, nor can any part of its sum.
+#[inline(always)]
+pub fn unit_step<S: Simd>(s: S, row: &[f32]) -> (f32, f32) {
+    step(sum_of_squares(s, row).sqrt() / SHORT_PEAK)
+}
+
+/// A step and its inverse. One that is too small to invert becomes 0, and an infinite one NaN.
+#[inline(always)]
+pub fn step(size: f32) -> (f32, f32) {
+    match size {
         step if step.is_normal() => (step, step.recip()),
         step if step.is_finite() => (0.0, 0.0),
         _ => (f32::NAN, 0.0),
@@ -174,6 +202,16 @@ pub fn int8_step(row: &[f32]) -> (f32, f32) {
 #[inline(always)]
 pub fn round_to_i8(x: f32) -> i8 {
     (x.clamp(-128.0, 127.0) + ROUNDER).to_bits() as i8
+}
+
+/// The nearest integers to `v * scale`, which must fit in 16 bits.
+#[inline(always)]
+pub fn round_to_shorts<S: Simd>(s: S, v: S::V, scale: f32) -> [i16; LANES] {
+    let (lanes, mut out) = (s.lanes(s.mul_add(v, s.splat(scale), s.splat(ROUNDER))), [0; LANES]);
+    for (out, lane) in out.iter_mut().zip(lanes) {
+        *out = lane.to_bits() as i16;
+    }
+    out
 }
 
 /// Multiplies each run of [`ROTATION`] elements by the orthonormal Hadamard matrix.

@@ -60,6 +60,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const ACCUMULATORS: usize;
     /// Whether [`dot_bf16`](Self::dot_bf16) exists.
     const DOT_BF16: bool = false;
+    /// Whether [`dot_shorts`](Self::dot_shorts) exists.
+    const DOT_SHORTS: bool = false;
     const INT_DOT: IntDot = IntDot::Pairs;
 
     /// Runs `work`, compiled with these instructions.
@@ -87,7 +89,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn int_to_float(self, v: Self::V) -> Self::V;
 
     fn widen_f16(self, bytes: &[u8; 2 * LANES]) -> Self::V;
-    fn narrow_f16(self, v: Self::V) -> [u16; LANES];
     /// Signed bytes as `f32`.
     fn widen_i8(self, bytes: &[u8; LANES]) -> Self::V;
 
@@ -97,6 +98,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
     /// Adds to `sum` the exact products within each lane.
     fn dot_int(self, w: Self::V, x: Self::V, sum: Self::V) -> Self::V;
+    /// Adds to `sum` the exact products of the pairs of `i16` within each lane.
+    fn dot_shorts(self, _w: Self::V, _x: Self::V, _sum: Self::V) -> Self::V {
+        unreachable!("only called where DOT_SHORTS holds")
+    }
     /// Adds to `sum` the products of the pairs of bf16 within each lane.
     fn dot_bf16(self, _w: Self::V, _x: Self::V, _sum: Self::V) -> Self::V {
         unreachable!("only called where DOT_BF16 holds")

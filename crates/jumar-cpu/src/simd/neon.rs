@@ -100,16 +100,6 @@ impl Simd for Neon {
                 wide
             })
         }
-        fn narrow_f16(v: V) -> [u16; LANES] {
-            cast(quarters!(v => {
-                let narrow: uint16x4_t;
-                asm!(
-                    "fcvtn {0:v}.4h, {1:v}.4s", lateout(vreg) narrow, in(vreg) v,
-                    options(pure, nomem, nostack),
-                );
-                narrow
-            }))
-        }
         fn widen_i8(bytes: &[u8; LANES]) -> V {
             let [low, high]: [int8x8_t; 2] = cast(*bytes);
             let v: [int16x4_t; 4] = cast([vmovl_s8(low), vmovl_s8(high)]);

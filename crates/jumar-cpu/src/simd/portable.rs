@@ -70,9 +70,4 @@ impl Simd for Portable {
         halves.convert_to_f32_slice(&mut out);
         out
     }
-
-    #[inline(always)]
-    fn narrow_f16(self, v: V) -> [u16; LANES] {
-        v.map(|x| f16::from_f32(x).to_bits())
-    }
 }

@@ -7,13 +7,17 @@
 
 #![expect(unsafe_code, reason = "threads write different heads of the same rows")]
 
+mod batch;
+
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use jumar_graph::Heads;
 
+use self::batch::Batch;
 use super::kv::{Layer, Tile};
-use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS};
+use super::tile::{self, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
@@ -166,19 +170,29 @@ impl Bundle<'_> {
         (piece * PIECE + 1).saturating_sub(self.run.keys.end) * self.tile().heads.group()
     }
 
-    /// Copies the queries out, scaled so that their scores are exponents of two.
+    /// Copies the queries out, in the form that the keys multiply and as far apart as partial
+    /// results. After each is the step that makes its scores exponents of two.
     fn load_queries<S: Simd>(&self, s: S, out: &mut [f32]) {
-        let size = self.tile().heads.size;
-        let scale = LOG2_E / (size as f32).sqrt();
+        let (tile, size) = (self.tile(), self.tile().heads.size);
+        let rows = out.chunks_exact_mut(partial_len(tile)).enumerate().take(self.queries());
         enter!(s, {
-            for (query, out) in out.chunks_exact_mut(size).enumerate().take(self.queries()) {
-                let (q, scale) = (&self.operands.q[self.place(query)..], s.splat(scale));
-                match self.operands.layer.scales {
-                    None => math::zip!(s, [q], out, |[q]| s.mul(q, scale)),
+            for (query, out) in rows {
+                let q = &self.operands.q[self.place(query)..][..size];
+                let (words, step) = out.split_at_mut(tile.padded());
+                step[0] = LOG2_E / (size as f32).sqrt();
+                if tile.multiplies_shorts::<S>() {
+                    let (own_step, inverse) = math::unit_step(s, q);
+                    for (q, out) in q.chunks(LANES).zip(cast_slice_mut(words)) {
+                        *out = math::round_to_shorts(s, s.load_part(q), inverse);
+                    }
+                    step[0] *= own_step;
+                } else if let Some(scales) = self.operands.layer.scales {
                     // The keys' offsets add the same to every score, which softmax ignores.
-                    Some(scales) => {
-                        let rows = [q, &scales.key_scale[self.head * size..]];
-                        math::zip!(s, rows, out, |[q, k]| s.mul(s.mul(q, scale), k));
+                    let rows = [q, &scales.key_scale[self.head * size..]];
+                    math::zip!(s, rows, &mut words[..size], |[q, k]| s.mul(q, k));
+                } else {
+                    for (q, out) in q.chunks(LANES).zip(words.as_chunks_mut().0) {
+                        *out = s.lanes(s.load_part(q));
                     }
                 }
             }
@@ -187,12 +201,16 @@ impl Bundle<'_> {
 
     /// Computes the partial result over `piece` of each query that sees some of it.
     fn piece<S: Simd>(&self, s: S, piece: usize, q: &[f32], scores: &mut [f32], out: &mut [f32]) {
-        let (size, len) = (self.tile().heads.size, partial_len(self.tile()));
+        let len = partial_len(self.tile());
         let first_tile = self.run.keys.start.max(piece * PIECE) / LANES;
         let last_key = self.end(self.queries() - 1).min((piece + 1) * PIECE) - 1;
         let mut tiles = [0; PIECE_TILES];
         for (tile, index) in tiles.iter_mut().zip(first_tile..=last_key / LANES) {
             *tile = self.operands.layer.locate(self.run.blocks, self.head, index);
+            let scales =
+                self.operands.cache.as_ptr().wrapping_add(*tile + self.tile().scales_start());
+            s.prefetch(scales);
+            s.prefetch(scales.wrapping_add(4 * LANES));
         }
         // A sequence's blocks are mostly evenly spaced, and its heads lie side by side in each.
         let (layer, blocks) = (self.operands.layer, self.run.blocks);
@@ -204,15 +222,16 @@ impl Bundle<'_> {
         };
         let next = next as isize - tiles[0] as isize;
         for first in (self.first_to_see(piece)..self.queries()).step_by(BATCH) {
-            let queries = first..self.queries().min(first + BATCH);
-            let keys = first_tile * LANES..self.end(queries.end - 1).min(last_key + 1);
+            let ends: [_; BATCH] = std::array::from_fn(|row| self.end(first + row));
+            let ends = &ends[..BATCH.min(self.queries() - first)];
+            let keys = first_tile * LANES..ends[ends.len() - 1].min(last_key + 1);
             let tiles = &tiles[..keys.len().div_ceil(LANES)];
-            let batch = Batch { bundle: self, queries, keys, tiles, next };
-            let (q, out) = (&q[first * size..], &mut out[first * len..]);
+            let batch = Batch { bundle: self, ends, keys, tiles, next };
+            let (q, out) = (&q[first * len..], &mut out[first * len..]);
             if self.tile().int8 {
                 batch.run::<S, tile::Bytes>(s, q, scores, out);
             } else {
-                batch.run::<S, tile::F16>(s, q, scores, out);
+                batch.run::<S, tile::Shorts>(s, q, scores, out);
             }
         }
     }
@@ -258,101 +277,5 @@ impl Bundle<'_> {
                 }
             }
         });
-    }
-}
-
-/// A few queries against the keys of one piece that the last of them sees.
-struct Batch<'a> {
-    bundle: &'a Bundle<'a>,
-    queries: Range<usize>,
-    /// From the start of a tile. What lies past the end may be another request's.
-    keys: Range<usize>,
-    tiles: &'a [usize],
-    /// How far from these tiles those of the next piece or head probably lie.
-    next: isize,
-}
-
-impl Batch<'_> {
-    fn run<S: Simd, P: Product<S>>(&self, s: S, q: &[f32], scores: &mut [f32], out: &mut [f32]) {
-        let (tile, bytes, rows) =
-            (self.bundle.tile(), self.bundle.operands.cache, self.queries.len());
-        let (size, len, line) = (tile.heads.size, partial_len(tile), LANES * tile.element());
-
-        // While the keys are read, the values beside them are prefetched.
-        let keys = Lines {
-            bytes,
-            panels: self.tiles,
-            runs: &[0],
-            run_steps: size,
-            steps: size,
-            line_stride: line,
-            ahead: tile.values_start() as isize,
-        };
-        let sums = Sums { values: scores, stride: PIECE, resume: false };
-        tile::multiply::<S, P>(s, Inputs { words: q, rows, stride: size }, &keys, sums);
-
-        enter!(s, {
-            let rows = scores.chunks_exact_mut(PIECE).zip(out.chunks_exact_mut(len));
-            for (query, (scores, out)) in self.queries.clone().zip(rows) {
-                [out[tile.padded()], out[tile.padded() + 1]] = self.softmax(s, query, scores);
-            }
-        });
-
-        // While the values are read, the keys that come next are.
-        let panels: [_; MAX_HEAD / LANES] = std::array::from_fn(|i| tile.values_start() + i * line);
-        let values = Lines {
-            bytes,
-            panels: &panels[..tile.padded() / LANES],
-            runs: self.tiles,
-            run_steps: LANES,
-            steps: self.keys.len(),
-            line_stride: tile.padded() * tile.element(),
-            ahead: self.next - tile.values_start() as isize,
-        };
-        let sums = Sums { values: out, stride: len, resume: false };
-        tile::multiply::<S, P>(s, Inputs { words: scores, rows, stride: PIECE }, &values, sums);
-    }
-
-    /// Turns scores into weights, zero for unseen keys. Returns the top score and their sum.
-    #[inline(always)]
-    fn softmax<S: Simd>(&self, s: S, query: usize, scores: &mut [f32]) -> [f32; 2] {
-        let start = self.bundle.run.keys.start.saturating_sub(self.keys.start);
-        let end = self.bundle.end(query).min(self.keys.end) - self.keys.start;
-        let seen = &mut scores[..end.next_multiple_of(LANES)];
-        self.rescale(s, self.bundle.tile().scales_start(), seen);
-        fill(&mut seen[..start], f32::NEG_INFINITY);
-        fill(&mut seen[end..], f32::NEG_INFINITY);
-
-        let mut top = s.splat(f32::NEG_INFINITY);
-        for lanes in seen.as_chunks().0 {
-            top = s.max(top, s.load(lanes));
-        }
-        let (top, mut total) = (s.greatest(top), s.splat(0.0));
-        for lanes in seen.as_chunks_mut().0 {
-            let weights = math::exp2(s, s.sub(s.load(lanes), s.splat(top)));
-            (total, *lanes) = (s.add(total, weights), s.lanes(weights));
-        }
-        self.rescale(s, self.bundle.tile().scales_start() + 4 * LANES, seen);
-        fill(&mut scores[end..self.keys.len()], 0.0);
-        [top, s.total(total)]
-    }
-
-    /// In an int8 cache, multiplies by the vector of scales that is at `offset` in each tile.
-    #[inline(always)]
-    fn rescale<S: Simd>(&self, s: S, offset: usize, scores: &mut [f32]) {
-        if self.bundle.tile().int8 {
-            for (lanes, start) in scores.as_chunks_mut().0.iter_mut().zip(self.tiles) {
-                let scales = &self.bundle.operands.cache[start + offset..][..4 * LANES];
-                *lanes = s.lanes(s.mul(s.load(lanes), bytemuck::pod_read_unaligned(scales)));
-            }
-        }
-    }
-}
-
-/// Most of these are empty, and should not cost a call to `memset`.
-#[inline(always)]
-fn fill(scores: &mut [f32], value: f32) {
-    if !scores.is_empty() {
-        scores.fill(value);
     }
 }

@@ -1,0 +1,137 @@
+//! The kernels that take nearly all the time, each alone.
+//!
+//! An item is one multiplication or addition, so `Gitem/s` reads as GFLOP/s. `KERNELS` names a
+//! set other than the fastest, as in `KERNELS=AVX2 cargo bench -p jumar-cpu`, and `THREADS` a
+//! number other than one.
+
+use std::ops::Range;
+
+use divan::Bencher;
+use divan::counter::{BytesCount, ItemsCount};
+use jumar_cpu::{Cpu, Kernels};
+use jumar_graph::conformance::RandomWeights;
+use jumar_graph::{
+    Activation, Backend, Builder, Cache, Data, Encoding, Float, Graph, Heads, Kind, Mixture,
+    Program, Projection, Qkv, Result, Sequence, Step,
+};
+
+const BLOCK_SIZE: usize = 32;
+const SMALL: Heads = Heads { query: 9, kv: 3, size: 64 };
+const LARGE: Heads = Heads { query: 28, kv: 4, size: 128 };
+
+fn main() {
+    divan::main();
+}
+
+/// A loaded graph of one dimension, and inputs for all its rows.
+struct Rig {
+    program: Box<dyn Program>,
+    graph: Graph,
+    floats: Vec<f32>,
+    segments: Vec<u32>,
+    blocks: Vec<u32>,
+}
+
+impl Rig {
+    fn new(graph: Graph, bits: u32, context: usize) -> Result<Self> {
+        let named =
+            |set: &Kernels| std::env::var("KERNELS").ok().is_none_or(|n| n == set.to_string());
+        let kernels = Kernels::available().find(named).expect("this CPU has no such kernels");
+        let threads =
+            std::env::var("THREADS").map_or(1, |n| n.parse().expect("THREADS is a number"));
+        let cpu = Cpu { kernels, threads, quantize: bits == 8, int8_cache: false };
+        let weights =
+            RandomWeights { seed: 0, encoding: Encoding::Float(Float::Bf16), kv_scales: false };
+        let blocks = context.div_ceil(BLOCK_SIZE);
+        let cache = Cache { blocks, block_size: BLOCK_SIZE, swap_blocks: 0 };
+        let compiled = cpu.compile(std::slice::from_ref(&graph), &weights)?;
+        let program = compiled.load(&weights, cache, &|_| ())?;
+        let rows = graph.extents()[0].most;
+        let widest = graph.inputs().map(|(_, node)| node.shape.width).max().unwrap_or(0);
+        let floats = (0..rows * widest).map(|i| (i as f32 * 0.37).sin()).collect();
+        let segments = [0, rows as u32].repeat(rows);
+        Ok(Self { program, graph, floats, segments, blocks: (0..blocks as u32).collect() })
+    }
+
+    fn run(&mut self, positions: Range<usize>) {
+        let rows = positions.len();
+        let input = |shape: jumar_graph::Shape| match shape.kind {
+            Kind::Float => Data::Floats(&self.floats[..rows * shape.width]),
+            Kind::Index => Data::Indices(&self.segments),
+        };
+        let inputs: Vec<_> = self.graph.inputs().map(|(_, node)| input(node.shape)).collect();
+        let sequences = &[Sequence { positions, blocks: &self.blocks }];
+        for stage in 0..self.graph.stages() {
+            let (spans, inputs) = (std::slice::from_ref(&(0..rows)).to_vec(), &inputs);
+            let step = Step { stage, spans: &spans, inputs, sequences, ..Step::default() };
+            self.program.run(&step).expect("the step is in range");
+        }
+    }
+}
+
+/// A gated MLP with its norm and residual, as `(hidden, inner, rows)`.
+#[divan::bench(consts = [16, 8], args = [(576, 1536, 512), (576, 1536, 16), (1536, 8960, 256), (1536, 8960, 1)])]
+fn mlp<const BITS: u32>(bencher: Bencher, (hidden, inner, rows): (usize, usize, usize)) {
+    let build = || {
+        let b = Builder::default();
+        let g = b.at("mlp");
+        let linear = |name: &str, x, width| g.at(name).linear(x, Projection::to(width));
+        let x = g.floats(b.dim(rows), hidden)?;
+        let normed = g.rms_norm(x, 1e-6)?;
+        let (gate, up) = (linear("gate", normed, inner)?, linear("up", normed, inner)?);
+        let y = g.add(x, linear("down", g.glu(Activation::Silu, gate, up)?, hidden)?)?;
+        Rig::new(b.finish(&[y]), BITS, 0)
+    };
+    let (mut rig, weights) = (build().unwrap(), 3 * hidden * inner);
+    let bencher = bencher.counter(BytesCount::new(weights * BITS as usize / 8));
+    bencher.counter(ItemsCount::new(2 * rows * weights)).bench_local(|| rig.run(0..rows));
+}
+
+/// Eight of 32 experts of the size that Qwen3-30B-A3B has.
+#[divan::bench(consts = [16, 8], args = [1, 128], sample_count = 20)]
+fn experts<const BITS: u32>(bencher: Bencher, rows: usize) {
+    let mixture = Mixture { width: 768, chosen: 8, normalise: true, activation: Activation::Silu };
+    let build = || {
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows), b.at("experts"));
+        let y = g.experts(g.floats(dim, 2048)?, g.floats(dim, 32)?, mixture)?;
+        Rig::new(b.finish(&[y]), BITS, 0)
+    };
+    let (mut rig, work) = (build().unwrap(), 2 * rows * mixture.chosen * 3 * 2048 * mixture.width);
+    bencher.counter(ItemsCount::new(work)).bench_local(|| rig.run(0..rows));
+}
+
+fn attention(heads: Heads, rows: usize, context: Option<usize>) -> Result<Rig> {
+    let b = Builder::default();
+    let (dim, g) = (b.dim(rows), b.at("attention"));
+    let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|n| g.floats(dim, n * heads.size));
+    let qkv = Qkv { q: q?, k: k?, v: v? };
+    let y = match context {
+        Some(_) => g.paged_attention(qkv, heads)?,
+        None => g.segment_attention(qkv, heads, g.indices(dim, 2)?)?,
+    };
+    Rig::new(b.finish(&[y]), 16, context.unwrap_or(0))
+}
+
+fn products(heads: Heads, pairs: usize) -> ItemsCount {
+    ItemsCount::new(4 * heads.query * heads.size * pairs)
+}
+
+#[divan::bench(args = [SMALL, LARGE])]
+fn attention_in_prefill(bencher: Bencher, heads: Heads) {
+    let mut rig = attention(heads, 512, Some(512)).unwrap();
+    bencher.counter(products(heads, 512 * 513 / 2)).bench_local(|| rig.run(0..512));
+}
+
+#[divan::bench(args = [SMALL, LARGE])]
+fn attention_in_decode(bencher: Bencher, heads: Heads) {
+    let mut rig = attention(heads, 4096, Some(4096)).unwrap();
+    rig.run(0..4096);
+    bencher.counter(products(heads, 4096)).bench_local(|| rig.run(4095..4096));
+}
+
+#[divan::bench(args = [Heads { query: 12, kv: 12, size: 64 }, Heads { query: 16, kv: 16, size: 80 }], sample_count = 20)]
+fn attention_in_a_tower(bencher: Bencher, heads: Heads) {
+    let mut rig = attention(heads, 1024, None).unwrap();
+    bencher.counter(products(heads, 1024 * 1024)).bench_local(|| rig.run(0..1024));
+}

@@ -1,0 +1,170 @@
+//! A few queries against one piece: their scores, the softmax, and the weighted sum of values.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice_mut, pod_read_unaligned};
+
+use super::{Bundle, MAX_HEAD, PIECE, PIECE_TILES, partial_len};
+use crate::kernels::kv::VALUE_PEAK;
+use crate::kernels::tile::{self, Inputs, Lines, Product, Sums};
+use crate::simd::{LANES, Simd, enter, math};
+
+/// The most that a query's 16-bit weights may add up to, before each is rounded, if their sum of
+/// values is to fit in an `i32`.
+const WEIGHTS_SUM: f32 = i32::MAX as f32 / VALUE_PEAK - PIECE as f32;
+
+/// A number for each key of a piece.
+type Row = [[f32; LANES]; PIECE_TILES];
+
+pub struct Batch<'a> {
+    pub bundle: &'a Bundle<'a>,
+    /// For each query, one past the last key that it sees.
+    pub ends: &'a [usize],
+    /// Those that the last query sees, from the start of a tile. What lies past the end may be
+    /// another request's.
+    pub keys: Range<usize>,
+    pub tiles: &'a [usize],
+    /// How far from these tiles those of the next piece or head probably lie.
+    pub next: isize,
+}
+
+impl Batch<'_> {
+    pub fn run<S: Simd, P: Product<S>>(
+        &self,
+        s: S,
+        q: &[f32],
+        scores: &mut [f32],
+        out: &mut [f32],
+    ) {
+        let (tile, bytes, rows) = (self.bundle.tile(), self.bundle.operands.cache, self.ends.len());
+        let (depth, padded, len) = (tile.element(), tile.padded(), partial_len(tile));
+        let (line, steps) = (size_of::<P::Line>(), tile.heads.size.div_ceil(depth));
+
+        // While the keys are read, the values beside them are prefetched.
+        let keys = Lines {
+            bytes,
+            panels: self.tiles,
+            runs: &[0],
+            run_steps: steps,
+            steps,
+            line_stride: line,
+            ahead: tile.values_start() as isize,
+        };
+        let sums = Sums { values: scores, stride: PIECE, resume: false };
+        tile::multiply::<S, P>(s, Inputs { words: q, rows, stride: len }, &keys, sums);
+
+        enter!(s, {
+            // Each pass ends in a slow reduction, which the next row's can overlap.
+            let scores = &mut scores.as_chunks_mut().0.as_chunks_mut().0[..rows];
+            let summary = |row: usize| row * len + padded;
+            for (row, scores) in scores.iter_mut().enumerate() {
+                out[summary(row)] = self.score(s, row, q[summary(row)], scores);
+            }
+            for (row, scores) in scores.iter_mut().enumerate() {
+                let top = out[summary(row)];
+                [out[summary(row) + 1], out[summary(row) + 2]] = self.weigh(s, row, top, scores);
+            }
+            for (row, weights) in scores.iter_mut().enumerate() {
+                self.stage(s, row, out[summary(row) + 2], weights);
+            }
+        });
+
+        // While the values are read, the keys that come next are.
+        let panels: [_; MAX_HEAD / LANES] = std::array::from_fn(|i| tile.values_start() + i * line);
+        let values = Lines {
+            bytes,
+            panels: &panels[..padded / LANES],
+            runs: self.tiles,
+            run_steps: LANES / depth,
+            steps: self.keys.len().div_ceil(depth),
+            line_stride: padded / LANES * line,
+            ahead: self.next - tile.values_start() as isize,
+        };
+        let sums = Sums { values: out, stride: len, resume: false };
+        tile::multiply::<S, P>(s, Inputs { words: scores, rows, stride: PIECE }, &values, sums);
+
+        if tile.multiplies_shorts::<S>() {
+            enter!(s, {
+                for row in out.chunks_exact_mut(len).take(rows) {
+                    let step = s.splat(row[padded + 2]);
+                    for sums in row[..padded].as_chunks_mut().0 {
+                        *sums = s.lanes(s.mul(s.int_to_float(s.load(sums)), step));
+                    }
+                }
+            });
+        }
+    }
+
+    /// The keys that row `row` sees, counted from the first tile.
+    #[inline(always)]
+    fn seen(&self, row: usize) -> Range<usize> {
+        let start = self.bundle.run.keys.start.saturating_sub(self.keys.start);
+        start..self.ends[row].min(self.keys.end) - self.keys.start
+    }
+
+    /// The scales of each tile's keys (`side` 0) or values, as far as row `row` sees.
+    #[inline(always)]
+    fn scales<S: Simd>(&self, row: usize, side: usize) -> impl Iterator<Item = S::V> {
+        let start = self.bundle.tile().scales_start() + side * size_of::<S::V>();
+        let cache = &self.bundle.operands.cache[start..];
+        self.tiles[..self.seen(row).end.div_ceil(LANES)].iter().map(
+            #[inline(always)]
+            move |&tile| pod_read_unaligned(&cache[tile..tile + size_of::<S::V>()]),
+        )
+    }
+
+    /// Turns the products of a query whose step is `step` into scores, and returns the top one.
+    #[inline(always)]
+    fn score<S: Simd>(&self, s: S, row: usize, step: f32, scores: &mut Row) -> f32 {
+        let (shorts, seen) = (self.bundle.tile().multiplies_shorts::<S>(), self.seen(row));
+        let (mut top, mut first) = (s.splat(f32::NEG_INFINITY), 0);
+        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, 0)) {
+            let product = if shorts { s.int_to_float(s.load(lanes)) } else { s.load(lanes) };
+            let mut score = s.mul(s.mul(product, scale), s.splat(step));
+            if first < seen.start || seen.end < first + LANES {
+                score = mask(s, score, first, &seen);
+            }
+            (top, *lanes, first) = (s.max(top, score), s.lanes(score), first + LANES);
+        }
+        s.greatest(top)
+    }
+
+    /// Turns scores into the weights of the values as they are stored. Returns the sum of the
+    /// softmax, and a step at which the weights fit in 16 bits.
+    #[inline(always)]
+    fn weigh<S: Simd>(&self, s: S, row: usize, top: f32, scores: &mut Row) -> [f32; 2] {
+        let [mut total, mut sum, mut peak] = [s.splat(0.0); 3];
+        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, 1)) {
+            let odds = math::odds(s, s.sub(s.load(lanes), s.splat(top)));
+            let weights = s.mul(odds, scale);
+            (total, sum, peak) = (s.add(total, odds), s.add(sum, weights), s.max(peak, weights));
+            *lanes = s.lanes(weights);
+        }
+        let by_sum = s.splat(s.total(sum) * (1.0 / WEIGHTS_SUM));
+        [s.total(total), s.greatest(s.max(by_sum, s.mul(peak, s.splat(1.0 / math::SHORT_PEAK))))]
+    }
+
+    /// Puts weights in the form that the values multiply, with zeros for the keys not seen.
+    #[inline(always)]
+    fn stage<S: Simd>(&self, s: S, row: usize, step: f32, weights: &mut Row) {
+        let unseen = self.seen(row).end.div_ceil(LANES)..self.tiles.len();
+        if !self.bundle.tile().multiplies_shorts::<S>() {
+            return weights[unseen].fill([0.0; LANES]);
+        }
+        let (_, inverse) = math::step(step);
+        for index in 0..unseen.end.min(PIECE_TILES) {
+            let seen = if index < unseen.start { s.load(&weights[index]) } else { s.splat(0.0) };
+            cast_slice_mut(weights)[index] = math::round_to_shorts(s, seen, inverse);
+        }
+    }
+}
+
+/// The scores of the keys from `first` on, with minus infinity for those that are not `seen`.
+#[inline(always)]
+fn mask<S: Simd>(s: S, scores: S::V, first: usize, seen: &Range<usize>) -> S::V {
+    let (mut lanes, seen) = (s.lanes(scores), seen.start as u32..seen.end as u32);
+    for (lane, key) in lanes.iter_mut().zip(first as u32..) {
+        *lane = if seen.contains(&key) { *lane } else { f32::NEG_INFINITY };
+    }
+    s.load(&lanes)
+}
