@@ -2,7 +2,7 @@
 //!
 //! To the engine, all the ranks are one [`Backend`](jumar_graph::Backend). Rank 0 runs on the
 //! engine's thread: it sends each step to the others, runs its own share of the graph, and has the
-//! outputs. The others are [`Threads`] of this process.
+//! outputs. The others are [`Threads`] of this process, or the processes of an MPI [`Job`].
 //!
 //! Sums across ranks go in rank order, so the bits depend on the number of ranks and on nothing
 //! else about them.
@@ -10,6 +10,7 @@
 mod footprint;
 mod home;
 mod link;
+mod mpi;
 mod peers;
 mod rank;
 mod threads;
@@ -17,4 +18,5 @@ mod wait;
 mod wire;
 
 pub use home::Home;
+pub use mpi::{Facts, Job, Launched, Member};
 pub use threads::Threads;

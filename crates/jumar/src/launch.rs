@@ -33,6 +33,14 @@ impl Compute {
     }
 }
 
+impl Settings {
+    /// The model in `folder`, as these settings have it.
+    pub fn open(&self, folder: &Path, weights_optional: bool) -> Result<Model> {
+        let dtype = self.compute.float();
+        Ok(Model::open(folder, &Options { dtype, weights_optional, ..self.model.clone() })?)
+    }
+}
+
 impl Launch {
     /// Plans from whatever is at hand. It downloads configs, but no weights.
     pub fn estimate(settings: &Settings) -> Result<Self> {
@@ -53,9 +61,7 @@ impl Launch {
     }
 
     fn plan(settings: &Settings, folder: PathBuf, weights_optional: bool) -> Result<Self> {
-        let dtype = settings.compute.float();
-        let model =
-            Model::open(&folder, &Options { dtype, weights_optional, ..settings.model.clone() })?;
+        let model = settings.open(&folder, weights_optional)?;
         let mut settings = settings.clone();
         // MindIE starts with a `maxSeqLen` beyond the model's context, so its users' files have it.
         if settings.keys.get("--max-model-len").is_some() {
@@ -82,7 +88,7 @@ impl Launch {
             weight_path: self.folder.display().to_string(),
             dtype: dtype.into(),
             device: compute.device.map_or("cpu".into(), |device| device.to_string()),
-            world_size: split.ranks.unwrap_or(1),
+            world_size: ranks::count(split),
             npu_mem_size: memory.cache_per_rank.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
             max_prefill_batch_size: engine.policy.max_prefills,
             ..server.deployment.clone()

@@ -14,7 +14,7 @@ use clap::{Parser, Subcommand};
 
 use crate::flags::Pasted;
 use crate::log::Log;
-use crate::process;
+use crate::{process, ranks};
 
 /// An inference server for language and vision-language models.
 #[derive(Parser)]
@@ -43,13 +43,7 @@ enum Command {
 /// The whole of the binary. It is no part of the API.
 pub fn command_line() -> ExitCode {
     process::prepare();
-    match dispatch(&Pasted::new(std::env::args_os())) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    ranks::conclude(dispatch(&Pasted::new(std::env::args_os())))
 }
 
 fn dispatch(line: &Pasted) -> Result<()> {

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::serve::Serve;
 use crate::flags::Pasted;
 use crate::launch::Launch;
+use crate::ranks;
 use crate::settings::{Environment, Settings};
 
 #[derive(Args)]
@@ -21,13 +22,16 @@ pub struct Plan {
 impl Plan {
     pub fn run(self, line: &Pasted) -> Result<()> {
         let settings = self.serve.settings(line, &Environment::of_process())?;
-        settings.notes.log();
         let print = if self.json { print_json } else { print_table };
         show(&settings, print).map_err(|error| settings.keys.translate(error))
     }
 }
 
 fn show(settings: &Settings, print: fn(&Launch)) -> Result<()> {
+    if ranks::lead_or_follow(settings)?.is_break() {
+        return Ok(());
+    }
+    settings.notes.log();
     let launch = Launch::estimate(settings)?;
     print(&launch);
     if launch.planned.plan.fits() { Ok(()) } else { Err(launch.does_not_fit()) }

@@ -51,6 +51,11 @@ struct Conversation {
 
 impl Run {
     pub fn run(self, line: &Pasted) -> Result<()> {
+        let mut settings = self.engine.over(Settings::default(), &Environment::of_process())?;
+        line.account(&mut settings);
+        if crate::ranks::lead_or_follow(&settings)?.is_break() {
+            return Ok(());
+        }
         let images = self.image.iter().map(|file| Ok((Part::Image, attach("--image", file)?)));
         let videos = self.video.iter().map(|file| Ok((Part::Video, attach("--video", file)?)));
         let (mut parts, attachments): (Vec<_>, Vec<_>) =
@@ -58,8 +63,6 @@ impl Run {
         let chatting = self.prompt.is_none() && stdin().is_terminal();
         let mut question = self.first_question(chatting)?;
 
-        let mut settings = self.engine.over(Settings::default(), &Environment::of_process())?;
-        line.account(&mut settings);
         settings.notes.log();
         settings.engine.max_num_seqs = 1;
         // The files are the user's own.

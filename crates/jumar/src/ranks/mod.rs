@@ -1,19 +1,26 @@
 //! Each replica's backend, from those of its ranks.
 
-use std::ops::ControlFlow;
+mod facts;
+mod job;
+mod table;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jumar_graph::Backend;
 use jumar_models::Model;
 use jumar_ranks::{Home, Threads};
 
+use self::job::Rank;
+pub use self::job::{conclude, host_memory, lead_or_follow};
 use crate::device::{self, Place};
 use crate::settings::{Settings, Split};
 
 /// One backend for each replica. A plan that does not fit calls this several times.
 pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backend>>> {
+    if let Some(rank) = Rank::get() {
+        return Ok(vec![rank.backend(settings, model)?]);
+    }
     let (split, compute) = (&settings.split, &settings.compute);
-    let (ranks, replicas) = (split.ranks.unwrap_or(1), split.replicas);
+    let (ranks, replicas) = (count(split), split.replicas);
     if ranks == 1 && replicas == 1 {
         return Ok(vec![device::backend(compute, Place::alone(compute), model)?]);
     }
@@ -34,13 +41,11 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
     (0..replicas).map(replica).collect()
 }
 
-fn expert_groups(split: &Split, ranks: usize) -> usize {
-    if split.expert_parallel { ranks } else { 1 }
+/// The ranks of a replica, in this process or in others.
+pub fn count(split: &Split) -> usize {
+    Rank::get().map_or(split.ranks.unwrap_or(1), Rank::ranks)
 }
 
-/// `serve` calls this before it binds a port, and goes on only in the process that is to serve.
-/// Any other follows that one here, and breaks when the job is over.
-pub fn lead_or_follow(settings: &Settings) -> Result<ControlFlow<()>> {
-    ensure!(settings.split.hosts.is_none(), "multiNodesInferEnabled: it is not supported");
-    Ok(ControlFlow::Continue(()))
+fn expert_groups(split: &Split, ranks: usize) -> usize {
+    if split.expert_parallel { ranks } else { 1 }
 }

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use jumar_engine::{Bytes, host_memory};
+use jumar_engine::Bytes;
 use jumar_hub::Fetch;
 use jumar_text::ChatSettings;
 
@@ -94,7 +94,7 @@ impl Settings {
     /// The engine's settings on this host.
     pub fn for_engine(&self) -> Result<jumar_engine::Settings> {
         Ok(jumar_engine::Settings {
-            memory_limit: self.memory.limit(host_memory())?,
+            memory_limit: self.memory.limit(crate::ranks::host_memory())?,
             cache_size: self.memory.cache_size(self.split.ranks.unwrap_or(1)),
             replicas: self.split.replicas,
             ..self.engine.clone()

@@ -5,6 +5,7 @@ mod folders;
 mod memory;
 mod parity;
 mod quantized;
+mod ranks;
 mod rust_api;
 mod same_bits;
 #[path = "../support/mod.rs"]

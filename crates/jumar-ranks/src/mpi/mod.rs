@@ -1,0 +1,193 @@
+//! Ranks as the processes of an MPI job, on one host or many.
+
+mod backend;
+mod launcher;
+mod library;
+mod link;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use jumar_graph::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+pub use self::backend::Member;
+use self::launcher::Keeper;
+pub use self::launcher::Launched;
+use self::library::{Calls, Mpi, NAMES};
+use self::link::Network;
+use self::watch::Watch;
+use crate::Home;
+use crate::peers::Peers;
+use crate::rank::lock;
+use crate::wire::{QUIT, pack, unpack};
+
+/// MPI's code, and its buffers for shared memory and for sockets.
+const LIBRARY_BYTES: u64 = 32 << 20;
+/// The program itself and the tensors' headers. For rank 0 the engine counts those.
+const FOLLOWER_BYTES: u64 = 24 << 20;
+
+/// Named values on which all ranks must agree.
+pub type Facts = BTreeMap<String, String>;
+
+/// This process's part in a job. It lasts as long as the process.
+pub struct Job {
+    mpi: &'static Mpi,
+    peers: Arc<Mutex<Peers>>,
+    watch: Arc<Watch>,
+    helpers: Mutex<Option<(JoinHandle<()>, Option<Keeper>)>>,
+    cards: Vec<Card>,
+    home: Home,
+    sharing: usize,
+}
+
+/// What each rank tells all the others at the start.
+#[derive(Clone, Serialize, Deserialize)]
+struct Card {
+    host: String,
+    cpus: String,
+    settings: Facts,
+}
+
+impl Job {
+    /// Waits for the other ranks, and moves the calling thread to this rank's share of the host.
+    /// Threads that it starts later inherit that, so this should come first.
+    pub fn join(launched: Launched, settings: Facts) -> Result<&'static Self> {
+        launched.check()?;
+        let (calls, keeper) = (Calls::load(&NAMES)?, Keeper::start());
+        let mpi: &Mpi = Box::leak(Box::new(Mpi::start(calls)?));
+        let watch = Arc::new(Watch::default());
+        let peers = Peers::new(mpi.rank, mpi.ranks, Network::new(mpi, Arc::clone(&watch)));
+        let watched = Arc::clone(&watch);
+        let thread = thread::Builder::new().name("jumar-watch".into());
+        let thread = thread.spawn(move || watched.run(mpi)).map_err(|e| Error::at("MPI", e))?;
+
+        let allowed = Home::allowed();
+        let own = Card { host: host_name(), cpus: allowed.to_string(), settings };
+        let cards = exchange(&peers, mpi, &own)?;
+        watch.hosts.get_or_init(|| cards.iter().map(|card| card.host.clone()).collect());
+        // Ranks that the launcher has bound to different CPUs have nothing to divide.
+        let sharing = |cards: &[Card]| {
+            cards.iter().filter(|card| (&card.host, &card.cpus) == (&own.host, &own.cpus)).count()
+        };
+        let (before, sharing) = (sharing(&cards[..mpi.rank]), sharing(&cards));
+        let home = allowed.divide(sharing).swap_remove(before);
+        home.settle();
+
+        let (peers, helpers) = (Arc::new(Mutex::new(peers)), Mutex::new(Some((thread, keeper))));
+        Ok(Box::leak(Box::new(Self { mpi, peers, watch, helpers, cards, home, sharing })))
+    }
+
+    /// Checks that every rank joined with the same settings.
+    pub fn check_settings(&self) -> Result<()> {
+        let same =
+            |(rank, card): (_, &Card)| self.compare(&self.cards[0].settings, rank, &card.settings);
+        self.cards.iter().enumerate().try_for_each(same)
+    }
+
+    /// This process's number. Rank 0 leads.
+    pub fn rank(&self) -> usize {
+        self.mpi.rank
+    }
+
+    /// How many processes there are.
+    pub fn ranks(&self) -> usize {
+        self.mpi.ranks
+    }
+
+    /// The ranks on this host, in order.
+    pub fn neighbours(&self) -> Vec<usize> {
+        let host = &self.cards[self.rank()].host;
+        (0..self.ranks()).filter(|&rank| self.cards[rank].host == *host).collect()
+    }
+
+    /// How many ranks divided the CPUs that this process was started on.
+    pub fn sharing(&self) -> usize {
+        self.sharing
+    }
+
+    /// Ends a job that went well. Rank 0's call makes [`follow`](Self::follow) return in the others.
+    pub fn finish(&self) {
+        // The engine may be in the midst of a step for a client that has gone. It never gets
+        // another turn, as the lock is held until the process ends.
+        let began = Instant::now();
+        let peers = loop {
+            match self.peers.try_lock() {
+                Ok(peers) => break peers,
+                Err(_) if began.elapsed() < watch::SILENCE => {
+                    thread::sleep(Duration::from_millis(1))
+                }
+                Err(_) => launcher::abort(self.mpi),
+            }
+        };
+        if self.rank() == 0
+            && let Err(cause) = peers.tell_followers(QUIT)
+        {
+            self.await_end(cause);
+        }
+        std::mem::forget(peers);
+        if let Some((thread, _keeper)) = lock(&self.helpers).take() {
+            self.watch.leave();
+            thread.thread().unpark();
+            if thread.join().is_err() {
+                self.abort();
+            }
+            self.mpi.finalize();
+        }
+    }
+
+    /// Ends every rank, and has `mpiexec` report a failure.
+    pub fn abort(&self) -> ! {
+        launcher::abort(self.mpi)
+    }
+
+    /// Leaves it to the watch to give the cause and end the job, if rank 0 does not.
+    fn await_end(&self, cause: Error) -> ! {
+        self.watch.fail(cause);
+        loop {
+            thread::park();
+        }
+    }
+
+    fn whereabouts(&self) -> String {
+        format!("{}, {}", self.cards[self.rank()].host, self.home)
+    }
+
+    /// Names a fact on which `rank` differs from rank 0.
+    fn compare(&self, ours: &Facts, rank: usize, theirs: &Facts) -> Result<()> {
+        let differs = |name: &&String| ours.get(*name) != theirs.get(*name);
+        let Some(name) = ours.keys().chain(theirs.keys()).find(differs) else { return Ok(()) };
+        let [ours, theirs] = [ours, theirs].map(|facts| facts.get(name).map_or("missing", |v| v));
+        let host = &self.cards[rank].host;
+        let problem = format!(
+            "it is {ours} on rank 0 but {theirs} on rank {rank} ({host}); all ranks need the same \
+             build, model and settings"
+        );
+        Err(Error::at(name, problem))
+    }
+}
+
+/// Every rank's card, by way of rank 0.
+fn exchange(peers: &Peers, mpi: &Mpi, own: &Card) -> Result<Vec<Card>> {
+    let mut words = Vec::new();
+    if mpi.rank > 0 {
+        peers.tell(0..1, &pack(own))?;
+        peers.hear(0, &mut words)?;
+        return unpack(&words);
+    }
+    let mut cards = vec![own.clone()];
+    for rank in 1..mpi.ranks {
+        peers.hear(rank, &mut words)?;
+        cards.push(unpack(&words)?);
+    }
+    peers.tell_followers(&pack(&cards))?;
+    Ok(cards)
+}
+
+fn host_name() -> String {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname");
+    name.map_or("localhost".into(), |name| name.trim().into())
+}

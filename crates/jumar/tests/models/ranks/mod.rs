@@ -1,0 +1,109 @@
+//! One model on several ranks: as threads here, and as processes in the modules below.
+
+#[cfg(target_os = "linux")]
+mod hosts;
+#[cfg(target_os = "linux")]
+mod mpi;
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::memory::plan;
+use crate::parity::{self, cases};
+use crate::support::{COMPLETIONS, ConfigFile, Server, fixture, with};
+use crate::{assert_fails, bits, copy, edit_tensors, probe, together};
+
+const TWO: [&str; 2] = ["--tensor-parallel-size", "2"];
+
+/// Greedy and sampled prompts, short and long, and the fixture's own, which may have pictures.
+fn requests(name: &str) -> Vec<Value> {
+    let sampled = with(&probe(250, 1, 8), json!({"temperature": 0.9, "seed": 1}));
+    let own = cases(name).into_iter().map(|mut case| case["request"].take());
+    [probe(1, 0, 8), probe(33, 2, 8), sampled].into_iter().chain(own).collect()
+}
+
+#[test]
+fn w8a8_checkpoints_pass_on_two_ranks() {
+    for name in ["qwen2_static", "qwen2_mixed", "qwen2_compressed"] {
+        parity::check(&Server::start(fixture(name), &TWO), name, (0.5, 0.1));
+    }
+}
+
+#[test]
+fn the_same_number_of_ranks_gives_the_same_bits() {
+    let other = ["--threads", "5", "--max-num-batched-tokens", "23", "--block-size", "16"];
+    for (name, ranks) in [("qwen3", "3"), ("qwen2_static", "2"), ("qwen3_vl", "2")] {
+        let (split, requests) = (["--tensor-parallel-size", ranks], requests(name));
+        let quiet = Server::start(fixture(name), &split);
+        let alone: Vec<_> = requests.iter().map(|request| bits(&quiet, request)).collect();
+        let crowded = Server::start(fixture(name), &[&split[..], &other].concat());
+        assert!(together(&crowded, &requests) == alone, "{name} differs on {ranks} ranks");
+    }
+}
+
+#[test]
+fn the_plan_shows_each_rank_of_each_replica() {
+    let flags = [&TWO[..], &["--data-parallel-size", "2"]].concat();
+    let table = crate::printed(crate::jumar("plan", fixture("qwen3"), &flags));
+    assert_eq!(table.matches("rank 1 (").count(), 2, "{table}");
+    let weights = |flags: &[&str]| plan(fixture("qwen3"), flags)["weights_bytes"].as_u64().unwrap();
+    assert_eq!(weights(&flags), 2 * weights(&TWO));
+}
+
+#[test]
+fn a_fault_that_only_one_rank_sees_is_named_and_spoils_nothing() {
+    let (folder, node) = (copy("qwen3"), "model.layers.1.mlp.up_proj");
+    edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+        let weight = tensors.get_mut(&format!("{node}.weight")).unwrap();
+        weight.change(|values| values[values.len() - 1] = f32::NAN);
+    });
+    let server = Server::start(folder.path(), &TWO);
+    for _ in 0..2 {
+        let error = server.post(COMPLETIONS, &probe(20, 0, 4)).error(500);
+        let message = error["message"].as_str().unwrap();
+        assert!(message.contains("model.layers.1.mlp") && message.contains("on rank 1"), "{error}");
+    }
+    assert_eq!(server.get("/health").status, 200);
+}
+
+/// Ranks that are threads have no process or shared memory of their own, which leaves the port.
+#[test]
+fn a_restart_works_at_once_after_sigterm_and_after_sigkill() {
+    let mut server = Server::start(fixture("qwen3"), &TWO);
+    let port = server.address.rsplit(':').next().unwrap().to_owned();
+    let again = || Server::start(fixture("qwen3"), &[&TWO[..], &["--port", &port]].concat());
+    let answer = bits(&server, &probe(20, 0, 4));
+    server.terminate();
+    assert!(server.wait().success());
+    // Each of these is killed as it is dropped.
+    assert_eq!(bits(&again(), &probe(20, 0, 4)), answer);
+    assert_eq!(bits(&again(), &probe(20, 0, 4)), answer);
+}
+
+/// MindIE's file for two hosts, and a rank table of one card on each.
+fn two_hosts(encrypted: bool) -> (ConfigFile, PathBuf) {
+    let backend = json!({"multiNodesInferEnabled": true, "interNodeTLSEnabled": encrypted});
+    let config = ConfigFile::new(fixture("qwen3"), json!({"backend": backend}));
+    let server = |rank: usize| {
+        let device = json!({"device_id": "0", "rank_id": rank.to_string()});
+        json!({"container_ip": format!("192.0.2.{}", rank + 1), "device": [device]})
+    };
+    let table = json!({"server_count": "2", "server_list": [server(1), server(0)]});
+    let path = config.home().join("ranks.json");
+    std::fs::write(&path, table.to_string()).unwrap();
+    (config, path)
+}
+
+#[test]
+fn a_rank_table_gives_the_mpiexec_line_unless_encryption_is_wanted() {
+    let output = |encrypted: bool, has_table: bool| {
+        let (config, table) = two_hosts(encrypted);
+        let mut command = config.command(&["--api-key", "secret"]);
+        command.envs(has_table.then_some(("RANK_TABLE_FILE", table))).output().unwrap()
+    };
+    let line = ["mpiexec -hosts 192.0.2.1:1,192.0.2.2:1 -n 2 ", "config.json --api-key KEY"];
+    assert_fails(output(false, true), &line);
+    assert_fails(output(false, false), &["multiNodesInferEnabled", "RANK_TABLE_FILE"]);
+    assert_fails(output(true, true), &["interNodeTLSEnabled", "does not encrypt"]);
+}
