@@ -11,6 +11,10 @@ use crate::memory::Region;
 use crate::pool::Pool;
 use crate::simd::Simd;
 
+/// What the checkpoint, the graphs and the catalogue keep about one matrix. With experts there are
+/// tens of thousands.
+const RECORD_BYTES: usize = 2048;
+
 /// Every matrix and norm, checked against the checkpoint and numbered.
 #[derive(Default)]
 pub struct Catalogue {
@@ -74,7 +78,8 @@ impl Catalogue {
 
     pub fn resident_bytes(&self) -> u64 {
         let norms: usize = self.norms.iter().map(|norm| 2 * 4 * norm.width).sum();
-        Region::resident(self.layouts().map(Layout::bytes).sum()) + norms as u64
+        let records = self.matrices.len() * RECORD_BYTES;
+        Region::resident(self.layouts().map(Layout::bytes).sum()) + (norms + records) as u64
     }
 
     pub fn load<S: Simd>(

@@ -133,7 +133,7 @@ fn towers_compute_what_transformers_computes() {
     for name in FAMILIES {
         let fixture = Fixture::open(name);
         for picture in ["exact", "up", "down"] {
-            // A wrong GELU is off by 2.7e-5. The CPU's keys and values are in f16.
+            // A wrong GELU is off by 2.7e-5. The CPU's keys and values have 16 bits.
             for (backend, tolerance) in
                 [(&Reference::default() as &dyn Backend, 1e-5), (&cpu, 1e-3)]
             {

@@ -5,7 +5,9 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::support::{COMPLETIONS, Server, fixture, variant, with};
-use crate::{assert_will_not_start, bits, copy, edit_json, edit_tensors, parity, probe, read_json};
+use crate::{
+    Tensor, assert_will_not_start, bits, copy, edit_json, edit_tensors, parity, probe, read_json,
+};
 
 #[test]
 fn a_tied_checkpoint_needs_no_head_and_an_untied_one_does() {
@@ -138,6 +140,38 @@ fn a_bad_file_is_named() {
         let path = folder.path().join(file);
         content.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
         assert_will_not_start(folder.path(), &[], &[file, word]);
+    }
+}
+
+#[test]
+fn experts_load_alike_fused_or_apart() {
+    let apart = copy("qwen3_moe");
+    edit_tensors(apart.path().join("model.safetensors"), |tensors| {
+        let fused: Vec<_> = tensors.extract_if(.., |name, _| name.contains(".experts.")).collect();
+        for (name, tensor) in fused {
+            let (path, layers) = match name.rsplit_once('.').unwrap() {
+                (path, "gate_up_proj") => (path, &["gate_proj", "up_proj"][..]),
+                (path, _) => (path, &["down_proj"][..]),
+            };
+            let shape = vec![tensor.shape[1] / layers.len(), tensor.shape[2]];
+            for (index, bytes) in tensor.bytes.chunks(2 * shape[0] * shape[1]).enumerate() {
+                let (expert, layer) = (index / layers.len(), layers[index % layers.len()]);
+                let part = Tensor { shape: shape.clone(), bytes: bytes.into(), ..tensor.clone() };
+                tensors.insert(format!("{path}.{expert}.{layer}.weight"), part);
+            }
+        }
+    });
+    let answer = |folder: &std::path::Path| bits(&Server::start(folder, &[]), &probe(30, 0, 4));
+    assert_eq!(answer(apart.path()), answer(&fixture("qwen3_moe")));
+}
+
+#[test]
+fn the_config_says_which_layers_have_no_experts() {
+    for (edit, layer) in
+        [(json!({"mlp_only_layers": [1]}), 1), (json!({"decoder_sparse_step": 2}), 0)]
+    {
+        let folder = variant("qwen3_moe", "config.json", edit);
+        assert_will_not_start(folder.path(), &[], &[&format!("layers.{layer}.mlp.gate_proj")]);
     }
 }
 

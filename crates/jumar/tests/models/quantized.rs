@@ -42,6 +42,12 @@ fn what_quantize_writes_is_served_with_no_flag() {
 }
 
 #[test]
+fn what_a_release_wrote_still_opens() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/released/quantize-0.1");
+    parity::check(&Server::start(folder, &[]), "qwen2_yarn", (0.5, 0.1));
+}
+
+#[test]
 fn quantize_neither_overwrites_nor_leaves_half_a_folder() {
     let parent = TempDir::new().unwrap();
     let out = parent.path().join("out");
