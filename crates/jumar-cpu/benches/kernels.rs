@@ -69,20 +69,25 @@ impl Rig {
     }
 }
 
-/// A gated MLP with its norm and residual, as `(hidden, inner, rows)`.
-#[divan::bench(consts = [16, 8], args = [(576, 1536, 512), (576, 1536, 16), (1536, 8960, 256), (1536, 8960, 1)])]
+/// Gated MLPs with their norms and residuals, as `(hidden, inner, rows)`. There are enough layers
+/// for their weights to come from memory, as a model's do.
+#[divan::bench(consts = [16, 8], sample_count = 20, args = [
+    (576, 1536, 512), (576, 1536, 16), (576, 1536, 1), (1536, 8960, 128), (1536, 8960, 1),
+])]
 fn mlp<const BITS: u32>(bencher: Bencher, (hidden, inner, rows): (usize, usize, usize)) {
+    let layers = 120_000_000_usize.div_ceil(3 * hidden * inner);
     let build = || {
         let b = Builder::default();
-        let g = b.at("mlp");
-        let linear = |name: &str, x, width| g.at(name).linear(x, Projection::to(width));
-        let x = g.floats(b.dim(rows), hidden)?;
-        let normed = g.rms_norm(x, 1e-6)?;
-        let (gate, up) = (linear("gate", normed, inner)?, linear("up", normed, inner)?);
-        let y = g.add(x, linear("down", g.glu(Activation::Silu, gate, up)?, hidden)?)?;
-        Rig::new(b.finish(&[y]), BITS, 0)
+        let mut x = b.at("x").floats(b.dim(rows), hidden)?;
+        for g in (0..layers).map(|layer| b.at(layer)) {
+            let linear = |name: &str, x, width| g.at(name).linear(x, Projection::to(width));
+            let normed = g.rms_norm(x, 1e-6)?;
+            let (gate, up) = (linear("gate", normed, inner)?, linear("up", normed, inner)?);
+            x = g.add(x, linear("down", g.glu(Activation::Silu, gate, up)?, hidden)?)?;
+        }
+        Rig::new(b.finish(&[x]), BITS, 0)
     };
-    let (mut rig, weights) = (build().unwrap(), 3 * hidden * inner);
+    let (mut rig, weights) = (build().unwrap(), layers * 3 * hidden * inner);
     let bencher = bencher.counter(BytesCount::new(weights * BITS as usize / 8));
     bencher.counter(ItemsCount::new(2 * rows * weights)).bench_local(|| rig.run(0..rows));
 }
