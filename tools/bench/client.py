@@ -33,7 +33,7 @@ def served_model(port: int) -> str | None:
 
 def generate(port: int, path: str, request: dict[str, Any]) -> Timing:
     options = {"temperature": 0, "ignore_eos": True, "stream": True}
-    body = json.dumps(request | options | {"stream_options": {"include_usage": True}}).encode()
+    body = json.dumps(options | request | {"stream_options": {"include_usage": True}}).encode()
     sent = time.perf_counter()
     try:
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=900)) as connection:

@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -110,7 +110,7 @@ def load_into_page_cache(path: Path) -> None:
 class Server:
     """An engine in a process group of its own, frozen except during its turns."""
 
-    def __init__(self, name: str, case: Case) -> None:
+    def __init__(self, name: str, case: Case, flags: Sequence[str] = ()) -> None:
         ports = free_ports(3)
         launch = (jumar if name == "jumar" else PEERS[name])(case, ports)
         for path in launch.weights:
@@ -120,7 +120,7 @@ class Server:
         self.started = time.perf_counter()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [str(word) for word in launch.command],
+                [str(word) for word in [*launch.command, *flags]],
                 env=os.environ | launch.env | {"HF_HUB_OFFLINE": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
