@@ -89,7 +89,7 @@ impl Launch {
             dtype: dtype.into(),
             device: compute.device.map_or("cpu".into(), |device| device.to_string()),
             world_size: ranks::count(split),
-            npu_mem_size: memory.cache_per_rank.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
+            npu_mem_size: memory.cache.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
             max_prefill_batch_size: engine.policy.max_prefills,
             ..server.deployment.clone()
         }

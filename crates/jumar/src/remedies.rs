@@ -3,13 +3,15 @@
 use std::cmp::Reverse;
 
 use anyhow::{Error, anyhow};
-use jumar_engine::{Bytes, CacheSize, Planned};
+use jumar_engine::{CacheSize, Planned};
 
 use crate::launch::Launch;
 use crate::ranks;
 use crate::settings::{LEAST_MEDIA_MEMORY, Quantization, Settings};
 
 const LEAST_CONTEXT: usize = 256;
+/// No fewer than the `maxPrefillBatchSize` of most files, which may not exceed it.
+const FEW_SEQUENCES: usize = 64;
 
 /// Other settings, and the flags that lead to them.
 struct Alternative {
@@ -21,17 +23,20 @@ impl Launch {
     /// What is needed, what there is, and settings that would fit.
     pub fn does_not_fit(&self) -> Error {
         let plan = &self.planned.plan;
-        let mut parts: Vec<_> = plan.parts.iter().collect();
-        parts.sort_by_key(|part| Reverse(part.bytes));
+        let shortage = plan.shortage().expect("it is called only when there is one");
+        let mut parts = match shortage.place {
+            Some(at) => {
+                vec![("weights", at.weights), ("working", at.working), ("kv_cache", at.kv_cache)]
+            }
+            None => plan.parts.iter().map(|part| (part.name, part.bytes)).collect(),
+        };
+        parts.sort_by_key(|&(_, bytes)| Reverse(bytes));
         let largest: Vec<_> =
-            parts[..3].iter().map(|p| format!("{} {}", p.name, p.bytes)).collect();
-        let (Bytes(needed), Bytes(limit)) = (plan.total(), plan.limit);
+            parts[..3].iter().map(|(name, size)| format!("{name} {size}")).collect();
         anyhow!(
-            "not enough memory: it needs {} ({needed} bytes), and the limit is {} ({limit} bytes)\n\
+            "{shortage}\n\
              The largest parts: {}. `jumar plan` shows them all.\n\
              It would fit with:\n  {}",
-            plan.total(),
-            plan.limit,
             largest.join(", "),
             self.remedies().join("\n  or "),
         )
@@ -40,12 +45,25 @@ impl Launch {
     /// Changes to the flags. Each but the last has been planned and found to fit.
     pub fn remedies(&self) -> Vec<String> {
         let mut other = Alternative { settings: self.settings.clone(), flags: Vec::new() };
-        if matches!(self.settings.memory.cache_size(1), CacheSize::Exactly(_)) {
+        if self.settings.memory.cache.is_some() {
             other.flags.push("no --kv-cache-memory-bytes".into());
         }
         let mut found = vec![self.shortened(&other)];
-        if self.model.vision.is_some() && other.settings.engine.media.memory > LEAST_MEDIA_MEMORY {
-            other.settings.engine.media.memory = LEAST_MEDIA_MEMORY;
+        let elsewhere = self.planned.plan.shortage().is_some_and(|at| at.place.is_some());
+        if !elsewhere && other.settings.engine.swap.take().is_some() {
+            // In the file, that is the key which turns it off.
+            let in_file = self.settings.keys.get("--swap-space").is_some();
+            other.flags.push(if in_file { "maxPreemptCount 0" } else { "--swap-space 0" }.into());
+            found.push(self.shortened(&other));
+        }
+        if other.settings.engine.max_num_seqs > FEW_SEQUENCES {
+            other.settings.engine.max_num_seqs = FEW_SEQUENCES;
+            other.flags.push(format!("--max-num-seqs {FEW_SEQUENCES}"));
+            found.push(self.shortened(&other));
+        }
+        let media = &mut other.settings.engine.media.memory;
+        if !elsewhere && self.model.vision.is_some() && *media > LEAST_MEDIA_MEMORY {
+            *media = LEAST_MEDIA_MEMORY;
             other.flags.push(format!("--media-memory {}MiB", LEAST_MEDIA_MEMORY.0 >> 20));
             found.push(self.shortened(&other));
         }
@@ -55,7 +73,10 @@ impl Launch {
             found.push(self.shortened(&other));
         }
         let mib = self.planned.plan.total().0.div_ceil(1 << 20);
-        let more = format!("--memory-limit {mib}MiB, on a machine that has it");
+        let more = match elsewhere {
+            true => "a larger --tensor-parallel-size, on more devices or hosts".into(),
+            false => format!("--memory-limit {mib}MiB, on a machine that has it"),
+        };
         found.into_iter().flatten().chain([more]).collect()
     }
 

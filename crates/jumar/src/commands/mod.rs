@@ -18,7 +18,7 @@ use crate::{process, ranks};
 
 /// An inference server for language and vision-language models.
 #[derive(Parser)]
-#[command(version, args_override_self = true)]
+#[command(version, args_override_self = true, term_width = 0)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

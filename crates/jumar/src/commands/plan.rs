@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
+use jumar_engine::{Bytes, Place};
 use serde_json::json;
 
 use super::serve::Serve;
@@ -44,17 +45,49 @@ fn print_table(launch: &Launch) {
     for part in &plan.parts {
         println!("  {:<12}{:>12}  {}", part.name, part.bytes, part.purpose);
     }
-    let verdict = if plan.fits() { "fits in" } else { "does not fit in" };
-    println!("  {:<12}{:>12}  {verdict} {}", "total", plan.total(), plan.limit);
+    println!("  {:<12}{:>12}  {}", "total", plan.total(), verdict(plan.total(), plan.limit));
+    print_places(&plan.places);
+    if !plan.notes.is_empty() {
+        println!("\n{}", plan.notes.join("\n"));
+    }
     if launch.model.weights.is_assumed() {
         println!("\nThe weights are not here, so their formats were taken from the configs.");
     }
+}
+
+/// A row for each rank or device.
+fn print_places(places: &[Place]) {
+    let Some(width) = places.iter().map(|place| place.to_string().len()).max() else { return };
+    let columns = |cells: [String; 4]| cells.map(|cell| format!("{cell:>12}")).concat();
+    let heading = columns(["weights", "working", "kv_cache", "total"].map(Into::into));
+    println!("\n  {:width$}{heading}", "");
+    for place in places {
+        let sizes = [place.weights, place.working, place.kv_cache, place.total()];
+        let sizes = columns(sizes.map(|size| size.to_string()));
+        let fit = place.limit.map_or("counted above".into(), |limit| verdict(place.total(), limit));
+        println!("  {:width$}{sizes}  {fit}", place.to_string());
+    }
+}
+
+fn verdict(needed: Bytes, limit: Bytes) -> String {
+    format!("{} in {limit}", if needed <= limit { "fits" } else { "does not fit" })
 }
 
 fn print_json(launch: &Launch) {
     let plan = &launch.planned.plan;
     let remedies = if plan.fits() { Vec::new() } else { launch.remedies() };
     let remedies: Vec<_> = remedies.iter().map(|text| launch.settings.keys.reword(text)).collect();
+    let place = |place: &Place| {
+        json!({
+            "name": place.name,
+            "replicas": place.replicas,
+            "weights_bytes": place.weights.0,
+            "working_bytes": place.working.0,
+            "kv_cache_bytes": place.kv_cache.0,
+            "total_bytes": place.total().0,
+            "limit_bytes": place.limit.map(|limit| limit.0),
+        })
+    };
     let mut report = json!({
         "fits": plan.fits(),
         "total_bytes": plan.total().0,
@@ -67,5 +100,7 @@ fn print_json(launch: &Launch) {
     for part in &plan.parts {
         report[format!("{}_bytes", part.name)] = part.bytes.0.into();
     }
+    report["places"] = plan.places.iter().map(place).collect();
+    report["notes"] = plan.notes.clone().into();
     println!("{report:#}");
 }

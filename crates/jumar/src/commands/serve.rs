@@ -81,6 +81,10 @@ fn serve(settings: &Settings) -> Result<()> {
     settings.notes.log();
     let listeners = Listeners::open(&settings.listen.endpoints())?;
     let launch = Launch::prepare(settings)?;
+    let context = launch.planned.plan.context;
+    if let Some(asked) = settings.engine.max_model_len.filter(|&asked| asked > context) {
+        tracing::warn!("maxSeqLen is {asked}, but the model's context is {context}; using that");
+    }
     let server =
         jumar_server::Settings { deployment: launch.deployment(), ..settings.server.clone() };
     let engine = launch.start()?;

@@ -24,7 +24,7 @@ pub struct Capacity {
     /// Sequences that run at once [default: 32]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     max_num_seqs: Option<usize>,
-    /// Tokens in a step [default: 512]
+    /// Tokens in a step [default: 512; on a CPU, 64 a thread for prompts while others decode]
     #[arg(long, value_name = "N", value_parser = tokens)]
     max_num_batched_tokens: Option<usize>,
     /// Requests that may wait before more get a 429 [default: 256, or 4 x --max-num-seqs]
@@ -39,7 +39,7 @@ pub struct Capacity {
     /// The same, as a share of the host's or the cgroup's memory
     #[arg(long, value_name = "SHARE", value_parser = share)]
     gpu_memory_utilization: Option<f64>,
-    /// The size of the KV cache [default: that of the weights, or 512MiB if more]
+    /// The KV cache of each rank [default: as much as the weights, or all of a card]
     #[arg(long, value_name = "SIZE")]
     kv_cache_memory_bytes: Option<Bytes>,
     /// GiB for the cache of preempted sequences, which are otherwise computed again
@@ -57,7 +57,7 @@ pub struct Capacity {
     /// Guess tokens from the prompt, as in '{"method": "ngram", "num_speculative_tokens": 5}'
     #[arg(long, value_name = "JSON", value_parser = guessing)]
     speculative_config: Option<Guessing>,
-    /// Seconds after which a step counts as stuck, and health fails [default: 600]
+    /// When a step counts as stuck, and health fails [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     step_timeout: Option<Duration>,
 }
@@ -76,6 +76,7 @@ impl Overlay for Capacity {
         lay(&mut engine.max_input_tokens, &self.max_input_tokens);
         lay(&mut engine.max_num_seqs, &self.max_num_seqs);
         lay(&mut engine.max_num_batched_tokens, &self.max_num_batched_tokens);
+        settings.step_chosen |= self.max_num_batched_tokens.is_some();
         lay(&mut engine.max_waiting_requests, &self.max_waiting_requests);
         lay(&mut engine.block_size, &self.block_size);
         lay(&mut engine.step_timeout, &self.step_timeout);

@@ -22,16 +22,16 @@ pub struct ComputeFlags {
     #[arg(long, value_name = "N", value_parser = count(1024))]
     threads: Option<usize>,
     /// The CPU instructions to use [default: the fastest]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, value_name = "SET")]
     kernels: Option<KernelSet>,
     /// The least precision that products may use; float16 and float32 keep their inputs in f32
     #[arg(long, value_enum, default_value_t)]
     dtype: Dtype,
     /// w8a8 quantizes a float model as it loads; W8A8 checkpoints need no flag
-    #[arg(long, short, value_enum)]
+    #[arg(long, short, value_enum, value_name = "NAME")]
     quantization: Option<Quantization>,
-    /// The format of the KV cache; auto is f16
-    #[arg(long, value_enum, default_value_t)]
+    /// The format of the KV cache; auto is 16 bits
+    #[arg(long, value_enum, value_name = "DTYPE", default_value_t)]
     kv_cache_dtype: CacheDtype,
     /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work
     #[arg(long)]

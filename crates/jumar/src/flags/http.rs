@@ -104,10 +104,12 @@ impl Overlay for Http {
 impl Overlay for Security {
     fn apply(&self, settings: &mut Settings) {
         lay(&mut settings.server.api_key, &self.api_key);
+        let had_clients = settings.listen.tls.is_some();
         lay(&mut settings.listen.tls, &self.tls().map(|tls| [tls.clone(), tls.clone(), tls]));
         lay(&mut settings.listen.cors, &self.cors());
-        if self.ssl_ca_certs.is_some() && self.ssl_cert_reqs.unwrap_or(0) == 0 {
-            let warning = "--ssl-ca-certs: clients are not checked without --ssl-cert-reqs 2";
+        let expected = self.ssl_ca_certs.is_some() || (had_clients && self.ssl_certfile.is_some());
+        if expected && self.ssl_cert_reqs.unwrap_or(0) == 0 {
+            let warning = "clients' certificates are not checked, without --ssl-cert-reqs 2";
             settings.notes.warnings.push(warning.into());
         }
     }

@@ -16,6 +16,7 @@ type Object = Map<String, Value>;
 #[command(next_help_heading = "Model")]
 pub struct SourceFlags {
     /// A folder, or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct
+    #[arg(help_heading = None)]
     pub model: Option<String>,
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long, value_name = "NAME")]

@@ -73,3 +73,21 @@ pub const REFUSED: &[(&str, &str)] = &[
     ("enable-ssl-refresh", "certificates are read once, so restart to renew them"),
     ("headless", ONE_HOST),
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_each_under_its_fate() {
+        let manual = include_str!("../../../../docs/flags.md");
+        let under = |heading: &str| {
+            let section = manual.split("\n#").find(|section| section.contains(heading)).unwrap();
+            move |flag: &&str| section.contains(&format!("`--{flag}`"))
+        };
+        assert!(SWITCHES.iter().chain(TUNING).all(under("These are ignored")));
+        let refused =
+            RESTRICTED.iter().map(|flag| &flag.0).chain(REFUSED.iter().map(|flag| &flag.0));
+        assert!(refused.into_iter().all(under("These are refused")));
+    }
+}

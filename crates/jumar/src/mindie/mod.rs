@@ -18,9 +18,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use jsonc_parser::ParseOptions;
+use jsonc_parser::errors::ParseError;
 use serde_json::{Map, Value};
 
-use self::section::{Ledger, Section, truth};
+use self::section::{Ledger, Section, brief, truth};
 use crate::settings::{Environment, Settings};
 
 const LARGEST_FILE: u64 = 10 << 20;
@@ -79,9 +80,16 @@ fn load(path: &Path) -> Result<Map<String, Value>> {
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "at over 10 MiB, it is not a config file");
     // A byte order mark takes precedence over the encoding named here.
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    // With commas optional, `[0 1]` and `[1,024]` would be two ways to be misread.
+    // With commas optional, a slip such as `[1 0]` for `[10]` would be read as something else.
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
-    match jsonc_parser::parse_to_serde_value(&text, &options)? {
+    let quoted = |error: ParseError| {
+        let line = text.lines().nth(error.line_display() - 1).unwrap_or_default().trim();
+        anyhow!("{error}: {}", brief(line))
+    };
+    match jsonc_parser::parse_to_serde_value(&text, &options).map_err(quoted)? {
+        Value::Object(document) if document.contains_key("model_type") => {
+            bail!("this is a model's config, not MindIE's; give its folder as MODEL")
+        }
         Value::Object(document) => Ok(document),
         Value::Null => bail!("it is empty"),
         _ => bail!("it must hold one object, between braces"),

@@ -15,8 +15,10 @@ const NO_ADAPTERS: &str = "LoRA is not supported; merge the adapter into the wei
 /// The two keys that have no default.
 pub fn identity(model: &Section, settings: &mut Settings) {
     let required = |key, what| {
-        let named =
-            |value: &Value| Some(value.as_str()?.trim().to_owned()).filter(|s| !s.is_empty());
+        let named = |value: &Value| {
+            let text = value.as_str()?.trim();
+            (!text.is_empty() && !text.contains(char::is_control)).then(|| text.to_owned())
+        };
         if !model.has(key) {
             model.reject(key, format_args!("it must be {what}"));
         }
@@ -74,7 +76,7 @@ fn memory(model: &Section, site: &Site, settings: &mut Settings) {
     let size = model.get("npuMemSize", "-1, or a whole number of GB", |v| whole(v).filter(valid));
     settings.keys.insert("--kv-cache-memory-bytes", model.path("npuMemSize"));
     match size.and_then(|size| u64::try_from(size).ok()) {
-        Some(size) => settings.memory.cache_per_rank = Some(Bytes(size << 30)),
+        Some(size) => settings.memory.cache = Some(Bytes(size << 30)),
         None => {
             let share = |text: &str| text.parse().ok().filter(|&n: &f64| n > 0.0 && n <= 1.0);
             let allowed = ("NPU_MEMORY_FRACTION", "above 0 and at most 1");

@@ -30,6 +30,7 @@ pub fn read(schedule: &Section, model: &Section, settings: &mut Settings) {
     let mixed = schedule.word("templateType", &[("Standard", false), ("Mix", true)]) == Some(true);
     let tokens = schedule.number("maxPrefillTokens", 1..=1 << 22);
     engine.max_num_batched_tokens = tokens.unwrap_or(8192);
+    settings.step_chosen = tokens.is_some();
     let longest = engine.max_input_tokens.unwrap_or(0);
     if tokens.is_some_and(|tokens| tokens < longest) && !mixed {
         let least = format!("maxInputTokenLen, which is {longest}");
@@ -49,10 +50,12 @@ pub fn read(schedule: &Section, model: &Section, settings: &mut Settings) {
     let orders = orders.map(|key| schedule.number::<u8>(key, 0..=3).unwrap_or(0));
     let prefills = within_batch("maxPrefillBatchSize", 0..=819_200).unwrap_or(most.min(50));
     let delay = schedule.number("maxQueueDelayMicroseconds", 500..=1_000_000).unwrap_or(5000);
+    let stage_weights = stage_weights(schedule, mixed);
     engine.policy = Policy {
         max_prefills: (prefills > 0).then_some(prefills),
-        queue_delay: Duration::from_micros(delay),
-        stage_weights: stage_weights(schedule, mixed),
+        // Each is a way to gather prompts, and MindIE uses one or the other.
+        queue_delay: Duration::from_micros(if stage_weights.is_some() { 0 } else { delay }),
+        stage_weights,
         prefill_order: ORDERS[usize::from(orders[0])],
         decode_order: ORDERS[usize::from(orders[1])],
     };

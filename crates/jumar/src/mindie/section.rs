@@ -149,7 +149,7 @@ impl<'a> Section<'a> {
 
     /// Records a problem with `key`, beside its value.
     pub fn reject(&self, key: &str, why: impl Display) {
-        let value = self.value(key).map_or("missing".into(), brief);
+        let value = self.value(key).map_or("missing".into(), |value| brief(&value.to_string()));
         self.complain(format_args!("{} is {value}: {why}", self.path(key)));
     }
 
@@ -219,9 +219,8 @@ fn join(section: &str, key: &str) -> String {
     if section.is_empty() { key.into() } else { format!("{section}.{key}") }
 }
 
-fn brief(value: &Value) -> String {
-    let text = value.to_string();
-    text.char_indices().nth(80).map_or(text.clone(), |(end, _)| format!("{}...", &text[..end]))
+pub fn brief(text: &str) -> String {
+    text.char_indices().nth(80).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 /// A whole number, even in quotes or with a decimal point. `"1.024"` is not one, nor `"1,024"`.

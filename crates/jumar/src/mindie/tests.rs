@@ -80,7 +80,7 @@ fn the_manual_gives_every_key_its_true_fate() {
 fn the_schedule_reaches_the_engine() {
     let schedule = json!({
         "maxBatchSize": 9, "maxPrefillBatchSize": 3, "maxPrefillTokens": 3000, "maxIterTimes": 77,
-        "cacheBlockSize": 48, "maxN": 4, "maxQueueDelayMicroseconds": 700, "maxPreemptCount": 2,
+        "cacheBlockSize": 48, "maxN": 4, "maxPreemptCount": 2,
         "supportSelectBatch": true, "prefillTimeMsPerReq": 11, "decodeTimeMsPerReq": 13,
         "prefillPolicyType": 2, "decodePolicyType": 3,
     });
@@ -93,17 +93,28 @@ fn the_schedule_reaches_the_engine() {
     assert_eq!(engine.swap, Some(Swap { space: Bytes(7 << 30), max_preempt_count: 2 }));
     let policy = Policy {
         max_prefills: Some(3),
-        queue_delay: Duration::from_micros(700),
+        queue_delay: Duration::ZERO,
         stage_weights: Some(StageWeights { prefill: 11, decode: 13 }),
         prefill_order: Order::Priority,
         decode_order: Order::Feedback,
     };
     assert_eq!(engine.policy, policy);
 
-    let off = json!({"supportSelectBatch": false, "maxPreemptCount": 0, "maxPrefillBatchSize": 0});
+    let off =
+        json!({"maxQueueDelayMicroseconds": 700, "maxPreemptCount": 0, "maxPrefillBatchSize": 0});
     let engine = settings(json!({"schedule": off})).engine;
-    let usual = Policy { queue_delay: Duration::from_millis(5), ..Policy::default() };
+    let usual = Policy { queue_delay: Duration::from_micros(700), ..Policy::default() };
     assert_eq!((engine.policy, engine.swap), (usual, None));
+}
+
+#[test]
+fn prompts_are_paced_beside_streams_unless_a_step_was_chosen() {
+    let pace = |schedule: Value| {
+        let mut settings = settings(json!({"schedule": schedule}));
+        settings.compute.threads = Some(3);
+        settings.for_engine().unwrap().prompt_tokens_beside_streams
+    };
+    assert_eq!([pace(json!({})), pace(json!({"maxPrefillTokens": 8192}))], [Some(192), None]);
 }
 
 #[test]
@@ -147,7 +158,7 @@ fn a_world_divides_into_replicas_and_ranks() {
     let split = &found.split;
     assert_eq!((split.replicas, split.ranks, split.expert_parallel), (4, Some(2), true));
     assert_eq!(found.compute.npu_ids, [[0, 1], [2, 3], [7, 6], [5, 4]]);
-    assert_eq!(found.for_engine().unwrap().cache_size, CacheSize::Exactly(Bytes(6 << 30)));
+    assert_eq!(found.for_engine().unwrap().cache_size, CacheSize::Exactly(Bytes(3 << 30)));
 
     let backend = json!({"multiNodesInferEnabled": true, "npuDeviceIds": [[0]]});
     let parts = json!({"backend": backend, "model": {"worldSize": 16}});
@@ -289,6 +300,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 fn a_broken_file_gets_its_line() {
     let message = |text: &str| read_bytes(text, &[]).err().unwrap().to_string();
     assert!(message(&EXAMPLE.replace("\"port\":", "\"port\"")).contains("line 10"));
+    assert!(message(&EXAMPLE.replace("1025,", "1025，")).ends_with("\"port\": 1025，"));
     assert!(message(&EXAMPLE[..200]).contains("line 11"));
     assert!(message("").contains("empty") && message("[1]").contains("one object"));
     assert!(message(&"[".repeat(100_000)).contains("line 1"));

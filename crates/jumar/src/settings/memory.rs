@@ -14,10 +14,8 @@ pub struct Memory {
     pub limit: Option<Bytes>,
     /// The same, as a share of what the host or its cgroup has.
     pub share: Option<f64>,
-    /// The KV cache of a replica.
+    /// The KV cache of each rank.
     pub cache: Option<Bytes>,
-    /// The same for each of its ranks, which is how MindIE counts.
-    pub cache_per_rank: Option<Bytes>,
 }
 
 impl Memory {
@@ -34,14 +32,11 @@ impl Memory {
         limit.context("this system does not tell its memory; give --memory-limit")
     }
 
-    /// Whoever sets a limit means the cache to fill it.
-    pub fn cache_size(&self, ranks: usize) -> CacheSize {
+    /// Whoever sets a limit means the cache to fill it, and a card has no other use.
+    pub fn cache_size(&self, accelerated: bool) -> CacheSize {
         match self {
             Self { cache: Some(bytes), .. } => CacheSize::Exactly(*bytes),
-            Self { cache_per_rank: Some(each), .. } => {
-                CacheSize::Exactly(Bytes(each.0 * ranks as u64))
-            }
-            Self { limit: None, share: None, .. } => CacheSize::Modest,
+            Self { limit: None, share: None, .. } if !accelerated => CacheSize::Modest,
             _ => CacheSize::Fill,
         }
     }
@@ -56,7 +51,7 @@ mod tests {
         let outcome = |mib: Option<u64>, share| {
             let memory =
                 Memory { limit: mib.map(|mib| Bytes(mib << 20)), share, ..Memory::default() };
-            (memory.limit(Some(Bytes(2 << 30))).unwrap().0 >> 20, memory.cache_size(1))
+            (memory.limit(Some(Bytes(2 << 30))).unwrap().0 >> 20, memory.cache_size(false))
         };
         assert_eq!(outcome(None, None), (1843, CacheSize::Modest));
         assert_eq!(outcome(None, Some(0.9)), (1843, CacheSize::Fill));

@@ -26,6 +26,9 @@ pub use self::memory::{LEAST_MEDIA_MEMORY, Memory};
 pub use self::split::{Hosts, Split};
 use crate::log::Log;
 
+/// What a CPU reads of prompts in a step that streams are waiting for, to keep their gaps short.
+const PROMPT_TOKENS_PER_THREAD: usize = 64;
+
 /// What to run, where, and how to serve it.
 #[derive(Clone)]
 pub struct Settings {
@@ -38,6 +41,8 @@ pub struct Settings {
     pub memory: Memory,
     /// Its memory and its replicas follow from the above, in [`Settings::for_engine`].
     pub engine: jumar_engine::Settings,
+    /// Whether the tokens in a step were set, and so are not ours to lower.
+    pub step_chosen: bool,
     pub server: jumar_server::Settings,
     pub listen: Listen,
     pub log: Log,
@@ -80,6 +85,7 @@ impl Default for Settings {
             split: Split::default(),
             memory: Memory::default(),
             engine: jumar_engine::Settings::new(Bytes(0)),
+            step_chosen: false,
             server: jumar_server::Settings::new(Vec::new()),
             listen: Listen::default(),
             log: Log::default(),
@@ -93,10 +99,14 @@ impl Default for Settings {
 impl Settings {
     /// The engine's settings on this host.
     pub fn for_engine(&self) -> Result<jumar_engine::Settings> {
+        let accelerated = self.compute.is_accelerated();
+        let threads = self.compute.threads().div_ceil(self.split.replicas);
         Ok(jumar_engine::Settings {
             memory_limit: self.memory.limit(crate::ranks::host_memory())?,
-            cache_size: self.memory.cache_size(self.split.ranks.unwrap_or(1)),
+            cache_size: self.memory.cache_size(accelerated),
             replicas: self.split.replicas,
+            prompt_tokens_beside_streams: (!accelerated && !self.step_chosen)
+                .then_some(PROMPT_TOKENS_PER_THREAD * threads),
             ..self.engine.clone()
         })
     }

@@ -14,7 +14,12 @@ fn config(parts: Value) -> ConfigFile {
 }
 
 fn plan(config: &ConfigFile, flags: &[&str]) -> Output {
-    jumar().args(["plan", "--config"]).arg(config.path()).args(flags).output().unwrap()
+    jumar()
+        .args(["plan", "--device", "cpu", "--config"])
+        .arg(config.path())
+        .args(flags)
+        .output()
+        .unwrap()
 }
 
 fn tokens(count: u32) -> Vec<u32> {
@@ -33,9 +38,13 @@ fn it_serves_on_three_listeners_and_says_when_it_is_ready() {
         "ipAddress": near, "managementIpAddress": far, "port": port.port(),
         "managementPort": management.port(), "metricsPort": metrics.port(), "interCommPort": 1121,
     });
-    let config = config(json!({"server": server, "model": {"backendType": "atb"}}));
+    let (backend, model) =
+        (json!({"npuDeviceIds": [[0, 1]]}), json!({"worldSize": 2, "backendType": "atb"}));
+    let config = config(json!({"server": server, "backend": backend, "model": model}));
     let mut command = jumar();
-    command.args(["serve", "--threads", "1"]).env("MIES_CONFIG_JSON_PATH", config.path());
+    command
+        .args(["serve", "--threads", "1", "--device", "cpu"])
+        .env("MIES_CONFIG_JSON_PATH", config.path());
     let server = Server::spawn(command);
 
     server.await_log("Daemon start success!\n");
@@ -128,11 +137,26 @@ fn the_plan_follows_the_file_and_flags_override_it() {
 }
 
 #[test]
+fn the_plan_shows_each_rank_of_each_instance() {
+    let backend = json!({"modelInstanceNumber": 2, "npuDeviceIds": [[0, 1], [2, 3]]});
+    let config = config(json!({"backend": backend, "model": {"worldSize": 2}}));
+    let report: Value = serde_json::from_slice(&plan(&config, &["--json"]).stdout).unwrap();
+    let places = crate::list(&report["places"]);
+    assert_eq!(Vec::from_iter(places.iter().map(|place| &place["replicas"][0])), [0, 0, 1, 1]);
+    let weights = places.iter().map(|place| place["weights_bytes"].as_u64().unwrap());
+    assert_eq!(report["weights_bytes"], weights.sum::<u64>());
+    let table = String::from_utf8(plan(&config, &[]).stdout).unwrap();
+    assert_eq!(table.lines().filter(|line| line.starts_with("  rank ")).count(), 4, "{table}");
+}
+
+#[test]
 fn an_error_names_the_key_unless_a_flag_set_it() {
     let message = |config, flags: &[&str]| String::from_utf8(plan(config, flags).stderr).unwrap();
     let (sized, lost) =
         (config(json!({"model": {"npuMemSize": 1}})), ConfigFile::new("/no/such/model", json!({})));
-    let cramped = message(&sized, &["--memory-limit", "1GiB"]);
+    let report: Value = serde_json::from_slice(&plan(&sized, &["--json"]).stdout).unwrap();
+    let limit = report["total_bytes"].as_u64().unwrap() - 1;
+    let cramped = message(&sized, &["--memory-limit", &limit.to_string()]);
     assert!(cramped.contains("no npuMemSize") && !cramped.contains("--kv-cache"), "{cramped}");
     let small = message(&sized, &["--kv-cache-memory-bytes", "1"]);
     assert!(small.contains("--kv-cache-memory-bytes: ") && small.contains("maxSeqLen"), "{small}");

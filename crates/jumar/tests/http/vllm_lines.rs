@@ -21,7 +21,8 @@ fn a_line_for_a_quantized_model_serves_and_lists_what_it_ignores() {
     let line = r#"
         vllm serve $MODEL --host 127.0.0.1 --port 8000 --served-model-name old \
           --served_model_name team/Qwen3-8B qwen --quantization ascend --trust-remote-code \
-          --tensor-parallel-size 1 --data-parallel-size 1 --data-parallel-size-local 1 \
+          --enable-expert-parallel --swap-space 0.1 --scheduling-policy priority \
+          --tensor-parallel-size 2 --data-parallel-size 2 --data-parallel-size-local 2 \
           --data-parallel-start-rank 0 --data-parallel-address 127.0.0.1 \
           --data-parallel-rpc-port 13389 -pp 1 --distributed_executor_backend "mp" \
           --max-model-len 1K --max-num-seqs=16 --max-num-batched-tokens 16384 --block-size 128 \
