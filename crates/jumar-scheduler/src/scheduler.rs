@@ -150,49 +150,30 @@ impl Scheduler {
     /// input is not yet at hand: a picture that the tower has still to encode.
     pub fn schedule(&mut self, now: Duration, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
         let (mut batch, mut budget) = (Batch::default(), self.limits.max_tokens);
-        let spend = |id, sequence: &Sequence, budget: &mut usize| {
-            let start = sequence.computed;
-            let end = ready(id, start).min(start + sequence.gap().min(*budget));
-            *budget -= end.saturating_sub(start);
-            (start < end).then_some(Chunk { id, positions: start..end })
-        };
+        let (decodes, prefills): (Vec<_>, Vec<_>) =
+            self.grow(&mut batch).into_iter().partition(|&id| self[id].gap() == 1);
 
         // Decodes first: they are cheap, and somebody is watching each one.
-        let (decodes, mut prefills): (Vec<_>, Vec<_>) =
-            self.grow(&mut batch).into_iter().partition(|&id| self[id].gap() == 1);
-        batch.chunks.extend(decodes.iter().filter_map(|&id| spend(id, &self[id], &mut budget)));
-
+        batch.chunks.extend(decodes.iter().filter_map(|&id| self.spend(id, &ready, &mut budget)));
         batch.decodes = batch.chunks.len();
-        let withheld = budget.saturating_sub(self.prompt_tokens(&batch));
-        budget -= withheld;
 
+        // Then prompts, whether begun or still in the queue.
         let mut open = self.opens(now, &mut batch);
-        if open {
-            prefills.extend(&self.waiting);
-        }
-        let most = batch.decodes.saturating_add(self.policy.max_prefills.unwrap_or(usize::MAX));
-        for id in self.ranked(Stage::Prefill, prefills) {
-            if budget == 0 || batch.chunks.len() == most {
+        let queue = self.waiting.iter().copied().take_while(|_| open);
+        let allowed = budget.min(self.prompt_tokens(&batch));
+        let mut left = allowed;
+        for id in self.ranked(Stage::Prefill, prefills.into_iter().chain(queue).collect()) {
+            if left == 0 || Some(batch.chunks.len() - batch.decodes) == self.policy.max_prefills {
                 break;
             }
             if open && self.waiting.contains(&id) {
                 open = self.admit(id, &ready, &mut batch) != Admission::NoRoom;
             }
             if self.running.contains(&id) {
-                batch.chunks.extend(spend(id, &self[id], &mut budget));
+                batch.chunks.extend(self.spend(id, &ready, &mut left));
             }
         }
-        // Guesses get only what is left, of tokens and of blocks.
-        budget += withheld;
-        for chunk in &mut batch.chunks {
-            let sequence = &self.sequences[&chunk.id];
-            if chunk.positions.end == sequence.tokens().len() {
-                let wanted = chunk.positions.end + sequence.draft.len().min(budget);
-                let end = self.fill(chunk.id, wanted);
-                budget -= end - chunk.positions.end;
-                chunk.positions.end = end;
-            }
-        }
+        self.add_drafts(&mut batch, budget - (allowed - left));
         batch
     }
 
@@ -265,6 +246,32 @@ impl Scheduler {
             (level, !self.running.contains(&id), id)
         });
         ids
+    }
+
+    /// As much of a running sequence's gap as is ready, and as `budget` pays for.
+    fn spend(
+        &self,
+        id: SequenceId,
+        ready: impl Fn(SequenceId, usize) -> usize,
+        budget: &mut usize,
+    ) -> Option<Chunk> {
+        let (start, gap) = (self[id].computed, self[id].gap());
+        let positions = start..ready(id, start).min(start + gap.min(*budget));
+        *budget -= positions.len();
+        (!positions.is_empty()).then_some(Chunk { id, positions })
+    }
+
+    /// Guesses get only what is left, of tokens and of blocks.
+    fn add_drafts(&mut self, batch: &mut Batch, mut budget: usize) {
+        for chunk in &mut batch.chunks {
+            let sequence = &self.sequences[&chunk.id];
+            if chunk.positions.end == sequence.tokens().len() {
+                let wanted = chunk.positions.end + sequence.draft.len().min(budget);
+                let end = self.fill(chunk.id, wanted);
+                budget -= end - chunk.positions.end;
+                chunk.positions.end = end;
+            }
+        }
     }
 
     /// Whether this step may start anybody from the queue.
