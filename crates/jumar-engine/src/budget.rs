@@ -10,7 +10,7 @@ use jumar_grammar::MATCHER_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::intake::video_limits;
-use crate::{MAX_LOGPROBS, Refusal, Settings};
+use crate::{MAX_LOGPROBS, Order, Refusal, Settings};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -62,6 +62,9 @@ impl Pools<u64> {
         let media = if images || video { rules.memory.0 } else { 0 };
         let logprobs = (MAX_LOGPROBS as u64 + 2) * (answer / REPLY_COST) * LOGPROB_COST;
         let asked = BODY_COPIES * settings.body_room.0.next_multiple_of(KIB);
+        // Pools serve in order of arrival. Any other order needs its queue to get past them.
+        let ranked = matches!(settings.policy.prefill_order, Order::Priority | Order::Feedback);
+        let queue = if ranked { (settings.queue() as u64 * answer).min(256 * MIB) } else { 0 };
         Self {
             bodies: (BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB).max(asked),
             waiting: (media * 3 / 20).max(48 * MIB).max(asked),
@@ -71,7 +74,7 @@ impl Pools<u64> {
             pixels: media * 3 / 5,
             ffmpeg: if video { video_limits().ffmpeg_bytes() } else { 0 },
             // Some more than can run, for those that are queued or still being sent.
-            replies: (settings.slots() as u64 + 8) * answer,
+            replies: settings.slots() as u64 * answer + queue.max(8 * answer),
             large_replies: (answer + logprobs).max(64 * MIB),
         }
     }

@@ -123,6 +123,27 @@ async fn the_prefill_order_decides_who_starts() {
 }
 
 #[tokio::test]
+async fn the_whole_queue_reaches_a_scheduler_that_reorders_it() {
+    let gate = Gate::default();
+    let inside = gate.clone();
+    let adjust = |s: &mut Settings| (s.max_num_seqs, s.policy.prefill_order) = (1, Order::Priority);
+    let engine = start(adjust, move |_| {
+        inside.pass();
+        Ok(())
+    });
+    gate.set_closed(true);
+    let mut queued = Vec::new();
+    for _ in 0..200 {
+        let call = engine.generate(Request { logprobs: None, ..text(30, 5, 2000) });
+        queued.push(tokio::time::timeout(Duration::from_secs(120), call).await.unwrap().unwrap());
+    }
+    let Stats { running, waiting, .. } = engine.stats();
+    assert_eq!(running + waiting, 200);
+    drop(queued);
+    gate.set_closed(false);
+}
+
+#[tokio::test]
 async fn the_decode_order_decides_who_is_preempted() {
     let requests = [text(30, 5, 240), Request { priority: 1, ..text(40, 60, 190) }];
     // The victim's length gives it away, when it is read again.
