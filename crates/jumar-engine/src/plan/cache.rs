@@ -50,7 +50,7 @@ impl Plan {
 
         let (tokens, each) = (self.cache_tokens(), Bytes(whole_token));
         let mut purpose = format!("{tokens} tokens of {each}, in blocks of {block_size}");
-        purpose += in_each(replicas);
+        purpose += repeated(replicas);
         if replicas.iter().all(|r| r.kv_token == 0) {
             purpose += "; only their records are here";
         }
@@ -79,15 +79,15 @@ impl Plan {
         };
         self.cache.swap_blocks = blocks as usize;
         let tokens = self.cache.swap_blocks * block_size;
-        let purpose = format!("{tokens} tokens of preempted sequences{}", in_each(replicas));
+        let purpose = format!("{tokens} tokens of preempted sequences{}", repeated(replicas));
         let bytes = (blocks * replicas.len() as u64).saturating_mul(block + BLOCK_BYTES);
         self.add("swap", bytes, purpose);
         Ok(())
     }
 }
 
-pub(super) fn in_each(replicas: &[Footprint]) -> &'static str {
-    if replicas.len() > 1 { ", in each replica" } else { "" }
+pub(super) fn repeated(replicas: &[Footprint]) -> &'static str {
+    if replicas.len() > 1 { ", times the replicas" } else { "" }
 }
 
 /// A replica's weights and its KV cache of one token, wherever they are.

@@ -10,7 +10,7 @@ use jumar_graph::{Backend, Cache, Compiled, Error, Extent, Footprint, Graph, Rea
 use jumar_models::{Model, decoder};
 
 pub use self::bytes::Bytes;
-use self::cache::in_each;
+use self::cache::repeated;
 pub use self::host::host_memory;
 use crate::Settings;
 use crate::budget::Pools;
@@ -224,7 +224,7 @@ impl Planned {
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
         let replicas: Vec<_> = compiled.iter().map(|compiled| compiled.footprint()).collect();
         let sum = |bytes: &dyn Fn(&Footprint) -> u64| replicas.iter().map(bytes).sum::<u64>();
-        let (count, each) = (replicas.len() as u64, in_each(&replicas));
+        let (count, each) = (replicas.len() as u64, repeated(&replicas));
 
         // The engine keeps a copy of each graph's inputs, and of the body's output.
         let graph = |index: usize| sum(&|r| r.activations[index] + input_bytes(&graphs[index]));
