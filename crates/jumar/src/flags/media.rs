@@ -18,7 +18,7 @@ pub struct Media {
     #[arg(long, value_name = "JSON", value_parser = json::<MediaOptions>)]
     mm_processor_kwargs: Option<MediaOptions>,
     /// How many a prompt may have [default: '{"image": 256, "video": 16}']
-    #[arg(long, value_name = "JSON", value_parser = json::<Counts>)]
+    #[arg(long, value_name = "JSON", value_parser = counts)]
     limit_mm_per_prompt: Option<Counts>,
     /// Memory for fetching and decoding them, which bounds their size [default: 1280MiB]
     #[arg(long, value_name = "SIZE", value_parser = media_memory)]
@@ -39,6 +39,18 @@ struct Counts {
     /// No model here takes any, so any limit is met.
     #[serde(rename = "audio")]
     _audio: Option<usize>,
+}
+
+/// JSON, or as older model cards have it, `image=5,video=5`.
+fn counts(text: &str) -> Result<Counts> {
+    let pair = |pair: &str| {
+        let (kind, count) = pair.split_once('=')?;
+        Some((kind.trim().to_owned(), count.trim().parse::<usize>().ok()?))
+    };
+    match text.split(',').map(pair).collect() {
+        Some(pairs) => Ok(serde_json::from_value(pairs)?),
+        None => Ok(json(text)?),
+    }
 }
 
 fn media_memory(text: &str) -> Result<Bytes> {

@@ -23,8 +23,13 @@ pub struct Pasted {
     pub arguments: Vec<OsString>,
     /// The flags among them.
     flags: Vec<String>,
-    /// Each of vLLM's that we lack, and why it is refused if it is. The last mention counts.
-    foreign: BTreeMap<String, Option<String>>,
+    /// Those that only vLLM has. The last mention of each counts.
+    foreign: BTreeMap<String, Verdict>,
+}
+
+enum Verdict {
+    Ignored,
+    Refused(String),
 }
 
 /// `--name.keys=value`, of which only the name must be there.
@@ -67,7 +72,11 @@ impl Pasted {
 
     /// Fails with every flag that is refused.
     pub fn check(&self) -> Result<()> {
-        let refusals: Vec<_> = self.foreign.values().flatten().map(String::as_str).collect();
+        let refusals = self.foreign.values().filter_map(|verdict| match verdict {
+            Verdict::Ignored => None,
+            Verdict::Refused(message) => Some(message.as_str()),
+        });
+        let refusals: Vec<_> = refusals.collect();
         ensure!(refusals.is_empty(), refusals.join("\n       "));
         Ok(())
     }
@@ -97,28 +106,26 @@ impl Flag {
     }
 }
 
-/// Nothing for a flag of ours. For one of vLLM's, its refusal if it has one.
-fn judge(name: &str, take_value: &mut impl FnMut() -> String) -> Option<Option<String>> {
+/// What becomes of a flag that only vLLM has, and nothing for any other.
+fn judge(name: &str, take_value: &mut impl FnMut() -> String) -> Option<Verdict> {
+    let unsupported = |why| Verdict::Refused(format!("--{name} is not supported: {why}"));
     let positive = name.strip_prefix("no-").unwrap_or(name);
     if let Some((_, why)) = REFUSED.iter().find(|(switch, _)| *switch == positive) {
-        return Some((name == positive).then(|| format!("--{name} is not supported: {why}")));
+        return Some(if name == positive { unsupported(why) } else { Verdict::Ignored });
     }
     if let Some((_, allowed, why)) = RESTRICTED.iter().find(|(flag, ..)| *flag == name) {
-        let value = take_value();
+        let (value, only) = (take_value(), allowed.join(" or "));
         return Some(match allowed {
-            _ if allowed.contains(&&*value) => None,
-            [] => Some(format!("--{name} is not supported: {why}")),
-            _ => Some(format!(
-                "--{name} {value} is not supported, only {}: {why}",
-                allowed.join(" or ")
-            )),
+            [] => unsupported(why),
+            _ if allowed.contains(&&*value) => Verdict::Ignored,
+            _ => Verdict::Refused(format!("--{name} {value} is not supported, only {only}: {why}")),
         });
     }
     if TUNING.contains(&name) {
         take_value();
-        return Some(None);
+        return Some(Verdict::Ignored);
     }
-    SWITCHES.contains(&positive).then_some(None)
+    SWITCHES.contains(&positive).then_some(Verdict::Ignored)
 }
 
 /// As in vLLM, a value that is not JSON is a string.

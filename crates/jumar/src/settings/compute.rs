@@ -71,7 +71,7 @@ pub enum Quantization {
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub enum CacheDtype {
     #[default]
-    #[value(alias = "float16")]
+    #[value(aliases = ["float16", "bfloat16"])]
     Auto,
     Int8,
 }

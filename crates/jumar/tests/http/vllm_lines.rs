@@ -53,7 +53,7 @@ fn a_line_for_a_vision_model_takes_dotted_keys() {
         export ASCEND_RT_VISIBLE_DEVICES=4,5
         vllm serve --model $MODEL -tp 1 --dtype float16 --max_model_len=-1 --load-format auto \
           --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video=0 --mm-processor-cache-gb 0 \
-          --mm-encoder-tp-mode data --compilation_config.cudagraph_capture_sizes '[1, 2]' \
+          --kv-cache-dtype bfloat16 --mm-encoder-tp-mode data --compilation_config.cudagraph_capture_sizes '[1, 2]' \
           --speculative_config.method ngram --speculative_config.num_speculative_tokens 3"#;
     let server = Server::spawn(pasted("qwen2_5_vl", line));
     let image = json!([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]);
@@ -66,7 +66,7 @@ fn overrides_and_a_template_take_effect() {
     let line = r#"
         vllm serve $MODEL --max-model-len 4096 --hf-overrides '{"max_position_embeddings": 4096}' \
           --chat-template '{{ greeting }}, {{ messages[0].content }}' \
-          --default-chat-template-kwargs.greeting Hello"#;
+          --default-chat-template-kwargs.greeting Hello --limit-mm-per-prompt image=5,video=5"#;
     let server = Server::spawn(pasted("llama", line));
     assert_eq!(server.get("/v1/models").ok()["data"][0]["max_model_len"], 4096);
     assert_eq!(server.rendered(&json!({"messages": [says("user", "camp")]})), "Hello, camp");
