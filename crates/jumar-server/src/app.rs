@@ -5,11 +5,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use jumar_engine::Engine;
+use tokio::sync::{Mutex, SetOnce};
 
 use crate::auth::Key;
 use crate::body::Intake;
 use crate::error::ApiError;
 use crate::metrics::Metrics;
+use crate::roster::Roster;
 use crate::{Error, Settings};
 
 /// The part of a route's path that names a model.
@@ -20,6 +22,11 @@ pub struct App {
     pub intake: Intake,
     pub key: Option<Key>,
     pub metrics: Metrics,
+    pub roster: Roster,
+    /// Held by the health probe whose turn it is to generate.
+    pub probing: Mutex<()>,
+    /// Set when `/stopService` has drained the server.
+    pub stopped: SetOnce<()>,
     /// It has at least one model name, and no API key: only the hash in `key` is kept.
     pub settings: Settings,
     /// In Unix time.
@@ -33,9 +40,18 @@ impl App {
             engine,
             key: settings.api_key.take().as_deref().map(Key::new),
             metrics: Metrics::new(settings.model_names.first().ok_or(Error::Unnamed)?),
+            roster: Roster::default(),
+            probing: Mutex::default(),
+            stopped: SetOnce::new(),
             settings,
             started: unix_time(),
         })
+    }
+
+    /// Whether new requests are being taken.
+    pub fn check_ready(&self) -> Result<(), ApiError> {
+        self.engine.health()?;
+        self.roster.check_open()
     }
 
     /// The name to answer under. A request that gives none gets the first.

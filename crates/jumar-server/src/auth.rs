@@ -31,9 +31,14 @@ pub async fn guard(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    if app.key.as_ref().is_some_and(|key| !key.opens(request.headers())) {
+    check(&app, request.headers())?;
+    Ok(next.run(request).await)
+}
+
+pub fn check(app: &App, headers: &HeaderMap) -> Result<(), ApiError> {
+    if app.key.as_ref().is_some_and(|key| !key.opens(headers)) {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
         return Err(ApiError::unread(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"));
     }
-    Ok(next.run(request).await)
+    Ok(())
 }

@@ -25,12 +25,21 @@ pub enum Dialect {
 pub enum Voice {
     OpenAi,
     Mindie,
+    Tgi,
 }
 
 impl Dialect {
     pub(crate) fn voice(self) -> Voice {
         match self {
             Self::OpenAi => Voice::OpenAi,
+            Self::Mindie => Voice::Mindie,
+        }
+    }
+
+    /// The same on TGI's routes.
+    pub(crate) fn tgi_voice(self) -> Voice {
+        match self {
+            Self::OpenAi => Voice::Tgi,
             Self::Mindie => Voice::Mindie,
         }
     }
@@ -50,6 +59,7 @@ impl Voice {
         match self {
             Self::OpenAi => (error.status, error.to_json()),
             Self::Mindie => mindie(error),
+            Self::Tgi => tgi(error),
         }
     }
 }
@@ -64,6 +74,17 @@ pub async fn retell(State(voice): State<Voice>, mut response: Response) -> Respo
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
     response
+}
+
+fn tgi(error: &ApiError) -> (StatusCode, Value) {
+    let (status, kind) = match error.status {
+        StatusCode::BAD_REQUEST => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
+        StatusCode::INTERNAL_SERVER_ERROR => (StatusCode::FAILED_DEPENDENCY, "generation"),
+        status @ StatusCode::TOO_MANY_REQUESTS => (status, "overloaded"),
+        status if status.is_client_error() => (status, "validation"),
+        status => (status, "incomplete_generation"),
+    };
+    (status, json!({"error": error.message, "error_type": kind}))
 }
 
 fn mindie(error: &ApiError) -> (StatusCode, Value) {

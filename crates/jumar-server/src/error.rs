@@ -26,7 +26,7 @@ pub struct ApiError {
     unread: bool,
 }
 
-/// The errors that another dialect sets apart from the rest of their status.
+/// The errors that some dialect or protocol sets apart from the rest of their status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// The body names a model that is not served.
@@ -37,6 +37,8 @@ pub enum Cause {
     PromptLength { limit: usize },
     /// A time limit has passed, which MindIE calls by this name.
     Timeout(&'static str),
+    /// `stopInfer` has asked for it.
+    Cancelled,
 }
 
 impl ApiError {
@@ -78,6 +80,17 @@ impl ApiError {
 
     pub fn because(self, cause: Cause) -> Self {
         Self { cause: Some(cause), ..self }
+    }
+
+    /// Blames the same field under the name that `rename` gives it.
+    pub fn renamed(mut self, rename: impl FnOnce(&str) -> String) -> Self {
+        if let Some(field) = &mut self.param
+            && let Some(problem) = self.message.strip_prefix(field.as_str())
+        {
+            *field = rename(field);
+            self.message = format!("{field}{problem}");
+        }
+        self
     }
 
     fn about(self, field: impl Into<String>) -> Self {

@@ -13,6 +13,7 @@ use crate::error::ApiError;
 use crate::metrics::Attempt;
 use crate::patience::Patience;
 use crate::record::Record;
+use crate::roster::Place;
 
 /// Token counts. A prompt counts once, however many choices answer it.
 #[derive(Clone, Copy, Default)]
@@ -52,6 +53,7 @@ pub struct Job {
     pub record: Arc<Record>,
     generation: Generation,
     patience: Patience,
+    place: Place,
     attempt: Attempt,
     n: usize,
     choices: Vec<Progress>,
@@ -63,18 +65,19 @@ impl Call {
     /// `body` is the lease on the memory of `request`.
     pub async fn start(self, mut request: Request, body: Lease) -> Result<Job, ApiError> {
         let Self { app, record, patience, attempt } = self;
-        let n = request.n;
+        let (n, place) = (request.n, app.roster.join(&record)?);
         request.sampling.greedy_unless_asked |= app.settings.dialect == Dialect::Mindie;
         let generation = tokio::select! {
             biased;
             generation = app.engine.generate_from(request, body) => generation?,
+            error = place.interruption() => return Err(error),
             error = patience.runs_out() => return Err(error),
         };
         let mut tally = Tally::default();
         tally.tokens.prompt = generation.prompts().iter().map(Vec::len).sum();
         let unfinished = generation.choices();
         let choices = vec![Progress::default(); unfinished];
-        Ok(Job { app, record, generation, patience, attempt, n, choices, unfinished, tally })
+        Ok(Job { app, record, generation, patience, place, attempt, n, choices, unfinished, tally })
     }
 }
 
@@ -96,9 +99,10 @@ impl FromRequestParts<Arc<App>> for Call {
 impl Job {
     /// The next event of any choice, or `None` when all have finished.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
-        // Events that are ready come first, so that a slow reader is not blamed on the engine.
+        // Events that are ready come before time limits, or a slow reader would run into them.
         let event = tokio::select! {
             biased;
+            error = self.place.interruption(), if self.unfinished > 0 => Err(error),
             event = self.generation.next() => event.transpose().map_err(ApiError::from),
             error = self.patience.runs_out() => Err(error),
         };
@@ -147,6 +151,10 @@ impl Job {
 
     pub fn choices(&self) -> usize {
         self.choices.len()
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.generation.seed()
     }
 
     /// The index of the prompt that `choice` answers, and its tokens.

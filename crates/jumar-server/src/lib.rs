@@ -3,8 +3,9 @@
 //! This crate is internal to jumar and makes no promise of a stable API.
 //!
 //! A request comes in through `net`, which bounds what a connection can cost. `body` receives it
-//! within the memory plan, and `json` reads it into a protocol's types. The protocol, so far only
-//! `openai`, starts a `job` and writes its events out. Every failure is an `ApiError`.
+//! within the memory plan, and `json` reads it into a protocol's types. A protocol, in `openai` or
+//! `generate`, starts a `job` and writes its events out. Every failure is an `ApiError`, which
+//! `dialect` puts in the words that the client expects.
 
 mod app;
 mod auth;
@@ -12,19 +13,22 @@ mod body;
 mod dialect;
 mod error;
 mod fields;
+mod generate;
 mod job;
 mod json;
+mod management;
 mod metrics;
 mod net;
 mod openai;
-#[allow(dead_code, unused_imports, reason = "not every kind of route exists yet")]
 mod openapi;
 mod page;
 mod patience;
 mod record;
 mod respond;
+mod roster;
 mod routes;
 mod settings;
+mod spelling;
 
 use std::io;
 use std::sync::Arc;
@@ -51,8 +55,8 @@ pub enum Error {
     Unnamed,
 }
 
-/// Serves `engine` until `shutdown` completes, and then until the requests in progress have ended
-/// or [`Settings::drain_timeout`] has passed.
+/// Serves `engine` until `shutdown` completes or `/stopService` is called, and then until the
+/// requests in progress have ended or [`Settings::drain_timeout`] has passed.
 pub async fn serve(
     listeners: Listeners,
     engine: Engine,
@@ -63,5 +67,20 @@ pub async fn serve(
     let manner = net::Manner { room, drain, voice: settings.dialect.voice() };
     let app = Arc::new(App::new(engine, settings)?);
     let routes = |planes: &[net::Plane]| routes::router(&app, planes);
-    listeners.serve(manner, routes, shutdown).await.map_err(Error::Accept)
+    let stopped = app.clone();
+    let shutdown = async move {
+        tokio::select! {
+            () = shutdown => {}
+            _ = stopped.stopped.wait() => {}
+        }
+    };
+    // `/stopService` has done its own draining, so no connection gets that time again.
+    let parted = async {
+        app.stopped.wait().await;
+        tokio::time::sleep(management::stop::PARTING_TIME).await;
+    };
+    tokio::select! {
+        served = listeners.serve(manner, routes, shutdown) => served.map_err(Error::Accept),
+        () = parted => Ok(()),
+    }
 }

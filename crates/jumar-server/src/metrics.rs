@@ -1,19 +1,19 @@
 //! Prometheus metrics, under MindIE's names and buckets so that its dashboards keep working.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use jumar_engine::Stats;
-use prometheus_client::encoding::text::encode;
+pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use crate::job::Tokens;
-
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 const FIRST_TOKEN_SECONDS: [f64; 16] =
     [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10.];
@@ -25,6 +25,8 @@ const TOKENS: [f64; 15] =
 
 /// A rate taken over less than this says little.
 const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
+/// How many of the latest times `/metrics-json` takes the mean of.
+const RECENT_TIMES: usize = 1000;
 
 pub struct Metrics {
     model_name: String,
@@ -37,6 +39,8 @@ pub struct Metrics {
     prompt_tokens: Histogram,
     generated_tokens: Histogram,
     window: Mutex<Window>,
+    recent_first: Recent,
+    recent_next: Recent,
 }
 
 /// A request for generation. Unless it is seen to succeed, it counts as failed when dropped, so
@@ -66,6 +70,8 @@ impl Metrics {
             prompt_tokens: Histogram::new(TOKENS),
             generated_tokens: Histogram::new(TOKENS),
             window: Mutex::new(Window::new(Instant::now())),
+            recent_first: Recent::default(),
+            recent_next: Recent::default(),
         }
     }
 
@@ -76,10 +82,17 @@ impl Metrics {
 
     pub fn first_token(&self, after: Duration) {
         self.first_token.observe(after.as_secs_f64());
+        self.recent_first.add(after);
     }
 
     pub fn next_token(&self, after: Duration) {
         self.next_token.observe(after.as_secs_f64());
+        self.recent_next.add(after);
+    }
+
+    /// The mean times to a first token and to a further one, lately.
+    pub fn recent_millis(&self) -> [u64; 2] {
+        [&self.recent_first, &self.recent_next].map(|recent| recent.mean().as_millis() as u64)
     }
 
     pub fn succeed(&self, attempt: &mut Attempt, tokens: Tokens, after: Duration) {
@@ -110,6 +123,7 @@ impl Metrics {
 
         let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
         let cache_usage = share(stats.used_blocks, stats.blocks);
+        let swap_usage = share(stats.used_swap_blocks, stats.swap_blocks);
         let hit_rate = share(stats.cached_tokens, stats.prompt_tokens);
         let totals = [stats.prompt_tokens, stats.generated_tokens];
         let [prompt_rate, generation_rate] = self
@@ -120,9 +134,8 @@ impl Metrics {
         for (name, help, value) in [
             ("num_requests_running", "Requests running", stats.running as f64),
             ("num_requests_waiting", "Requests in the queue", stats.waiting as f64),
-            // A preempted request is recomputed, so there is no swap space to report on.
-            ("num_requests_swapped", "Requests in swap space", 0.),
-            ("cpu_cache_usage_perc", "Share of swap space in use", 0.),
+            ("num_requests_swapped", "Requests in swap space", stats.swapped as f64),
+            ("cpu_cache_usage_perc", "Share of swap space in use", swap_usage),
             ("npu_cache_usage_perc", "Share of the KV cache in use", cache_usage),
             ("npu_prefix_cache_hit_rate", "Share of prompt tokens found cached", hit_rate),
             ("all_radix_match_num", "Prompt tokens looked up", stats.prompt_tokens as f64),
@@ -147,6 +160,22 @@ impl Metrics {
         let mut text = String::new();
         encode(&mut text, &registry)?;
         Ok(text)
+    }
+}
+
+#[derive(Default)]
+struct Recent(Mutex<VecDeque<Duration>>);
+
+impl Recent {
+    fn add(&self, time: Duration) {
+        let mut times = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        times.truncate(RECENT_TIMES - 1);
+        times.push_front(time);
+    }
+
+    fn mean(&self) -> Duration {
+        let times = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        times.iter().sum::<Duration>() / times.len().max(1) as u32
     }
 }
 
@@ -176,6 +205,16 @@ impl Window {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_recent_mean_forgets_older_times() {
+        let metrics = Metrics::new("model");
+        assert_eq!(metrics.recent_millis(), [0, 0]);
+        for millis in [900, 30, 10] {
+            (0..RECENT_TIMES / 2).for_each(|_| metrics.next_token(Duration::from_millis(millis)));
+        }
+        assert_eq!(metrics.recent_millis(), [0, 20]);
+    }
 
     #[test]
     fn rates_cover_the_time_since_the_scrape_before() {

@@ -8,7 +8,7 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use crate::error::{ApiError, shorten};
+use crate::error::{ApiError, Cause, shorten};
 use crate::job::Tally;
 
 /// nginx's status for a client that left before its reply began.
@@ -19,8 +19,8 @@ const LONGEST_ALIAS: usize = 256;
 /// happens however the request ends.
 pub struct Record {
     pub id: String,
-    /// What the client calls it, in a `req-id` header or in the body.
-    alias: OnceLock<String>,
+    /// What the client calls it, in a `req-id` header and in the body.
+    aliases: [OnceLock<String>; 2],
     pub arrived: Instant,
     method: Method,
     path: String,
@@ -33,7 +33,7 @@ pub struct Record {
 pub async fn keep(mut request: Request, next: Next) -> Response {
     let record = Arc::new(Record {
         id: format!("{:032x}", rand::random::<u128>()),
-        alias: OnceLock::new(),
+        aliases: Default::default(),
         arrived: Instant::now(),
         method: request.method().clone(),
         path: shorten(request.uri().path()).into_owned(),
@@ -56,18 +56,26 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
 }
 
 impl Record {
-    /// Takes the client's own id for the request from `field`. The first one given stays.
+    /// Takes the client's own id for the request from `field`.
     pub fn name(&self, field: &str, id: &[u8]) -> Result<(), ApiError> {
         if !(1..=LONGEST_ALIAS).contains(&id.len()) || !id.iter().all(u8::is_ascii_graphic) {
             let problem = format!("must be 1 to {LONGEST_ALIAS} ASCII characters, with no spaces");
             return Err(ApiError::invalid(field, problem));
         }
-        self.alias.get_or_init(|| String::from_utf8_lossy(id).into_owned());
+        let place = &self.aliases[usize::from(self.alias().is_some())];
+        place.get_or_init(|| String::from_utf8_lossy(id).into_owned());
         Ok(())
     }
 
+    /// The first id that the client gave.
     pub fn alias(&self) -> Option<&str> {
-        self.alias.get().map(String::as_str)
+        self.aliases[0].get().map(String::as_str)
+    }
+
+    /// Whether `id` is one of the client's, or ours with any prefix that a protocol gave it.
+    pub fn goes_by(&self, id: &str) -> bool {
+        let is_ours = id.len() <= LONGEST_ALIAS && id.ends_with(&self.id);
+        is_ours || self.aliases.iter().flat_map(OnceLock::get).any(|own| own == id)
     }
 
     pub fn note_error(&self, error: &ApiError) {
@@ -89,7 +97,7 @@ impl Drop for Record {
         let fault = error.filter(|error| error.status.is_server_error());
         let outcome = match (fault, error) {
             (Some(_), _) => "failed",
-            (_, Some(_)) => "refused",
+            (_, Some(error)) if error.cause != Some(Cause::Cancelled) => "refused",
             _ if status.is_none() || tally.is_some_and(|tally| !tally.complete) => "cancelled",
             _ => "answered",
         };

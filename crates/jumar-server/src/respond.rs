@@ -31,6 +31,29 @@ pub fn holding(bytes: Vec<u8>, reservation: impl Send + 'static) -> Bytes {
     Bytes::from_owner(Held { bytes, _reservation: reservation })
 }
 
+/// How the values of a stream are set apart.
+pub struct Frame {
+    before: &'static [u8],
+    after: &'static [u8],
+}
+
+impl Frame {
+    /// A server-sent event.
+    pub const EVENT: Self = Self { before: b"data: ", after: b"\n\n" };
+    /// The same without the optional space. Triton's clients cut off five bytes.
+    pub const TIGHT_EVENT: Self = Self { before: b"data:", after: b"\n\n" };
+    pub const NUL_TERMINATED: Self = Self { before: b"", after: b"\0" };
+
+    pub fn around(&self, value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
+        // One allocation holds the event of an ordinary token.
+        let mut bytes = Vec::with_capacity(384);
+        bytes.extend(self.before);
+        serde_json::to_writer(&mut bytes, value).map_err(ApiError::internal)?;
+        bytes.extend(self.after);
+        Ok(bytes)
+    }
+}
+
 /// The connection pulls each event from `events` when it has room for it, and drops the stream
 /// when the client goes. No task or queue stands between them.
 pub fn events(events: impl Stream<Item = Result<Vec<u8>, ApiError>> + Send + 'static) -> Response {
@@ -40,12 +63,7 @@ pub fn events(events: impl Stream<Item = Result<Vec<u8>, ApiError>> + Send + 'st
 }
 
 pub fn event(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
-    // One allocation holds the event of an ordinary token.
-    let mut bytes = Vec::with_capacity(384);
-    bytes.extend(b"data: ");
-    serde_json::to_writer(&mut bytes, value).map_err(ApiError::internal)?;
-    bytes.extend(b"\n\n");
-    Ok(bytes)
+    Frame::EVENT.around(value)
 }
 
 /// Does `work` on a blocking thread if it is `heavy`: on the reactor it would delay every stream.

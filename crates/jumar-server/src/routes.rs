@@ -4,25 +4,40 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{Method, StatusCode, Uri, header};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, Uri, header};
 use axum::middleware::{from_fn, from_fn_with_state, map_response_with_state};
 use axum::response::IntoResponse;
 
 use crate::app::App;
 use crate::error::{ApiError, shorten};
+use crate::management::{health, metadata, refused, status, stop};
 use crate::net::Plane;
 use crate::openapi::{Routes, about};
-use crate::{auth, dialect, metrics, openai, page, record};
+use crate::{auth, dialect, generate, metrics, openai, page, record};
 
 pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
     let (mut open, mut guarded) = (Routes::new(), Routes::new());
-    if planes.contains(&Plane::Inference) {
+    let [infers, manages] = [Plane::Inference, Plane::Management].map(|of| planes.contains(&of));
+    if infers {
         guarded = guarded.map(|router| router.merge(openai::routes()));
         guarded = guarded.merge(page::routes());
         open = open.map(page::assets);
+        guarded = guarded.merge(generate::routes(app.settings.dialect)).merge(metadata::triton());
+        guarded = guarded.merge(refused::routes(refused::ON_INFERENCE));
     }
-    if planes.contains(&Plane::Inference) || planes.contains(&Plane::Management) {
-        open = open.get("/health", health, about("Whether the engine is running").empty());
+    if manages {
+        open = open.merge(health::routes());
+        guarded = guarded.merge(status::routes()).merge(metadata::mindie());
+        guarded = guarded.merge(refused::routes(refused::ON_MANAGEMENT));
+    }
+    if infers || manages {
+        open = open.merge(health::basic());
+        guarded = guarded.merge(metadata::tgi());
+    }
+    // Whoever may send a prompt must not be able to stop the server as well.
+    if manages && !infers {
+        guarded = guarded.merge(stop::routes());
     }
     if planes.contains(&Plane::Metrics) {
         open = open.get("/metrics", scrape, about("Metrics for Prometheus").text());
@@ -40,10 +55,6 @@ pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
         .with_state(app.clone())
 }
 
-async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> {
-    Ok(app.engine.health()?)
-}
-
 async fn scrape(State(app): State<Arc<App>>) -> Result<impl IntoResponse, ApiError> {
     let text = app.metrics.scrape(&app.engine.stats()).map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
@@ -54,7 +65,10 @@ async fn not_found(uri: Uri) -> ApiError {
     ApiError::unread(StatusCode::NOT_FOUND, message)
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+/// It stands outside the guard, since one path can have both open and guarded methods.
+async fn wrong_method(State(app): State<Arc<App>>, head: Parts) -> ApiError {
+    let Parts { method, uri, headers, .. } = head;
     let message = format!("{}: method {method} is not allowed", shorten(uri.path()));
-    ApiError::unread(StatusCode::METHOD_NOT_ALLOWED, message)
+    let wrong = ApiError::unread(StatusCode::METHOD_NOT_ALLOWED, message);
+    auth::check(&app, &headers).err().unwrap_or(wrong)
 }

@@ -18,7 +18,7 @@ pub use self::grammar::Grammars;
 use self::media::Attached;
 pub use self::media::{Eyes, video_limits};
 pub use self::reading::Thought;
-pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, Terms, sampling_rules};
+pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS, Terms, sampling_rules};
 use crate::budget::{Budget, Lease, Pools};
 use crate::{Fault, Limit, Prompt, Refusal, Request, Settings, Text, Truncation};
 

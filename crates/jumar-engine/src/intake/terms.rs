@@ -18,7 +18,8 @@ pub const MAX_LOGPROBS: usize = 20;
 pub const MAX_N: usize = 128;
 /// The most answers in one request.
 pub const MAX_CHOICES: usize = 2048;
-const MAX_STOPS: usize = 256;
+/// The most stop strings, and the most stop tokens.
+pub const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 32 << 10;
 /// What an answer costs before it has any tokens, and for each token of its prompt.
 const CHOICE_BYTES: u64 = 2 << 10;

@@ -9,6 +9,7 @@ mod logprobs;
 mod media;
 mod mindie_config;
 mod operations;
+mod protocols;
 mod refusals;
 mod streams;
 #[path = "../support/mod.rs"]

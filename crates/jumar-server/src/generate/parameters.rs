@@ -1,0 +1,155 @@
+//! The `parameters` of TGI, Triton and the native routes. The engine checks most of their ranges.
+//!
+//! MindIE reads a slightly different set on each route. Here each either works or is refused, since
+//! ignoring one would give a wrong answer that looks right.
+
+use std::time::Duration;
+
+use jumar_engine::{Constraint, Prompt, Request, Sampling, Shape, Stopping};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::Order;
+use crate::Dialect;
+use crate::error::ApiError;
+use crate::fields::unsupported;
+use crate::json::TextOrList;
+
+const DEFAULT_MAX_NEW_TOKENS: u64 = 20;
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+pub struct Parameters {
+    /// 20 by default, except on TGI's routes in the openai dialect, where it has no limit.
+    pub max_new_tokens: Option<u64>,
+    /// Without it, giving `temperature`, `top_k` or `top_p` means sampling.
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    seed: Option<u64>,
+    stop: Option<TextOrList<String>>,
+    ignore_eos: Option<bool>,
+    grammar: Option<Grammar>,
+    /// Keep only this many tokens, at the end of the prompt.
+    truncate: Option<usize>,
+    /// From 1, which goes first, to 5. It counts only under the priority policy.
+    priority: Option<u8>,
+    /// Seconds from the request's arrival to its last token.
+    timeout: Option<u16>,
+
+    /// Say why the answer ended, and what it consists of.
+    pub details: Option<bool>,
+    /// TGI only: score the prompt's tokens too.
+    pub decoder_input_details: Option<bool>,
+    /// TGI only: begin `generated_text` with the prompt.
+    pub return_full_text: Option<bool>,
+    /// TGI only: list this many of the likeliest tokens at each position.
+    pub top_n_tokens: Option<usize>,
+
+    #[schema(ignore)]
+    best_of: Option<u64>,
+    #[schema(ignore)]
+    typical_p: Option<f32>,
+    #[schema(ignore)]
+    watermark: Option<bool>,
+    #[schema(ignore)]
+    adapter_id: Option<String>,
+}
+
+/// The form that the answer must take.
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object with a type and a value")]
+struct Grammar {
+    r#type: GrammarType,
+    /// A JSON schema, as an object or as text, or a regular expression.
+    value: Value,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum GrammarType {
+    #[serde(alias = "json_object")]
+    Json,
+    Regex,
+}
+
+impl Grammar {
+    fn into_engine(self) -> Result<Constraint, ApiError> {
+        let field = "parameters.grammar.value";
+        let shape = match (self.r#type, self.value) {
+            (GrammarType::Json, Value::String(text)) => Shape::JsonText(text),
+            (GrammarType::Json, schema) => Shape::Json(schema),
+            (GrammarType::Regex, Value::String(pattern)) => Shape::Regex(pattern),
+            (GrammarType::Regex, _) => return Err(ApiError::invalid(field, "must be a string")),
+        };
+        Ok(Constraint { shape, field: field.into() })
+    }
+}
+
+impl Parameters {
+    /// An order for one whole answer to the `prompt` that came in `field`.
+    pub fn order(
+        self,
+        prompt: Prompt,
+        field: &'static str,
+        dialect: Dialect,
+    ) -> Result<Order, ApiError> {
+        self.check(dialect)?;
+        let defaults = Request::new(vec![prompt]);
+        let request = Request {
+            sampling: Sampling {
+                do_sample: self.do_sample,
+                greedy_unless_asked: true,
+                temperature: self.temperature,
+                top_k: self.top_k,
+                top_p: self.top_p,
+                repetition_penalty: self.repetition_penalty,
+                presence_penalty: self.presence_penalty,
+                frequency_penalty: self.frequency_penalty,
+                seed: self.seed,
+                ..Sampling::default()
+            },
+            stopping: Stopping {
+                max_tokens: self.max_new_tokens.or(Some(DEFAULT_MAX_NEW_TOKENS)),
+                strings: self.stop.map_or_else(Vec::new, |stop| stop.0),
+                ignore_eos: self.ignore_eos.unwrap_or(false),
+                ..Stopping::default()
+            },
+            priority: self.priority.unwrap_or(defaults.priority),
+            truncate: self.truncate,
+            constraint: self.grammar.map(Grammar::into_engine).transpose()?,
+            ..defaults
+        };
+        let timeout = self.timeout.map(|seconds| Duration::from_secs(seconds.into()));
+        Ok(Order { request, field, nested: true, echo: None, stream: false, timeout })
+    }
+
+    fn check(&self, dialect: Dialect) -> Result<(), ApiError> {
+        let counts =
+            [("max_new_tokens", self.max_new_tokens), ("timeout", self.timeout.map(u64::from))];
+        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
+            return Err(ApiError::invalid(&format!("parameters.{name}"), "must be at least 1"));
+        }
+        // Two of these have no effect in MindIE either, and its own sample requests set them.
+        let acts = dialect != Dialect::Mindie;
+        let lacking = [
+            ("typical_p", acts && self.typical_p.is_some_and(|mass| mass != 1.0)),
+            ("watermark", acts && self.watermark == Some(true)),
+            ("best_of", self.best_of.is_some_and(|count| count != 1)),
+            ("adapter_id", self.adapter_id.as_ref().is_some_and(|name| name != "None")),
+            // TGI's routes have taken these out by now.
+            ("decoder_input_details", self.decoder_input_details == Some(true)),
+            ("return_full_text", self.return_full_text == Some(true)),
+            ("top_n_tokens", self.top_n_tokens.is_some_and(|count| count > 0)),
+        ];
+        match lacking.iter().find(|(_, asked)| *asked) {
+            Some((name, _)) => Err(unsupported(&format!("parameters.{name}"), "is not supported")),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Probes. None asks for the API key, since a kubelet or a load balancer has none.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use jumar_engine::{Prompt, Request};
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::report;
+use crate::app::{App, PathName};
+use crate::error::{ApiError, Cause};
+use crate::openapi::{Routes, about};
+
+const DEFAULT_SECONDS: u64 = 10;
+const MOST_SECONDS: u64 = 600;
+
+/// The one probe that the inference port has too.
+pub fn basic() -> Routes {
+    Routes::new().get("/health", health, about("200 while requests can be served").empty())
+}
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .get("/v2/health/live", live, about("200 while the engine makes progress").empty())
+        .get("/v2/health/ready", health, about("The same as /health").empty())
+        .get("/v2/models/{name}/ready", model_ready, about("The same as /health").empty())
+        .get("/health/timed", timed, about("Generate one token within 10 seconds"))
+        .get("/health/timed-{seconds}", timed, about("Generate one token within 1 to 600 seconds"))
+}
+
+async fn health(State(app): State<Arc<App>>) -> Result<(), ApiError> {
+    app.check_ready()
+}
+
+/// A server that is draining is alive. To say otherwise would get it killed with work in hand.
+async fn live(State(app): State<Arc<App>>) -> Result<(), ApiError> {
+    Ok(app.engine.health()?)
+}
+
+async fn model_ready(State(app): State<Arc<App>>, model: PathName) -> Result<(), ApiError> {
+    app.model_in_path(model)?;
+    app.check_ready()
+}
+
+async fn timed(State(app): State<Arc<App>>, uri: Uri) -> Result<Response, ApiError> {
+    let asked = uri.path().split_once('-').map(|(_, seconds)| seconds.parse());
+    let Ok(seconds @ 1..=MOST_SECONDS) = asked.unwrap_or(Ok(DEFAULT_SECONDS)) else {
+        let message = format!("/health/timed-N takes from 1 to {MOST_SECONDS} seconds");
+        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
+    };
+    app.check_ready()?;
+    timeout(Duration::from_secs(seconds), one_token(&app)).await.map_err(|_| {
+        let message = format!("the engine gave no token within {seconds} s");
+        ApiError::new(StatusCode::GATEWAY_TIMEOUT, message)
+            .because(Cause::Timeout("client timeout"))
+    })??;
+    report(json!({"status": "healthy"}))
+}
+
+async fn one_token(app: &App) -> Result<(), ApiError> {
+    // Anybody may probe, so all probes together get one place in the engine.
+    let _turn = app.probing.lock().await;
+    let mut request = Request { priority: 1, ..Request::new(vec![Prompt::Tokens(vec![0])]) };
+    // With a seed of its own, a probe leaves the series of other requests' seeds as it was.
+    (request.stopping.max_tokens, request.sampling.seed) = (Some(1), Some(0));
+    let mut generation = app.engine.generate(request).await?;
+    while generation.next().await.transpose()?.is_some() {}
+    Ok(())
+}

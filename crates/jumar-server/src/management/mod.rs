@@ -1,0 +1,17 @@
+//! The routes that say how the server is, and the one that stops it.
+
+pub mod health;
+pub mod metadata;
+pub mod refused;
+pub mod status;
+pub mod stop;
+
+use axum::response::Response;
+use serde_json::Value;
+
+use crate::error::ApiError;
+use crate::respond;
+
+fn report(facts: Value) -> Result<Response, ApiError> {
+    Ok(respond::json(facts.to_string()))
+}

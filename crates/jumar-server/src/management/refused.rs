@@ -1,0 +1,29 @@
+//! MindIE's routes for features that are not here. A 404 would look like a wrong port.
+
+use axum::http::{StatusCode, Uri};
+use axum::routing::any;
+
+use crate::error::{ApiError, shorten};
+use crate::openapi::Routes;
+
+const LORA: &str = "LoRA adapters are not supported; merge the adapter into the weights";
+const CLUSTER: &str = "the cluster controller's protocol (inferMode dmi) is not supported";
+
+pub const ON_INFERENCE: &[(&str, &str)] = &[("/dresult", CLUSTER)];
+pub const ON_MANAGEMENT: &[(&str, &str)] = &[
+    ("/v1/load_lora_adapter", LORA),
+    ("/v1/unload_lora_adapter", LORA),
+    ("/v1/role/{*role}", CLUSTER),
+    ("/v2/role/{*role}", CLUSTER),
+    ("/v1/engine-server/{*command}", CLUSTER),
+];
+
+pub fn routes(paths: &[(&str, &'static str)]) -> Routes {
+    paths.iter().fold(Routes::new(), |routes, &(path, reason)| {
+        let refuse = async move |uri: Uri| {
+            let message = format!("{}: {reason}", shorten(uri.path()));
+            ApiError::unread(StatusCode::NOT_IMPLEMENTED, message)
+        };
+        routes.map(|router| router.route(path, any(refuse)))
+    })
+}

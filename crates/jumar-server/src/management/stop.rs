@@ -1,0 +1,46 @@
+//! `/stopService`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, Uri};
+use tokio::time::timeout;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::openapi::{Routes, about};
+
+/// What `?mode=Force` leaves to requests in progress.
+const FORCED_DRAIN: Duration = Duration::from_secs(5);
+/// What is left after the drain for the last words on each connection.
+pub const PARTING_TIME: Duration = Duration::from_secs(2);
+
+pub fn routes() -> Routes {
+    let summary = "Refuse new requests, finish the others and exit; ?mode=Force waits only 5 s";
+    Routes::new().get("/stopService", stop, about(summary).empty())
+}
+
+async fn stop(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Result<(), ApiError> {
+    // It is a GET, which any page open in the operator's browser could send as an image.
+    if headers.get("sec-fetch-site").is_some_and(|site| site != "none") {
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "a web page may not stop the server"));
+    }
+    let mut query = uri.query().unwrap_or_default().split('&');
+    let forced = query.any(|pair| pair.eq_ignore_ascii_case("mode=force"));
+    let patience = if forced { FORCED_DRAIN } else { app.settings.drain_timeout };
+    if !app.roster.close() {
+        return Err(ApiError::internal("the server is stopping already"));
+    }
+    tracing::info!("stopping, as /stopService asked");
+    // A task of its own goes on even if the caller does not wait for the answer.
+    tokio::spawn(drain(app, patience)).await.map_err(ApiError::internal)
+}
+
+async fn drain(app: Arc<App>, patience: Duration) {
+    if timeout(patience, app.roster.emptied()).await.is_err() {
+        let (left, seconds) = (app.roster.abort(), patience.as_secs_f32());
+        tracing::warn!("ending {left} requests that were still in progress after {seconds} s");
+    }
+    _ = app.stopped.set(());
+}

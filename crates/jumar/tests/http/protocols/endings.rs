@@ -1,0 +1,131 @@
+//! Requests that are ended from outside: by a time limit, by `stopInfer` or by `/stopService`.
+
+use std::thread;
+
+use serde_json::{Value, json};
+
+use super::{Management, STOP_INFER, TRITON, TRITON_STREAM, asking, speaking};
+use crate::support::{COMPLETIONS, Server, call, eventually, with};
+use crate::{completion, list, llama, roomy};
+
+/// A request for any route, which would take minutes.
+fn endless(parameters: Value) -> Value {
+    let parameters = with(&json!({"max_new_tokens": 190_000, "ignore_eos": true}), parameters);
+    with(&completion(json!({"max_tokens": 190_000})), asking(parameters))
+}
+
+fn await_tokens(server: &Server) {
+    eventually("a token", || {
+        (server.metric("time_to_first_token_seconds_count") > 0.).then_some(())
+    });
+}
+
+#[test]
+fn a_request_that_outlasts_the_servers_limit_is_ended() {
+    let server = roomy(&speaking("mindie", &["--request-timeout", "0.3"]));
+    let body = endless(json!({}));
+    let message = server.post(COMPLETIONS, &body).flat_error(500, "Incomplete Generation");
+    assert!(message.starts_with("Engine callback timeout: server e2eTimeout"), "{message}");
+    for path in [COMPLETIONS, "/generate", "/generate_stream", TRITON_STREAM, "/infer"] {
+        let reply = server.post(path, &with(&body, json!({"stream": true})));
+        // On a busy machine the time can pass before the stream has begun.
+        let last = match reply.status {
+            200 => reply.values().pop().unwrap(),
+            _ => serde_json::from_str(&reply.body).unwrap(),
+        };
+        assert_eq!(last, json!({"error": message, "error_type": "Incomplete Generation"}));
+    }
+    server.await_metric("num_requests_running", 0.);
+    server.await_metric("request_failed_total", 6.);
+}
+
+#[test]
+fn a_request_that_waits_too_long_for_a_token_is_ended() {
+    let server = roomy(&speaking("openai", &["--token-timeout", "0.2"]));
+    let reply = server.post(COMPLETIONS, &completion(json!({"prompt": vec![7; 190_000]})));
+    let error = reply.error(504);
+    assert_eq!(error["code"], "timeout");
+    assert_eq!(error["message"], "no token came within the server's limit of 0.2 s");
+    server.await_metric("npu_cache_usage_perc", 0.);
+}
+
+#[test]
+fn a_request_that_outlasts_its_own_timeout_is_ended() {
+    let server = roomy(&speaking("mindie", &["--request-timeout", "600"]));
+    let reply = server.post("/infer", &endless(json!({"timeout": 1})));
+    let message = reply.flat_error(500, "Incomplete Generation");
+    assert!(message.starts_with("Engine callback timeout: client timeout"), "{message}");
+}
+
+#[test]
+fn stop_infer_ends_the_one_request_with_its_text_so_far() {
+    let server = roomy(&speaking("mindie", &[]));
+    let stop = |id: &str| server.post(STOP_INFER, &json!({"id": id}));
+    thread::scope(|scope| {
+        let body = with(&endless(json!({"details": true})), json!({"id": "first"}));
+        let server = &server;
+        let first = scope.spawn(move || server.post(TRITON, &body).ok());
+        await_tokens(server);
+        let second = scope.spawn(|| {
+            let body = endless(json!({})).to_string();
+            call(&server.address, "POST", COMPLETIONS, &[["req-id", "second"]], body.as_bytes())
+        });
+        server.await_metric("num_requests_running", 2.);
+
+        assert_eq!(stop("first").ok(), json!({"id": "first"}));
+        let details = &first.join().unwrap()["details"];
+        assert_eq!(details["finish_reason"], "stop_sequence");
+        assert!(!list(&details["batch_size"]).is_empty());
+        server.await_metric("num_requests_running", 1.);
+        stop("second").ok();
+        second.join().unwrap().flat_error(409, "Conflict");
+    });
+    server.await_metric("num_requests_running", 0.);
+    stop("first").flat_error(404, "NotFoundError");
+}
+
+#[test]
+fn stop_service_refuses_new_work_and_waits_for_the_old() {
+    let management = Management::new();
+    let mut server = roomy(&speaking("mindie", &["--management-port", &management.0]));
+    let client = server.send(&endless(json!({})));
+    await_tokens(&server);
+    thread::scope(|scope| {
+        let stopping = scope.spawn(|| management.get("/stopService", &[]).status);
+        eventually("the drain", || (server.get("/health").status == 503).then_some(()));
+        server.post("/infer", &asking(json!({}))).flat_error(503, "Service Unavailable");
+        let paths = ["/v2/health/live", "/v2/health/ready", "/v1/status", "/stopService"];
+        assert_eq!(paths.map(|path| management.get(path, &[]).status), [200, 503, 503, 500]);
+
+        assert!(!stopping.is_finished() && server.metric("num_requests_running") == 1.);
+        drop(client);
+        assert_eq!(stopping.join().unwrap(), 200);
+    });
+    assert!(server.wait().success());
+}
+
+#[test]
+fn a_forced_stop_tells_the_requests_that_it_ends() {
+    let management = Management::new();
+    let mut server = roomy(&speaking("mindie", &["--management-port", &management.0]));
+    thread::scope(|scope| {
+        let running = scope.spawn(|| server.post("/infer", &endless(json!({}))));
+        await_tokens(&server);
+        assert_eq!(management.get("/stopService?mode=Force", &[]).status, 200);
+        running.join().unwrap().flat_error(503, "Service Unavailable");
+    });
+    assert!(server.wait().success());
+}
+
+#[test]
+fn only_an_operator_can_stop_the_service() {
+    let management = Management::new();
+    let mut server = llama(&["--management-port", &management.0, "--api-key", "sesame"]);
+    let key = ["authorization", "Bearer sesame"];
+    call(&server.address, "GET", "/stopService", &[key], b"").error(404);
+    management.get("/stopService", &[]).error(401);
+    management.get("/stopService", &[key, ["sec-fetch-site", "cross-site"]]).error(403);
+    assert_eq!(server.get("/health").status, 200);
+    assert_eq!(management.get("/stopService", &[key]).status, 200);
+    assert!(server.wait().success());
+}
