@@ -62,7 +62,15 @@ def _config(model: Path, port: int, requests: int) -> str:
             "inferencer": {"type": f"{package}.openicl.icl_inferencer.GenInferencer"},
         },
     }
-    return f"models = {models!r}\ndatasets = {[dataset]!r}\n"
+    summarizer = {
+        "type": f"{package}.summarizers.DefaultPerfSummarizer",
+        "attr": "performance",
+        "calculator": {
+            "type": f"{package}.calculators.DefaultPerfMetricCalculator",
+            "stats_list": ["Average"],
+        },
+    }
+    return f"models = {models!r}\ndatasets = {[dataset]!r}\nsummarizer = {summarizer!r}\n"
 
 
 def _counts(folder: Path, route: str) -> tuple[int, int]:
