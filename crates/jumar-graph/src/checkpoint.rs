@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 use crate::{KvLayer, Matrix, Norm, Result};
 
@@ -30,7 +31,7 @@ pub trait Checkpoint: Sync {
 }
 
 /// A floating-point format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Float {
     /// bfloat16.
     Bf16,
@@ -41,7 +42,7 @@ pub enum Float {
 }
 
 /// How a matrix is stored, and with that, the arithmetic of its product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Encoding {
     /// `y = W x + bias`.
     Float(Float),

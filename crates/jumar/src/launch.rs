@@ -87,7 +87,7 @@ impl Launch {
         Deployment {
             weight_path: self.folder.display().to_string(),
             dtype: dtype.into(),
-            device: compute.device.map_or("cpu".into(), |device| device.to_string()),
+            device: device::name(compute),
             world_size: ranks::count(split),
             npu_mem_size: memory.cache.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
             max_prefill_batch_size: engine.policy.max_prefills,

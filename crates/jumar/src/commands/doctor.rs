@@ -3,20 +3,26 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use jumar_cpu::{Cpu, Kernels};
-use jumar_engine::host_memory;
+use jumar_engine::{Bytes, host_memory};
+use jumar_ggml::Scale;
 use jumar_graph::conformance::{Case, Subject};
 use jumar_hub::Fetch;
+use jumar_models::{Model, Options};
 
+use crate::device::probe::{self, Check, Verdict};
+use crate::device::{self, Place, Target};
 use crate::flags::ComputeFlags;
-use crate::settings::Source;
+use crate::settings::{Compute, Source};
 use crate::{accuracy, process};
 
 /// Random cases for each kernel.
 const CASES: u64 = 8;
+/// How the environment variables that steer a device begin.
+const STEERING: [&str; 4] = ["GGML_", "ASCEND_", "CUDA_", "VK_"];
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Also measure how far this model strays from float32 under the flags below
+    /// Also measure how far this model strays from float32, or with --device, try its every op
     model: Option<String>,
     #[command(flatten)]
     compute: ComputeFlags,
@@ -25,10 +31,14 @@ pub struct Doctor {
 impl Doctor {
     pub fn run(self) -> Result<()> {
         let compute = self.compute.compute();
+        let source = self.model.map(|model| Source { model, revision: None });
         describe_machine();
+        if let Some(target) = Target::of(&compute, Place::alone(&compute))? {
+            return check_device(target, source, &compute);
+        }
         check_kernels(compute.threads())?;
-        if let Some(model) = self.model {
-            let folder = Source { model, revision: None }.fetch(Fetch::Everything)?;
+        if let Some(source) = source {
+            let folder = source.fetch(Fetch::Everything)?;
             println!();
             accuracy::report(&folder, &folder, &compute)?;
         }
@@ -80,5 +90,52 @@ fn check_kernels(threads: usize) -> Result<()> {
         println!();
     }
     ensure!(failures == 0, "{failures} checks failed; --kernels chooses a set that passes");
+    Ok(())
+}
+
+/// Prints a report that says all there is to know about a device, and reads no weights.
+fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -> Result<()> {
+    let library = target.library()?;
+    println!("ggml        {} in {}", library.version, library.folder.display());
+    for device in &library.devices {
+        let note =
+            if device.is_first_910() { ", first generation, not listed by ggml" } else { "" };
+        println!("device      {device}{note}");
+    }
+    let mut variables: Vec<_> = std::env::vars_os().collect();
+    variables.sort();
+    for (name, value) in variables {
+        if STEERING.iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            println!("variable    {}={}", name.display(), value.display());
+        }
+    }
+
+    let mut checks: Vec<_> = (0..Subject::ALL.len()).map(Check::Table).collect();
+    if let Some(source) = source {
+        let options =
+            Options { dtype: compute.float(), weights_optional: true, ..Options::default() };
+        let model = Model::open(&source.fetch(Fetch::WithoutWeights)?, &options)?;
+        println!("model       {}, {}", source.model, model.family);
+        target.quantize = device::quantizes(compute, &model)?;
+        checks.extend(probe::checks_of(&model, Scale::Real)?);
+    }
+    println!("\nThe worst error on {}, against the reference:", target.name());
+    let mut failures = 0;
+    for (check, verdict) in checks.iter().zip(probe::run(&target, &checks)) {
+        let verdict = verdict?;
+        let passes = matches!(verdict, Verdict::Ran { error, most } if error <= most);
+        failures += usize::from(!passes);
+        match verdict {
+            Verdict::Ran { error, .. } => {
+                println!("{error:>8.0e} {:<6}{check}", if passes { "ok" } else { "WRONG" });
+            }
+            Verdict::Refused(why) => println!("{:>14} {check}: {why}", "REFUSED"),
+            Verdict::Failed(why) => println!("{:>14} {check}: {why}", "FAILED"),
+        }
+    }
+    let (name, advice) = (target.name(), target.advice());
+    ensure!(failures == 0, "{failures} of {} checks failed on {name}. {advice}", checks.len());
+    let [free, total] = target.open()?.device.memory().map(Bytes);
+    println!("\nAll passed. {name} has {free} free, of {total}.");
     Ok(())
 }

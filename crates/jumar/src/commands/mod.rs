@@ -38,6 +38,9 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Completions),
+    /// Try ops on a device, for a parent process that must outlive it
+    #[command(hide = true)]
+    TryDevice,
 }
 
 /// The whole of the binary. It is no part of the API.
@@ -60,5 +63,6 @@ fn dispatch(line: &Pasted) -> Result<()> {
         Command::Quantize(flags) => flags.run(),
         Command::Doctor(flags) => flags.run(),
         Command::Completions(flags) => flags.run(),
+        Command::TryDevice => crate::device::probe::child(),
     }
 }

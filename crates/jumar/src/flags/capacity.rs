@@ -36,7 +36,7 @@ pub struct Capacity {
     /// The most that the process may hold, such as 8GiB; the KV cache takes what is left
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<Bytes>,
-    /// The same, as a share of the host's or the cgroup's memory
+    /// The same, as a share of the host's or the cgroup's memory, and of each card's
     #[arg(long, value_name = "SHARE", value_parser = share)]
     gpu_memory_utilization: Option<f64>,
     /// The KV cache of each rank [default: as much as the weights, or all of a card]

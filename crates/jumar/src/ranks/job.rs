@@ -16,7 +16,7 @@ use super::facts;
 use super::table::Table;
 use crate::device::{self, Place};
 use crate::process;
-use crate::settings::{Compute, Settings};
+use crate::settings::Settings;
 
 /// A fault that all ranks share is for rank 0 to report. Any other waits this long before it
 /// speaks, by when the job is over if rank 0 had the same to say.
@@ -104,7 +104,7 @@ impl Rank {
 
     /// All ranks as one backend, for rank 0.
     pub fn backend(&self, settings: &Settings, model: &Model) -> Result<Box<dyn Backend>> {
-        let own = self.own_backend(&settings.compute, model)?;
+        let own = self.own_backend(settings, model)?;
         let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
         let assumed = model.weights.is_assumed();
         if *checked != Some(assumed) {
@@ -140,15 +140,15 @@ impl Rank {
         let fetch = if weights_optional { Fetch::WithoutWeights } else { Fetch::Everything };
         let model = settings.open(&settings.fetch(fetch)?, weights_optional)?;
         Ok(Member {
-            backend: self.own_backend(&settings.compute, &model)?,
+            backend: self.own_backend(settings, &model)?,
             model: facts::of_model(&model, weights_optional)?,
             memory_limit: settings.for_engine()?.memory_limit.0,
             checkpoint: Box::new(model.weights),
         })
     }
 
-    fn own_backend(&self, compute: &Compute, model: &Model) -> Result<Box<dyn Backend>> {
-        let mut compute = compute.clone();
+    fn own_backend(&self, settings: &Settings, model: &Model) -> Result<Box<dyn Backend>> {
+        let (mut compute, memory_share) = (settings.compute.clone(), settings.memory.share);
         if let Some(cards) = self.cards.get() {
             compute.npu_ids = vec![cards.clone()];
         }
@@ -160,7 +160,7 @@ impl Rank {
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
-        device::backend(&compute, Place { replica: 0, rank, ranks, threads }, model)
+        device::backend(&compute, Place { replica: 0, rank, ranks, threads, memory_share }, model)
     }
 }
 

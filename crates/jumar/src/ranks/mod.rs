@@ -21,8 +21,9 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
     }
     let (split, compute) = (&settings.split, &settings.compute);
     let (ranks, replicas) = (count(split), split.replicas);
+    let first = Place { ranks, memory_share: settings.memory.share, ..Place::alone(compute) };
     if ranks == 1 && replicas == 1 {
-        return Ok(vec![device::backend(compute, Place::alone(compute), model)?]);
+        return Ok(vec![device::backend(compute, first, model)?]);
     }
     let (homes, all) = (Home::allowed().divide(replicas * ranks), compute.threads());
     let rank = |replica: usize, rank: usize| {
@@ -30,7 +31,7 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
         let dealt = (all / homes.len() + usize::from(index < all % homes.len())).max(1);
         let room = homes[index].cpus().filter(|_| compute.threads.is_none());
         let threads = room.map_or(dealt, |cpus| cpus.min(dealt));
-        let backend = device::backend(compute, Place { replica, rank, ranks, threads }, model)?;
+        let backend = device::backend(compute, Place { replica, rank, threads, ..first }, model)?;
         Ok((backend, homes[index].clone()))
     };
     let replica = |replica| {

@@ -98,10 +98,6 @@ impl Compute {
         }
     }
 
-    pub fn is_accelerated(&self) -> bool {
-        matches!(self.device, Some(Device::Cann(_) | Device::Cuda(_) | Device::Vulkan(_)))
-    }
-
     pub fn threads(&self) -> usize {
         self.threads.unwrap_or_else(process::cpus)
     }

@@ -99,7 +99,7 @@ impl Default for Settings {
 impl Settings {
     /// The engine's settings on this host.
     pub fn for_engine(&self) -> Result<jumar_engine::Settings> {
-        let accelerated = self.compute.is_accelerated();
+        let accelerated = crate::device::is_accelerated(&self.compute);
         let threads = self.compute.threads().div_ceil(self.split.replicas);
         Ok(jumar_engine::Settings {
             memory_limit: self.memory.limit(crate::ranks::host_memory())?,

@@ -1,6 +1,7 @@
 //! What the real binary computes, and what it does with folders that are broken or do not fit.
 
 mod commands;
+mod devices;
 mod folders;
 mod memory;
 mod parity;

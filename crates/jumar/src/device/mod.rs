@@ -1,11 +1,16 @@
 //! One rank's backend.
 
-use anyhow::{Context, Result, bail, ensure};
+pub mod probe;
+mod target;
+
+use anyhow::{Context, Result, bail};
 use jumar_cpu::{Cpu, Kernels};
+use jumar_ggml::Kind;
 use jumar_graph::Backend;
 use jumar_models::Model;
 
-use crate::settings::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization};
+pub use self::target::Target;
+use crate::settings::{CacheDtype, Compute, Dtype, KernelSet, Quantization};
 
 /// Where a rank stands among those of this process.
 #[derive(Clone, Copy, Debug)]
@@ -17,28 +22,44 @@ pub struct Place {
     pub ranks: usize,
     /// Its share of the threads.
     pub threads: usize,
+    /// The most of a card's memory to take, if not all that is free.
+    pub memory_share: Option<f64>,
 }
 
 impl Place {
     /// That of the only rank.
     pub fn alone(compute: &Compute) -> Self {
-        Self { replica: 0, rank: 0, ranks: 1, threads: compute.threads() }
+        Self { replica: 0, rank: 0, ranks: 1, threads: compute.threads(), memory_share: None }
     }
 }
 
 /// The backend of the rank at `place`. A plan that does not fit calls this several times.
 pub fn backend(compute: &Compute, place: Place, model: &Model) -> Result<Box<dyn Backend>> {
-    let index = place.replica * place.ranks + place.rank;
-    match compute.device.unwrap_or(Device::Cpu) {
-        Device::Cpu => {}
-        device => bail!("--device: {device} is not supported for rank {index}, only cpu"),
-    }
-    ensure!(compute.ggml_path.is_none(), "--ggml-path: it is not supported");
-    Ok(Box::new(own_kernels(compute, place, model)?))
+    let quantize = quantizes(compute, model)?;
+    Ok(match Target::of(compute, place)? {
+        Some(target) => Box::new(Target { quantize, ..target }.prove(model)?),
+        None => Box::new(own_kernels(compute, place, quantize)?),
+    })
 }
 
-fn own_kernels(compute: &Compute, place: Place, model: &Model) -> Result<Cpu> {
-    let quantize = match compute.quantization {
+/// What `--device` would call the first rank's device.
+pub fn name(compute: &Compute) -> String {
+    first(compute).map_or("cpu".into(), |target| target.name())
+}
+
+/// Whether the model runs anywhere but on the host's CPU.
+pub fn is_accelerated(compute: &Compute) -> bool {
+    first(compute).is_some_and(|target| target.kind != Kind::Cpu)
+}
+
+/// Whatever is wrong with the settings, [`backend`] reports.
+fn first(compute: &Compute) -> Option<Target> {
+    Target::of(compute, Place::alone(compute)).ok().flatten()
+}
+
+/// Whether float weights become int8 as they load.
+pub fn quantizes(compute: &Compute, model: &Model) -> Result<bool> {
+    Ok(match compute.quantization {
         None => false,
         _ if model.weights.is_quantized() => false,
         Some(Quantization::W8a8) => true,
@@ -46,7 +67,10 @@ fn own_kernels(compute: &Compute, place: Place, model: &Model) -> Result<Cpu> {
             "--quantization: this checkpoint is not quantized; leave the flag out, or give \
              w8a8 to quantize it as it loads"
         ),
-    };
+    })
+}
+
+fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
     let may_round = matches!(compute.dtype, Dtype::Auto | Dtype::Bfloat16);
     let named = |kernels: Kernels| match compute.kernels {
         None => true,

@@ -1,0 +1,129 @@
+//! Attention, over the KV cache or within segments. [`crate::form`] says how a step is divided.
+
+use jumar_graph::{Heads, Value};
+
+use super::{Feed, Lowering};
+use crate::form::{Group, Method};
+use crate::net::{Area, Id, Kernel, Spot, Type};
+
+/// From `[size, heads, rows, members]`, as rows are stored, to `[size, rows, heads, members]`, as
+/// they are multiplied; and back.
+const BY_HEAD: [usize; 4] = [0, 2, 1, 3];
+/// From the same to `[rows, size, heads, members]`.
+const TRANSPOSED: [usize; 4] = [1, 2, 0, 3];
+
+/// What the pieces of a group share.
+#[derive(Clone, Copy)]
+struct Seen {
+    keys: Id,
+    values: Id,
+    list: Id,
+}
+
+impl Lowering<'_> {
+    pub(super) fn paged(&mut self, [q, k, v]: [Value; 3], heads: Heads, layer: usize) -> Id {
+        let [width, rows] = self.shape(k);
+        let slots = self.feed(Feed::Slots, Type::I32, &[rows]);
+        let pools = [(k, 2 * layer), (v, 2 * layer + 1)].map(|(new, pool)| {
+            let pool = self.net.leaf(Type::F16, &[width, self.pool_rows], Area::Pool(pool).at(0));
+            let new = self.value(new);
+            self.net.set_rows(pool, new, slots);
+            pool
+        });
+        self.attend(q, pools, heads, true)
+    }
+
+    pub(super) fn segmented(&mut self, [q, k, v]: [Value; 3], heads: Heads) -> Id {
+        let pools = [k, v].map(|all| self.held(all, Type::F16).expect("keys and values are held"));
+        self.attend(q, pools, heads, false)
+    }
+
+    fn attend(&mut self, q: Value, pools: [Id; 2], heads: Heads, causal: bool) -> Id {
+        let (form, [width, rows], q) = (self.form, self.shape(q), self.value(q));
+        let mask = |this: &mut Self, group: usize, piece: usize| {
+            let Group { members, keys, ref pieces } = form.groups[group];
+            let shape = [keys, pieces[piece].queries.len(), 1, members];
+            causal.then(|| this.feed(Feed::Mask(group, piece), Type::F16, &shape))
+        };
+        if let (true, [group]) = (form.in_order, &form.groups[..]) {
+            let (seen, mask) = (self.seen(0, pools, heads), mask(self, 0, 0));
+            let shape = [heads.size, heads.query, rows / group.members, group.members];
+            let q = self.net.reshape(q, &shape);
+            return self.piece(q, seen, mask);
+        }
+
+        let order = self.feed(Feed::Spread, Type::I32, &[form.spread_rows()]);
+        let spread = self.net.get_rows(q, order);
+        let (queries, results) =
+            (self.net.expose(spread), self.net.reserve(self.net[spread].room()));
+        let row = |spot: Spot, row: usize| spot.area.at(spot.offset + 4 * width * row);
+        let free = self.net.scratch;
+        for (number, group) in form.groups.iter().enumerate() {
+            self.net.scratch = free;
+            let (seen, free) = (self.seen(number, pools, heads), self.net.scratch);
+            for (index, piece) in group.pieces.iter().enumerate() {
+                self.net.scratch = free;
+                let shape = [heads.size, heads.query, piece.queries.len(), group.members];
+                let q = self.net.leaf(Type::F32, &shape, row(queries, piece.row));
+                let mask = mask(self, number, index);
+                let mixed = self.piece(q, seen, mask);
+                self.net.settle(mixed, row(results, piece.row));
+                self.net.expose(mixed);
+            }
+        }
+        let results = self.net.leaf(Type::F32, &[width, form.spread_rows()], results);
+        let order = self.feed(Feed::Collect, Type::I32, &[rows]);
+        self.net.get_rows(results, order)
+    }
+
+    /// A group's keys and values, in the form that the method takes.
+    fn seen(&mut self, group: usize, pools: [Id; 2], heads: Heads) -> Seen {
+        let (Group { members, keys, .. }, choices) =
+            (&self.form.groups[group], self.layout.choices);
+        let list = self.feed(Feed::Keys(group), Type::I32, &[keys * members]);
+        let net = &mut self.net;
+        let [k, v] = pools.map(|pool| {
+            let [width, rows, ..] = net[pool].shape;
+            if choices.method == Method::Listed {
+                return net.reshape(pool, &[heads.size, heads.kv, rows]);
+            }
+            // Given f16, `get_rows` makes f32, and CANN first converts the whole pool. Given pairs
+            // as words, it only moves them.
+            let words = net.reinterpret(pool, choices.word, &[width / 2, rows]);
+            let gathered = net.get_rows(words, list);
+            net.reinterpret(gathered, Type::F16, &[heads.size, heads.kv, *keys, *members])
+        });
+        let values = match choices.method {
+            Method::Listed | Method::Flash => net.permute(v, BY_HEAD),
+            Method::Softmax => {
+                let transposed = net.permute(v, TRANSPOSED);
+                net.copy(transposed)
+            }
+        };
+        Seen { keys: net.permute(k, BY_HEAD), values, list: net.reshape(list, &[*keys, *members]) }
+    }
+
+    /// Both `q` and the result are `[size, heads, queries, members]`.
+    fn piece(&mut self, q: Id, Seen { keys, values, list }: Seen, mask: Option<Id>) -> Id {
+        let net = &mut self.net;
+        let (shape, q) = (net[q].shape, net.permute(q, BY_HEAD));
+        let scale = (shape[0] as f32).sqrt().recip();
+        let with_mask = |operands: &[Id]| operands.iter().copied().chain(mask).collect::<Vec<_>>();
+        match self.layout.choices.method {
+            Method::Listed => {
+                let operands = [with_mask(&[q, keys, values]), vec![list]].concat();
+                net.compute(Kernel::FlashRows(scale), &operands, Type::F32, &shape)
+            }
+            Method::Flash => {
+                net.compute(Kernel::Flash(scale), &with_mask(&[q, keys, values]), Type::F32, &shape)
+            }
+            Method::Softmax => {
+                let scores = net.mul_mat(keys, q, true);
+                let shares = net.map(Kernel::SoftMax(scale), &with_mask(&[scores]));
+                let mixed = net.mul_mat(values, shares, true);
+                let mixed = net.permute(mixed, BY_HEAD);
+                net.copy(mixed)
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The ops that work row by row.
+
+use jumar_graph::{Activation, Matrix, Norm, Value};
+
+use super::Lowering;
+use crate::net::{Id, Kernel};
+
+impl Lowering<'_> {
+    pub(super) fn linear(&mut self, x: Value, matrix: &Matrix) -> Id {
+        let (mut x, product) = (self.value(x), self.catalogue.product(matrix));
+        if let Some(range) = product.clip {
+            x = self.net.clamp(x, range);
+        }
+        let weight = self.weight(product.weight);
+        let y = self.net.mul_mat(weight, x, false);
+        self.biased(y, product.bias)
+    }
+
+    pub(super) fn norm(&mut self, x: Value, norm: &Norm) -> Id {
+        let ([width, rows], x) = (self.shape(x), self.value(x));
+        let runs = self.net.reshape(x, &[norm.width, width / norm.width * rows]);
+        let scaling = self.catalogue.norm(norm);
+        let gain = self.weight(scaling.gain);
+        let normalised = self.net.map(Kernel::Norm(norm.kind, norm.epsilon), &[runs]);
+        let y = self.net.map(Kernel::Mul, &[normalised, gain]);
+        self.biased(y, scaling.bias)
+    }
+
+    pub(super) fn glu(&mut self, activation: Activation, gate: Id, up: Id) -> Id {
+        if self.layout.choices.fused_glu {
+            return self.net.map(Kernel::Glu(activation), &[gate, up]);
+        }
+        let gate = self.net.map(Kernel::Activate(activation), &[gate]);
+        self.net.map(Kernel::Mul, &[gate, up])
+    }
+
+    /// ggml's own RoPE works out its angles from positions, in a few fixed ways, not all of which
+    /// every device has. Products and sums take any angles, anywhere.
+    pub(super) fn rope(&mut self, x: Value, angles: Value) -> Id {
+        let ([width, rows], [size, _]) = (self.shape(x), self.shape(angles));
+        let (x, angles, half) = (self.value(x), self.value(angles), size / 2);
+        let net = &mut self.net;
+        let x = net.reshape(x, &[half, 2, width / size, rows]);
+        let angles = net.reshape(angles, &[half, 2, 1, rows]);
+        let [[a_cos, b_cos], [a_sin, b_sin]] = [0..1, 1..2].map(|which| {
+            let factor = net.narrow(angles, 1, which);
+            let scaled = net.map(Kernel::Mul, &[x, factor]);
+            [0..1, 1..2].map(|part| net.narrow(scaled, 1, part))
+        });
+        let halves = [(Kernel::Sub, [a_cos, b_sin]), (Kernel::Add, [b_cos, a_sin])];
+        // CUDA concatenates with one launch for each step along a fourth axis.
+        let halves = halves.map(|(kernel, terms)| {
+            let turned = net.map(kernel, &terms);
+            net.reshape(turned, &[half, width / size, rows])
+        });
+        net.compute(Kernel::Concat, &halves, net[x].ty, &[size, width / size, rows])
+    }
+
+    pub(super) fn weight(&mut self, number: usize) -> Id {
+        let weight = &self.catalogue.weights[number];
+        self.net.weight(weight.ty, &weight.shape, number)
+    }
+
+    fn biased(&mut self, y: Id, bias: Option<usize>) -> Id {
+        let Some(bias) = bias.map(|number| self.weight(number)) else { return y };
+        self.net.map(Kernel::Add, &[y, bias])
+    }
+}

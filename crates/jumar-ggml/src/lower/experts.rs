@@ -1,0 +1,94 @@
+//! A mixture of experts. The routing stays on the device, so no step waits for the host.
+
+use jumar_graph::{Experts, Matrix, Value};
+
+use super::Lowering;
+use crate::net::{Id, Kernel, Type};
+
+/// The experts that each row takes.
+#[derive(Clone, Copy)]
+struct Route {
+    /// `[experts, rows]`: all of them, the likeliest first.
+    order: Id,
+    /// `[chosen, rows]`: the first of those.
+    ids: Id,
+    /// `[1, chosen, rows]`: their weights.
+    shares: Id,
+}
+
+impl Lowering<'_> {
+    pub(super) fn experts(&mut self, x: Value, logits: Value, experts: &Experts) -> Id {
+        let ([width, rows], x) = (self.shape(x), self.value(x));
+        let route = self.route(logits, experts);
+        let (x, first) = (self.net.reshape(x, &[width, 1, rows]), &experts.held[0]);
+        let [gate, up] = [&first.gate, &first.up].map(|matrix| self.routed(x, matrix, route));
+        let inner = self.glu(experts.activation, gate, up);
+        let results = self.routed(inner, &first.down, route);
+
+        let net = &mut self.net;
+        let weighted = net.map(Kernel::Mul, &[results, route.shares]);
+        if net[weighted].shape[1] == 1 {
+            return weighted;
+        }
+        let first = net.narrow(weighted, 1, 0..1);
+        (1..net[weighted].shape[1]).fold(first, |sum, next| {
+            let term = net.narrow(weighted, 1, next..next + 1);
+            net.map(Kernel::Add, &[sum, term])
+        })
+    }
+
+    fn route(&mut self, logits: Value, experts: &Experts) -> Route {
+        let ([count, rows], chosen) = (self.shape(logits), experts.chosen);
+        let odds = self.map(Kernel::SoftMax(1.0), [logits]);
+        let mut route = self.top(odds, chosen);
+        let net = &mut self.net;
+        if experts.normalise {
+            let shares = net.reshape(route.shares, &[chosen, rows]);
+            let total = net.compute(Kernel::SumRows, &[shares], Type::F32, &[1, rows]);
+            let shares = net.map(Kernel::Div, &[shares, total]);
+            route.shares = net.reshape(shares, &[1, chosen, rows]);
+        }
+        let held = experts.first..experts.first + experts.held.len();
+        if held.len() == count {
+            return route;
+        }
+        // Each row must name the same number of distinct experts, all of them here. So it chooses
+        // again among those, where any that it did not take has a weight of zero.
+        let odds = net.reshape(odds, &[1, count, rows]);
+        let zeros = net.map(Kernel::Scale(0.0), &[odds]);
+        let shares = net.set_rows(zeros, route.shares, route.ids);
+        let shares = net.reshape(shares, &[count, rows]);
+        let shares = net.narrow(shares, 0, held.clone());
+        let shares = net.copy(shares);
+        self.top(shares, chosen.min(held.len()))
+    }
+
+    fn top(&mut self, shares: Id, chosen: usize) -> Route {
+        let net = &mut self.net;
+        let [count, rows, ..] = net[shares].shape;
+        let order = net.compute(Kernel::SortDescending, &[shares], Type::I32, &[count, rows]);
+        let ids = net.narrow(order, 0, 0..chosen);
+        let shares = net.reshape(shares, &[1, count, rows]);
+        Route { order, ids, shares: net.get_rows(shares, ids) }
+    }
+
+    /// Each row's products with its experts' matrices, of which `first` is the first held.
+    fn routed(&mut self, x: Id, first: &Matrix, route: Route) -> Id {
+        let (product, [chosen, rows, ..]) =
+            (self.catalogue.product(first), self.net[route.ids].shape);
+        let (stack, shape) = (self.weight(product.weight), [first.outputs(), chosen, rows]);
+        let y = self.net.compute(Kernel::MulMatId, &[stack, x, route.ids], Type::F32, &shape);
+        let Some(biases) = product.bias.map(|number| self.weight(number)) else { return y };
+
+        // `get_rows` needs the ids in one run, and not every device copies integers.
+        let net = &mut self.net;
+        let all = net[route.order].shape;
+        let order = net.reinterpret(route.order, self.layout.choices.word, &all);
+        let ids = net.narrow(order, 0, 0..chosen);
+        let ids = net.copy(ids);
+        let ids = net.reinterpret(ids, Type::I32, &[chosen * rows]);
+        let biases = net.get_rows(biases, ids);
+        let biases = net.reshape(biases, &shape);
+        net.map(Kernel::Add, &[y, biases])
+    }
+}

@@ -1,0 +1,178 @@
+//! Works out on the host what a step's graph reads: inputs, embeddings, row numbers and masks.
+//!
+//! The graph's shapes are rounded up. Rows of padding read a real row or zeros, and write to a
+//! spare row.
+
+use std::collections::HashMap;
+
+use half::f16;
+use jumar_graph::{Cache, Data, Graph, Op, Scatter, Step, Value};
+
+use crate::form::{Form, Group, Member};
+use crate::lower::Feed;
+use crate::weights::Tables;
+
+pub struct Feeder<'a> {
+    pub graph: &'a Graph,
+    pub step: &'a Step<'a>,
+    pub form: &'a Form,
+    /// The real members of each group.
+    pub members: &'a [Vec<Member>],
+    pub indices: &'a HashMap<Value, Vec<u32>>,
+    pub tables: &'a Tables,
+    pub cache: Cache,
+}
+
+impl Feeder<'_> {
+    pub fn fill(&self, feed: Feed, out: &mut [u32]) {
+        match feed {
+            Feed::Rows(value) => self.rows(value, out),
+            Feed::Span { dim, times, to_write } => {
+                let (span, whole) = (&self.step.spans[dim], self.graph.extents()[dim].most);
+                let padding = if to_write { whole } else { span.start } * times;
+                write(out, span.start * times..span.end * times, padding);
+            }
+            Feed::Targets(value) | Feed::Sources(value) => self.scatter(value, feed, out),
+            Feed::Slots => {
+                let slots = (self.step.sequences.iter()).flat_map(|sequence| {
+                    sequence.positions.clone().map(|position| self.slot(sequence.blocks, position))
+                });
+                write(out, slots, self.cache.blocks * self.cache.block_size);
+            }
+            Feed::Spread => {
+                out.fill(0);
+                self.each_query(|spread, row, _| out[spread] = row as u32);
+            }
+            Feed::Collect => {
+                out.fill(0);
+                self.each_query(|spread, row, is_real| {
+                    if is_real {
+                        out[row] = spread as u32;
+                    }
+                });
+            }
+            Feed::Keys(group) => self.keys(group, out),
+            Feed::Mask(group, piece) => self.mask(group, piece, bytemuck::cast_slice_mut(out)),
+        }
+    }
+
+    fn rows(&self, value: Value, out: &mut [u32]) {
+        let node = self.graph.node(value);
+        let width = node.shape.width;
+        let (out, padding) =
+            out.split_at_mut(node.shape.rows.within(self.step.spans).len() * width);
+        padding.fill(0);
+        let Op::Embed { ids, mix, ref table } = node.op else {
+            return out.copy_from_slice(self.input(value));
+        };
+        let (rows, ids) = (bytemuck::cast_slice_mut(out).chunks_mut(width), self.input(ids));
+        let Some(mix) = mix else {
+            return rows
+                .zip(ids)
+                .for_each(|(row, &id)| self.tables.look_up(table, id as usize, row));
+        };
+        let (terms, mut entry) = (self.graph.node(mix).shape.width, vec![0.0; width]);
+        let shares = bytemuck::cast_slice::<u32, f32>(self.input(mix)).chunks(terms);
+        for (row, (ids, shares)) in rows.zip(ids.chunks(terms).zip(shares)) {
+            row.fill(0.0);
+            for (&id, share) in ids.iter().zip(shares) {
+                self.tables.look_up(table, id as usize, &mut entry);
+                row.iter_mut().zip(&entry).for_each(|(sum, x)| *sum += share * x);
+            }
+        }
+    }
+
+    /// The bits of this step's rows of an input.
+    fn input(&self, value: Value) -> &[u32] {
+        if let Some(whole) = self.indices.get(&value) {
+            let shape = self.graph.node(value).shape;
+            let rows = shape.rows.within(self.step.spans);
+            return &whole[rows.start * shape.width..rows.end * shape.width];
+        }
+        match self.graph.inputs().zip(self.step.inputs).find(|((input, _), _)| *input == value) {
+            Some((_, Data::Floats(data))) => bytemuck::cast_slice(data),
+            _ => unreachable!("the step was checked"),
+        }
+    }
+
+    /// A device writes rows in no set order. So of those with one target, only the last goes
+    /// there, and it carries their sum if they are to be added.
+    fn scatter(&self, value: Value, feed: Feed, out: &mut [u32]) {
+        let node = self.graph.node(value);
+        let Op::Scatter { rows, source, mode, .. } = node.op else { unreachable!("it scatters") };
+        let (targets, width) = (self.input(rows), node.shape.width);
+        let last: HashMap<u32, usize> = targets.iter().copied().zip(0..).collect();
+        let heirs = targets.iter().map(|target| last[target]).enumerate();
+        if feed == Feed::Targets(value) {
+            let spare = self.form.rows(node.shape.rows);
+            let target = |(row, heir)| if row == heir { targets[row] as usize } else { spare };
+            return write(out, heirs.map(target), spare);
+        }
+        self.rows(source, out);
+        let out: &mut [f32] = bytemuck::cast_slice_mut(out);
+        for (row, heir) in heirs.filter(|(row, heir)| mode == Scatter::Add && row != heir) {
+            let (before, after) = out.split_at_mut(heir * width);
+            after.iter_mut().zip(&before[row * width..][..width]).for_each(|(sum, x)| *sum += x);
+        }
+    }
+
+    fn slot(&self, blocks: &[u32], position: usize) -> usize {
+        let size = self.cache.block_size;
+        blocks[position / size] as usize * size + position % size
+    }
+
+    /// The members of a group, with the first again for each that is padding.
+    fn padded(&self, group: usize) -> impl Iterator<Item = &Member> {
+        let real = &self.members[group];
+        real.iter().chain(std::iter::repeat(&real[0])).take(self.form.groups[group].members)
+    }
+
+    /// Tells of each query's row among all pieces, its row in the step, and whether it is real.
+    fn each_query(&self, mut visit: impl FnMut(usize, usize, bool)) {
+        for (group, Group { pieces, .. }) in self.form.groups.iter().enumerate() {
+            for piece in pieces {
+                for (index, member) in self.padded(group).enumerate() {
+                    let spread = piece.row + index * piece.queries.len()..;
+                    for (spread, query) in spread.zip(piece.queries.clone()) {
+                        let row = (member.rows.start + query).min(member.rows.end - 1);
+                        let is_real =
+                            index < self.members[group].len() && query < member.rows.len();
+                        visit(spread, row, is_real);
+                    }
+                }
+            }
+        }
+    }
+
+    fn keys(&self, group: usize, out: &mut [u32]) {
+        for (member, out) in self.padded(group).zip(out.chunks_mut(self.form.groups[group].keys)) {
+            // A graph with sequences has no segments.
+            if self.graph.kv_layers().is_empty() {
+                write(out, member.source..member.source + member.keys, member.source);
+            } else {
+                let (blocks, size) =
+                    (self.step.sequences[member.source].blocks, self.cache.block_size);
+                let slots = blocks.iter().flat_map(|&b| b as usize * size..(b as usize + 1) * size);
+                write(out, slots.take(member.keys), self.slot(blocks, 0));
+            }
+        }
+    }
+
+    fn mask(&self, group: usize, piece: usize, out: &mut [f16]) {
+        let Group { keys, pieces, .. } = &self.form.groups[group];
+        let seen = self.padded(group).flat_map(|member| {
+            let before = member.keys - member.rows.len();
+            pieces[piece].queries.clone().map(move |query| member.keys.min(before + query + 1))
+        });
+        for (row, seen) in out.chunks_mut(*keys).zip(seen) {
+            row[..seen].fill(f16::ZERO);
+            row[seen..].fill(f16::NEG_INFINITY);
+        }
+    }
+}
+
+/// Fills `out` with `rows`, and the rest of it with `padding`.
+fn write(out: &mut [u32], rows: impl Iterator<Item = usize>, padding: usize) {
+    let rows = rows.chain(std::iter::repeat(padding));
+    out.iter_mut().zip(rows).for_each(|(out, row)| *out = row as u32);
+}

@@ -1,0 +1,234 @@
+//! A loaded program: for each step, finds or builds its graph, feeds it and runs it.
+
+mod feed;
+mod graphs;
+mod swap;
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use jumar_graph::{
+    Cache, Data, Error, Graph, Kind, Node, Op, Profile, Program, Result, Step, Value, Work,
+};
+
+use self::feed::Feeder;
+pub use self::graphs::GRAPHS_BYTES;
+use self::graphs::{Built, Graphs};
+use self::swap::Swap;
+use crate::blueprint::Blueprint;
+use crate::ffi::Session;
+use crate::form::{Form, Member, bucket};
+use crate::lower::{Layout, Stop};
+use crate::net::Area;
+use crate::weights::Tables;
+
+pub struct Machine {
+    blueprint: Blueprint,
+    session: Session,
+    graphs: Graphs,
+    tables: Tables,
+    cache: Cache,
+    swap: Swap,
+    /// For each graph, its index inputs over the whole pass, and the latest rows of its outputs.
+    indices: Vec<HashMap<Value, Vec<u32>>>,
+    outputs: Vec<HashMap<Value, Vec<f32>>>,
+    /// The feeds of a step, as they are sent.
+    staged: Vec<u32>,
+    /// Rows that are on the host for a collective or an audit.
+    visiting: Vec<f32>,
+    profile: Option<Profile>,
+    lost: Option<Error>,
+}
+
+/// What a machine keeps on the host for `graph`.
+pub fn host_bytes(graph: &Graph) -> usize {
+    let bytes = |node: &Node, whole: bool| {
+        let (rows, extent) = (node.shape.rows, graph.extents()[node.shape.rows.dim.index()]);
+        4 * node.shape.width * rows.times * if whole { extent.most } else { extent.slice }
+    };
+    let indices = graph.inputs().filter(|(_, node)| node.shape.kind == Kind::Index);
+    let outputs = graph.outputs().iter().map(|&value| bytes(graph.node(value), false));
+    let visiting = graph.nodes().map(|(_, node)| bytes(node, false)).max().unwrap_or(0);
+    indices.map(|(_, node)| bytes(node, true)).chain(outputs).sum::<usize>() + visiting
+}
+
+impl Machine {
+    pub fn new(blueprint: Blueprint, session: Session, tables: Tables, cache: Cache) -> Self {
+        let count = blueprint.layouts.len();
+        Self {
+            swap: Swap::new(cache, blueprint.pool_rows()),
+            blueprint,
+            session,
+            graphs: Graphs::default(),
+            tables,
+            cache,
+            indices: vec![HashMap::new(); count],
+            outputs: vec![HashMap::new(); count],
+            staged: Vec::new(),
+            visiting: Vec::new(),
+            profile: None,
+            lost: None,
+        }
+    }
+
+    fn step(&mut self, step: &Step) -> Result<()> {
+        let layout = &self.blueprint.layouts[step.graph];
+        step.check(&layout.graph, self.cache)?;
+        let indices = &mut self.indices[step.graph];
+        keep_indices(&layout.graph, step, indices);
+
+        let extents = step.spans.iter().zip(layout.graph.extents());
+        let units = extents.map(|(span, extent)| bucket(span.len()).min(extent.slice)).collect();
+        let stepwise = step.audit || self.profile.is_some();
+        let mut form = Form { stage: step.stage, units, stepwise, ..Form::default() };
+        let members = layout.attention[step.stage].map_or_else(Vec::new, |attention| {
+            form.group(attention, layout.choices.method, members(layout, step, indices))
+        });
+        let tokens = self.cache.blocks * self.cache.block_size;
+        let built =
+            self.graphs.get(&self.blueprint, &mut self.session, (step.graph, &form), tokens)?;
+
+        let (graph, tables, cache) = (&layout.graph, &self.tables, self.cache);
+        let feeder = Feeder { graph, step, form: &form, members: &members, indices, tables, cache };
+        self.staged.resize(built.script.words(), 0);
+        for (feed, words) in &built.script.feeds {
+            feeder.fill(*feed, &mut self.staged[words.clone()]);
+        }
+        if !self.staged.is_empty() {
+            self.session.write(Area::Inputs.at(0), bytemuck::cast_slice(&self.staged));
+        }
+        self.perform(step, &built)
+    }
+
+    /// Runs the parts of a graph, doing the host's work between them, and fetches the outputs.
+    fn perform(&mut self, step: &Step, built: &Built) -> Result<()> {
+        for (part, &stop) in built.script.stops.iter().enumerate() {
+            let began = Instant::now();
+            self.session.run(&built.runnable, part)?;
+            self.visit(step, stop)?;
+            if let Some(profile) = &mut self.profile {
+                let node = self.blueprint.layouts[step.graph].graph.node(stop.value);
+                profile.add(&node.name, crate::op_name(&node.op), 1, work(node, step, began));
+            }
+        }
+        self.session.run(&built.runnable, built.script.stops.len())?;
+
+        let (graph, outputs) =
+            (&self.blueprint.layouts[step.graph].graph, &mut self.outputs[step.graph]);
+        outputs.values_mut().for_each(Vec::clear);
+        for &(value, spot) in &built.script.outputs {
+            let rows = outputs.entry(value).or_default();
+            rows.resize(elements(graph.node(value), step), 0.0);
+            self.session.read(spot, bytemuck::cast_slice_mut(rows));
+        }
+        Ok(())
+    }
+
+    /// Brings a node's rows to the host, if they are to be shared with other ranks or audited.
+    fn visit(&mut self, step: &Step, Stop { value, spot, .. }: Stop) -> Result<()> {
+        let layout = &self.blueprint.layouts[step.graph];
+        let (node, rows, session) =
+            (layout.graph.node(value), &mut self.visiting, &mut self.session);
+        let is_shared = matches!(node.op, Op::AllReduce { .. } | Op::AllGather { .. });
+        if !is_shared && !step.audit {
+            return Ok(());
+        }
+        rows.resize(elements(node, step), 0.0);
+        if let Op::AllGather { own, .. } = &node.op {
+            let (width, count) = (node.shape.width, rows.len() / node.shape.width);
+            session.read(spot, bytemuck::cast_slice_mut(&mut rows[..count * own.len()]));
+            // From the last row, so that none is overwritten before it has moved.
+            for row in (0..count).rev() {
+                rows.copy_within(row * own.len()..(row + 1) * own.len(), row * width + own.start);
+            }
+            step.peers(&node.name)?.all_gather(rows, width, own.clone())?;
+        } else {
+            session.read(spot, bytemuck::cast_slice_mut(rows));
+            if is_shared {
+                step.peers(&node.name)?.all_reduce(rows)?;
+            }
+        }
+        if step.audit && !rows.iter().all(|x| x.is_finite()) {
+            return Err(Error::at(&node.name, "its result is not finite"));
+        }
+        if is_shared {
+            session.write(layout.slot(value), bytemuck::cast_slice(rows));
+        }
+        Ok(())
+    }
+}
+
+impl Program for Machine {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.is_lost().map_or(Ok(()), Err)?;
+        self.step(step)
+            .inspect_err(|error| self.lost = self.session.is_lost().then(|| error.clone()))
+    }
+
+    fn output(&self, graph: usize, value: Value) -> &[f32] {
+        self.outputs[graph].get(&value).map_or(&[], Vec::as_slice)
+    }
+
+    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.cache.check_copies(copies)?;
+        self.swap.copy(&mut self.session, copies);
+        Ok(())
+    }
+
+    fn is_lost(&mut self) -> Option<Error> {
+        self.lost.clone()
+    }
+
+    fn profile(&mut self) -> Profile {
+        self.profile.replace(Profile::default()).unwrap_or_default()
+    }
+}
+
+/// Later stages get no inputs, yet need those that are indices.
+fn keep_indices(graph: &Graph, step: &Step, kept: &mut HashMap<Value, Vec<u32>>) {
+    for ((value, node), data) in graph.inputs().zip(step.inputs) {
+        if let (0, Data::Indices(data)) = (step.stage, data) {
+            let (rows, width) = (node.shape.rows, node.shape.width);
+            let whole = graph.extents()[rows.dim.index()].most * rows.times * width;
+            let all = kept.entry(value).or_insert_with(|| vec![0; whole]);
+            all[rows.within(step.spans).start * width..][..data.len()].copy_from_slice(data);
+        }
+    }
+}
+
+/// The step's sequences, or its runs of rows that are in one segment.
+fn members(layout: &Layout, step: &Step, indices: &HashMap<Value, Vec<u32>>) -> Vec<Member> {
+    let mut end = 0;
+    let mut member = |rows: usize, keys: usize, source: usize| {
+        end += rows;
+        Member { rows: end - rows..end, keys, source }
+    };
+    let mut nodes = layout.graph.nodes().map(|(_, node)| node);
+    match nodes.find(|node| node.stage == step.stage) {
+        Some(Node { op: Op::SegmentAttention { segments, .. }, shape, .. }) => {
+            let rows = &indices[segments].as_chunks::<2>().0[shape.rows.within(step.spans)];
+            let runs = rows.chunk_by(|a, b| a == b).map(|run| (run.len(), run[0]));
+            runs.map(|(rows, [start, end])| {
+                member(rows, (end - start).max(1) as usize, start as usize)
+            })
+            .collect()
+        }
+        _ => (step.sequences.iter().enumerate())
+            .map(|(index, each)| member(each.positions.len(), each.positions.end, index))
+            .collect(),
+    }
+}
+
+fn elements(node: &Node, step: &Step) -> usize {
+    node.shape.rows.within(step.spans).len() * node.shape.width
+}
+
+/// Only products are counted. What a device reads is its own affair.
+fn work(node: &Node, step: &Step, began: Instant) -> Work {
+    let per_element = match &node.op {
+        Op::Linear { matrix, .. } => matrix.inputs(),
+        Op::Experts { experts, .. } => 3 * experts.chosen * experts.held[0].gate.outputs(),
+        _ => 0,
+    };
+    Work { time: began.elapsed(), bytes: 0, products: (per_element * elements(node, step)) as u64 }
+}

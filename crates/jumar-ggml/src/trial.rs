@@ -1,0 +1,238 @@
+//! Each distinct op of a model as a graph of its own, to try on a device against the reference.
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use jumar_graph::conformance::{RandomWeights, Subject};
+use jumar_graph::reference::Reference;
+use jumar_graph::{
+    Backend, Builder, Cache, Checkpoint, Data, Encoding, Float, Graph, Heads, Kind, Mixture, Node,
+    Op, Projection, Qkv, Result, Sequence, Step,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Ggml;
+
+/// Where rows are independent, they repeat after this many, and the reference computes only those.
+const PERIOD: usize = 3;
+/// The reference's attention is too slow for more rows than this.
+const MOST_ATTENDING: usize = 300;
+const BLOCK_SIZE: usize = 16;
+
+/// How large a trial is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    /// As small as still reaches the same kernels.
+    Tiny,
+    /// The model's own widths, and its largest step.
+    Real,
+}
+
+/// One op, with random weights and inputs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    /// The first of the model's nodes that it stands for.
+    pub node: String,
+    /// The op and its sizes.
+    pub title: String,
+    graph: Graph,
+    encoding: Encoding,
+}
+
+impl Trial {
+    /// One for each distinct op and shape in `graphs`. It reads only the checkpoint's headers.
+    pub fn all(graphs: &[Graph], checkpoint: &dyn Checkpoint, scale: Scale) -> Result<Vec<Self>> {
+        let (mut trials, mut seen) = (Vec::new(), HashSet::new());
+        for graph in graphs {
+            for (_, node) in graph.nodes() {
+                let trial = Self::of(graph, node, checkpoint, scale)?;
+                trials.extend(trial.filter(|trial| seen.insert(trial.title.clone())));
+            }
+        }
+        Ok(trials)
+    }
+
+    /// Its error on `backend` as conformance measures it, and the most that rounding explains.
+    pub fn run(&self, backend: &Ggml) -> Result<(f32, f32)> {
+        let (subject, rows) = (self.subject(), self.graph.extents()[0].most);
+        let by_row = !matches!(
+            subject,
+            Subject::MoveRows | Subject::PagedAttention | Subject::SegmentAttention
+        );
+        let found = self.outputs(backend, rows)?;
+        let expected = self.outputs(&Reference::default(), if by_row { PERIOD } else { rows })?;
+        let error = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
+            let scale = expected.iter().fold(1f32, |most, x| most.max(x.abs()));
+            let errors = found.iter().zip(expected.iter().cycle()).map(|(a, b)| (a - b).abs());
+            errors.map(|e| if e.is_nan() { f32::INFINITY } else { e / scale }).fold(0.0, f32::max)
+        };
+        Ok((found.iter().zip(&expected).map(error).fold(0.0, f32::max), backend.tolerance(subject)))
+    }
+
+    /// `None` for what runs on the host.
+    fn of(
+        graph: &Graph,
+        node: &Node,
+        checkpoint: &dyn Checkpoint,
+        scale: Scale,
+    ) -> Result<Option<Self>> {
+        // What a size leaves over from whole tiles decides which kernel a device takes.
+        let shrink =
+            |size: usize| if scale == Scale::Real { size } else { size.min(128 + size % 32) };
+        let (shape, width) = (node.shape, shrink(node.shape.width));
+        let is_attention =
+            matches!(node.op, Op::PagedAttention { .. } | Op::SegmentAttention { .. });
+        let rows = match (scale, graph.extents()[shape.rows.dim.index()].slice * shape.rows.times) {
+            (Scale::Tiny, _) => 19,
+            (_, rows) if is_attention => rows.clamp(19, MOST_ATTENDING),
+            (_, rows) => rows.max(PERIOD),
+        };
+        let mut encoding = match node.op.matrices().first() {
+            Some(matrix) => checkpoint.encoding(matrix)?,
+            None => Encoding::Float(Float::F32),
+        };
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows), b.at(&node.name));
+        let x = |width| g.floats(dim, width);
+        let heads_of = |size: usize| size * width.div_ceil(size).min(shape.width / size);
+        let (result, sizes) = match &node.op {
+            Op::Input | Op::Embed { .. } | Op::AllReduce { .. } | Op::AllGather { .. } => {
+                return Ok(None);
+            }
+            Op::Linear { matrix, .. } => {
+                let inputs = shrink(matrix.inputs());
+                let sizes = format!("{inputs} to {width}, {}", name(encoding));
+                (g.linear(x(inputs)?, Projection::to(width)), sizes)
+            }
+            Op::Norm { norm, .. } => {
+                let (run, runs) = (shrink(norm.width), heads_of(norm.width) / norm.width);
+                let sizes = format!("{:?}, {runs} of {run}", norm.kind);
+                (g.norm(x(runs * run)?, norm.kind, run, norm.epsilon), sizes)
+            }
+            Op::Add { .. } => (g.add(x(width)?, x(width)?), format!("{width}")),
+            &Op::Activate { activation, .. } => {
+                (g.activate(activation, x(width)?), format!("{activation:?}, {width}"))
+            }
+            &Op::Glu { activation, .. } => {
+                (g.glu(activation, x(width)?, x(width)?), format!("{activation:?}, {width}"))
+            }
+            &Op::Rope { angles, .. } => {
+                let size = graph.node(angles).shape.width;
+                let sizes = format!("{} heads of {size}", heads_of(size) / size);
+                (g.rope(x(heads_of(size))?, x(size)?), sizes)
+            }
+            &Op::PagedAttention { heads, .. } | &Op::SegmentAttention { heads, .. } => {
+                let kv = if scale == Scale::Real { heads.kv } else { heads.kv.min(2) };
+                let heads = Heads { query: kv * heads.group(), kv, size: heads.size };
+                let [q, k, v] = [heads.query, kv, kv].map(|count| x(count * heads.size));
+                let qkv = Qkv { q: q?, k: k?, v: v? };
+                let sizes = format!("{} heads of {} over {kv}", heads.query, heads.size);
+                match node.op {
+                    Op::PagedAttention { .. } => (g.paged_attention(qkv, heads), sizes + ", paged"),
+                    _ => (g.segment_attention(qkv, heads, g.indices(dim, 2)?), sizes),
+                }
+            }
+            Op::Gather { .. } => (g.gather(x(width)?, g.indices(dim, 1)?), format!("{width}")),
+            &Op::Scatter { mode, .. } => {
+                let result = g.scatter(x(width)?, g.indices(dim, 1)?, x(width)?, mode);
+                (result, format!("{mode:?}, {width}"))
+            }
+            Op::Join { .. } => (g.join(x(width)?, 1), format!("{width}")),
+            Op::Experts { experts, .. } => {
+                let (chosen, inner) = (experts.chosen, shrink(experts.held[0].gate.outputs()));
+                let all = experts.held.len();
+                let count = if scale == Scale::Real { all } else { all.min(2 * chosen) };
+                let (normalise, activation) = (experts.normalise, experts.activation);
+                let mixture = Mixture { width: inner, chosen, normalise, activation };
+                let sizes = format!("{chosen} of {count}, {width} to {inner}, {}", name(encoding));
+                // Experts' inputs are not clipped, and random scales would clip them hard.
+                if encoding == Encoding::Static {
+                    encoding = Encoding::Dynamic;
+                }
+                (g.experts(x(width)?, x(count)?, mixture), sizes)
+            }
+        };
+        let title = format!("{} {sizes}", crate::op_name(&node.op));
+        Ok(Some(Self { node: node.name.clone(), title, graph: b.finish(&[result?]), encoding }))
+    }
+
+    fn subject(&self) -> Subject {
+        match (&self.graph.node(self.graph.outputs()[0]).op, self.encoding) {
+            (_, Encoding::Dynamic | Encoding::Static | Encoding::WeightOnly { .. }) => {
+                Subject::DynamicInt8
+            }
+            (Op::Linear { .. }, _) => Subject::Linear,
+            (Op::Experts { .. }, _) => Subject::Experts,
+            (Op::PagedAttention { .. }, _) => Subject::PagedAttention,
+            (Op::SegmentAttention { .. }, _) => Subject::SegmentAttention,
+            (Op::Gather { .. } | Op::Scatter { .. } | Op::Join { .. }, _) => Subject::MoveRows,
+            _ => Subject::Elementwise,
+        }
+    }
+
+    /// The results of a step of `rows`, and of a small one, since devices have kernels for each.
+    fn outputs(&self, backend: &dyn Backend, rows: usize) -> Result<[Vec<f32>; 2]> {
+        let encoding = match self.encoding {
+            // The model's groups may not divide a row that has been shrunk.
+            Encoding::WeightOnly { .. } => Encoding::Dynamic,
+            other => other,
+        };
+        let weights = RandomWeights { seed: 0, encoding, kv_scales: false };
+        // Two sequences start, in blocks that are far apart, and then both decode.
+        let each = (rows + 1).div_ceil(BLOCK_SIZE) as u32;
+        let blocks = [0, 1].map(|odd| (0..each).rev().map(|b| 2 * b + odd).collect::<Vec<_>>());
+        let cache = Cache { blocks: 2 * each as usize, block_size: BLOCK_SIZE, swap_blocks: 0 };
+        let compiled = backend.compile(std::slice::from_ref(&self.graph), &weights)?;
+        let mut program = compiled.load(&weights, cache, &|_| ())?;
+
+        let mut run = |rows: usize, positions: [Range<usize>; 2]| {
+            let inputs = self.graph.inputs().map(|(value, node)| input(value.index(), node, rows));
+            let inputs: Vec<_> = inputs.collect();
+            let data =
+                self.graph.inputs().zip(&inputs).map(|((_, node), bits)| match node.shape.kind {
+                    Kind::Float => Data::Floats(bytemuck::cast_slice(bits)),
+                    Kind::Index => Data::Indices(bits),
+                });
+            let sequences = positions.into_iter().zip(&blocks);
+            let step = Step {
+                spans: &[Range { start: 0, end: rows }],
+                inputs: &data.collect::<Vec<_>>(),
+                sequences: &sequences
+                    .map(|(positions, blocks)| Sequence { positions, blocks })
+                    .collect::<Vec<_>>(),
+                ..Step::default()
+            };
+            (0..self.graph.stages()).try_for_each(|stage| program.run(&Step { stage, ..step }))?;
+            Result::<_>::Ok(program.output(0, self.graph.outputs()[0]).to_vec())
+        };
+        let few = if self.graph.kv_layers().is_empty() { 1 } else { 2 };
+        Ok([run(rows, [0..rows - 2, 0..2])?, run(few, [rows - 2..rows - 1, 2..3])?])
+    }
+}
+
+/// The bits of input number `number`: floats in `-1..1`, rows in reverse, or two segments.
+fn input(number: usize, node: &Node, rows: usize) -> Vec<u32> {
+    let (width, border) = (node.shape.width, rows / 3);
+    let element = |at: usize| match (node.shape.kind, at / width, at % width) {
+        (Kind::Float, row, column) => {
+            let mut hasher = DefaultHasher::new();
+            (number, row % PERIOD, column).hash(&mut hasher);
+            (hasher.finish() as u16 as f32 / 32768.0 - 1.0).to_bits()
+        }
+        (Kind::Index, row, _) if width == 1 => (rows - 1 - row) as u32,
+        (Kind::Index, row, column) if row < border => [0, border][column] as u32,
+        (Kind::Index, _, column) => [border, rows][column] as u32,
+    };
+    (0..rows * width).map(element).collect()
+}
+
+fn name(encoding: Encoding) -> &'static str {
+    match encoding {
+        Encoding::Float(Float::Bf16) => "bf16",
+        Encoding::Float(Float::F16) => "f16",
+        Encoding::Float(Float::F32) => "f32",
+        Encoding::Static => "static int8",
+        Encoding::Dynamic | Encoding::WeightOnly { .. } => "int8",
+    }
+}

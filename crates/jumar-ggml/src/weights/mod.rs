@@ -1,0 +1,219 @@
+//! The weights of all graphs: listed, with a type that the device takes, before any is read.
+
+mod convert;
+mod load;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use jumar_graph::{Checkpoint, Encoding, Float, Graph, Matrix, Norm, Op, Result};
+
+pub use self::load::Tables;
+use crate::Ggml;
+use crate::ffi::{Kind, Weight};
+use crate::net::{ALIGNMENT, Area, Kernel, Net, Type};
+
+/// Every tensor on the device, and what it is for.
+#[derive(Default)]
+pub struct Catalogue {
+    pub weights: Vec<Weight>,
+    /// By the first matrix of each.
+    products: HashMap<Matrix, Product>,
+    norms: HashMap<String, Scaling>,
+    /// Embedding tables stay on the host, because CANN converts all of one to read a row of it.
+    tables: HashMap<Matrix, Float>,
+}
+
+/// A linear layer, or the same one of each of a mixture's experts.
+pub struct Product {
+    stack: Vec<Matrix>,
+    /// Whether the checkpoint or the settings call for 8 bits.
+    quantized: bool,
+    pub weight: usize,
+    /// Headers do not show whether there is one. It is dropped once it has been read as zeros.
+    pub bias: Option<usize>,
+    /// The range of inputs that a statically quantized layer was calibrated to keep.
+    pub clip: Option<[f32; 2]>,
+}
+
+/// The weights of a norm.
+pub struct Scaling {
+    norm: Norm,
+    pub gain: usize,
+    /// As a product's.
+    pub bias: Option<usize>,
+}
+
+impl Catalogue {
+    pub fn new(backend: &Ggml, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Self> {
+        let routers: HashSet<_> = graphs.iter().flat_map(Graph::routers).collect();
+        let mut all = Self::default();
+        for (_, node) in graphs.iter().flat_map(Graph::nodes) {
+            let stacks: Vec<Vec<&Matrix>> = match &node.op {
+                Op::Linear { matrix, .. } => vec![vec![matrix]],
+                Op::Experts { experts, .. } => (0..3)
+                    .map(|which| experts.held.iter().map(|expert| expert.all()[which]).collect())
+                    .collect(),
+                Op::Embed { table, .. } => {
+                    let float = match checkpoint.encoding(table)? {
+                        Encoding::Float(float) => float,
+                        _ => Float::F16,
+                    };
+                    all.tables.insert(table.clone(), float);
+                    continue;
+                }
+                Op::Norm { norm, .. } if !all.norms.contains_key(&norm.path) => {
+                    checkpoint.check_norm(norm)?;
+                    let [gain, bias] = [(); 2].map(|()| all.add("", Type::F32, [norm.width, 1, 1]));
+                    let scaling = Scaling { norm: norm.clone(), gain, bias: Some(bias) };
+                    all.norms.insert(norm.path.clone(), scaling);
+                    continue;
+                }
+                _ => continue,
+            };
+            for stack in stacks {
+                if !all.products.contains_key(stack[0]) {
+                    let role = match node.op {
+                        Op::Experts { .. } => Role::Experts,
+                        _ if routers.contains(stack[0]) => Role::Router,
+                        _ => Role::Layer,
+                    };
+                    all.add_product(backend, checkpoint, &stack, role)?;
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn product(&self, first: &Matrix) -> &Product {
+        &self.products[first]
+    }
+
+    pub fn norm(&self, norm: &Norm) -> &Scaling {
+        &self.norms[&norm.path]
+    }
+
+    pub fn device_bytes(&self) -> usize {
+        self.weights.iter().map(|weight| weight.bytes().next_multiple_of(ALIGNMENT)).sum()
+    }
+
+    pub fn host_bytes(&self) -> usize {
+        let bytes =
+            |(table, float): (&Matrix, &Float)| table.outputs() * table.inputs() * float.bytes();
+        self.tables.iter().map(bytes).sum()
+    }
+
+    /// The largest matrix, of which a device may make a copy in another type to multiply by it.
+    pub fn largest(&self) -> usize {
+        self.weights.iter().map(|weight| weight.bytes() / weight.shape[2]).max().unwrap_or(0)
+    }
+
+    /// Host memory for loading. CANN rearranges a whole 8-bit tensor there, from one copy to another.
+    pub fn loading_bytes(&self, backend: &Ggml) -> usize {
+        let staged = |weight: &&Weight| backend.device.kind == Kind::Cann && weight.ty == Type::Q8;
+        let staged = self.weights.iter().filter(staged).map(Weight::bytes).max().unwrap_or(0);
+        load::working_bytes(backend.threads) + (1 + load::readers(backend.threads)) * staged
+    }
+
+    /// What a plan says about the types of the weights.
+    pub fn note(&self) -> String {
+        let types = |quantized: bool| {
+            let products = self.products.values().filter(move |p| p.quantized == quantized);
+            products.map(|product| self.weights[product.weight].ty)
+        };
+        let names = |types: &mut dyn Iterator<Item = Type>| {
+            Vec::from_iter(types.map(|ty| ty.to_string()).collect::<BTreeSet<_>>()).join(" and ")
+        };
+        let (wanted, kept) = (types(true).count(), types(true).filter(|&t| t == Type::Q8).count());
+        let wider = names(&mut types(true).filter(|&ty| ty != Type::Q8));
+        match kept {
+            _ if wanted == 0 => format!("weights are in {}", names(&mut types(false))),
+            0 => format!(
+                "W8A8 weights run at 16 bits ({wider}), as it has no 8-bit product for them"
+            ),
+            _ if kept == wanted => "W8A8 weights run at 8 bits (q8_0)".into(),
+            _ => format!(
+                "W8A8 weights run at 8 bits (q8_0) in {kept} of {wanted} layers, and at 16 bits \
+                 ({wider}) where it has no 8-bit product of their shape"
+            ),
+        }
+    }
+
+    fn add_product(
+        &mut self,
+        backend: &Ggml,
+        checkpoint: &dyn Checkpoint,
+        stack: &[&Matrix],
+        role: Role,
+    ) -> Result<()> {
+        let (first, encoding) = (stack[0], checkpoint.encoding(stack[0])?);
+        stack[1..].iter().try_for_each(|matrix| checkpoint.encoding(matrix).map(drop))?;
+        let shape = [first.inputs(), first.outputs(), stack.len()];
+        let quantized =
+            role != Role::Router && (backend.quantize || !matches!(encoding, Encoding::Float(_)));
+        let float = match (backend.float, encoding) {
+            // Rounding a router's inputs would change which experts a row takes.
+            _ if role == Role::Router => Float::F32,
+            // ggml's CPU kernels decode a fifth slower in bf16.
+            (None, Encoding::Float(Float::Bf16)) if backend.device.kind == Kind::Cpu => Float::F16,
+            (Some(float @ (Float::F16 | Float::F32)), _) | (_, Encoding::Float(float)) => float,
+            _ => Float::F16,
+        };
+        let eight_bits = (quantized && shape[0].is_multiple_of(Type::BLOCK)).then_some(Type::Q8);
+        let wishes = eight_bits.into_iter().chain([float.into(), Type::F16, Type::F32]);
+        // If it takes none, the check of the whole graph will name the node.
+        let ty = wishes.into_iter().find(|&ty| backend.multiplies(ty, shape, role));
+        let ty = ty.unwrap_or(Type::F16);
+
+        // CANN gives its fast NZ layout only to matrices that have one of llama.cpp's names.
+        let tiled = shape[..2].iter().all(|size| size.is_multiple_of(16));
+        let nz = role == Role::Layer && ty == Type::F16 && tiled;
+        let product = Product {
+            stack: stack.iter().copied().cloned().collect(),
+            quantized,
+            weight: self.add(if nz { "output.weight" } else { "" }, ty, shape),
+            bias: Some(self.add("", Type::F32, [shape[1], shape[2], 1])),
+            clip: (encoding == Encoding::Static && role != Role::Experts).then_some([0.0; 2]),
+        };
+        self.products.insert(first.clone(), product);
+        Ok(())
+    }
+
+    fn add(&mut self, suffix: &str, ty: Type, shape: [usize; 3]) -> usize {
+        let number = self.weights.len();
+        self.weights.push(Weight { name: format!("{number}.{suffix}"), ty, shape });
+        number
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Layer,
+    Router,
+    Experts,
+}
+
+impl Ggml {
+    /// Whether the device multiplies by such a weight.
+    fn multiplies(&self, ty: Type, shape: [usize; 3], role: Role) -> bool {
+        let (mut net, anywhere) = (Net::default(), Area::Scratch.at(0));
+        let (weight, x) = (net.weight(ty, &shape, 0), net.leaf(Type::F32, &shape[..1], anywhere));
+        if role == Role::Experts {
+            let ids = net.leaf(Type::I32, &[1], anywhere);
+            net.compute(Kernel::MulMatId, &[weight, x, ids], Type::F32, &shape[1..2]);
+        } else {
+            net.mul_mat(weight, x, false);
+        }
+        let trusted = !self.device.is_first_910() || matches!(ty, Type::F16 | Type::F32);
+        trusted && self.device.accepts(&net).is_ok()
+    }
+}
+
+impl From<Float> for Type {
+    fn from(float: Float) -> Self {
+        match float {
+            Float::Bf16 => Self::Bf16,
+            Float::F16 => Self::F16,
+            Float::F32 => Self::F32,
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The op table on ggml's CPU device, as it is and restricted to what Ascend cards accept.
+//!
+//! It needs ggml: in the folder that `JUMAR_TEST_GGML` names. `JUMAR_TEST_VULKAN=1` adds the first
+//! Vulkan device.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use jumar_ggml::{Ggml, Kind, Library};
+use jumar_graph::conformance::{Case, RandomWeights, Subject};
+use jumar_graph::reference::Reference;
+use jumar_graph::{
+    Activation, Backend, Builder, Cache, Collective, Data, Encoding, Float, Graph, Heads, Mixture,
+    Program, Qkv, Result, Sequence, Share, Step,
+};
+
+const CARDS: [&str; 4] =
+    ["Ascend310P3:310p", "Ascend910B4:910b", "Ascend910ProB:910b", "Ascend310P3:310p"];
+const P310: usize = 0;
+const B910: usize = 1;
+const FIRST_910: usize = 2;
+/// A 310P without GLUs and without RMS norms.
+const POOR: usize = 3;
+const SEEDS: u64 = 12;
+
+static LIBRARY: LazyLock<Option<&Library>> = LazyLock::new(|| {
+    let Some(real) = std::env::var_os("JUMAR_TEST_GGML") else {
+        // The macros' output would be hidden with that of a test that passes.
+        let note = b"NOT RUN: the op table on ggml. JUMAR_TEST_GGML must name its folder.\n";
+        std::io::stderr().write_all(note).unwrap();
+        return None;
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let mut build = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cards/build"));
+    assert!(build.arg(real).arg(folder.path()).args(CARDS).status().unwrap().success());
+    let poor = folder.path().join(format!("card{POOR}"));
+    let list = std::fs::read_to_string(&poor).unwrap();
+    std::fs::write(poor, list.replace("GLU", "").replace("RMS_NORM", "")).unwrap();
+    Some(Library::open(Some(folder.path())).unwrap())
+});
+
+fn card(index: usize) -> Option<Ggml> {
+    Some(Ggml::on((*LIBRARY)?.device(Kind::Cann, index).unwrap(), 1))
+}
+
+fn backends() -> Vec<Ggml> {
+    let vulkan = std::env::var_os("JUMAR_TEST_VULKAN").map(|_| (Kind::Vulkan, 0));
+    let devices = [(Kind::Cpu, 0), (Kind::Cann, P310), (Kind::Cann, B910)].into_iter();
+    let open = |(kind, index)| Some(Ggml::on((*LIBRARY)?.device(kind, index).unwrap(), 1));
+    devices.chain(vulkan).filter_map(open).collect()
+}
+
+fn check(subject: Subject, backends: &[Ggml]) {
+    for seed in (0..SEEDS).filter(|_| !backends.is_empty()) {
+        let case = Case::new(subject, seed).unwrap();
+        let expected = case.expected().unwrap();
+        for backend in backends {
+            let (device, error) = (backend.device, case.run(backend).unwrap().error(&expected));
+            assert!(error <= backend.tolerance(subject), "{device} is off by {error} at {seed}");
+        }
+    }
+}
+
+macro_rules! subjects {
+    ($($name:ident: $subject:ident,)*) => {
+        $(#[test]
+        fn $name() {
+            check(Subject::$subject, &backends());
+        })*
+
+        #[test]
+        fn every_subject_is_covered() {
+            assert_eq!([$(Subject::$subject),*], Subject::ALL);
+        }
+    };
+}
+
+subjects! {
+    embed: Embed,
+    linear: Linear,
+    dynamic_int8: DynamicInt8,
+    static_int8: StaticInt8,
+    weight_only_int8: WeightOnlyInt8,
+    elementwise: Elementwise,
+    move_rows: MoveRows,
+    paged_attention: PagedAttention,
+    segment_attention: SegmentAttention,
+    experts: Experts,
+}
+
+fn weights(encoding: Encoding) -> RandomWeights {
+    RandomWeights { seed: 3, encoding, kv_scales: false }
+}
+
+fn load(backend: &dyn Backend, graph: &Graph, encoding: Encoding) -> Box<dyn Program> {
+    let compiled = backend.compile(std::slice::from_ref(graph), &weights(encoding)).unwrap();
+    let cache = Cache { blocks: 8, block_size: 16, swap_blocks: 3 };
+    compiled.load(&weights(encoding), cache, &|_| ()).unwrap()
+}
+
+fn wave(count: usize) -> Vec<f32> {
+    (0..count).map(|at| (0.37 * (at * at % 100_003) as f32).sin() * 0.7).collect()
+}
+
+/// Runs a graph whose only input is `x`, of rows 64 wide.
+fn run(program: &mut dyn Program, graph: &Graph, x: &[f32], step: Step) -> Result<Vec<f32>> {
+    let (span, inputs) = (0..x.len() / 64, &[Data::Floats(x)]);
+    program.run(&Step { spans: std::slice::from_ref(&span), inputs, ..step })?;
+    Ok(program.output(0, graph.outputs()[0]).to_vec())
+}
+
+fn assert_close(found: &[f32], expected: &[f32], backend: &Ggml) {
+    assert_eq!(found.len(), expected.len());
+    let close = found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.03);
+    assert!(close, "{}: {found:?} is not {expected:?}", backend.device);
+}
+
+fn attention() -> Graph {
+    let b = Builder::default();
+    let (g, heads) = (b.at("attention"), Heads { query: 2, kv: 2, size: 32 });
+    let x = g.floats(b.dim(64), 64).unwrap();
+    let y = g.paged_attention(Qkv { q: x, k: x, v: x }, heads).unwrap();
+    b.finish(&[y])
+}
+
+fn mixture() -> Graph {
+    let b = Builder::default();
+    let (g, activation) = (b.at("experts"), Activation::Silu);
+    let x = g.floats(b.dim(20), 64).unwrap();
+    let y = g.experts(x, x, Mixture { width: 64, chosen: 3, normalise: true, activation }).unwrap();
+    b.finish(&[y])
+}
+
+/// A rank whose peers add nothing, so that its own part can be seen.
+#[derive(Debug)]
+struct Alone;
+
+impl Collective for Alone {
+    fn all_reduce(&self, _: &mut [f32]) -> Result<()> {
+        Ok(())
+    }
+
+    fn all_gather(&self, _: &mut [f32], _: usize, _: std::ops::Range<usize>) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_rank_computes_its_share_of_the_experts_at_16_and_8_bits() {
+    let (x, step) = (wave(19 * 64), Step { peers: Some(&Alone), ..Step::default() });
+    for backend in backends() {
+        for (ranks, expert_groups) in [(2, 1), (2, 2), (32, 32)] {
+            let graph = mixture().share(Share { rank: 1, ranks, expert_groups }).unwrap();
+            for encoding in [Encoding::Float(Float::Bf16), Encoding::Dynamic] {
+                let [found, expected] = [&backend as &dyn Backend, &Reference::default()]
+                    .map(|on| run(&mut *load(on, &graph, encoding), &graph, &x, step).unwrap());
+                assert_close(&found, &expected, &backend);
+            }
+        }
+    }
+}
+
+/// The table's random widths are seldom whole blocks, which 8-bit weights need.
+#[test]
+fn eight_bit_weights_are_kept_where_the_device_has_them() {
+    let b = Builder::default();
+    let g = b.at("layer");
+    let y = g.linear(g.floats(b.dim(9), 64).unwrap(), jumar_graph::Projection::to(48)).unwrap();
+    let (graph, x) = (b.finish(&[y]), wave(9 * 64));
+    let groups = [64, 32, 8].map(|group| Encoding::WeightOnly { group });
+    let encodings = [Encoding::Dynamic, Encoding::Static, Encoding::Float(Float::F16)];
+    for (index, note) in [(P310, "16 bits (f16)"), (B910, "8 bits"), (FIRST_910, "16 bits (f16)")] {
+        let Some(backend) = card(index) else { return };
+        let backend = Ggml { quantize: true, ..backend };
+        for encoding in encodings.into_iter().chain(groups) {
+            let compiled = backend.compile(std::slice::from_ref(&graph), &weights(encoding));
+            let notes = compiled.unwrap().footprint().notes;
+            assert!(notes[0].contains(&format!("W8A8 weights run at {note}")), "{notes:?}");
+            let [found, expected] = [&backend as &dyn Backend, &Reference::default()].map(|on| {
+                run(&mut *load(on, &graph, encoding), &graph, &x, Step::default()).unwrap()
+            });
+            assert_close(&found, &expected, &backend);
+        }
+    }
+}
+
+#[test]
+fn a_missing_op_is_lowered_another_way_or_named() {
+    let Some(poor) = card(POOR) else { return };
+    check(Subject::Linear, std::slice::from_ref(&poor));
+    let error = Case::small(Subject::Elementwise).unwrap().run(&poor).unwrap_err().to_string();
+    assert!(
+        error.starts_with("rows.rms: cann:3 (Ascend310P3) cannot run RMS_NORM on f32"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_first_generation_910_is_not_taken_at_its_word() {
+    for (index, flash) in [(B910, true), (FIRST_910, false)] {
+        let Some(backend) = card(index) else { return };
+        let ops = Arc::new(Mutex::new(String::new()));
+        let heard = Arc::clone(&ops);
+        let observer = Arc::new(move |op: &str| heard.lock().unwrap().push_str(op));
+        let backend = Ggml { observer: Some(observer), ..backend };
+        Case::small(Subject::PagedAttention).unwrap().run(&backend).unwrap();
+        assert_eq!(ops.lock().unwrap().contains("FLASH_ATTN_EXT"), flash);
+    }
+}
+
+#[test]
+fn a_sequence_survives_a_swap_and_never_reads_what_another_left() {
+    let (graph, x) = (attention(), wave(21 * 64));
+    let step = |program: &mut dyn Program, x: &[f32], positions, blocks: &[u32]| {
+        let sequences = &[Sequence { positions, blocks }];
+        run(program, &graph, x, Step { sequences, ..Step::default() }).unwrap()
+    };
+    for backend in backends() {
+        let mut reference = load(&Reference::default(), &graph, Encoding::Dynamic);
+        let expected = step(&mut *reference, &x, 0..21, &[0, 1]);
+
+        let program = &mut *load(&backend, &graph, Encoding::Dynamic);
+        let spoil = |program: &mut dyn Program| {
+            for blocks in [[0, 1, 2, 3], [4, 5, 6, 7]] {
+                step(program, &[f32::NAN; 64 * 64], 0..64, &blocks);
+            }
+        };
+        spoil(program);
+        assert_close(&step(program, &x[..20 * 64], 0..20, &[2, 3]), &expected[..20 * 64], &backend);
+        program.copy_blocks(&[(2, 8), (3, 9), (9, 10)]).unwrap();
+        spoil(program);
+        program.copy_blocks(&[(8, 6), (10, 0), (0, 1)]).unwrap();
+        assert_close(
+            &step(program, &x[20 * 64..], 20..21, &[6, 1]),
+            &expected[20 * 64..],
+            &backend,
+        );
+    }
+}
+
+#[test]
+fn an_audit_names_the_first_node_that_is_not_finite() {
+    let b = Builder::default();
+    let mut x = b.at("input").floats(b.dim(2), 64).unwrap();
+    for name in ["twice", "four times", "eight times"] {
+        x = b.at(name).add(x, x).unwrap();
+    }
+    let (graph, audit) = (b.finish(&[x]), Step { audit: true, ..Step::default() });
+    for backend in backends() {
+        let program = &mut *load(&backend, &graph, Encoding::Dynamic);
+        assert_eq!(run(program, &graph, &[1e38; 128], audit).unwrap_err().place, "four times");
+        assert_eq!(run(program, &graph, &[1.0; 128], audit).unwrap(), [8.0; 128]);
+    }
+}

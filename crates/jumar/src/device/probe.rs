@@ -1,0 +1,201 @@
+//! Runs ops on a device in a child process, which the device is free to take down.
+//!
+//! A device's yes proves little: CANN says it even when the chip's kernels are not installed. The
+//! child announces each thing that it is about to have the device do, so the last announcement
+//! names what killed it.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use jumar_ggml::{Ggml, Scale, Trial};
+use jumar_graph::Extent;
+use jumar_graph::conformance::{Case, Subject};
+use jumar_models::{Model, decoder};
+use serde::{Deserialize, Serialize};
+
+use super::Target;
+
+/// Silence for this long is a hang. CANN may compile a kernel on its first use, which is slow.
+const PATIENCE: Duration = Duration::from_secs(600);
+/// Rows in the model's graphs: those of a usual step.
+const TOKENS: usize = 512;
+const LOGIT_ROWS: usize = 16;
+/// Random cases for each subject of the op table.
+const CASES: u64 = 4;
+
+/// Something to hold the device to.
+#[derive(Serialize, Deserialize)]
+pub enum Check {
+    /// One of a model's ops.
+    Trial(Box<Trial>),
+    /// This one of the op table's subjects.
+    Table(usize),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Verdict {
+    /// Its error, and the most that rounding explains.
+    Ran { error: f32, most: f32 },
+    /// The device says that it cannot, and there is no other lowering.
+    Refused(String),
+    /// It says that it can, but did not.
+    Failed(String),
+}
+
+/// A line from the child.
+#[derive(Serialize, Deserialize)]
+enum Report {
+    Doing(String),
+    Done(Verdict),
+}
+
+/// A child that is working through some checks. Dropping it ends the child.
+struct Worker {
+    process: Child,
+    reports: Receiver<Report>,
+    errors: File,
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Trial(trial) => f.pad(&format!("{} ({})", trial.node, trial.title)),
+            Self::Table(subject) => f.pad(&format!("{:?}", Subject::ALL[*subject])),
+        }
+    }
+}
+
+/// Each distinct op of `model`.
+pub fn checks_of(model: &Model, scale: Scale) -> Result<Vec<Check>> {
+    let tower = model.vision.as_ref().map(|vision| {
+        let cells = (2 * TOKENS).div_ceil(vision.cell_patches()).min(vision.most_cells());
+        vision.tower(Extent { most: cells, slice: cells })
+    });
+    let tower = tower.transpose()?;
+    let features = tower.as_ref().map_or(0, |tower| tower.outputs().len());
+    let mut graphs = vec![decoder::body(&model.text, TOKENS, features)?];
+    graphs.extend([decoder::head(&model.text, LOGIT_ROWS)?].into_iter().chain(tower));
+    let trials = Trial::all(&graphs, &model.weights, scale)?;
+    Ok(trials.into_iter().map(|trial| Check::Trial(Box::new(trial))).collect())
+}
+
+/// The verdict on each check. If one ends the child, another takes the rest. An error means that
+/// the device could not be opened.
+pub fn run(target: &Target, checks: &[Check]) -> impl Iterator<Item = Result<Verdict>> {
+    let mut worker = None;
+    (0..checks.len()).map(move |next| {
+        let mut current =
+            worker.take().map_or_else(|| Worker::start(target, &checks[next..]), Ok)?;
+        let mut doing = None;
+        let ending = loop {
+            match current.reports.recv_timeout(PATIENCE) {
+                Ok(Report::Doing(what)) => doing = Some(what),
+                Ok(Report::Done(verdict)) => {
+                    worker = Some(current);
+                    return Ok(verdict);
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    break format!("it hung for {} seconds", PATIENCE.as_secs());
+                }
+                Err(RecvTimeoutError::Disconnected) => break current.last_words()?,
+            }
+        };
+        match doing {
+            Some(what) => Ok(Verdict::Failed(format!("failed at {what}: {ending}"))),
+            None => bail!(ending),
+        }
+    })
+}
+
+impl Worker {
+    fn start(target: &Target, checks: &[Check]) -> Result<Self> {
+        let errors = tempfile::tempfile()?;
+        let mut process = Command::new(std::env::current_exe()?)
+            .arg("try-device")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(errors.try_clone()?)
+            .spawn()
+            .context("cannot start the process that tries the device")?;
+        let (output, (sender, reports)) = (process.stdout.take(), mpsc::channel());
+        std::thread::spawn(move || {
+            let lines = output.into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'));
+            // A driver may print there too.
+            let reports =
+                lines.map_while(Result::ok).flat_map(|line| serde_json::from_slice(&line));
+            reports.for_each(|report| _ = sender.send(report));
+        });
+        let mut worker = Self { process, reports, errors };
+        let job = serde_json::to_string(&(target, checks))?;
+        // If it has died already, its last words say why.
+        _ = writeln!(worker.process.stdin.as_mut().context("it has no input")?, "{job}");
+        Ok(worker)
+    }
+
+    /// The error that it ended with.
+    fn last_words(&mut self) -> Result<String> {
+        let (status, mut text) = (self.process.wait()?, Vec::new());
+        self.errors.rewind()?;
+        self.errors.read_to_end(&mut text)?;
+        let text = String::from_utf8_lossy(&text);
+        let error = text.lines().rev().find_map(|line| line.strip_prefix("error: "));
+        let last = text.lines().last().unwrap_or_default();
+        Ok(error.map_or_else(|| format!("the process ended with {status}. {last}"), String::from))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}
+
+/// `jumar try-device`.
+pub fn child() -> Result<()> {
+    let job = std::io::stdin().lines().next().context("this command is for jumar itself")??;
+    let (target, checks): (Target, Vec<Check>) = serde_json::from_str(&job)?;
+    // The input ends when the parent does, and a hung device must not keep us alive then.
+    std::thread::spawn(|| {
+        std::io::stdin().lines().for_each(drop);
+        std::process::exit(1);
+    });
+    let observer = Arc::new(|what: &str| send(&Report::Doing(what.into())));
+    let backend = Ggml { observer: Some(observer), ..target.open()? };
+    for check in checks {
+        let verdict = match measure(&check, &backend) {
+            Ok((error, most)) => Verdict::Ran { error: error.min(f32::MAX), most },
+            Err(error) if error.place == backend.device.to_string() => {
+                Verdict::Failed(error.problem)
+            }
+            Err(error) => Verdict::Refused(error.to_string()),
+        };
+        send(&Report::Done(verdict));
+    }
+    Ok(())
+}
+
+fn measure(check: &Check, backend: &Ggml) -> jumar_graph::Result<(f32, f32)> {
+    match check {
+        Check::Trial(trial) => trial.run(backend),
+        Check::Table(subject) => {
+            let (subject, mut worst) = (Subject::ALL[*subject], 0f32);
+            for seed in 0..CASES {
+                let case = Case::new(subject, seed)?;
+                worst = worst.max(case.run(backend)?.error(&case.expected()?));
+            }
+            Ok((worst, backend.tolerance(subject)))
+        }
+    }
+}
+
+fn send(report: &Report) {
+    // The newline before it ends whatever a driver has left unfinished.
+    _ = writeln!(std::io::stdout(), "\n{}", serde_json::to_string(report).unwrap_or_default());
+}
