@@ -3,7 +3,6 @@
 #![expect(unsafe_code, reason = "foreign calls")]
 
 use std::ffi::c_int;
-use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{Builder, sleep};
 use std::time::Duration;
@@ -11,7 +10,6 @@ use std::time::Duration;
 use jumar_graph::{Error, Result};
 
 use super::library::Mpi;
-use super::watch::{GRACE, SILENCE};
 
 /// When it ends a job, the launcher drops any output that it has not yet passed on.
 const LAST_WORDS: Duration = Duration::from_millis(250);
@@ -29,6 +27,11 @@ pub struct Launched {
 impl Launched {
     /// `None` unless this process is one of several.
     pub fn detect() -> Option<Self> {
+        // A rank's children inherit its variables, but not its socket.
+        // SAFETY: the call takes no pointer, and only asks about the descriptor.
+        if socket().is_some_and(|socket| unsafe { libc::fcntl(socket, libc::F_GETFD) } < 0) {
+            return None;
+        }
         let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
         let by = |prefix: &str, open_mpi| {
             let rank = number(&format!("{prefix}_RANK"))?;
@@ -41,7 +44,7 @@ impl Launched {
     /// would wait for ever. MPI is not there to ask, so this speaks the launcher's own protocol.
     pub fn give_up(self) {
         const ABORT: &[u8] = b"cmd=abort exitcode=1\n";
-        if let Some(socket) = std::env::var("PMI_FD").ok().and_then(|fd| fd.parse().ok()) {
+        if let Some(socket) = socket() {
             sleep(LAST_WORDS);
             // SAFETY: it reads only `ABORT`, and fails on anything that is not a socket.
             unsafe { libc::send(socket, ABORT.as_ptr().cast(), ABORT.len(), 0) };
@@ -56,26 +59,16 @@ impl Launched {
     }
 }
 
-/// `mpiexec` kills all ranks the moment that one's socket to it closes, so their clients would see
-/// only a reset connection. This child holds our socket open for long enough, should we be killed,
-/// that the others can notice and end in good order.
-pub struct Keeper(Child);
-
-impl Keeper {
-    pub fn start() -> Option<Self> {
-        let seconds = (SILENCE + GRACE).as_secs() + 4;
-        let mut shell = Command::new("sh");
-        // Its input ends when this process does.
-        shell.arg("-c").arg(format!("trap '' INT TERM; read -r _; exec sleep {seconds}"));
-        let quiet = shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        quiet.spawn().ok().map(Self)
-    }
+/// This process's connection to the launcher.
+fn socket() -> Option<c_int> {
+    std::env::var("PMI_FD").ok()?.parse().ok()
 }
 
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        // It can only fail to be killed by having ended already.
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+/// Keeps the socket from this process's children, so that none is taken for a rank.
+pub fn hide_socket() {
+    if let Some(socket) = socket() {
+        // SAFETY: the call takes no pointer, and leaves the descriptor open.
+        unsafe { libc::fcntl(socket, libc::F_SETFD, libc::FD_CLOEXEC) };
     }
 }
 
@@ -92,7 +85,7 @@ pub fn abort(mpi: &Mpi) -> ! {
     std::process::exit(1)
 }
 
-/// From now on SIGTERM and Ctrl-C are only noted, since rank 0 needs this rank while it drains.
+/// From now on SIGTERM and Ctrl-C are only noted, since this process is needed while rank 0 drains.
 pub fn outlive_signals() {
     extern "C" fn note(_: c_int) {
         TOLD_TO_STOP.store(true, Relaxed);
@@ -107,7 +100,17 @@ pub fn was_told_to_stop() -> bool {
     TOLD_TO_STOP.load(Relaxed)
 }
 
-pub fn stop_this_process() {
-    // SAFETY: neither call takes a pointer.
-    unsafe { libc::kill(libc::getpid(), libc::SIGTERM) };
+/// Sends SIGTERM to this process or to its child.
+pub fn terminate(process: u32) {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::kill(process as libc::pid_t, libc::SIGTERM) };
+}
+
+/// Has this process killed if its parent is.
+pub fn end_with_parent() {
+    // SAFETY: this option takes a signal's number, and no pointer.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as std::ffi::c_ulong)
+    };
 }

@@ -1,6 +1,7 @@
 //! Ranks as the processes of an MPI job, on one host or many.
 
 mod backend;
+mod keeper;
 mod launcher;
 mod library;
 mod link;
@@ -15,7 +16,6 @@ use jumar_graph::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use self::backend::Member;
-use self::launcher::Keeper;
 pub use self::launcher::Launched;
 use self::library::{Calls, Mpi, NAMES};
 use self::link::Network;
@@ -30,6 +30,9 @@ const LIBRARY_BYTES: u64 = 32 << 20;
 /// The program itself and the tensors' headers. For rank 0 the engine counts those.
 const FOLLOWER_BYTES: u64 = 24 << 20;
 
+/// The longest that the end of a job waits for a step. One that takes longer is stuck.
+const LAST_STEP: Duration = Duration::from_secs(30);
+
 /// Named values on which all ranks must agree.
 pub type Facts = BTreeMap<String, String>;
 
@@ -38,7 +41,7 @@ pub struct Job {
     mpi: &'static Mpi,
     peers: Arc<Mutex<Peers>>,
     watch: Arc<Watch>,
-    helpers: Mutex<Option<(JoinHandle<()>, Option<Keeper>)>>,
+    watcher: Mutex<Option<JoinHandle<()>>>,
     cards: Vec<Card>,
     home: Home,
     sharing: usize,
@@ -54,11 +57,13 @@ struct Card {
 
 impl Job {
     /// Waits for the other ranks, and moves the calling thread to this rank's share of the host.
-    /// Threads that it starts later inherit that, so this should come first.
+    ///
+    /// The program is first started again as a child, in which alone this returns. So it must
+    /// come before anything that should not be done twice.
     pub fn join(launched: Launched, settings: Facts) -> Result<&'static Self> {
         launched.check()?;
-        let (calls, keeper) = (Calls::load(&NAMES)?, Keeper::start());
-        let mpi: &Mpi = Box::leak(Box::new(Mpi::start(calls)?));
+        keeper::become_child()?;
+        let mpi: &Mpi = Box::leak(Box::new(Mpi::start(Calls::load(&NAMES)?)?));
         let watch = Arc::new(Watch::default());
         let peers = Peers::new(mpi.rank, mpi.ranks, Network::new(mpi, Arc::clone(&watch)));
         let watched = Arc::clone(&watch);
@@ -77,8 +82,8 @@ impl Job {
         let home = allowed.divide(sharing).swap_remove(before);
         home.settle();
 
-        let (peers, helpers) = (Arc::new(Mutex::new(peers)), Mutex::new(Some((thread, keeper))));
-        Ok(Box::leak(Box::new(Self { mpi, peers, watch, helpers, cards, home, sharing })))
+        let (peers, watcher) = (Arc::new(Mutex::new(peers)), Mutex::new(Some(thread)));
+        Ok(Box::leak(Box::new(Self { mpi, peers, watch, watcher, cards, home, sharing })))
     }
 
     /// Checks that every rank joined with the same settings.
@@ -117,9 +122,7 @@ impl Job {
         let peers = loop {
             match self.peers.try_lock() {
                 Ok(peers) => break peers,
-                Err(_) if began.elapsed() < watch::SILENCE => {
-                    thread::sleep(Duration::from_millis(1))
-                }
+                Err(_) if began.elapsed() < LAST_STEP => thread::sleep(Duration::from_millis(1)),
                 Err(_) => launcher::abort(self.mpi),
             }
         };
@@ -129,7 +132,7 @@ impl Job {
             self.await_end(cause);
         }
         std::mem::forget(peers);
-        if let Some((thread, _keeper)) = lock(&self.helpers).take() {
+        if let Some(thread) = lock(&self.watcher).take() {
             self.watch.leave();
             thread.thread().unpark();
             if thread.join().is_err() {

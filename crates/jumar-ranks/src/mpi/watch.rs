@@ -91,7 +91,7 @@ impl Watch {
             }
             if mpi.rank == 0 && !stopping && peers.iter().any(|peer| peer.heard == PLEASE_STOP) {
                 stopping = true;
-                launcher::stop_this_process();
+                launcher::terminate(std::process::id());
             }
             std::thread::park_timeout(pause);
         }

@@ -35,7 +35,7 @@ pub struct Rank {
     checked: Mutex<Option<bool>>,
 }
 
-/// A command calls this before it starts a thread or binds a port, and goes on only in the process
+/// A command calls this before it has had any effect, and goes on only in the process
 /// that is to do its work. Any other follows that one here, and breaks when the job is over.
 pub fn lead_or_follow(settings: &Settings) -> Result<ControlFlow<()>> {
     let Some(launched) = Launched::detect() else {

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use super::TWO;
 use super::mpi::{Job, MPIEXEC, has_mpich, needs, serve, signal};
-use crate::support::{Server, fixture};
+use crate::support::{Server, eventually, fixture};
 use crate::{bits, probe};
 
 /// Set aside for documentation, and known only inside the namespaces.
@@ -37,6 +37,12 @@ impl Hosts {
             assert!(ip(&format!("-n {host} address add {address}/24 dev cable")));
             assert!(ip(&format!("-n {host} link set cable up")));
             assert!(ip(&format!("-n {host} link set lo up")));
+        }
+        // MPI passes over a device that is not yet running.
+        for host in &hosts.0 {
+            let show = || Command::new("ip").args(["-n", host, "link", "show", "cable"]).output();
+            let is_up = || String::from_utf8_lossy(&show().unwrap().stdout).contains("state UP");
+            eventually("the cable", || is_up().then_some(()));
         }
         Some(hosts)
     }

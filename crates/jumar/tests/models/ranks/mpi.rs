@@ -70,8 +70,8 @@ impl Job {
     pub fn rank(&self, rank: usize) -> u32 {
         let mark = format!("PMI_RANK={rank}");
         let is_it = |pid: &u32| about(*pid, "environ").split('\0').any(|pair| pair == mark);
-        // A rank comes before its children.
-        self.processes.iter().copied().find(is_it).unwrap()
+        // Its keeper comes before it.
+        self.processes.iter().copied().rfind(is_it).unwrap()
     }
 
     /// Sends a request that cannot be answered while rank 1 is away, and sees it taken.
@@ -214,7 +214,7 @@ fn ranks_that_differ_do_not_start() {
         ([plain.clone(), serve(&fixture("qwen2"), &[])], &["config.json", "on rank 1"]),
         ([plain.clone(), serve(tuned.path(), &[])], &[tensor, "on rank 1"]),
         ([plain.clone(), serve(&model.join("absent"), &[])], &["absent", "on rank 1"]),
-        ([plain, serve(&model, &["--memory-limit", "8MiB"])], &["rank 1", "8.0 MiB"]),
+        ([plain, serve(&model, &["--memory-limit", "8MiB"])], &["rank 1", "8388608 bytes"]),
         (all(&["--tensor-parallel-size", "4"]), &["--tensor-parallel-size", "started 2"]),
         (all(&["--data-parallel-size", "2"]), &["--data-parallel-size"]),
     ];
