@@ -1,0 +1,1 @@
+"""Checks and measures models that are spread over ranks or servers."""
