@@ -54,7 +54,7 @@ fn a_line_for_a_vision_model_takes_dotted_keys() {
         vllm serve --model $MODEL -tp 1 --dtype float16 --max_model_len=-1 --load-format auto \
           --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video=0 --mm-processor-cache-gb 0 \
           --kv-cache-dtype bfloat16 --mm-encoder-tp-mode data --compilation_config.cudagraph_capture_sizes '[1, 2]' \
-          --speculative_config.method ngram --speculative_config.num_speculative_tokens 3"#;
+          --device cpu --speculative_config.method ngram --speculative_config.num_speculative_tokens 3"#;
     let server = Server::spawn(pasted("qwen2_5_vl", line));
     let image = json!([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]);
     let reply = server.post(CHAT, &chat(json!({"messages": [says("user", image)]})));
