@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use jumar_grammar::MATCHER_BYTES;
+use jumar_grammar::{MATCHER_BYTES, STEP_BYTES};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::intake::video_limits;
@@ -91,6 +91,7 @@ impl Pools<u64> {
             replies,
             large_replies,
         } = self;
+        let grammars = grammars + STEP_BYTES;
         bodies + waiting + grammars + fetched + text + pixels + ffmpeg + replies + large_replies
     }
 

@@ -6,7 +6,7 @@ use jumar_text::{CallFormat, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::Error;
-use crate::schema::{self, Rigour};
+use crate::schema::{self, Rigour, Totals};
 use crate::source::literal;
 
 /// The calls that an answer may make.
@@ -80,18 +80,30 @@ impl Calls<'_> {
 impl Tool<'_> {
     /// The schema to enforce. A tool that is not strict was not written with that in mind, so its
     /// schema counts only in a call that is `required`, and only as far as it can.
-    pub(crate) fn arguments(&self, required: bool) -> Result<Value, Error> {
+    pub(crate) fn arguments(&self, required: bool, totals: &mut Totals) -> Result<Value, Error> {
         let (nothing, anything) = (json!({"additionalProperties": false}), json!({}));
         let parameters = match self.parameters {
             _ if !self.strict && !required => &anything,
             parameters => parameters.unwrap_or(&nothing),
         };
         let rigour = if self.strict { Rigour::Exact } else { Rigour::Lenient };
-        let mut schema = schema::prepare(parameters, rigour)?;
+        let mut schema = schema::prepare(parameters, rigour, totals)?;
         if schema.get("type").is_some_and(|kind| kind != "object") {
             return Err(Error::new("its type must be `object`"));
+        }
+        if !self.strict && lists_its_members(&schema) {
+            // JSON Schema allows others, but the function behind it would not take them.
+            schema["additionalProperties"] = false.into();
         }
         schema["type"] = "object".into();
         Ok(schema)
     }
+}
+
+fn lists_its_members(schema: &Value) -> bool {
+    let others = ["additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"];
+    let Some(members) = schema["properties"].as_object() else { return false };
+    let mut required = schema["required"].as_array().into_iter().flatten();
+    others.iter().all(|keyword| schema.get(keyword).is_none())
+        && required.all(|name| name.as_str().is_some_and(|name| members.contains_key(name)))
 }

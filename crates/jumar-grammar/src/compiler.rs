@@ -13,7 +13,7 @@ use crate::source::Part;
 use crate::{Error, Matcher, Source};
 
 /// The peak of building the token tries, for each token of the vocabulary.
-pub const VOCABULARY_BYTES: u64 = 300;
+pub const VOCABULARY_BYTES: u64 = 560;
 /// The peak of compiling one source.
 pub const COMPILING_BYTES: u64 = 48 << 20;
 /// Of which only a small part is ever touched, even at the limits on rules and references.

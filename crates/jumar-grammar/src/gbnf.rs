@@ -1,25 +1,22 @@
 //! GBNF, the notation of llama.cpp and of vLLM's default backend, rewritten in Lark.
 //!
-//! Lark has two levels. A rule that does not recurse becomes a terminal, which is matched as a
-//! regular expression and costs far less for each token.
+//! Lark has two levels. A rule that does not recurse becomes, if it is small enough, a terminal:
+//! that is matched as a regular expression, which costs far less for each token.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
 use crate::Error;
+use crate::patterns::{Size, regex, written_out};
 
-static RULE_START: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?m)^\s*[\w-]+\s*::="));
+static RULE_START: LazyLock<Regex> = LazyLock::new(|| regex(r"(?m)^\s*[\w-]+\s*::="));
 static WORD: LazyLock<Regex> = LazyLock::new(|| {
     let literal = r#""(?:\\.|[^"\\])*""#;
     let class = r"\[(?:\\.|[^\]\\])+\]";
-    pattern(&format!(r"(?s)#[^\n]*|::=|[A-Za-z_][\w-]*|{literal}|{class}|\{{[\d, ]+\}}|\S"))
+    regex(&format!(r"(?s)#[^\n]*|::=|[A-Za-z_][\w-]*|{literal}|{class}|\{{[\d, ]+\}}|\S"))
 });
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("a valid pattern")
-}
 
 pub fn is_gbnf(text: &str) -> bool {
     RULE_START.is_match(text)
@@ -39,10 +36,10 @@ pub fn to_lark(text: &str) -> Result<String, Error> {
         rules.push((words[start], body));
     }
 
-    let regular = regular_rules(&rules);
+    let sizes = written_out(&rules);
     let mut names = HashMap::new();
     for (place, &(name, _)) in rules.iter().enumerate() {
-        let kind = if regular.contains(name) { "RULE" } else { "rule" };
+        let kind = if sizes[place].is_some_and(Size::fits) { "RULE" } else { "rule" };
         if names.insert(name, format!("{kind}_{place}")).is_some() {
             return Err(Error::new(format!("the rule `{name}` is defined twice")));
         }
@@ -53,28 +50,6 @@ pub fn to_lark(text: &str) -> Result<String, Error> {
         lark += &format!("{}: {}\n", names[name], body?.join(" "));
     }
     Ok(lark)
-}
-
-/// Those that lead to no recursion.
-fn regular_rules<'a>(rules: &[(&'a str, &[&'a str])]) -> HashSet<&'a str> {
-    let mut users: HashMap<&str, Vec<usize>> = HashMap::new();
-    let mut unsettled = vec![0; rules.len()];
-    for (place, (_, body)) in rules.iter().enumerate() {
-        for name in body.iter().filter(|word| is_name(word)) {
-            users.entry(name).or_default().push(place);
-            unsettled[place] += 1;
-        }
-    }
-    let mut ready: Vec<_> = (0..rules.len()).filter(|&place| unsettled[place] == 0).collect();
-    let mut regular = HashSet::new();
-    while let Some((name, _)) = ready.pop().map(|place| rules[place]) {
-        regular.insert(name);
-        for user in users.remove(name).unwrap_or_default() {
-            unsettled[user] -= 1;
-            ready.extend((unsettled[user] == 0).then_some(user));
-        }
-    }
-    regular
 }
 
 fn is_name(word: &str) -> bool {
@@ -89,7 +64,7 @@ fn rewrite(word: &str, names: &HashMap<&str, String>) -> Result<String, Error> {
             names.get(word).ok_or_else(missing)?.clone()
         }
         br#""""# | b"(" | b")" | b"|" | b"*" | b"+" | b"?" | [b'{', _, ..] => word.into(),
-        b"." => "/(?s:.)/".into(),
+        b"." => "/./s".into(),
         [b'"', _, ..] => format!("/{}/", characters(inside(), |_| false)),
         [b'[', b'^', _, ..] => format!("/[^{}]/", characters(&inside()[1..], |c| c == '-')),
         [b'[', _, ..] => format!("/[{}]/", characters(inside(), |c| c == '-')),
@@ -106,8 +81,8 @@ fn characters(text: &str, kept: impl Fn(char) -> bool) -> String {
         match (escaped, escaped.unwrap_or(first)) {
             (Some('n' | 'r' | 't' | 'x' | 'u' | 'U'), c) => out.extend(['\\', c]),
             (None, c) if kept(c) => out.push(c),
-            (_, c) if c.is_alphanumeric() => out.push(c),
-            (_, c) => out += &format!(r"\x{{{:x}}}", u32::from(c)),
+            (_, c) if c.is_alphanumeric() || !c.is_ascii() => out.push(c),
+            (_, c) => out += &format!(r"\x{:02x}", u32::from(c)),
         }
     }
     out

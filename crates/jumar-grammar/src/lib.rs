@@ -10,12 +10,13 @@ mod calls;
 mod compiler;
 mod gbnf;
 mod matcher;
+mod patterns;
 mod schema;
 mod source;
 
 pub use crate::calls::{Calls, Tool};
 pub use crate::compiler::{COMPILING_BYTES, Compiler, VOCABULARY_BYTES};
-pub use crate::matcher::{Mask, Matcher};
+pub use crate::matcher::{Mask, Matcher, STEP_BYTES};
 pub use crate::source::{MATCHER_BYTES, Shape, Source};
 
 /// Why a grammar cannot be used.

@@ -3,26 +3,37 @@
 //! This runs between steps, where every other answer waits for it. So it keeps accounts, and gives
 //! up on a grammar that is steadily costly or that outgrows its memory.
 
+use std::sync::Arc;
+
 use llguidance::TokenParser;
+use llguidance::api::StopReason;
 use llguidance::toktrie::SimpleVob;
 
 use crate::Error;
+use crate::source::USUAL_TOKENS;
 
+/// What the one matcher that is at work may hold beyond its own share, until that token is done.
+pub const STEP_BYTES: u64 = 4 << 20;
 /// Work that an answer may do, in the library's units of about 60 ns: this much at any time, and
 /// this much more for each token. The library itself bounds a single token, at about 20 ms.
 const WORK_IN_HAND: u64 = 2_000_000;
 const WORK_A_TOKEN: u64 = 30_000;
+/// Adding an item to a row of the chart takes a unit for each so many that are there already.
+const ITEMS_A_UNIT: usize = 16;
 /// What the parser keeps for each byte of the answer, and for each item of its chart.
-const BYTE_COST: u64 = 48;
-const ITEM_COST: u64 = 16;
+const BYTE_COST: usize = 40;
+const ITEM_COST: usize = 12;
 
 /// The state of one answer.
 pub struct Matcher {
+    /// As it was before the first token.
+    start: Arc<TokenParser>,
     parser: TokenParser,
+    tokens: Vec<u32>,
+    /// The items of its chart.
+    items: usize,
     work_left: u64,
-    /// The memory that it may hold, and the items of its chart.
     most_bytes: u64,
-    items: u64,
 }
 
 /// The tokens that may come next.
@@ -32,61 +43,84 @@ impl Matcher {
     /// Tries the first token too, so that most faults show before the request is accepted.
     pub(crate) fn start(mut parser: TokenParser, most_bytes: u64) -> Result<Self, Error> {
         parser.start_without_prompt();
-        let mut matcher = Self { parser, work_left: WORK_IN_HAND, most_bytes, items: 0 };
+        let (start, tokens) = (Arc::new(parser.deep_clone()), Vec::new());
+        let mut matcher =
+            Self { start, parser, tokens, items: 0, work_left: WORK_IN_HAND, most_bytes };
         matcher.mask()?;
         Ok(matcher)
     }
 
     /// Another in the same state. They share nothing that changes, so neither affects the other.
     pub fn fork(&self) -> Self {
-        Self { parser: self.parser.deep_clone(), ..*self }
+        let (start, tokens) = (Arc::clone(&self.start), self.tokens.clone());
+        Self { start, parser: self.parser.deep_clone(), tokens, ..*self }
     }
 
     /// What may come next. The model's end tokens are among that if the answer could end here.
     pub fn mask(&mut self) -> Result<Mask, Error> {
-        let before = self.work_done();
-        let mask = self.parser.compute_mask().map_err(|error| self.explain(error))?;
-        self.settle(before)?;
+        let mask = self.charged(TokenParser::compute_mask)?;
+        if self.bytes() > self.most_bytes * 3 / 4 {
+            self.forget()?;
+        }
         Ok(Mask(mask))
     }
 
     /// Takes a token of the last mask. True if nothing can follow it.
     pub fn push(&mut self, id: u32) -> Result<bool, Error> {
-        let (before, items) = (self.work_done(), self.parser.parser_stats().all_items);
-        let ended = self.parser.consume_token(id).and_then(|_| self.parser.check_stop());
-        let ended = ended.map_err(|error| self.explain(error))?;
-        self.items += self.parser.parser_stats().all_items.saturating_sub(items) as u64;
         self.work_left = WORK_IN_HAND.min(self.work_left + WORK_A_TOKEN);
-        self.settle(before)?;
-        Ok(ended)
+        self.tokens.push(id);
+        self.consume(id)?;
+        self.charged(TokenParser::check_stop)
     }
 
-    /// The memory that it holds, apart from the compiled rules.
-    pub fn bytes(&self) -> u64 {
-        let (lexer, answer) = (self.parser.parser.lexer_stats(), self.parser.final_bytes().len());
-        lexer.num_bytes as u64 + answer as u64 * BYTE_COST + self.items * ITEM_COST
+    fn consume(&mut self, id: u32) -> Result<(), Error> {
+        let before = self.parser.parser_stats().all_items;
+        self.charged(|parser| parser.consume_token(id))?;
+        self.items += self.parser.parser_stats().all_items.saturating_sub(before);
+        Ok(())
     }
 
-    fn work_done(&self) -> u64 {
-        let lexer = self.parser.parser.lexer_stats().total_fuel_spent;
-        (lexer + self.parser.parser_stats().all_items) as u64
-    }
-
-    fn settle(&mut self, work_before: u64) -> Result<(), Error> {
-        let left = self.work_left.checked_sub(self.work_done().saturating_sub(work_before));
-        self.work_left = left.ok_or_else(|| Error::new("it takes too much work for each token"))?;
-        if self.bytes() > self.most_bytes {
+    /// The lexer keeps every state that any token could have led to. In a string with a `maxLength`
+    /// that is a dozen for each character. Reading the answer afresh leaves only those it passed.
+    fn forget(&mut self) -> Result<(), Error> {
+        (self.parser, self.items) = (self.start.deep_clone(), 0);
+        (0..self.tokens.len()).try_for_each(|place| self.consume(self.tokens[place]))?;
+        if self.bytes() > self.most_bytes * 5 / 8 {
             let limit = self.most_bytes >> 20;
-            return Err(Error::new(format!("following it takes over the limit of {limit} MiB")));
+            let problem = format!(
+                "following it takes over {limit} MiB; a max_tokens above {USUAL_TOKENS} gives \
+                 it more"
+            );
+            return Err(Error::new(problem));
         }
         Ok(())
     }
 
-    fn explain(&self, error: impl std::fmt::Display) -> Error {
-        match self.parser.stop_reason() {
-            llguidance::api::StopReason::NoExtensionBias => Error::new("no text can satisfy it"),
+    /// The memory that it holds, apart from the compiled rules. The lexer leaves out spare room.
+    fn bytes(&self) -> u64 {
+        let (lexer, answer) = (self.parser.parser.lexer_stats(), self.parser.final_bytes().len());
+        (lexer.num_bytes * 3 / 2 + answer * BYTE_COST + self.items * ITEM_COST) as u64
+    }
+
+    fn charged<T, E: std::fmt::Display>(
+        &mut self,
+        work: impl FnOnce(&mut TokenParser) -> Result<T, E>,
+    ) -> Result<T, Error> {
+        let counts = |parser: &TokenParser| {
+            let (lexer, chart) = (parser.parser.lexer_stats(), parser.parser_stats());
+            [lexer.total_fuel_spent, chart.all_items, chart.rows]
+        };
+        let before = counts(&self.parser);
+        let done = work(&mut self.parser).map_err(|error| match self.parser.stop_reason() {
+            StopReason::NoExtensionBias => Error::new("no text can satisfy it"),
             _ => Error::new(error),
-        }
+        })?;
+        let after = counts(&self.parser);
+        let [fuel, items, rows] = std::array::from_fn(|i| after[i].saturating_sub(before[i]));
+        let work = fuel + items * (1 + items / rows.max(1) / ITEMS_A_UNIT);
+        let left = self.work_left.checked_sub(work as u64);
+        self.work_left = left.ok_or_else(|| Error::new("it takes too much work for each token"))?;
+        Ok(done)
     }
 }
 

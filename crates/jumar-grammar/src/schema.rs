@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::Error;
+use crate::patterns::check_regex;
 use crate::source::check_size;
 
 /// Enough to indent, but a model cannot fill its answer with it.
@@ -16,8 +17,15 @@ const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitio
 
 /// The compiler recurses along a chain of references.
 const MAX_REFERENCES: usize = 1024;
-/// Of a schema once it has been multiplied out. The compiler's form is some 30 times larger.
+/// The work for an object's optional members grows with the square of their number.
+const MAX_MEMBERS: usize = 512;
+/// With more, the library's remainders overflow.
+const MAX_DIVISOR_DIGITS: usize = 8;
+/// Of a request's schemas once they have been multiplied out.
+/// The compiler's form is some 30 times larger.
 const MAX_EXPANDED_BYTES: f64 = 512.0 * 1024.0;
+/// What a member counts for in that. The compiler makes several rules of each.
+const MEMBER_BYTES: usize = 120;
 /// The subschemas that weighing may visit, and the depth to which it follows references.
 const MAX_VISITS: usize = 100_000;
 const MAX_DEPTH: usize = 96;
@@ -31,14 +39,21 @@ pub enum Rigour {
     Lenient,
 }
 
-pub fn prepare(schema: &Value, rigour: Rigour) -> Result<Value, Error> {
+/// What the schemas of one request have come to so far.
+#[derive(Default)]
+pub struct Totals {
+    visits: usize,
+    expanded_bytes: f64,
+}
+
+pub fn prepare(schema: &Value, rigour: Rigour, totals: &mut Totals) -> Result<Value, Error> {
     let mut schema = match schema {
         Value::Bool(true) => json!({}),
         Value::Object(_) => schema.clone(),
         _ => return Err(Error::new("a schema must be an object")),
     };
     let mut references = Vec::new();
-    trim(&mut schema, &mut references);
+    trim(&mut schema, &mut references)?;
     check_size(schema.to_string().len())?;
     if references.len() > MAX_REFERENCES {
         return Err(Error::new(format!("it has over {MAX_REFERENCES} references")));
@@ -46,8 +61,9 @@ pub fn prepare(schema: &Value, rigour: Rigour) -> Result<Value, Error> {
     if let Some(lost) = references.iter().find(|reference| resolve(&schema, reference).is_none()) {
         return Err(Error::new(format!("$ref: {lost:?} is no path within this schema")));
     }
-    let mut scales = Scales { root: &schema, visits: 0, path: Vec::new() };
-    if !scales.weigh(&schema, false).is_some_and(|weight| weight.bytes <= MAX_EXPANDED_BYTES) {
+    let mut scales = Scales { root: &schema, visits: &mut totals.visits, path: Vec::new() };
+    totals.expanded_bytes += scales.weigh(&schema, false).map_or(f64::INFINITY, |it| it.bytes);
+    if totals.expanded_bytes > MAX_EXPANDED_BYTES {
         return Err(Error::new(
             "it is too large once its allOf, anyOf and $ref are multiplied out",
         ));
@@ -58,11 +74,11 @@ pub fn prepare(schema: &Value, rigour: Rigour) -> Result<Value, Error> {
 }
 
 /// Takes out what does not bear on validity, and collects the references.
-fn trim(schema: &mut Value, references: &mut Vec<String>) {
+fn trim(schema: &mut Value, references: &mut Vec<String>) -> Result<(), Error> {
     let keywords = match schema {
-        Value::Array(list) => return list.iter_mut().for_each(|item| trim(item, references)),
+        Value::Array(list) => return list.iter_mut().try_for_each(|item| trim(item, references)),
         Value::Object(keywords) => keywords,
-        _ => return,
+        _ => return Ok(()),
     };
     // Without `$id`, every reference is a path from the root.
     keywords.retain(|key, _| !ANNOTATIONS.contains(&key.as_str()) && key != "$id" && key != "id");
@@ -75,14 +91,33 @@ fn trim(schema: &mut Value, references: &mut Vec<String>) {
         keywords.insert("anyOf".into(), cases);
     }
     for (key, value) in keywords {
+        check_keyword(key, value).map_err(|problem| Error::new(format!("{key}: {problem}")))?;
         match value {
             Value::String(reference) if key == "$ref" => references.push(reference.clone()),
             Value::Object(named) if NAMED.contains(&key.as_str()) => {
-                named.values_mut().for_each(|schema| trim(schema, references));
+                named.values_mut().try_for_each(|schema| trim(schema, references))?;
             }
-            _ if NESTED.contains(&key.as_str()) => trim(value, references),
+            _ if NESTED.contains(&key.as_str()) => trim(value, references)?,
             _ => {}
         }
+    }
+    Ok(())
+}
+
+fn check_keyword(key: &str, value: &Value) -> Result<(), Error> {
+    let digits = |number: f64| number.to_string().matches(char::is_numeric).count();
+    match (key, value) {
+        ("pattern", Value::String(pattern)) => check_regex(pattern),
+        ("properties" | "patternProperties", Value::Object(named)) if named.len() > MAX_MEMBERS => {
+            Err(Error::new(format!("the limit is {MAX_MEMBERS} for one object")))
+        }
+        ("patternProperties", Value::Object(named)) => {
+            named.keys().try_for_each(|it| check_regex(it))
+        }
+        ("multipleOf", _) if value.as_f64().is_some_and(|it| digits(it) > MAX_DIVISOR_DIGITS) => {
+            Err(Error::new(format!("the limit is {MAX_DIVISOR_DIGITS} digits")))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -120,7 +155,7 @@ impl Weight {
 
 struct Scales<'a> {
     root: &'a Value,
-    visits: usize,
+    visits: &'a mut usize,
     /// The subschemas that are being weighed, outermost first.
     path: Vec<&'a Value>,
 }
@@ -128,8 +163,8 @@ struct Scales<'a> {
 impl<'a> Scales<'a> {
     /// A reference is copied out only where it `meets` another condition. `None` is far too much.
     fn weigh(&mut self, schema: &'a Value, meets: bool) -> Option<Weight> {
-        self.visits += 1;
-        if self.visits > MAX_VISITS || self.path.len() > MAX_DEPTH {
+        *self.visits += 1;
+        if *self.visits > MAX_VISITS || self.path.len() > MAX_DEPTH {
             return None;
         }
         let is_open = self.path.iter().any(|open| std::ptr::eq(*open, schema));
@@ -159,7 +194,7 @@ impl<'a> Scales<'a> {
                 }
                 "$ref" => {
                     let target = resolve(self.root, value.as_str()?)?;
-                    // A definition is weighed where it stands, and anything else wherever it is used.
+                    // A definition is weighed where it stands, and all else wherever it is used.
                     if meets || !is_definition(value.as_str()?) {
                         applied = applied.and(self.weigh(target, meets)?);
                     }
@@ -174,7 +209,7 @@ impl<'a> Scales<'a> {
                     for (name, schema) in named() {
                         own = own
                             .beside(self.weigh(schema, meets)?)
-                            .beside(Weight::plain(name.len()));
+                            .beside(Weight::plain(MEMBER_BYTES + name.len()));
                     }
                 }
                 key if NESTED.contains(&key) => {

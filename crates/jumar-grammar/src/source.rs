@@ -5,19 +5,21 @@ use llguidance::api::GrammarWithLexer;
 use llguidance::regex_to_lark;
 use serde_json::Value;
 
-use crate::schema::{self, Rigour};
+use crate::patterns::{check_lark, check_regex};
+use crate::schema::{self, Rigour, Totals};
 use crate::{Calls, Error, gbnf};
 
 /// The memory of a matcher for a small grammar, with room for what it learns along an answer.
-pub const MATCHER_BYTES: u64 = 3 << 20;
+pub const MATCHER_BYTES: u64 = 4 << 20;
+/// That is enough for an answer of this many tokens. Each further one may take this many bytes.
+pub const USUAL_TOKENS: usize = 8192;
+const TOKEN_COST: u64 = 320;
 /// What it may take besides, for each byte of its grammar.
 const SOURCE_COST: u64 = 256;
 /// Of all the grammars of a request, after annotations have been taken out.
 const MAX_BYTES: usize = 128 << 10;
 /// A class such as `\p{L}` is hundreds of ranges, which are built before any limit is looked at.
 const MAX_CLASSES: usize = 256;
-/// The compiler recurses along a chain of rules.
-const MAX_RULES: usize = 2048;
 
 /// The form that an answer must take.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +40,7 @@ pub enum Shape {
 pub struct Source {
     pub(crate) parts: Vec<Part>,
     pub(crate) bytes: usize,
+    tokens: usize,
 }
 
 pub(crate) struct Part {
@@ -70,14 +73,15 @@ impl Source {
         calls: Option<&Calls>,
         tokenizer: &Tokenizer,
     ) -> Result<Option<Self>, Error> {
-        let mut source = Self { parts: Vec::new(), bytes: 0 };
+        let mut source = Self { parts: Vec::new(), bytes: 0, tokens: 0 };
+        let mut totals = Totals::default();
         let calls = calls.filter(|calls| shape.is_some() || calls.needs_grammar());
         // Where there must be calls, there is no text to shape.
         let shape = shape.filter(|_| !calls.is_some_and(|calls| calls.required));
         if let Some(calls) = calls {
             source.add("calls", Text::Lark(calls.lark(shape.is_some(), tokenizer)), None)?;
             for (place, tool) in calls.tools.iter().enumerate() {
-                let arguments = tool.arguments(calls.required);
+                let arguments = tool.arguments(calls.required, &mut totals);
                 let arguments = arguments.map_err(|error| error.of_tool(Some(place)))?;
                 source.add(
                     &format!("tool_{place}"),
@@ -87,14 +91,20 @@ impl Source {
             }
         }
         if let Some(shape) = shape {
-            source.add("answer", shape.text()?, None)?;
+            source.add("answer", shape.text(&mut totals)?, None)?;
         }
         Ok((!source.parts.is_empty()).then_some(source))
     }
 
+    /// Makes room for answers of `tokens`, if that is longer than usual.
+    pub fn for_answers_of(self, tokens: usize) -> Self {
+        Self { tokens, ..self }
+    }
+
     /// The most memory that each of its matchers will hold.
     pub fn matcher_bytes(&self) -> u64 {
-        MATCHER_BYTES + SOURCE_COST * self.bytes as u64
+        let further = self.tokens.saturating_sub(USUAL_TOKENS) as u64;
+        MATCHER_BYTES + SOURCE_COST * self.bytes as u64 + TOKEN_COST * further
     }
 
     fn add(&mut self, name: &str, grammar: Text, tool: Option<usize>) -> Result<(), Error> {
@@ -112,8 +122,10 @@ impl Source {
 }
 
 impl Shape {
-    fn text(&self) -> Result<Text, Error> {
-        let exactly = |json| Ok(Text::Schema(schema::prepare(json, Rigour::Exact)?.to_string()));
+    fn text(&self, totals: &mut Totals) -> Result<Text, Error> {
+        let mut exactly = |json: &Value| {
+            Ok(Text::Schema(schema::prepare(json, Rigour::Exact, totals)?.to_string()))
+        };
         let text = match self {
             Self::Json(json) => return exactly(json),
             Self::JsonText(text) => {
@@ -132,13 +144,15 @@ impl Shape {
                 return Err(Error::new("it is empty"));
             }
             Self::Regex(regex) => {
-                check_size(regex.len())?;
+                check_regex(regex)?;
                 // As in JSON Schema, `\d` and `\w` are ASCII.
                 format!("start: /{}/", regex_to_lark(regex, "dw"))
             }
             Self::Grammar(text) => {
                 check_size(text.len())?;
-                check_lark(if gbnf::is_gbnf(text) { gbnf::to_lark(text)? } else { text.clone() })?
+                let lark = if gbnf::is_gbnf(text) { gbnf::to_lark(text)? } else { text.clone() };
+                check_lark(&lark)?;
+                lark
             }
         };
         Ok(Text::Lark(text))
@@ -151,18 +165,6 @@ pub fn check_size(bytes: usize) -> Result<(), Error> {
         return Err(Error::new(format!("it is over the limit of {limit} KiB for a grammar")));
     }
     Ok(())
-}
-
-fn check_lark(text: String) -> Result<String, Error> {
-    // These embed other languages, and so would get past the checks on those.
-    let directives = ["%json", "%lark", "%llguidance", "%regex"];
-    if let Some(directive) = directives.iter().find(|directive| text.contains(*directive)) {
-        return Err(Error::new(format!("{directive} is not supported")));
-    }
-    if text.lines().filter(|line| line.contains(':')).count() > MAX_RULES {
-        return Err(Error::new(format!("it has over {MAX_RULES} rules")));
-    }
-    Ok(text)
 }
 
 fn parse(text: &str) -> Result<Value, Error> {

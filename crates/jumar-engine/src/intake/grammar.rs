@@ -44,6 +44,11 @@ impl Wish {
         let source = source.map_err(|error| blame(&error, field, first_tool))?;
         Ok(source.map(|source| Self { source, field: field.into(), first_tool }))
     }
+
+    /// Makes room for answers of `tokens`, if that is longer than usual.
+    pub fn for_answers_of(self, tokens: usize) -> Self {
+        Self { source: self.source.for_answers_of(tokens), ..self }
+    }
 }
 
 impl Intake {
@@ -53,8 +58,8 @@ impl Intake {
         let (each, limit) = (source.matcher_bytes(), self.pools.grammars.limit());
         if each * answers as u64 > limit {
             let problem = format!(
-                "it takes {} for each of {answers} answers, and the limit is {}; lower n, or raise \
-                 --max-num-seqs",
+                "it takes {} for each of {answers} answers, and the limit is {}; lower n or \
+                 max_tokens, or raise --max-num-seqs",
                 Bytes(each),
                 Bytes(limit)
             );

@@ -79,6 +79,8 @@ impl Terms {
         let (reading, tokenizer) = (Reading::of(request, intake)?, &intake.text.tokenizer);
         let calls = reading.map(Reading::calls).transpose()?.flatten();
         let wish = Wish::new(request.constraint.as_ref(), calls.as_ref(), tokenizer)?;
+        let expected = stopping.max_tokens.unwrap_or(0).min(intake.context as u64) as usize;
+        let wish = wish.map(|wish| wish.for_answers_of(expected));
         let has_grammar = wish.is_some();
         let thought = reading.map(|reading| reading.thought(has_grammar, tokenizer, vocabulary));
 
