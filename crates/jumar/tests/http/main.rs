@@ -1,5 +1,6 @@
 //! The HTTP interface, seen from outside the real binary.
 
+mod agents;
 mod chat;
 mod completions;
 mod faults;
@@ -11,7 +12,9 @@ mod mindie_config;
 mod operations;
 mod protocols;
 mod refusals;
+mod scripted;
 mod streams;
+mod structured;
 #[path = "../support/mod.rs"]
 mod support;
 mod tokenize;

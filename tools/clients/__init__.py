@@ -1,0 +1,1 @@
+"""Checks that the libraries which agents are built on work unchanged."""
