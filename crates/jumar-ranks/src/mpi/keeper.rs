@@ -34,8 +34,6 @@ pub fn become_child() -> Result<()> {
 fn keep() -> io::Result<i32> {
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1)).env(KEPT, "1");
-    // We give the cause ourselves.
-    command.env("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1");
     launcher::outlive_signals();
     let (mut rank, mut stopping) = (command.spawn()?, false);
     // The name is only for people who list the processes.

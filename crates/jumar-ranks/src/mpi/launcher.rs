@@ -41,14 +41,9 @@ impl Launched {
     }
 
     /// Has the launcher end a job that this process will not join, and for which the other ranks
-    /// would wait for ever. MPI is not there to ask, so this speaks the launcher's own protocol.
+    /// would wait for ever.
     pub fn give_up(self) {
-        const ABORT: &[u8] = b"cmd=abort exitcode=1\n";
-        if let Some(socket) = socket() {
-            sleep(LAST_WORDS);
-            // SAFETY: it reads only `ABORT`, and fails on anything that is not a socket.
-            unsafe { libc::send(socket, ABORT.as_ptr().cast(), ABORT.len(), 0) };
-        }
+        request_end();
     }
 
     /// Under a launcher that it does not know, MPICH would make each process a job of its own.
@@ -72,9 +67,22 @@ pub fn hide_socket() {
     }
 }
 
+/// Asks the launcher, in its own protocol, to end the job as a failure. Unlike `MPI_Abort`, that
+/// works before MPI has started, and adds no line to our message.
+fn request_end() {
+    const ABORT: &[u8] = b"cmd=abort exitcode=1\n";
+    sleep(LAST_WORDS);
+    if let Some(socket) = socket() {
+        // SAFETY: it reads only `ABORT`, and fails on anything that is not a socket.
+        unsafe { libc::send(socket, ABORT.as_ptr().cast(), ABORT.len(), 0) };
+    }
+}
+
 /// Ends the whole job as a failure.
 pub fn abort(mpi: &Mpi) -> ! {
-    sleep(LAST_WORDS);
+    request_end();
+    // By now we have been killed, unless the launcher is out of reach or of another kind.
+    sleep(Duration::from_secs(1));
     // Over a dead link, even this call might never return.
     let _ = Builder::new().spawn(|| {
         sleep(Duration::from_secs(2));
