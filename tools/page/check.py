@@ -3,8 +3,10 @@
 import json
 import re
 import struct
+import tempfile
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from playwright.sync_api import Browser, Page, expect
@@ -208,13 +210,17 @@ def main() -> None:
         the_colours_follow_the_system,
     ]
     roomy = ["--hf-overrides", '{"max_position_embeddings": 200000}']
-    with chromium() as browser:
+    with chromium() as browser, tempfile.TemporaryDirectory() as folder:
         run(browser, text, [], answering + plain)
         run(browser, vision, [], seeing)
         run(browser, text, ["--api-key", KEY], [a_key_is_asked_for_once_and_the_keyboard_is_enough])
         run(browser, text, roomy, [an_answer_streams_moves_the_gauges_and_can_be_stopped])
         run(browser, vision, ["--dialect", "mindie"], answering + seeing)
-        run(browser, text, ["--dialect", "mindie", "--full-text"], answering)
+        config = Path(folder) / "config.json"
+        models = {"ModelConfig": [{"modelName": "tiny", "modelWeightPath": text}]}
+        backend = {"BackendConfig": {"ModelDeployConfig": models}}
+        config.write_text(json.dumps({"ServerConfig": {"fullTextEnabled": True}, **backend}))
+        run(browser, text, ["--config", str(config), "--metrics-port", "0"], answering)
 
 
 if __name__ == "__main__":

@@ -39,9 +39,9 @@ class Answer {
   add({ choices: [choice], usage }) {
     this.#usage = usage ?? this.#usage;
     if (!choice) return;
-    const join = (before, piece) => (server.full_text ? piece || before : before + (piece ?? ""));
-    this.thoughts = join(this.thoughts, choice.delta.reasoning_content);
-    this.text = join(this.text, choice.delta.content);
+    const { content, reasoning_content: thought } = choice.delta;
+    this.thoughts += thought ?? "";
+    if (content) this.text = server.full_text ? content : this.text + content;
     this.#finish = choice.finish_reason;
     this.#last = performance.now();
     this.#first ??= this.#last;
