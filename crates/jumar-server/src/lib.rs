@@ -37,9 +37,7 @@ use jumar_engine::Engine;
 
 use self::app::App;
 pub use self::dialect::Dialect;
-pub use self::net::{
-    Addresses, Clients, Cors, Endpoint, Endpoints, Given, ListenError, Listeners, Tls,
-};
+pub use self::net::{Clients, Cors, Endpoint, Endpoints, Given, ListenError, Listeners, Tls};
 #[doc(hidden)]
 pub use self::openai::parse_both_ways;
 pub use self::settings::{Deployment, Settings};

@@ -81,32 +81,3 @@ pub enum Plane {
     /// Prometheus.
     Metrics,
 }
-
-/// Three plain ports on one host.
-#[derive(Clone, Debug)]
-pub struct Addresses {
-    /// A name or an IP address.
-    pub host: String,
-    /// For inference, and `/health`.
-    pub port: u16,
-    /// For `/health`.
-    pub management_port: u16,
-    /// For `/metrics`.
-    pub metrics_port: u16,
-}
-
-impl super::Listeners {
-    /// Opens plain listeners.
-    pub fn bind(addresses: &Addresses) -> Result<Self, ListenError> {
-        let at = |port, flag| Endpoint {
-            host: Given::new(addresses.host.clone(), "--host"),
-            port: Given::new(port, flag),
-            tls: None,
-        };
-        Self::open(&Endpoints {
-            management: at(addresses.management_port, "--management-port"),
-            metrics: at(addresses.metrics_port, "--metrics-port"),
-            ..Endpoints::single(at(addresses.port, "--port"))
-        })
-    }
-}

@@ -10,6 +10,6 @@ mod tests;
 mod tls;
 
 pub use self::cors::Cors;
-pub use self::endpoints::{Addresses, Endpoint, Endpoints, Given, ListenError, Plane};
+pub use self::endpoints::{Endpoint, Endpoints, Given, ListenError, Plane};
 pub use self::listeners::{Listeners, Manner};
 pub use self::tls::{Clients, Tls};

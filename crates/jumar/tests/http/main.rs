@@ -1,10 +1,12 @@
 //! The HTTP interface, seen from outside the real binary.
 
 mod agents;
+mod browsers;
 mod chat;
 mod completions;
 mod faults;
 mod limits;
+mod links;
 mod load;
 mod logprobs;
 mod media;
@@ -17,6 +19,7 @@ mod streams;
 mod structured;
 #[path = "../support/mod.rs"]
 mod support;
+mod tls;
 mod tokenize;
 mod vllm_lines;
 

@@ -93,6 +93,9 @@ fn report(peer: SocketAddr, error: &io::Error) {
         InvalidCertificate(UnknownRevocationStatus) => {
             "an issuer of the client's certificate has no revocation list here"
         }
+        InvalidCertificate(Other(cause)) if cause.to_string() == "UnsupportedCertVersion" => {
+            "the client's certificate is X.509 version 1; sign it again, with extensions"
+        }
         other => &other.to_string(),
     };
     tracing::info!(%peer, "TLS refused: {reason}");
