@@ -20,8 +20,7 @@ pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
     let (mut open, mut guarded) = (Routes::new(), Routes::new());
     let [infers, manages] = [Plane::Inference, Plane::Management].map(|of| planes.contains(&of));
     if infers {
-        guarded = guarded.map(|router| router.merge(openai::routes()));
-        guarded = guarded.merge(page::routes());
+        guarded = guarded.merge(openai::routes()).merge(page::routes());
         open = open.map(page::assets);
         guarded = guarded.merge(generate::routes(app.settings.dialect)).merge(metadata::triton());
         guarded = guarded.merge(refused::routes(refused::ON_INFERENCE));

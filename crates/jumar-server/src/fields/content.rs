@@ -6,6 +6,8 @@ use jumar_engine::{Attachment, Edges, MediaOptions};
 use jumar_text::Part;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
 use crate::json::{TextOrList, TextOrObject};
 
@@ -34,6 +36,18 @@ impl Content {
     }
 }
 
+impl PartialSchema for Content {
+    fn schema() -> RefOr<Schema> {
+        ContentFields::schema()
+    }
+}
+
+impl ToSchema for Content {
+    fn schemas(parts: &mut Vec<(String, RefOr<Schema>)>) {
+        ContentFields::schemas(parts);
+    }
+}
+
 impl From<String> for Content {
     fn from(text: String) -> Self {
         Self::Text(text)
@@ -49,6 +63,7 @@ macro_rules! with_limits {
             $($field)*
             min_pixels: Option<u64>,
             max_pixels: Option<u64>,
+            #[schema(value_type = Option<Object>)]
             size: Option<Edges>,
             fps: Option<f64>,
             #[serde(alias = "nframes")]
@@ -56,10 +71,15 @@ macro_rules! with_limits {
             min_frames: Option<u64>,
             max_frames: Option<u64>,
             // Qwen's own utilities read these too.
+            #[schema(ignore)]
             total_pixels: Option<IgnoredAny>,
+            #[schema(ignore)]
             resized_width: Option<IgnoredAny>,
+            #[schema(ignore)]
             resized_height: Option<IgnoredAny>,
+            #[schema(ignore)]
             video_start: Option<IgnoredAny>,
+            #[schema(ignore)]
             video_end: Option<IgnoredAny>,
         }
 
@@ -91,8 +111,9 @@ macro_rules! with_limits {
 }
 
 with_limits! {
-    /// Not a tagged enum, which serde would buffer too.
-    #[derive(Deserialize)]
+    /// A part has the one field that its type names.
+    // Not a tagged enum, which serde would buffer too.
+    #[derive(Deserialize, ToSchema)]
     struct ContentFields {
         r#type: ContentType,
         text: Option<String>,
@@ -103,13 +124,14 @@ with_limits! {
 }
 
 with_limits! {
-    #[derive(Default, Deserialize)]
+    #[derive(Default, Deserialize, ToSchema)]
     struct Url {
+        /// A `data:`, `http:`, `https:` or `file:` URL.
         url: String,
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 enum ContentType {
     #[serde(alias = "input_text", alias = "output_text")]

@@ -6,5 +6,5 @@ mod options;
 mod unsupported;
 
 pub use self::content::Parts;
-pub use self::options::{Delivery, read_options};
+pub use self::options::{Delivery, describe_options, read_options};
 pub use self::unsupported::{refuse_unsupported, unsupported};

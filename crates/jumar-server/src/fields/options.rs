@@ -6,21 +6,27 @@ use std::fmt;
 use jumar_engine::{Request, Sampling, Stopping};
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use utoipa::ToSchema;
 
 use super::constraint::Constraints;
 use super::refuse_unsupported;
 use crate::error::{ApiError, shorten};
 use crate::json::{Json, TextOrList};
+use crate::openapi::Operation;
 
 /// More than any vocabulary has tokens.
 const MAX_BIASES: usize = 1 << 20;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct Options {
+    /// By default, the first name that is served.
     model: Option<String>,
+    /// Answers to each prompt.
     n: Option<usize>,
+    /// Only if it equals `n`.
     best_of: Option<usize>,
 
+    /// 0 is greedy.
     temperature: Option<f32>,
     top_k: Option<i64>,
     top_p: Option<f32>,
@@ -28,13 +34,17 @@ struct Options {
     repetition_penalty: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
+    /// From token ids to what is added to their logits.
+    #[schema(value_type = Option<std::collections::HashMap<String, f32>>)]
     logit_bias: Option<LogitBias>,
-    /// Clients draw seeds from both the signed and the unsigned range.
+    /// Any 64-bit number, signed or unsigned. -1 asks for none.
     seed: Option<i128>,
 
     max_tokens: Option<u64>,
+    /// Takes the place of `max_tokens`.
     max_completion_tokens: Option<u64>,
     min_tokens: Option<u64>,
+    /// Text at which the answer ends.
     stop: Option<TextOrList<String>>,
     stop_token_ids: Option<Vec<u32>>,
     include_stop_str_in_output: Option<bool>,
@@ -46,13 +56,15 @@ struct Options {
     priority: Option<i64>,
 
     skip_special_tokens: Option<bool>,
+    /// How many alternatives to list for each token of the prompt.
     prompt_logprobs: Option<usize>,
     return_tokens_as_token_ids: Option<bool>,
+    /// Answer with server-sent events.
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 struct StreamOptions {
     include_usage: Option<bool>,
@@ -74,6 +86,11 @@ pub fn read_options(json: &Json) -> Result<(Request, Delivery), ApiError> {
     let (request, delivery) = json.read::<Options>()?.split()?;
     let constraint = json.read::<Constraints>()?.into_engine()?;
     Ok((Request { constraint, ..request }, delivery))
+}
+
+/// Adds the fields that [`read_options`] reads.
+pub fn describe_options(operation: Operation) -> Operation {
+    operation.reads::<Options>().reads::<Constraints>()
 }
 
 impl Options {

@@ -32,7 +32,6 @@ pub fn routes() -> Routes {
 #[derive(Deserialize, ToSchema)]
 struct Fields {
     /// The prompt: text, or a list of text and pictures.
-    #[schema(value_type = Option<Value>)]
     inputs: Option<Parts>,
     /// The prompt as token ids, in place of `inputs`.
     input_id: Option<Vec<u32>>,

@@ -15,7 +15,7 @@ use super::vllm::{self, Vllm};
 use super::{Order, Protocol, prompt};
 use crate::dialect::{Dialect, Voice};
 use crate::error::ApiError;
-use crate::fields::Parts;
+use crate::fields::{Parts, describe_options};
 use crate::job::Call;
 use crate::json::{Json, List};
 use crate::openapi::{Routes, about};
@@ -24,7 +24,7 @@ use crate::respond::Frame;
 pub fn routes() -> Routes {
     let either = about("Continue a text, in vLLM's form or TGI's").reads::<vllm::Fields>();
     Routes::new()
-        .post("/generate", generate, either.reads::<Fields>().streams())
+        .post("/generate", generate, describe_options(either).reads::<Fields>().streams())
         .post(
             "/generate_stream",
             async |call, body| serve(call, body, Route::Stream).await,
@@ -48,7 +48,6 @@ enum Route {
 #[derive(Deserialize, ToSchema)]
 struct Fields {
     /// The prompt: text, or a list of text and pictures.
-    #[schema(value_type = Option<Value>)]
     inputs: Option<Parts>,
     parameters: Option<Parameters>,
     /// Only for `POST /`.

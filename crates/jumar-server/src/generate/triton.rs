@@ -60,7 +60,6 @@ struct TextFields {
     /// It is repeated in the reply, and `stopInfer` knows the request by it.
     id: Option<String>,
     /// The prompt: text, or a list of text and pictures.
-    #[schema(value_type = Value)]
     text_input: Parts,
     parameters: Option<Parameters>,
 }

@@ -14,7 +14,6 @@ use crate::respond::Frame;
 #[derive(Deserialize, ToSchema)]
 pub struct Fields {
     /// Selects vLLM's form, which takes the sampling fields of `/v1/completions`.
-    #[schema(value_type = Option<Value>)]
     prompt: Option<Parts>,
 }
 

@@ -9,6 +9,8 @@ use axum::Router;
 use axum::body::Body;
 use axum::routing::get;
 use futures_util::stream;
+use rustls::ServerConfig;
+use rustls::server::ResolvesServerCertUsingSni;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
@@ -17,6 +19,7 @@ use tokio::time::timeout;
 
 use super::admission::{Places, accept};
 use super::connections::{Limits, Service};
+use super::tls::Acceptor;
 use super::*;
 use crate::dialect::Voice;
 
@@ -49,6 +52,10 @@ impl Drop for Tell {
 
 impl Server {
     async fn start(limits: Limits, places: Places) -> Self {
+        Self::start_with(None, limits, places).await
+    }
+
+    async fn start_with(tls: Option<Acceptor>, limits: Limits, places: Places) -> Self {
         let dropped = Arc::new(Notify::new());
         let told = dropped.clone();
         let endless = async move || {
@@ -58,10 +65,8 @@ impl Server {
         let router = Router::new().route("/", get("hello")).route("/endless", get(endless));
 
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, service) = (
-            listener.local_addr().unwrap(),
-            Service { router, tls: None, voice: Voice::OpenAi, limits },
-        );
+        let (address, service) =
+            (listener.local_addr().unwrap(), Service { router, tls, voice: Voice::OpenAi, limits });
         let (stop, stopped) = oneshot::channel();
         let task = tokio::spawn(accept(listener, service, places, async { _ = stopped.await }));
         Self { address, stop, task, dropped }
@@ -162,6 +167,35 @@ async fn unfinished_headers_and_idle_connections_are_closed() {
     let server = Server::start(Limits { headers: BRIEF, ..LAX }, ROOMY).await;
     assert_eq!(server.ask("GET / HTTP/1.1\r\nhost: a").await, "");
     assert!(server.ask("GET / HTTP/1.1\r\n\r\n").await.ends_with("hello"));
+}
+
+#[tokio::test]
+async fn a_handshake_that_is_not_finished_gives_up_its_place() {
+    #[allow(deprecated, reason = "it is the provider that the server has")]
+    let config =
+        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let tls = Acceptor::new(config.with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new())));
+    let places = Places { served: 1, waiting: 1, refused: 0 };
+    let server = Server::start_with(Some(tls), Limits { handshake: BRIEF, ..LAX }, places).await;
+    for stream in [server.send("").await, server.send("").await] {
+        assert_eq!(rest_of(stream).await, "");
+    }
+}
+
+#[test]
+fn cors_that_could_not_mean_what_it_says_is_refused() {
+    let problem = |origin: &str, credentials| {
+        let (origins, any) = (vec![origin.into()], vec!["*".to_owned()]);
+        let cors = Cors { origins, methods: any.clone(), headers: any, credentials };
+        cors.layer().err().map(|error| error.to_string())
+    };
+    for origin in ["app.example", "https://app.example/chat", "https://*.example", "null", ""] {
+        let message = problem(origin, false).unwrap();
+        assert!(message.starts_with(&format!("--allowed-origins {origin}: an origin is")));
+    }
+    assert!(problem("*", true).unwrap().ends_with("name the origins"));
+    assert_eq!([problem("*", false), problem("http://[::1]:3000", true)], [None, None]);
 }
 
 #[tokio::test]

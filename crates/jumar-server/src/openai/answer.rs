@@ -5,6 +5,7 @@
 
 use jumar_engine::{Event, Finish, Logprobs, News};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::tools::Calls;
 
@@ -88,7 +89,7 @@ impl Answer {
 }
 
 /// Which of the request's own stops was met.
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 pub enum StopReason<'a> {
     Token(u32),

@@ -2,18 +2,20 @@
 
 use jumar_engine::{Calling, MAX_LOGPROBS, Request, Thinking};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::answer::{Answer, StopReason};
 use super::conversation::Conversation;
 use super::logprobs;
-use super::reply::{Format, View};
+use super::reply::{self, Format, View};
 use super::tools::Call;
 use crate::Dialect;
 use crate::error::ApiError;
 use crate::fields::unsupported;
 use crate::json::Json;
+use crate::openapi::{Operation, about};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct Fields {
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
@@ -37,6 +39,11 @@ impl Format for Chat {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const ENDS_WITH_FULL_TEXT: bool = true;
+
+    fn describe() -> Operation {
+        let own = about("Answer a conversation").reads::<Conversation>().reads::<Fields>();
+        reply::describe::<Choice<()>>(own)
+    }
 
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError> {
         let fields: Fields = json.read()?;
@@ -107,19 +114,20 @@ impl Format for Chat {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Choice<'a, L> {
     index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     message: Option<Said<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     delta: Option<Said<'a>>,
+    #[schema(value_type = Option<Object>)]
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
     stop_reason: Option<StopReason<'a>>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, ToSchema)]
 struct Said<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,

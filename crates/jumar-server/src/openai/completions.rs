@@ -5,18 +5,23 @@ use std::collections::HashMap;
 
 use jumar_engine::{MAX_LOGPROBS, Request};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::answer::{Answer, StopReason};
 use super::logprobs;
 use super::prompts::Prompts;
-use super::reply::{Format, View};
+use super::reply::{self, Format, View};
 use crate::error::ApiError;
 use crate::json::Json;
+use crate::openapi::{Operation, about};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct Fields {
+    /// A text, token ids, or a list of either.
     prompt: Prompts,
+    /// Begin the answer with the prompt.
     echo: Option<bool>,
+    /// How many alternatives to list for each token.
     logprobs: Option<usize>,
     add_special_tokens: Option<bool>,
 }
@@ -36,6 +41,10 @@ impl Format for Completions {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
     const DEFAULT_MAX_TOKENS: Option<u64> = Some(16);
+
+    fn describe() -> Operation {
+        reply::describe::<Choice<(), ()>>(about("Continue a text").reads::<Fields>())
+    }
 
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError> {
         let Fields { prompt, echo, logprobs, add_special_tokens } = json.read()?;
@@ -89,13 +98,16 @@ impl Format for Completions {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Choice<'a, L, P> {
     index: usize,
+    #[schema(value_type = String)]
     text: Cow<'a, str>,
+    #[schema(value_type = Option<Object>)]
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
     stop_reason: Option<StopReason<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Value>)]
     prompt_logprobs: Option<P>,
 }

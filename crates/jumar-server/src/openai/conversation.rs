@@ -5,13 +5,14 @@ use jumar_text::{Chat, Ending, Message, Role};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
+use utoipa::openapi::{ObjectBuilder, Type};
 
 use super::tools::Choice;
 use crate::error::ApiError;
 use crate::fields::{Parts, unsupported};
 use crate::json::{TextOrList, TextOrObject};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Conversation {
     messages: Vec<Turn>,
     /// Functions that the model may call. The template sees them just as they are sent.
@@ -21,7 +22,10 @@ pub struct Conversation {
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     add_special_tokens: Option<bool>,
+    /// Variables for the chat template, such as `enable_thinking`.
     chat_template_kwargs: Option<Map<String, Value>>,
+    /// Limits for every picture, such as `max_pixels`.
+    #[schema(value_type = Option<Object>)]
     mm_processor_kwargs: Option<MediaOptions>,
 }
 
@@ -81,9 +85,10 @@ impl Conversation {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object with a role and content")]
 struct Turn {
+    #[schema(schema_with = roles)]
     role: Role,
     content: Option<Parts>,
     name: Option<String>,
@@ -94,6 +99,11 @@ struct Turn {
     reasoning_content: Option<String>,
     reasoning: Option<String>,
     thinking: Option<String>,
+}
+
+fn roles() -> ObjectBuilder {
+    let roles = [Role::System, Role::Developer, Role::User, Role::Assistant, Role::Tool];
+    ObjectBuilder::new().schema_type(Type::String).enum_values(Some(roles.map(|role| json!(role))))
 }
 
 impl Turn {

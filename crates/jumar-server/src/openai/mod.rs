@@ -11,30 +11,27 @@ mod reply;
 mod tokenize;
 mod tools;
 
-use std::sync::Arc;
-
-use axum::Router;
 use axum::body::Body;
 use axum::response::Response;
-use axum::routing::{get, post};
 use jumar_engine::Request;
 
+use self::chat::Chat;
+use self::completions::Completions;
 use self::reply::{Format, Reply};
 use crate::Dialect;
-use crate::app::App;
 use crate::error::ApiError;
 use crate::fields::{Delivery, read_options};
 use crate::job::Call;
 use crate::json::Json;
+use crate::openapi::{Routes, about};
 
-pub fn routes() -> Router<Arc<App>> {
-    Router::new()
-        .route("/v1/chat/completions", post(generate::<chat::Chat>))
-        .route("/v1/completions", post(generate::<completions::Completions>))
-        .route("/v1/models", get(models::list))
-        .route("/v1/models/{*name}", get(models::retrieve))
-        .route("/tokenize", post(tokenize::tokenize))
-        .route("/detokenize", post(tokenize::detokenize))
+pub fn routes() -> Routes {
+    Routes::new()
+        .post("/v1/chat/completions", generate::<Chat>, Chat::describe())
+        .post("/v1/completions", generate::<Completions>, Completions::describe())
+        .get("/v1/models", models::list, about("The names that the model is served under"))
+        .get("/v1/models/{*name}", models::retrieve, about("The model, by one of its names"))
+        .merge(tokenize::routes())
 }
 
 async fn generate<F: Format>(call: Call, body: Body) -> Result<Response, ApiError> {
@@ -60,5 +57,5 @@ pub fn parse_both_ways(body: &[u8]) -> [Result<Request, (u16, String)>; 2] {
         let parsed = Json::new(body).and_then(|json| parse::<F>(&json));
         parsed.map(|(request, ..)| request).map_err(|error| (error.status.into(), error.message))
     }
-    [one::<chat::Chat>(body), one::<completions::Completions>(body)]
+    [one::<Chat>(body), one::<Completions>(body)]
 }

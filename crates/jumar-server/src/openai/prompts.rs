@@ -6,6 +6,9 @@ use jumar_engine::Prompt;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use utoipa::openapi::schema::AnyOfBuilder;
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
 pub enum Prompts {
     Texts(Vec<String>),
@@ -28,6 +31,15 @@ impl<'de> Deserialize<'de> for Prompts {
         value.deserialize_any(AnyPrompts)
     }
 }
+
+impl PartialSchema for Prompts {
+    fn schema() -> RefOr<Schema> {
+        let texts = AnyOfBuilder::new().item(String::schema()).item(<Vec<String>>::schema());
+        texts.item(<Vec<u32>>::schema()).item(<Vec<Vec<u32>>>::schema()).into()
+    }
+}
+
+impl ToSchema for Prompts {}
 
 struct AnyPrompts;
 

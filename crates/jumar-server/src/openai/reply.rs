@@ -4,15 +4,17 @@ use axum::response::Response;
 use futures_util::stream;
 use jumar_engine::Request;
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::answer::Answer;
 use super::logprobs::{self, Speller};
 use crate::Dialect;
 use crate::app::unix_time;
 use crate::error::ApiError;
-use crate::fields::Delivery;
+use crate::fields::{Delivery, describe_options};
 use crate::job::{Job, Tokens};
 use crate::json::Json;
+use crate::openapi::Operation;
 use crate::respond::{self, offload};
 
 /// The logprobs of more tokens than this are written off the reactor.
@@ -28,6 +30,9 @@ pub trait Format: Sized + Send + 'static {
     /// Whether a choice's last chunk also has a `full_text`, in a stream of full texts.
     const ENDS_WITH_FULL_TEXT: bool = false;
 
+    /// What the route does, its own fields and its reply.
+    fn describe() -> Operation;
+
     /// Reads the route's own fields into `request`.
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError>;
 
@@ -39,6 +44,11 @@ pub trait Format: Sized + Send + 'static {
 
     /// How many alternatives the reply's own `prompt_logprobs` lists, if it has that field.
     fn outer_prompt_logprobs(&self) -> Option<usize>;
+}
+
+/// Adds what both routes read, and a reply whose choices are `C`.
+pub fn describe<C: ToSchema>(operation: Operation) -> Operation {
+    describe_options(operation).answers::<Envelope<C, ()>>().streams()
 }
 
 /// An answer, and what it takes to write it down.
@@ -201,22 +211,24 @@ impl Source {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Envelope<'a, C, P> {
     id: &'a str,
     object: &'static str,
     created: u64,
     model: &'a str,
+    #[schema(inline)]
     choices: &'a [C],
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Value>)]
     prompt_logprobs: Option<P>,
     #[serde(skip_serializing_if = "Option::is_none")]
     full_text: Option<&'a str>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
@@ -226,12 +238,12 @@ struct Usage {
     completion_tokens_details: Option<CompletionDetails>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct CompletionDetails {
     reasoning_tokens: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct PromptDetails {
     cached_tokens: usize,
 }

@@ -8,6 +8,7 @@ use axum::response::Response;
 use jumar_engine::Prompt;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::conversation::Conversation;
 use super::logprobs::Speller;
@@ -15,27 +16,38 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::fields::refuse_unsupported;
 use crate::json::{Json, List};
+use crate::openapi::{Routes, about};
 use crate::respond;
 use crate::spelling::{measure, reply, reserve};
 
-#[derive(Deserialize)]
+pub fn routes() -> Routes {
+    let split = about("Turn a text or a conversation into token ids").reads::<TokenizeFields>();
+    let join = about("Turn token ids into text").reads::<DetokenizeFields>();
+    let routes = Routes::new().post("/tokenize", tokenize, split.answers::<Tokenized<()>>());
+    routes.post("/detokenize", detokenize, join.answers::<Detokenized>())
+}
+
+#[derive(Deserialize, ToSchema)]
 struct TokenizeFields {
     model: Option<String>,
     prompt: Option<String>,
+    /// A conversation as `/v1/chat/completions` takes it, in place of `prompt`.
+    #[schema(value_type = Option<Vec<Object>>)]
     messages: Option<IgnoredAny>,
     add_special_tokens: Option<bool>,
     return_token_strs: Option<bool>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Tokenized<'a, S> {
     count: usize,
     max_model_len: usize,
     tokens: &'a [u32],
+    #[schema(value_type = Option<Vec<String>>)]
     token_strs: Option<S>,
 }
 
-pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
     let ((prompt, fields), lease) = app.intake.read(body, read_prompt).await?;
     app.model_name(fields.model.as_deref())?;
     let (tokens, lease) = app.engine.tokenize(prompt, lease).await?;
@@ -68,18 +80,18 @@ fn read_prompt(json: &Json) -> Result<(Prompt, TokenizeFields), ApiError> {
     Ok((prompt, fields))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct DetokenizeFields {
     model: Option<String>,
     tokens: Vec<u32>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Detokenized {
     prompt: String,
 }
 
-pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
     let (fields, lease) = app.intake.read(body, |json| json.read::<DetokenizeFields>()).await?;
     app.model_name(fields.model.as_deref())?;
     let (tokens, text) = measure(&app, fields.tokens).await?;

@@ -32,7 +32,13 @@ fn expand(schema: &mut Value, parts: &HashMap<String, Value>) {
         return expand(schema, parts);
     }
     match schema {
-        Value::Object(members) => members.values_mut().for_each(|inner| expand(inner, parts)),
+        Value::Object(members) => {
+            // An optional field is "one of" null and its type, which fails if that allows null too.
+            if let Some(choices) = members.shift_remove("oneOf") {
+                members.insert("anyOf".into(), choices);
+            }
+            members.values_mut().for_each(|inner| expand(inner, parts));
+        }
         Value::Array(items) => items.iter_mut().for_each(|inner| expand(inner, parts)),
         _ => {}
     }

@@ -1,0 +1,3 @@
+"""Generated requests for every route of `/openapi.json`."""
+
+MODEL_NAME = "tiny"
