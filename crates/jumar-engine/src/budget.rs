@@ -24,6 +24,9 @@ pub const REPLY_COST: u64 = 200;
 /// The same for the logprob of a token, or of one of its alternatives.
 pub const LOGPROB_COST: u64 = 128;
 
+/// The state of a grammar of 2 KiB, which few schemas pass once their descriptions are gone.
+const ORDINARY_MATCHER: u64 = MATCHER_BYTES + 512 * KIB;
+
 /// A plain answer that fills the context, with room for what its request costs besides.
 pub fn ordinary_reply(context: usize) -> u64 {
     (context as u64 + 256) * REPLY_COST
@@ -68,7 +71,7 @@ impl Pools<u64> {
         Self {
             bodies: (BODY_COPIES * (media / MIB / 20).clamp(16, 48) * MIB).max(asked),
             waiting: (media * 3 / 20).max(48 * MIB).max(asked),
-            grammars: (settings.slots() as u64 * MATCHER_BYTES).max(48 * MIB),
+            grammars: (settings.slots() as u64 * ORDINARY_MATCHER).max(48 * MIB),
             fetched: media / 4,
             text: (12 * context as u64).max(256 * KIB) * TOKENIZING_COST,
             pixels: media * 3 / 5,

@@ -13,7 +13,7 @@ use rand::rngs::SmallRng;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::budget::{Pools, ordinary_reply};
-use crate::intake::{Eyes, Grammars, Intake, Prepared, Terms, sampling_rules};
+use crate::intake::{Eyes, Grammars, Intake, Prepared, sampling_rules};
 use crate::replicas::Replicas;
 use crate::status::Status;
 use crate::step::{Choice, Job};
@@ -109,14 +109,14 @@ impl Engine {
         body: Lease,
     ) -> Result<Generation, Refusal> {
         let (intake, context) = (&self.intake, self.context());
-        let (terms, wish) = Terms::check(&request, intake)?;
+        let (request, mut body, terms, wish) = intake.check(request, Arc::new(body)).await?;
         let ticket = self.replicas.admit()?;
         // Each prompt keeps its pixels while the next would wait for its own.
         if request.prompts.len() > 1 && request.prompts.iter().any(Prompt::has_attachments) {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
         }
 
-        let (mut body, mut grammar) = (Arc::new(body), None);
+        let mut grammar = None;
         if let Some(wish) = wish {
             body = intake.pools.step_aside(body)?;
             grammar = Some(intake.compile(wish, terms.n * request.prompts.len()).await?);

@@ -21,7 +21,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// The same for the tokens of the prompt.
     pub prompt_logprobs: Option<usize>,
-    /// From 1, which goes first, to 5. It counts only under [`Order::Priority`](crate::Order).
+    /// From 1, which goes first, to 9; by default 5. It counts only under
+    /// [`Order::Priority`](crate::Order).
     pub priority: u8,
     /// Keep only this many tokens, at the end of each prompt.
     pub truncate: Option<usize>,
@@ -69,6 +70,8 @@ pub struct Thinking {
     /// Report it apart from the text, unless the server's settings forbid that. It always is under
     /// a grammar.
     pub split: bool,
+    /// Keep it out of the text, whatever the settings say.
+    pub hidden: bool,
     /// After this many tokens it is closed, and the answer begins.
     pub budget: Option<u64>,
 }

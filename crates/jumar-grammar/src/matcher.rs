@@ -18,6 +18,8 @@ pub const STEP_BYTES: u64 = 4 << 20;
 /// this much more for each token. The library itself bounds a single token, at about 20 ms.
 const WORK_IN_HAND: u64 = 2_000_000;
 const WORK_A_TOKEN: u64 = 30_000;
+/// A request's answers share the first, but each keeps enough for a costly token or two.
+const LEAST_IN_HAND: u64 = 300_000;
 /// Adding an item to a row of the chart takes a unit for each so many that are there already.
 const ITEMS_A_UNIT: usize = 16;
 /// What the parser keeps for each byte of the answer, and for each item of its chart.
@@ -33,6 +35,7 @@ pub struct Matcher {
     /// The items of its chart.
     items: usize,
     work_left: u64,
+    most_work: u64,
     most_bytes: u64,
 }
 
@@ -44,10 +47,23 @@ impl Matcher {
     pub(crate) fn start(mut parser: TokenParser, most_bytes: u64) -> Result<Self, Error> {
         parser.start_without_prompt();
         let (start, tokens) = (Arc::new(parser.deep_clone()), Vec::new());
-        let mut matcher =
-            Self { start, parser, tokens, items: 0, work_left: WORK_IN_HAND, most_bytes };
+        let mut matcher = Self {
+            start,
+            parser,
+            tokens,
+            items: 0,
+            work_left: WORK_IN_HAND,
+            most_work: WORK_IN_HAND,
+            most_bytes,
+        };
         matcher.mask()?;
         Ok(matcher)
+    }
+
+    /// Divides the work in hand among `answers`, of which each will have a fork.
+    pub fn shared_by(self, answers: usize) -> Self {
+        let most_work = LEAST_IN_HAND.max(WORK_IN_HAND / answers.max(1) as u64);
+        Self { work_left: self.work_left.min(most_work), most_work, ..self }
     }
 
     /// Another in the same state. They share nothing that changes, so neither affects the other.
@@ -67,7 +83,7 @@ impl Matcher {
 
     /// Takes a token of the last mask. True if nothing can follow it.
     pub fn push(&mut self, id: u32) -> Result<bool, Error> {
-        self.work_left = WORK_IN_HAND.min(self.work_left + WORK_A_TOKEN);
+        self.work_left = self.most_work.min(self.work_left + WORK_A_TOKEN);
         self.tokens.push(id);
         self.consume(id)?;
         self.charged(TokenParser::check_stop)

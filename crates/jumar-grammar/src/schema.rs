@@ -29,6 +29,7 @@ const MEMBER_BYTES: usize = 120;
 /// The subschemas that weighing may visit, and the depth to which it follows references.
 const MAX_VISITS: usize = 100_000;
 const MAX_DEPTH: usize = 96;
+const BYTES_A_VISIT: usize = 16;
 
 /// What to do with a keyword that cannot be enforced.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,7 +190,7 @@ impl<'a> Scales<'a> {
                     applied = applied.and(self.fold(list, meets, Weight::default(), Weight::or)?);
                 }
                 "enum" => {
-                    let bytes = value.to_string().len() as f64;
+                    let bytes = self.length(value) as f64;
                     applied = applied.and(Weight { cases: list.len() as f64, bytes });
                 }
                 "$ref" => {
@@ -215,11 +216,18 @@ impl<'a> Scales<'a> {
                 key if NESTED.contains(&key) => {
                     own = self.fold(list, meets, own, Weight::beside)?
                 }
-                _ => own = own.beside(Weight::plain(value.to_string().len())),
+                _ => own = own.beside(Weight::plain(self.length(value))),
             }
         }
         let Weight { cases, bytes } = own.and(applied);
         (bytes <= MAX_EXPANDED_BYTES).then_some(Weight { cases, bytes: bytes + definitions })
+    }
+
+    /// A value is measured each time that a reference leads to it, so that counts as work too.
+    fn length(&mut self, value: &Value) -> usize {
+        let bytes = value.to_string().len();
+        *self.visits += bytes / BYTES_A_VISIT;
+        bytes
     }
 
     fn fold(

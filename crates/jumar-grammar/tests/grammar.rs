@@ -216,6 +216,14 @@ fn costly() -> Vec<(&'static str, Shape)> {
     let wide = |_| json!({"properties": members(512, |_| json!({}))});
     vec![
         ("product", Shape::Json(json!({"allOf": [long, cases("minItems"), cases("minLength")]}))),
+        (
+            "wide and deep",
+            Shape::Json(json!({
+                "type": "integer",
+                "$defs": {"m1": {"enum": vec![0; 30_000]}, "m2": {"anyOf": vec![next(0); 8]}},
+                "anyOf": vec![next(1); 1000],
+            })),
+        ),
         ("doubling", chain(60, &|n| json!({"allOf": [next(n), next(n)]}))),
         ("chain", chain(1000, &|n| json!({"items": next(n)}))),
         ("optional members", Shape::Json(json!({"properties": members(7, wide)}))),
@@ -292,6 +300,17 @@ fn following_stays_within_the_plan_or_gives_up() {
         );
     }
     assert_eq!(wrong, [""; 0]);
+}
+
+#[test]
+fn the_answers_to_one_request_share_its_work() {
+    let _shared = ALONE.read();
+    let a = TOKENIZER.token_id("a").unwrap();
+    let followed = |answers| {
+        let mut matcher = grammar("start: s\ns: s s | /[ab]/").unwrap().shared_by(answers).fork();
+        (0..).take_while(|_| matcher.mask().and_then(|_| matcher.push(a)).is_ok()).count()
+    };
+    assert!(followed(32) < followed(1));
 }
 
 /// The compiler has a thread of its own, so the count is of all threads, and other tests must wait.

@@ -70,7 +70,7 @@ impl Intake {
         let scratch = self.pools.text.lease_memory(COMPILING_BYTES).await;
         let compiler = Arc::clone(&self.grammars.compiler);
         let compiled = blocking((turn, scratch), move || compiler.compile(&source)).await?;
-        Ok((compiled.map_err(|error| blame(&error, &field, first_tool))?, room))
+        Ok((compiled.map_err(|error| blame(&error, &field, first_tool))?.shared_by(answers), room))
     }
 }
 

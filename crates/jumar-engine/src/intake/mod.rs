@@ -15,12 +15,16 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 pub use self::grammar::Grammars;
+use self::grammar::Wish;
 use self::media::Attached;
 pub use self::media::{Eyes, video_limits};
 pub use self::reading::Thought;
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS, Terms, sampling_rules};
 use crate::budget::{Budget, Lease, Pools};
 use crate::{Fault, Limit, Prompt, Refusal, Request, Settings, Text, Truncation};
+
+/// Room for a copy of a request's schemas, which may have come as text.
+const CHECKING_BYTES: u64 = 16 << 20;
 
 /// All that preparing a request needs.
 pub struct Intake {
@@ -70,6 +74,26 @@ impl Prepared {
 }
 
 impl Intake {
+    /// Checks a request, and gives it back with the lease on its `body`. Schemas take long enough
+    /// to check that it is done on another thread.
+    pub async fn check(
+        self: &Arc<Self>,
+        request: Request,
+        body: Arc<Lease>,
+    ) -> Result<(Request, Arc<Lease>, Terms, Option<Wish>), Refusal> {
+        let has_tools =
+            request.prompts.iter().filter_map(Prompt::chat).any(|it| !it.tools.is_empty());
+        let is_light = !has_tools && request.constraint.is_none();
+        let intake = Arc::clone(self);
+        let check = move || {
+            Terms::check(&request, &intake).map(|(terms, wish)| (request, body, terms, wish))
+        };
+        if is_light {
+            return check();
+        }
+        blocking(self.pools.text.lease_memory(CHECKING_BYTES).await, check).await?
+    }
+
     /// `body` is the lease on the prompt's own memory. It is given back, perhaps exchanged.
     pub async fn draft(
         &self,

@@ -70,7 +70,7 @@ impl<'a> Reading<'a> {
         let inline = !self.request.thinking.split || self.template.leaves_thinking_inline();
         self.template.thinks().then_some(ThinkingOptions {
             // Thinking in the text would spoil what the grammar promises of it.
-            inline: inline && !has_grammar,
+            inline: inline && !has_grammar && !self.request.thinking.hidden,
             continued: self.chat.ending == Ending::ContinueFinalMessage,
             whole_tokens: has_grammar,
         })

@@ -79,7 +79,8 @@ impl Terms {
         let (reading, tokenizer) = (Reading::of(request, intake)?, &intake.text.tokenizer);
         let calls = reading.map(Reading::calls).transpose()?.flatten();
         let wish = Wish::new(request.constraint.as_ref(), calls.as_ref(), tokenizer)?;
-        let expected = stopping.max_tokens.unwrap_or(0).min(intake.context as u64) as usize;
+        let longest = settings.max_output_tokens.unwrap_or(usize::MAX).min(intake.context);
+        let expected = stopping.max_tokens.unwrap_or(0).min(longest as u64) as usize;
         let wish = wish.map(|wish| wish.for_answers_of(expected));
         let has_grammar = wish.is_some();
         let thought = reading.map(|reading| reading.thought(has_grammar, tokenizer, vocabulary));
@@ -107,7 +108,7 @@ impl Terms {
             },
             logprobs: alternatives("logprobs", request.logprobs)?,
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
-            priority: within("priority", request.priority, 1..=5)?,
+            priority: within("priority", request.priority, 1..=9)?,
             truncate: request.truncate,
             thought: thought.transpose()?.flatten(),
             grammar_field: wish.as_ref().map(|wish| wish.field.clone()),

@@ -69,7 +69,7 @@ async fn answers_are_capped_and_numbers_out_of_range_are_refused() {
     for (request, named) in [
         (Request { n: 3, ..text(30, 5, 1) }, "n:"),
         (Request { priority: 0, ..text(30, 5, 1) }, "priority:"),
-        (Request { priority: 6, ..text(30, 5, 1) }, "priority:"),
+        (Request { priority: 10, ..text(30, 5, 1) }, "priority:"),
         (Request { truncate: Some(0), ..text(30, 5, 1) }, "truncate_prompt_tokens:"),
     ] {
         assert!(prompt(&engine, request).await.unwrap_err().to_string().starts_with(named));

@@ -52,7 +52,7 @@ struct Options {
 
     /// Keep only this many tokens, at the end of the prompt. -1 keeps as many as fit.
     truncate_prompt_tokens: Option<i64>,
-    /// From 1, which goes first, to 5, the default. Below 0 counts as 1.
+    /// Lower goes first, from -4 to 4. The default is 0.
     priority: Option<i64>,
 
     skip_special_tokens: Option<bool>,
@@ -133,8 +133,7 @@ impl Options {
                 -1 => Request::AS_MANY_AS_FIT,
                 tokens => tokens.max(0) as usize,
             }),
-            // vLLM takes any number, and its default is 0.
-            priority: self.priority.filter(|&it| it != 0).map_or(5, |it| it.clamp(1, 5) as u8),
+            priority: rank(self.priority.unwrap_or(0)),
             ..Request::new(Vec::new())
         };
         let stream_options = self.stream_options.unwrap_or_default();
@@ -147,6 +146,11 @@ impl Options {
         };
         Ok((request, delivery))
     }
+}
+
+/// vLLM's priority, whose default is 0, as the engine's, whose default is MindIE's 5.
+fn rank(priority: i64) -> u8 {
+    (5 + priority.clamp(-4, 4)) as u8
 }
 
 /// A list and not a map, which would take several times the memory.
@@ -174,5 +178,19 @@ impl<'de> Visitor<'de> for LogitBias {
             self.0.push((key.parse().map_err(wrong)?, bias));
         }
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_larger_priority_yields_to_the_default() {
+        let default = Request::new(Vec::new()).priority;
+        assert_eq!(
+            [i64::MIN, -1, 0, 1, i64::MAX].map(rank),
+            [1, default - 1, default, default + 1, 9]
+        );
     }
 }

@@ -22,6 +22,7 @@ const FIELDS: &[Field] = &[
     ("web_search_options", &[]),
     // Constrained output.
     ("structural_tag", &[]),
+    ("guided_whitespace_pattern", &[]),
     // Reasoning.
     ("verbosity", &[r#""medium""#]),
     // Sampling.

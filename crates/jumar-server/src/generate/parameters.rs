@@ -135,6 +135,9 @@ impl Parameters {
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
             return Err(ApiError::invalid(&format!("parameters.{name}"), "must be at least 1"));
         }
+        if self.priority.is_some_and(|priority| !(1..=5).contains(&priority)) {
+            return Err(ApiError::invalid("parameters.priority", "must be from 1 to 5"));
+        }
         // Two of these have no effect in MindIE either, and its own sample requests set them.
         let acts = dialect != Dialect::Mindie;
         let lacking = [

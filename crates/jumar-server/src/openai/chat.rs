@@ -63,14 +63,16 @@ impl Format for Chat {
         };
         let budget = fields.thinking_token_budget.filter(|&budget| budget != -1).map(u64::try_from);
         let negative = |_| ApiError::invalid("thinking_token_budget", "must be -1 or more");
-        request.thinking = Thinking { split: true, budget: budget.transpose().map_err(negative)? };
+        let hidden = fields.include_reasoning == Some(false);
+        request.thinking =
+            Thinking { split: true, hidden, budget: budget.transpose().map_err(negative)? };
 
         let (prompt, choice) = json.read::<Conversation>()?.into_prompt()?;
         request.prompts = vec![prompt];
         request.calling = Calling { choice, parallel: fields.parallel_tool_calls.unwrap_or(true) };
         Ok(Self {
             logprobs: request.logprobs.is_some(),
-            shows_reasoning: fields.include_reasoning.unwrap_or(true),
+            shows_reasoning: !hidden,
             prompt_logprobs: request.prompt_logprobs,
         })
     }

@@ -107,6 +107,7 @@ fn thinking_has_a_budget_and_no_stop_strings() {
 fn thinking_can_stay_in_the_text() {
     let server = saying(QWEN, THOUGHTFUL, &["--reasoning-parser", "none"]);
     reply(&server, json!({})).assert_says("", &THOUGHTFUL.concat(), "stop");
+    reply(&server, json!({"include_reasoning": false})).assert_says("", "7 up", "stop");
     let raw = server.ask(&json!({"prompt": "hi", "temperature": 0}));
     assert_eq!(raw["choices"][0]["text"], THOUGHTFUL.concat());
 }

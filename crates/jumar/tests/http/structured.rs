@@ -50,6 +50,8 @@ fn each_form_is_kept_on_both_routes() {
             assert_eq!(reply["choices"][0]["finish_reason"], "stop");
         }
     }
+    let batch = server.ask(&completion(json!({"guided_json": schema(), "n": 32, "max_tokens": 1})));
+    assert_eq!(list(&batch["choices"]).len(), 32);
     let object = server.ask(&chat(sampled(
         1,
         json!({"response_format": {"type": "json_object"}, "max_tokens": 8}),
