@@ -44,8 +44,6 @@ pub struct Deployment {
     pub cpu_mem_size: u64,
     /// MindIE's `prefillPolicyType` and `decodePolicyType`.
     pub policy_types: [u8; 2],
-    /// MindIE's `maxPrefillBatchSize`, if it is not simply the size of any batch.
-    pub max_prefill_batch_size: Option<usize>,
 }
 
 impl Settings {
@@ -75,7 +73,6 @@ impl Default for Deployment {
             npu_mem_size: -1,
             cpu_mem_size: 0,
             policy_types: [0; 2],
-            max_prefill_batch_size: None,
         }
     }
 }

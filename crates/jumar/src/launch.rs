@@ -76,7 +76,7 @@ impl Launch {
 
     /// What the status routes report.
     pub fn deployment(&self) -> Deployment {
-        let Settings { compute, split, memory, engine, server, .. } = &self.settings;
+        let Settings { compute, split, memory, server, .. } = &self.settings;
         let stored = self.model.weights.tensors().iter().filter(|tensor| tensor.float().is_some());
         let stored = stored.max_by_key(|tensor| tensor.bytes()).and_then(|tensor| tensor.float());
         let dtype = match compute.float().or(stored) {
@@ -90,7 +90,6 @@ impl Launch {
             device: device::name(compute),
             world_size: ranks::count(split),
             npu_mem_size: memory.cache.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
-            max_prefill_batch_size: engine.policy.max_prefills,
             ..server.deployment.clone()
         }
     }

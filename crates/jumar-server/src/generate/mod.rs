@@ -1,4 +1,4 @@
-//! The protocols that continue a prompt with no chat template: vLLM's, TGI's, Triton's and MindIE's.
+//! The protocols that continue a plain prompt: vLLM's, TGI's, Triton's and MindIE's.
 //!
 //! Each reads its body into an [`Order`], and is a [`Protocol`]: it says how a [`Transcript`] is
 //! written as an event and as a whole reply. Everything between is here.

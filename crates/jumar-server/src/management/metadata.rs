@@ -87,7 +87,7 @@ async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
 async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
     let (settings, deployment) = (app.engine.settings(), &app.settings.deployment);
     let [prefill_policy, decode_policy] = deployment.policy_types;
-    let prefills = deployment.max_prefill_batch_size.unwrap_or(settings.max_num_seqs);
+    let prefills = settings.policy.max_prefills.unwrap_or(settings.max_num_seqs);
     report(json!({
         "name": app.settings.dialect.server_name(),
         "version": VERSION,

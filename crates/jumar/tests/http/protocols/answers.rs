@@ -203,7 +203,8 @@ fn a_refusal_names_the_field_as_its_protocol_does() {
         assert!(server.post("/", &body).flat_error(422, "validation").starts_with(&field));
     }
 
-    let tensor = |edits| json!({"inputs": [with(&json!({"shape": [1], "datatype": "UINT32", "data": [5]}), edits)]});
+    let sound = json!({"shape": [1], "datatype": "UINT32", "data": [5]});
+    let tensor = |edits| json!({"inputs": [with(&sound, edits)]});
     for (path, body, field) in [
         ("/infer", asking(json!({"return_full_text": true})), "parameters.return_full_text"),
         ("/infer", json!({}), "inputs"),
