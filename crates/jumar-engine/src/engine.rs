@@ -124,7 +124,7 @@ impl Engine {
         let (matcher, matchers) = grammar.unzip();
 
         let Pools { replies, large_replies, .. } = &intake.pools;
-        let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), 0);
+        let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), request.echo_bytes);
         for prompt in request.prompts {
             let draft;
             (draft, body) = intake.draft(prompt, body).await?;

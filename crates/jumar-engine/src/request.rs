@@ -26,6 +26,8 @@ pub struct Request {
     pub priority: u8,
     /// Keep only this many tokens, at the end of each prompt.
     pub truncate: Option<usize>,
+    /// Memory that the reply needs for repeating the prompts, which their tokens do not show.
+    pub echo_bytes: u64,
     /// The form that each answer must take, after any thinking.
     pub constraint: Option<Constraint>,
     /// How a chat's tools may be called.
@@ -180,6 +182,7 @@ impl Request {
             prompt_logprobs: None,
             priority: 5,
             truncate: None,
+            echo_bytes: 0,
             constraint: None,
             calling: Calling { choice: ToolChoice::Auto, parallel: true },
             thinking: Thinking::default(),

@@ -31,6 +31,17 @@ pub fn holding(bytes: Vec<u8>, reservation: impl Send + 'static) -> Bytes {
     Bytes::from_owner(Held { bytes, _reservation: reservation })
 }
 
+/// The memory that it takes to keep `text`, and to repeat it in `n` answers.
+pub fn echo_bytes(text: &str, n: usize) -> u64 {
+    let escaped = text.bytes().map(|byte| match byte {
+        ..b' ' => 6,
+        b'"' | b'\\' => 2,
+        _ => 1,
+    });
+    // The reply grows by doubling, and each answer is joined to a copy on its way there.
+    escaped.sum::<u64>().saturating_mul(2).saturating_mul((n as u64).saturating_add(1))
+}
+
 /// How the values of a stream are set apart.
 pub struct Frame {
     before: &'static [u8],

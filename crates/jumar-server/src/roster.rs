@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use tokio::sync::{SetOnce, watch};
 
-use crate::error::{ApiError, Cause};
+use crate::error::{ApiError, Cause, shorten};
 use crate::record::Record;
 
 #[derive(Clone, Default)]
@@ -53,22 +53,34 @@ impl Roster {
         _ = self.0.subscribe().wait_for(|state| state.jobs.is_empty()).await;
     }
 
-    /// Interrupts the jobs that go by `id`. False if there are none.
-    pub fn cancel(&self, id: &str) -> bool {
-        let error = ApiError::new(StatusCode::CONFLICT, "the request was cancelled by stopInfer");
-        self.interrupt(error.because(Cause::Cancelled), |record| record.goes_by(id)) > 0
+    /// Interrupts the job that goes by `id`. Clients choose ids, so two strangers can share one.
+    pub fn cancel(&self, id: &str) -> Result<(), ApiError> {
+        let state = self.0.borrow();
+        let named: Vec<_> = state.jobs.values().filter(|entry| entry.record.goes_by(id)).collect();
+        let (status, problem) = match named[..] {
+            [entry] => {
+                let reason = ApiError::new(StatusCode::CONFLICT, "stopInfer ended the request");
+                entry.interrupt(reason.because(Cause::Cancelled));
+                return Ok(());
+            }
+            [] => (StatusCode::NOT_FOUND, "is in progress"),
+            _ => (StatusCode::CONFLICT, "was stopped, as there are several; give its RequestUUID"),
+        };
+        Err(ApiError::new(status, format!("id: no request called {:?} {problem}", shorten(id))))
     }
 
     /// Interrupts every job, and returns their number.
     pub fn abort(&self) -> usize {
-        self.interrupt(stopping(), |_| true)
-    }
-
-    fn interrupt(&self, reason: ApiError, chosen: impl Fn(&Record) -> bool) -> usize {
         let state = self.0.borrow();
-        let entries = state.jobs.values().filter(|entry| chosen(&entry.record));
-        // An earlier reason stands.
-        entries.inspect(|entry| _ = entry.interruption.set(reason.clone())).count()
+        state.jobs.values().for_each(|entry| entry.interrupt(stopping()));
+        state.jobs.len()
+    }
+}
+
+impl Entry {
+    /// An earlier reason stands.
+    fn interrupt(&self, reason: ApiError) {
+        _ = self.interruption.set(reason);
     }
 }
 

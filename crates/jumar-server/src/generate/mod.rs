@@ -24,7 +24,7 @@ use crate::dialect::{self, Dialect, Voice};
 use crate::error::ApiError;
 use crate::job::Call;
 use crate::openapi::Routes;
-use crate::respond::{self, Frame, offload};
+use crate::respond::{self, Frame, echo_bytes, offload};
 
 /// A reply of more tokens than this is written off the reactor.
 const LIGHT_TOKENS: usize = 256;
@@ -70,11 +70,12 @@ impl Order {
         mut call: Call,
         body: Lease,
     ) -> Result<Response, ApiError> {
-        let Self { request, field, nested, echo, stream, timeout } = self;
+        let Self { mut request, field, nested, echo, stream, timeout } = self;
+        request.echo_bytes = echo.as_deref().map_or(0, |text| echo_bytes(text, request.n));
         call.patience.own = timeout;
         let started = call.start(request, body).await;
         let job = started.map_err(|error| error.renamed(|name| own_name(name, field, nested)))?;
-        let mut said = Transcript::new(job, echo);
+        let mut said = Transcript::new(job, echo.unwrap_or_default());
         if stream {
             let next = async |state: Option<(P, Transcript)>| match state {
                 Some((protocol, said)) => next_event(protocol, said).await,
@@ -116,6 +117,7 @@ fn own_name(name: &str, prompt: &str, nested: bool) -> String {
         // The names of pictures and grammars came from the protocol.
         _ if !nested || name.contains('.') => name.into(),
         "max_tokens" => "parameters.max_new_tokens".into(),
+        "min_tokens" => "parameters.min_new_tokens".into(),
         "truncate_prompt_tokens" => "parameters.truncate".into(),
         "logprobs" => "parameters.top_n_tokens".into(),
         _ => format!("parameters.{name}"),

@@ -1,7 +1,8 @@
 //! The `parameters` of TGI, Triton and the native routes. The engine checks most of their ranges.
 //!
 //! MindIE reads a slightly different set on each route. Here each either works or is refused, since
-//! ignoring one would give a wrong answer that looks right.
+//! ignoring one would give a wrong answer that looks right. The same goes for vLLM's names, which
+//! clients of Triton's vLLM backend send.
 
 use std::time::Duration;
 
@@ -18,21 +19,29 @@ use crate::json::TextOrList;
 
 const DEFAULT_MAX_NEW_TOKENS: u64 = 20;
 
-#[derive(Default, Deserialize, ToSchema)]
+#[derive(Default, PartialEq, Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 pub struct Parameters {
     /// 20 by default, except on TGI's routes in the openai dialect, where it has no limit.
+    #[serde(alias = "max_tokens")]
     pub max_new_tokens: Option<u64>,
+    #[serde(alias = "min_tokens")]
+    min_new_tokens: Option<u64>,
     /// Without it, giving `temperature`, `top_k` or `top_p` means sampling.
     do_sample: Option<bool>,
     temperature: Option<f32>,
     top_k: Option<i64>,
     top_p: Option<f32>,
+    min_p: Option<f32>,
     repetition_penalty: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     seed: Option<u64>,
+    #[serde(alias = "stop_sequences")]
     stop: Option<TextOrList<String>>,
+    stop_token_ids: Option<Vec<u32>>,
+    pub include_stop_str_in_output: Option<bool>,
+    skip_special_tokens: Option<bool>,
     ignore_eos: Option<bool>,
     grammar: Option<Grammar>,
     /// Keep only this many tokens, at the end of the prompt.
@@ -52,6 +61,8 @@ pub struct Parameters {
     pub top_n_tokens: Option<usize>,
 
     #[schema(ignore)]
+    n: Option<u64>,
+    #[schema(ignore)]
     best_of: Option<u64>,
     #[schema(ignore)]
     typical_p: Option<f32>,
@@ -62,7 +73,7 @@ pub struct Parameters {
 }
 
 /// The form that the answer must take.
-#[derive(Deserialize, ToSchema)]
+#[derive(PartialEq, Deserialize, ToSchema)]
 #[serde(expecting = "an object with a type and a value")]
 struct Grammar {
     r#type: GrammarType,
@@ -70,7 +81,7 @@ struct Grammar {
     value: Value,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 enum GrammarType {
     #[serde(alias = "json_object")]
@@ -108,6 +119,7 @@ impl Parameters {
                 temperature: self.temperature,
                 top_k: self.top_k,
                 top_p: self.top_p,
+                min_p: self.min_p,
                 repetition_penalty: self.repetition_penalty,
                 presence_penalty: self.presence_penalty,
                 frequency_penalty: self.frequency_penalty,
@@ -117,9 +129,12 @@ impl Parameters {
             stopping: Stopping {
                 max_tokens: self.max_new_tokens.or(Some(DEFAULT_MAX_NEW_TOKENS)),
                 strings: self.stop.map_or_else(Vec::new, |stop| stop.0),
+                min_tokens: self.min_new_tokens.unwrap_or(0),
+                tokens: self.stop_token_ids.unwrap_or_default(),
+                include_stop: self.include_stop_str_in_output.unwrap_or(false),
                 ignore_eos: self.ignore_eos.unwrap_or(false),
-                ..Stopping::default()
             },
+            skip_special_tokens: self.skip_special_tokens.unwrap_or(true),
             priority: self.priority.unwrap_or(defaults.priority),
             truncate: self.truncate,
             constraint: self.grammar.map(Grammar::into_engine).transpose()?,
@@ -143,6 +158,7 @@ impl Parameters {
         let lacking = [
             ("typical_p", acts && self.typical_p.is_some_and(|mass| mass != 1.0)),
             ("watermark", acts && self.watermark == Some(true)),
+            ("n", self.n.is_some_and(|count| count != 1)),
             ("best_of", self.best_of.is_some_and(|count| count != 1)),
             ("adapter_id", self.adapter_id.as_ref().is_some_and(|name| name != "None")),
             // TGI's routes have taken these out by now.

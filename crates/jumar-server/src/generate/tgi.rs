@@ -105,6 +105,7 @@ fn read(json: &Json, route: Route, dialect: Dialect) -> Result<(Order, Tgi), Api
     let full_text = parameters.return_full_text.take().unwrap_or(false);
     let top = parameters.top_n_tokens.take().unwrap_or(0);
     let max_tokens = parameters.max_new_tokens;
+    let keeps_stop = parameters.include_stop_str_in_output.unwrap_or(true);
 
     let (prompt, echo) = prompt::read(inputs, "inputs", full_text)?;
     let mut order = Order { echo, stream, ..parameters.order(prompt, "inputs", dialect)? };
@@ -113,7 +114,7 @@ fn read(json: &Json, route: Route, dialect: Dialect) -> Result<(Order, Tgi), Api
     request.prompt_logprobs = prefill.then_some(0);
     if is_real {
         request.sampling.do_sample = Some(samples(&request.sampling));
-        (request.stopping.max_tokens, request.stopping.include_stop) = (max_tokens, true);
+        (request.stopping.max_tokens, request.stopping.include_stop) = (max_tokens, keeps_stop);
     }
     let tells_seed = !is_real || request.sampling.do_sample == Some(true);
     Ok((order, Tgi { route, details, prefill, full_text, alternatives: top > 0, tells_seed }))

@@ -1,6 +1,5 @@
 //! All that a job has produced so far.
 
-use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use jumar_engine::{Event, Finish, Logprobs, News, Turn};
@@ -11,17 +10,13 @@ use crate::Dialect;
 use crate::error::{ApiError, Cause};
 use crate::job::Job;
 
-/// The text of a prompt may be kept if it takes no more than this, which is part of what a
-/// connection costs, and this for each of its tokens, which is part of the reply's lease.
-const ECHO_BYTES: usize = 16 << 10;
-const ECHO_BYTES_A_TOKEN: usize = 16;
-
 pub struct Transcript {
     pub job: Job,
     pub answers: Vec<Answer>,
     /// The choice that has the latest news.
     pub latest: usize,
-    echo: Option<String>,
+    /// The prompt's text, if the reply repeats it.
+    echo: String,
     last_token: Instant,
     /// How long the latest token took.
     pause: Duration,
@@ -61,13 +56,11 @@ pub struct Timing {
 }
 
 impl Transcript {
-    pub fn new(job: Job, echo: Option<String>) -> Self {
-        // Truncation can leave few tokens of a long text, and so a small lease.
-        let room = ECHO_BYTES / job.choices() + ECHO_BYTES_A_TOKEN * job.tokens().prompt;
+    pub fn new(job: Job, echo: String) -> Self {
         Self {
             answers: (0..job.choices()).map(|_| Answer::default()).collect(),
             latest: 0,
-            echo: echo.filter(|text| text.len() <= room),
+            echo,
             last_token: job.record.arrived,
             pause: Duration::ZERO,
             job,
@@ -143,10 +136,8 @@ impl Transcript {
 
     /// The prompt's text and then `answer`'s. MindIE's clients cut a space off with the prompt.
     pub fn after_prompt(&self, answer: &Answer) -> String {
-        let decoded = || self.job.app.engine.tokenizer().decode(self.prompt(), true).into();
-        let prompt: Cow<str> = self.echo.as_deref().map_or_else(decoded, Cow::from);
         let gap = if self.dialect() == Dialect::Mindie { " " } else { "" };
-        [&prompt, gap, &answer.text].concat()
+        [self.echo.as_str(), gap, &answer.text].concat()
     }
 
     pub fn timing(&self) -> Timing {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::StatusCode;
 use axum::response::Response;
 use jumar_engine::{Prompt, Turn};
 use serde::{Deserialize, Serialize};
@@ -170,7 +169,7 @@ struct Input {
     /// `UINT32`.
     datatype: String,
     data: Vec<u32>,
-    /// MindIE looks for them here, and they take precedence.
+    /// MindIE looks for them here. They may stand here or at the top, but not in both places.
     parameters: Option<Box<Parameters>>,
 }
 
@@ -214,7 +213,12 @@ fn read_tensors(
         Some([only]) => shorten(&only.name).into_owned(),
         Some(_) => return Err(ApiError::invalid("outputs", "may name only one tensor")),
     };
-    let parameters = input.parameters.map(|inner| *inner).or(fields.parameters).unwrap_or_default();
+    let places = [input.parameters.map(|inner| *inner), fields.parameters].into_iter().flatten();
+    let mut given = places.filter(|parameters| *parameters != Parameters::default());
+    let parameters = given.next().unwrap_or_default();
+    if given.any(|other| other != parameters) {
+        return Err(ApiError::invalid("parameters", "differs from inputs[0].parameters; give one"));
+    }
     let order = parameters.order(Prompt::Tokens(input.data), "inputs[0].data", dialect)?;
     Ok((order, fields.id, output))
 }
@@ -262,9 +266,6 @@ async fn stop(
 ) -> Result<Response, ApiError> {
     let (stop, _lease) = app.intake.read(body, |json| json.read::<Stop>()).await?;
     app.model_in_path(model)?;
-    if !app.roster.cancel(&stop.id) {
-        let message = format!("id: no request called {:?} is in progress", shorten(&stop.id));
-        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
-    }
+    app.roster.cancel(&stop.id)?;
     Ok(respond::json(respond::encode(&stop)?))
 }

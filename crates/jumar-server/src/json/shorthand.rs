@@ -7,6 +7,7 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 /// A list, or a string that stands for a list of one.
+#[derive(PartialEq)]
 pub struct TextOrList<T>(pub Vec<T>);
 
 /// An object, or a string that stands for one.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use tokio::time::timeout;
 
 use crate::app::App;
@@ -21,12 +22,13 @@ pub fn routes() -> Routes {
     Routes::new().get("/stopService", stop, about(summary).empty())
 }
 
-async fn stop(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Result<(), ApiError> {
-    // It is a GET, which any page open in the operator's browser could send as an image.
-    if headers.get("sec-fetch-site").is_some_and(|site| site != "none") {
-        return Err(ApiError::new(StatusCode::FORBIDDEN, "a web page may not stop the server"));
+async fn stop(State(app): State<Arc<App>>, head: Parts) -> Result<(), ApiError> {
+    // It is a GET, which a link checker could probe, and a page could load as an image.
+    if head.method != Method::GET || is_from_a_browser(&head.headers) {
+        let message = "/stopService takes only a GET, and none from a web browser; use curl";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
-    let mut query = uri.query().unwrap_or_default().split('&');
+    let mut query = head.uri.query().unwrap_or_default().split('&');
     let forced = query.any(|pair| pair.eq_ignore_ascii_case("mode=force"));
     let patience = if forced { FORCED_DRAIN } else { app.settings.drain_timeout };
     if !app.roster.close() {
@@ -35,6 +37,16 @@ async fn stop(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Resu
     tracing::info!("stopping, as /stopService asked");
     // A task of its own goes on even if the caller does not wait for the answer.
     tokio::spawn(drain(app, patience)).await.map_err(ApiError::internal)
+}
+
+/// Over plain HTTP a page can keep back all of these but the browser's name.
+fn is_from_a_browser(headers: &HeaderMap) -> bool {
+    let agent = headers.get(header::USER_AGENT).map_or(&[][..], |agent| agent.as_bytes());
+    let agent = String::from_utf8_lossy(agent);
+    agent.starts_with("Mozilla/") && !agent.contains("PowerShell/")
+        || ["origin", "referer", "sec-fetch-site"]
+            .into_iter()
+            .any(|name| headers.contains_key(name))
 }
 
 async fn drain(app: Arc<App>, patience: Duration) {

@@ -14,6 +14,7 @@ use super::reply::{self, Format, View};
 use crate::error::ApiError;
 use crate::json::Json;
 use crate::openapi::{Operation, about};
+use crate::respond::echo_bytes;
 
 #[derive(Deserialize, ToSchema)]
 struct Fields {
@@ -55,6 +56,8 @@ impl Format for Completions {
         };
         request.prompts = prompt.into_engine(add_special_tokens.unwrap_or(true));
         request.logprobs = logprobs;
+        let echoes = texts.iter().map(|text| echo_bytes(text, request.n));
+        request.echo_bytes = echoes.fold(0, u64::saturating_add);
 
         let prompt_logprobs = request.prompt_logprobs;
         if echo {

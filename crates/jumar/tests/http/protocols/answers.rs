@@ -60,6 +60,7 @@ fn every_route_gives_the_same_answer_whole_or_streamed() {
     let input = json!({"name": "input0", "shape": [ids.len()], "datatype": "UINT32", "data": ids});
     for body in [
         json!({"inputs": [input], "parameters": parameters}),
+        json!({"inputs": [with(&input, json!({"parameters": {}}))], "parameters": parameters}),
         json!({"inputs": [with(&input, json!({"parameters": parameters}))]}),
     ] {
         let output = &server.post(TRITON_INFER, &body).ok()["outputs"][0];
@@ -145,6 +146,31 @@ fn a_grammar_gives_the_answer_its_form() {
 }
 
 #[test]
+fn vllms_names_work_in_parameters() {
+    let server = llama(&speaking("mindie", &[]));
+    let ids = |edits: Value| {
+        let parameters = with(&json!({"details": true, "do_sample": false}), edits);
+        server.post("/infer", &asking(parameters)).ok()["details"]["generated_token_ids"].take()
+    };
+    let three = ids(json!({"max_tokens": 3}));
+    let first = &three[0];
+    assert_eq!(list(&three).len(), 3);
+    assert_eq!(ids(json!({"stop_token_ids": [first]})), json!([first]));
+    assert!(list(&ids(json!({"stop_token_ids": [first], "min_tokens": 2}))).len() > 2);
+}
+
+#[test]
+fn a_prompt_is_repeated_as_it_was_sent_or_refused_if_there_is_no_room() {
+    let server = llama(&speaking("openai", &[]));
+    let prompt = format!("<|endoftext|>{}", "\u{1}a".repeat(40_000));
+    let body = json!({"prompt": prompt, "truncate_prompt_tokens": 4, "max_tokens": 0});
+    assert_eq!(server.post("/generate", &body).ok()["text"][0], prompt);
+    let crowd = server.post("/generate", &with(&body, json!({"n": 128})));
+    assert!(crowd.flat_error(422, "validation").contains("the reply could take more"));
+    server.post(COMPLETIONS, &with(&body, json!({"n": 128, "echo": true}))).refused("max_tokens");
+}
+
+#[test]
 fn the_seed_in_the_details_repeats_the_answer() {
     let server = llama(&speaking("mindie", &[]));
     let parameters = json!({"temperature": 2, "details": true, "ignore_eos": true});
@@ -195,6 +221,9 @@ fn a_refusal_names_the_field_as_its_protocol_does() {
         ("typical_p", json!(0.5)),
         ("watermark", json!(true)),
         ("best_of", json!(2)),
+        ("n", json!(2)),
+        ("min_p", json!(2)),
+        ("stop_token_ids", json!([100_000])),
         ("adapter_id", json!("mine")),
     ] {
         let (body, field) = (asking(json!({name: value})), format!("parameters.{name}"));
@@ -205,6 +234,8 @@ fn a_refusal_names_the_field_as_its_protocol_does() {
 
     let sound = json!({"shape": [1], "datatype": "UINT32", "data": [5]});
     let tensor = |edits| json!({"inputs": [with(&sound, edits)]});
+    let twice =
+        with(&tensor(json!({"parameters": {"seed": 1}})), json!({"parameters": {"seed": 2}}));
     for (path, body, field) in [
         ("/infer", asking(json!({"return_full_text": true})), "parameters.return_full_text"),
         ("/infer", json!({}), "inputs"),
@@ -214,6 +245,7 @@ fn a_refusal_names_the_field_as_its_protocol_does() {
         ("/v1/tokenizer", json!({"inputs": "a".repeat(1 << 20)}), "inputs"),
         (TRITON, json!({"text_input": "a", "id": "a b"}), "id"),
         (TRITON_INFER, json!({"inputs": []}), "inputs"),
+        (TRITON_INFER, twice, "parameters"),
         (TRITON_INFER, tensor(json!({"shape": [2, 1]})), "inputs[0].shape"),
         (TRITON_INFER, tensor(json!({"datatype": "FP32"})), "inputs[0].datatype"),
         (TRITON_INFER, tensor(json!({"data": [100_000]})), "inputs[0].data"),

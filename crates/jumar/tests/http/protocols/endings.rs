@@ -85,6 +85,19 @@ fn stop_infer_ends_the_one_request_with_its_text_so_far() {
 }
 
 #[test]
+fn stop_infer_ends_neither_of_two_requests_that_share_an_id() {
+    let server = roomy(&speaking("mindie", &[]));
+    let body = with(&endless(json!({})), json!({"id": "42"})).to_string();
+    let head = format!("POST {TRITON} HTTP/1.1\r\ncontent-length: {}", body.len());
+    let [_kept, dropped] = [(); 2].map(|()| server.send_raw(format!("{head}\r\n\r\n{body}")));
+    server.await_metric("num_requests_running", 2.);
+    server.post(STOP_INFER, &json!({"id": "42"})).flat_error(409, "Conflict");
+    drop(dropped);
+    server.await_metric("request_failed_total", 1.);
+    server.post(STOP_INFER, &json!({"id": "42"})).ok();
+}
+
+#[test]
 fn stop_service_refuses_new_work_and_waits_for_the_old() {
     let management = Management::new();
     let mut server = roomy(&speaking("mindie", &["--management-port", &management.0]));
@@ -124,8 +137,17 @@ fn only_an_operator_can_stop_the_service() {
     let key = ["authorization", "Bearer sesame"];
     call(&server.address, "GET", "/stopService", &[key], b"").error(404);
     management.get("/stopService", &[]).error(401);
-    management.get("/stopService", &[key, ["sec-fetch-site", "cross-site"]]).error(403);
+    for sign in [
+        ["sec-fetch-site", "cross-site"],
+        ["referer", "http://page.example/"],
+        ["user-agent", "Mozilla/5.0 (X11; Linux x86_64)"],
+    ] {
+        management.get("/stopService", &[key, sign]).error(403);
+    }
+    let address = format!("127.0.0.1:{}", management.0);
+    assert_eq!(call(&address, "HEAD", "/stopService", &[key], b"").status, 403);
     assert_eq!(server.get("/health").status, 200);
-    assert_eq!(management.get("/stopService", &[key]).status, 200);
+    let shell = ["user-agent", "Mozilla/5.0 (Windows NT 10.0; en-US) WindowsPowerShell/5.1"];
+    assert_eq!(management.get("/stopService", &[key, shell]).status, 200);
     assert!(server.wait().success());
 }
