@@ -3,21 +3,16 @@
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use axum::Router;
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::map_response;
-use axum::response::Response;
+use axum::http::StatusCode;
 use jumar_engine::SIDE_CONNECTIONS;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::connections::{Service, refusing};
+use super::connections::{Service, Signals, refusing};
 
 /// How long a connection beyond the limit may take to ask and be refused.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
@@ -56,10 +51,9 @@ pub async fn accept(
     let full = format!("{open} connections are open already; try again shortly");
     let router = refusing(StatusCode::SERVICE_UNAVAILABLE, &full, service.voice);
     let refusal = Service { router, ..service.clone() };
-    let crowded = Arc::new(AtomicBool::new(false));
-    let service = Service { router: taking_turns(service.router, crowded.clone()), ..service };
 
-    let (draining, _) = watch::channel(());
+    let (draining, crowded) = (watch::Sender::new(()), watch::Sender::new(false));
+    let signals = || Signals { draining: draining.subscribe(), crowded: crowded.subscribe() };
     let (mut served, mut refused) = (JoinSet::new(), JoinSet::new());
     let mut waiting = VecDeque::new();
     let mut shutdown = pin!(shutdown);
@@ -73,15 +67,18 @@ pub async fn accept(
                 if served.len() + waiting.len() < open {
                     waiting.push_back(stream);
                 } else if refused.len() < places.refused {
-                    let telling = refusal.clone().attend(stream, draining.subscribe());
+                    let telling = refusal.clone().attend(stream, signals());
                     refused.spawn(timeout(REFUSAL_TIME, telling));
                 }
             }
         }
         let next = if served.len() < places.served { waiting.pop_front() } else { None };
-        crowded.store(!waiting.is_empty(), Ordering::Relaxed);
+        let any_wait = !waiting.is_empty();
+        if *crowded.borrow() != any_wait {
+            crowded.send_replace(any_wait);
+        }
         if let Some(stream) = next {
-            served.spawn(service.clone().attend(stream, draining.subscribe()));
+            served.spawn(service.clone().attend(stream, signals()));
         }
     }
 
@@ -94,17 +91,6 @@ pub async fn accept(
     }
     served.shutdown().await;
     refused.shutdown().await;
-}
-
-/// While others wait, a reply ends its connection. A client that kept its connection busy would
-/// otherwise keep its place for ever.
-fn taking_turns(router: Router, crowded: Arc<AtomicBool>) -> Router {
-    router.layer(map_response(move |mut response: Response| {
-        if crowded.load(Ordering::Relaxed) {
-            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-        }
-        std::future::ready(response)
-    }))
 }
 
 async fn next_stream(listener: &TcpListener) -> TcpStream {

@@ -6,7 +6,11 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::middleware::map_response_with_state;
+use futures_util::TryFutureExt;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -16,6 +20,7 @@ use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 
 use super::tls::{Acceptor, Greeting};
+use super::turns::Turn;
 use crate::dialect::{Voice, retell};
 use crate::error::ApiError;
 
@@ -31,6 +36,8 @@ pub struct Limits {
     pub handshake: Duration,
     /// To send a request's headers, counted from connecting or from the reply before.
     pub headers: Duration,
+    /// To send the next request, while other connections wait for a place.
+    pub idle: Duration,
     /// For a reader to accept any part of its reply.
     pub stall: Duration,
     /// For requests in progress to end, after shutdown has begun.
@@ -44,6 +51,7 @@ impl Limits {
             // Load balancers commonly keep an idle connection for 60 s. If we closed it first,
             // some request would cross our FIN and be lost.
             headers: Duration::from_secs(75),
+            idle: Duration::from_secs(2),
             stall: Duration::from_secs(120),
             drain,
         }
@@ -59,6 +67,14 @@ pub struct Service {
     pub limits: Limits,
 }
 
+/// What a listener tells its connections.
+pub struct Signals {
+    /// Changes when shutdown begins, which then waits for as long as this is held.
+    pub draining: watch::Receiver<()>,
+    /// Whether others wait for a place.
+    pub crowded: watch::Receiver<bool>,
+}
+
 /// Gives one answer to every request.
 pub fn refusing(status: StatusCode, message: &str, voice: Voice) -> Router {
     let error = ApiError::unread(status, message);
@@ -67,27 +83,27 @@ pub fn refusing(status: StatusCode, message: &str, voice: Voice) -> Router {
 }
 
 impl Service {
-    /// Sees one connection to its end. Shutdown waits for as long as `draining` is held.
-    pub async fn attend(self, stream: TcpStream, mut draining: watch::Receiver<()>) {
+    /// Sees one connection to its end.
+    pub async fn attend(self, stream: TcpStream, mut signals: Signals) {
         let Self { router, tls, voice, limits } = self;
         // A token must not wait for the one before it to be acknowledged. If this fails the
         // connection is dead, as its first read will show.
         _ = stream.set_nodelay(true);
-        let Some(tls) = tls else { return converse(stream, router, limits, draining).await };
+        let Some(tls) = tls else { return converse(stream, router, limits, signals).await };
 
         let greeting = tokio::select! {
             greeting = timeout(limits.handshake, tls.greet(stream)) => greeting,
-            _ = draining.changed() => return,
+            _ = signals.draining.changed() => return,
         };
         match greeting {
-            Ok(Greeting::Secure(stream)) => converse(*stream, router, limits, draining).await,
+            Ok(Greeting::Secure(stream)) => converse(*stream, router, limits, signals).await,
             Ok(Greeting::Plain(stream)) => {
                 let advice = "this port has TLS; use https://";
                 let router = refusing(StatusCode::BAD_REQUEST, advice, voice);
-                _ = timeout(limits.handshake, converse(stream, router, limits, draining)).await;
+                _ = timeout(limits.handshake, converse(stream, router, limits, signals)).await;
             }
             Ok(Greeting::Refused(stream)) => {
-                drop(draining);
+                drop(signals);
                 _ = timeout(limits.handshake, discard_input(stream)).await;
             }
             Ok(Greeting::Gone) | Err(_) => {}
@@ -103,9 +119,15 @@ async fn converse(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     router: Router,
     limits: Limits,
-    mut draining: watch::Receiver<()>,
+    Signals { mut draining, crowded }: Signals,
 ) {
     {
+        let (turn, routes) = (Turn::new(crowded), TowerToHyperService::new(router));
+        let held = turn.clone();
+        let service = service_fn(move |request: Request<Incoming>| {
+            let exchange = held.begin();
+            routes.call(request).map_ok(move |response| exchange.end_with(response))
+        });
         let mut io = pin!(TimeoutWriter::new(&mut stream));
         io.as_mut().set_timeout_pinned(Some(limits.stall));
         let mut connection = pin!(
@@ -115,11 +137,17 @@ async fn converse(
                 .max_buf_size(BUFFER_BYTES)
                 // Replies are queued as they are; otherwise a large one would be copied whole.
                 .writev(true)
-                .serve_connection(TokioIo::new(io), TowerToHyperService::new(router))
+                .serve_connection(TokioIo::new(io), service)
         );
+        let must_go = async {
+            tokio::select! {
+                _ = draining.changed() => {}
+                () = turn.over(limits.idle) => {}
+            }
+        };
         let ended = tokio::select! {
             ended = connection.as_mut() => ended,
-            _ = draining.changed() => {
+            () = must_go => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
             }

@@ -8,6 +8,7 @@ mod listeners;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod turns;
 
 pub use self::cors::Cors;
 pub use self::endpoints::{Endpoint, Endpoints, Given, ListenError, Plane};

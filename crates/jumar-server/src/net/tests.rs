@@ -26,7 +26,8 @@ use crate::dialect::Voice;
 const BRIEF: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(20);
 const FOREVER: Duration = Duration::from_secs(3600);
-const LAX: Limits = Limits { handshake: FOREVER, headers: FOREVER, stall: FOREVER, drain: FOREVER };
+const LAX: Limits =
+    Limits { handshake: FOREVER, headers: FOREVER, idle: FOREVER, stall: FOREVER, drain: FOREVER };
 const ROOMY: Places = Places { served: 8, waiting: 0, refused: 8 };
 const HELLO: &str = "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
 
@@ -80,6 +81,13 @@ impl Server {
 
     async fn ask(&self, request: &str) -> String {
         rest_of(self.send(request).await).await
+    }
+}
+
+async fn await_hello(stream: &mut TcpStream) {
+    let mut reply = Vec::new();
+    while !reply.ends_with(b"hello") {
+        reply.push(timeout(PATIENCE, stream.read_u8()).await.unwrap().unwrap());
     }
 }
 
@@ -147,6 +155,19 @@ async fn those_who_wait_are_served_in_turn() {
     for stream in waiting {
         assert!(rest_of(stream).await.ends_with("hello"));
     }
+}
+
+#[tokio::test]
+async fn an_idle_connection_makes_way_only_when_another_waits() {
+    let server = Server::start(Limits { idle: BRIEF, ..LAX }, Places::new(8, Some(1), false)).await;
+    let mut idler = server.send("GET / HTTP/1.1\r\n\r\n").await;
+    await_hello(&mut idler).await;
+    tokio::time::sleep(3 * BRIEF).await;
+    idler.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+    await_hello(&mut idler).await;
+
+    let (heard, next) = tokio::join!(rest_of(idler), server.ask(HELLO));
+    assert!(heard.is_empty() && next.ends_with("hello"), "{heard}{next}");
 }
 
 #[tokio::test]

@@ -16,7 +16,9 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{RootCertStore, ServerConfig, version};
 use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::crl::CertificateList;
 use x509_cert::der::{Decode, Encode};
+use x509_cert::name::Name;
 
 pub use self::handshake::{Acceptor, Greeting};
 use super::{Given, ListenError};
@@ -128,17 +130,43 @@ impl Clients {
         if !self.required {
             builder = builder.allow_unauthenticated();
         }
+        let mut lists = Vec::new();
+        let mut issuers: Vec<(Name, &File)> = Vec::new();
         for file in &self.revocations {
-            let lists: Vec<CertificateRevocationListDer> = pem::all(file, "revocation list")?;
-            // Lists are parsed only in building, and an error should name the file.
-            builder.clone().with_crls(lists.clone()).build().map_err(|error| {
-                file.blame(format!(
-                    "{error}; it must be a version 2 list, which `openssl ca -gencrl` writes \
-                     when its configuration sets crlnumber"
-                ))
-            })?;
-            builder = builder.with_crls(lists);
+            for list in pem::all::<CertificateRevocationListDer>(file, "revocation list")? {
+                // rustls parses lists only in building, and an error should name the file.
+                let alone = builder.clone().with_crls([list.clone()]).build();
+                alone.map_err(|error| unusable_list(file, error))?;
+                let issuer = issuer_of(&list, file)?;
+                // It also consults only an issuer's first list, whatever a later one revokes.
+                if let Some((_, first)) = issuers.iter().find(|(earlier, _)| *earlier == issuer) {
+                    let first = first.value.display();
+                    return Err(file.blame(format!(
+                        "{issuer} has a revocation list in {first} already; keep only its newest"
+                    )));
+                }
+                issuers.push((issuer, file));
+                lists.push(list);
+            }
         }
-        builder.build().map_err(|error| self.authorities[0].blame(error))
+        builder.with_crls(lists).build().map_err(|error| self.authorities[0].blame(error))
     }
+}
+
+/// Also warns if the list is out of date.
+fn issuer_of(list: &[u8], file: &File) -> Result<Name, ListenError> {
+    let list =
+        CertificateList::<Raw>::from_der(list).map_err(|error| unusable_list(file, error))?;
+    let list = list.tbs_cert_list;
+    if let Some(due) = list.next_update.filter(|due| due.to_system_time() < SystemTime::now()) {
+        tracing::warn!("{}", file.blame(format!("a newer revocation list was due at {due}")));
+    }
+    Ok(list.issuer)
+}
+
+fn unusable_list(file: &File, error: impl Display) -> ListenError {
+    file.blame(format!(
+        "{error}; it must be a version 2 list, which `openssl ca -gencrl` writes when its \
+         configuration sets crlnumber"
+    ))
 }

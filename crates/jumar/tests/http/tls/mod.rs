@@ -138,6 +138,8 @@ fn a_bad_file_stops_the_start_and_is_named_with_its_key() {
     home.write("expired.pem", home.authority.issue_until(2, 2020).certificate.pem());
     home.write("other.key", home.authority.issue(2).key.serialize_pem());
     home.write("crl/wrong.pem", home.authority.pem());
+    home.write("crl/old.pem", home.authority.revoke(&[]));
+    home.write("crl/new.pem", home.authority.revoke(&[&home.authority.issue(2)]));
     home.write("kmc.txt", "AAAAAgAAAAAAAAAAAAAAAQAAAAmVm0Kx3Jc8T1dQ2u5Lw9zE4o7Yb6Hn");
     for (key, value, words) in [
         ("tlsCert", json!("expired.pem"), "expired at 2020-01-01"),
@@ -147,6 +149,7 @@ fn a_bad_file_stops_the_start_and_is_named_with_its_key() {
         ("tlsPkPwd", json!("kmc.txt"), "export the key with `openssl pkey"),
         ("tlsCaFile", json!(["ca.pem", "absent.pem"]), "absent.pem: cannot read it"),
         ("tlsCrlFiles", json!(["wrong.pem"]), "holds no revocation list"),
+        ("tlsCrlFiles", json!(["old.pem", "new.pem"]), "old.pem already; keep only its newest"),
     ] {
         let output = home.serve(json!({key: value}), |mut command| command.output().unwrap());
         let message = String::from_utf8_lossy(&output.stderr);
