@@ -76,6 +76,11 @@ impl Catalogue {
         self.matrices.iter().map(|&(_, layout)| layout)
     }
 
+    /// The most that a thread holds while it loads a matrix.
+    pub fn packing_bytes(&self) -> usize {
+        self.matrices.iter().map(|(matrix, layout)| layout.packing_bytes(matrix)).max().unwrap_or(0)
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         let norms: usize = self.norms.iter().map(|norm| 2 * 4 * norm.width).sum();
         let records = self.matrices.len() * RECORD_BYTES;

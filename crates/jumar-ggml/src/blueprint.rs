@@ -140,6 +140,7 @@ impl Compiled for Blueprint {
             weights: catalogue.device_bytes() as u64,
             working: (working + self.layouts.iter().map(held).sum::<usize>() + reserve) as u64,
             kv_token,
+            swap_token: 0,
             limit: Some(free.min((total as f64 * self.backend.memory_share.unwrap_or(1.0)) as u64)),
         });
         footprint

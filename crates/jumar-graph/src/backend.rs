@@ -105,6 +105,8 @@ pub struct Place {
     pub working: u64,
     /// Its KV cache of one token.
     pub kv_token: u64,
+    /// Its swap space of one token, if it is another process. That of a device is on its host.
+    pub swap_token: u64,
     /// The memory that it may use, if it has its own, as an accelerator or another process does.
     /// Otherwise it is part of what the [`Footprint`] counts.
     pub limit: Option<u64>,

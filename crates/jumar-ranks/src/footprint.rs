@@ -28,6 +28,7 @@ pub fn name(own: &mut Footprint, rank: usize, whereabouts: &str, limit: Option<u
             weights: own.weights,
             working: own.scratch + own.activations.iter().sum::<u64>(),
             kv_token: own.kv_token,
+            swap_token: if limit.is_some() { own.swap_token } else { 0 },
             limit,
         });
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::Sequence;
 
-/// A sequence rises a level for each this many that arrive after it. So only so many can ever pass
-/// it, however busy the server is.
+/// A sequence rises a level for each this many requests that arrive after it. So only so many can
+/// ever pass it, however busy the server is.
 const PATIENCE: u64 = 256;
 /// The tokens that the top level of the feedback queue allows. Each further level allows twice as
 /// many as the one before.
@@ -59,9 +59,11 @@ pub(crate) enum Stage {
 }
 
 impl Policy {
-    /// The level of a sequence that `newer` others have arrived after. The lowest goes first.
+    /// The level of a sequence that `newer` requests have arrived after. The lowest goes first.
     pub(crate) fn level(&self, stage: Stage, sequence: &Sequence, newer: u64) -> u64 {
         let (order, service) = match stage {
+            // Somebody is in the middle of its answer.
+            Stage::Prefill if sequence.was_preempted => (self.prefill_order, 0),
             // A prompt's length is known, so it starts at the level that it would sink to.
             Stage::Prefill => (self.prefill_order, sequence.tokens().len()),
             Stage::Decode => (self.decode_order, sequence.generated()),

@@ -31,7 +31,7 @@ impl Router {
     /// `None`, and if that is all of them, so is the answer.
     pub fn route(&mut self, prompt: Prompt, loads: &[Option<usize>]) -> Option<usize> {
         let Limits { block_size, max_sequences, prefix_cache, .. } = self.limits;
-        let mut sequence = Sequence::new(prompt, Duration::ZERO);
+        let mut sequence = Sequence::new(prompt, Duration::ZERO, 0);
         if prefix_cache {
             sequence.extend_hashes(block_size);
         }

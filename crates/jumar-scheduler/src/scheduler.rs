@@ -74,6 +74,7 @@ pub struct Scheduler {
     running: BTreeSet<SequenceId>,
     waiting: BTreeSet<SequenceId>,
     next_id: u64,
+    requests: u64,
     /// See [`StageWeights`](crate::StageWeights).
     waste: u64,
 }
@@ -106,6 +107,7 @@ impl Scheduler {
             running: BTreeSet::new(),
             waiting: BTreeSet::new(),
             next_id: 0,
+            requests: 0,
             waste: 0,
         }
     }
@@ -141,7 +143,8 @@ impl Scheduler {
     pub fn add(&mut self, prompt: Prompt, arrived: Duration) -> SequenceId {
         let id = SequenceId(self.next_id);
         self.next_id += 1;
-        self.sequences.insert(id, Sequence::new(prompt, arrived));
+        self.requests += u64::from(!prompt.sibling);
+        self.sequences.insert(id, Sequence::new(prompt, arrived, self.requests));
         self.waiting.insert(id);
         id
     }
@@ -241,11 +244,12 @@ impl Scheduler {
 
     /// Best first. Within a level, work that has begun goes first, and then the oldest.
     fn ranked(&self, stage: Stage, mut ids: Vec<SequenceId>) -> Vec<SequenceId> {
-        ids.sort_by_cached_key(|&id| {
-            let level = self.policy.level(stage, &self[id], self.next_id - 1 - id.0);
-            (level, !self.running.contains(&id), id)
-        });
+        ids.sort_by_cached_key(|&id| (self.level(stage, id), !self.running.contains(&id), id));
         ids
+    }
+
+    fn level(&self, stage: Stage, id: SequenceId) -> u64 {
+        self.policy.level(stage, &self[id], self.requests - self[id].request)
     }
 
     /// As much of a running sequence's gap as is ready, and as `budget` pays for.
@@ -364,16 +368,19 @@ impl Scheduler {
         let hits: Vec<u32> = wanted.iter().map_while(|hash| self.pool.find(hash)).collect();
         let computed = sequence.computed.max(hits.len() * block_size);
 
+        // It waits only for those that would be served before it anyway.
+        let level = self.level(Stage::Prefill, id);
+        let ahead = || self.running().filter(|&other| self.level(Stage::Prefill, other) <= level);
         let on_its_way = |other: &Sequence| {
             other.computed < (hits.len() + 1) * block_size
                 && other.hashes.get(hits.len()) == wanted.get(hits.len())
         };
-        if hits.len() < wanted.len() && self.running().any(|other| on_its_way(&self[other])) {
+        if computed < wanted.len() * block_size && ahead().any(|other| on_its_way(&self[other])) {
             return Admission::Deferred;
         }
         // The tower serves one sequence at a time, so a queue for it must not take all the places.
         let stalls = |id, from| ready(id, from) < self[id].tokens().len();
-        let stalled = || self.running().filter(|&id| stalls(id, self[id].computed)).count();
+        let stalled = || ahead().filter(|&id| stalls(id, self[id].computed)).count();
         let most_stalled = (max_sequences / 2).clamp(1, 2);
         if stalls(id, computed) && stalled() >= most_stalled {
             return Admission::Deferred;

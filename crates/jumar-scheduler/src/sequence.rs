@@ -16,6 +16,8 @@ pub struct Prompt {
     pub reuse: bool,
     /// Lowest first, under [`Order::Priority`](crate::Order).
     pub priority: u8,
+    /// Whether it belongs to the same request as the one added before it.
+    pub sibling: bool,
 }
 
 /// Tokens whose ids do not say what they are, as those of a picture do not.
@@ -44,12 +46,14 @@ pub struct Sequence {
     pub(crate) stored: Vec<u32>,
     pub(crate) was_preempted: bool,
     pub(crate) arrived: Duration,
+    /// The number of its request, in the order that they came.
+    pub(crate) request: u64,
     prompt_length: usize,
 }
 
 impl Sequence {
-    pub(crate) fn new(prompt: Prompt, arrived: Duration) -> Self {
-        Self { prompt_length: prompt.tokens.len(), prompt, arrived, ..Self::default() }
+    pub(crate) fn new(prompt: Prompt, arrived: Duration, request: u64) -> Self {
+        Self { prompt_length: prompt.tokens.len(), prompt, arrived, request, ..Self::default() }
     }
 
     /// The tokens known: the prompt, then all that has been appended.

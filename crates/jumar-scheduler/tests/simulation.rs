@@ -202,7 +202,7 @@ impl World {
     fn add(&mut self, job: &Job) -> SequenceId {
         let marks = job.mark().into_iter().collect();
         let Job { reuse, priority, arrives, .. } = *job;
-        let prompt = Prompt { tokens: job.prompt.clone(), marks, reuse, priority };
+        let prompt = Prompt { tokens: job.prompt.clone(), marks, reuse, priority, sibling: false };
         let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
         id
@@ -387,6 +387,31 @@ fn an_urgent_prompt_interrupts_the_reading_of_a_long_one() {
     world.step(0);
     world.add(&Job { priority: 1, ..plain(vec![2; 10], 2) });
     assert_eq!(sizes(&world.step(1)), [10, 6]);
+}
+
+#[test]
+fn an_urgent_prompt_does_not_wait_for_a_lesser_one_with_its_prefix_or_a_picture() {
+    let policy = Policy { prefill_order: Order::Priority, ..Policy::default() };
+    let mut world = World::under(policy, ROOMY);
+    world.add(&plain(vec![1; 100], 2));
+    (2..4).for_each(|t| _ = world.add(&Job { picture: Some((0, 0, 99)), ..plain(vec![t; 9], 2) }));
+    world.step(0);
+    let urgent =
+        world.add(&Job { priority: 1, picture: Some((50, 1, 9)), ..plain(vec![1; 60], 2) });
+    assert_eq!(world.step(1).chunks[0].id, urgent);
+}
+
+#[test]
+fn many_answers_to_one_request_do_not_age_the_queue() {
+    let policy = Policy { prefill_order: Order::Priority, ..Policy::default() };
+    let mut scheduler = Scheduler::new(Limits { max_sequences: 1, ..ROOMY }, policy);
+    let mut add = |priority, sibling| {
+        let prompt = Prompt { tokens: vec![0], priority, sibling, ..Prompt::default() };
+        scheduler.add(prompt, Duration::ZERO)
+    };
+    (0..2000).for_each(|answer| _ = add(5, answer > 0));
+    let urgent = add(1, false);
+    assert_eq!(scheduler.schedule(Duration::ZERO, |_, _| usize::MAX).chunks[0].id, urgent);
 }
 
 #[test]

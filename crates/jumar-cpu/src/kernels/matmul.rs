@@ -53,37 +53,26 @@ pub struct Target<'a> {
     pub out: Disjoint<'a, f32>,
 }
 
-impl Target<'_> {
-    fn blocks(&self) -> usize {
-        self.rows.div_ceil(BLOCK_ROWS)
-    }
-
-    /// The items of block number `block`, if it has so many.
-    fn items(&self, block: usize) -> usize {
-        if block < self.blocks() { self.term.matrix.layout.panels().div_ceil(PANELS) } else { 0 }
-    }
-}
-
 /// Computes every target in one job, so that small ones share the threads.
 ///
 /// Items go block by block. A thread then works on the rows that it also had in the ops before
 /// and will have in those after, and they stay in its own cache.
 pub fn matmul<S: Simd>(s: S, pool: &mut Pool, targets: &[Target]) {
-    let blocks = targets.iter().map(Target::blocks).max().unwrap_or(0);
-    let runs = || (0..blocks).flat_map(|block| targets.iter().map(move |target| (block, target)));
-    pool.run(runs().map(|(block, target)| target.items(block)).sum(), &|mut group, scratch| {
-        for (block, target) in runs() {
-            if let Some(later) = group.checked_sub(target.items(block)) {
-                group = later;
-                continue;
-            }
-            let (rows, panels) = (target.rows, target.term.matrix.layout.panels());
-            let item = Item {
-                rows: block * rows / target.blocks()..(block + 1) * rows / target.blocks(),
-                panels: group * PANELS..panels.min((group + 1) * PANELS),
-            };
-            return enter!(s, item.run(s, target, scratch));
+    let blocks = |target: &Target| target.rows.div_ceil(BLOCK_ROWS);
+    // Each block of each target, with the number of its first item.
+    let (mut runs, mut items) = (Vec::with_capacity(2 * targets.len()), 0);
+    for block in 0..targets.iter().map(blocks).max().unwrap_or(0) {
+        for target in targets.iter().filter(|target| block < blocks(target)) {
+            let edge = |block| block * target.rows / blocks(target);
+            runs.push((items, target, edge(block)..edge(block + 1)));
+            items += target.term.matrix.layout.panels().div_ceil(PANELS);
         }
+    }
+    pool.run(items, &|item, scratch| {
+        let (first, target, rows) = &runs[runs.partition_point(|run| run.0 <= item) - 1];
+        let (start, panels) = ((item - first) * PANELS, target.term.matrix.layout.panels());
+        let item = Item { rows: rows.clone(), panels: start..panels.min(start + PANELS) };
+        enter!(s, item.run(s, target, scratch));
     });
 }
 

@@ -111,11 +111,12 @@ impl Layout {
         self.panels() * self.panel_bytes()
     }
 
-    /// The most that [`pack`] holds besides its result.
-    pub fn packing_bytes(self) -> usize {
+    /// The most that [`pack`] holds besides its result, for this layout of `matrix`.
+    pub fn packing_bytes(self, matrix: &Matrix) -> usize {
         let row = self.inputs.next_multiple_of(ROTATION);
-        // Scales are read as stored and then converted, so they count twice.
-        (2 * LANES + 1) * 4 * row + 2 * 4 * self.outputs * (2 + 2 * self.groups())
+        // The scales of the whole tensor are read as stored and then converted, so they count twice.
+        let groups = self.groups() * matrix.stored_columns.div_ceil(self.inputs);
+        (2 * LANES + 1) * 4 * row + 2 * 4 * matrix.stored_rows * (2 + 2 * groups)
     }
 }
 

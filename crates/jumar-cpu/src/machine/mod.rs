@@ -16,7 +16,6 @@ use self::execute::Execution;
 use self::meter::Meter;
 use crate::Cpu;
 use crate::kernels::kv::{self, Tile};
-use crate::kernels::panels::Layout;
 use crate::kernels::{attention, matmul};
 use crate::lower::{Routine, lower};
 use crate::memory::{Lender, Region};
@@ -107,7 +106,7 @@ impl<S: Simd> Blueprint<S> {
 
 impl<S: Simd> Compiled for Blueprint<S> {
     fn footprint(&self) -> Footprint {
-        let packing = self.catalogue.layouts().map(Layout::packing_bytes).max().unwrap_or(0);
+        let packing = self.catalogue.packing_bytes();
         let per_thread = packing + 4 * (self.scratch + attention::SHARED_SCRATCH) + THREAD_BYTES;
         // The cache's last huge page is resident as a whole.
         let scratch = (self.settings.threads * per_thread) as u64 + Region::resident(1);

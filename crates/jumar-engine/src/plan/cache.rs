@@ -19,7 +19,7 @@ impl Plan {
         self.cache.block_size = block_size;
         self.add_swap(replicas, settings)?;
 
-        let (count, places) = (replicas.len() as u64, places(replicas));
+        let (count, places) = (replicas.len() as u64, places(replicas, self.cache));
         let block = |token: u64| (block_size as u64 * token).max(1);
         let records = count * BLOCK_BYTES * count.min(2);
         let on_host =
@@ -99,7 +99,7 @@ fn whole(replica: &Footprint) -> (u64, u64) {
 }
 
 /// Each place, as yet without its cache, and what a token takes there.
-fn places(replicas: &[Footprint]) -> Vec<(Place, u64)> {
+fn places(replicas: &[Footprint], cache: Cache) -> Vec<(Place, u64)> {
     let mut all: Vec<(Place, u64)> = Vec::new();
     for (replica, footprint) in replicas.iter().enumerate() {
         let only = jumar_graph::Place {
@@ -125,7 +125,8 @@ fn places(replicas: &[Footprint]) -> Vec<(Place, u64)> {
             let (place, token) = &mut all[index];
             place.replicas.extend((replicas.len() > 1).then_some(replica));
             place.weights.0 += part.weights;
-            place.working.0 += part.working;
+            place.working.0 +=
+                part.working + (cache.swap_blocks * cache.block_size) as u64 * part.swap_token;
             *token += part.kv_token;
         }
     }

@@ -61,7 +61,7 @@ pub struct Place {
     pub replicas: Vec<usize>,
     /// Its weights.
     pub weights: Bytes,
-    /// Its activations, its scratch space and any reserve.
+    /// Its activations, its scratch and swap space, and any reserve.
     pub working: Bytes,
     /// Its part of the KV cache.
     pub kv_cache: Bytes,

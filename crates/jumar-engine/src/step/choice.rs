@@ -105,6 +105,7 @@ impl Choice {
                 .collect(),
             reuse: self.job.terms.prompt_logprobs.is_none(),
             priority: self.job.terms.priority,
+            sibling: self.index > 0,
         }
     }
 

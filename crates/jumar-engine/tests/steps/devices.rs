@@ -92,6 +92,7 @@ fn cards(limits: &[(&str, u64)]) -> Faked<Hooked<Cpu>> {
         weights: 100 * MIB,
         working: 28 * MIB,
         kv_token: 1024,
+        swap_token: 1024,
         limit: Some(limit * MIB),
     };
     let mut backend = sound();
@@ -144,6 +145,11 @@ fn replicas_and_swap_space_are_in_the_plan() {
     };
     assert!((15 * MIB..17 * MIB).contains(&part(&swapping(8 * MIB).unwrap(), "swap").unwrap()));
     assert_eq!(swapping(1).unwrap_err().place, "--swap-space");
+
+    let swap = Some(Swap { space: Bytes(8 * MIB), max_preempt_count: 1 });
+    let Plan { places, cache, .. } = plan(VISION, &[&card], |s| s.swap = swap).unwrap().2.plan;
+    let swapped = 1024 * (cache.swap_blocks * cache.block_size) as u64;
+    assert!(swapped > 0 && places[0].working.0 == 28 * MIB + swapped);
 }
 
 #[tokio::test]
