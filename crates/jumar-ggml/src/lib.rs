@@ -22,7 +22,7 @@ use jumar_graph::{Backend, Checkpoint, Compiled, Float, Graph, Op, Result};
 
 use crate::blueprint::Blueprint;
 pub use crate::ffi::{Device, Kind, Library};
-pub use crate::trial::{Scale, Trial};
+pub use crate::trial::{Alone, Scale, Trial};
 
 /// The ggml backend.
 #[derive(Clone)]

@@ -7,8 +7,8 @@ use std::ops::Range;
 use jumar_graph::conformance::{RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Backend, Builder, Cache, Checkpoint, Data, Encoding, Float, Graph, Heads, Kind, Mixture, Node,
-    Op, Projection, Qkv, Result, Sequence, Step,
+    Backend, Builder, Cache, Checkpoint, Collective, Data, Encoding, Float, Graph, Heads, Kind,
+    Mixture, Node, Op, Projection, Qkv, Result, Sequence, Share, Step,
 };
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,20 @@ pub struct Trial {
     pub title: String,
     graph: Graph,
     encoding: Encoding,
+}
+
+/// Ranks that add nothing, so that one's own part can be checked.
+#[derive(Debug)]
+pub struct Alone;
+
+impl Collective for Alone {
+    fn all_reduce(&self, _: &mut [f32]) -> Result<()> {
+        Ok(())
+    }
+
+    fn all_gather(&self, _: &mut [f32], _: usize, _: Range<usize>) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Trial {
@@ -92,7 +106,7 @@ impl Trial {
             Some(matrix) => checkpoint.encoding(matrix)?,
             None => Encoding::Float(Float::F32),
         };
-        let b = Builder::default();
+        let (b, mut some_experts) = (Builder::default(), false);
         let (dim, g) = (b.dim(rows), b.at(&node.name));
         let x = |width| g.floats(dim, width);
         let heads_of = |size: usize| size * width.div_ceil(size).min(shape.width / size);
@@ -139,9 +153,10 @@ impl Trial {
                 (result, format!("{mode:?}, {width}"))
             }
             Op::Join { .. } => (g.join(x(width)?, 1), format!("{width}")),
-            Op::Experts { experts, .. } => {
+            Op::Experts { experts, logits, .. } => {
                 let (chosen, inner) = (experts.chosen, shrink(experts.held[0].gate.outputs()));
-                let all = experts.held.len();
+                let all = graph.node(*logits).shape.width;
+                some_experts = experts.held.len() < all;
                 let count = if scale == Scale::Real { all } else { all.min(2 * chosen) };
                 let (normalise, activation) = (experts.normalise, experts.activation);
                 let mixture = Mixture { width: inner, chosen, normalise, activation };
@@ -153,8 +168,13 @@ impl Trial {
                 (g.experts(x(width)?, x(count)?, mixture), sizes)
             }
         };
-        let title = format!("{} {sizes}", crate::op_name(&node.op));
-        Ok(Some(Self { node: node.name.clone(), title, graph: b.finish(&[result?]), encoding }))
+        let mut title = format!("{} {sizes}", crate::op_name(&node.op));
+        let mut graph = b.finish(&[result?]);
+        if some_experts {
+            graph = graph.share(Share { rank: 1, ranks: 2, expert_groups: 2 })?;
+            title += ", half of them held";
+        }
+        Ok(Some(Self { node: node.name.clone(), title, graph, encoding }))
     }
 
     fn subject(&self) -> Subject {
@@ -163,7 +183,7 @@ impl Trial {
                 Subject::DynamicInt8
             }
             (Op::Linear { .. }, _) => Subject::Linear,
-            (Op::Experts { .. }, _) => Subject::Experts,
+            (Op::Experts { .. } | Op::AllReduce { .. }, _) => Subject::Experts,
             (Op::PagedAttention { .. }, _) => Subject::PagedAttention,
             (Op::SegmentAttention { .. }, _) => Subject::SegmentAttention,
             (Op::Gather { .. } | Op::Scatter { .. } | Op::Join { .. }, _) => Subject::MoveRows,
@@ -201,6 +221,7 @@ impl Trial {
                 sequences: &sequences
                     .map(|(positions, blocks)| Sequence { positions, blocks })
                     .collect::<Vec<_>>(),
+                peers: Some(&Alone),
                 ..Step::default()
             };
             (0..self.graph.stages()).try_for_each(|stage| program.run(&Step { stage, ..step }))?;

@@ -8,12 +8,12 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use jumar_ggml::{Ggml, Kind, Library};
+use jumar_ggml::{Alone, Ggml, Kind, Library};
 use jumar_graph::conformance::{Case, RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Activation, Backend, Builder, Cache, Collective, Data, Encoding, Float, Graph, Heads, Mixture,
-    Program, Qkv, Result, Sequence, Share, Step,
+    Activation, Backend, Builder, Cache, Data, Encoding, Float, Graph, Heads, Mixture, Program,
+    Qkv, Result, Sequence, Share, Step,
 };
 
 const CARDS: [&str; 4] =
@@ -133,20 +133,6 @@ fn mixture() -> Graph {
     b.finish(&[y])
 }
 
-/// A rank whose peers add nothing, so that its own part can be seen.
-#[derive(Debug)]
-struct Alone;
-
-impl Collective for Alone {
-    fn all_reduce(&self, _: &mut [f32]) -> Result<()> {
-        Ok(())
-    }
-
-    fn all_gather(&self, _: &mut [f32], _: usize, _: std::ops::Range<usize>) -> Result<()> {
-        Ok(())
-    }
-}
-
 #[test]
 fn a_rank_computes_its_share_of_the_experts_at_16_and_8_bits() {
     let (x, step) = (wave(19 * 64), Step { peers: Some(&Alone), ..Step::default() });
@@ -224,7 +210,13 @@ fn a_sequence_survives_a_swap_and_never_reads_what_another_left() {
         let program = &mut *load(&backend, &graph, Encoding::Dynamic);
         let spoil = |program: &mut dyn Program| {
             for blocks in [[0, 1, 2, 3], [4, 5, 6, 7]] {
-                step(program, &[f32::NAN; 64 * 64], 0..64, &blocks);
+                let sequences = &[Sequence { positions: 0..64, blocks: &blocks }];
+                _ = run(
+                    program,
+                    &graph,
+                    &[f32::NAN; 64 * 64],
+                    Step { sequences, ..Step::default() },
+                );
             }
         };
         spoil(program);
@@ -252,5 +244,19 @@ fn an_audit_names_the_first_node_that_is_not_finite() {
         let program = &mut *load(&backend, &graph, Encoding::Dynamic);
         assert_eq!(run(program, &graph, &[1e38; 128], audit).unwrap_err().place, "four times");
         assert_eq!(run(program, &graph, &[1.0; 128], audit).unwrap(), [8.0; 128]);
+    }
+}
+
+/// Nothing else would notice in a chunk that yields no logits, and its blocks would be shared.
+#[test]
+fn a_chunk_with_a_token_that_is_not_finite_fails_its_step() {
+    let (graph, mut x) = (attention(), wave(9 * 64));
+    let chunks = [(0..6, &[0]), (0..3, &[1])];
+    let sequences = &chunks.map(|(positions, blocks)| Sequence { positions, blocks });
+    x[5 * 64] = f32::NAN;
+    for backend in backends().into_iter().filter(|backend| backend.device.kind != Kind::Vulkan) {
+        let program = &mut *load(&backend, &graph, Encoding::Dynamic);
+        let outcome = run(program, &graph, &x, Step { sequences, ..Step::default() });
+        assert_eq!(outcome.unwrap_err().place, "attention");
     }
 }

@@ -4,7 +4,7 @@ use jumar_graph::{Heads, Value};
 
 use super::{Feed, Lowering};
 use crate::form::{Group, Method};
-use crate::net::{Area, Id, Kernel, Spot, Type};
+use crate::net::{Area, Id, Kernel, Net, Spot, Type};
 
 /// From `[size, heads, rows, members]`, as rows are stored, to `[size, rows, heads, members]`, as
 /// they are multiplied; and back.
@@ -104,26 +104,45 @@ impl Lowering<'_> {
     }
 
     /// Both `q` and the result are `[size, heads, queries, members]`.
-    fn piece(&mut self, q: Id, Seen { keys, values, list }: Seen, mask: Option<Id>) -> Id {
-        let net = &mut self.net;
-        let (shape, q) = (net[q].shape, net.permute(q, BY_HEAD));
-        let scale = (shape[0] as f32).sqrt().recip();
-        let with_mask = |operands: &[Id]| operands.iter().copied().chain(mask).collect::<Vec<_>>();
-        match self.layout.choices.method {
-            Method::Listed => {
-                let operands = [with_mask(&[q, keys, values]), vec![list]].concat();
-                net.compute(Kernel::FlashRows(scale), &operands, Type::F32, &shape)
-            }
-            Method::Flash => {
-                net.compute(Kernel::Flash(scale), &with_mask(&[q, keys, values]), Type::F32, &shape)
-            }
+    fn piece(&mut self, q: Id, seen: Seen, mask: Option<Id>) -> Id {
+        let (net, Seen { keys, values, list }) = (&mut self.net, seen);
+        let (shape, scale) = (net[q].shape, (net[q].shape[0] as f32).sqrt().recip());
+        let (kernel, list) = match self.layout.choices.method {
+            Method::Listed => (Kernel::FlashRows(scale), Some(list)),
+            Method::Flash => (Kernel::Flash(scale), None),
             Method::Softmax => {
-                let scores = net.mul_mat(keys, q, true);
-                let shares = net.map(Kernel::SoftMax(scale), &with_mask(&[scores]));
-                let mixed = net.mul_mat(values, shares, true);
-                let mixed = net.permute(mixed, BY_HEAD);
-                net.copy(mixed)
+                // Scaled first, since CANN may form the scores in f16, and Qwen2's are large.
+                let q = net.map(Kernel::Scale(scale), &[q]);
+                return by_softmax(net, q, seen, mask);
             }
-        }
+        };
+        let operands = [net.permute(q, BY_HEAD), keys, values].into_iter().chain(mask).chain(list);
+        net.compute(kernel, &operands.collect::<Vec<_>>(), Type::F32, &shape)
     }
+}
+
+fn by_softmax(net: &mut Net, q: Id, Seen { keys, values, .. }: Seen, mask: Option<Id>) -> Id {
+    let ([size, heads, queries, members], [_, count, kv, _]) = (net[q].shape, net[keys].shape);
+    // The query heads that share a KV head are rows of one product, which reads that head once.
+    let rows = heads / kv * queries;
+    let q = swap_heads_and_rows(net, q);
+    let q = net.reshape(q, &[size, rows, kv, members]);
+    let scores = net.mul_mat(keys, q, true);
+    let scores = net.reshape(scores, &[count, queries, heads, members]);
+    let operands: Vec<_> = [scores].into_iter().chain(mask).collect();
+    let shares = net.map(Kernel::SoftMax(1.0), &operands);
+    let shares = net.reshape(shares, &[count, rows, kv, members]);
+    let mixed = net.mul_mat(values, shares, true);
+    let mixed = net.reshape(mixed, &[size, queries, heads, members]);
+    swap_heads_and_rows(net, mixed)
+}
+
+/// As [`BY_HEAD`], but contiguous. In decoding there is one row, and nothing has to move.
+fn swap_heads_and_rows(net: &mut Net, x: Id) -> Id {
+    let [size, a, b, members] = net[x].shape;
+    if a == 1 || b == 1 {
+        return net.reshape(x, &[size, b, a, members]);
+    }
+    let swapped = net.permute(x, BY_HEAD);
+    net.copy(swapped)
 }

@@ -18,6 +18,11 @@ pub struct Layout {
     pub choices: Choices,
     /// That of each stage.
     pub attention: Vec<Option<Attention>>,
+    /// The last attention over the KV cache. If any key or value of a chunk is not finite, in any
+    /// layer, then neither is the chunk's last row here.
+    pub sentinel: Option<Value>,
+    /// The outputs that a collective makes and no node reads. They never go back to the device.
+    pub on_host: Vec<Value>,
     /// The size of the area of values, and of this graph's held area.
     pub values_bytes: usize,
     pub held_bytes: usize,
@@ -34,12 +39,21 @@ impl Layout {
             check(graph, node, &mut attention[node.stage])
                 .map_err(|problem| Error::at(&node.name, format!("on ggml, {problem}")))?;
         }
-        let (slots, (held, buffers)) = (planner::place(&slots(graph)), holds(graph));
+        let paged = graph.nodes().filter(|(_, node)| matches!(node.op, Op::PagedAttention { .. }));
+        let (sentinel, readers) = (paged.last().map(|(value, _)| value), graph.readers());
+        let is_on_host = |value: &Value| {
+            let is_shared =
+                matches!(graph.node(*value).op, Op::AllReduce { .. } | Op::AllGather { .. });
+            is_shared && readers[value.index()] == 1
+        };
+        let (slots, (held, buffers)) = (planner::place(&slots(graph, sentinel)), holds(graph));
         let holds = planner::place(&buffers);
         Ok(Self {
             graph: graph.clone(),
             choices,
             attention,
+            sentinel,
+            on_host: graph.outputs().iter().copied().filter(is_on_host).collect(),
             values_bytes: slots.size,
             held_bytes: holds.size,
             number,
@@ -83,7 +97,7 @@ fn check(graph: &Graph, node: &Node, stage: &mut Option<Attention>) -> Result<()
 }
 
 /// A buffer for each node, with lives counted in nodes. What the host feeds in needs none.
-fn slots(graph: &Graph) -> Vec<Buffer> {
+fn slots(graph: &Graph, sentinel: Option<Value>) -> Vec<Buffer> {
     let mut buffers: Vec<Buffer> = Vec::new();
     for (value, node) in graph.nodes() {
         let (at, rows) = (value.index(), node.shape.rows);
@@ -98,7 +112,7 @@ fn slots(graph: &Graph) -> Vec<Buffer> {
             }
         }
     }
-    for output in graph.outputs() {
+    for output in graph.outputs().iter().chain(&sentinel) {
         buffers[output.index()].life = output.index()..=usize::MAX;
     }
     buffers

@@ -66,7 +66,7 @@ pub struct Script {
     /// Each feed and its words in the area of inputs.
     pub feeds: Vec<(Feed, std::ops::Range<usize>)>,
     pub stops: Vec<Stop>,
-    /// The outputs that have any rows.
+    /// The outputs on the device that have any rows.
     pub outputs: Vec<(Value, Spot)>,
 }
 
@@ -134,7 +134,11 @@ impl Lowering<'_> {
                 self.net.set_rows(whole, rows, span);
             }
         }
-        if self.layout.graph.outputs().contains(&value) {
+        if self.layout.sentinel == Some(value) {
+            let rows = self.value(value);
+            self.net.expose(rows);
+        }
+        if self.layout.graph.outputs().contains(&value) && !self.layout.on_host.contains(&value) {
             let rows = self.value(value);
             self.script.outputs.push((value, self.net.expose(rows)));
         }

@@ -97,11 +97,37 @@ impl Machine {
         if !self.staged.is_empty() {
             self.session.write(Area::Inputs.at(0), bytemuck::cast_slice(&self.staged));
         }
-        self.perform(step, &built)
+        self.perform(step, &built)?;
+        self.check_chunks(step)
+    }
+
+    /// A mask only adds to the scores, so a token that is not finite spoils the earlier ones of its
+    /// chunk too. The step must then fail, or the prefix cache would hand those to other requests.
+    fn check_chunks(&mut self, step: &Step) -> Result<()> {
+        let layout = &self.blueprint.layouts[step.graph];
+        let Some(sentinel) = layout.sentinel else { return Ok(()) };
+        let (node, slot, mut end) = (layout.graph.node(sentinel), layout.slot(sentinel), 0);
+        self.visiting.resize(node.shape.width, 0.0);
+        for rows in step.sequences.iter().map(|sequence| sequence.positions.len()) {
+            end += rows;
+            if rows > 1 {
+                let last = slot.area.at(slot.offset + 4 * node.shape.width * (end - 1));
+                self.session.read(last, bytemuck::cast_slice_mut(&mut self.visiting));
+                if !self.visiting.iter().all(|x| x.is_finite()) {
+                    let error = Error::at(&node.name, "its result is not finite");
+                    // An audit finds the first node at fault, but one rank cannot run it alone.
+                    let can_audit = !step.audit && step.peers.is_none();
+                    let first = can_audit.then(|| self.step(&Step { audit: true, ..*step }).err());
+                    return Err(first.flatten().unwrap_or(error));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Runs the parts of a graph, doing the host's work between them, and fetches the outputs.
     fn perform(&mut self, step: &Step, built: &Built) -> Result<()> {
+        self.outputs[step.graph].values_mut().for_each(Vec::clear);
         for (part, &stop) in built.script.stops.iter().enumerate() {
             let began = Instant::now();
             self.session.run(&built.runnable, part)?;
@@ -115,7 +141,6 @@ impl Machine {
 
         let (graph, outputs) =
             (&self.blueprint.layouts[step.graph].graph, &mut self.outputs[step.graph]);
-        outputs.values_mut().for_each(Vec::clear);
         for &(value, spot) in &built.script.outputs {
             let rows = outputs.entry(value).or_default();
             rows.resize(elements(graph.node(value), step), 0.0);
@@ -151,7 +176,9 @@ impl Machine {
         if step.audit && !rows.iter().all(|x| x.is_finite()) {
             return Err(Error::at(&node.name, "its result is not finite"));
         }
-        if is_shared {
+        if layout.on_host.contains(&value) {
+            self.outputs[step.graph].entry(value).or_default().clone_from(rows);
+        } else if is_shared {
             session.write(layout.slot(value), bytemuck::cast_slice(rows));
         }
         Ok(())

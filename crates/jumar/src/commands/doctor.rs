@@ -117,7 +117,7 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
         let model = Model::open(&source.fetch(Fetch::WithoutWeights)?, &options)?;
         println!("model       {}, {}", source.model, model.family);
         target.quantize = device::quantizes(compute, &model)?;
-        checks.extend(probe::checks_of(&model, Scale::Real)?);
+        checks.extend(probe::checks_of(&model, Place::alone(compute).share, Scale::Real)?);
     }
     println!("\nThe worst error on {}, against the reference:", target.name());
     let mut failures = 0;

@@ -6,7 +6,7 @@ mod target;
 use anyhow::{Context, Result, bail};
 use jumar_cpu::{Cpu, Kernels};
 use jumar_ggml::Kind;
-use jumar_graph::Backend;
+use jumar_graph::{Backend, Share};
 use jumar_models::Model;
 
 pub use self::target::Target;
@@ -22,6 +22,8 @@ pub struct Place {
     pub ranks: usize,
     /// Its share of the threads.
     pub threads: usize,
+    /// How the model is divided. One rank's part stands for any other's when a device is tried.
+    pub share: Share,
     /// The most of a card's memory to take, if not all that is free.
     pub memory_share: Option<f64>,
 }
@@ -29,7 +31,8 @@ pub struct Place {
 impl Place {
     /// That of the only rank.
     pub fn alone(compute: &Compute) -> Self {
-        Self { replica: 0, rank: 0, ranks: 1, threads: compute.threads(), memory_share: None }
+        let (threads, share) = (compute.threads(), Share { rank: 0, ranks: 1, expert_groups: 1 });
+        Self { replica: 0, rank: 0, ranks: 1, threads, share, memory_share: None }
     }
 }
 
@@ -37,7 +40,7 @@ impl Place {
 pub fn backend(compute: &Compute, place: Place, model: &Model) -> Result<Box<dyn Backend>> {
     let quantize = quantizes(compute, model)?;
     Ok(match Target::of(compute, place)? {
-        Some(target) => Box::new(Target { quantize, ..target }.prove(model)?),
+        Some(target) => Box::new(Target { quantize, ..target }.prove(model, place.share)?),
         None => Box::new(own_kernels(compute, place, quantize)?),
     })
 }

@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jumar_ggml::{Ggml, Scale, Trial};
-use jumar_graph::Extent;
 use jumar_graph::conformance::{Case, Subject};
+use jumar_graph::{Extent, Share};
 use jumar_models::{Model, decoder};
 use serde::{Deserialize, Serialize};
 
@@ -71,8 +71,8 @@ impl fmt::Display for Check {
     }
 }
 
-/// Each distinct op of `model`.
-pub fn checks_of(model: &Model, scale: Scale) -> Result<Vec<Check>> {
+/// Each distinct op in a rank's share of `model`.
+pub fn checks_of(model: &Model, share: Share, scale: Scale) -> Result<Vec<Check>> {
     let tower = model.vision.as_ref().map(|vision| {
         let cells = (2 * TOKENS).div_ceil(vision.cell_patches()).min(vision.most_cells());
         vision.tower(Extent { most: cells, slice: cells })
@@ -81,6 +81,7 @@ pub fn checks_of(model: &Model, scale: Scale) -> Result<Vec<Check>> {
     let features = tower.as_ref().map_or(0, |tower| tower.outputs().len());
     let mut graphs = vec![decoder::body(&model.text, TOKENS, features)?];
     graphs.extend([decoder::head(&model.text, LOGIT_ROWS)?].into_iter().chain(tower));
+    let graphs = graphs.iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>, _>>()?;
     let trials = Trial::all(&graphs, &model.weights, scale)?;
     Ok(trials.into_iter().map(|trial| Check::Trial(Box::new(trial))).collect())
 }
@@ -171,10 +172,11 @@ pub fn child() -> Result<()> {
     for check in checks {
         let verdict = match measure(&check, &backend) {
             Ok((error, most)) => Verdict::Ran { error: error.min(f32::MAX), most },
-            Err(error) if error.place == backend.device.to_string() => {
-                Verdict::Failed(error.problem)
+            // A refusal is placed at the node, and names the device as its subject.
+            Err(error) if error.problem.starts_with(&backend.device.to_string()) => {
+                Verdict::Refused(error.to_string())
             }
-            Err(error) => Verdict::Refused(error.to_string()),
+            Err(error) => Verdict::Failed(error.problem),
         };
         send(&Report::Done(verdict));
     }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, Once, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use jumar_ggml::{Ggml, Kind, Library, Scale};
-use jumar_graph::Float;
+use jumar_graph::{Float, Share};
 use jumar_models::Model;
 use serde::{Deserialize, Serialize};
 
@@ -81,16 +81,15 @@ impl Target {
         Ok(Ggml { device, threads, quantize, float, memory_share, observer: None })
     }
 
-    /// The backend, once a child process has seen the device run each of the model's ops. That
-    /// comes first, so that it works on a card that admits one process at a time.
-    pub fn prove(&self, model: &Model) -> Result<Ggml> {
+    /// The backend, once a child process has seen the device run each of the model's ops.
+    pub fn prove(&self, model: &Model, share: Share) -> Result<Ggml> {
         static PROVEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
         let (mut proven, name) =
             (PROVEN.lock().unwrap_or_else(PoisonError::into_inner), self.name());
         if proven.contains(&name) {
             return self.open();
         }
-        let checks = probe::checks_of(model, Scale::Tiny)?;
+        let checks = probe::checks_of(model, share, Scale::Tiny)?;
         for (check, verdict) in checks.iter().zip(probe::run(self, &checks)) {
             let problem = match verdict? {
                 Verdict::Ran { error, most } if error <= most => continue,

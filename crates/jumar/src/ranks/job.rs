@@ -148,7 +148,7 @@ impl Rank {
     }
 
     fn own_backend(&self, settings: &Settings, model: &Model) -> Result<Box<dyn Backend>> {
-        let (mut compute, memory_share) = (settings.compute.clone(), settings.memory.share);
+        let mut compute = settings.compute.clone();
         if let Some(cards) = self.cards.get() {
             compute.npu_ids = vec![cards.clone()];
         }
@@ -160,7 +160,8 @@ impl Rank {
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
-        device::backend(&compute, Place { replica: 0, rank, ranks, threads, memory_share }, model)
+        let first = super::first_place(settings, self.job.ranks());
+        device::backend(&compute, Place { rank, ranks, threads, ..first }, model)
     }
 }
 

@@ -5,7 +5,7 @@ mod job;
 mod table;
 
 use anyhow::Result;
-use jumar_graph::Backend;
+use jumar_graph::{Backend, Share};
 use jumar_models::Model;
 use jumar_ranks::{Home, Threads};
 
@@ -21,7 +21,7 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
     }
     let (split, compute) = (&settings.split, &settings.compute);
     let (ranks, replicas) = (count(split), split.replicas);
-    let first = Place { ranks, memory_share: settings.memory.share, ..Place::alone(compute) };
+    let first = first_place(settings, ranks);
     if ranks == 1 && replicas == 1 {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
@@ -40,6 +40,12 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
         Ok(Box::new(Threads { ranks, expert_groups }) as Box<dyn Backend>)
     };
     (0..replicas).map(replica).collect()
+}
+
+/// That of the first of `ranks`, with all the threads.
+fn first_place(settings: &Settings, ranks: usize) -> Place {
+    let share = Share { rank: 0, ranks, expert_groups: expert_groups(&settings.split, ranks) };
+    Place { ranks, share, memory_share: settings.memory.share, ..Place::alone(&settings.compute) }
 }
 
 /// The ranks of a replica, in this process or in others.

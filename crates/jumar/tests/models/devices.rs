@@ -104,6 +104,11 @@ fn ranks_take_a_card_each() {
     check(&cards.serve("qwen3_vl", "cann:1", &two), "qwen3_vl", ROUNDED);
     let by_expert = [two[0], two[1], "--enable-expert-parallel"];
     check(&cards.serve("qwen3_moe", "cann:0", &by_expert), "qwen3_moe", ROUNDED);
+    // Only a rank that lacks some experts uses SCALE on a 910B, so its share is what is tried.
+    cards.break_with("SCALE abort");
+    let words = ["half of them held", "failed at SCALE"];
+    assert_will_not_start(fixture("qwen3_moe"), &cards.flags("cann:1", &by_expert), &words);
+    cards.break_with("");
     assert_will_not_start(fixture("qwen2"), &cards.flags("cann:2", &two), &["there is no cann:3"]);
 }
 
@@ -144,7 +149,10 @@ fn npu_device_ids_choose_cards_or_say_that_the_cpu_is_serving() {
 #[test]
 fn the_plan_covers_the_card_and_says_how_w8a8_runs() {
     let Some(cards) = Cards::new(&[P310, B910]) else { return };
-    let plan = |device, more| jumar("plan", fixture("qwen2_static"), &cards.flags(device, more));
+    let plan = |device, more: &[&str]| {
+        let flags = [&cards.flags(device, &["--quantization", "w8a8"])[..], more].concat();
+        jumar("plan", fixture("qwen3"), &flags)
+    };
     for (device, bits) in [("cann:0", "run at 16 bits"), ("cann:1", "run at 8 bits")] {
         let table = printed(plan(device, &[]));
         assert!(
