@@ -97,6 +97,7 @@ impl Launch {
     /// Reads the tokenizer and the weights.
     pub fn start(self) -> Result<Engine> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
+        self.settings.chat.warn_of_others(self.model.family);
         let text = Text::open_with(&self.folder, self.settings.chat.of(self.model.family))?;
         if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);

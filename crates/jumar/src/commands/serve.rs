@@ -56,7 +56,15 @@ impl Serve {
         };
         let mut settings = self.engine.over(base, environment)?;
         self.http.apply(&mut settings);
+        self.security.check(&settings)?;
         self.security.apply(&mut settings);
+        if let (Some(address), None) =
+            (settings.listen.exposed_management(), &settings.server.api_key)
+        {
+            let warning =
+                format!("anyone who can reach {address} can stop the server; set --api-key");
+            settings.notes.warnings.push(warning);
+        }
         line.account(&mut settings);
         settings.engine.seed = self.seed;
         settings.log.level = self.log_level.unwrap_or(settings.log.level);

@@ -13,8 +13,8 @@ use crate::settings::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantizatio
 #[command(next_help_heading = "Compute")]
 pub struct ComputeFlags {
     /// Where to run: cpu, or through ggml, cann:N, cuda:N, vulkan:N or ggml-cpu [default: cpu]
-    #[arg(long)]
-    device: Option<Device>,
+    #[arg(long, value_parser = device)]
+    device: Option<DeviceChoice>,
     /// The folder of ggml's libraries [default: the system loader's path]
     #[arg(long, value_name = "FOLDER")]
     ggml_path: Option<PathBuf>,
@@ -58,6 +58,14 @@ pub struct SplitFlags {
     no_enable_expert_parallel: bool,
 }
 
+/// `--device`, where `auto` is the same as leaving it out.
+#[derive(Clone, Copy)]
+struct DeviceChoice(Option<Device>);
+
+fn device(text: &str) -> Result<DeviceChoice> {
+    Ok(DeviceChoice((text != "auto").then(|| text.parse()).transpose()?))
+}
+
 impl SplitFlags {
     pub fn check(&self, settings: &Settings) -> Result<()> {
         let all = settings.split.replicas;
@@ -83,7 +91,7 @@ impl ComputeFlags {
 impl Overlay for ComputeFlags {
     fn apply(&self, settings: &mut Settings) {
         let compute = &mut settings.compute;
-        lay(&mut compute.device, &self.device);
+        lay(&mut compute.device, &self.device.map(|DeviceChoice(device)| device));
         lay(&mut compute.ggml_path, &self.ggml_path);
         lay(&mut compute.threads, &self.threads);
         lay(&mut compute.kernels, &self.kernels);

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
 use jumar_server::{Clients, Cors, Dialect, Given, Tls};
 
-use super::values::{List, list, seconds};
+use super::values::{List, list, seconds, timeout};
 use super::{Overlay, lay};
 use crate::settings::Settings;
 
@@ -33,10 +34,10 @@ pub struct Http {
     #[arg(long, value_name = "NAME", value_parser = dialect())]
     dialect: Option<Dialect>,
     /// The longest that a request may take
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     request_timeout: Option<Duration>,
     /// The longest that it may wait for any one token
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     token_timeout: Option<Duration>,
     /// The time that running requests get after SIGTERM [default: 120]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
@@ -104,11 +105,9 @@ impl Overlay for Http {
 impl Overlay for Security {
     fn apply(&self, settings: &mut Settings) {
         lay(&mut settings.server.api_key, &self.api_key);
-        let had_clients = settings.listen.tls.is_some();
         lay(&mut settings.listen.tls, &self.tls().map(|tls| [tls.clone(), tls.clone(), tls]));
         lay(&mut settings.listen.cors, &self.cors());
-        let expected = self.ssl_ca_certs.is_some() || (had_clients && self.ssl_certfile.is_some());
-        if expected && self.ssl_cert_reqs.unwrap_or(0) == 0 {
+        if self.ssl_ca_certs.is_some() && self.ssl_cert_reqs.unwrap_or(0) == 0 {
             let warning = "clients' certificates are not checked, without --ssl-cert-reqs 2";
             settings.notes.warnings.push(warning.into());
         }
@@ -116,6 +115,16 @@ impl Overlay for Security {
 }
 
 impl Security {
+    /// The flags cannot say all that the file does, so laying them over it would weaken it.
+    pub fn check(&self, settings: &Settings) -> Result<()> {
+        ensure!(
+            self.ssl_certfile.is_none() || settings.listen.tls.is_none(),
+            "--ssl-certfile: the file has httpsEnabled, whose checks of clients would be lost; \
+             change its tlsCert and tlsPk instead"
+        );
+        Ok(())
+    }
+
     fn tls(&self) -> Option<Tls> {
         let certificate = given("--ssl-certfile", &self.ssl_certfile)?;
         let demand = self.ssl_cert_reqs.filter(|&demand| demand > 0);

@@ -72,6 +72,11 @@ impl Overlay for Media {
         lay(&mut rules.access.local_path, &self.allowed_local_media_path);
         if !self.allowed_media_domains.is_empty() {
             rules.access.domains.clone_from(&self.allowed_media_domains);
+            if !rules.access.listed_only {
+                let warning = "--allowed-media-domains: unlike in vLLM, public hosts stay allowed; \
+                               to allow no others, list these in ALLOWED_MEDIA_DOMAINS_ENV";
+                settings.notes.warnings.push(warning.into());
+            }
         }
     }
 }

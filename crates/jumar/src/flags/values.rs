@@ -18,6 +18,12 @@ pub fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
+pub fn timeout(text: &str) -> Result<Duration> {
+    let time = seconds(text)?;
+    ensure!(!time.is_zero(), "it must be above 0; for no limit, leave the flag out");
+    Ok(time)
+}
+
 pub fn share(text: &str) -> Result<f64> {
     let share = text.parse()?;
     ensure!(share > 0.0 && share <= 1.0, "it must be above 0 and at most 1");

@@ -28,10 +28,6 @@ pub fn read(server: &Section, site: &Site, settings: &mut Settings) {
 
     let access = &mut settings.engine.media.access;
     access.local_path = Some(PathBuf::from(MEDIA_FOLDER)).filter(|folder| folder.is_dir());
-    if let Some(hosts) = site.environment.get("ALLOWED_MEDIA_DOMAINS_ENV") {
-        access.domains = hosts.split(',').map(|host| host.trim().to_owned()).collect();
-        access.listed_only = true;
-    }
 
     let standard = "only \"standard\" is supported: one server does both prefill and decode";
     server.refuse("inferMode", is_word(&["standard"]), standard);
@@ -133,7 +129,10 @@ fn certificates(server: &Section, site: &Site) -> Option<[Tls; 3]> {
         replace(&mut tls.key, file("Pk"));
         replace(&mut tls.passphrase, file("PkPwd").map(Some));
         if let Some(clients) = &mut tls.clients {
-            replace(&mut clients.authorities, files("CaFile", authorities));
+            // Lists that other authorities signed would have every client refused.
+            if let Some(own) = files("CaFile", authorities) {
+                (clients.authorities, clients.revocations) = (own, Vec::new());
+            }
             replace(&mut clients.revocations, files("CrlFiles", revocations));
         }
         tls.clone()

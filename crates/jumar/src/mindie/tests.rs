@@ -31,7 +31,10 @@ fn read_bytes(bytes: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Result<Set
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&saved, bytes).unwrap();
     let variables = [&[("MIES_INSTALL_PATH", "/mindie")], variables].concat();
-    read(saved.path(), &Environment::of(&variables))
+    let environment = Environment::of(&variables);
+    let mut settings = read(saved.path(), &environment)?;
+    environment.apply(&mut settings)?;
+    Ok(settings)
 }
 
 #[track_caller]
@@ -186,7 +189,7 @@ fn certificates_are_found_under_the_home_and_each_listener_inherits_them() {
         "httpsEnabled": true, "tlsCaPath": "ca/", "tlsCaFile": ["a.pem", "b.pem"],
         "tlsCert": "one.pem", "tlsPk": "/etc/one.key", "tlsPkPwd": "pass.txt",
         "tlsCrlPath": "crl/", "tlsCrlFiles": ["old.pem"],
-        "managementTlsCert": "two.pem", "managementTlsCaFile": ["c.pem"], "managementTlsCrlFiles": [],
+        "managementTlsCert": "two.pem", "managementTlsCaFile": ["c.pem"],
     });
     let files = settings(json!({"server": server})).listen.tls.unwrap().map(|tls| {
         let clients = tls.clients.unwrap();

@@ -109,7 +109,7 @@ impl FromStr for Device {
     fn from_str(text: &str) -> Result<Self> {
         let (kind, index) = text.split_once(':').unwrap_or((text, "0"));
         Ok(match (kind, index.parse::<u16>().map(usize::from)) {
-            ("cpu" | "auto", Ok(0)) => Self::Cpu,
+            ("cpu", Ok(0)) => Self::Cpu,
             ("ggml-cpu", Ok(0)) => Self::GgmlCpu,
             ("cann" | "npu", Ok(index)) => Self::Cann(index),
             ("cuda", Ok(index)) => Self::Cuda(index),

@@ -1,5 +1,7 @@
 //! Where the server listens.
 
+use std::net::IpAddr;
+
 use jumar_server::{Cors, Endpoint, Endpoints, Given, Tls};
 
 /// What is `None` follows the inference listener.
@@ -33,6 +35,16 @@ impl Default for Listen {
 }
 
 impl Listen {
+    /// The address at which other machines can reach `/stopService` with no certificate, if any.
+    pub fn exposed_management(&self) -> Option<String> {
+        let Endpoints { inference, management, .. } = self.endpoints();
+        let (host, port) = (management.host.value, management.port.value);
+        let apart = (&host, port) != (&inference.host.value, inference.port.value);
+        let local = host.parse().map_or(host == "localhost", |ip: IpAddr| ip.is_loopback());
+        let checked = management.tls.and_then(|tls| tls.clients).is_some_and(|all| all.required);
+        (apart && !local && !checked).then(|| format!("{host}:{port}"))
+    }
+
     pub fn endpoints(&self) -> Endpoints {
         let [inference, management, metrics] =
             self.tls.clone().map(|each| each.map(Some)).unwrap_or_default();

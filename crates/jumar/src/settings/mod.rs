@@ -131,6 +131,13 @@ impl Chat {
         self.by_family.get(family).unwrap_or(&self.usual)
     }
 
+    /// Warns of the entries that are for other families than the model's.
+    pub fn warn_of_others(&self, family: &str) {
+        for other in self.by_family.keys().filter(|other| *other != family) {
+            tracing::warn!("models.{other} does not apply to this model; models.{family} would");
+        }
+    }
+
     pub fn each(&mut self) -> impl Iterator<Item = &mut ChatSettings> {
         self.by_family.values_mut().chain([&mut self.usual])
     }

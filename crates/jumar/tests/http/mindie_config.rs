@@ -164,6 +164,22 @@ fn an_error_names_the_key_unless_a_flag_set_it() {
 }
 
 #[test]
+fn nothing_is_weakened_or_passed_over_in_silence() {
+    let said = |server: Value, flags: &[&str]| {
+        String::from_utf8(plan(&config(json!({"server": server})), flags).stderr).unwrap()
+    };
+    let renewed = said(json!({"httpsEnabled": true}), &["--ssl-certfile", "new.pem"]);
+    assert!(renewed.contains("error: --ssl-certfile: the file has httpsEnabled"), "{renewed}");
+    // A plan binds nothing.
+    let warns = |flags: &[&str]| said(json!({"managementPort": 1026}), flags).contains("can stop");
+    assert!(warns(&["--host", "0.0.0.0"]));
+    assert!(!warns(&[]) && !warns(&["--host", "0.0.0.0", "--api-key", "rope"]));
+
+    let other = config(json!({"model": {"models": {"qwen3": {"enable_reasoning": true}}}}));
+    assert!(other.serve(&[]).log().contains("models.qwen3 does not apply"));
+}
+
+#[test]
 fn the_log_has_its_level_and_is_rotated_by_size() {
     for (level, informs) in [("Info", true), ("Warning", false)] {
         let log = json!({"logLevel": level, "logFileSize": 1, "logFileNum": 1, "logPath": "a.log"});

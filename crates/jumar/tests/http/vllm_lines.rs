@@ -4,14 +4,14 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{CHAT, Server, fixture, with};
+use crate::support::{CHAT, Server, call, fixture, with};
 use crate::{chat, completion, says, text};
 
 /// Runs `line` with `vllm` standing for our binary, and `$MODEL` for a fixture.
 fn pasted(model: &str, line: &str) -> Command {
     let mut shell = Command::new("sh");
     let script = format!("vllm() {{ exec \"$JUMAR\" \"$@\" --port 0 --threads 1; }}\n{line}");
-    shell.arg("-c").arg(script).env_remove("JUMAR_API_KEY");
+    shell.arg("-c").arg(script).env_remove("JUMAR_API_KEY").env_remove("VLLM_API_KEY");
     shell.env("JUMAR", env!("CARGO_BIN_EXE_jumar")).env("MODEL", fixture(model));
     shell
 }
@@ -73,6 +73,16 @@ fn overrides_and_a_template_take_effect() {
 }
 
 #[test]
+fn vllms_key_is_required_and_its_list_of_hosts_gets_a_warning() {
+    let line = "export VLLM_API_KEY=rope\nvllm serve $MODEL --allowed-media-domains a.example --device auto";
+    let server = Server::spawn(pasted("llama", line));
+    let keyed =
+        call(&server.address, "GET", "/v1/models", &[["authorization", "Bearer rope"]], b"");
+    assert_eq!([server.get("/v1/models").status, keyed.status], [401, 200]);
+    assert!(server.log().contains("public hosts stay allowed"));
+}
+
+#[test]
 fn a_seed_repeats_a_run_but_not_a_request() {
     let request = with(&completion(json!({"max_tokens": 30})), json!({"temperature": 2}));
     let run = |seed: u32| {
@@ -106,6 +116,7 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
         assert!(all.contains(flag.split(' ').next().unwrap()), "{flag} is not in: {all}");
     }
     assert!(refusal("-dp 4 --data-parallel-size-local 2").contains("--data-parallel-size-local 2"));
+    assert!(refusal("--request-timeout 0").contains("--request-timeout"));
     assert!(refusal("--cpu_offload_gb 4").contains("--cpu-offload-gb"));
 }
 

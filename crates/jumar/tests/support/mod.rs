@@ -29,7 +29,8 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 /// The binary, out of reach of any variable that would change its settings.
 pub fn jumar() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_jumar"));
-    let prefixes = ["JUMAR_API_KEY", "MIES_", "MINDIE_", "NPU_", "ASCEND_", "ALLOWED_MEDIA_"];
+    let prefixes =
+        ["JUMAR_API_KEY", "VLLM_", "MIES_", "MINDIE_", "NPU_", "ASCEND_", "ALLOWED_MEDIA_"];
     for (name, _) in std::env::vars_os() {
         if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
