@@ -44,7 +44,12 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     };
     let stop: Vec<_> = input.stops.iter().map(spell).collect();
 
-    let options = StreamOptions { stop: stop.clone(), include_stop, skip_special_tokens, ..Default::default() };
+    let options = StreamOptions {
+        stop: stop.clone(),
+        include_stop,
+        skip_special_tokens,
+        ..Default::default()
+    };
     let mut stream = TextStream::new(language.tokenizer.clone(), &[], options);
     let (mut joined, mut stopped_by) = (String::new(), None);
     for &id in &ids {
