@@ -11,7 +11,9 @@ pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
             let rows = node.shape.rows;
             graph.extents()[rows.dim.index()].slice * rows.times * node.shape.width
         });
-        4 * words.sum::<usize>() as u64
+        // Each sequence comes with its positions, and its blocks of sixteen tokens or more.
+        let tables = graph.reach().map_or(0, |reach| reach.sequences * (reach.context / 16 + 4));
+        4 * (words.sum::<usize>() + tables) as u64
     };
     link_bytes(ranks) + graphs.iter().map(inputs).max().unwrap_or(0)
 }

@@ -5,7 +5,7 @@
 //! if it has failed, the others meet that verdict where they expected data, all in the same round,
 //! and give up too. Nobody is left waiting, and nothing is left unread.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::ops::Range;
 
@@ -19,9 +19,19 @@ use crate::link::{Link, PIECE, Tag};
 pub struct Peers {
     rank: usize,
     ranks: usize,
+    audience: Cell<Audience>,
     rounds: RefCell<Rounds>,
     /// The sum of the terms that come before this rank's, or its columns packed for sending.
     scratch: RefCell<Vec<f32>>,
+}
+
+/// Who needs what is gathered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    All,
+    /// No node reads it, so the others would only throw it away. For the logits of a batch on eight
+    /// ranks, that would be most of a step's traffic.
+    Leader,
 }
 
 struct Rounds {
@@ -45,7 +55,13 @@ impl Peers {
     pub fn new(rank: usize, ranks: usize, link: impl Link + 'static) -> Self {
         let others = (0..ranks).filter(|&other| other != rank).collect();
         let rounds = Rounds { link: Box::new(link), others, cut: None, lost: None };
-        Self { rank, ranks, rounds: RefCell::new(rounds), scratch: RefCell::default() }
+        let audience = Cell::new(Audience::All);
+        Self { rank, ranks, audience, rounds: RefCell::new(rounds), scratch: RefCell::default() }
+    }
+
+    /// All ranks must choose the same, before a step.
+    pub fn gather_for(&self, audience: Audience) {
+        self.audience.set(audience);
     }
 
     /// Why the ranks can no longer work together.
@@ -170,6 +186,7 @@ impl Collective for Peers {
         if let Some(rank) = columns.iter().position(|columns| columns.end > width) {
             return Err(out_of_step(rank));
         }
+        let wants = |rank: usize| rank == 0 || self.audience.get() == Audience::All;
         // A round takes the same columns of as many rows as fit, or a piece of one wide row.
         let widest = columns.iter().map(Range::len).max().unwrap_or(0).max(1);
         let packed = &mut *self.scratch.borrow_mut();
@@ -181,8 +198,11 @@ impl Collective for Peers {
                 };
                 packed.clear();
                 rows.chunks_exact(width).for_each(|row| packed.extend(&row[span(self.rank)]));
-                rounds.offer(|_| packed)?;
+                rounds.offer(|to| if wants(to) { &packed[..] } else { &[] })?;
                 rounds.take(|from, theirs| {
+                    if !wants(self.rank) {
+                        return theirs.is_empty();
+                    }
                     let span = span(from);
                     let parts = theirs.chunks(span.len().max(1));
                     theirs.len() == rows.len() / width * span.len()

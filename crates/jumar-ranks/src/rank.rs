@@ -4,14 +4,20 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, ThreadId};
 
-use jumar_graph::{Error, Graph, Profile, Program, Result, Share, Step, Value, panic_message};
+use jumar_graph::{Error, Graph, Op, Profile, Program, Result, Share, Step, Value, panic_message};
 
 use crate::Home;
-use crate::peers::{Failure, Peers};
+use crate::peers::{Audience, Failure, Peers};
 use crate::wire::{self, Order, QUIT};
 
-/// For each graph, its outputs paired with those of a rank's share of it.
-pub type Outputs = Vec<Vec<(Value, Value)>>;
+/// What rank 0 keeps of each graph.
+pub type Outputs = Vec<GraphOutputs>;
+
+pub struct GraphOutputs {
+    /// Each output of the whole graph, and the same of the share.
+    pairs: Vec<(Value, Value)>,
+    audience: Audience,
+}
 
 /// All the ranks, as the engine sees them.
 pub struct Leader {
@@ -35,10 +41,15 @@ pub struct Joined(pub Vec<JoinHandle<()>>);
 /// A rank's share of each graph.
 pub fn shares(graphs: &[Graph], share: Share) -> Result<(Vec<Graph>, Outputs)> {
     let own = graphs.iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>>>()?;
-    let pairs = |(whole, own): (&Graph, &Graph)| {
-        whole.outputs().iter().copied().zip(own.outputs().iter().copied()).collect()
+    let outputs = |(whole, own): (&Graph, &Graph)| {
+        let mut operands = own.nodes().flat_map(|(_, node)| node.op.operands());
+        let is_read = operands.any(|value| matches!(own.node(value).op, Op::AllGather { .. }));
+        GraphOutputs {
+            pairs: whole.outputs().iter().copied().zip(own.outputs().iter().copied()).collect(),
+            audience: if is_read { Audience::All } else { Audience::Leader },
+        }
     };
-    let outputs = graphs.iter().zip(&own).map(pairs).collect();
+    let outputs = graphs.iter().zip(&own).map(outputs).collect();
     Ok((own, outputs))
 }
 
@@ -67,11 +78,13 @@ impl Leader {
 
 impl Program for Leader {
     fn run(&mut self, step: &Step) -> Result<()> {
-        self.give(Order::Run(*step))
+        // An audit reads every result, on every rank.
+        let graph = self.outputs.get(step.graph).filter(|_| !step.audit);
+        self.give(Order::Run(*step, graph.map_or(Audience::All, |graph| graph.audience)))
     }
 
     fn output(&self, graph: usize, value: Value) -> &[f32] {
-        let pair = self.outputs[graph].iter().find(|(whole, _)| *whole == value);
+        let pair = self.outputs[graph].pairs.iter().find(|(whole, _)| *whole == value);
         self.program.output(graph, pair.expect("it is an output of that graph").1)
     }
 
@@ -112,7 +125,10 @@ pub fn follow(program: &mut dyn Program, peers: &Peers) -> Result<()> {
 
 fn obey(order: Order, program: &mut dyn Program, peers: &Peers) -> Result<()> {
     let outcome = guarded(|| match order {
-        Order::Run(step) => program.run(&Step { peers: Some(peers), ..step }),
+        Order::Run(step, audience) => {
+            peers.gather_for(audience);
+            program.run(&Step { peers: Some(peers), ..step })
+        }
         Order::CopyBlocks(copies) => program.copy_blocks(copies),
     });
     let failure = |error| Failure { error, for_good: program.is_lost().is_some() };

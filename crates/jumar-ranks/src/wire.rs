@@ -7,6 +7,8 @@ use jumar_graph::{Data, Error, Result, Sequence, Step};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::peers::Audience;
+
 const RUN: u32 = 1;
 const COPY: u32 = 2;
 const FLOATS: u32 = 0;
@@ -18,7 +20,7 @@ pub const QUIT: &[u32] = &[];
 /// What rank 0 asks of a loaded program.
 #[derive(Clone, Copy)]
 pub enum Order<'a> {
-    Run(Step<'a>),
+    Run(Step<'a>, Audience),
     CopyBlocks(&'a [(u32, u32)]),
 }
 
@@ -28,8 +30,9 @@ impl Order<'_> {
         let bounds = |range: &Range<usize>| [range.start as u32, range.end as u32];
         words.clear();
         match self {
-            Self::Run(step) => {
+            Self::Run(step, audience) => {
                 words.extend([RUN, step.graph as u32, step.stage as u32, step.audit.into()]);
+                words.push((*audience == Audience::All).into());
                 put_list(words, step.spans, |words, span| words.extend(bounds(span)));
                 put_list(words, step.inputs, |words, input| {
                     let (kind, data) = match *input {
@@ -57,6 +60,7 @@ impl Order<'_> {
         match reader.word()? {
             RUN => {
                 let (graph, stage, audit) = (reader.size()?, reader.size()?, reader.word()? != 0);
+                let audience = if reader.word()? != 0 { Audience::All } else { Audience::Leader };
                 let spans = &reader.list(Reader::range)?;
                 let inputs = &reader.list(|reader| match reader.word()? {
                     FLOATS => Some(Data::Floats(cast_slice(reader.run()?))),
@@ -66,7 +70,7 @@ impl Order<'_> {
                     Some(Sequence { positions: reader.range()?, blocks: reader.run()? })
                 })?;
                 let step = Step { graph, stage, spans, inputs, sequences, audit, peers: None };
-                Some(obey(Order::Run(step)))
+                Some(obey(Order::Run(step, audience)))
             }
             COPY => {
                 let copies = reader.list(|reader| Some((reader.word()?, reader.word()?)))?;
@@ -143,12 +147,12 @@ mod tests {
             peers: None,
         };
         let mut words = Vec::new();
-        Order::Run(step).encode(&mut words);
+        Order::Run(step, Audience::Leader).encode(&mut words);
         let shown = |order: Order| match order {
-            Order::Run(step) => format!("{step:?}"),
+            Order::Run(step, audience) => format!("{step:?} {audience:?}"),
             Order::CopyBlocks(copies) => format!("{copies:?}"),
         };
-        assert_eq!(Order::decode(&words, shown), Some(format!("{step:?}")));
+        assert_eq!(Order::decode(&words, shown), Some(format!("{step:?} Leader")));
         assert!((0..words.len()).all(|len| Order::decode(&words[..len], shown).is_none()));
         Order::CopyBlocks(&[(1, 2), (3, 4)]).encode(&mut words);
         assert_eq!(Order::decode(&words, shown).unwrap(), "[(1, 2), (3, 4)]");

@@ -23,7 +23,7 @@ pub struct Member {
     pub backend: Box<dyn Backend>,
     /// Its host's copy of the weights.
     pub checkpoint: Box<dyn Checkpoint>,
-    /// What identifies that copy.
+    /// What identifies that copy, and the kind of backend.
     pub model: Facts,
     /// The bytes that its process may hold.
     pub memory_limit: u64,

@@ -1,12 +1,12 @@
 //! Stands between `mpiexec` and a rank.
 //!
-//! When a process that it started is killed, `mpiexec` kills all the others at once, and their
+//! When a process that it started dies, `mpiexec` kills all the others at once, and their
 //! clients see only a reset connection. So the process that it starts only runs the rank as a
-//! child. If that is killed, the keeper stays until the other ranks have ended in good order.
+//! child. If that is lost, the keeper stays until the other ranks have ended in good order.
 
 use std::env;
 use std::io;
-use std::process::{self, Command};
+use std::process::{self, Command, ExitStatus};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -48,8 +48,26 @@ fn keep() -> io::Result<i32> {
             None => sleep(GLANCE),
         }
     };
-    if status.code().is_none() && !launcher::was_told_to_stop() {
+    if is_loss(status) && !launcher::was_told_to_stop() {
         sleep(SILENCE + 2 * GRACE);
     }
-    Ok(status.code().unwrap_or(1))
+    Ok((!status.success()).into())
+}
+
+/// Whether a rank has gone without a word to the others. A card's driver can make it exit.
+fn is_loss(status: ExitStatus) -> bool {
+    !matches!(status.code(), Some(0 | launcher::ABORTED))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_end_that_the_job_did_not_choose_is_a_loss() {
+        let lost =
+            |script: &str| is_loss(Command::new("sh").args(["-c", script]).status().unwrap());
+        assert!(lost("exit 1") && lost("kill -KILL $$"));
+        assert!(!lost("exit 0") && !lost(&format!("exit {}", launcher::ABORTED)));
+    }
 }

@@ -14,6 +14,9 @@ use super::library::Mpi;
 /// When it ends a job, the launcher drops any output that it has not yet passed on.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 
+/// The status of a rank that has itself ended the job.
+pub const ABORTED: c_int = 70;
+
 static TOLD_TO_STOP: AtomicBool = AtomicBool::new(false);
 
 /// What a launcher has said about this process.
@@ -87,10 +90,10 @@ pub fn abort(mpi: &Mpi) -> ! {
     let _ = Builder::new().spawn(|| {
         sleep(Duration::from_secs(2));
         // SAFETY: it takes no pointer, and skips exit handlers, which could wait for MPI.
-        unsafe { libc::_exit(1) }
+        unsafe { libc::_exit(ABORTED) }
     });
-    mpi.abort();
-    std::process::exit(1)
+    mpi.abort(ABORTED);
+    std::process::exit(ABORTED)
 }
 
 /// From now on SIGTERM and Ctrl-C are only noted, since this process is needed while rank 0 drains.

@@ -170,10 +170,10 @@ impl Mpi {
     }
 
     /// Has the launcher end every rank.
-    pub fn abort(&self) {
+    pub fn abort(&self, status: c_int) {
         if let Some(calls) = &*lock(&self.calls) {
             // SAFETY: MPI is initialised, and we hold the lock.
-            unsafe { (calls.abort)(WORLD, 1) };
+            unsafe { (calls.abort)(WORLD, status) };
         }
     }
 }

@@ -116,7 +116,8 @@ impl Peer {
             let Some((heard, _)) = self.inbox.poll()? else { break };
             (self.heard, self.silence) = (heard, Duration::ZERO);
         }
-        match self.silence > SILENCE && !self.has_parted() {
+        // A rank that has said goodbye owes no more pulses.
+        match self.silence > SILENCE && self.heard != GOODBYE {
             true => Err(format!("silent for {} s", SILENCE.as_secs())),
             false => Ok(()),
         }

@@ -7,6 +7,7 @@ use jumar_graph::{Builder, Collective, Encoding, Step, Value};
 
 use super::*;
 use crate::link::PIECE;
+use crate::peers::Audience;
 
 /// What `work` gives on each of `ranks` threads.
 fn on_each<T: Send>(ranks: usize, work: impl Fn(usize, &Peers) -> T + Sync) -> Vec<T> {
@@ -48,16 +49,21 @@ fn uneven_columns_are_gathered() {
         (70, [0, 1000, 1001, 1500]),
         (2, [0, 2 * PIECE + 1, 2 * PIECE + 9, 3 * PIECE + 9]),
     ];
-    let complete = on_each(3, |rank, peers| {
-        cases.map(|(rows, borders)| {
-            let (width, own) = (borders[3], borders[rank]..borders[rank + 1]);
-            let known = |at: usize| if own.contains(&(at % width)) { at as f32 } else { -1.0 };
-            let mut values: Vec<_> = (0..rows * width).map(known).collect();
-            peers.all_gather(&mut values, width, own).unwrap();
-            values.iter().enumerate().all(|(at, &value)| value == at as f32)
+    let complete = |audience| {
+        on_each(3, |rank, peers| {
+            peers.gather_for(audience);
+            cases.map(|(rows, borders)| {
+                let (width, own) = (borders[3], borders[rank]..borders[rank + 1]);
+                let known = |at: usize| if own.contains(&(at % width)) { at as f32 } else { -1.0 };
+                let mut values: Vec<_> = (0..rows * width).map(known).collect();
+                peers.all_gather(&mut values, width, own).unwrap();
+                values.iter().enumerate().all(|(at, &value)| value == at as f32)
+            })
         })
-    });
-    assert_eq!(complete, [[true; 4]; 3]);
+    };
+    assert_eq!(complete(Audience::All), [[true; 4]; 3]);
+    let nothing = [true, false, false, false];
+    assert_eq!(complete(Audience::Leader), [[true; 4], nothing, nothing]);
 }
 
 fn threads(backends: impl Iterator<Item = impl Backend + 'static>) -> Threads {

@@ -3,25 +3,23 @@
 use std::fmt::Debug;
 
 use anyhow::Result;
-use jumar_cpu::Kernels;
+use jumar_graph::Backend;
 use jumar_models::Model;
 use jumar_ranks::Facts;
 
+use crate::device::Target;
 use crate::settings::Settings;
 
 /// Bytes that stand for a tensor. Reading all of it would have every rank read the whole model.
 const SAMPLE: usize = 1024;
 
+/// A name and a value.
+pub type Fact = (String, String);
+
 pub fn of_settings(settings: &Settings) -> Facts {
     let (compute, engine) = (&settings.compute, &settings.engine);
-    // Ranks repeat the small ops and must get the same bits, or they might choose other experts.
-    let fastest = Kernels::available().next().map(|kernels| kernels.to_string());
-    let kernels = compute.kernels.map(shown).or(fastest);
-    let device = compute.device.map(|device| device.to_string());
     let facts = [
         ("jumar's version", Some(env!("CARGO_PKG_VERSION").into())),
-        ("--device", device.and_then(|device| Some(device.split(':').next()?.into()))),
-        ("--kernels", kernels),
         ("--dtype", Some(shown(compute.dtype))),
         ("--quantization", compute.quantization.map(shown)),
         ("--kv-cache-dtype", Some(shown(compute.kv_cache_dtype))),
@@ -49,6 +47,17 @@ pub fn of_model(model: &Model, weights_optional: bool) -> Result<Facts> {
         facts.insert(name, format!("{:?} {shape:?} {}", tensor.dtype, digest(&sample)));
     }
     Ok(facts)
+}
+
+/// What a rank has ended up computing with, which equal flags do not settle: a host may lack the
+/// instructions, or fall back from its cards. Ranks repeat the small ops and must get the same
+/// bits from them, or they might choose different experts.
+pub fn of_backend(target: Option<Target>, backend: &dyn Backend) -> Fact {
+    let described = backend.describe();
+    let without_threads = described.rsplit_once(", ").map_or(&*described, |(kernels, _)| kernels);
+    let kind =
+        target.map_or(without_threads.into(), |target| target.kind.name(0).replace(":0", ""));
+    ("--device or --kernels".into(), kind)
 }
 
 fn shown(value: impl Debug) -> String {

@@ -12,9 +12,9 @@ use jumar_hub::Fetch;
 use jumar_models::Model;
 use jumar_ranks::{Job, Launched, Member};
 
-use super::facts;
+use super::facts::{self, Fact};
 use super::table::Table;
-use crate::device::{self, Place};
+use crate::device::{self, Place, Target};
 use crate::process;
 use crate::settings::Settings;
 
@@ -104,11 +104,13 @@ impl Rank {
 
     /// All ranks as one backend, for rank 0.
     pub fn backend(&self, settings: &Settings, model: &Model) -> Result<Box<dyn Backend>> {
-        let own = self.own_backend(settings, model)?;
+        let (own, kind) = self.own_backend(settings, model)?;
         let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
         let assumed = model.weights.is_assumed();
         if *checked != Some(assumed) {
-            self.job.check_model(&facts::of_model(model, assumed)?, assumed)?;
+            let mut facts = facts::of_model(model, assumed)?;
+            facts.extend([kind]);
+            self.job.check_model(&facts, assumed)?;
             *checked = Some(assumed);
         }
         Ok(self.job.lead(own, super::expert_groups(&settings.split, self.job.ranks())))
@@ -139,29 +141,36 @@ impl Rank {
     fn member(&self, settings: &Settings, weights_optional: bool) -> Result<Member> {
         let fetch = if weights_optional { Fetch::WithoutWeights } else { Fetch::Everything };
         let model = settings.open(&settings.fetch(fetch)?, weights_optional)?;
+        let (backend, kind) = self.own_backend(settings, &model)?;
+        let mut facts = facts::of_model(&model, weights_optional)?;
+        facts.extend([kind]);
         Ok(Member {
-            backend: self.own_backend(settings, &model)?,
-            model: facts::of_model(&model, weights_optional)?,
+            backend,
+            model: facts,
             memory_limit: settings.for_engine()?.memory_limit.0,
             checkpoint: Box::new(model.weights),
         })
     }
 
-    fn own_backend(&self, settings: &Settings, model: &Model) -> Result<Box<dyn Backend>> {
+    /// This rank's backend, and its kind.
+    fn own_backend(&self, settings: &Settings, model: &Model) -> Result<(Box<dyn Backend>, Fact)> {
         let mut compute = settings.compute.clone();
         if let Some(cards) = self.cards.get() {
             compute.npu_ids = vec![cards.clone()];
         }
         let (rank, neighbours) = (self.job.rank(), self.job.neighbours());
         // A list of cards covers the whole job, while `--device` counts from the host's first.
-        let (rank, ranks) = match compute.npu_ids.is_empty() {
+        let (rank, ranks) = match compute.npu_ids.is_empty() || compute.device.is_some() {
             true => (neighbours.partition_point(|&other| other < rank), neighbours.len()),
             false => (rank, self.job.ranks()),
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
         let first = super::first_place(settings, self.job.ranks());
-        device::backend(&compute, Place { rank, ranks, threads, ..first }, model)
+        let place = Place { rank, ranks, threads, ..first };
+        let backend = device::backend(&compute, place, model)?;
+        let kind = facts::of_backend(Target::of(&compute, place)?, &*backend);
+        Ok((backend, kind))
     }
 }
 

@@ -209,8 +209,12 @@ fn ranks_that_differ_do_not_start() {
     });
     let plain = serve(&model, &[]);
     let all = |flags: &[&str]| [serve(&model, flags), serve(&model, flags)];
-    let cases: [([_; 2], &[&str]); 7] = [
+    let cases: [([_; 2], &[&str]); 8] = [
         ([plain.clone(), serve(&model, &["-q", "w8a8"])], &["--quantization", "w8a8 on rank 1"]),
+        (
+            [plain.clone(), serve(&model, &["--kernels", "portable"])],
+            &["portable kernels on rank 1"],
+        ),
         ([plain.clone(), serve(&fixture("qwen2"), &[])], &["config.json", "on rank 1"]),
         ([plain.clone(), serve(tuned.path(), &[])], &[tensor, "on rank 1"]),
         ([plain.clone(), serve(&model.join("absent"), &[])], &["absent", "on rank 1"]),
