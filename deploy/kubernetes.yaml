@@ -36,11 +36,12 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --management-port=8001
-            - --metrics-port=8001
+            - --metrics-port=8002
             - --drain-timeout=120
           ports:
             - {name: http, containerPort: 8000}
             - {name: management, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
           # jumar takes its threads and its memory plan from these. Equal requests and limits let
           # the static CPU manager give it whole cores.
           resources:
@@ -53,14 +54,14 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 360
-          # A busy server is healthy. /health fails only if a step is stuck or the engine is lost.
+          # A busy server is healthy. Both fail if a step is stuck, and /health also while it stops.
           readinessProbe:
             httpGet: {path: /health, port: management}
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 2
           livenessProbe:
-            httpGet: {path: /health, port: management}
+            httpGet: {path: /v2/health/live, port: management}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -77,6 +78,24 @@ spec:
         # A shared volume here would save each pod its download.
         - name: models
           emptyDir: {}
+---
+# The management port has /stopService, so no pod may reach it; the kubelet's probes still can. If the
+# cluster's network does not enforce policies, give the servers and the router an API key instead.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: jumar
+  namespace: jumar
+spec:
+  podSelector:
+    matchLabels: {app: jumar}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: jumar-router}
+      ports: [{port: http}]
+    - ports: [{port: metrics}]
 ---
 apiVersion: v1
 kind: ServiceAccount
