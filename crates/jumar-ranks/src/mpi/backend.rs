@@ -122,17 +122,7 @@ impl Job {
     }
 
     fn load(&self, own: &Member, division: &Division, cache: Cache) -> Result<Box<dyn Program>> {
-        let (compiled, footprint) = self.compile(own, division)?;
-        // The plan has checked all but the swap space, which it knows only for rank 0.
-        let Footprint { weights, scratch, activations, kv_token, swap_token, .. } = footprint;
-        let token = cache.blocks as u64 * kv_token + cache.swap_blocks as u64 * swap_token;
-        let needed =
-            weights + scratch + activations.iter().sum::<u64>() + cache.block_size as u64 * token;
-        if cache.swap_blocks > 0 && needed > own.memory_limit {
-            let excess = (needed - own.memory_limit).div_ceil(1 << 20);
-            return Err(Error::at("--swap-space", format!("it is {excess} MiB more than fits")));
-        }
-        compiled.load(&*own.checkpoint, cache, &|_| ())
+        self.compile(own, division)?.0.load(&*own.checkpoint, cache, &|_| ())
     }
 
     fn shares(&self, division: &Division) -> Result<(Vec<Graph>, Outputs)> {
