@@ -46,8 +46,9 @@ impl Cards {
     }
 
     fn serve(&self, model: &str, device: &str, more: &[&str]) -> Server {
-        // A card's cache is filled with zeros, so a small one starts sooner.
-        let more = [more, &["--kv-cache-memory-bytes", "16MiB"]].concat();
+        // A start fills the cache with zeros and runs the largest step, so both are kept small.
+        let small = ["--kv-cache-memory-bytes", "16MiB", "--max-num-batched-tokens", "64"];
+        let more = [more, &small].concat();
         Server::start(fixture(model), &self.flags(device, &more))
     }
 
@@ -119,8 +120,7 @@ fn a_mixed_batch_gives_each_request_its_own_answer() {
     let first = |choices: &Value| choices[0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
     let alone = together(&Server::start(fixture("qwen2"), &["--dtype", "float32"]), &requests);
     for device in ["ggml-cpu", "cann:0"] {
-        let flags = ["--dtype", "float32", "--max-num-batched-tokens", "100"];
-        let server = cards.serve("qwen2", device, &flags);
+        let server = cards.serve("qwen2", device, &["--dtype", "float32"]);
         // The second time, most of each prompt comes from the prefix cache.
         for batched in [together(&server, &requests), together(&server, &requests)] {
             for (found, expected) in batched.iter().map(first).zip(alone.iter().map(first)) {
