@@ -10,9 +10,11 @@ mod builder;
 mod checkpoint;
 pub mod conformance;
 mod graph;
+mod op;
 pub mod planner;
 mod profile;
 pub mod reference;
+mod shape;
 mod share;
 mod step;
 
@@ -21,11 +23,10 @@ use serde::{Deserialize, Serialize};
 pub use backend::{Backend, Collective, Compiled, Footprint, Place, Program};
 pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
 pub use checkpoint::{Affine, Checkpoint, Encoding, Float, KvScales, NormWeights, StaticInput};
-pub use graph::{
-    Activation, Dim, Expert, Experts, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node, Norm,
-    NormKind, Op, Reach, Rows, Scatter, Shape, Value,
-};
+pub use graph::{Graph, Node, Reach};
+pub use op::{Activation, Expert, Experts, Heads, KvLayer, Matrix, Norm, NormKind, Op, Scatter};
 pub use profile::{Profile, Work};
+pub use shape::{Dim, Extent, Kind, Rows, Shape, Value};
 pub use share::Share;
 pub use step::{Cache, Data, Sequence, Step};
 

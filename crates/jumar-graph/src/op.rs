@@ -1,0 +1,248 @@
+//! The ops, and the weights that they name.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Value;
+
+/// A linear layer or an embedding table: the tensor `{path}.weight`, or a part of it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Matrix {
+    /// The layer's name in the checkpoint.
+    pub path: String,
+    /// The rows used: all, unless the tensor fuses several projections or ranks share it.
+    pub rows: Range<usize>,
+    /// The rows that the tensor must have.
+    pub stored_rows: usize,
+    /// The columns used: all, unless ranks share them. Their products are then partial sums, and
+    /// the biases belong to the part that has the first column.
+    pub columns: Range<usize>,
+    /// The columns that the tensor must have.
+    pub stored_columns: usize,
+    /// Whether a missing bias is an error. One that is present always applies, because
+    /// quantizers add biases to layers that had none.
+    pub needs_bias: bool,
+}
+
+impl Matrix {
+    /// The width of its product.
+    pub fn outputs(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The width of what it multiplies.
+    pub fn inputs(&self) -> usize {
+        self.columns.len()
+    }
+}
+
+/// Gated MLPs, of which each row goes through a few.
+///
+/// A row's router logits become probabilities by softmax. It takes the `chosen` likeliest experts,
+/// the lower number winning a tie, and its result is the sum of theirs, weighted by probability.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Experts {
+    /// How many each row takes.
+    pub chosen: usize,
+    /// Whether their probabilities are rescaled to add up to 1.
+    pub normalise: bool,
+    /// That of each gate.
+    pub activation: Activation,
+    /// The number of the first that is held.
+    pub first: usize,
+    /// All of them, unless ranks share them. One that is not held adds nothing.
+    pub held: Vec<Expert>,
+}
+
+/// `down(activation(gate(x)) * up(x))`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the formula covers the fields")]
+pub struct Expert<M = Matrix> {
+    pub gate: M,
+    pub up: M,
+    pub down: M,
+}
+
+/// The two ways to normalise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NormKind {
+    /// Divide by the root of the mean square.
+    Rms,
+    /// Subtract the mean first. Always has a bias.
+    Layer,
+}
+
+/// A normalisation of each run of `width` elements: a whole row, or one head of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Norm {
+    /// The layer's name in the checkpoint.
+    pub path: String,
+    /// Which formula.
+    pub kind: NormKind,
+    /// The length of a run, and of the weight.
+    pub width: usize,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+/// A function applied to each element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// GELU by the error function.
+    Gelu,
+    /// GELU by its `tanh` approximation.
+    GeluTanh,
+}
+
+/// How attention divides its rows. Query head `h` reads KV head `h / group()`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heads {
+    /// Query heads.
+    pub query: usize,
+    /// Key and value heads.
+    pub kv: usize,
+    /// Elements in each.
+    pub size: usize,
+}
+
+impl Heads {
+    /// Query heads per KV head.
+    pub fn group(self) -> usize {
+        self.query / self.kv
+    }
+}
+
+/// One layer's share of the KV cache.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KvLayer {
+    /// The attention layer's name in the checkpoint.
+    pub path: String,
+    /// Its heads.
+    pub heads: Heads,
+    /// Which of the checkpoint's KV heads is its first: 0, unless ranks share them.
+    pub first_kv: usize,
+    /// The KV heads that the checkpoint has.
+    pub stored_kv: usize,
+}
+
+impl KvLayer {
+    /// Which of the checkpoint's key or value channels it has.
+    pub fn channels(&self) -> Range<usize> {
+        self.first_kv * self.heads.size..(self.first_kv + self.heads.kv) * self.heads.size
+    }
+}
+
+/// What scattered rows do to the rows that they land on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scatter {
+    /// Take their place.
+    Replace,
+    /// Add to them.
+    Add,
+}
+
+/// An operation. [`reference`](mod@crate::reference) defines each one.
+///
+/// Ops are coarse, so that a vendor's library can stand behind each. Apart from attention,
+/// gather and scatter, a row of the result depends only on the same row of the operands.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant's description covers its fields")]
+pub enum Op {
+    /// Supplied by the step.
+    Input,
+    /// The rows of `table` that `ids` name. With `mix`, each row of the result is the sum of
+    /// several, weighted by it. Ids count the tensor's rows, and one outside `table.rows` gives
+    /// zeros.
+    Embed { ids: Value, mix: Option<Value>, table: Matrix },
+    /// `x * matrixᵀ + bias`.
+    Linear { x: Value, matrix: Matrix },
+    /// RMS or layer normalisation.
+    Norm { x: Value, norm: Norm },
+    /// `a + b`.
+    Add { a: Value, b: Value },
+    /// `activation(x)`.
+    Activate { x: Value, activation: Activation },
+    /// `activation(gate) * up`.
+    Glu { gate: Value, up: Value, activation: Activation },
+    /// Turns element `i` of each head with element `i + size / 2`. A row of `angles` is as wide
+    /// as a head: all the cosines, then all the sines.
+    Rope { x: Value, angles: Value },
+    /// Writes `k` and `v` to layer `layer` of the cache, then attends causally over each
+    /// sequence of the step.
+    PagedAttention { q: Value, k: Value, v: Value, heads: Heads, layer: usize },
+    /// Each row attends to the rows `start..end` given by its row of `segments`.
+    SegmentAttention { q: Value, k: Value, v: Value, heads: Heads, segments: Value },
+    /// The rows of `x` that `rows` name.
+    Gather { x: Value, rows: Value },
+    /// `x`, with row `i` of `source` put at `rows[i]`.
+    Scatter { x: Value, rows: Value, source: Value, mode: Scatter },
+    /// The same elements, with several consecutive rows read as one.
+    Join { x: Value },
+    /// A mixture of experts, with a router's `logits` for each row of `x`.
+    Experts { x: Value, logits: Value, experts: Experts },
+    /// The sum of every rank's `x`.
+    AllReduce { x: Value },
+    /// Every rank's `x` side by side. This rank's become the columns `own`.
+    AllGather { x: Value, own: Range<usize> },
+}
+
+/// The operands of an op, borrowed in the way that the op is.
+macro_rules! operands {
+    ($op:expr) => {
+        match $op {
+            Op::Input => vec![],
+            Op::Embed { ids, mix, .. } => std::iter::once(ids).chain(mix).collect(),
+            Op::Linear { x, .. }
+            | Op::Norm { x, .. }
+            | Op::Activate { x, .. }
+            | Op::Join { x }
+            | Op::AllReduce { x }
+            | Op::AllGather { x, .. } => vec![x],
+            Op::Add { a, b } => vec![a, b],
+            Op::Glu { gate, up, .. } => vec![gate, up],
+            Op::Rope { x, angles } => vec![x, angles],
+            Op::PagedAttention { q, k, v, .. } => vec![q, k, v],
+            Op::SegmentAttention { q, k, v, segments, .. } => vec![q, k, v, segments],
+            Op::Gather { x, rows } => vec![x, rows],
+            Op::Scatter { x, rows, source, .. } => vec![x, rows, source],
+            Op::Experts { x, logits, .. } => vec![x, logits],
+        }
+    };
+}
+
+impl Op {
+    /// The values that it reads.
+    pub fn operands(&self) -> Vec<Value> {
+        let operands: Vec<&Value> = operands!(self);
+        operands.into_iter().copied().collect()
+    }
+
+    pub(crate) fn operands_mut(&mut self) -> Vec<&mut Value> {
+        operands!(self)
+    }
+
+    /// The matrices that it multiplies by or looks up.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Embed { table: matrix, .. } | Self::Linear { matrix, .. } => vec![matrix],
+            Self::Experts { experts, .. } => experts.held.iter().flat_map(Expert::all).collect(),
+            _ => vec![],
+        }
+    }
+}
+
+impl<M> Expert<M> {
+    /// The gate, the up and the down projection.
+    pub fn all(&self) -> [&M; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+
+    /// The same expert, with each matrix in another form.
+    pub fn map<N>(&self, convert: impl FnMut(&M) -> N) -> Expert<N> {
+        let [gate, up, down] = self.all().map(convert);
+        Expert { gate, up, down }
+    }
+}
