@@ -67,7 +67,8 @@ pub trait Collective: Debug {
     fn all_reduce(&self, values: &mut [f32]) -> Result<()>;
 
     /// Completes `rows`, each of `width` elements, of which this rank has filled the columns `own`.
-    /// The ranks' columns follow one another in rank order.
+    /// The ranks' columns follow one another in rank order. Where no node reads the result, as with
+    /// logits, it may be completed on rank 0 alone.
     fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()>;
 }
 
