@@ -29,7 +29,7 @@ pub enum Error {
     NoSuchFile,
     #[error("{host} is not a public address, and is not allowed by --allowed-media-domains")]
     PrivateHost { host: String },
-    #[error("{host} is not among the hosts in ALLOWED_MEDIA_DOMAINS_ENV")]
+    #[error("{host} is not allowed by --allowed-media-domains or ALLOWED_MEDIA_DOMAINS_ENV")]
     UnlistedHost { host: String },
     #[error("the URL redirects more than {limit} times")]
     TooManyRedirects { limit: u32 },

@@ -16,10 +16,8 @@ use crate::{Error, Limits};
 pub struct Access {
     /// The folder that local files may come from: `--allowed-local-media-path`.
     pub local_path: Option<PathBuf>,
-    /// Hosts that may be fetched even at a private address: `--allowed-media-domains`.
+    /// The only hosts that may be fetched, which may be private. With none, any public host may.
     pub domains: Vec<String>,
-    /// No other host may be, not even a public one: `ALLOWED_MEDIA_DOMAINS_ENV`.
-    pub listed_only: bool,
 }
 
 /// What a URL is, with the part of it that matters.

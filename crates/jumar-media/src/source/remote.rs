@@ -66,7 +66,7 @@ impl Resolver for Guard {
         timeout: NextTimeout,
     ) -> Result<ResolvedSocketAddrs, ureq::Error> {
         let (host, listed) = (uri.host().unwrap_or_default(), &self.0.domains);
-        if self.0.listed_only && !is_listed(host, listed) {
+        if !listed.is_empty() && !is_listed(host, listed) {
             return Err(ureq::Error::Other(Box::new(Error::UnlistedHost { host: brief(host) })));
         }
         let addresses = DefaultResolver::default().resolve(uri, config, timeout)?;

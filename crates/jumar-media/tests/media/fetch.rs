@@ -93,7 +93,7 @@ fn an_unlisted_private_host_is_never_dialled() {
 #[test]
 fn a_redirect_is_checked_afresh() {
     let server = Server::start();
-    assert_refused(server.get("/unlisted"), "localhost is not a public address");
+    assert_refused(server.get("/unlisted"), "localhost is not allowed");
     assert_eq!(server.connections(), 1);
 }
 
@@ -125,16 +125,4 @@ fn https_opens_with_a_tls_handshake() {
     let access = Access { domains: vec!["127.0.0.1".into()], ..Access::default() };
     assert_refused(read(&url, 1000, &access, &Limits::default()), "could not be read");
     assert_eq!(server.join().unwrap(), [22], "not a handshake record");
-}
-
-#[test]
-fn an_exclusive_list_shuts_out_every_other_host_even_after_a_redirect() {
-    let server = Server::start();
-    let access =
-        Access { domains: vec!["127.0.0.1".into()], listed_only: true, ..Access::default() };
-    let get = |path| {
-        read(&format!("http://127.0.0.1:{}{path}", server.port), 1000, &access, &Limits::default())
-    };
-    assert_eq!(get("/a.png").unwrap(), b"pixels");
-    assert!(matches!(get("/unlisted"), Err(Error::UnlistedHost { host }) if host == "localhost"));
 }

@@ -26,7 +26,7 @@ pub struct Media {
     /// The folder that file:// URLs may read from
     #[arg(long, value_name = "FOLDER", value_parser = folder)]
     allowed_local_media_path: Option<PathBuf>,
-    /// Hosts that may be fetched from although their addresses are private
+    /// The only hosts to fetch from, which may be private [default: any public one]
     #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
     allowed_media_domains: Vec<String>,
 }
@@ -72,11 +72,6 @@ impl Overlay for Media {
         lay(&mut rules.access.local_path, &self.allowed_local_media_path);
         if !self.allowed_media_domains.is_empty() {
             rules.access.domains.clone_from(&self.allowed_media_domains);
-            if !rules.access.listed_only {
-                let warning = "--allowed-media-domains: unlike in vLLM, public hosts stay allowed; \
-                               to allow no others, list these in ALLOWED_MEDIA_DOMAINS_ENV";
-                settings.notes.warnings.push(warning.into());
-            }
         }
     }
 }

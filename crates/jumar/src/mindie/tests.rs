@@ -237,7 +237,7 @@ fn the_environment_overrides_the_file() {
         (LevelFilter::WARN, Console::Stdout, Some(file))
     );
     assert_eq!((memory.share, engine.use_generation_config), (Some(0.5), false));
-    assert!(access.listed_only && access.domains == ["a.example", "b.example"]);
+    assert_eq!(access.domains, ["a.example", "b.example"]);
 }
 
 #[test]

@@ -38,7 +38,6 @@ impl Environment {
         if let Some(hosts) = self.get("ALLOWED_MEDIA_DOMAINS_ENV") {
             let access = &mut settings.engine.media.access;
             access.domains = hosts.split(',').map(|host| host.trim().to_owned()).collect();
-            access.listed_only = true;
         }
         // Whoever set this for vLLM does not expect an open server.
         settings.server.api_key = self.get("VLLM_API_KEY").map(Into::into);

@@ -73,13 +73,12 @@ fn overrides_and_a_template_take_effect() {
 }
 
 #[test]
-fn vllms_key_is_required_and_its_list_of_hosts_gets_a_warning() {
+fn vllms_key_is_required() {
     let line = "export VLLM_API_KEY=rope\nvllm serve $MODEL --allowed-media-domains a.example --device auto";
     let server = Server::spawn(pasted("llama", line));
     let keyed =
         call(&server.address, "GET", "/v1/models", &[["authorization", "Bearer rope"]], b"");
     assert_eq!([server.get("/v1/models").status, keyed.status], [401, 200]);
-    assert!(server.log().contains("public hosts stay allowed"));
 }
 
 #[test]
