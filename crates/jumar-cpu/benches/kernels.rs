@@ -92,7 +92,7 @@ fn mlp<const BITS: u32>(bencher: Bencher, (hidden, inner, rows): (usize, usize, 
     bencher.counter(ItemsCount::new(2 * rows * weights)).bench_local(|| rig.run(0..rows));
 }
 
-/// Eight of 32 experts of the size that Qwen3-30B-A3B has.
+/// Eight of 32 experts of the size that Qwen3-30B-A3B has. One row's fit in a large CPU cache.
 #[divan::bench(consts = [16, 8], args = [1, 128], sample_count = 20)]
 fn experts<const BITS: u32>(bencher: Bencher, rows: usize) {
     let mixture = Mixture { width: 768, chosen: 8, normalise: true, activation: Activation::Silu };
@@ -106,16 +106,17 @@ fn experts<const BITS: u32>(bencher: Bencher, rows: usize) {
     bencher.counter(ItemsCount::new(work)).bench_local(|| rig.run(0..rows));
 }
 
-fn attention(heads: Heads, rows: usize, context: Option<usize>) -> Result<Rig> {
+fn attention(heads: Heads, rows: usize, context: Option<usize>, layers: usize) -> Result<Rig> {
     let b = Builder::default();
     let (dim, g) = (b.dim(rows), b.at("attention"));
     let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|n| g.floats(dim, n * heads.size));
     let qkv = Qkv { q: q?, k: k?, v: v? };
-    let y = match context {
-        Some(_) => g.paged_attention(qkv, heads)?,
-        None => g.segment_attention(qkv, heads, g.indices(dim, 2)?)?,
+    let layer = |layer| match context {
+        Some(_) => g.at(layer).paged_attention(qkv, heads),
+        None => g.at(layer).segment_attention(qkv, heads, g.indices(dim, 2)?),
     };
-    Rig::new(b.finish(&[y]), 16, context.unwrap_or(0))
+    let outputs = (0..layers).map(layer).collect::<Result<Vec<_>>>()?;
+    Rig::new(b.finish(&outputs), 16, context.unwrap_or(0))
 }
 
 fn products(heads: Heads, pairs: usize) -> ItemsCount {
@@ -124,19 +125,23 @@ fn products(heads: Heads, pairs: usize) -> ItemsCount {
 
 #[divan::bench(args = [SMALL, LARGE])]
 fn attention_in_prefill(bencher: Bencher, heads: Heads) {
-    let mut rig = attention(heads, 512, Some(512)).unwrap();
+    let mut rig = attention(heads, 512, Some(512), 1).unwrap();
     bencher.counter(products(heads, 512 * 513 / 2)).bench_local(|| rig.run(0..512));
 }
 
+/// There are enough layers for their keys and values to come from memory.
 #[divan::bench(args = [SMALL, LARGE])]
 fn attention_in_decode(bencher: Bencher, heads: Heads) {
-    let mut rig = attention(heads, 4096, Some(4096)).unwrap();
-    rig.run(0..4096);
-    bencher.counter(products(heads, 4096)).bench_local(|| rig.run(4095..4096));
+    let bytes = 4096 * heads.kv * heads.size * 2 * size_of::<i16>();
+    let layers = 200_000_000_usize.div_ceil(bytes);
+    let mut rig = attention(heads, 128, Some(4096), layers).unwrap();
+    (0..4096).step_by(128).for_each(|start| rig.run(start..start + 128));
+    let bencher = bencher.counter(BytesCount::new(layers * bytes));
+    bencher.counter(products(heads, layers * 4096)).bench_local(|| rig.run(4095..4096));
 }
 
 #[divan::bench(args = [Heads { query: 12, kv: 12, size: 64 }, Heads { query: 16, kv: 16, size: 80 }], sample_count = 20)]
 fn attention_in_a_tower(bencher: Bencher, heads: Heads) {
-    let mut rig = attention(heads, 1024, None).unwrap();
+    let mut rig = attention(heads, 1024, None, 1).unwrap();
     bencher.counter(products(heads, 1024 * 1024)).bench_local(|| rig.run(0..1024));
 }

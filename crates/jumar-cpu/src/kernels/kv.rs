@@ -31,8 +31,13 @@ pub struct Tile {
 }
 
 impl Tile {
-    /// Bytes in an element, and also elements in a lane.
+    /// Bytes in an element.
     pub fn element(self) -> usize {
+        if self.int8 { 1 } else { 2 }
+    }
+
+    /// Elements in a lane: one that is widened to a float, or a pair that is multiplied as it is.
+    pub fn depth(self) -> usize {
         if self.int8 { 1 } else { 2 }
     }
 

@@ -182,7 +182,7 @@ pub fn int8_step(row: &[f32]) -> (f32, f32) {
 }
 
 /// The same for 16-bit integers, by the row's length rather than its peak. No product of two such
-/// rows can then pass 2^30, nor can any part of its sum.
+/// rows can then pass 2^30 by more than rounding adds, nor can any part of its sum.
 #[inline(always)]
 pub fn unit_step<S: Simd>(s: S, row: &[f32]) -> (f32, f32) {
     step(sum_of_squares(s, row).sqrt() / SHORT_PEAK)

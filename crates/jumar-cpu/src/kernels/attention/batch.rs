@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 
-use super::{Bundle, MAX_HEAD, PIECE, PIECE_TILES, partial_len};
+use super::{Bundle, MAX_HEAD, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
 use crate::kernels::kv::VALUE_PEAK;
 use crate::kernels::tile::{self, Inputs, Lines, Product, Sums};
 use crate::simd::{LANES, Simd, enter, math};
@@ -15,6 +15,13 @@ const WEIGHTS_SUM: f32 = i32::MAX as f32 / VALUE_PEAK - PIECE as f32;
 
 /// A number for each key of a piece.
 type Row = [[f32; LANES]; PIECE_TILES];
+
+/// In the order of their scales in a tile.
+#[derive(Clone, Copy)]
+enum Side {
+    Keys,
+    Values,
+}
 
 pub struct Batch<'a> {
     pub bundle: &'a Bundle<'a>,
@@ -37,7 +44,7 @@ impl Batch<'_> {
         out: &mut [f32],
     ) {
         let (tile, bytes, rows) = (self.bundle.tile(), self.bundle.operands.cache, self.ends.len());
-        let (depth, padded, len) = (tile.element(), tile.padded(), partial_len(tile));
+        let (depth, padded, len) = (tile.depth(), tile.padded(), partial_len(tile));
         let (line, steps) = (size_of::<P::Line>(), tile.heads.size.div_ceil(depth));
 
         // While the keys are read, the values beside them are prefetched.
@@ -56,16 +63,16 @@ impl Batch<'_> {
         enter!(s, {
             // Each pass ends in a slow reduction, which the next row's can overlap.
             let scores = &mut scores.as_chunks_mut().0.as_chunks_mut().0[..rows];
-            let summary = |row: usize| row * len + padded;
+            let at = |row: usize, figure: usize| row * len + padded + figure;
             for (row, scores) in scores.iter_mut().enumerate() {
-                out[summary(row)] = self.score(s, row, q[summary(row)], scores);
+                out[at(row, TOP)] = self.score(s, row, q[at(row, STEP)], scores);
             }
             for (row, scores) in scores.iter_mut().enumerate() {
-                let top = out[summary(row)];
-                [out[summary(row) + 1], out[summary(row) + 2]] = self.weigh(s, row, top, scores);
+                let top = out[at(row, TOP)];
+                [out[at(row, TOTAL)], out[at(row, STEP)]] = self.weigh(s, row, top, scores);
             }
             for (row, weights) in scores.iter_mut().enumerate() {
-                self.stage(s, row, out[summary(row) + 2], weights);
+                self.stage(s, row, out[at(row, STEP)], weights);
             }
         });
 
@@ -86,7 +93,7 @@ impl Batch<'_> {
         if tile.multiplies_shorts::<S>() {
             enter!(s, {
                 for row in out.chunks_exact_mut(len).take(rows) {
-                    let step = s.splat(row[padded + 2]);
+                    let step = s.splat(row[padded + STEP]);
                     for sums in row[..padded].as_chunks_mut().0 {
                         *sums = s.lanes(s.mul(s.int_to_float(s.load(sums)), step));
                     }
@@ -102,10 +109,10 @@ impl Batch<'_> {
         start..self.ends[row].min(self.keys.end) - self.keys.start
     }
 
-    /// The scales of each tile's keys (`side` 0) or values, as far as row `row` sees.
+    /// The scales of each tile's keys or values, as far as row `row` sees.
     #[inline(always)]
-    fn scales<S: Simd>(&self, row: usize, side: usize) -> impl Iterator<Item = S::V> {
-        let start = self.bundle.tile().scales_start() + side * size_of::<S::V>();
+    fn scales<S: Simd>(&self, row: usize, side: Side) -> impl Iterator<Item = S::V> {
+        let start = self.bundle.tile().scales_start() + side as usize * size_of::<S::V>();
         let cache = &self.bundle.operands.cache[start..];
         self.tiles[..self.seen(row).end.div_ceil(LANES)].iter().map(
             #[inline(always)]
@@ -118,7 +125,7 @@ impl Batch<'_> {
     fn score<S: Simd>(&self, s: S, row: usize, step: f32, scores: &mut Row) -> f32 {
         let (shorts, seen) = (self.bundle.tile().multiplies_shorts::<S>(), self.seen(row));
         let (mut top, mut first) = (s.splat(f32::NEG_INFINITY), 0);
-        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, 0)) {
+        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, Side::Keys)) {
             let product = if shorts { s.int_to_float(s.load(lanes)) } else { s.load(lanes) };
             let mut score = s.mul(s.mul(product, scale), s.splat(step));
             if first < seen.start || seen.end < first + LANES {
@@ -134,7 +141,7 @@ impl Batch<'_> {
     #[inline(always)]
     fn weigh<S: Simd>(&self, s: S, row: usize, top: f32, scores: &mut Row) -> [f32; 2] {
         let [mut total, mut sum, mut peak] = [s.splat(0.0); 3];
-        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, 1)) {
+        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, Side::Values)) {
             let odds = math::odds(s, s.sub(s.load(lanes), s.splat(top)));
             let weights = s.mul(odds, scale);
             (total, sum, peak) = (s.add(total, odds), s.add(sum, weights), s.max(peak, weights));

@@ -39,11 +39,18 @@ pub fn scratch(tile: Tile) -> usize {
     BATCH * PIECE + 3 * BUNDLE.max(tile.heads.group()) * partial_len(tile)
 }
 
-/// A query's result over some keys: its weighted sum of values, then one vector that begins with
-/// the largest score and the sum of the weights.
+/// A query's result over some keys: its weighted sum of values, then one vector with the figures
+/// below. Queries are staged at the same length, with only a step.
 fn partial_len(tile: Tile) -> usize {
     tile.padded() + LANES
 }
+
+/// The largest score.
+const TOP: usize = 0;
+/// The sum of the softmax.
+const TOTAL: usize = 1;
+/// What one unit is worth, in the integers of a query or of its weights.
+const STEP: usize = 2;
 
 /// Consecutive rows that attend to the same sequence or segment.
 #[derive(Clone)]
@@ -78,40 +85,69 @@ pub fn attend<S: Simd>(
     let (bundles, out) = (bundle(operands, runs), Disjoint::new(out));
     let most = bundles.iter().map(Bundle::queries).max().unwrap_or(0);
     let slot = most * partial_len(operands.layer.tile);
-    let pieces: usize = bundles.iter().map(|bundle| bundle.pieces().len()).sum();
 
     // One long decode has too few heads to keep the threads busy, so they share out its pieces.
     let scarce = pool.threads() > 1 && bundles.len() < 8 * pool.threads();
-    if !(scarce && pieces > bundles.len() && pieces * slot <= shared.len()) {
-        return pool.run(bundles.len(), &|item, scratch| {
-            let (bundle, (partial, rest)) = (&bundles[item], scratch.split_at_mut(slot));
-            let (merged, rest) = rest.split_at_mut(slot);
-            let (queries, scores) = rest.split_at_mut(slot);
+    let long = || bundles.iter().any(|bundle| bundle.pieces().len() > 1);
+    if scarce && long() && pool.threads() * slot < shared.len() {
+        return share_pieces(s, pool, &bundles, slot, shared, &out);
+    }
+    pool.run(bundles.len(), &|item, scratch| {
+        let (bundle, (partial, rest)) = (&bundles[item], scratch.split_at_mut(slot));
+        let (merged, rest) = rest.split_at_mut(slot);
+        let (queries, scores) = rest.split_at_mut(slot);
+        bundle.load_queries(s, queries);
+        bundle.piece(s, bundle.pieces().start, queries, scores, merged);
+        for piece in bundle.pieces().skip(1) {
+            bundle.piece(s, piece, queries, scores, partial);
+            bundle.merge(s, piece, partial, merged);
+        }
+        bundle.finish(s, merged, &out);
+    });
+}
+
+/// Gives each piece a `slot` of floats in `shared`, and any thread. Pieces go in waves that fit
+/// there. Waves overlap by one piece, whose slot carries over all that its bundle has merged.
+fn share_pieces<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    bundles: &[Bundle],
+    slot: usize,
+    shared: &mut [f32],
+    out: &Disjoint<f32>,
+) {
+    let tasks: Vec<_> = bundles.iter().flat_map(|b| b.pieces().map(move |at| (b, at))).collect();
+    let room = shared.len() / slot;
+    for start in (0..tasks.len() - 1).step_by(room - 1) {
+        let (wave, carried) = (&tasks[start..tasks.len().min(start + room)], start.min(1));
+        let fresh = &mut shared[carried * slot..wave.len() * slot];
+        pool.chunks(fresh, slot, |item, partial, scratch| {
+            let (bundle, piece) = wave[carried + item];
+            let (queries, scores) = scratch.split_at_mut(slot);
             bundle.load_queries(s, queries);
-            bundle.piece(s, bundle.pieces().start, queries, scores, merged);
-            for piece in bundle.pieces().skip(1) {
-                bundle.piece(s, piece, queries, scores, partial);
+            bundle.piece(s, piece, queries, scores, partial);
+        });
+
+        // Each bundle merges into the first of its slots.
+        let begins = |&at: &usize| at == 0 || wave[at].1 == wave[at].0.pieces().start;
+        let firsts: Vec<_> = (0..wave.len()).filter(begins).collect();
+        let slots = Disjoint::new(shared);
+        pool.run(firsts.len(), &|item, _| {
+            let own = &wave[firsts[item]..firsts.get(item + 1).map_or(wave.len(), |&next| next)];
+            // SAFETY: each item is taken once, and its slots end where the next one's begin.
+            let slots = unsafe { slots.part(firsts[item] * slot, own.len() * slot) };
+            let (merged, partials) = slots.split_at_mut(slot);
+            for (&(bundle, piece), partial) in own[1..].iter().zip(partials.chunks(slot)) {
                 bundle.merge(s, piece, partial, merged);
             }
-            bundle.finish(s, merged, &out);
+            let (bundle, last) = own[own.len() - 1];
+            if last + 1 == bundle.pieces().end {
+                bundle.finish(s, merged, out);
+            }
         });
+        let open = firsts[firsts.len() - 1] * slot;
+        shared.copy_within(open..open + slot, 0);
     }
-
-    let tasks: Vec<_> = bundles.iter().flat_map(|b| b.pieces().map(move |at| (b, at))).collect();
-    pool.chunks(&mut shared[..pieces * slot], slot, |item, partial, scratch| {
-        let ((bundle, piece), (queries, scores)) = (tasks[item], scratch.split_at_mut(slot));
-        bundle.load_queries(s, queries);
-        bundle.piece(s, piece, queries, scores, partial);
-    });
-    pool.run(bundles.len(), &|item, merged| {
-        let first: usize = bundles[..item].iter().map(|bundle| bundle.pieces().len()).sum();
-        merged[..slot].copy_from_slice(&shared[first * slot..][..slot]);
-        for (piece, partial) in bundles[item].pieces().zip(shared.chunks(slot).skip(first)).skip(1)
-        {
-            bundles[item].merge(s, piece, partial, merged);
-        }
-        bundles[item].finish(s, merged, &out);
-    });
 }
 
 /// A few rows of one run, with all the query heads that share one KV head.
@@ -178,14 +214,14 @@ impl Bundle<'_> {
         enter!(s, {
             for (query, out) in rows {
                 let q = &self.operands.q[self.place(query)..][..size];
-                let (words, step) = out.split_at_mut(tile.padded());
-                step[0] = LOG2_E / (size as f32).sqrt();
+                let (words, figures) = out.split_at_mut(tile.padded());
+                figures[STEP] = LOG2_E / (size as f32).sqrt();
                 if tile.multiplies_shorts::<S>() {
                     let (own_step, inverse) = math::unit_step(s, q);
                     for (q, out) in q.chunks(LANES).zip(cast_slice_mut(words)) {
                         *out = math::round_to_shorts(s, s.load_part(q), inverse);
                     }
-                    step[0] *= own_step;
+                    figures[STEP] *= own_step;
                 } else if let Some(scales) = self.operands.layer.scales {
                     // The keys' offsets add the same to every score, which softmax ignores.
                     let rows = [q, &scales.key_scale[self.head * size..]];
@@ -212,15 +248,8 @@ impl Bundle<'_> {
             s.prefetch(scales);
             s.prefetch(scales.wrapping_add(4 * LANES));
         }
-        // A sequence's blocks are mostly evenly spaced, and its heads lie side by side in each.
-        let (layer, blocks) = (self.operands.layer, self.run.blocks);
-        let next = if piece + 1 < self.pieces().end {
-            layer.locate(blocks, self.head, (piece + 1) * PIECE_TILES)
-        } else {
-            let head = (self.head + 1).min(self.tile().heads.kv - 1);
-            layer.locate(blocks, head, self.run.keys.start / LANES)
-        };
-        let next = next as isize - tiles[0] as isize;
+        // A sequence's blocks are mostly evenly spaced, so one distance serves for all the tiles.
+        let next = self.tile_after(piece) as isize - tiles[0] as isize;
         for first in (self.first_to_see(piece)..self.queries()).step_by(BATCH) {
             let ends: [_; BATCH] = std::array::from_fn(|row| self.end(first + row));
             let ends = &ends[..BATCH.min(self.queries() - first)];
@@ -236,6 +265,16 @@ impl Bundle<'_> {
         }
     }
 
+    /// Where the piece begins that this thread will probably take next: its own, or the next head's.
+    fn tile_after(&self, piece: usize) -> usize {
+        let (head, index) = if piece + 1 < self.pieces().end {
+            (self.head, (piece + 1) * PIECE_TILES)
+        } else {
+            ((self.head + 1).min(self.tile().heads.kv - 1), self.run.keys.start / LANES)
+        };
+        self.operands.layer.locate(self.run.blocks, head, index)
+    }
+
     /// Folds the results of `piece` into those of the pieces before it.
     fn merge<S: Simd>(&self, s: S, piece: usize, partial: &[f32], merged: &mut [f32]) {
         let (padded, len) = (self.tile().padded(), partial_len(self.tile()));
@@ -244,15 +283,15 @@ impl Bundle<'_> {
 
         enter!(s, {
             for (new, old) in partial.chunks_exact(len).zip(merged.chunks_exact_mut(len)) {
-                let top = old[padded].max(new[padded]);
-                let old_share = math::exp2(s, s.splat(old[padded] - top));
-                let new_share = math::exp2(s, s.splat(new[padded] - top));
+                let top = old[padded + TOP].max(new[padded + TOP]);
+                let old_share = math::exp2(s, s.splat(old[padded + TOP] - top));
+                let new_share = math::exp2(s, s.splat(new[padded + TOP] - top));
                 // The sum of the weights is rescaled along with the values.
                 for (new, old) in new.as_chunks().0.iter().zip(old.as_chunks_mut().0) {
                     let kept = s.mul(s.load(old), old_share);
                     *old = s.lanes(s.mul_add(s.load(new), new_share, kept));
                 }
-                old[padded] = top;
+                old[padded + TOP] = top;
             }
         });
     }
@@ -264,7 +303,7 @@ impl Bundle<'_> {
             for (query, sums) in results.enumerate() {
                 // SAFETY: runs do not share rows, so each query is in exactly one bundle.
                 let out = unsafe { out.part(self.place(query), size) };
-                let inverse = s.splat(sums[padded + 1].recip());
+                let inverse = s.splat(sums[padded + TOTAL].recip());
                 match self.operands.layer.scales {
                     None => math::zip!(s, [sums], out, |[v]| s.mul(v, inverse)),
                     Some(scales) => {
