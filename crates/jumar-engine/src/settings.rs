@@ -107,7 +107,7 @@ pub struct Speculation {
 /// What requests may attach, and from where.
 #[derive(Clone, Debug)]
 pub struct MediaRules {
-    /// The folder and the private hosts that may be read.
+    /// The folder and the hosts that may be read.
     pub access: Access,
     /// Images in a prompt.
     pub images: usize,

@@ -24,7 +24,7 @@ pub struct Limits {
     pub max_sequences: usize,
     /// Tokens in a step.
     pub max_tokens: usize,
-    /// Tokens of prompts in a step in which any sequence decodes.
+    /// Tokens of prompts and drafts in a step in which any sequence decodes.
     pub max_tokens_beside_decodes: usize,
     /// Whether sequences share the blocks of equal prefixes.
     pub prefix_cache: bool,
@@ -163,8 +163,7 @@ impl Scheduler {
         // Then prompts, whether begun or still in the queue.
         let mut open = self.opens(now, &mut batch);
         let queue = self.waiting.iter().copied().take_while(|_| open);
-        let allowed = budget.min(self.prompt_tokens(&batch));
-        let mut left = allowed;
+        let mut left = budget.min(self.prompt_tokens());
         for id in self.ranked(Stage::Prefill, prefills.into_iter().chain(queue).collect()) {
             if left == 0 || Some(batch.chunks.len() - batch.decodes) == self.policy.max_prefills {
                 break;
@@ -176,14 +175,15 @@ impl Scheduler {
                 batch.chunks.extend(self.spend(id, &ready, &mut left));
             }
         }
-        self.add_drafts(&mut batch, budget - (allowed - left));
+        self.add_drafts(&mut batch, left);
         batch
     }
 
-    /// The most tokens that prompts may have in a step like `batch`.
-    pub fn prompt_tokens(&self, batch: &Batch) -> usize {
+    /// The most tokens that prompts may have in the next step.
+    pub fn prompt_tokens(&self) -> usize {
         let Limits { max_tokens, max_tokens_beside_decodes, .. } = self.limits;
-        if batch.decodes > 0 { max_tokens.min(max_tokens_beside_decodes) } else { max_tokens }
+        let decoding = self.running().any(|id| self[id].gap() == 1);
+        if decoding { max_tokens.min(max_tokens_beside_decodes) } else { max_tokens }
     }
 
     /// Records that a chunk has been computed, and the tokens that were then `chosen`: one after

@@ -316,6 +316,26 @@ fn prompts_get_fewer_tokens_only_while_somebody_decodes() {
 }
 
 #[test]
+fn the_limit_beside_decodes_holds_from_the_first_token() {
+    let mut world = World::new(Limits { max_tokens_beside_decodes: 4, ..ROOMY });
+    world.add(&plain(vec![1; 3], 2));
+    let mut after = |now| {
+        world.step(now);
+        world.scheduler.prompt_tokens()
+    };
+    assert_eq!([after(0), after(1)], [4, 16]);
+}
+
+#[test]
+fn drafts_hold_a_stream_up_no_more_than_prompts_may() {
+    let mut world = World::new(Limits { max_tokens_beside_decodes: 4, ..ROOMY });
+    let ids = [1, 2].map(|token| world.add(&plain(vec![token; 3], 20)));
+    world.step(0);
+    ids.into_iter().for_each(|id| world.scheduler.propose(id, vec![9; 3]));
+    assert_eq!(sizes(&world.step(1)), [1 + 3, 1 + 1]);
+}
+
+#[test]
 fn equal_prompts_that_arrive_together_are_computed_once() {
     let mut world = World::new(ROOMY);
     let ids = [(); 3].map(|()| world.add(&plain(vec![7; 13], 5)));

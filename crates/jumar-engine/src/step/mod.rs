@@ -165,7 +165,7 @@ impl Loop {
                 Outcome::Failed(error) => self.fail(chunk.id, &error),
             }
         }
-        self.encode(self.scheduler.prompt_tokens(&batch));
+        self.encode(self.scheduler.prompt_tokens());
         Duration::ZERO
     }
 
