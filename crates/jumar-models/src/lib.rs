@@ -95,4 +95,10 @@ impl Model {
         let generation = Generation::read(folder, &text)?;
         Ok(Self { family: family.name, text: text_config, vision, generation, weights })
     }
+
+    /// Whether a few channels of a key may dwarf the rest, with no calibrated scales to even them
+    /// out. Qwen2's biases do that, and then one 8-bit scale for a key erases most of it.
+    pub fn has_uneven_keys(&self) -> bool {
+        self.text.qkv_bias && !self.weights.has_kv_scales()
+    }
 }

@@ -100,17 +100,28 @@ impl Weights {
         Ok((self.numbers(&format!("{path}.weight"), norm.width)?, bias))
     }
 
-    /// The scale and the offset of each channel of the keys (`side` "k") or the values. They may
-    /// be stored for each channel, for each head, or once.
-    fn kv_side(&self, layer: &KvLayer, side: &str) -> Result<Option<[Vec<f32>; 2]>> {
-        let spellings: &[_] = match self.scheme {
+    /// The names that a layer's KV scales and offsets may have, where `#` is "k" or "v".
+    fn kv_spellings(&self) -> &'static [[&'static str; 2]] {
+        match self.scheme {
             Scheme::ModelSlim(_) => &[
                 ["#_proj.kv_cache_scale", "#_proj.kv_cache_offset"],
                 ["fa_#.scale", "fa_#.offset"],
             ],
             Scheme::CompressedTensors { int8_cache: true, .. } => &[["#_scale", "#_zero_point"]],
             _ => &[],
-        };
+        }
+    }
+
+    /// Whether it was calibrated for an int8 KV cache.
+    pub(crate) fn has_kv_scales(&self) -> bool {
+        let mut names = self.kv_spellings().iter().map(|[scale, _]| scale.replace('#', "k"));
+        names.any(|name| self.tensors.iter().any(|tensor| tensor.name.ends_with(&name)))
+    }
+
+    /// The scale and the offset of each channel of the keys (`side` "k") or the values. They may
+    /// be stored for each channel, for each head, or once.
+    fn kv_side(&self, layer: &KvLayer, side: &str) -> Result<Option<[Vec<f32>; 2]>> {
+        let spellings = self.kv_spellings();
         let find =
             |name: &str| self.tensors.get(&format!("{}.{}", layer.path, name.replace('#', side)));
         let found = spellings.iter().find_map(|[scale, offset]| Some((find(scale)?, find(offset))));

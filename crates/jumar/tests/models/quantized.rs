@@ -163,3 +163,13 @@ fn cache_scales_are_found_under_each_name_and_checked_in_the_plan() {
     assert_ne!(answer(with_scales("fa_#.scale", 1, 0.1)), by_channel);
     assert_fails(jumar("plan", with_scales("fa_#.scale", 1, 0.0).path(), &int8), &["fa_k.scale"]);
 }
+
+#[test]
+fn an_int8_cache_is_warned_of_where_keys_have_biases_and_no_scales() {
+    let warns = |name| {
+        let server = Server::start(fixture(name), &["--kv-cache-dtype", "int8"]);
+        server.await_log("loaded");
+        server.log().contains("may ruin")
+    };
+    assert_eq!(["qwen2", "qwen2_mixed", "llama"].map(warns), [true, false, false]);
+}
