@@ -12,7 +12,7 @@ use jumar_models::{Model, Options};
 use crate::device::probe::{self, Check, Verdict};
 use crate::device::{self, Place, Target};
 use crate::flags::ComputeFlags;
-use crate::settings::{Compute, Source};
+use crate::settings::{Compute, Environment, Source};
 use crate::{accuracy, process};
 
 /// Random cases for each kernel.
@@ -30,7 +30,7 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
-        let compute = self.compute.compute();
+        let compute = self.compute.compute(&Environment::of_process())?;
         let source = self.model.map(|model| Source { model, revision: None });
         describe_machine();
         if let Some(target) = Target::of(&compute, Place::alone(&compute))? {

@@ -7,7 +7,9 @@ use clap::Args;
 
 use super::values::count;
 use super::{Overlay, lay};
-use crate::settings::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization, Settings};
+use crate::settings::{
+    CacheDtype, Compute, Device, Dtype, Environment, KernelSet, Quantization, Settings,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Compute")]
@@ -80,11 +82,12 @@ impl SplitFlags {
 }
 
 impl ComputeFlags {
-    /// What these flags say on their own.
-    pub fn compute(&self) -> Compute {
+    /// What these flags and the environment say, without the other flags.
+    pub fn compute(&self, environment: &Environment) -> Result<Compute> {
         let mut settings = Settings::default();
+        environment.apply(&mut settings)?;
         self.apply(&mut settings);
-        settings.compute
+        Ok(settings.compute)
     }
 }
 

@@ -47,7 +47,7 @@ pub struct Http {
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
 pub struct Security {
-    /// Require this bearer token, except for health and metrics
+    /// Require this bearer token, except for health, metrics and the page
     #[arg(long, value_name = "KEY", env = "JUMAR_API_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,

@@ -195,6 +195,14 @@ fn the_doctor_reports_every_op_even_past_an_abort() {
 }
 
 #[test]
+fn the_doctor_examines_the_card_that_would_serve() {
+    let Some(cards) = Cards::new(&[B910]) else { return };
+    let mut doctor = crate::support::jumar();
+    doctor.arg("doctor").args(cards.flags("auto", &[])).env("ASCEND_RT_VISIBLE_DEVICES", "0");
+    assert!(printed(doctor.output().unwrap()).contains("All passed. cann:0"));
+}
+
+#[test]
 fn a_device_that_fails_while_serving_ends_the_process_with_one_message() {
     let Some(cards) = Cards::new(&[P310]) else { return };
     for (fault, cause) in [("ADD abort", "no kernel binary"), ("ADD fail", "a step failed")] {
