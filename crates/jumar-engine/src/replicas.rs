@@ -50,7 +50,11 @@ impl Replicas {
             let program = compiled.load(&model.weights, plan.cache, progress)?;
             let mut device = Device::new(program, graphs.clone(), settings.profile);
             if is_estimated {
-                WarmUp { config, vision: vision.as_deref(), plan, settings }.run(&mut device)?;
+                // OpenMP keeps a team for each living thread that has computed. A second team beside
+                // the engine's would make its barriers sleep, and cost a third of decoding's speed.
+                let warm_up = WarmUp { config, vision: vision.as_deref(), plan, settings };
+                thread::scope(|scope| scope.spawn(|| warm_up.run(&mut device)).join())
+                    .unwrap_or_else(|panic| resume_unwind(panic))?;
             }
             Ok(device)
         };

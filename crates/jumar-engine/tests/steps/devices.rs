@@ -213,6 +213,20 @@ async fn a_warm_up_runs_the_largest_shapes_and_changes_no_answer() {
 }
 
 #[tokio::test]
+async fn what_a_device_keeps_for_the_thread_of_its_warm_up_is_freed() {
+    thread_local!(static KEPT: Cell<Option<Arc<()>>> = const { Cell::new(None) });
+    let team = Arc::new(());
+    let source = Arc::downgrade(&team);
+    let mut backend = Faked::new(move |_| {
+        KEPT.set(source.upgrade());
+        Ok(())
+    });
+    backend.fakes.warm_up = true;
+    let _engine = try_start(VISION, &[&backend], |s| s.max_model_len = Some(256)).unwrap();
+    assert_eq!(Arc::strong_count(&team), 1);
+}
+
+#[tokio::test]
 async fn a_lost_device_ends_every_request_with_its_one_message() {
     let (gate, (steps, record)) = (Gate::default(), recorder());
     let (inside, lost) = (gate.clone(), Arc::new(AtomicBool::new(false)));
