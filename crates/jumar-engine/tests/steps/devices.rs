@@ -1,5 +1,7 @@
 //! Replicas, places with memory of their own, the warm-up, and a device that is lost.
 
+use std::cell::Cell;
+
 use jumar_engine::{CacheSize, Plan, Swap};
 use jumar_graph::Place;
 
