@@ -88,9 +88,13 @@ impl Job {
         let alive = |&pid: &u32| !about(pid, "cmdline").is_empty();
         eventually("every process to end", || (!self.processes.iter().any(alive)).then_some(()));
         assert!(!self.shared_files.iter().any(|file| Path::new(file).exists()));
-        let segments = read_to_string("/proc/sysvipc/shm").unwrap_or_default();
-        let mut makers = segments.lines().filter_map(|l| l.split_whitespace().nth(4)?.parse().ok());
-        assert!(!makers.any(|pid| self.processes.contains(&pid)), "{segments}");
+        // A killed process loses its command line before the kernel has detached its segments.
+        eventually("every shared segment to go", || {
+            let segments = read_to_string("/proc/sysvipc/shm").unwrap_or_default();
+            let mut makers =
+                segments.lines().filter_map(|l| l.split_whitespace().nth(4)?.parse().ok());
+            (!makers.any(|pid| self.processes.contains(&pid))).then_some(())
+        });
         status.success()
     }
 
