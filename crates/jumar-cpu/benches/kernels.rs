@@ -92,7 +92,8 @@ fn mlp<const BITS: u32>(bencher: Bencher, (hidden, inner, rows): (usize, usize, 
     bencher.counter(ItemsCount::new(2 * rows * weights)).bench_local(|| rig.run(0..rows));
 }
 
-/// Eight of 32 experts of the size that Qwen3-30B-A3B has. One row's fit in a large CPU cache.
+/// Eight of 32 experts of the size that Qwen3-30B-A3B has.
+/// A single row chooses the same eight each time, so a large CPU cache may hold them.
 #[divan::bench(consts = [16, 8], args = [1, 128], sample_count = 20)]
 fn experts<const BITS: u32>(bencher: Bencher, rows: usize) {
     let mixture = Mixture { width: 768, chosen: 8, normalise: true, activation: Activation::Silu };

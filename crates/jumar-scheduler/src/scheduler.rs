@@ -39,8 +39,6 @@ pub struct Limits {
 pub struct Batch {
     /// At most one for each sequence.
     pub chunks: Vec<Chunk>,
-    /// How many of them were given to sequences that were decoding.
-    pub decodes: usize,
     /// Sequences that lost their blocks. Unless they were swapped out, they are computed again.
     pub preempted: Vec<SequenceId>,
     /// Those of them that went to swap space.
@@ -158,14 +156,14 @@ impl Scheduler {
 
         // Decodes first: they are cheap, and somebody is watching each one.
         batch.chunks.extend(decodes.iter().filter_map(|&id| self.spend(id, &ready, &mut budget)));
-        batch.decodes = batch.chunks.len();
+        let decoding = batch.chunks.len();
 
         // Then prompts, whether begun or still in the queue.
         let mut open = self.opens(now, &mut batch);
         let queue = self.waiting.iter().copied().take_while(|_| open);
         let mut left = budget.min(self.prompt_tokens());
         for id in self.ranked(Stage::Prefill, prefills.into_iter().chain(queue).collect()) {
-            if left == 0 || Some(batch.chunks.len() - batch.decodes) == self.policy.max_prefills {
+            if left == 0 || Some(batch.chunks.len() - decoding) == self.policy.max_prefills {
                 break;
             }
             if open && self.waiting.contains(&id) {
