@@ -17,7 +17,14 @@ impl Device {
         Self { program, graphs, profiled, lost: None }
     }
 
-    /// Logs the work since the last call, if it is being profiled.
+    /// Counts work from here on, if it is to be profiled.
+    pub fn start_profile(&mut self) {
+        if self.profiled {
+            self.program.profile();
+        }
+    }
+
+    /// Logs the work since the start or the last call, if it is being profiled.
     pub fn log_profile(&mut self) {
         if let Some(profile) = self.profiled.then(|| self.program.profile())
             && !profile.is_empty()

@@ -52,7 +52,7 @@ pub struct Loop {
 
 impl Loop {
     pub fn new(
-        device: Device,
+        mut device: Device,
         encoder: Option<Encoder>,
         config: TextConfig,
         settings: &Settings,
@@ -69,6 +69,8 @@ impl Loop {
             ..Stats::default()
         };
         status.report(stats, 0, false);
+        // A request may be there before the loop has ever been idle.
+        device.start_profile();
         Self {
             device,
             config,

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use jumar_engine::{CacheSize, Plan, Swap};
-use jumar_graph::Place;
+use jumar_graph::{Place, Profile};
 
 use super::*;
 
@@ -22,6 +22,7 @@ pub struct Fakes {
     warm_up: bool,
     pub cannot_copy: bool,
     lost: Arc<AtomicBool>,
+    counting: Arc<AtomicBool>,
 }
 
 impl Faked<Hooked<Cpu>> {
@@ -80,6 +81,11 @@ impl Program for Faked<Box<dyn Program>> {
 
     fn is_lost(&mut self) -> Option<Error> {
         self.fakes.lost.load(Ordering::SeqCst).then(|| Error::at("rank 1", "it has gone"))
+    }
+
+    fn profile(&mut self) -> Profile {
+        self.fakes.counting.store(true, Ordering::SeqCst);
+        Profile::default()
     }
 }
 
@@ -226,6 +232,15 @@ async fn what_a_device_keeps_for_the_thread_of_its_warm_up_is_freed() {
     backend.fakes.warm_up = true;
     let _engine = try_start(VISION, &[&backend], |s| s.max_model_len = Some(256)).unwrap();
     assert_eq!(Arc::strong_count(&team), 1);
+}
+
+#[tokio::test]
+async fn a_profile_counts_from_before_the_first_request_and_only_if_wanted() {
+    for wanted in [true, false].repeat(5) {
+        let backend = sound();
+        let _engine = start_on(&backend, |s| s.profile = wanted);
+        assert_eq!(backend.fakes.counting.load(Ordering::SeqCst), wanted);
+    }
 }
 
 #[tokio::test]
