@@ -49,7 +49,9 @@ fn keep() -> io::Result<i32> {
         }
     };
     if is_loss(status) && !launcher::was_told_to_stop() {
-        sleep(SILENCE + 2 * GRACE);
+        // In short sleeps, as the others count, so that a busy host delays this no less than them.
+        let glances = (SILENCE + 2 * GRACE).div_duration_f32(GLANCE) as usize;
+        (0..glances).for_each(|_| sleep(GLANCE));
     }
     Ok((!status.success()).into())
 }

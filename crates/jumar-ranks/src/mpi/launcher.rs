@@ -13,6 +13,8 @@ use super::library::Mpi;
 
 /// When it ends a job, the launcher drops any output that it has not yet passed on.
 const LAST_WORDS: Duration = Duration::from_millis(250);
+/// How many times over to wait that long for it even to read the output.
+const PATIENCE: usize = 8;
 
 /// The status of a rank that has itself ended the job.
 pub const ABORTED: c_int = 70;
@@ -74,11 +76,20 @@ pub fn hide_socket() {
 /// works before MPI has started, and adds no line to our message.
 fn request_end() {
     const ABORT: &[u8] = b"cmd=abort exitcode=1\n";
+    (0..PATIENCE).take_while(|_| has_unread_output()).for_each(|_| sleep(LAST_WORDS));
     sleep(LAST_WORDS);
     if let Some(socket) = socket() {
         // SAFETY: it reads only `ABORT`, and fails on anything that is not a socket.
         unsafe { libc::send(socket, ABORT.as_ptr().cast(), ABORT.len(), 0) };
     }
+}
+
+/// Whether anything is still in the pipe that carries standard error to the launcher.
+fn has_unread_output() -> bool {
+    let mut bytes: c_int = 0;
+    // SAFETY: this request writes one `int`, and only if it succeeds.
+    unsafe { libc::ioctl(libc::STDERR_FILENO, libc::FIONREAD, &raw mut bytes) };
+    bytes > 0
 }
 
 /// Ends the whole job as a failure.
