@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc;
 use std::thread;
+use std::time::Instant;
 
 use crate::{Error, Limits};
 
@@ -23,6 +24,7 @@ pub(super) fn run<T>(
         ErrorKind::NotFound => Error::FfmpegMissing { program },
         _ => Error::System { doing: "run ffmpeg", source },
     };
+    let began = Instant::now();
     let mut child = spawn(program, arguments, input, limits).map_err(explain)?;
     let stdout = child.0.stdout.take().expect("it was piped");
     let stderr = child.0.stderr.take().expect("it was piped");
@@ -37,7 +39,8 @@ pub(super) fn run<T>(
         });
         // Killing the child closes its pipes, which frees the other two threads.
         let watchdog = scope.spawn(move || {
-            let timed_out = stopped.recv_timeout(limit) == Err(RecvTimeoutError::Timeout);
+            stopped.recv_timeout(limit.saturating_sub(began.elapsed())).ok();
+            let timed_out = began.elapsed() >= limit;
             child.0.kill().ok();
             (timed_out, child.0.wait())
         });
@@ -120,7 +123,7 @@ fn reports_no_memory(stderr: ChildStderr) -> bool {
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use std::path::Path;
-    use std::time::{Duration, Instant};
+    use std::time::Duration;
 
     use super::*;
 
@@ -138,12 +141,16 @@ mod tests {
     #[test]
     fn a_stalled_child_is_killed_and_reaped() {
         let limits = Limits { decode_timeout: Duration::from_secs(1), ..Limits::default() };
-        let (start, mut pid) = (Instant::now(), String::new());
-        let result = run("sh", &["-c", "echo $$; exec sleep 60"], None, &limits, |output| {
-            Ok(output.read_to_string(&mut pid).unwrap())
-        });
-        assert!(matches!(result, Err(Error::TimedOut { .. })), "{result:?}");
-        assert!(start.elapsed() < Duration::from_secs(30));
+        let mut pid = String::new();
+        // A slow machine may not have started the shell within the limit.
+        while pid.is_empty() {
+            let start = Instant::now();
+            let result = run("sh", &["-c", "echo $$; exec sleep 60"], None, &limits, |output| {
+                Ok(output.read_to_string(&mut pid).unwrap())
+            });
+            assert!(matches!(result, Err(Error::TimedOut { .. })), "{result:?}");
+            assert!(start.elapsed() < Duration::from_secs(30));
+        }
         assert!(!Path::new("/proc").join(pid.trim()).exists(), "{pid} is still there");
     }
 
@@ -166,7 +173,9 @@ mod tests {
     #[test]
     fn the_childs_memory_is_bounded() {
         let limits = Limits::default();
-        let kibibytes = output("sleep 1; ulimit -d", &limits).unwrap();
-        assert_eq!(kibibytes.trim(), (limits.ffmpeg_bytes() / 1024).to_string());
+        // The bound is set just after the child starts.
+        let bound = (limits.ffmpeg_bytes() / 1024).to_string();
+        let script = format!("until [ $(ulimit -d) = {bound} ]; do sleep 0.05; done; ulimit -d");
+        assert_eq!(output(&script, &limits).unwrap().trim(), bound);
     }
 }
