@@ -34,10 +34,15 @@ fn health_fails_while_a_step_is_overdue() {
     let server = roomy(&["--step-timeout", "0.001"]);
     assert_eq!(server.get("/health").status, 200);
     let long = completion(json!({"prompt": vec![7; 190_000]}));
-    let unhealthy = || Some(server.get("/health")).filter(|reply| reply.status != 200);
-    std::thread::scope(|scope| {
-        let request = scope.spawn(|| server.post(COMPLETIONS, &long));
-        assert_eq!(eventually("health to fail", unhealthy).error(503)["type"], "server_error");
-        assert_eq!(request.join().unwrap().error(503)["type"], "server_error");
-    });
+    // It is well again as soon as the request has been given up, which one try could miss.
+    let unhealthy = || {
+        std::thread::scope(|scope| {
+            let request = scope.spawn(|| server.post(COMPLETIONS, &long));
+            let probes = std::iter::repeat_with(|| server.get("/health"));
+            let failed = probes.take_while(|_| !request.is_finished()).find(|r| r.status != 200);
+            assert_eq!(request.join().unwrap().error(503)["type"], "server_error");
+            failed
+        })
+    };
+    assert_eq!(eventually("health to fail", unhealthy).error(503)["type"], "server_error");
 }

@@ -1,12 +1,12 @@
 //! `jumar serve --config`: what its keys do, seen from outside.
 
 use std::fs;
-use std::net::TcpListener;
+use std::net::SocketAddr;
 use std::process::Output;
 
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, ConfigFile, Server, call, fixture, jumar, variant};
+use crate::support::{COMPLETIONS, ConfigFile, Server, call, fixture, jumar, spare_port, variant};
 use crate::{completion, text};
 
 fn config(parts: Value) -> ConfigFile {
@@ -28,14 +28,11 @@ fn tokens(count: u32) -> Vec<u32> {
 
 #[test]
 fn it_serves_on_three_listeners_and_says_when_it_is_ready() {
-    // On an address of their own, these ports cannot be taken by another test in the meantime.
-    let pid = std::process::id();
-    let [near, far] =
-        [1, 2].map(|last| format!("127.{}.{}.{last}", 1 + pid / 256 % 250, pid % 256));
-    let held = [&near, &far, &far].map(|host| TcpListener::bind((&**host, 0)).unwrap());
-    let [port, management, metrics] = held.map(|listener| listener.local_addr().unwrap());
+    let (near, far) = ([127, 0, 1, 1], [127, 0, 1, 2]);
+    let [port, management, metrics] =
+        [near, far, far].map(|ip| SocketAddr::from((ip, spare_port())));
     let server = json!({
-        "ipAddress": near, "managementIpAddress": far, "port": port.port(),
+        "ipAddress": port.ip(), "managementIpAddress": management.ip(), "port": port.port(),
         "managementPort": management.port(), "metricsPort": metrics.port(), "interCommPort": 1121,
     });
     let (backend, model) =
@@ -51,9 +48,8 @@ fn it_serves_on_three_listeners_and_says_when_it_is_ready() {
     assert!(server.log().contains("change a result: interCommPort, backendType\n"));
     assert_eq!(server.address, port.to_string());
     assert_eq!(server.ask(&completion(json!({"model": "tiny"})))["model"], "tiny");
-    let status = |address: std::net::SocketAddr, path| {
-        call(&address.to_string(), "GET", path, &[], b"").status
-    };
+    let status =
+        |address: SocketAddr, path| call(&address.to_string(), "GET", path, &[], b"").status;
     assert_eq!([status(management, "/health"), status(metrics, "/metrics")], [200, 200]);
     assert_eq!([status(management, "/v1/models"), status(port, "/metrics")], [404, 404]);
 }

@@ -1,10 +1,8 @@
 //! What an operator sets and watches: names, ports, the key, metrics and the log.
 
-use std::net::TcpListener;
-
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, call, eventually};
+use crate::support::{COMPLETIONS, call, eventually, spare_port};
 use crate::{chat, completion, list, llama};
 
 #[test]
@@ -31,8 +29,7 @@ fn a_name_may_hold_a_slash() {
 
 #[test]
 fn each_port_has_its_own_routes() {
-    let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let [management, metrics] = free.map(|free| free.local_addr().unwrap().port().to_string());
+    let [management, metrics] = [(); 2].map(|()| spare_port().to_string());
     let server = llama(&["--management-port", &management, "--metrics-port", &metrics]);
     let statuses = |address: &str| {
         ["/v1/models", "/health", "/metrics"]

@@ -94,8 +94,9 @@ fn at_once(server: &Server, bodies: &[Value]) -> Vec<Value> {
 
 #[test]
 fn guesses_batches_and_preemption_change_nothing() {
-    let edits = json!({"guided_json": schema(), "logprobs": 1, "n": 2, "max_tokens": 200});
-    let bodies: Vec<_> = (0..6).map(|seed| completion(sampled(seed, edits.clone()))).collect();
+    // The answers of one request crowd the cache, even if no two requests overlap.
+    let edits = json!({"guided_json": schema(), "logprobs": 1, "n": 8, "max_tokens": 200});
+    let bodies: Vec<_> = (0..3).map(|seed| completion(sampled(seed, edits.clone()))).collect();
     let alone = llama(&[]);
     let expected: Vec<_> = bodies.iter().map(|body| alone.ask(body)["choices"].take()).collect();
 

@@ -10,6 +10,7 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -37,6 +38,17 @@ pub fn jumar() -> Command {
         }
     }
     command
+}
+
+/// A port for a test that must name one. It is below those that the system hands out, so nothing
+/// else takes it before the server does.
+pub fn spare_port() -> u16 {
+    static GIVEN: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 500) as u16 * 40;
+    let sockets = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+    let is_free =
+        |port: &u16| !sockets.iter().flatten().any(|s| s.contains(&format!(":{port:04X} ")));
+    std::iter::repeat_with(|| first + GIVEN.fetch_add(1, Ordering::Relaxed)).find(is_free).unwrap()
 }
 
 /// The folder of a tiny checkpoint in `fixtures/models`.

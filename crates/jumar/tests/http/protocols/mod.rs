@@ -5,11 +5,9 @@ mod endings;
 mod framing;
 mod status;
 
-use std::net::TcpListener;
-
 use serde_json::{Value, json};
 
-use crate::support::{ConfigFile, Reply, Server, call, fixture};
+use crate::support::{ConfigFile, Reply, Server, call, fixture, spare_port};
 
 const PROMPT: &str = "The rope was frozen";
 const TRITON: &str = "/v2/models/tiny/generate";
@@ -37,7 +35,7 @@ struct Management(String);
 
 impl Management {
     fn new() -> Self {
-        Self(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string())
+        Self(spare_port().to_string())
     }
 
     fn get(&self, path: &str, headers: &[[&str; 2]]) -> Reply {

@@ -1,8 +1,7 @@
 //! Jobs across two hosts, which are network namespaces with a virtual cable between them.
 
-use std::fs::{self, File, Permissions};
+use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use super::TWO;
@@ -51,19 +50,14 @@ impl Hosts {
     fn with_job(&self, test: impl FnOnce(Job) + Send) {
         let [first, second] = &self.0;
         let expected = bits(&Server::start(fixture("qwen3"), &TWO), &probe(300, 0, 4));
-        // It stands in for `ssh -x HOST COMMAND`.
-        let folder = tempfile::tempdir().unwrap();
-        let ssh = folder.path().join("ssh");
-        fs::write(&ssh, format!("#!/bin/sh\nshift 2\nexec ip netns exec {second} sh -c \"$*\"\n"))
-            .unwrap();
-        fs::set_permissions(&ssh, Permissions::from_mode(0o700)).unwrap();
+        let ssh = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/ranks/ssh");
 
         let mut command = Command::new("ip");
         command.args(["netns", "exec", first, MPIEXEC, "-launcher", "ssh", "-launcher-exec"]);
-        command.arg(&ssh).args(["-localhost", ADDRESSES[0], "-hosts", &ADDRESSES.join(",")]);
+        command.arg(ssh).args(["-localhost", ADDRESSES[0], "-hosts", &ADDRESSES.join(",")]);
         command.args(["-n", "2"]).args(serve(&fixture("qwen3"), &[]));
         // Left to itself, MPI would find that the two hosts share their memory.
-        command.env("UCX_TLS", "tcp,self").env_remove("JUMAR_API_KEY");
+        command.env("UCX_TLS", "tcp,self").env("OTHER_HOST", second).env_remove("JUMAR_API_KEY");
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 enter(first);

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::memory::plan;
 use crate::parity::{self, cases};
-use crate::support::{COMPLETIONS, ConfigFile, Server, fixture, with};
+use crate::support::{COMPLETIONS, ConfigFile, Server, fixture, spare_port, with};
 use crate::{assert_fails, bits, copy, edit_tensors, probe, together};
 
 const TWO: [&str; 2] = ["--tensor-parallel-size", "2"];
@@ -70,9 +70,9 @@ fn a_fault_that_only_one_rank_sees_is_named_and_spoils_nothing() {
 /// Ranks that are threads have no process or shared memory of their own, which leaves the port.
 #[test]
 fn a_restart_works_at_once_after_sigterm_and_after_sigkill() {
-    let mut server = Server::start(fixture("qwen3"), &TWO);
-    let port = server.address.rsplit(':').next().unwrap().to_owned();
+    let port = spare_port().to_string();
     let again = || Server::start(fixture("qwen3"), &[&TWO[..], &["--port", &port]].concat());
+    let mut server = again();
     let answer = bits(&server, &probe(20, 0, 4));
     server.terminate();
     assert!(server.wait().success());

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::requests;
-use crate::support::{self, Server, eventually, fixture};
+use crate::support::{self, Server, eventually, fixture, spare_port};
 use crate::{assert_fails, bits, copy, edit_tensors, probe, together};
 
 pub const MPIEXEC: &str = "mpiexec.mpich";
@@ -167,9 +167,9 @@ fn nothing_outlives_sigterm_sigkill_or_a_killed_rank() {
     if !has_mpich() {
         return;
     }
-    let mut job = Job::start("qwen3", 2, &[]);
-    let port = job.server.address.rsplit(':').next().unwrap().to_owned();
+    let port = spare_port().to_string();
     let again = || Job::start("qwen3", 2, &["--port", &port]);
+    let mut job = again();
     signal(job.rank(1), "STOP");
     let client = job.send_and_hold();
     job.server.terminate();
