@@ -2,7 +2,8 @@
 //!
 //! A *tile* holds sixteen consecutive positions of one head. Its keys are transposed, so that
 //! they are a panel with a position in each lane. Its values are padded to whole vectors, so that
-//! they are panels too. Both are integers, with a scale for each key and each value.
+//! they are panels too, one after the other. Both are integers, with a scale for each key and each
+//! value.
 //!
 //! At 16 bits that is about as accurate as f16, cannot overflow, and on x86 multiplies up to twice
 //! as fast. A lane then holds a pair: two channels of a key, or one channel of two values.
@@ -49,6 +50,12 @@ impl Tile {
     /// Elements in a row of values.
     pub fn padded(self) -> usize {
         self.heads.size.next_multiple_of(LANES)
+    }
+
+    /// Bytes in a panel of values. It is in one piece because a CPU with few registers reads one
+    /// panel at a time, and memory gives runs faster than scattered lines.
+    pub fn panel_bytes(self) -> usize {
+        LANES * LANES * self.element()
     }
 
     pub fn values_start(self) -> usize {
@@ -143,7 +150,8 @@ impl Entry<'_> {
         let (key_step, value_step) = if layout.int8 {
             let scales = self.layer.scales;
             let column = keys.as_chunks_mut::<LANES>().0.iter_mut().map(|line| &mut line[lane]);
-            let row = values[lane * layout.padded()..].iter_mut();
+            let panels = cast_slice_mut::<u8, [[u8; LANES]; LANES]>(values);
+            let row = panels.iter_mut().flat_map(|panel| &mut panel[lane]);
             (
                 self.quantize(k, scales.map(|c| (&c.key_scale[..], &c.key_offset[..])), column),
                 self.quantize(v, scales.map(|c| (&c.value_scale[..], &c.value_offset[..])), row),
@@ -181,9 +189,9 @@ impl Entry<'_> {
     #[inline(always)]
     fn put_value<S: Simd>(&self, s: S, v: &[f32], values: &mut [u8]) -> f32 {
         let (step, inverse) = math::step(math::peak(v) / VALUE_PEAK);
-        let lines = cast_slice_mut::<u8, [f32; LANES]>(values);
-        for (v, line) in v.chunks(LANES).zip(&mut lines[self.lane / 2 * v.len().div_ceil(LANES)..])
-        {
+        let panels = cast_slice_mut::<u8, [[f32; LANES]; LANES / 2]>(values);
+        for (v, panel) in v.chunks(LANES).zip(panels) {
+            let line = &mut panel[self.lane % LANES / 2];
             let new = s.mul_add(s.load_part(v), s.splat(inverse), s.splat(math::ROUNDER));
             *line = s.lanes(match self.lane % 2 {
                 0 => s.add_int(s.and(s.load(line), 0xffff_0000), s.and(new, 0xffff)),

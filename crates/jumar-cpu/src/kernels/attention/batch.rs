@@ -77,14 +77,15 @@ impl Batch<'_> {
         });
 
         // While the values are read, the keys that come next are.
-        let panels: [_; MAX_HEAD / LANES] = std::array::from_fn(|i| tile.values_start() + i * line);
+        let panels: [_; MAX_HEAD / LANES] =
+            std::array::from_fn(|i| tile.values_start() + i * tile.panel_bytes());
         let values = Lines {
             bytes,
             panels: &panels[..padded / LANES],
             runs: self.tiles,
             run_steps: LANES / depth,
             steps: self.keys.len().div_ceil(depth),
-            line_stride: padded / LANES * line,
+            line_stride: line,
             ahead: self.next - tile.values_start() as isize,
         };
         let sums = Sums { values: out, stride: len, resume: false };
