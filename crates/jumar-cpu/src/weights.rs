@@ -35,7 +35,11 @@ pub struct Weights {
 impl Catalogue {
     /// With `quantize`, what is multiplied becomes int8. Tables that are only looked up stay, and
     /// so do routers, whose smallest error can send a token to another expert.
-    pub fn new(graphs: &[Graph], checkpoint: &dyn Checkpoint, quantize: bool) -> Result<Self> {
+    pub fn new<S: Simd>(
+        graphs: &[Graph],
+        checkpoint: &dyn Checkpoint,
+        quantize: bool,
+    ) -> Result<Self> {
         let ops = || graphs.iter().flat_map(Graph::nodes).map(|(_, node)| &node.op);
         let products = ops().filter(|op| quantize && !matches!(op, Op::Embed { .. }));
         let mut quantized: HashSet<&Matrix> = products.flat_map(Op::matrices).collect();
@@ -47,7 +51,7 @@ impl Catalogue {
             for matrix in op.matrices() {
                 if !all.matrix_numbers.contains_key(matrix) {
                     let stored = checkpoint.encoding(matrix)?;
-                    let layout = Layout::new(matrix, stored, quantized.contains(matrix));
+                    let layout = Layout::new::<S>(matrix, stored, quantized.contains(matrix));
                     all.matrix_numbers.insert(matrix.clone(), all.matrices.len());
                     all.matrices.push((matrix.clone(), layout));
                 }

@@ -115,7 +115,10 @@ impl Item {
             Encoding::Float(Float::Bf16) => self.sum::<S, tile::Bf16>(s, term, steps, sums),
             Encoding::Float(Float::F16) => self.sum::<S, tile::F16>(s, term, steps, sums),
             Encoding::Float(Float::F32) => self.sum::<S, tile::F32>(s, term, steps, sums),
-            Encoding::Dynamic | Encoding::Static => self.sum::<S, tile::Int8>(s, term, steps, sums),
+            Encoding::Dynamic | Encoding::Static => match const { S::INT_DOT.inputs() } {
+                2 => self.sum::<S, tile::Int8Pairs>(s, term, steps, sums),
+                _ => self.sum::<S, tile::Int8Fours>(s, term, steps, sums),
+            },
             Encoding::WeightOnly { group } => {
                 sums.fill(0.0);
                 for (index, first) in steps.step_by(group).enumerate() {

@@ -23,6 +23,8 @@ pub struct Layout {
     pub quantized_from: Option<Float>,
     pub outputs: usize,
     pub inputs: usize,
+    /// The weights of one output in a line.
+    depth: usize,
 }
 
 /// A vector of a trailer.
@@ -55,26 +57,22 @@ impl Trailer {
 
 impl Layout {
     /// The layout of `matrix`, in int8 if `quantize` and it is not so already.
-    pub fn new(matrix: &Matrix, stored: Encoding, quantize: bool) -> Self {
+    pub fn new<S: Simd>(matrix: &Matrix, stored: Encoding, quantize: bool) -> Self {
         let (encoding, quantized_from) = match stored {
             Encoding::Float(float) if quantize => (Encoding::Dynamic, Some(float)),
             _ => (stored, None),
         };
-        Self { encoding, quantized_from, outputs: matrix.outputs(), inputs: matrix.inputs() }
-    }
-
-    /// The weights of one output in a line.
-    fn depth(self) -> usize {
-        match self.encoding {
+        let depth = match encoding {
             Encoding::Float(Float::F32 | Float::F16) | Encoding::WeightOnly { .. } => 1,
             Encoding::Float(Float::Bf16) => 2,
-            Encoding::Dynamic | Encoding::Static => 4,
-        }
+            Encoding::Dynamic | Encoding::Static => S::INT_DOT.inputs(),
+        };
+        Self { encoding, quantized_from, outputs: matrix.outputs(), inputs: matrix.inputs(), depth }
     }
 
     /// The bytes of one output in a line.
     fn unit(self) -> usize {
-        self.depth() * self.encoding.bytes()
+        self.depth * self.encoding.bytes()
     }
 
     pub fn line_bytes(self) -> usize {
@@ -83,8 +81,8 @@ impl Layout {
 
     /// Lines in a panel. Rows are padded with zeros to fill the last, or the last rotation.
     pub fn steps(self) -> usize {
-        let multiple = if self.quantized_from.is_some() { ROTATION } else { self.depth() };
-        self.inputs.next_multiple_of(multiple) / self.depth()
+        let multiple = if self.quantized_from.is_some() { ROTATION } else { self.depth };
+        self.inputs.next_multiple_of(multiple) / self.depth
     }
 
     fn groups(self) -> usize {
@@ -131,7 +129,7 @@ impl Packed<'_> {
     #[inline(always)]
     pub fn row<'s, S: Simd>(&self, s: S, row: usize, scratch: &'s mut [f32]) -> &'s [f32] {
         let (layout, panel, lane) = (self.layout, row / LANES, row % LANES);
-        let (out, raw) = scratch.split_at_mut(layout.steps() * layout.depth());
+        let (out, raw) = scratch.split_at_mut(layout.steps() * layout.depth);
         let raw = &mut cast_slice_mut::<f32, u8>(raw)[..out.len() * layout.encoding.bytes()];
         let lines = &self.bytes[panel * layout.panel_bytes()..];
         match layout.unit() {

@@ -146,10 +146,8 @@ fn quantize<S: Simd>(row: &[f32], words: &mut [f32], scale: impl Fn(f32) -> f32)
             *byte = round(x).cast_unsigned().wrapping_add(S::INT_DOT.excess());
         }
     } else {
-        // The even bytes of a line meet the first word of a step, and the odd ones the second.
-        let steps = cast_slice_mut::<f32, [i16; 4]>(words);
-        for (step, &[a, b, c, d]) in steps.iter_mut().zip(row.as_chunks().0) {
-            *step = [round(a).into(), round(c).into(), round(b).into(), round(d).into()];
+        for (short, &x) in cast_slice_mut::<f32, i16>(words).iter_mut().zip(row) {
+            *short = round(x).into();
         }
     }
 }

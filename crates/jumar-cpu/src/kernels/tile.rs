@@ -9,7 +9,7 @@
 
 use bytemuck::{Pod, cast};
 
-use crate::simd::{IntDot, LANES, Simd, enter};
+use crate::simd::{LANES, Simd, enter};
 
 /// The most rows in a tile. Six rows by four panels, their lines and a broadcast take 29 of
 /// AVX-512's 32 registers; six by one take 15 of AVX2's 16.
@@ -41,8 +41,10 @@ pub struct Bytes;
 pub struct Bf16;
 /// Pairs of `i16` by a pair of `i16` where the CPU can, with `i32` sums, or else by two f32 inputs.
 pub struct Shorts;
-/// Fours of int8 weights by four bytes, or by two pairs of `i16`. The sums are `i32`.
-pub struct Int8;
+/// Fours of int8 weights by four bytes, with `i32` sums.
+pub struct Int8Fours;
+/// Pairs of int8 weights by a pair of `i16`, with `i32` sums.
+pub struct Int8Pairs;
 
 impl<S: Simd> Product<S> for F32 {
     type Line = [u8; 4 * LANES];
@@ -116,13 +118,26 @@ impl<S: Simd> Product<S> for Shorts {
     }
 }
 
-impl<S: Simd> Product<S> for Int8 {
+impl<S: Simd> Product<S> for Int8Fours {
     type Line = [u8; 4 * LANES];
-    const WORDS: usize = 4 / S::INT_DOT.inputs();
 
     #[inline(always)]
-    fn weights(s: S, line: &Self::Line, word: usize) -> S::V {
-        if S::INT_DOT == IntDot::Pairs { s.spread_bytes(cast(*line), word) } else { cast(*line) }
+    fn weights(_: S, line: &Self::Line, _: usize) -> S::V {
+        cast(*line)
+    }
+
+    #[inline(always)]
+    fn accumulate(s: S, weights: S::V, word: S::V, sum: S::V) -> S::V {
+        s.dot_int(weights, word, sum)
+    }
+}
+
+impl<S: Simd> Product<S> for Int8Pairs {
+    type Line = [u8; 2 * LANES];
+
+    #[inline(always)]
+    fn weights(s: S, line: &Self::Line, _: usize) -> S::V {
+        s.widen_pairs(line)
     }
 
     #[inline(always)]

@@ -64,7 +64,7 @@ struct KvCache {
 
 impl<S: Simd> Blueprint<S> {
     pub fn new(simd: S, settings: Cpu, graphs: &[Graph], weights: &dyn Checkpoint) -> Result<Self> {
-        let catalogue = Catalogue::new(graphs, weights, settings.quantize)?;
+        let catalogue = Catalogue::new::<S>(graphs, weights, settings.quantize)?;
         let longest_row = catalogue.layouts().map(|layout| layout.inputs).max().unwrap_or(0);
         let mut scratch = matmul::SCRATCH.max(2 * longest_row.next_multiple_of(ROTATION));
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {

@@ -84,11 +84,9 @@ impl Simd for Avx2 {
             halves!(v => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(v))))
         }
 
-        fn spread_bytes(v: V, part: usize) -> V {
-            halves!(v => {
-                let high = if part == 0 { _mm256_slli_epi16::<8>(cast(v)) } else { cast(v) };
-                cast(_mm256_srai_epi16::<8>(high))
-            })
+        fn widen_pairs(bytes: &[u8; 2 * LANES]) -> V {
+            let v: [__m128i; 2] = cast(*bytes);
+            halves!(v => cast(_mm256_cvtepi8_epi16(v)))
         }
         // `vpmaddubsw` would take four bytes at once, but it saturates, and the sign trick that
         // avoids this is wrong for -128 and no faster.

@@ -92,8 +92,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Signed bytes as `f32`.
     fn widen_i8(self, bytes: &[u8; LANES]) -> Self::V;
 
-    /// The even (`part` 0) or the odd bytes, each widened to `i16` with its sign.
-    fn spread_bytes(self, _v: Self::V, _part: usize) -> Self::V {
+    /// Signed bytes as `i16`.
+    fn widen_pairs(self, _bytes: &[u8; 2 * LANES]) -> Self::V {
         unreachable!("only called for IntDot::Pairs")
     }
     /// Adds to `sum` the exact products within each lane.

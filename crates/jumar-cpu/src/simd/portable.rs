@@ -53,9 +53,8 @@ impl Simd for Portable {
         fn int_to_float(v: V) |i| v[i].to_bits().cast_signed() as f32;
         fn widen_i8(bytes: &[u8; LANES]) |i| bytes[i].cast_signed().into();
 
-        fn spread_bytes(v: V, part: usize) |i| {
-            let bytes: [i8; 4] = cast(v[i]);
-            cast([i16::from(bytes[part]), i16::from(bytes[part + 2])])
+        fn widen_pairs(bytes: &[u8; 2 * LANES]) |i| {
+            cast([bytes[2 * i], bytes[2 * i + 1]].map(|byte| i16::from(byte.cast_signed())))
         };
         fn dot_int(w: V, x: V, sum: V) |i| {
             let ([w0, w1], [x0, x1]): ([i16; 2], [i16; 2]) = (cast(w[i]), cast(x[i]));
