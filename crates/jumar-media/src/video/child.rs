@@ -141,10 +141,9 @@ mod tests {
     #[test]
     fn a_stalled_child_is_killed_and_reaped() {
         let limits = Limits { decode_timeout: Duration::from_secs(1), ..Limits::default() };
-        let mut pid = String::new();
+        let (mut pid, start) = (String::new(), Instant::now());
         // A slow machine may not have started the shell within the limit.
         while pid.is_empty() {
-            let start = Instant::now();
             let result = run("sh", &["-c", "echo $$; exec sleep 60"], None, &limits, |output| {
                 Ok(output.read_to_string(&mut pid).unwrap())
             });
