@@ -1,7 +1,8 @@
 //! The small vector trait over which each kernel is written once.
 //!
 //! A vector is 16 lanes of 32 bits on every CPU: one AVX-512 register, two of AVX2 or four of
-//! NEON. So data is laid out, and sums are ordered, in the same way everywhere.
+//! NEON. So sums are ordered in the same way everywhere, and data is laid out alike, but for int8
+//! weights, which are grouped as the CPU's product takes them.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
