@@ -72,7 +72,8 @@ impl Rig {
 /// Gated MLPs with their norms and residuals, as `(hidden, inner, rows)`. There are enough layers
 /// for their weights to come from memory, as a model's do.
 #[divan::bench(consts = [16, 8], sample_count = 20, args = [
-    (576, 1536, 512), (576, 1536, 16), (576, 1536, 1), (1536, 8960, 128), (1536, 8960, 1),
+    (576, 1536, 512), (576, 1536, 128), (576, 1536, 16), (576, 1536, 1),
+    (1536, 8960, 128), (1536, 8960, 1),
 ])]
 fn mlp<const BITS: u32>(bencher: Bencher, (hidden, inner, rows): (usize, usize, usize)) {
     let layers = 120_000_000_usize.div_ceil(3 * hidden * inner);

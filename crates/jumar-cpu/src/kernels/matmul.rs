@@ -16,6 +16,9 @@ use crate::simd::{LANES, Simd, enter, math};
 const PANELS: usize = 4;
 const WIDTH: usize = PANELS * LANES;
 const BLOCK_ROWS: usize = 44 * TILE_ROWS;
+/// With this many rows for each, threads divide the rows and all read every weight. With fewer,
+/// memory could not keep up, so they divide the weights.
+const OWN_ROWS: usize = 8 * TILE_ROWS;
 /// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
 const CHUNK_STEPS: usize = 512;
 /// How far ahead to prefetch when lines are read only once.
@@ -58,7 +61,9 @@ pub struct Target<'a> {
 /// Items go block by block. A thread then works on the rows that it also had in the ops before
 /// and will have in those after, and they stay in its own cache.
 pub fn matmul<S: Simd>(s: S, pool: &mut Pool, targets: &[Target]) {
-    let blocks = |target: &Target| target.rows.div_ceil(BLOCK_ROWS);
+    let plenty = targets.iter().all(|target| target.rows >= OWN_ROWS * pool.threads());
+    let multiple = if plenty { pool.threads() } else { 1 };
+    let blocks = |target: &Target| target.rows.div_ceil(BLOCK_ROWS).next_multiple_of(multiple);
     // Each block of each target, with the number of its first item.
     let (mut runs, mut items) = (Vec::with_capacity(2 * targets.len()), 0);
     for block in 0..targets.iter().map(blocks).max().unwrap_or(0) {
