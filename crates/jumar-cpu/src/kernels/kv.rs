@@ -8,7 +8,9 @@
 //! At 16 bits that is about as accurate as f16, cannot overflow, and on x86 multiplies up to twice
 //! as fast. A lane then holds a pair: two channels of a key, or one channel of two values.
 
-#![expect(unsafe_code, reason = "threads write different heads of the same blocks")]
+#![expect(unsafe_code, reason = "threads write different tiles of the same cache")]
+
+use std::ops::Range;
 
 use bytemuck::{cast, cast_slice_mut};
 use jumar_graph::{Heads, KvScales, Sequence};
@@ -95,9 +97,13 @@ impl Layer<'_> {
     #[inline(always)]
     pub fn locate(&self, blocks: &[u32], head: usize, index: usize) -> usize {
         let block = blocks[index / self.block_tiles] as usize * self.block_bytes;
-        block
-            + self.start
-            + (head * self.block_tiles + index % self.block_tiles) * self.tile.bytes()
+        block + self.start + head * self.head_bytes() + index % self.block_tiles * self.tile.bytes()
+    }
+
+    /// From a tile to the next head's.
+    #[inline(always)]
+    fn head_bytes(&self) -> usize {
+        self.block_tiles * self.tile.bytes()
     }
 }
 
@@ -108,29 +114,54 @@ pub struct NewRows<'a> {
     pub sequences: &'a [Sequence<'a>],
 }
 
+/// New rows that go to the same tile of each head.
+struct Span {
+    /// Where that of the first head begins.
+    tile: usize,
+    rows: Range<usize>,
+    /// The lane of the first row.
+    lane: usize,
+}
+
 /// Puts them in the cache.
 pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: &mut [u8]) {
-    let NewRows { k, v, sequences } = new;
     let Heads { kv: heads, size, .. } = layer.tile.heads;
-    let cache = Disjoint::new(cache);
-    let items = if k.len() / size < GRAIN { 1 } else { heads };
-    pool.run(items, &|item, _| {
+    let (spans, cache) = (spans(new.sequences, layer), Disjoint::new(cache));
+    let items: Vec<_> = match new.k.len() / size < GRAIN {
+        true => vec![&spans[..]],
+        false => spans.chunk_by(|a, b| a.tile == b.tile).collect(),
+    };
+    pool.run(items.len(), &|item, _| {
         enter!(s, {
-            for head in item * heads / items..(item + 1) * heads / items {
-                let mut rows = k.chunks_exact(heads * size).zip(v.chunks_exact(heads * size));
-                let channels = head * size..(head + 1) * size;
-                for Sequence { positions, blocks } in sequences {
-                    for (position, (k, v)) in positions.clone().zip(&mut rows) {
-                        let start = layer.locate(blocks, head, position / LANES);
-                        // SAFETY: a tile belongs to one head, and a head to one item.
+            for span in items[item] {
+                for (lane, row) in (span.lane..).zip(span.rows.clone()) {
+                    for head in 0..heads {
+                        let start = span.tile + head * layer.head_bytes();
+                        // SAFETY: all the spans of a tile are in one item.
                         let tile = unsafe { cache.part(start, layer.tile.bytes()) };
-                        let entry = Entry { layer, lane: position % LANES, first: channels.start };
-                        entry.write(s, &k[channels.clone()], &v[channels.clone()], tile);
+                        let [k, v] =
+                            [new.k, new.v].map(|x| &x[(row * heads + head) * size..][..size]);
+                        Entry { layer, lane, first: head * size }.write(s, k, v, tile);
                     }
                 }
             }
         });
     });
+}
+
+/// Cuts the new rows at the edges of tiles, and orders them by tile.
+fn spans(sequences: &[Sequence], layer: Layer) -> Vec<Span> {
+    let mut spans: Vec<Span> = Vec::new();
+    for Sequence { positions, blocks } in sequences {
+        for index in positions.start / LANES..positions.end.div_ceil(LANES) {
+            let own = positions.start.max(index * LANES)..positions.end.min((index + 1) * LANES);
+            let row = spans.last().map_or(0, |last| last.rows.end);
+            let (tile, rows) = (layer.locate(blocks, 0, index), row..row + own.len());
+            spans.push(Span { tile, rows, lane: own.start % LANES });
+        }
+    }
+    spans.sort_by_key(|span| span.tile);
+    spans
 }
 
 /// One position of one head, whose channels begin at `first`.
