@@ -158,7 +158,6 @@ impl Item {
                 runs: &[first * line],
                 run_steps: count,
                 steps: count,
-                line_stride: line,
                 ahead,
             };
             let words = &term.inputs[self.rows.start * term.stride + first * P::WORDS..];

@@ -154,8 +154,8 @@ pub struct Inputs<'a> {
     pub stride: usize,
 }
 
-/// The right-hand side. Step `i` of panel `p` is the line at byte
-/// `panels[p] + runs[i / run_steps] + i % run_steps * line_stride`.
+/// The right-hand side. Step `i` of panel `p` is line `i % run_steps` of those that begin at byte
+/// `panels[p] + runs[i / run_steps]`.
 ///
 /// Weights are one run. Cached values are a run for each tile of the cache, wherever it lies.
 #[derive(Clone, Copy)]
@@ -165,7 +165,6 @@ pub struct Lines<'a> {
     pub runs: &'a [usize],
     pub run_steps: usize,
     pub steps: usize,
-    pub line_stride: usize,
     /// How far from these lines lie those that will be needed next. They are prefetched at an
     /// even pace, so that memory and arithmetic overlap however many rows there are.
     pub ahead: isize,
@@ -185,18 +184,24 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
         return;
     };
     let Some(last_row) = inputs.rows.checked_sub(1) else { return };
-    let last_line = (lines.run_steps.min(lines.steps) - 1) * lines.line_stride;
-    assert!(panel + run + last_line + size_of::<P::Line>() <= lines.bytes.len());
+    let (line, run_steps) = (size_of::<P::Line>(), lines.run_steps.min(lines.steps));
+    assert!(panel + run + run_steps * line <= lines.bytes.len());
     assert!(last_row * inputs.stride + lines.steps * P::WORDS <= inputs.words.len());
     assert!(last_row * sums.stride + lines.panels.len() * LANES <= sums.values.len());
     assert!(lines.steps <= lines.runs.len() * lines.run_steps);
 
     let tiles = inputs.rows.div_ceil(TILE_ROWS);
-    let pace = lines.line_stride.div_ceil(tiles);
+    // Given enough tiles, each prefetches for only one of its four panels. That shortens a loop
+    // which is nearly more than an Intel core can issue.
+    let in_turn = const { 4 * TILE_ROWS <= S::ACCUMULATORS } && tiles >= 4;
     let mut row = 0;
     for index in 0..tiles {
         // Even tiles: 16 rows run faster as 6, 5, 5 than as 6, 6, 4.
         let rows = (inputs.rows - row).div_ceil(tiles - index);
+        let (share, shares) = match in_turn {
+            true => (index / 4, (tiles - index % 4).div_ceil(4)),
+            false => (index, tiles),
+        };
         let tile = Tile {
             lines,
             inputs: inputs.words[row * inputs.stride..].as_ptr(),
@@ -204,8 +209,9 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
             sums: sums.values[row * sums.stride..].as_mut_ptr(),
             sum_stride: sums.stride,
             resume: sums.resume,
-            ahead: lines.ahead + (index * lines.steps * lines.line_stride / tiles) as isize,
-            pace,
+            ahead: lines.ahead + (share * run_steps * line / shares) as isize,
+            pace: line.div_ceil(shares),
+            turn: in_turn.then_some(index % 4),
         };
         // SAFETY: the assertions cover the last row, line and sum that any tile touches.
         unsafe {
@@ -232,6 +238,8 @@ struct Tile<'a> {
     /// Where this tile's share of the prefetching begins, and how far it moves in a step.
     ahead: isize,
     pace: usize,
+    /// The panel that it prefetches for, if not all.
+    turn: Option<usize>,
 }
 
 impl Tile<'_> {
@@ -247,31 +255,40 @@ impl Tile<'_> {
             // SAFETY: the caller's promise, and there are as many panels left as each arm takes.
             done += unsafe {
                 if const { 4 * R <= S::ACCUMULATORS } && left >= 4 {
-                    enter!(s, self.run::<S, P, R, 4>(s, done))
+                    // Tiles that take turns have at least four rows.
+                    match self.turn {
+                        Some(turn) if const { R >= 4 } => {
+                            enter!(s, self.run::<S, P, R, 4, 1>(s, done, turn))
+                        }
+                        _ => enter!(s, self.run::<S, P, R, 4, 4>(s, done, 0)),
+                    }
                 } else if const { 2 * R < S::ACCUMULATORS } && left >= 2 {
-                    enter!(s, self.run::<S, P, R, 2>(s, done))
+                    enter!(s, self.run::<S, P, R, 2, 2>(s, done, 0))
                 } else {
-                    enter!(s, self.run::<S, P, R, 1>(s, done))
+                    enter!(s, self.run::<S, P, R, 1, 1>(s, done, 0))
                 }
             };
         }
     }
 
-    /// Runs `R` rows against the `C` panels from `first` on, and returns `C`.
+    /// Runs `R` rows against the `C` panels from `first` on, and returns `C`. It prefetches for
+    /// `F` of them, from number `turn` on.
     ///
     /// # Safety
     ///
     /// As for [`rows`](Self::rows).
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
-    unsafe fn run<S: Simd, P: Product<S>, const R: usize, const C: usize>(
+    unsafe fn run<S: Simd, P: Product<S>, const R: usize, const C: usize, const F: usize>(
         &self,
         s: S,
         first: usize,
+        turn: usize,
     ) -> usize {
         let lines = self.lines;
         let mut panels = [0; C];
         panels.copy_from_slice(&lines.panels[first..first + C]);
+        let fetched: [usize; F] = std::array::from_fn(|f| panels[turn + f]);
         let home = |r: usize, c: usize| {
             self.sums.wrapping_add(r * self.sum_stride + (first + c) * LANES).cast::<S::V>()
         };
@@ -300,15 +317,15 @@ impl Tile<'_> {
                         for r in 0..R {
                             let x = s.splat(*inputs.add(r * self.input_stride + word));
                             for c in 0..C {
-                                sums[r][c] = P::accumulate(s, weights[c], x, sums[r][c]);
+                                sums[r][c] = s.settle(P::accumulate(s, weights[c], x, sums[r][c]));
                             }
                         }
                     }
-                    for c in 0..C {
-                        s.prefetch(ahead.wrapping_add(panels[c]));
+                    for f in 0..F {
+                        s.prefetch(ahead.wrapping_add(fetched[f]));
                     }
                     inputs = inputs.add(P::WORDS);
-                    line = line.wrapping_add(lines.line_stride);
+                    line = line.wrapping_add(size_of::<P::Line>());
                     ahead = ahead.wrapping_add(self.pace);
                 }
                 left -= steps;

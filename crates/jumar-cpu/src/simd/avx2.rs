@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "intrinsics")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -96,6 +97,15 @@ impl Simd for Avx2 {
             })
         }
 
+        fn settle(v: V) -> V { halves!(v => settle(v)) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn settle(mut v: __m256) -> __m256 {
+    // SAFETY: it is empty.
+    unsafe { asm!("/* {} */", inout(ymm_reg) v, options(nostack, preserves_flags)) };
+    v
 }

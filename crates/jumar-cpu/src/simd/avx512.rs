@@ -89,6 +89,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_dpbf16_ps(sum, cast(w), cast(x))
         }
 
+        fn settle(v: __m512) -> __m512 { settle(v) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }
@@ -107,4 +108,12 @@ fn vpdpwssd(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
         );
     }
     sum
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle(mut v: __m512) -> __m512 {
+    // SAFETY: it is empty.
+    unsafe { asm!("/* {} */", inout(zmm_reg) v, options(nostack, preserves_flags)) };
+    v
 }

@@ -112,6 +112,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// Makes the compiler finish `v` before it loads anything more, at no cost. Left free, it loads
+    /// far ahead in a loop that has no register to spare, and keeps the sums in memory.
+    #[inline(always)]
+    fn settle(self, v: Self::V) -> Self::V {
+        v
+    }
+
     #[inline(always)]
     fn load(self, from: &[f32; LANES]) -> Self::V {
         bytemuck::cast(*from)

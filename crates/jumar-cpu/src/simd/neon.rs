@@ -108,6 +108,13 @@ impl Simd for Neon {
 
         fn dot_int(w: V, x: V, sum: V) -> V { quarters!(w, x, sum => sdot(sum, w, x)) }
 
+        fn settle(v: V) -> V {
+            quarters!(v => {
+                let mut v = v;
+                asm!("/* {:v} */", inout(vreg) v, options(nostack, preserves_flags));
+                v
+            })
+        }
         fn prefetch(address: *const u8) -> () {
             asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack))
         }

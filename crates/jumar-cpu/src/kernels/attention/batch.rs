@@ -45,7 +45,7 @@ impl Batch<'_> {
     ) {
         let (tile, bytes, rows) = (self.bundle.tile(), self.bundle.operands.cache, self.ends.len());
         let (depth, padded, len) = (tile.depth(), tile.padded(), partial_len(tile));
-        let (line, steps) = (size_of::<P::Line>(), tile.heads.size.div_ceil(depth));
+        let steps = tile.heads.size.div_ceil(depth);
 
         // While the keys are read, the values beside them are prefetched.
         let keys = Lines {
@@ -54,7 +54,6 @@ impl Batch<'_> {
             runs: &[0],
             run_steps: steps,
             steps,
-            line_stride: line,
             ahead: tile.values_start() as isize,
         };
         let sums = Sums { values: scores, stride: PIECE, resume: false };
@@ -85,7 +84,6 @@ impl Batch<'_> {
             runs: self.tiles,
             run_steps: LANES / depth,
             steps: self.keys.len().div_ceil(depth),
-            line_stride: line,
             ahead: self.next - tile.values_start() as isize,
         };
         let sums = Sums { values: out, stride: len, resume: false };
