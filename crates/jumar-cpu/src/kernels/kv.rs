@@ -116,21 +116,23 @@ pub struct NewRows<'a> {
 
 /// New rows that go to the same tile of each head.
 struct Span {
-    /// Where that of the first head begins.
+    /// Where the first head's tile begins.
     tile: usize,
     rows: Range<usize>,
     /// The lane of the first row.
     lane: usize,
 }
 
-/// Puts them in the cache.
+/// Puts new rows in the cache. Threads share out the tiles.
 pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: &mut [u8]) {
     let Heads { kv: heads, size, .. } = layer.tile.heads;
     let (spans, cache) = (spans(new.sequences, layer), Disjoint::new(cache));
-    let items: Vec<_> = match new.k.len() / size < GRAIN {
+    let mut items: Vec<_> = match new.k.len() / size < GRAIN {
         true => vec![&spans[..]],
         false => spans.chunk_by(|a, b| a.tile == b.tile).collect(),
     };
+    // In the order of their rows, so that a thread gets those that it has just computed.
+    items.sort_by_key(|spans| spans.first().map(|span| span.rows.start));
     pool.run(items.len(), &|item, _| {
         enter!(s, {
             for span in items[item] {
@@ -149,7 +151,8 @@ pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: 
     });
 }
 
-/// Cuts the new rows at the edges of tiles, and orders them by tile.
+/// Cuts the new rows at the edges of tiles. No scheduler gives two sequences one tile to write, but
+/// soundness must not rest on that, so the spans of a tile are put together, in their own order.
 fn spans(sequences: &[Sequence], layer: Layer) -> Vec<Span> {
     let mut spans: Vec<Span> = Vec::new();
     for Sequence { positions, blocks } in sequences {
