@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Fails if the compiler keeps vectors on the stack in one of the kernels' widest inner loops.
+"""Fails if the compiler keeps vectors on the stack in any form of the tile's inner loop.
 
-Such a loop gives the right bits at half the speed, and perhaps only on a CPU that is not at hand.
+Such a loop gives the right bits at as little as half the speed, perhaps only on another CPU.
 """
 
 import argparse
@@ -10,16 +10,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-# Narrower loops have few rows, and wait for memory in any case.
-WIDE = 20
-# One vector may go to the stack and back. NEON has no room for all of a single row's.
-HARMLESS = 2
 # Each matches x86-64 and AArch64, as objdump writes them by default.
 INSTRUCTION = re.compile(r"^ +([0-9a-f]+):\t(.*)", re.MULTILINE)
 JUMP = re.compile(r"(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*?([0-9a-f]+) <")
 PREFETCH = re.compile(r"prefetcht1|prfm")
 PRODUCT = re.compile(r"vfmadd|vpdp|vdpbf16|vpmaddwd|fmla|sdot")
-SPILL = re.compile(r"(?=.*%[yz]mm).*\(%rsp\)|\w+\sq\d+.*\[sp")
+SPILL = re.compile(r"(?=.*%[yz]mm).*\(%rsp\)|\w+\sq\d+.*\[(?:sp|x29)")
 
 
 def inner_loops(listing: str) -> Iterator[tuple[int, list[str]]]:
@@ -46,16 +42,13 @@ def main() -> int:
     command = [arguments.objdump, "-d", "--no-show-raw-insn", arguments.binary]
     listing = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    loops = {
-        start: loop
-        for start, loop in inner_loops(listing)
-        if count(PREFETCH, loop) and count(PRODUCT, loop) >= WIDE
-    }
-    spilling = {start: loop for start, loop in loops.items() if count(SPILL, loop) > HARMLESS}
-    for start, loop in spilling.items():
-        print(f"{start:#x}: {count(SPILL, loop)} spills beside {count(PRODUCT, loop)} products")
-    print(f"{len(spilling)} of {len(loops)} wide loops spill")
-    return 0 if loops and not spilling else 1
+    loops = inner_loops(listing)
+    tiles = {at: loop for at, loop in loops if count(PREFETCH, loop) and count(PRODUCT, loop)}
+    spilling = {at: loop for at, loop in tiles.items() if count(SPILL, loop)}
+    for at, loop in spilling.items():
+        print(f"{at:#x}: {count(SPILL, loop)} spills beside {count(PRODUCT, loop)} products")
+    print(f"{len(spilling)} of {len(tiles)} loops spill")
+    return 0 if tiles and not spilling else 1
 
 
 if __name__ == "__main__":

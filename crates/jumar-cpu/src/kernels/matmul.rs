@@ -16,8 +16,8 @@ use crate::simd::{LANES, Simd, enter, math};
 const PANELS: usize = 4;
 const WIDTH: usize = PANELS * LANES;
 const BLOCK_ROWS: usize = 44 * TILE_ROWS;
-/// With this many rows for each, threads divide the rows and all read every weight. With fewer,
-/// memory could not keep up, so they divide the weights.
+/// With this many rows for each, threads get whole blocks and all read every weight. On two cores
+/// that gains 7% with the 135M and breaks even with the 1.5B, which loses 8% at 32 rows each.
 const OWN_ROWS: usize = 8 * TILE_ROWS;
 /// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
 const CHUNK_STEPS: usize = 512;

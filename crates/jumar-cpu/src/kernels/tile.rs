@@ -184,24 +184,17 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
         return;
     };
     let Some(last_row) = inputs.rows.checked_sub(1) else { return };
-    let (line, run_steps) = (size_of::<P::Line>(), lines.run_steps.min(lines.steps));
-    assert!(panel + run + run_steps * line <= lines.bytes.len());
+    let run_bytes = lines.run_steps.min(lines.steps) * size_of::<P::Line>();
+    assert!(panel + run + run_bytes <= lines.bytes.len());
     assert!(last_row * inputs.stride + lines.steps * P::WORDS <= inputs.words.len());
     assert!(last_row * sums.stride + lines.panels.len() * LANES <= sums.values.len());
     assert!(lines.steps <= lines.runs.len() * lines.run_steps);
 
     let tiles = inputs.rows.div_ceil(TILE_ROWS);
-    // Given enough tiles, each prefetches for only one of its four panels. That shortens a loop
-    // which is nearly more than an Intel core can issue.
-    let in_turn = const { 4 * TILE_ROWS <= S::ACCUMULATORS } && tiles >= 4;
     let mut row = 0;
     for index in 0..tiles {
         // Even tiles: 16 rows run faster as 6, 5, 5 than as 6, 6, 4.
         let rows = (inputs.rows - row).div_ceil(tiles - index);
-        let (share, shares) = match in_turn {
-            true => (index / 4, (tiles - index % 4).div_ceil(4)),
-            false => (index, tiles),
-        };
         let tile = Tile {
             lines,
             inputs: inputs.words[row * inputs.stride..].as_ptr(),
@@ -209,9 +202,7 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
             sums: sums.values[row * sums.stride..].as_mut_ptr(),
             sum_stride: sums.stride,
             resume: sums.resume,
-            ahead: lines.ahead + (share * run_steps * line / shares) as isize,
-            pace: line.div_ceil(shares),
-            turn: in_turn.then_some(index % 4),
+            fetch: Fetch::new::<S, P>(lines, index, tiles),
         };
         // SAFETY: the assertions cover the last row, line and sum that any tile touches.
         unsafe {
@@ -235,11 +226,32 @@ struct Tile<'a> {
     sums: *mut f32,
     sum_stride: usize,
     resume: bool,
-    /// Where this tile's share of the prefetching begins, and how far it moves in a step.
+    fetch: Fetch,
+}
+
+/// One tile's share of the prefetching.
+struct Fetch {
+    /// How far from a run's first line it begins, and how far it moves in a step.
     ahead: isize,
     pace: usize,
-    /// The panel that it prefetches for, if not all.
+    /// Which of every four panels it is for, if not for all.
     turn: Option<usize>,
+}
+
+impl Fetch {
+    /// The share of tile `index` of `tiles`. Given enough tiles, each takes only one panel of four.
+    /// That shortens a loop which is nearly more than an Intel core can issue.
+    fn new<S: Simd, P: Product<S>>(lines: &Lines, index: usize, tiles: usize) -> Self {
+        let in_turn = const { 4 * TILE_ROWS <= S::ACCUMULATORS } && tiles >= 4;
+        let turn = in_turn.then_some(index % 4);
+        let (share, shares) = match turn {
+            Some(turn) => (index / 4, (tiles - turn).div_ceil(4)),
+            None => (index, tiles),
+        };
+        let (line, steps) = (size_of::<P::Line>(), lines.run_steps.min(lines.steps));
+        let ahead = lines.ahead + (share * steps * line / shares) as isize;
+        Self { ahead, pace: line.div_ceil(shares), turn }
+    }
 }
 
 impl Tile<'_> {
@@ -256,7 +268,7 @@ impl Tile<'_> {
             done += unsafe {
                 if const { 4 * R <= S::ACCUMULATORS } && left >= 4 {
                     // Tiles that take turns have at least four rows.
-                    match self.turn {
+                    match self.fetch.turn {
                         Some(turn) if const { R >= 4 } => {
                             enter!(s, self.run::<S, P, R, 4, 1>(s, done, turn))
                         }
@@ -306,17 +318,18 @@ impl Tile<'_> {
             let (mut inputs, mut left) = (self.inputs, lines.steps);
             for &run in lines.runs {
                 let mut line = lines.bytes.as_ptr().add(run);
-                let mut ahead = line.wrapping_offset(self.ahead);
+                let mut ahead = line.wrapping_offset(self.fetch.ahead);
                 let steps = left.min(lines.run_steps);
                 for _ in 0..steps {
                     for word in 0..P::WORDS {
                         let mut weights = [s.splat(0.0); C];
-                        for c in 0..C {
-                            weights[c] = P::weights(s, &*line.add(panels[c]).cast(), word);
-                        }
                         for r in 0..R {
                             let x = s.splat(*inputs.add(r * self.input_stride + word));
                             for c in 0..C {
+                                // Loaded late, so that a single row holds only one at a time.
+                                if r == 0 {
+                                    weights[c] = P::weights(s, &*line.add(panels[c]).cast(), word);
+                                }
                                 sums[r][c] = s.settle(P::accumulate(s, weights[c], x, sums[r][c]));
                             }
                         }
@@ -326,7 +339,7 @@ impl Tile<'_> {
                     }
                     inputs = inputs.add(P::WORDS);
                     line = line.wrapping_add(size_of::<P::Line>());
-                    ahead = ahead.wrapping_add(self.pace);
+                    ahead = ahead.wrapping_add(self.fetch.pace);
                 }
                 left -= steps;
             }

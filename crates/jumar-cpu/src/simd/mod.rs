@@ -112,8 +112,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
-    /// Makes the compiler finish `v` before it loads anything more, at no cost. Left free, it loads
-    /// far ahead in a loop that has no register to spare, and keeps the sums in memory.
+    /// Asks the compiler to finish `v` before it loads anything more. Left free, it loads far ahead
+    /// in a loop that has no register to spare, and spills; `tools/bench/spills.py` checks.
+    ///
+    /// It is an empty `asm!` that must be neither `pure` nor `nomem`, or loads could cross it.
     #[inline(always)]
     fn settle(self, v: Self::V) -> Self::V {
         v
