@@ -37,10 +37,12 @@ pub struct Cpu {
 /// A set of kernels. All but one give the same accuracy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernels {
-    /// As `Avx512`, but the inputs of a product with bf16 weights are rounded to bf16, as they
+    /// As `Avx512Vnni`, but the inputs of a product with bf16 weights are rounded to bf16, as they
     /// are on an accelerator, which doubles its speed.
     Avx512Bf16,
     /// AVX-512 with VNNI.
+    Avx512Vnni,
+    /// AVX-512 alone.
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
@@ -57,6 +59,10 @@ trait WithSimd {
 }
 
 impl Kernels {
+    /// Every set, fastest first.
+    pub const ALL: [Self; 6] =
+        [Self::Avx512Bf16, Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
+
     /// The sets that this CPU can run, fastest first. There is always at least one.
     pub fn available() -> impl Iterator<Item = Self> {
         struct Probe;
@@ -64,8 +70,7 @@ impl Kernels {
             type Output = ();
             fn with<S: Simd>(self, _: S) {}
         }
-        let all = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
-        all.into_iter().filter(|kernels| kernels.dispatch(Probe).is_some())
+        Self::ALL.into_iter().filter(|kernels| kernels.dispatch(Probe).is_some())
     }
 
     /// Whether it rounds the inputs of some products to bf16.
@@ -99,9 +104,11 @@ impl Kernels {
     fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16 => simd::Avx512::<true>::detect().map(|simd| work.with(simd)),
+            Self::Avx512Bf16 => simd::Avx512Bf16::detect().map(|simd| work.with(simd)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => simd::Avx512::<false>::detect().map(|simd| work.with(simd)),
+            Self::Avx512Vnni => simd::Avx512Vnni::detect().map(|simd| work.with(simd)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => <simd::Avx512>::detect().map(|simd| work.with(simd)),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => simd::Avx2::detect().map(|simd| work.with(simd)),
             #[cfg(target_arch = "aarch64")]
@@ -115,6 +122,7 @@ impl fmt::Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
             Self::Avx512Bf16 => "AVX-512 + BF16",
+            Self::Avx512Vnni => "AVX-512 + VNNI",
             Self::Avx512 => "AVX-512",
             Self::Avx2 => "AVX2",
             Self::Neon => "NEON",

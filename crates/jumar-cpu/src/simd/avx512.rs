@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI, and optionally with the bf16 dot product.
+//! AVX-512, alone or with its dot products: VNNI for integers, and then that for bf16.
 
 #![expect(unsafe_code, reason = "intrinsics")]
 
@@ -10,42 +10,58 @@ use bytemuck::cast;
 use super::{IntDot, LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx512<const BF16: bool>(());
+pub struct Avx512<const VNNI: bool = false, const BF16: bool = false>(());
 
-impl<const BF16: bool> Avx512<BF16> {
+pub type Avx512Vnni = Avx512<true, false>;
+pub type Avx512Bf16 = Avx512<true, true>;
+
+impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     pub fn detect() -> Option<Self> {
         let base = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && is_x86_feature_detected!("avx512vl");
+        let vnni = is_x86_feature_detected!("avx512vnni");
         // The bf16 product earns its rounding where it issues as often as an FMA does, which is
         // on AMD's cores. Only they have SSE4a.
         let bf16 = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
-        (base && (bf16 || !BF16)).then_some(Self(()))
+        (base && (vnni || !VNNI) && (bf16 || !BF16)).then_some(Self(()))
     }
 }
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     type V = __m512;
 
     const ACCUMULATORS: usize = 24;
     const DOT_BF16: bool = BF16;
     const DOT_SHORTS: bool = true;
-    const INT_DOT: IntDot = IntDot::UnsignedBytes;
+    const INT_DOT: IntDot = if VNNI { IntDot::UnsignedBytes } else { IntDot::Pairs };
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn plain<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
         fn with_bf16<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
+        const { assert!(VNNI || !BF16) };
         // SAFETY: `self` exists only where `detect` found these instructions.
-        unsafe { if BF16 { with_bf16(work) } else { plain(work) } }
+        unsafe {
+            if BF16 {
+                with_bf16(work)
+            } else if VNNI {
+                with_vnni(work)
+            } else {
+                plain(work)
+            }
+        }
     }
 
     intrinsics! {
@@ -78,11 +94,18 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*bytes)))
         }
 
+        fn widen_pairs(bytes: &[u8; 2 * LANES]) -> __m512 {
+            cast(_mm512_cvtepi8_epi16(cast(*bytes)))
+        }
         fn dot_int(w: __m512, x: __m512, sum: __m512) -> __m512 {
-            cast(_mm512_dpbusd_epi32(cast(sum), cast(x), cast(w)))
+            if VNNI {
+                cast(_mm512_dpbusd_epi32(cast(sum), cast(x), cast(w)))
+            } else {
+                add_pairs(sum, x, w)
+            }
         }
         fn dot_shorts(w: __m512, x: __m512, sum: __m512) -> __m512 {
-            vpdpwssd(sum, x, w)
+            if VNNI { vpdpwssd(sum, x, w) } else { add_pairs(sum, x, w) }
         }
         fn dot_bf16(w: __m512, x: __m512, sum: __m512) -> __m512 {
             assert!(BF16);
@@ -92,6 +115,13 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn settle(v: __m512) -> __m512 { settle(v) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
+}
+
+/// What `vpdpwssd` does, in two instructions.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn add_pairs(sum: __m512, a: __m512, b: __m512) -> __m512 {
+    cast(_mm512_add_epi32(cast(sum), _mm512_madd_epi16(cast(a), cast(b))))
 }
 
 /// LLVM turns the intrinsic into a product and a sum, which shortens a chain that is never the

@@ -19,7 +19,10 @@ use bytemuck::Pod;
 pub use self::neon::Neon;
 pub use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub use self::{avx2::Avx2, avx512::Avx512};
+pub use self::{
+    avx2::Avx2,
+    avx512::{Avx512, Avx512Bf16, Avx512Vnni},
+};
 
 /// Lanes in a vector.
 pub const LANES: usize = 16;
@@ -33,7 +36,7 @@ pub enum IntDot {
     #[cfg_attr(not(target_arch = "aarch64"), expect(dead_code, reason = "only NEON has it"))]
     SignedBytes,
     /// Four signed weights by four unsigned inputs.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has it"))]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only VNNI has it"))]
     UnsignedBytes,
 }
 

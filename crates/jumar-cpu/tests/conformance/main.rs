@@ -86,7 +86,7 @@ fn int8_cache() {
 
 #[test]
 fn the_check_at_start_passes_the_sets_that_can_run_and_no_other() {
-    for kernels in [Kernels::Avx512, Kernels::Avx2, Kernels::Neon, Kernels::Portable] {
+    for kernels in Kernels::ALL {
         assert_eq!(kernels.first_wrong().is_none(), Kernels::available().any(|set| set == kernels));
     }
 }

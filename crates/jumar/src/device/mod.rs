@@ -77,7 +77,9 @@ fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
     let may_round = matches!(compute.dtype, Dtype::Auto | Dtype::Bfloat16);
     let named = |kernels: Kernels| match compute.kernels {
         None => true,
-        Some(KernelSet::Avx512) => matches!(kernels, Kernels::Avx512 | Kernels::Avx512Bf16),
+        Some(KernelSet::Avx512) => {
+            matches!(kernels, Kernels::Avx512 | Kernels::Avx512Vnni | Kernels::Avx512Bf16)
+        }
         Some(KernelSet::Avx2) => kernels == Kernels::Avx2,
         Some(KernelSet::Neon) => kernels == Kernels::Neon,
         Some(KernelSet::Portable) => kernels == Kernels::Portable,
