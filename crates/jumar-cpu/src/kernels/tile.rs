@@ -12,7 +12,7 @@ use bytemuck::{Pod, cast};
 use crate::simd::{LANES, Simd, enter};
 
 /// The most rows in a tile. Six rows by four panels, their lines and a broadcast take 29 of
-/// AVX-512's 32 registers; six by one take 15 of AVX2's 16.
+/// AVX-512's 32 registers, and one more without VNNI; six by one take 15 of AVX2's 16.
 pub const TILE_ROWS: usize = 6;
 
 /// How a line of weights multiplies the inputs.

@@ -80,6 +80,7 @@ fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
         Some(KernelSet::Avx512) => {
             matches!(kernels, Kernels::Avx512 | Kernels::Avx512Vnni | Kernels::Avx512Bf16)
         }
+        Some(KernelSet::Avx512Base) => kernels == Kernels::Avx512,
         Some(KernelSet::Avx2) => kernels == Kernels::Avx2,
         Some(KernelSet::Neon) => kernels == Kernels::Neon,
         Some(KernelSet::Portable) => kernels == Kernels::Portable,

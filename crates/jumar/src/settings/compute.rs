@@ -44,6 +44,7 @@ pub enum Device {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum KernelSet {
     Avx512,
+    Avx512Base,
     Avx2,
     Neon,
     Portable,

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
+use jumar_cpu::Kernels;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -72,6 +73,22 @@ fn a_missing_or_unknown_library_says_what_to_install() {
     cc.args(["-shared", "-fPIC", "-o", "libggml.so"]).arg(source).current_dir(folder.path());
     printed(cc.output().unwrap());
     assert_will_not_start(fixture("qwen2"), &flags, &["version 0.9.4", "Install ggml 0.12"]);
+}
+
+#[test]
+fn each_set_of_kernels_that_this_cpu_has_can_be_chosen() {
+    for kernels in Kernels::available() {
+        let flags: &[&str] = match kernels {
+            Kernels::Avx512Bf16 => &["--kernels", "avx512"],
+            Kernels::Avx512Vnni => &["--kernels", "avx512", "--dtype", "float32"],
+            Kernels::Avx512 => &["--kernels", "avx512-base"],
+            Kernels::Avx2 => &["--kernels", "avx2"],
+            Kernels::Neon => &["--kernels", "neon"],
+            Kernels::Portable => &["--kernels", "portable"],
+        };
+        let plan = printed(jumar("plan", fixture("qwen2"), flags));
+        assert!(plan.contains(&format!("CPU, {kernels} kernels")), "{flags:?}: {plan}");
+    }
 }
 
 #[test]
