@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use jumar_graph::{Activation, Encoding, Float};
 
-use super::panels::{Packed, Trailer};
-use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS};
+use super::panels::{Layout, Packed, Trailer};
+use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS, widened};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
@@ -22,10 +22,14 @@ const OWN_ROWS: usize = 8 * TILE_ROWS;
 /// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
 const CHUNK_STEPS: usize = 512;
 /// How far ahead to prefetch when lines are read only once.
-const STREAM_AHEAD: isize = 1024;
+const STREAM_AHEAD: usize = 1024;
+/// From this many rows in an item, a copy of its weights in f32 pays for itself. At 256 rows on Ice
+/// Lake, that gains 6% to 10% with bf16, and 30% with f16.
+const WIDEN_ROWS: usize = 8 * TILE_ROWS;
 
-/// Floats of scratch space that an item needs: its sums, a gate's, and one group's.
-pub const SCRATCH: usize = 3 * BLOCK_ROWS * WIDTH;
+/// Floats of scratch space that an item needs: its sums, a gate's, one group's, and a chunk of
+/// weights in f32.
+pub const SCRATCH: usize = 3 * BLOCK_ROWS * WIDTH + widened::scratch(PANELS, 2 * CHUNK_STEPS);
 
 /// A matrix and its staged input rows.
 #[derive(Clone, Copy)]
@@ -117,19 +121,20 @@ impl Item {
         let layout = term.matrix.layout;
         let steps = 0..layout.steps();
         match layout.encoding {
-            Encoding::Float(Float::Bf16) => self.sum::<S, tile::Bf16>(s, term, steps, sums),
-            Encoding::Float(Float::F16) => self.sum::<S, tile::F16>(s, term, steps, sums),
-            Encoding::Float(Float::F32) => self.sum::<S, tile::F32>(s, term, steps, sums),
+            Encoding::Float(Float::Bf16) => self.sum::<S, tile::Bf16>(s, term, steps, sums, spare),
+            Encoding::Float(Float::F16) => self.sum::<S, tile::F16>(s, term, steps, sums, spare),
+            Encoding::Float(Float::F32) => self.sum::<S, tile::F32>(s, term, steps, sums, spare),
             Encoding::Dynamic | Encoding::Static => match const { S::INT_DOT.inputs() } {
-                2 => self.sum::<S, tile::Int8Pairs>(s, term, steps, sums),
-                _ => self.sum::<S, tile::Int8Fours>(s, term, steps, sums),
+                2 => self.sum::<S, tile::Int8Pairs>(s, term, steps, sums, spare),
+                _ => self.sum::<S, tile::Int8Fours>(s, term, steps, sums, spare),
             },
             Encoding::WeightOnly { group } => {
+                let (products, spare) = spare.split_at_mut(sums.len());
                 sums.fill(0.0);
                 for (index, first) in steps.step_by(group).enumerate() {
-                    self.sum::<S, tile::Bytes>(s, term, first..first + group, spare);
+                    self.sum::<S, tile::Bytes>(s, term, first..first + group, products, spare);
                     enter!(s, {
-                        self.add_group(s, term, (index, first..first + group), spare, sums);
+                        self.add_group(s, term, (index, first..first + group), products, sums);
                     });
                 }
             }
@@ -138,32 +143,55 @@ impl Item {
     }
 
     /// Sums the products of the lines in `steps`.
-    fn sum<S: Simd, P: Product<S>>(&self, s: S, term: &Term, steps: Range<usize>, out: &mut [f32]) {
+    fn sum<S: Simd, P: Product<S>>(
+        &self,
+        s: S,
+        term: &Term,
+        steps: Range<usize>,
+        out: &mut [f32],
+        spare: &mut [f32],
+    ) {
         let layout = term.matrix.layout;
         let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
         let panels: [usize; PANELS] = std::array::from_fn(|i| (self.panels.start + i) * panel);
-        for first in steps.clone().step_by(CHUNK_STEPS) {
-            let count = CHUNK_STEPS.min(steps.end - first);
-            let ahead = if self.rows.len() <= TILE_ROWS {
-                STREAM_AHEAD
-            } else if first + count < layout.steps() {
-                (count * line) as isize
-            } else {
-                // The start of the next item's panels.
-                (PANELS * panel - first * line) as isize
-            };
+        let mut first = steps.start;
+        while first < steps.end {
+            let (count, ahead) = self.chunk(layout, first..steps.end);
             let lines = Lines {
                 bytes: term.matrix.bytes,
                 panels: &panels[..self.panels.len()],
                 runs: &[first * line],
                 run_steps: count,
                 steps: count,
-                ahead,
+                ahead: ahead as isize,
             };
             let words = &term.inputs[self.rows.start * term.stride + first * P::WORDS..];
             let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
             let sums = Sums { values: out, stride: WIDTH, resume: first > steps.start };
-            tile::multiply::<S, P>(s, inputs, &lines, sums);
+            if const { S::SLOW_TO_WIDEN && P::WIDENS } && self.rows.len() >= WIDEN_ROWS {
+                widened::multiply::<S, P, PANELS>(s, inputs, &lines, sums, spare);
+            } else {
+                tile::multiply::<S, P>(s, inputs, &lines, sums);
+            }
+            first += count;
+        }
+    }
+
+    /// How many of `steps` to take at once, and how many bytes ahead of them to prefetch. After the
+    /// end of a panel comes the start of the panel in its place in the next item.
+    #[inline(always)]
+    fn chunk(&self, layout: Layout, steps: Range<usize>) -> (usize, usize) {
+        let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
+        let count = CHUNK_STEPS.min(steps.len());
+        if self.rows.len() <= TILE_ROWS {
+            match panel.saturating_sub(steps.start * line + STREAM_AHEAD) / line {
+                0 => (count, (PANELS - 1) * panel + STREAM_AHEAD),
+                within => (count.min(within), STREAM_AHEAD),
+            }
+        } else if steps.start + count < layout.steps() {
+            (count, count * line)
+        } else {
+            (count, PANELS * panel - steps.start * line)
         }
     }
 

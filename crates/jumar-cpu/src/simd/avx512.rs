@@ -36,6 +36,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     const DOT_BF16: bool = BF16;
     const DOT_SHORTS: bool = true;
     const INT_DOT: IntDot = if VNNI { IntDot::UnsignedBytes } else { IntDot::Pairs };
+    const SLOW_TO_WIDEN: bool = !BF16;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {

@@ -67,6 +67,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Whether [`dot_shorts`](Self::dot_shorts) exists.
     const DOT_SHORTS: bool = false;
     const INT_DOT: IntDot = IntDot::Pairs;
+    /// Whether converting a weight takes the turn of a product, as on the two ports that Intel's
+    /// cores have for AVX-512.
+    const SLOW_TO_WIDEN: bool = false;
 
     /// Runs `work`, compiled with these instructions.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;

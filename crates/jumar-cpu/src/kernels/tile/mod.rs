@@ -7,6 +7,8 @@
 
 #![expect(unsafe_code, reason = "bounds are checked once, outside the loop")]
 
+pub mod widened;
+
 use bytemuck::{Pod, cast};
 
 use crate::simd::{LANES, Simd, enter};
@@ -21,6 +23,8 @@ pub trait Product<S: Simd> {
     type Line: Pod;
     /// The words of each input row that one line consumes.
     const WORDS: usize = 1;
+    /// Whether it is an [`F32`] product of weights that must first be converted.
+    const WIDENS: bool = false;
 
     /// What multiplies word number `word`.
     fn weights(s: S, line: &Self::Line, word: usize) -> S::V;
@@ -57,6 +61,7 @@ impl<S: Simd> Product<S> for F32 {
 
 impl<S: Simd> Product<S> for F16 {
     type Line = [u8; 2 * LANES];
+    const WIDENS: bool = true;
 
     #[inline(always)]
     fn weights(s: S, line: &Self::Line, _: usize) -> S::V {
@@ -66,6 +71,7 @@ impl<S: Simd> Product<S> for F16 {
 
 impl<S: Simd> Product<S> for Bytes {
     type Line = [u8; LANES];
+    const WIDENS: bool = true;
 
     #[inline(always)]
     fn weights(s: S, line: &Self::Line, _: usize) -> S::V {
@@ -76,6 +82,7 @@ impl<S: Simd> Product<S> for Bytes {
 impl<S: Simd> Product<S> for Bf16 {
     type Line = [u8; 4 * LANES];
     const WORDS: usize = if S::DOT_BF16 { 1 } else { 2 };
+    const WIDENS: bool = !S::DOT_BF16;
 
     #[inline(always)]
     fn weights(s: S, line: &Self::Line, word: usize) -> S::V {
@@ -180,6 +187,20 @@ pub struct Sums<'a> {
 
 /// Multiplies `inputs` by `lines`.
 pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sums: Sums) {
+    multiply_tiles::<S, P>(s, inputs, lines, sums, |index, tiles| {
+        Fetch::new::<S, P>(lines, index, tiles)
+    });
+}
+
+/// The same, with what `fetch` says that tile `index` of `tiles` is to prefetch.
+#[inline(always)]
+fn multiply_tiles<S: Simd, P: Product<S>>(
+    s: S,
+    inputs: Inputs,
+    lines: &Lines,
+    sums: Sums,
+    fetch: impl Fn(usize, usize) -> Fetch,
+) {
     let (Some(panel), Some(run)) = (lines.panels.iter().max(), lines.runs.iter().max()) else {
         return;
     };
@@ -202,7 +223,7 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
             sums: sums.values[row * sums.stride..].as_mut_ptr(),
             sum_stride: sums.stride,
             resume: sums.resume,
-            fetch: Fetch::new::<S, P>(lines, index, tiles),
+            fetch: fetch(index, tiles),
         };
         // SAFETY: the assertions cover the last row, line and sum that any tile touches.
         unsafe {
