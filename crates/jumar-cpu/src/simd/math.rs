@@ -15,6 +15,10 @@ pub const SHORT_PEAK: f32 = 32_760.0;
 /// The length of the runs that [`rotate`] mixes.
 pub const ROTATION: usize = 64;
 
+/// Adding and then subtracting this turns what is far smaller into zero. An activation's tail would
+/// otherwise give the next op subnormal products, each of which stalls an Intel core.
+const NEGLIGIBLE: f32 = 1e-18;
+
 /// `2^x`, to 3 parts in 10^7. It is exactly 0 below -126.5, and NaN stays NaN.
 #[inline(always)]
 pub fn exp2<S: Simd>(s: S, x: S::V) -> S::V {
@@ -41,7 +45,7 @@ fn power_of_two<S: Simd, const N: usize>(s: S, x: S::V, fit: &[f32; N]) -> S::V 
 
 #[inline(always)]
 fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
-    match activation {
+    let y = match activation {
         Activation::Silu => times_sigmoid(s, x, x),
         // (1 + tanh z) / 2 is the sigmoid of 2z.
         Activation::GeluTanh => {
@@ -59,7 +63,8 @@ fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
             let erfc = s.mul(polynomial(s, t, &ERFC), bell);
             s.mul_add(s.mul(size, s.splat(-0.5)), erfc, s.max(s.splat(0.0), x))
         }
-    }
+    };
+    s.sub(s.add(y, s.splat(NEGLIGIBLE)), s.splat(NEGLIGIBLE))
 }
 
 #[inline(always)]

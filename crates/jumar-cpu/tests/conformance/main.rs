@@ -1,6 +1,7 @@
 //! Every set of kernels that this CPU can run, against the reference, at random awkward sizes.
 
 mod attention;
+mod rows;
 
 use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::conformance::{Case, Subject};
