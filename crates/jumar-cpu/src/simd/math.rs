@@ -15,9 +15,12 @@ pub const SHORT_PEAK: f32 = 32_760.0;
 /// The length of the runs that [`rotate`] mixes.
 pub const ROTATION: usize = 64;
 
-/// Adding and then subtracting this turns what is far smaller into zero. An activation's tail would
-/// otherwise give the next op subnormal products, each of which stalls an Intel core.
-const NEGLIGIBLE: f32 = 1e-18;
+/// `x`, or zero if it is below about 10^-25. The tail of an exponential would otherwise give the
+/// next op subnormal products, each of which stalls an Intel core.
+#[inline(always)]
+pub fn flush<S: Simd>(s: S, x: S::V) -> S::V {
+    s.sub(s.add(x, s.splat(1e-18)), s.splat(1e-18))
+}
 
 /// `2^x`, to 3 parts in 10^7. It is exactly 0 below -126.5, and NaN stays NaN.
 #[inline(always)]
@@ -64,7 +67,7 @@ fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
             s.mul_add(s.mul(size, s.splat(-0.5)), erfc, s.max(s.splat(0.0), x))
         }
     };
-    s.sub(s.add(y, s.splat(NEGLIGIBLE)), s.splat(NEGLIGIBLE))
+    flush(s, y)
 }
 
 #[inline(always)]

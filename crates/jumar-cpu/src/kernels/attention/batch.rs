@@ -139,10 +139,12 @@ impl Batch<'_> {
     /// softmax, and a step at which the weights fit in 16 bits.
     #[inline(always)]
     fn weigh<S: Simd>(&self, s: S, row: usize, top: f32, scores: &mut Row) -> [f32; 2] {
+        let shorts = self.bundle.tile().multiplies_shorts::<S>();
         let [mut total, mut sum, mut peak] = [s.splat(0.0); 3];
         for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, Side::Values)) {
             let odds = math::odds(s, s.sub(s.load(lanes), s.splat(top)));
-            let weights = s.mul(odds, scale);
+            // Rounding to 16 bits flushes them anyway.
+            let weights = s.mul(if shorts { odds } else { math::flush(s, odds) }, scale);
             (total, sum, peak) = (s.add(total, odds), s.add(sum, weights), s.max(peak, weights));
             *lanes = s.lanes(weights);
         }
