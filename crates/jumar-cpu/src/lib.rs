@@ -34,6 +34,35 @@ pub struct Cpu {
     pub int8_cache: bool,
 }
 
+impl Cpu {
+    /// The error, as conformance measures it, that rounding can explain with these settings.
+    pub fn tolerance(self, subject: Subject) -> f32 {
+        match subject {
+            Subject::Embed | Subject::Linear | Subject::Experts if self.quantize => 4e-2,
+            Subject::Embed | Subject::Linear | Subject::Experts if self.kernels.rounds_inputs() => {
+                1e-2
+            }
+            Subject::PagedAttention if self.int8_cache => 2e-2,
+            // Keys and values are kept in 16 bits.
+            Subject::PagedAttention | Subject::SegmentAttention => 2e-3,
+            _ => 2e-5,
+        }
+    }
+
+    /// Runs one small case of each subject on one thread, in a few milliseconds, and says which is
+    /// the first to go wrong.
+    pub fn check(self) -> Result<()> {
+        Subject::ALL.into_iter().try_for_each(|subject| {
+            let case = Case::small(subject)?;
+            let error = case.run(&Self { threads: 1, ..self })?.error(&case.expected()?);
+            if error <= self.tolerance(subject) {
+                return Ok(());
+            }
+            Err(Error::at(format!("{subject:?}"), format!("it is {error} off the reference")))
+        })
+    }
+}
+
 /// A set of kernels. All but one give the same accuracy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernels {
@@ -76,29 +105,6 @@ impl Kernels {
     /// Whether it rounds the inputs of some products to bf16.
     pub fn rounds_inputs(self) -> bool {
         self == Self::Avx512Bf16
-    }
-
-    /// The error, as conformance measures it, that these kernels' rounding can explain.
-    pub fn tolerance(self, subject: Subject) -> f32 {
-        match subject {
-            Subject::Embed | Subject::Linear | Subject::Experts if self.rounds_inputs() => 1e-2,
-            // Keys and values are kept in 16 bits.
-            Subject::PagedAttention | Subject::SegmentAttention => 2e-3,
-            _ => 2e-5,
-        }
-    }
-
-    /// Runs one small case of each subject, in a few milliseconds, and gives the first that these
-    /// kernels get wrong.
-    pub fn first_wrong(self) -> Option<Subject> {
-        let backend = Cpu { kernels: self, threads: 1, quantize: false, int8_cache: false };
-        let error = |subject| {
-            let case = Case::small(subject)?;
-            Result::<f32>::Ok(case.run(&backend)?.error(&case.expected()?))
-        };
-        Subject::ALL
-            .into_iter()
-            .find(|&subject| !error(subject).is_ok_and(|e| e <= self.tolerance(subject)))
     }
 
     fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {

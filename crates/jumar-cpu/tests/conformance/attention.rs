@@ -61,7 +61,7 @@ fn assert_like_the_reference(heads: Heads, rows: usize, element: Element) {
     let expected = attend(&Reference::default(), heads, &[(0..rows, element)]).concat();
     for kernels in sets() {
         let found = attend(&plain(kernels), heads, &[(0..rows, element)]).concat();
-        let most = kernels.tolerance(Subject::PagedAttention);
+        let most = plain(kernels).tolerance(Subject::PagedAttention);
         assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= most), "{kernels}");
     }
 }

@@ -22,8 +22,8 @@ fn sets() -> Vec<Kernels> {
     sets
 }
 
-/// Holds the outputs to `tolerance`, and to the same bits on any number of threads.
-fn check(subject: Subject, settings: fn(Kernels) -> Cpu, tolerance: impl Fn(Kernels) -> f32) {
+/// Holds the outputs to their tolerance, and to the same bits on any number of threads.
+fn check(subject: Subject, settings: fn(Kernels) -> Cpu) {
     let config = ProptestConfig {
         cases: 48,
         rng_seed: RngSeed::Fixed(7),
@@ -37,7 +37,10 @@ fn check(subject: Subject, settings: fn(Kernels) -> Cpu, tolerance: impl Fn(Kern
         for kernels in sets() {
             let found = case.run(&settings(kernels))?;
             let error = found.error(&expected);
-            prop_assert!(error <= tolerance(kernels), "{kernels} is off by {error}");
+            prop_assert!(
+                error <= settings(kernels).tolerance(subject),
+                "{kernels} is off by {error}"
+            );
             let shared = case.run(&Cpu { threads, ..settings(kernels) })?;
             prop_assert!(found == shared, "{kernels} differs on {threads} threads");
         }
@@ -50,7 +53,7 @@ macro_rules! subjects {
     ($($name:ident: $subject:ident,)*) => {
         $(#[test]
         fn $name() {
-            check(Subject::$subject, plain, |kernels| kernels.tolerance(Subject::$subject));
+            check(Subject::$subject, plain);
         })*
 
         #[test]
@@ -76,18 +79,22 @@ subjects! {
 #[test]
 fn quantizing_while_loading() {
     for subject in [Subject::Linear, Subject::Embed, Subject::Experts] {
-        check(subject, |kernels| Cpu { quantize: true, ..plain(kernels) }, |_| 4e-2);
+        check(subject, |kernels| Cpu { quantize: true, ..plain(kernels) });
     }
 }
 
 #[test]
 fn int8_cache() {
-    check(Subject::PagedAttention, |kernels| Cpu { int8_cache: true, ..plain(kernels) }, |_| 2e-2);
+    check(Subject::PagedAttention, |kernels| Cpu { int8_cache: true, ..plain(kernels) });
 }
 
 #[test]
 fn the_check_at_start_passes_the_sets_that_can_run_and_no_other() {
     for kernels in Kernels::ALL {
-        assert_eq!(kernels.first_wrong().is_none(), Kernels::available().any(|set| set == kernels));
+        let can_run = Kernels::available().any(|set| set == kernels);
+        for (quantize, int8_cache) in [(false, false), (true, false), (false, true), (true, true)] {
+            let outcome = Cpu { quantize, int8_cache, ..plain(kernels) }.check();
+            assert_eq!(outcome.is_ok(), can_run, "{kernels}: {outcome:?}");
+        }
     }
 }

@@ -28,7 +28,8 @@ struct Draft {
 
 pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> Result<Case> {
     let mut rng = SmallRng::seed_from_u64(seed);
-    let encoding = Encoding::Float(FLOATS[rng.random_range(0..FLOATS.len())]);
+    let drawn = FLOATS[rng.random_range(0..FLOATS.len())];
+    let encoding = Encoding::Float(if fixed_size.is_some() { Float::Bf16 } else { drawn });
     let mut draft = Draft { rng, fixed_size, encoding, steps: Vec::new(), blocks: 0 };
     let graph = match subject {
         Subject::Embed => draft.embed(),
@@ -106,9 +107,11 @@ impl Draft {
         let (rows, inputs, outputs) = (self.size(0, 300), self.size(1, 2200), self.size(1, 150));
         // Any one size may be large, but not all of them at once.
         let rows = rows.min(1 + 1_000_000 / (inputs * outputs));
+        // One row and many take other ways through a product, and a fixed case must try them all.
+        let steps = self.fixed_size.map_or(vec![rows], |_| vec![1, rows, 3 * rows]);
         self.encoding = encoding(self, inputs);
         let b = Builder::default();
-        let (dim, g) = (b.dim(rows + self.size(0, 8)), b.at("layer"));
+        let (dim, g) = (b.dim(steps[steps.len() - 1] + self.size(0, 8)), b.at("layer"));
         let (x, residual) = (g.floats(dim, inputs)?, g.floats(dim, outputs)?);
         let linear = |name: &str| g.at(name).linear(x, Projection::to(outputs));
         let plain = g.at("fused").linear(x, Projection::to(outputs).part(1, 3))?;
@@ -117,7 +120,9 @@ impl Draft {
         let added = g.add(residual, linear("down")?)?;
         let paired = g.add(linear("left")?, linear("right")?)?;
         let graph = b.finish(&[plain, activated, gated, added, paired]);
-        self.step(&graph, once(0..rows), 1.0, vec![]);
+        for rows in steps {
+            self.step(&graph, once(0..rows), 1.0, vec![]);
+        }
         Ok(graph)
     }
 

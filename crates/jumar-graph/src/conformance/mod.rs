@@ -79,6 +79,7 @@ impl Case {
     }
 
     /// A case that is quick enough to run at every start, yet fills a tile and leaves a remainder.
+    /// Its float weights are bf16, as most checkpoints' are.
     pub fn small(subject: Subject) -> Result<Self> {
         cases::build(subject, 0, Some(19))
     }

@@ -67,8 +67,9 @@ fn describe_machine() {
 
 /// Prints each set's worst error on each subject.
 fn check_kernels(threads: usize) -> Result<()> {
-    let sets: Vec<Kernels> = Kernels::available().collect();
-    let heading: String = sets.iter().map(|kernels| format!("{kernels:>16}")).collect();
+    let plain = |kernels| Cpu { kernels, threads, quantize: false, int8_cache: false };
+    let sets: Vec<_> = Kernels::available().map(plain).collect();
+    let heading: String = sets.iter().map(|cpu| format!("{:>16}", cpu.kernels)).collect();
     println!("\n{:<18}{heading}", "worst error");
     let mut failures = 0;
     for subject in Subject::ALL {
@@ -76,14 +77,13 @@ fn check_kernels(threads: usize) -> Result<()> {
         for seed in 0..CASES {
             let case = Case::new(subject, seed)?;
             let expected = case.expected()?;
-            for (worst, &kernels) in worst.iter_mut().zip(&sets) {
-                let backend = Cpu { kernels, threads, quantize: false, int8_cache: false };
-                *worst = worst.max(case.run(&backend)?.error(&expected));
+            for (worst, cpu) in worst.iter_mut().zip(&sets) {
+                *worst = worst.max(case.run(cpu)?.error(&expected));
             }
         }
         print!("{:<18}", format!("{subject:?}"));
-        for (worst, kernels) in worst.iter().zip(&sets) {
-            let passes = *worst <= kernels.tolerance(subject);
+        for (worst, cpu) in worst.iter().zip(&sets) {
+            let passes = *worst <= cpu.tolerance(subject);
             failures += usize::from(!passes);
             print!("{:>16}", format!("{worst:.0e} {}", if passes { "ok" } else { "WRONG" }));
         }

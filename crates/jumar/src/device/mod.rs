@@ -3,7 +3,7 @@
 pub mod probe;
 mod target;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use jumar_cpu::{Cpu, Kernels};
 use jumar_ggml::Kind;
 use jumar_graph::{Backend, Share};
@@ -85,15 +85,16 @@ fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
         Some(KernelSet::Neon) => kernels == Kernels::Neon,
         Some(KernelSet::Portable) => kernels == Kernels::Portable,
     };
-    let sound = |kernels: &Kernels| {
-        let warn =
-            |wrong: &_| tracing::warn!("not using the {kernels} kernels: {wrong:?} is wrong");
-        kernels.first_wrong().inspect(warn).is_none()
-    };
-    let kernels = Kernels::available()
-        .filter(|&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
-        .find(sound)
-        .context("--kernels: this CPU cannot run those")?;
     let int8_cache = compute.kv_cache_dtype == CacheDtype::Int8;
-    Ok(Cpu { kernels, threads: place.threads, quantize, int8_cache })
+    let candidates: Vec<_> = Kernels::available()
+        .filter(|&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
+        .map(|kernels| Cpu { kernels, threads: place.threads, quantize, int8_cache })
+        .collect();
+    ensure!(!candidates.is_empty(), "--kernels: this CPU cannot run those");
+    let sound = |cpu: &Cpu| {
+        let warn = |error: &_| tracing::warn!("not using the {} kernels: {error}", cpu.kernels);
+        cpu.check().inspect_err(warn).is_ok()
+    };
+    let chosen = candidates.into_iter().find(sound);
+    chosen.context("--kernels: every set that it allows failed the check against the reference")
 }
