@@ -21,8 +21,6 @@ const BLOCK_ROWS: usize = 44 * TILE_ROWS;
 const OWN_ROWS: usize = 8 * TILE_ROWS;
 /// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
 const CHUNK_STEPS: usize = 512;
-/// How far ahead to prefetch when lines are read only once.
-const STREAM_AHEAD: usize = 1024;
 /// From this many rows in an item, a copy of its weights in f32 pays for itself. At 256 rows on Ice
 /// Lake, that gains 6% to 10% with bf16, and 30% with f16.
 const WIDEN_ROWS: usize = 8 * TILE_ROWS;
@@ -156,7 +154,7 @@ impl Item {
         let panels: [usize; PANELS] = std::array::from_fn(|i| (self.panels.start + i) * panel);
         let mut first = steps.start;
         while first < steps.end {
-            let (count, ahead) = self.chunk(layout, first..steps.end);
+            let (count, ahead) = self.chunk::<S>(layout, first..steps.end);
             let lines = Lines {
                 bytes: term.matrix.bytes,
                 panels: &panels[..self.panels.len()],
@@ -180,13 +178,13 @@ impl Item {
     /// How many of `steps` to take at once, and how many bytes ahead of them to prefetch. After the
     /// end of a panel comes the start of the panel in its place in the next item.
     #[inline(always)]
-    fn chunk(&self, layout: Layout, steps: Range<usize>) -> (usize, usize) {
+    fn chunk<S: Simd>(&self, layout: Layout, steps: Range<usize>) -> (usize, usize) {
         let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
         let count = CHUNK_STEPS.min(steps.len());
         if self.rows.len() <= TILE_ROWS {
-            match panel.saturating_sub(steps.start * line + STREAM_AHEAD) / line {
-                0 => (count, (PANELS - 1) * panel + STREAM_AHEAD),
-                within => (count.min(within), STREAM_AHEAD),
+            match panel.saturating_sub(steps.start * line + S::STREAM_AHEAD) / line {
+                0 => (count, (PANELS - 1) * panel + S::STREAM_AHEAD),
+                within => (count.min(within), S::STREAM_AHEAD),
             }
         } else if steps.start + count < layout.steps() {
             (count, count * line)

@@ -35,6 +35,8 @@ impl Simd for Avx2 {
 
     const ACCUMULATORS: usize = 6;
     const DOT_SHORTS: bool = true;
+    // Zen 3 decodes 1% to 5% slower with twice the distance, and no faster with half.
+    const STREAM_AHEAD: usize = 512;
 
     #[inline(always)]
     fn dot_shorts(self, w: V, x: V, sum: V) -> V {

@@ -70,6 +70,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Whether converting a weight takes the turn of a product, as on the two ports that Intel's
     /// cores have for AVX-512.
     const SLOW_TO_WIDEN: bool = false;
+    /// How many bytes ahead to prefetch weights that are read only once.
+    const STREAM_AHEAD: usize = 1024;
 
     /// Runs `work`, compiled with these instructions.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
