@@ -70,7 +70,7 @@ impl Launch {
         }
         let backends = ranks::backends(&settings, &model)?;
         let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
-        let planned = Planned::new(&model, &each, &settings.for_engine()?)?;
+        let planned = Planned::new(&model, &each, &settings.for_engine(model.text.hidden)?)?;
         Ok(Self { model, backends, planned, settings, folder })
     }
 

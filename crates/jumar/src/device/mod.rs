@@ -55,6 +55,17 @@ pub fn is_accelerated(compute: &Compute) -> bool {
     first(compute).is_some_and(|target| target.kind != Kind::Cpu)
 }
 
+/// What a CPU's thread reads of prompts in a step that streams are waiting for, to keep their gaps
+/// short. Without AVX-512's dot products a token takes two to three times as long, so it reads
+/// fewer. A model of small `width` gives up least: its steps are brief anyway, and their fixed
+/// costs weigh more. With 24 rather than 64, the 135M loses 5% to 8% of its throughput.
+pub fn prompt_tokens_per_thread(compute: &Compute, width: usize) -> Option<usize> {
+    (!is_accelerated(compute)).then(|| match allowed_kernels(compute).next() {
+        Some(Kernels::Avx512Bf16 | Kernels::Avx512Vnni) => 64,
+        _ => (32 * 1024 / width).clamp(24, 48),
+    })
+}
+
 /// Whatever is wrong with the settings, [`backend`] reports.
 fn first(compute: &Compute) -> Option<Target> {
     Target::of(compute, Place::alone(compute)).ok().flatten()
@@ -73,9 +84,10 @@ pub fn quantizes(compute: &Compute, model: &Model) -> Result<bool> {
     })
 }
 
-fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
+/// The sets of kernels that this CPU has and the settings allow, fastest first.
+fn allowed_kernels(compute: &Compute) -> impl Iterator<Item = Kernels> {
     let may_round = matches!(compute.dtype, Dtype::Auto | Dtype::Bfloat16);
-    let named = |kernels: Kernels| match compute.kernels {
+    let named = move |kernels: Kernels| match compute.kernels {
         None => true,
         Some(KernelSet::Avx512) => {
             matches!(kernels, Kernels::Avx512 | Kernels::Avx512Vnni | Kernels::Avx512Bf16)
@@ -85,9 +97,13 @@ fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
         Some(KernelSet::Neon) => kernels == Kernels::Neon,
         Some(KernelSet::Portable) => kernels == Kernels::Portable,
     };
+    Kernels::available()
+        .filter(move |&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
+}
+
+fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
     let int8_cache = compute.kv_cache_dtype == CacheDtype::Int8;
-    let candidates: Vec<_> = Kernels::available()
-        .filter(|&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
+    let candidates: Vec<_> = allowed_kernels(compute)
         .map(|kernels| Cpu { kernels, threads: place.threads, quantize, int8_cache })
         .collect();
     ensure!(!candidates.is_empty(), "--kernels: this CPU cannot run those");

@@ -26,9 +26,6 @@ pub use self::memory::{LEAST_MEDIA_MEMORY, Memory};
 pub use self::split::{Hosts, Split};
 use crate::log::Log;
 
-/// What a CPU reads of prompts in a step that streams are waiting for, to keep their gaps short.
-const PROMPT_TOKENS_PER_THREAD: usize = 64;
-
 /// What to run, where, and how to serve it.
 #[derive(Clone)]
 pub struct Settings {
@@ -97,16 +94,16 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The engine's settings on this host.
-    pub fn for_engine(&self) -> Result<jumar_engine::Settings> {
+    /// The engine's settings on this host, for a model whose residual stream has this `width`.
+    pub fn for_engine(&self, width: usize) -> Result<jumar_engine::Settings> {
         let accelerated = crate::device::is_accelerated(&self.compute);
         let threads = self.compute.threads().div_ceil(self.split.replicas);
+        let pace = crate::device::prompt_tokens_per_thread(&self.compute, width);
         Ok(jumar_engine::Settings {
             memory_limit: self.memory.limit(crate::ranks::host_memory())?,
             cache_size: self.memory.cache_size(accelerated),
             replicas: self.split.replicas,
-            prompt_tokens_beside_streams: (!accelerated && !self.step_chosen)
-                .then_some(PROMPT_TOKENS_PER_THREAD * threads),
+            prompt_tokens_beside_streams: pace.filter(|_| !self.step_chosen).map(|n| n * threads),
             ..self.engine.clone()
         })
     }
