@@ -12,7 +12,7 @@ use jumar_server::Deployment;
 
 use crate::device::{self, Place};
 use crate::settings::{CacheDtype, Compute, Settings};
-use crate::{process, ranks};
+use crate::{pace, process, ranks};
 
 /// A model that has been checked and planned.
 pub struct Launch {
@@ -68,9 +68,12 @@ impl Launch {
             let asked = settings.engine.max_model_len;
             settings.engine.max_model_len = asked.map(|asked| asked.min(model.text.context));
         }
+        let int8 = model.weights.is_quantized() || device::quantizes(&settings.compute, &model)?;
+        settings.engine.prompt_tokens_beside_streams =
+            pace::prompt_tokens(&settings, model.text.hidden, int8);
         let backends = ranks::backends(&settings, &model)?;
         let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
-        let planned = Planned::new(&model, &each, &settings.for_engine(model.text.hidden)?)?;
+        let planned = Planned::new(&model, &each, &settings.for_engine()?)?;
         Ok(Self { model, backends, planned, settings, folder })
     }
 

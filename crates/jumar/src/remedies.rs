@@ -85,7 +85,7 @@ impl Launch {
         let (mut flags, asked) = (other.flags.clone(), self.planned.plan.context);
         let backends = ranks::backends(&other.settings, &self.model).ok()?;
         let backends: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
-        let mut settings = other.settings.for_engine(self.model.text.hidden).ok()?;
+        let mut settings = other.settings.for_engine().ok()?;
         settings.cache_size = CacheSize::Fill;
         let mut fits = |&context: &usize| {
             settings.max_model_len = Some(context);

@@ -55,15 +55,9 @@ pub fn is_accelerated(compute: &Compute) -> bool {
     first(compute).is_some_and(|target| target.kind != Kind::Cpu)
 }
 
-/// What a CPU's thread reads of prompts in a step that streams are waiting for, to keep their gaps
-/// short. Without AVX-512's dot products a token takes two to three times as long, so it reads
-/// fewer. A model of small `width` gives up least: its steps are brief anyway, and their fixed
-/// costs weigh more. With 24 rather than 64, the 135M loses 5% to 8% of its throughput.
-pub fn prompt_tokens_per_thread(compute: &Compute, width: usize) -> Option<usize> {
-    (!is_accelerated(compute)).then(|| match allowed_kernels(compute).next() {
-        Some(Kernels::Avx512Bf16 | Kernels::Avx512Vnni) => 64,
-        _ => (32 * 1024 / width).clamp(24, 48),
-    })
+/// The set of our own kernels that will run if it passes its check. With ggml there is none.
+pub fn likely_kernels(compute: &Compute) -> Option<Kernels> {
+    allowed_kernels(compute).next().filter(|_| first(compute).is_none())
 }
 
 /// Whatever is wrong with the settings, [`backend`] reports.

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use jumar_cpu::Kernels;
 use jumar_engine::{Bytes, CacheSize, Order, Policy, StageWeights, Swap, Truncation};
 use jumar_text::{CallFormat, ReasoningParser};
 use serde_json::json;
@@ -113,16 +112,13 @@ fn the_schedule_reaches_the_engine() {
 
 #[test]
 fn prompts_are_paced_beside_streams_unless_a_step_was_chosen() {
-    let pace = |schedule: Value, kernels, width| {
+    let pace = |schedule: Value| {
         let mut settings = settings(json!({"schedule": schedule}));
-        (settings.compute.threads, settings.compute.kernels) = (Some(3), kernels);
-        settings.for_engine(width).unwrap().prompt_tokens_beside_streams
+        settings.compute.threads = Some(3);
+        settings.compute.kernels = Some(KernelSet::Portable);
+        crate::pace::prompt_tokens(&settings, 4096, false)
     };
-    let dot_products = Kernels::available().any(|kernels| kernels == Kernels::Avx512Vnni);
-    assert_eq!(pace(json!({}), None, 4096), Some(if dot_products { 192 } else { 72 }));
-    let slow = [576, 1024, 1536].map(|width| pace(json!({}), Some(KernelSet::Portable), width));
-    assert_eq!(slow, [Some(144), Some(96), Some(72)]);
-    assert_eq!(pace(json!({"maxPrefillTokens": 8192}), None, 4096), None);
+    assert_eq!([pace(json!({})), pace(json!({"maxPrefillTokens": 8192}))], [Some(72), None]);
 }
 
 #[test]
@@ -166,7 +162,7 @@ fn a_world_divides_into_replicas_and_ranks() {
     let split = &found.split;
     assert_eq!((split.replicas, split.ranks, split.expert_parallel), (4, Some(2), true));
     assert_eq!(found.compute.npu_ids, [[0, 1], [2, 3], [7, 6], [5, 4]]);
-    assert_eq!(found.for_engine(4096).unwrap().cache_size, CacheSize::Exactly(Bytes(3 << 30)));
+    assert_eq!(found.for_engine().unwrap().cache_size, CacheSize::Exactly(Bytes(3 << 30)));
 
     let backend = json!({"multiNodesInferEnabled": true, "npuDeviceIds": [[0]]});
     let parts = json!({"backend": backend, "model": {"worldSize": 16}});

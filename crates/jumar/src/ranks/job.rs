@@ -147,7 +147,7 @@ impl Rank {
         Ok(Member {
             backend,
             model: facts,
-            memory_limit: settings.for_engine(model.text.hidden)?.memory_limit.0,
+            memory_limit: settings.for_engine()?.memory_limit.0,
             checkpoint: Box::new(model.weights),
         })
     }

@@ -94,16 +94,13 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The engine's settings on this host, for a model whose residual stream has this `width`.
-    pub fn for_engine(&self, width: usize) -> Result<jumar_engine::Settings> {
+    /// The engine's settings on this host.
+    pub fn for_engine(&self) -> Result<jumar_engine::Settings> {
         let accelerated = crate::device::is_accelerated(&self.compute);
-        let threads = self.compute.threads().div_ceil(self.split.replicas);
-        let pace = crate::device::prompt_tokens_per_thread(&self.compute, width);
         Ok(jumar_engine::Settings {
             memory_limit: self.memory.limit(crate::ranks::host_memory())?,
             cache_size: self.memory.cache_size(accelerated),
             replicas: self.split.replicas,
-            prompt_tokens_beside_streams: pace.filter(|_| !self.step_chosen).map(|n| n * threads),
             ..self.engine.clone()
         })
     }

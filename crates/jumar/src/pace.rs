@@ -1,0 +1,54 @@
+//! How many tokens of prompts a CPU reads in a step that streams are waiting for.
+//!
+//! Fewer shorten the gaps between a stream's tokens, and more spread a step's fixed costs. An
+//! accelerator is fast enough to need no such limit.
+
+use jumar_cpu::Kernels;
+
+use crate::device;
+use crate::settings::Settings;
+
+/// For each thread, where the products use AVX-512's dot instructions.
+const FAST: usize = 64;
+/// Elsewhere a token takes two to three times as long, so this gives about the same wait.
+const SLOW: usize = 24;
+/// A model narrower than this gets more in proportion, up to twice as many. Its steps are brief
+/// anyway, and their fixed costs weigh more: `SLOW` would cost the 135M 5% to 8% of its throughput.
+const NARROW: usize = 1536;
+
+/// The limit for a model of this `width`, whose weights are `int8` or floats.
+pub fn prompt_tokens(settings: &Settings, width: usize, int8: bool) -> Option<usize> {
+    let compute = &settings.compute;
+    if settings.step_chosen || device::is_accelerated(compute) {
+        return None;
+    }
+    let threads = compute.threads().div_ceil(settings.split.replicas);
+    Some(threads * per_thread(device::likely_kernels(compute), width, int8))
+}
+
+/// Without `kernels`, ggml's run.
+fn per_thread(kernels: Option<Kernels>, width: usize, int8: bool) -> usize {
+    match (kernels, int8) {
+        (Some(Kernels::Avx512Bf16), _) | (Some(Kernels::Avx512Vnni), true) => FAST,
+        _ => (SLOW * NARROW / width).clamp(SLOW, 2 * SLOW),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_products_with_dot_instructions_get_long_steps() {
+        let pace = |kernels| [false, true].map(|int8| per_thread(kernels, 4096, int8));
+        assert_eq!(pace(Some(Kernels::Avx512Bf16)), [64, 64]);
+        assert_eq!(pace(Some(Kernels::Avx512Vnni)), [24, 64]);
+        assert_eq!([pace(Some(Kernels::Avx2)), pace(None)], [[24, 24]; 2]);
+    }
+
+    #[test]
+    fn a_narrow_model_gets_up_to_twice_as_many() {
+        let pace = |width| per_thread(Some(Kernels::Avx2), width, false);
+        assert_eq!([64, 576, 896, 1536].map(pace), [48, 48, 41, 24]);
+    }
+}
