@@ -26,7 +26,7 @@ pub fn prompt_tokens(settings: &Settings, width: usize, int8: bool) -> Option<us
     Some(threads * per_thread(device::likely_kernels(compute), width, int8))
 }
 
-/// Without `kernels`, ggml's run.
+/// `kernels` is `None` where ggml computes.
 fn per_thread(kernels: Option<Kernels>, width: usize, int8: bool) -> usize {
     match (kernels, int8) {
         (Some(Kernels::Avx512Bf16), _) | (Some(Kernels::Avx512Vnni), true) => FAST,
@@ -37,6 +37,18 @@ fn per_thread(kernels: Option<Kernels>, width: usize, int8: bool) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::launch::Launch;
+    use crate::settings::KernelSet;
+
+    #[test]
+    fn a_launch_hands_the_limit_to_the_engine() {
+        let mut settings = Settings::default();
+        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/models/llama/model");
+        settings.source.model = model.into();
+        (settings.compute.threads, settings.compute.kernels) = (Some(3), Some(KernelSet::Portable));
+        let engine = Launch::estimate(&settings).unwrap().settings.for_engine().unwrap();
+        assert_eq!(engine.prompt_tokens_beside_streams, Some(3 * 48));
+    }
 
     #[test]
     fn only_products_with_dot_instructions_get_long_steps() {

@@ -34,7 +34,7 @@ pub struct Session {
     /// What the weights lie in.
     stores: Vec<Buffer>,
     records: Records,
-    /// Unique to this session, and new whenever a buffer moves. A graph runs only under the stamp
+    /// Unique to each `Session`, and new whenever a buffer moves. A graph runs only under the stamp
     /// that it was made under, so it never meets freed memory.
     pub(super) stamp: u64,
     /// If there is one, each op runs alone, after it has been told.
