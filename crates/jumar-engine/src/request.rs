@@ -26,6 +26,9 @@ pub struct Request {
     pub priority: u8,
     /// Keep only this many tokens, at the end of each prompt.
     pub truncate: Option<usize>,
+    /// Only requests with the same salt share blocks of the prefix cache. It is a digest of all
+    /// that sets the client apart.
+    pub cache_salt: Option<[u8; 32]>,
     /// Memory that the reply needs for repeating the prompts, which their tokens do not show.
     pub echo_bytes: u64,
     /// The form that each answer must take, after any thinking.
@@ -182,6 +185,7 @@ impl Request {
             prompt_logprobs: None,
             priority: 5,
             truncate: None,
+            cache_salt: None,
             echo_bytes: 0,
             constraint: None,
             calling: Calling { choice: ToolChoice::Auto, parallel: true },

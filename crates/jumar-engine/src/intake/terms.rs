@@ -40,6 +40,8 @@ pub struct Terms {
     pub prompt_logprobs: Option<usize>,
     pub priority: u8,
     pub truncate: Option<usize>,
+    /// Seeds the hash chain of the prefix cache.
+    pub cache_salt: Option<[u8; 32]>,
     pub thought: Option<Thought>,
     /// The field that gave the grammar, if the answers follow one.
     pub grammar_field: Option<String>,
@@ -110,6 +112,7 @@ impl Terms {
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
             priority: within("priority", request.priority, 1..=9)?,
             truncate: request.truncate,
+            cache_salt: request.cache_salt,
             thought: thought.transpose()?.flatten(),
             grammar_field: wish.as_ref().map(|wish| wish.field.clone()),
         };
