@@ -146,6 +146,11 @@ impl Mask {
         self.0.is_allowed(id)
     }
 
+    /// Bit `id % 32` of word `id / 32` is set if that token may come next.
+    pub fn words(&self) -> &[u32] {
+        self.0.as_slice()
+    }
+
     /// Adds a token that the grammar will not be given.
     pub fn allow(&mut self, id: u32) {
         self.0.allow_token(id);

@@ -107,6 +107,11 @@ impl Source {
         MATCHER_BYTES + SOURCE_COST * self.bytes as u64 + TOKEN_COST * further
     }
 
+    /// The most memory that compiling it takes.
+    pub fn compiling_bytes(&self) -> u64 {
+        crate::COMPILING_BYTES
+    }
+
     fn add(&mut self, name: &str, grammar: Text, tool: Option<usize>) -> Result<(), Error> {
         let (Text::Lark(text) | Text::Schema(text)) = &grammar;
         self.bytes += text.len();
