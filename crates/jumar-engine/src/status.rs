@@ -37,6 +37,9 @@ pub struct Stats {
     pub prompt_tokens: u64,
     /// Those of them that came from the prefix cache.
     pub cached_tokens: u64,
+    /// Prompt tokens that steps have computed. It grows while a long prompt is being read, leaves
+    /// out what the prefix cache supplied, and counts again what a preemption lost.
+    pub computed_prompt_tokens: u64,
     /// Tokens generated.
     pub generated_tokens: u64,
 }
@@ -77,6 +80,7 @@ impl Add for Stats {
             swaps: self.swaps + other.swaps,
             prompt_tokens: self.prompt_tokens + other.prompt_tokens,
             cached_tokens: self.cached_tokens + other.cached_tokens,
+            computed_prompt_tokens: self.computed_prompt_tokens + other.computed_prompt_tokens,
             generated_tokens: self.generated_tokens + other.generated_tokens,
         }
     }

@@ -120,6 +120,17 @@ mod tests {
     }
 
     #[test]
+    fn a_prefix_draws_only_prompts_with_its_salt() {
+        let mut router = Router::new(LIMITS, 2);
+        let mut route = |salt, loads: [usize; 2]| {
+            let prompt = Prompt { tokens: vec![1; 17], reuse: true, salt, ..Prompt::default() };
+            router.route(prompt, &loads.map(Some)).unwrap()
+        };
+        assert_eq!(route(Some([1; 32]), [0, 1]), 0);
+        assert_eq!([Some([1; 32]), Some([2; 32]), None].map(|salt| route(salt, [1, 0])), [0, 1, 1]);
+    }
+
+    #[test]
     fn a_replica_that_cannot_serve_is_passed_over() {
         let prompt = Prompt { tokens: vec![1; 9], reuse: true, ..Prompt::default() };
         let mut router = Router::new(LIMITS, 2);

@@ -63,6 +63,9 @@ pub struct Chunk {
 /// The running sequence that ranks first is never preempted, and nobody is started ahead of a
 /// better one for which there is no room. So those in front always finish, and every other comes
 /// to the front in its turn.
+///
+/// Requests share the places evenly. One with many sequences may take them all while it is alone,
+/// but it gives some up as soon as a request that holds fewer finds no room.
 pub struct Scheduler {
     limits: Limits,
     policy: Policy,
@@ -79,7 +82,8 @@ pub struct Scheduler {
 
 #[derive(PartialEq)]
 enum Admission {
-    Admitted,
+    /// It can start, with these blocks from the prefix cache.
+    Fits(Vec<u32>),
     /// It would only wait for what others are doing, so those behind it may go first.
     Deferred,
     NoRoom,
@@ -151,6 +155,7 @@ impl Scheduler {
     /// input is not yet at hand: a picture that the tower has still to encode.
     pub fn schedule(&mut self, now: Duration, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
         let (mut batch, mut budget) = (Batch::default(), self.limits.max_tokens);
+        self.rebalance(&ready, &mut batch);
         let (decodes, prefills): (Vec<_>, Vec<_>) =
             self.grow(&mut batch).into_iter().partition(|&id| self[id].gap() == 1);
 
@@ -160,14 +165,19 @@ impl Scheduler {
 
         // Then prompts, whether begun or still in the queue.
         let mut open = self.opens(now, &mut batch);
-        let queue = self.waiting.iter().copied().take_while(|_| open);
+        let begun = prefills.into_iter().map(|id| (id, 0));
+        let candidates = begun.chain(self.queue().take_while(|_| open)).collect();
         let mut left = budget.min(self.prompt_tokens());
-        for id in self.ranked(Stage::Prefill, prefills.into_iter().chain(queue).collect()) {
+        for id in self.in_turn(candidates) {
             if left == 0 || Some(batch.chunks.len() - decoding) == self.policy.max_prefills {
                 break;
             }
             if open && self.waiting.contains(&id) {
-                open = self.admit(id, &ready, &mut batch) != Admission::NoRoom;
+                match self.admission(id, &ready) {
+                    Admission::Fits(hits) => self.admit(id, hits, &mut batch),
+                    Admission::Deferred => {}
+                    Admission::NoRoom => open = false,
+                }
             }
             if self.running.contains(&id) {
                 batch.chunks.extend(self.spend(id, &ready, &mut left));
@@ -244,6 +254,49 @@ impl Scheduler {
     fn ranked(&self, stage: Stage, mut ids: Vec<SequenceId>) -> Vec<SequenceId> {
         ids.sort_by_cached_key(|&id| (self.level(stage, id), !self.running.contains(&id), id));
         ids
+    }
+
+    /// How many sequences of each request are running.
+    fn places_held(&self) -> BTreeMap<u64, usize> {
+        let mut held = BTreeMap::new();
+        self.running().for_each(|id| *held.entry(self[id].request).or_default() += 1);
+        held
+    }
+
+    /// Each waiting sequence with its *turn*: the number of places that its request will hold
+    /// before it starts.
+    fn queue(&self) -> impl Iterator<Item = (SequenceId, usize)> {
+        let mut held = self.places_held();
+        self.waiting.iter().map(move |&id| {
+            let turn = held.entry(self[id].request).or_default();
+            *turn += 1;
+            (id, *turn - 1)
+        })
+    }
+
+    /// Orders sequences by their turns, and those of one turn by the policy for prefills.
+    fn in_turn(&self, mut sequences: Vec<(SequenceId, usize)>) -> Vec<SequenceId> {
+        sequences.sort_by_cached_key(|&(id, turn)| {
+            (turn, self.level(Stage::Prefill, id), !self.running.contains(&id), id)
+        });
+        sequences.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Preempts the youngest sequences of the request that holds most places, for as long as the
+    /// front of the queue has no room and its request holds at least two fewer.
+    fn rebalance(&mut self, ready: impl Fn(SequenceId, usize) -> usize, batch: &mut Batch) {
+        while !self.waiting.is_empty()
+            && let Some((request, most @ 2..)) =
+                self.places_held().into_iter().max_by_key(|&(_, held)| held)
+        {
+            let poorer = self.in_turn(self.queue().filter(|(_, turn)| turn + 2 <= most).collect());
+            let mut verdicts = poorer.into_iter().map(|id| self.admission(id, &ready));
+            if verdicts.find(|verdict| *verdict != Admission::Deferred) != Some(Admission::NoRoom) {
+                return;
+            }
+            let youngest = self.running().filter(|&id| self[id].request == request).last();
+            self.preempt(youngest.expect("the request holds places"), batch);
+        }
     }
 
     fn level(&self, stage: Stage, id: SequenceId) -> u64 {
@@ -346,17 +399,14 @@ impl Scheduler {
         tokens.min(blocks.len() * size)
     }
 
-    /// Starts a sequence if all its known tokens fit, so that no prefill is abandoned halfway.
-    fn admit(
+    /// A sequence may start only if all its known tokens fit, so that no prefill is abandoned
+    /// halfway.
+    fn admission(
         &mut self,
         id: SequenceId,
         ready: impl Fn(SequenceId, usize) -> usize,
-        batch: &mut Batch,
     ) -> Admission {
         let Limits { block_size, prefix_cache, max_sequences, .. } = self.limits;
-        if self.running.len() == max_sequences {
-            return Admission::NoRoom;
-        }
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
         if prefix_cache {
             sequence.extend_hashes(block_size);
@@ -386,10 +436,15 @@ impl Scheduler {
         // A spare block for each running sequence keeps the newcomer from being preempted at once.
         let shared = hits.iter().filter(|&&block| self.pool.is_held(block)).count();
         let needed = sequence.tokens().len().div_ceil(block_size) - shared + self.running.len();
-        if needed > self.pool.available() {
+        if self.running.len() == max_sequences || needed > self.pool.available() {
             return Admission::NoRoom;
         }
+        Admission::Fits(hits)
+    }
 
+    /// Starts a sequence, with the blocks that the prefix cache has for it.
+    fn admit(&mut self, id: SequenceId, hits: Vec<u32>, batch: &mut Batch) {
+        let computed = self[id].computed.max(hits.len() * self.limits.block_size);
         hits.iter().for_each(|&block| self.pool.share(block));
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
         let (found, stored) = (hits.len(), std::mem::take(&mut sequence.stored));
@@ -406,6 +461,5 @@ impl Scheduler {
             self.swap.release(&stored);
         }
         self.waste = 0;
-        Admission::Admitted
     }
 }

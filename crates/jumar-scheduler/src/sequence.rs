@@ -14,6 +14,8 @@ pub struct Prompt {
     pub marks: Vec<Mark>,
     /// Whether cached blocks may stand in for computing it. Not if its own logits are wanted.
     pub reuse: bool,
+    /// It shares cached blocks only with prompts that have the same salt.
+    pub salt: Option<[u8; 32]>,
     /// Lowest first, under [`Order::Priority`](crate::Order).
     pub priority: u8,
     /// Whether it belongs to the same request as the one added before it.
@@ -98,9 +100,11 @@ impl Sequence {
 
     /// Hashes the blocks that have become full.
     pub(crate) fn extend_hashes(&mut self, block_size: usize) {
-        let Prompt { tokens, marks, .. } = &self.prompt;
+        let Prompt { tokens, marks, salt, .. } = &self.prompt;
+        // A salt is hashed in a domain of its own, so that none can pose as the hash of a block.
+        let seed = || salt.map_or([0; 32], |salt| blake3::derive_key("jumar cache salt", &salt));
         for (index, block) in tokens.chunks_exact(block_size).enumerate().skip(self.hashes.len()) {
-            let mut bytes = self.hashes.last().unwrap_or(&[0; 32]).to_vec();
+            let mut bytes = self.hashes.last().copied().unwrap_or_else(seed).to_vec();
             bytes.extend(block.iter().flat_map(|token| token.to_le_bytes()));
             let (start, end) = (index * block_size, (index + 1) * block_size);
             let later = &marks[marks.partition_point(|mark| mark.positions.end <= start)..];

@@ -26,6 +26,9 @@ struct Job {
     /// How many tokens it guesses ahead.
     guesses: usize,
     reuse: bool,
+    salt: Option<[u8; 32]>,
+    /// Whether it belongs to the request of the job that was added before it.
+    sibling: bool,
     priority: u8,
     /// When its client leaves, and whether that counts as a fault.
     leaves: Option<(usize, bool)>,
@@ -39,7 +42,19 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
         .prop_map(|(arrives, prompt, picture, answer, reuse, leaves)| {
             let picture = picture.filter(|&(start, ..)| start < prompt.len());
             let (guesses, priority) = (arrives % 4 * 2, 1 + ((arrives + answer) % 5) as u8);
-            Job { arrives, prompt, picture, answer, guesses, reuse, priority, leaves }
+            let (salt, sibling) = ((answer % 4 == 0).then_some([1; 32]), prompt.len() % 3 > 0);
+            Job {
+                arrives,
+                prompt,
+                picture,
+                answer,
+                guesses,
+                reuse,
+                salt,
+                sibling,
+                priority,
+                leaves,
+            }
         });
     prop::collection::vec(job, 1..14)
 }
@@ -89,7 +104,7 @@ impl Job {
     fn keys(&self, tokens: &[u32]) -> u64 {
         let mut hasher = DefaultHasher::new();
         let seen = self.mark().filter(|mark| mark.positions.start < tokens.len());
-        (tokens, seen.map(|mark| (mark.positions.start, mark.digest))).hash(&mut hasher);
+        (self.salt, tokens, seen.map(|mark| (mark.positions.start, mark.digest))).hash(&mut hasher);
         hasher.finish()
     }
 }
@@ -201,8 +216,8 @@ impl World {
 
     fn add(&mut self, job: &Job) -> SequenceId {
         let marks = job.mark().into_iter().collect();
-        let Job { reuse, priority, arrives, .. } = *job;
-        let prompt = Prompt { tokens: job.prompt.clone(), marks, reuse, priority, sibling: false };
+        let Job { reuse, salt, priority, sibling, arrives, .. } = *job;
+        let prompt = Prompt { tokens: job.prompt.clone(), marks, reuse, salt, priority, sibling };
         let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
         id
@@ -288,6 +303,8 @@ fn plain(prompt: Vec<u32>, answer: usize) -> Job {
         answer,
         guesses: 0,
         reuse: true,
+        salt: None,
+        sibling: false,
         priority: 5,
         leaves: None,
     }
@@ -341,6 +358,54 @@ fn equal_prompts_that_arrive_together_are_computed_once() {
     let ids = [(); 3].map(|()| world.add(&plain(vec![7; 13], 5)));
     assert_eq!([sizes(&world.step(0)), sizes(&world.step(1))], [vec![13], vec![1, 1, 1]]);
     assert_eq!(ids.map(|id| world.scheduler[id].cached()), [0, 12, 12]);
+}
+
+#[test]
+fn prompts_share_blocks_only_under_the_same_salt() {
+    let mut world = World::new(ROOMY);
+    let cached = [None, Some([0; 32]), Some([1; 32]), Some([1; 32]), None].map(|salt| {
+        let id = world.add(&Job { salt, ..plain(vec![7; 9], 20) });
+        world.step(0);
+        world.scheduler[id].cached()
+    });
+    assert_eq!(cached, [0, 0, 0, 8, 8]);
+}
+
+/// Adds a request for `n` answers to each of `prompts` prompts of `length` tokens.
+fn add_request(world: &mut World, prompts: u32, n: u32, length: usize) -> Vec<SequenceId> {
+    let first = world.live.len() as u32;
+    let job = |index| Job { sibling: index > 0, ..plain(vec![first + index / n; length], 30) };
+    (0..prompts * n).map(|index| world.add(&Job { priority: 1, ..job(index) })).collect()
+}
+
+#[test]
+fn a_request_with_many_answers_takes_every_place_only_while_it_is_alone() {
+    for order in ORDERS {
+        let policy = Policy { prefill_order: order, decode_order: order, ..Policy::default() };
+        let mut world = World::under(policy, Limits { blocks: 200, max_tokens: 64, ..ROOMY });
+        add_request(&mut world, 16, 128, 3);
+        assert_eq!(world.step(0).chunks.len(), ROOMY.max_sequences);
+
+        let newcomer = world.add(&plain(vec![9999; 40], 30));
+        assert_eq!(world.step(1).preempted.len(), 1);
+        assert!(world.step(2).chunks.iter().any(|chunk| chunk.id == newcomer), "{order:?}");
+
+        // A second large request gets its share of the other seven places, and then all is still.
+        let second = add_request(&mut world, 1, 100, 3);
+        let preempted: usize = (3..20).map(|now| world.step(now).preempted.len()).sum();
+        let held = world.scheduler.running().filter(|id| second.contains(id)).count();
+        assert_eq!((preempted, held), (3, 3), "{order:?}");
+    }
+}
+
+#[test]
+fn a_request_with_many_answers_gives_up_blocks_to_a_newcomer() {
+    let mut world = World::new(Limits { blocks: 40, max_tokens: 200, ..ROOMY });
+    add_request(&mut world, 16, 1, 24);
+    assert_eq!(world.step(0).chunks.len(), 5);
+    let newcomer = world.add(&plain(vec![9999; 60], 2));
+    assert_eq!(world.step(1).preempted.len(), 2);
+    assert!(world.step(2).chunks.iter().any(|chunk| chunk.id == newcomer));
 }
 
 #[test]

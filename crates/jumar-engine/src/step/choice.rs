@@ -104,6 +104,7 @@ impl Choice {
                 .map(|p| Mark { positions: p.tokens.clone(), digest: p.digest })
                 .collect(),
             reuse: self.job.terms.prompt_logprobs.is_none(),
+            salt: self.job.terms.cache_salt,
             priority: self.job.terms.priority,
             sibling: self.index > 0,
         }

@@ -141,7 +141,10 @@ impl Loop {
 
         let (began, size) = (Instant::now(), batch.chunks.len());
         for chunk in &batch.chunks {
-            self.choices.get_mut(&chunk.id).expect("it is running").wait.end(began, size);
+            let choice = self.choices.get_mut(&chunk.id).expect("it is running");
+            choice.wait.end(began, size);
+            let end = chunk.positions.end.min(choice.prompt.tokens.len());
+            self.stats.computed_prompt_tokens += end.saturating_sub(chunk.positions.start) as u64;
         }
         let outcomes =
             if batch.chunks.is_empty() { Vec::new() } else { self.forward(&batch.chunks) };

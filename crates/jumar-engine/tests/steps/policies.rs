@@ -123,6 +123,43 @@ async fn the_prefill_order_decides_who_starts() {
 }
 
 #[tokio::test]
+async fn a_newcomer_is_answered_beside_a_request_that_took_every_place() {
+    let many = Request { n: 16, ..text(30, 5, 60) };
+    let adjust = |settings: &mut Settings| settings.max_num_seqs = 4;
+    let mut shared = run(&[many.clone(), text(40, 9, 2)], adjust).await;
+    let started = shared.steps.iter().position(|chunks| chunks.contains(&9));
+    assert!(shared.steps[0].len() == 4 && started.is_some_and(|step| step < 5), "{started:?}");
+
+    let mut alone = run(&[many], adjust).await;
+    for run in [&mut shared, &mut alone] {
+        run.answers[0].sort_by_key(|event| event.choice);
+    }
+    assert!(shared.answers[0] == alone.answers[0]);
+}
+
+#[tokio::test]
+async fn computed_prompt_tokens_grow_with_each_step_and_leave_out_the_cached() {
+    let gate = Gate::default();
+    let inside = gate.clone();
+    let hold_the_fourth_chunk = move |step: &Step| {
+        if step.sequences.iter().any(|sequence| sequence.positions.start == 60) {
+            inside.pass();
+        }
+        Ok(())
+    };
+    let engine = start(|settings| settings.max_num_batched_tokens = 20, hold_the_fourth_chunk);
+    gate.set_closed(true);
+    let first = engine.generate(text(30, 100, 3)).await.unwrap();
+    until(|| engine.stats().computed_prompt_tokens == 60).await;
+    gate.set_closed(false);
+    drain(first).await.unwrap();
+    answer(&engine, text(30, 100, 3)).await;
+    until(|| engine.stats().running == 0).await;
+    let Stats { prompt_tokens, cached_tokens, computed_prompt_tokens, .. } = engine.stats();
+    assert_eq!((prompt_tokens, cached_tokens, computed_prompt_tokens), (200, 96, 104));
+}
+
+#[tokio::test]
 async fn the_whole_queue_reaches_a_scheduler_that_reorders_it() {
     let gate = Gate::default();
     let inside = gate.clone();
