@@ -65,7 +65,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          # SIGTERM closes the ports at once, so the router first gets time to learn of it.
+          # After SIGTERM new requests get 503, so the router first gets time to learn of it.
           lifecycle:
             preStop:
               exec: {command: [sleep, "10"]}
@@ -79,7 +79,7 @@ spec:
         - name: models
           emptyDir: {}
 ---
-# The management port has /stopService, so no pod may reach it; the kubelet's probes still can. If the
+# Only the router may send requests, and only the kubelet's probes reach the management port. If the
 # cluster's network does not enforce policies, give the servers and the router an API key instead.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

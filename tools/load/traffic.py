@@ -119,7 +119,7 @@ def leave(server: Server, rng: Random, stage: str) -> None:
     stream = stage == "in reply" or rng.random() < 0.5
     long = {"max_tokens": CONTEXT, "ignore_eos": True, "stop": None, "stream": stream}
     body = json.dumps(asked.body | long).encode()
-    head = f"POST {asked.path} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST {asked.path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     cuts = {
         "connected": 0,
         "in headers": rng.randrange(len(head)),

@@ -183,6 +183,16 @@ impl Engine {
         self.intake.text.template.is_some()
     }
 
+    /// The chat template, if the model has one.
+    pub fn template(&self) -> Option<&ChatTemplate> {
+        self.intake.text.template.as_deref()
+    }
+
+    /// Whether the model reads pictures.
+    pub fn has_vision(&self) -> bool {
+        self.intake.eyes.is_some()
+    }
+
     /// The most tokens in a prompt and its answer.
     pub fn context(&self) -> usize {
         self.intake.context

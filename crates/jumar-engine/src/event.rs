@@ -88,18 +88,13 @@ pub enum Refusal {
         /// What is wrong with it.
         problem: String,
     },
-    /// The prompt has too many tokens.
-    #[error(
-        "{field}: the prompt has {}{tokens} tokens, but {limit}",
-        if *exact { "" } else { "at least " }
-    )]
+    /// The prompt is too long.
+    #[error("{field}: the prompt has {size}, but {limit}")]
     TooLong {
         /// `prompt` or `messages`.
         field: String,
         /// Its length, with images and video.
-        tokens: usize,
-        /// False if it was so plainly too long that it was not tokenized.
-        exact: bool,
+        size: PromptSize,
         /// The tighter of the limits on it.
         limit: Limit,
     },
@@ -115,6 +110,25 @@ pub enum Refusal {
     /// The server cannot do it, through no fault of the request.
     #[error(transparent)]
     Fault(#[from] Fault),
+}
+
+/// How long a refused prompt is, as far as that was measured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PromptSize {
+    /// It was tokenized.
+    #[error("{0} tokens")]
+    Tokens(usize),
+    /// A part of it has this many tokens already.
+    #[error("at least {0} tokens")]
+    AtLeast(usize),
+    /// It has too much text to be worth tokenizing.
+    #[error("{bytes} bytes of text (over the limit of {most})")]
+    Text {
+        /// The length of its text.
+        bytes: usize,
+        /// The longest text that is tokenized.
+        most: usize,
+    },
 }
 
 /// A limit on the length of a prompt.

@@ -23,7 +23,7 @@ pub use jumar_scheduler::{Order, Policy, StageWeights};
 
 pub use crate::budget::Lease;
 pub use crate::engine::{Engine, Generation, Text};
-pub use crate::event::{Event, Fault, Finish, Limit, Logprobs, News, Refusal, Turn};
+pub use crate::event::{Event, Fault, Finish, Limit, Logprobs, News, PromptSize, Refusal, Turn};
 pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS};
 pub use crate::plan::{Bytes, Part, Place, Plan, Planned, SIDE_CONNECTIONS, Shortage, host_memory};
 pub use crate::request::{

@@ -107,6 +107,8 @@ pub enum Prompt {
 pub struct Attachment {
     /// A data URL, bare base64, an http(s) URL or a local path.
     pub url: String,
+    /// The URLs of a video's frames, if it was sent as a list of pictures. `url` is then empty.
+    pub frames: Vec<String>,
     /// The request field that a refusal should name.
     pub field: String,
     /// Limits on its size. Those left open come from the server's settings, then the model's.

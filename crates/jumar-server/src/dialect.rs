@@ -20,27 +20,27 @@ pub enum Dialect {
     Mindie,
 }
 
-/// Whose way of telling an error.
+/// Whose status and JSON an error is given.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Voice {
+pub enum ErrorFormat {
     OpenAi,
     Mindie,
     Tgi,
 }
 
 impl Dialect {
-    pub(crate) fn voice(self) -> Voice {
+    pub(crate) fn error_format(self) -> ErrorFormat {
         match self {
-            Self::OpenAi => Voice::OpenAi,
-            Self::Mindie => Voice::Mindie,
+            Self::OpenAi => ErrorFormat::OpenAi,
+            Self::Mindie => ErrorFormat::Mindie,
         }
     }
 
-    /// The same on TGI's routes.
-    pub(crate) fn tgi_voice(self) -> Voice {
+    /// The format of errors on TGI's routes.
+    pub(crate) fn tgi_error_format(self) -> ErrorFormat {
         match self {
-            Self::OpenAi => Voice::Tgi,
-            Self::Mindie => Voice::Mindie,
+            Self::OpenAi => ErrorFormat::Tgi,
+            Self::Mindie => ErrorFormat::Mindie,
         }
     }
 
@@ -53,7 +53,7 @@ impl Dialect {
     }
 }
 
-impl Voice {
+impl ErrorFormat {
     /// The status of `error`, and the JSON for a body or an event.
     pub fn tell(self, error: &ApiError) -> (StatusCode, Value) {
         match self {
@@ -64,12 +64,12 @@ impl Voice {
     }
 }
 
-/// The layer that puts errors in a voice.
-pub async fn retell(State(voice): State<Voice>, mut response: Response) -> Response {
-    if voice != Voice::OpenAi
+/// The layer that rewrites an error in `error_format`.
+pub async fn retell(State(error_format): State<ErrorFormat>, mut response: Response) -> Response {
+    if error_format != ErrorFormat::OpenAi
         && let Some(error) = response.extensions().get::<ApiError>()
     {
-        let (status, json) = voice.tell(error);
+        let (status, json) = error_format.tell(error);
         (*response.status_mut(), *response.body_mut()) = (status, json.to_string().into());
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
@@ -103,7 +103,8 @@ fn mindie(error: &ApiError) -> (StatusCode, Value) {
     };
     // Clients tell these two from the others of their status by MindIE's words.
     let message = match error.cause {
-        Some(Cause::PromptLength { limit }) => {
+        Some(Cause::PromptLength { limit, .. }) => {
+            let limit = limit.tokens();
             format!("{error}; maximum input ids length cannot be greater than {limit}")
         }
         Some(Cause::Timeout(limit)) => format!("Engine callback timeout: {limit}; {error}"),

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use jumar_engine::{Fault, Refusal};
+use jumar_engine::{Fault, Limit, PromptSize, Refusal};
 use serde_json::{Value, json};
 
 use crate::respond;
@@ -33,8 +33,8 @@ pub enum Cause {
     Model,
     /// The engine cannot take the prompt.
     Prompt,
-    /// The same, because it has more than `limit` tokens.
-    PromptLength { limit: usize },
+    /// The prompt is longer than the engine takes.
+    PromptLength { size: PromptSize, limit: Limit },
     /// A time limit has passed, which MindIE calls by this name.
     Timeout(&'static str),
     /// `stopInfer` has asked for it.
@@ -93,6 +93,20 @@ impl ApiError {
         self
     }
 
+    /// Gives a refusal for length the sentence of OpenAI and vLLM. Agents look for it in the message,
+    /// and shorten their history to the number in it.
+    pub fn in_openai_words(mut self) -> Self {
+        if let (Some(Cause::PromptLength { size, limit }), Some(field)) = (self.cause, &self.param)
+        {
+            let (Limit::Context(most) | Limit::Input(most)) = limit;
+            self.message = format!(
+                "{field}: This model's maximum context length is {most} tokens. However, the \
+                 prompt has {size}, and {limit}."
+            );
+        }
+        self
+    }
+
     fn about(self, field: impl Into<String>) -> Self {
         Self { param: Some(field.into()), ..self }
     }
@@ -117,10 +131,10 @@ impl From<Refusal> for ApiError {
                 let cause = (field == "prompt").then_some(Cause::Prompt);
                 Self { cause, ..Self::new(StatusCode::BAD_REQUEST, message).about(field) }
             }
-            Refusal::TooLong { field, limit, .. } => Self::new(StatusCode::BAD_REQUEST, message)
+            Refusal::TooLong { field, size, limit } => Self::new(StatusCode::BAD_REQUEST, message)
                 .about(field)
                 .coded("context_length_exceeded")
-                .because(Cause::PromptLength { limit: limit.tokens() }),
+                .because(Cause::PromptLength { size, limit }),
             Refusal::Busy { .. } | Refusal::Crowded => {
                 Self::new(StatusCode::TOO_MANY_REQUESTS, message)
             }
@@ -149,6 +163,10 @@ impl IntoResponse for ApiError {
             StatusCode::UNAUTHORIZED => set(header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 set(header::RETRY_AFTER, "1")
+            }
+            // OpenAI's SDKs would send these again, and repeat the work that was just ended.
+            StatusCode::CONFLICT | StatusCode::GATEWAY_TIMEOUT => {
+                set(HeaderName::from_static("x-should-retry"), "false")
             }
             _ => None,
         };

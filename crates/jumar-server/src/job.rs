@@ -9,9 +9,10 @@ use jumar_engine::{Event, Generation, Lease, News, Request};
 
 use crate::Dialect;
 use crate::app::App;
+use crate::deadlines::Deadlines;
 use crate::error::ApiError;
 use crate::metrics::Attempt;
-use crate::patience::Patience;
+use crate::net::Peer;
 use crate::record::Record;
 use crate::roster::Place;
 
@@ -43,7 +44,9 @@ struct Progress {
 pub struct Call {
     pub app: Arc<App>,
     pub record: Arc<Record>,
-    pub patience: Patience,
+    pub deadlines: Deadlines,
+    peer: Peer,
+    place: Place,
     attempt: Attempt,
 }
 
@@ -52,7 +55,7 @@ pub struct Job {
     pub app: Arc<App>,
     pub record: Arc<Record>,
     generation: Generation,
-    patience: Patience,
+    deadlines: Deadlines,
     place: Place,
     attempt: Attempt,
     n: usize,
@@ -64,20 +67,36 @@ pub struct Job {
 impl Call {
     /// `body` is the lease on the memory of `request`.
     pub async fn start(self, mut request: Request, body: Lease) -> Result<Job, ApiError> {
-        let Self { app, record, patience, attempt } = self;
-        let (n, place) = (request.n, app.roster.join(&record)?);
+        let Self { app, record, deadlines, peer, place, attempt } = self;
+        let n = request.n;
+        if let Some(certificate) = peer.certificate {
+            // Whoever shares a prefix cache can test guesses at the others' prompts.
+            let salt = request.cache_salt.unwrap_or_default();
+            request.cache_salt = Some(blake3::keyed_hash(&certificate, &salt).into());
+        }
         request.sampling.greedy_unless_asked |= app.settings.dialect == Dialect::Mindie;
         let generation = tokio::select! {
             biased;
             generation = app.engine.generate_from(request, body) => generation?,
             error = place.interruption() => return Err(error),
-            error = patience.runs_out() => return Err(error),
+            error = deadlines.expiry() => return Err(error),
         };
         let mut tally = Tally::default();
         tally.tokens.prompt = generation.prompts().iter().map(Vec::len).sum();
         let unfinished = generation.choices();
         let choices = vec![Progress::default(); unfinished];
-        Ok(Job { app, record, generation, patience, place, attempt, n, choices, unfinished, tally })
+        Ok(Job {
+            app,
+            record,
+            generation,
+            deadlines,
+            place,
+            attempt,
+            n,
+            choices,
+            unfinished,
+            tally,
+        })
     }
 }
 
@@ -91,8 +110,11 @@ impl FromRequestParts<Arc<App>> for Call {
         if let Some(id) = head.headers.get("req-id") {
             record.name("req-id", id.as_bytes())?;
         }
-        let patience = Patience::new(&app.settings, record.arrived.into());
-        Ok(Self { app: app.clone(), record, patience, attempt })
+        let deadlines = Deadlines::new(&app.settings, record.arrived.into());
+        let peer = head.extensions.get().copied().unwrap_or_default();
+        // It joins before its body is read, so that a shutdown waits for an upload that has begun.
+        let place = app.roster.join(&record)?;
+        Ok(Self { app: app.clone(), record, deadlines, peer, place, attempt })
     }
 }
 
@@ -104,7 +126,7 @@ impl Job {
             biased;
             error = self.place.interruption(), if self.unfinished > 0 => Err(error),
             event = self.generation.next() => event.transpose().map_err(ApiError::from),
-            error = self.patience.runs_out() => Err(error),
+            error = self.deadlines.expiry() => Err(error),
         };
         match &event {
             Ok(Some(event)) => self.count(event),
@@ -126,7 +148,7 @@ impl Job {
             }
             News::Token { .. } => {
                 let now = Instant::now();
-                self.patience.note_token();
+                self.deadlines.note_token();
                 choice.generated += 1;
                 self.tally.tokens.generated += 1;
                 if let Some(previous) = choice.last_token.replace(now) {

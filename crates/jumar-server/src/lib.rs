@@ -10,6 +10,7 @@
 mod app;
 mod auth;
 mod body;
+mod deadlines;
 mod dialect;
 mod error;
 mod fields;
@@ -22,7 +23,6 @@ mod net;
 mod openai;
 mod openapi;
 mod page;
-mod patience;
 mod record;
 mod respond;
 mod roster;
@@ -33,7 +33,7 @@ mod spelling;
 use std::io;
 use std::sync::Arc;
 
-use jumar_engine::Engine;
+use jumar_engine::{Engine, SIDE_CONNECTIONS};
 
 use self::app::App;
 pub use self::dialect::Dialect;
@@ -61,15 +61,23 @@ pub async fn serve(
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<(), Error> {
-    let (room, drain) = (engine.max_connections(), settings.drain_timeout);
-    let manner = net::Manner { room, drain, voice: settings.dialect.voice() };
+    let options = net::ListenerOptions {
+        connections: engine.max_connections(),
+        side_connections: SIDE_CONNECTIONS,
+        has_key: settings.api_key.is_some(),
+        drain: settings.drain_timeout,
+        error_format: settings.dialect.error_format(),
+    };
     let app = Arc::new(App::new(engine, settings)?);
-    let routes = |planes: &[net::Plane]| routes::router(&app, planes);
-    let stopped = app.clone();
-    let shutdown = async move {
+    let routes = |site: net::Site| routes::router(&app, site);
+    let shutdown = async {
         tokio::select! {
             () = shutdown => {}
-            _ = stopped.stopped.wait() => {}
+            _ = app.stopped.wait() => {}
+        }
+        if app.roster.close() {
+            let (count, seconds) = (app.roster.count(), app.settings.drain_timeout.as_secs_f32());
+            tracing::info!("stopping; {count} requests in progress get {seconds} s to finish");
         }
     };
     // `/stopService` has done its own draining, so no connection gets that time again.
@@ -78,7 +86,7 @@ pub async fn serve(
         tokio::time::sleep(management::stop::PARTING_TIME).await;
     };
     tokio::select! {
-        served = listeners.serve(manner, routes, shutdown) => served.map_err(Error::Accept),
+        served = listeners.serve(options, routes, shutdown) => served.map_err(Error::Accept),
         () = parted => Ok(()),
     }
 }

@@ -13,6 +13,7 @@ use crate::job::Tally;
 
 /// nginx's status for a client that left before its reply began.
 const CLIENT_LEFT: u16 = 499;
+const REQUEST_ID: &str = "x-request-id";
 const LONGEST_ALIAS: usize = 256;
 
 /// Shared by the route and its job. The line is written when the last of them lets go, which
@@ -21,6 +22,8 @@ pub struct Record {
     pub id: String,
     /// What the client calls it, in a `req-id` header and in the body.
     aliases: [OnceLock<String>; 2],
+    /// The client's `X-Request-Id`, which follows a request through proxies and their logs.
+    trace_id: Option<HeaderValue>,
     pub arrived: Instant,
     method: Method,
     path: String,
@@ -34,6 +37,7 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
     let record = Arc::new(Record {
         id: format!("{:032x}", rand::random::<u128>()),
         aliases: Default::default(),
+        trace_id: request.headers().get(REQUEST_ID).filter(|id| !id.is_empty()).cloned(),
         arrived: Instant::now(),
         method: request.method().clone(),
         path: shorten(request.uri().path()).into_owned(),
@@ -49,7 +53,7 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
         record.note_error(error);
     }
     if let Ok(id) = HeaderValue::from_str(&record.id) {
-        response.headers_mut().insert("x-request-id", id.clone());
+        response.headers_mut().insert(REQUEST_ID, record.trace_id.as_ref().unwrap_or(&id).clone());
         response.headers_mut().insert("requestuuid", id);
     }
     response
@@ -102,9 +106,12 @@ impl Drop for Record {
             _ => "answered",
         };
         let millis = |time: Duration| time.as_millis() as u64;
+        let trace_id = self.trace_id.as_ref().map(|id| String::from_utf8_lossy(id.as_bytes()));
+        // Fields that are strings are written in quotes, with escapes. The message is not.
         tracing::info!(
             id = %self.id,
             client_id = self.alias(),
+            request_id = trace_id.as_deref().map(shorten).as_deref(),
             status = status.map_or(CLIENT_LEFT, StatusCode::as_u16),
             %outcome,
             // The message of a refusal can quote the prompt, so only its field is logged.
@@ -117,7 +124,7 @@ impl Drop for Record {
             total_ms = millis(self.arrived.elapsed()),
             "{} {}",
             self.method,
-            self.path,
+            self.path.escape_debug(),
         );
     }
 }

@@ -1,12 +1,20 @@
 //! Bodies of replies: JSON, whole or as server-sent events.
 
+use std::time::Duration;
+
 use axum::body::{Body, Bytes};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
+use tokio::time::timeout;
 
 use crate::error::ApiError;
+
+/// More text than this is written off the reactor.
+pub const LIGHT_BYTES: usize = 64 << 10;
+/// A comment, which readers of server-sent events skip.
+pub const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
 
 pub fn json(text: impl Into<Body>) -> Response {
     ([(CONTENT_TYPE, "application/json")], text.into()).into_response()
@@ -32,8 +40,8 @@ pub fn holding(bytes: Vec<u8>, reservation: impl Send + 'static) -> Bytes {
 }
 
 /// The memory that it takes to keep `text`, and to repeat it in `n` answers.
-pub fn echo_bytes(text: &str, n: usize) -> u64 {
-    let escaped = text.bytes().map(|byte| match byte {
+pub fn echo_bytes(text: impl AsRef<[u8]>, n: usize) -> u64 {
+    let escaped = text.as_ref().iter().map(|byte| match byte {
         ..b' ' => 6,
         b'"' | b'\\' => 2,
         _ => 1,
@@ -71,6 +79,18 @@ pub fn events(events: impl Stream<Item = Result<Vec<u8>, ApiError>> + Send + 'st
     let head = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
     // Without the last, nginx holds events back until its buffer is full.
     (head, [("x-accel-buffering", "no")], Body::from_stream(events)).into_response()
+}
+
+/// Sends a comment whenever `events` has been silent for `interval`, so that no proxy takes the
+/// connection for dead.
+pub fn keep_alive(
+    events: impl Stream<Item = Result<Vec<u8>, ApiError>>,
+    interval: Duration,
+) -> impl Stream<Item = Result<Vec<u8>, ApiError>> {
+    stream::unfold(Box::pin(events), move |mut events| async move {
+        let next = timeout(interval, events.next()).await;
+        Some((next.unwrap_or_else(|_| Some(Ok(KEEP_ALIVE.into())))?, events))
+    })
 }
 
 pub fn event(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {

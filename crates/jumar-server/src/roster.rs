@@ -48,6 +48,10 @@ impl Roster {
         self.0.send_if_modified(|state| !std::mem::replace(&mut state.closed, true))
     }
 
+    pub fn count(&self) -> usize {
+        self.0.borrow().jobs.len()
+    }
+
     pub async fn emptied(&self) {
         // Waiting fails only when the sender is gone, and this is the sender.
         _ = self.0.subscribe().wait_for(|state| state.jobs.is_empty()).await;
@@ -57,16 +61,25 @@ impl Roster {
     pub fn cancel(&self, id: &str) -> Result<(), ApiError> {
         let state = self.0.borrow();
         let named: Vec<_> = state.jobs.values().filter(|entry| entry.record.goes_by(id)).collect();
-        let (status, problem) = match named[..] {
+        let id = shorten(id);
+        match named[..] {
             [entry] => {
                 let reason = ApiError::new(StatusCode::CONFLICT, "stopInfer ended the request");
                 entry.interrupt(reason.because(Cause::Cancelled));
-                return Ok(());
+                Ok(())
             }
-            [] => (StatusCode::NOT_FOUND, "is in progress"),
-            _ => (StatusCode::CONFLICT, "was stopped, as there are several; give its RequestUUID"),
-        };
-        Err(ApiError::new(status, format!("id: no request called {:?} {problem}", shorten(id))))
+            [] => {
+                let message = format!("id: no request called {id:?} is in progress");
+                Err(ApiError::new(StatusCode::NOT_FOUND, message))
+            }
+            _ => {
+                let message = format!(
+                    "id: several running requests have the id {id:?}, so none was stopped; give \
+                     each request its own id, or name one by its RequestUUID"
+                );
+                Err(ApiError::new(StatusCode::CONFLICT, message))
+            }
+        }
     }
 
     /// Interrupts every job, and returns their number.
@@ -98,5 +111,5 @@ impl Drop for Place {
 }
 
 fn stopping() -> ApiError {
-    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
+    ApiError::unread(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
 }

@@ -11,16 +11,18 @@ use axum::response::IntoResponse;
 
 use crate::app::App;
 use crate::error::{ApiError, shorten};
-use crate::management::{health, metadata, refused, status, stop};
-use crate::net::Plane;
+use crate::management::{discovery, health, metadata, refused, status, stop};
+use crate::net::{HostCheck, Plane, Site};
 use crate::openapi::{Routes, about};
 use crate::{auth, dialect, generate, metrics, openai, page, record};
 
-pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
+pub fn router(app: &Arc<App>, site: Site) -> Router {
+    let Site { planes, is_loopback, host_check } = site;
     let (mut open, mut guarded) = (Routes::new(), Routes::new());
     let [infers, manages] = [Plane::Inference, Plane::Management].map(|of| planes.contains(&of));
     if infers {
         guarded = guarded.merge(openai::routes()).merge(page::routes());
+        guarded = guarded.merge(discovery::routes());
         open = open.map(page::assets);
         guarded = guarded.merge(generate::routes(app.settings.dialect)).merge(metadata::triton());
         guarded = guarded.merge(refused::routes(refused::ON_INFERENCE));
@@ -31,25 +33,30 @@ pub fn router(app: &Arc<App>, planes: &[Plane]) -> Router {
         guarded = guarded.merge(refused::routes(refused::ON_MANAGEMENT));
     }
     if infers || manages {
-        open = open.merge(health::basic());
+        open = open.merge(health::basic()).merge(discovery::version());
         guarded = guarded.merge(metadata::tgi());
     }
     // Whoever may send a prompt must not be able to stop the server as well.
     if manages && !infers {
-        guarded = guarded.merge(stop::routes());
+        guarded = guarded.merge(stop::routes(is_loopback));
     }
     if planes.contains(&Plane::Metrics) {
         open = open.get("/metrics", scrape, about("Metrics for Prometheus").text());
     }
-    guarded
+    let router = guarded
         .map(|router| {
             router.fallback(not_found).layer(from_fn_with_state(app.clone(), auth::guard))
         })
         .keyed()
         .merge(open)
         .finish()
-        .method_not_allowed_fallback(wrong_method)
-        .layer(map_response_with_state(app.settings.dialect.voice(), dialect::retell))
+        .method_not_allowed_fallback(wrong_method);
+    let router = match host_check {
+        Some(check) => router.layer(from_fn_with_state(Arc::new(check), HostCheck::guard)),
+        None => router,
+    };
+    router
+        .layer(map_response_with_state(app.settings.dialect.error_format(), dialect::retell))
         .layer(from_fn(record::keep))
         .with_state(app.clone())
 }

@@ -21,6 +21,8 @@ pub struct Settings {
     pub token_timeout: Option<Duration>,
     /// The longest from a request's arrival to its last token.
     pub e2e_timeout: Option<Duration>,
+    /// The longest silence in a stream of OpenAI's routes. `None` sends no comments to break it.
+    pub sse_keep_alive: Option<Duration>,
     /// A lower limit on bodies than the memory plan's.
     pub max_body_bytes: Option<u64>,
     /// What the status routes report.
@@ -57,6 +59,7 @@ impl Settings {
             full_text: false,
             token_timeout: None,
             e2e_timeout: None,
+            sse_keep_alive: Some(Duration::from_secs(10)),
             max_body_bytes: None,
             deployment: Deployment::default(),
         }

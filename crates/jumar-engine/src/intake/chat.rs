@@ -6,7 +6,7 @@ use jumar_text::{Chat, Message, Part, Piece, Role};
 
 use super::media::{Attached, Medium};
 use super::{Draft, Intake, blocking};
-use crate::{Attachment, Lease, Refusal};
+use crate::{Attachment, Lease, PromptSize, Refusal};
 
 const FIELD: &str = "messages";
 /// Rendering text takes a small part of what tokenizing it does.
@@ -38,7 +38,7 @@ impl Intake {
         let (chat, mut pieces) = self.render(chat, cost).await?;
         if let Some(attached) = &attached {
             if attached.cells() >= self.context {
-                return Err(self.too_long(FIELD, attached.cells(), false));
+                return Err(self.too_long(FIELD, PromptSize::AtLeast(attached.cells())));
             }
             pieces = match attached.spell(pieces, &self.text.tokenizer) {
                 Ok(pieces) => pieces,

@@ -21,7 +21,7 @@ pub use self::media::{Eyes, video_limits};
 pub use self::reading::Thought;
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS, Terms, sampling_rules};
 use crate::budget::{Budget, Lease, Pools};
-use crate::{Fault, Limit, Prompt, Refusal, Request, Settings, Text, Truncation};
+use crate::{Fault, Limit, Prompt, PromptSize, Refusal, Request, Settings, Text, Truncation};
 
 /// Room for a copy of a request's schemas, which may have come as text.
 const CHECKING_BYTES: u64 = 16 << 20;
@@ -150,7 +150,7 @@ impl Intake {
             _ if asked.len() <= most => Ok(asked),
             Truncation::KeepFirst if most > 0 => Ok(asked.start..asked.start + most),
             Truncation::KeepLast if most > 0 => Ok(tokens - most..tokens),
-            _ => Err(self.too_long(field, asked.len(), true)),
+            _ => Err(self.too_long(field, PromptSize::Tokens(asked.len()))),
         }
     }
 
@@ -167,13 +167,9 @@ impl Intake {
 
     /// Refuses text so long that tokenizing it would be a waste: over 12 bytes a token.
     fn check_text(&self, field: &str, bytes: usize) -> Result<(), Refusal> {
-        let (limit, context) = (self.pools.text.limit(), self.context);
-        if bytes as u64 > limit {
-            let problem = format!(
-                "the prompt has {bytes} bytes of text; with a context (--max-model-len) of \
-                 {context} tokens, the limit is {limit}"
-            );
-            return Err(Refusal::invalid(field, problem));
+        let most = self.pools.text.limit() as usize;
+        if bytes > most {
+            return Err(self.too_long(field, PromptSize::Text { bytes, most }));
         }
         Ok(())
     }
@@ -184,8 +180,8 @@ impl Intake {
         Ok(pool.lease((bytes as u64).max(pool.share(self.settings.tokenizers))).await)
     }
 
-    fn too_long(&self, field: &str, tokens: usize, exact: bool) -> Refusal {
-        Refusal::TooLong { field: field.into(), tokens, exact, limit: self.limit() }
+    fn too_long(&self, field: &str, size: PromptSize) -> Refusal {
+        Refusal::TooLong { field: field.into(), size, limit: self.limit() }
     }
 }
 

@@ -26,7 +26,8 @@ async fn a_long_prompt_is_refused_by_the_tighter_limit_or_cut_at_either_end() {
         let (field, tokens) = ("prompt".into(), limit.tokens() + 1);
         assert!(prompt(&engine, text(30, tokens as u32 - 1, 1)).await.is_ok());
         let refusal = prompt(&engine, text(30, tokens as u32, 1)).await;
-        assert_eq!(refusal, Err(Refusal::TooLong { field, tokens, exact: true, limit }));
+        let size = jumar_engine::PromptSize::Tokens(tokens);
+        assert_eq!(refusal, Err(Refusal::TooLong { field, size, limit }));
     }
     for (truncation, truncate, kept) in [
         (Truncation::KeepFirst, None, 30..40),

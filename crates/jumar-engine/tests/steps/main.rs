@@ -134,7 +134,7 @@ fn picture(cells: u64, question: &str) -> Request {
     let url = format!("{}{file}", env!("CARGO_MANIFEST_DIR"));
     let content = vec![Part::Text(question.into()), Part::Image];
     let messages = vec![Message { content, ..Message::text(Role::User, "") }];
-    let attachments = vec![Attachment { url, field: "image".into(), options }];
+    let attachments = vec![Attachment { url, frames: Vec::new(), field: "image".into(), options }];
     greedy(Prompt::Chat { chat: Chat { messages, ..Chat::default() }, attachments }, 4)
 }
 

@@ -56,15 +56,16 @@ impl Intake {
             upload.read_rest().await?;
         }
 
-        let bytes = upload.into_bytes();
+        let mut bytes = upload.into_bytes();
         let most = json::parsed_bytes(bytes.len(), json::most_values(bytes.len()));
         let mut lease = self.engine.lease_body(leased(most.min(2 * self.planned_bytes))).await;
         // The leases go with the work, which runs on even if the client leaves.
         offload(bytes.len() > SMALL_BYTES, move || {
             let _raw_lease = raw_lease;
-            let json = Json::new(&bytes)?;
+            let length = bytes.len();
+            let json = Json::new(&mut bytes)?;
             let parsed = parse(&json)?;
-            lease.shrink(leased(json::parsed_bytes(bytes.len(), json.values_read())));
+            lease.shrink(leased(json::parsed_bytes(length, json.values_read())));
             Ok((parsed, lease))
         })
         .await

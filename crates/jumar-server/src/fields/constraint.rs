@@ -1,4 +1,5 @@
-//! The fields that give an answer a form: OpenAI's `response_format`, and vLLM's new and old ones.
+//! The fields that give an answer a form: OpenAI's `response_format`, and those of vLLM,
+//! llama-server and SGLang.
 
 use jumar_engine::{Constraint, Shape};
 use serde::Deserialize;
@@ -8,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::unsupported;
 use crate::error::ApiError;
-use crate::json::TextOrObject;
+use crate::json::{TextOrObject, surrogates};
 
 #[derive(Deserialize, ToSchema)]
 pub struct Constraints {
@@ -23,6 +24,15 @@ pub struct Constraints {
     guided_choice: Option<Vec<String>>,
     /// The older name of `structured_outputs.grammar`.
     guided_grammar: Option<String>,
+    /// llama-server's and SGLang's name for `structured_outputs.json`.
+    #[schema(value_type = Option<Object>)]
+    json_schema: Option<TextOrObject<Schema>>,
+    /// SGLang's name for `structured_outputs.regex`.
+    regex: Option<String>,
+    /// llama-server's name for `structured_outputs.grammar`.
+    grammar: Option<String>,
+    /// SGLang's name for `structured_outputs.grammar`.
+    ebnf: Option<String>,
 }
 
 /// Makes the answer JSON.
@@ -31,6 +41,9 @@ pub struct Constraints {
 struct ResponseFormat {
     r#type: ResponseType,
     json_schema: Option<NamedSchema>,
+    /// llama-server's place for the schema.
+    #[schema(value_type = Option<Object>)]
+    schema: Option<TextOrObject<Schema>>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -83,16 +96,8 @@ impl Constraints {
     pub fn into_engine(self) -> Result<Option<Constraint>, ApiError> {
         let outputs = self.structured_outputs.unwrap_or_default();
         outputs.refuse_unsupported()?;
-        let any_object = || Shape::Json(json!({"type": "object"}));
         let json = |schema: Option<TextOrObject<Schema>>| schema.map(|TextOrObject(it)| it.0);
-        let format = match self.response_format.map(|format| (format.r#type, format.json_schema)) {
-            None | Some((ResponseType::Text, _)) => None,
-            Some((ResponseType::JsonObject, _)) => Some(any_object()),
-            Some((ResponseType::JsonSchema, Some(named))) => json(Some(named.schema)),
-            Some((ResponseType::JsonSchema, None)) => {
-                return Err(ApiError::invalid("response_format.json_schema", "is required"));
-            }
-        };
+        let format = self.response_format.map_or(Ok(None), ResponseFormat::into_shape)?;
         let forms = [
             ("response_format", format),
             ("structured_outputs.json", json(outputs.json)),
@@ -107,6 +112,11 @@ impl Constraints {
             ("guided_regex", self.guided_regex.map(Shape::Regex)),
             ("guided_choice", self.guided_choice.map(Shape::Choice)),
             ("guided_grammar", self.guided_grammar.map(Shape::Grammar)),
+            ("json_schema", json(self.json_schema)),
+            ("regex", self.regex.map(Shape::Regex)),
+            // llama-server's clients send an empty grammar for none.
+            ("grammar", self.grammar.filter(|text| !text.is_empty()).map(Shape::Grammar)),
+            ("ebnf", self.ebnf.map(Shape::Grammar)),
         ];
         let mut given = forms.into_iter().filter_map(|(field, shape)| Some((field, shape?)));
         let Some((field, shape)) = given.next() else { return Ok(None) };
@@ -114,6 +124,33 @@ impl Constraints {
             return Err(ApiError::invalid(other, format_args!("cannot be given with {field}")));
         }
         Ok(Some(Constraint { shape, field: field.into() }))
+    }
+}
+
+fn any_object() -> Shape {
+    Shape::Json(json!({"type": "object"}))
+}
+
+impl ResponseFormat {
+    fn into_shape(self) -> Result<Option<Shape>, ApiError> {
+        let schema = match (self.json_schema, self.schema) {
+            (Some(_), Some(_)) => {
+                let problem = "cannot be given with response_format.json_schema";
+                return Err(ApiError::invalid("response_format.schema", problem));
+            }
+            (named, bare) => named.map(|named| named.schema).or(bare),
+        };
+        match (self.r#type, schema) {
+            (ResponseType::Text, None) => Ok(None),
+            (ResponseType::Text, Some(_)) => {
+                Err(ApiError::invalid("response_format.type", "must be json_schema with a schema"))
+            }
+            (_, Some(TextOrObject(Schema(shape)))) => Ok(Some(shape)),
+            (ResponseType::JsonObject, None) => Ok(Some(any_object())),
+            (ResponseType::JsonSchema, None) => {
+                Err(ApiError::invalid("response_format.json_schema", "is required"))
+            }
+        }
     }
 }
 
@@ -139,6 +176,6 @@ impl From<Map<String, Value>> for Schema {
 
 impl From<String> for Schema {
     fn from(text: String) -> Self {
-        Self(Shape::JsonText(text))
+        Self(Shape::JsonText(surrogates::mend_text(text)))
     }
 }

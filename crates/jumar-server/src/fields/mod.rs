@@ -3,8 +3,10 @@
 mod constraint;
 mod content;
 mod options;
+mod salt;
 mod unsupported;
 
-pub use self::content::Parts;
+pub use self::content::{Content, Parts};
 pub use self::options::{Delivery, describe_options, read_options};
-pub use self::unsupported::{refuse_unsupported, unsupported};
+pub use self::salt::CacheSalt;
+pub use self::unsupported::{refuse_unsupported, refuse_unsupported_parameters, unsupported};

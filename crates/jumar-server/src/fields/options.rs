@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use utoipa::ToSchema;
 
 use super::constraint::Constraints;
-use super::refuse_unsupported;
+use super::{CacheSalt, refuse_unsupported};
 use crate::error::{ApiError, shorten};
 use crate::json::{Json, TextOrList};
 use crate::openapi::Operation;
@@ -18,7 +18,7 @@ use crate::openapi::Operation;
 const MAX_BIASES: usize = 1 << 20;
 
 #[derive(Deserialize, ToSchema)]
-struct Options {
+pub(super) struct Options {
     /// By default, the first name that is served.
     model: Option<String>,
     /// Answers to each prompt.
@@ -26,6 +26,8 @@ struct Options {
     /// Only if it equals `n`.
     best_of: Option<usize>,
 
+    /// False is greedy, whatever the temperature.
+    do_sample: Option<bool>,
     /// 0 is greedy.
     temperature: Option<f32>,
     top_k: Option<i64>,
@@ -43,6 +45,8 @@ struct Options {
     max_tokens: Option<u64>,
     /// Takes the place of `max_tokens`.
     max_completion_tokens: Option<u64>,
+    /// Stands in for `max_tokens` if that is not given.
+    max_new_tokens: Option<u64>,
     min_tokens: Option<u64>,
     /// Text at which the answer ends.
     stop: Option<TextOrList<String>>,
@@ -54,6 +58,9 @@ struct Options {
     truncate_prompt_tokens: Option<i64>,
     /// Lower goes first, from -4 to 4. The default is 0.
     priority: Option<i64>,
+    /// A secret. Only requests with the same one share the prefix cache.
+    #[schema(value_type = Option<String>)]
+    cache_salt: Option<CacheSalt>,
 
     skip_special_tokens: Option<bool>,
     /// How many alternatives to list for each token of the prompt.
@@ -107,6 +114,7 @@ impl Options {
         let request = Request {
             n,
             sampling: Sampling {
+                do_sample: self.do_sample,
                 temperature: self.temperature,
                 top_k: self.top_k,
                 top_p: self.top_p,
@@ -120,7 +128,7 @@ impl Options {
                 ..Sampling::default()
             },
             stopping: Stopping {
-                max_tokens: self.max_completion_tokens.or(self.max_tokens),
+                max_tokens: self.max_completion_tokens.or(self.max_tokens).or(self.max_new_tokens),
                 min_tokens: self.min_tokens.unwrap_or(0),
                 strings: self.stop.map_or_else(Vec::new, |stop| stop.0),
                 tokens: self.stop_token_ids.unwrap_or_default(),
@@ -134,6 +142,7 @@ impl Options {
                 tokens => tokens.max(0) as usize,
             }),
             priority: rank(self.priority.unwrap_or(0)),
+            cache_salt: self.cache_salt.map(|salt| salt.0),
             ..Request::new(Vec::new())
         };
         let stream_options = self.stream_options.unwrap_or_default();

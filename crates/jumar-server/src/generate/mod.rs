@@ -20,17 +20,17 @@ use jumar_engine::{Lease, Request};
 use serde::Serialize;
 
 use self::transcript::Transcript;
-use crate::dialect::{self, Dialect, Voice};
+use crate::dialect::{self, Dialect, ErrorFormat};
 use crate::error::ApiError;
 use crate::job::Call;
 use crate::openapi::Routes;
-use crate::respond::{self, Frame, echo_bytes, offload};
+use crate::respond::{self, Frame, LIGHT_BYTES, echo_bytes, offload};
 
 /// A reply of more tokens than this is written off the reactor.
 const LIGHT_TOKENS: usize = 256;
 
 pub fn routes(dialect: Dialect) -> Routes {
-    let retell = map_response_with_state(dialect.tgi_voice(), dialect::retell);
+    let retell = map_response_with_state(dialect.tgi_error_format(), dialect::retell);
     let tgi = tgi::routes().map(|router| router.route_layer(retell));
     tgi.merge(triton::routes()).merge(native::routes())
 }
@@ -45,8 +45,8 @@ trait Protocol: Send + 'static {
     fn whole<'a>(&'a self, said: &'a Transcript) -> impl Serialize;
 
     /// For an error in the middle of a stream, which no layer can retell.
-    fn voice(dialect: Dialect) -> Voice {
-        dialect.voice()
+    fn error_format(dialect: Dialect) -> ErrorFormat {
+        dialect.error_format()
     }
 }
 
@@ -72,7 +72,7 @@ impl Order {
     ) -> Result<Response, ApiError> {
         let Self { mut request, field, nested, echo, stream, timeout } = self;
         request.echo_bytes = echo.as_deref().map_or(0, |text| echo_bytes(text, request.n));
-        call.patience.own = timeout;
+        call.deadlines.own = timeout;
         let started = call.start(request, body).await;
         let job = started.map_err(|error| error.renamed(|name| own_name(name, field, nested)))?;
         let mut said = Transcript::new(job, echo.unwrap_or_default());
@@ -86,7 +86,8 @@ impl Order {
 
         while said.advance().await? {}
         let tokens = said.job.tokens();
-        offload(tokens.prompt + tokens.generated > LIGHT_TOKENS, move || {
+        let heavy = tokens.prompt + tokens.generated > LIGHT_TOKENS || said.bytes() > LIGHT_BYTES;
+        offload(heavy, move || {
             let body = respond::encode(&protocol.whole(&said))?;
             Ok(respond::json(respond::holding(body, said.job)))
         })
@@ -101,12 +102,19 @@ async fn next_event<P: Protocol>(
 ) -> Result<Option<(Vec<u8>, Option<(P, Transcript)>)>, ApiError> {
     Ok(match said.advance().await {
         Ok(true) => {
-            let event = P::FRAME.around(&protocol.event(&said))?;
-            Some((event, Some((protocol, said))))
+            let has_all_text = said.answer().finish.is_some() || said.job.app.settings.full_text;
+            let heavy = has_all_text && said.bytes() > LIGHT_BYTES;
+            let write = move || {
+                let event = P::FRAME.around(&protocol.event(&said))?;
+                Ok((event, Some((protocol, said))))
+            };
+            Some(offload(heavy, write).await?)
         }
         Ok(false) => None,
         // The status has been sent, so the fault can only be told in an event.
-        Err(fault) => Some((P::FRAME.around(&P::voice(said.dialect()).tell(&fault).1)?, None)),
+        Err(fault) => {
+            Some((P::FRAME.around(&P::error_format(said.dialect()).tell(&fault).1)?, None))
+        }
     })
 }
 

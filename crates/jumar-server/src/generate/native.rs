@@ -14,7 +14,7 @@ use super::transcript::{FinishReason, Timing, Transcript};
 use super::{Order, Protocol, own_name, prompt};
 use crate::app::App;
 use crate::error::ApiError;
-use crate::fields::Parts;
+use crate::fields::{Parts, refuse_unsupported_parameters};
 use crate::job::Call;
 use crate::json::{Json, List};
 use crate::openapi::{Routes, about};
@@ -45,14 +45,16 @@ struct Native {
 
 async fn infer(call: Call, body: Body) -> Result<Response, ApiError> {
     let dialect = call.app.settings.dialect;
-    let read = move |json: &Json| read(json.read()?, dialect);
+    let read = move |json: &Json| read(json, dialect);
     let ((order, native), lease) = call.app.intake.read(body, read).await?;
     order.fulfil(native, call, lease).await
 }
 
-fn read(fields: Fields, dialect: Dialect) -> Result<(Order, Native), ApiError> {
+fn read(json: &Json, dialect: Dialect) -> Result<(Order, Native), ApiError> {
+    let fields: Fields = json.read()?;
+    refuse_unsupported_parameters(json, false)?;
     let (prompt, field) = match (fields.inputs, fields.input_id) {
-        (Some(parts), None) => (prompt::read(parts, "inputs", false)?.0, "inputs"),
+        (Some(parts), None) => (prompt::read(parts, "inputs")?, "inputs"),
         (None, Some(ids)) => (Prompt::Tokens(ids), "input_id"),
         _ => return Err(ApiError::invalid("inputs", "give either this or input_id")),
     };

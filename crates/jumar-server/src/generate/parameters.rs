@@ -1,8 +1,8 @@
 //! The `parameters` of TGI, Triton and the native routes. The engine checks most of their ranges.
 //!
 //! MindIE reads a slightly different set on each route. Here each either works or is refused, since
-//! ignoring one would give a wrong answer that looks right. The same goes for vLLM's names, which
-//! clients of Triton's vLLM backend send.
+//! ignoring one would give a wrong answer that looks right. The table in `fields::unsupported`
+//! refuses those that other protocols have.
 
 use std::time::Duration;
 
@@ -14,8 +14,8 @@ use utoipa::ToSchema;
 use super::Order;
 use crate::Dialect;
 use crate::error::ApiError;
-use crate::fields::unsupported;
-use crate::json::TextOrList;
+use crate::fields::{CacheSalt, unsupported};
+use crate::json::{TextOrList, surrogates};
 
 const DEFAULT_MAX_NEW_TOKENS: u64 = 20;
 
@@ -50,6 +50,9 @@ pub struct Parameters {
     priority: Option<u8>,
     /// Seconds from the request's arrival to its last token.
     timeout: Option<u16>,
+    /// A secret. Only requests with the same one share the prefix cache.
+    #[schema(value_type = Option<String>)]
+    cache_salt: Option<CacheSalt>,
 
     /// Say why the answer ended, and what it consists of.
     pub details: Option<bool>,
@@ -93,7 +96,9 @@ impl Grammar {
     fn into_engine(self) -> Result<Constraint, ApiError> {
         let field = "parameters.grammar.value";
         let shape = match (self.r#type, self.value) {
-            (GrammarType::Json, Value::String(text)) => Shape::JsonText(text),
+            (GrammarType::Json, Value::String(text)) => {
+                Shape::JsonText(surrogates::mend_text(text))
+            }
             (GrammarType::Json, schema) => Shape::Json(schema),
             (GrammarType::Regex, Value::String(pattern)) => Shape::Regex(pattern),
             (GrammarType::Regex, _) => return Err(ApiError::invalid(field, "must be a string")),
@@ -137,6 +142,7 @@ impl Parameters {
             skip_special_tokens: self.skip_special_tokens.unwrap_or(true),
             priority: self.priority.unwrap_or(defaults.priority),
             truncate: self.truncate,
+            cache_salt: self.cache_salt.map(|salt| salt.0),
             constraint: self.grammar.map(Grammar::into_engine).transpose()?,
             ..defaults
         };

@@ -13,9 +13,10 @@ use super::parameters::Parameters;
 use super::transcript::{FinishReason, Transcript};
 use super::vllm::{self, Vllm};
 use super::{Order, Protocol, prompt};
-use crate::dialect::{Dialect, Voice};
+use crate::app::App;
+use crate::dialect::{Dialect, ErrorFormat};
 use crate::error::ApiError;
-use crate::fields::{Parts, describe_options};
+use crate::fields::{Parts, describe_options, refuse_unsupported_parameters};
 use crate::job::Call;
 use crate::json::{Json, List};
 use crate::openapi::{Routes, about};
@@ -69,10 +70,10 @@ struct Tgi {
 }
 
 async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
-    let dialect = call.app.settings.dialect;
+    let app = call.app.clone();
     let read = move |json: &Json| match vllm::read(json)? {
         Some((order, vllm)) => Ok((order, Form::Vllm(vllm))),
-        None => read(json, Route::Whole, dialect).map(|(order, tgi)| (order, Form::Tgi(tgi))),
+        None => read(json, Route::Whole, &app).map(|(order, tgi)| (order, Form::Tgi(tgi))),
     };
     let ((order, form), lease) = call.app.intake.read(body, read).await?;
     match form {
@@ -85,15 +86,16 @@ async fn generate(call: Call, body: Body) -> Result<Response, ApiError> {
 }
 
 async fn serve(call: Call, body: Body, route: Route) -> Result<Response, ApiError> {
-    let dialect = call.app.settings.dialect;
-    let read = move |json: &Json| read(json, route, dialect);
+    let app = call.app.clone();
+    let read = move |json: &Json| read(json, route, &app);
     let ((order, tgi), lease) = call.app.intake.read(body, read).await?;
     order.fulfil(tgi, call, lease).await
 }
 
-fn read(json: &Json, route: Route, dialect: Dialect) -> Result<(Order, Tgi), ApiError> {
+fn read(json: &Json, route: Route, app: &App) -> Result<(Order, Tgi), ApiError> {
     let Fields { inputs, parameters, stream } = json.read()?;
-    let inputs = inputs.ok_or_else(|| ApiError::invalid("inputs", "is required"))?;
+    let mut inputs = inputs.ok_or_else(|| ApiError::invalid("inputs", "is required"))?;
+    refuse_unsupported_parameters(json, false)?;
     let mut parameters = parameters.unwrap_or_default();
     let stream = route == Route::Stream || route == Route::Root && stream == Some(true);
     let prefill = parameters.decoder_input_details.take().unwrap_or(false);
@@ -107,16 +109,20 @@ fn read(json: &Json, route: Route, dialect: Dialect) -> Result<(Order, Tgi), Api
     let max_tokens = parameters.max_new_tokens;
     let keeps_stop = parameters.include_stop_str_in_output.unwrap_or(true);
 
-    let (prompt, echo) = prompt::read(inputs, "inputs", full_text)?;
+    let echo = full_text.then(|| prompt::text(&inputs));
+    if app.engine.has_vision() {
+        inputs = prompt::with_linked_images(inputs, "inputs")?;
+    }
+    let (prompt, dialect) = (prompt::read(inputs, "inputs")?, app.settings.dialect);
     let mut order = Order { echo, stream, ..parameters.order(prompt, "inputs", dialect)? };
-    let (request, is_real) = (&mut order.request, dialect == Dialect::OpenAi);
-    request.logprobs = (details || stream && (is_real || top > 0)).then_some(top);
+    let (request, follows_tgi) = (&mut order.request, dialect == Dialect::OpenAi);
+    request.logprobs = (details || stream && (follows_tgi || top > 0)).then_some(top);
     request.prompt_logprobs = prefill.then_some(0);
-    if is_real {
+    if follows_tgi {
         request.sampling.do_sample = Some(samples(&request.sampling));
         (request.stopping.max_tokens, request.stopping.include_stop) = (max_tokens, keeps_stop);
     }
-    let tells_seed = !is_real || request.sampling.do_sample == Some(true);
+    let tells_seed = !follows_tgi || request.sampling.do_sample == Some(true);
     Ok((order, Tgi { route, details, prefill, full_text, alternatives: top > 0, tells_seed }))
 }
 
@@ -132,19 +138,20 @@ impl Protocol for Tgi {
     const FRAME: Frame = Frame::EVENT;
 
     fn event<'a>(&'a self, said: &'a Transcript) -> impl Serialize {
-        let (answer, is_real) = (said.answer(), said.dialect() == Dialect::OpenAi);
+        let (answer, follows_tgi) = (said.answer(), said.dialect() == Dialect::OpenAi);
         let new = answer.new_token();
         let scores = new.and_then(|token| token.logprobs.as_deref());
         let token = new.map(|token| describe(said, token.id, scores.map(|own| own.logprob)));
         // A token's own text may be half a character, so a stream has what can be shown so far.
         let (piece, special) = (said.piece(answer), token.as_ref().is_some_and(|it| it.special));
         let text = match token {
-            Some(token) if is_real && special && piece.is_empty() => token.text,
+            Some(token) if follows_tgi && special && piece.is_empty() => token.text,
             _ => piece.into(),
         };
-        let id = new.filter(|_| is_real).map_or(Id::List(answer.new_ids()), |new| Id::One(new.id));
+        let id =
+            new.filter(|_| follows_tgi).map_or(Id::List(answer.new_ids()), |new| Id::One(new.id));
         Event {
-            index: is_real.then_some(answer.tokens.len()),
+            index: follows_tgi.then_some(answer.tokens.len()),
             token: Token { id, text, logprob: scores.map(|own| own.logprob), special },
             top_tokens: self.alternatives.then(|| likeliest(said, scores)),
             generated_text: answer.finish.map(|_| self.text(said)),
@@ -169,8 +176,8 @@ impl Protocol for Tgi {
         if self.route == Route::Root { Whole::Listed([reply]) } else { Whole::Bare(reply) }
     }
 
-    fn voice(dialect: Dialect) -> Voice {
-        dialect.tgi_voice()
+    fn error_format(dialect: Dialect) -> ErrorFormat {
+        dialect.tgi_error_format()
     }
 }
 
@@ -182,13 +189,13 @@ impl Tgi {
 
     /// Without the lists of tokens. `None` until the end, and if they were not asked for.
     fn details<P, T, A>(&self, said: &Transcript) -> Option<Details<P, T, A>> {
-        let (prompt, is_real) = (said.prompt().len(), said.dialect() == Dialect::OpenAi);
+        let (prompt, follows_tgi) = (said.prompt().len(), said.dialect() == Dialect::OpenAi);
         Some(Details {
             finish_reason: said.answer().finish.filter(|_| self.details)?,
             generated_tokens: said.answer().tokens.len(),
             seed: self.tells_seed.then(|| said.job.seed()),
-            input_length: is_real.then_some(prompt),
-            prompt_tokens: (!is_real).then_some(prompt),
+            input_length: follows_tgi.then_some(prompt),
+            prompt_tokens: (!follows_tgi).then_some(prompt),
             prefill: None,
             tokens: None,
             top_tokens: None,

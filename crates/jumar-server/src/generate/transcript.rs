@@ -121,6 +121,11 @@ impl Transcript {
         &self.answers[self.latest]
     }
 
+    /// The text that a whole reply would have.
+    pub fn bytes(&self) -> usize {
+        self.answers.iter().map(|answer| self.echo.len() + answer.text.len()).sum()
+    }
+
     pub fn dialect(&self) -> Dialect {
         self.job.app.settings.dialect
     }

@@ -15,7 +15,7 @@ use super::{Order, Protocol, prompt};
 use crate::Dialect;
 use crate::app::{App, PathName};
 use crate::error::{ApiError, shorten};
-use crate::fields::Parts;
+use crate::fields::{Parts, refuse_unsupported_parameters};
 use crate::job::Call;
 use crate::json::Json;
 use crate::openapi::{Routes, about};
@@ -78,7 +78,8 @@ async fn generate(
     let dialect = call.app.settings.dialect;
     let read = move |json: &Json| {
         let TextFields { id, text_input, parameters } = json.read()?;
-        let (prompt, _) = prompt::read(text_input, "text_input", false)?;
+        refuse_unsupported_parameters(json, false)?;
+        let prompt = prompt::read(text_input, "text_input")?;
         let parameters = parameters.unwrap_or_default();
         let details = parameters.details.unwrap_or(false);
         Ok((Order { stream, ..parameters.order(prompt, "text_input", dialect)? }, id, details))
@@ -186,7 +187,7 @@ struct Ids {
 
 async fn infer(call: Call, model: PathName, body: Body) -> Result<Response, ApiError> {
     let dialect = call.app.settings.dialect;
-    let read = move |json: &Json| read_tensors(json.read()?, dialect);
+    let read = move |json: &Json| read_tensors(json, dialect);
     let ((order, id, output), lease) = call.app.intake.read(body, read).await?;
     call.app.model_in_path(model)?;
     order.fulfil(Ids { id: identify(&call, id)?, output }, call, lease).await
@@ -194,12 +195,14 @@ async fn infer(call: Call, model: PathName, body: Body) -> Result<Response, ApiE
 
 /// The order, the request's id and the name of its output.
 fn read_tensors(
-    fields: TensorFields,
+    json: &Json,
     dialect: Dialect,
 ) -> Result<(Order, Option<String>, String), ApiError> {
+    let fields: TensorFields = json.read()?;
     let Ok([input]) = <[Input; 1]>::try_from(fields.inputs) else {
         return Err(ApiError::invalid("inputs", "must have exactly one tensor"));
     };
+    refuse_unsupported_parameters(json, true)?;
     if input.datatype != DATATYPE {
         return Err(ApiError::invalid("inputs[0].datatype", format_args!("must be {DATATYPE}")));
     }

@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use super::transcript::Transcript;
 use super::{Order, Protocol, prompt};
-use crate::dialect::{Dialect, Voice};
+use crate::dialect::{Dialect, ErrorFormat};
 use crate::error::ApiError;
 use crate::fields::{Parts, read_options, unsupported};
 use crate::json::{Json, List};
@@ -35,8 +35,8 @@ pub fn read(json: &Json) -> Result<Option<(Order, Vllm)>, ApiError> {
         return Err(unsupported("prompt_logprobs", "is supported only on OpenAI's routes"));
     }
     let (field, stream) = ("prompt", delivery.stream);
-    let (prompt, echo) = prompt::read(parts, field, !stream)?;
-    request.prompts = vec![prompt];
+    let echo = (!stream).then(|| prompt::text(&parts));
+    request.prompts = vec![prompt::read(parts, field)?];
     let order = Order { request, field, nested: false, echo, stream, timeout: None };
     Ok(Some((order, Vllm { model: delivery.model })))
 }
@@ -53,7 +53,7 @@ impl Protocol for Vllm {
     }
 
     /// It shares its route with TGI, and has no shape of its own for errors.
-    fn voice(dialect: Dialect) -> Voice {
-        dialect.tgi_voice()
+    fn error_format(dialect: Dialect) -> ErrorFormat {
+        dialect.tgi_error_format()
     }
 }

@@ -3,6 +3,8 @@
 //! `[{},{},...]` grows some thirty times when parsed, so every value that is built is counted
 //! against a limit. Token ids and biases come in bulk and hardly grow, so `u32` and `f32` are free,
 //! as is whatever is skipped.
+//!
+//! Since it learns what each field expects, it also lets numbers and booleans be [`Lax`].
 
 use std::cell::Cell;
 use std::fmt::{self, Display};
@@ -12,6 +14,7 @@ use serde::de::{
     Unexpected, Visitor,
 };
 
+use super::lax::{Kind, Lax};
 use crate::error::shorten;
 
 pub const MAX_VALUES: usize = 1 << 16;
@@ -61,10 +64,10 @@ impl<'a> Meter<'a> {
     }
 }
 
-macro_rules! uncounted {
-    ($($method:ident)*) => {$(
+macro_rules! lax {
+    ($kind:ident: $($method:ident)*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-            self.inner.deserialize_any(self.meter.around(visitor))
+            self.deserialize_any(Lax(Kind::$kind, visitor))
         }
     )*};
 }
@@ -99,11 +102,25 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Metered<'_, D> {
         visitor.visit_enum(shorten(&variant).into_deserializer())
     }
 
-    uncounted! { deserialize_u32 deserialize_f32 deserialize_ignored_any }
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        self.inner.deserialize_any(self.meter.around(visitor))
+    }
+
+    fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        self.inner.deserialize_any(self.meter.around(Lax(Kind::Integer, visitor)))
+    }
+
+    fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        self.inner.deserialize_any(self.meter.around(Lax(Kind::Float, visitor)))
+    }
+
+    lax! { Boolean: deserialize_bool }
+    lax! { Float: deserialize_f64 }
+    lax! { Integer: deserialize_u8 deserialize_u16 deserialize_u64 deserialize_u128 }
+    lax! { Integer: deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128 }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u64 u128 f64 char str string bytes byte_buf unit
-        unit_struct seq tuple tuple_struct map struct identifier
+        char str string bytes byte_buf unit unit_struct seq tuple tuple_struct map struct identifier
     }
 }
 

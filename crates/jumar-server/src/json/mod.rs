@@ -4,9 +4,11 @@
 //! rest. `#[serde(flatten)]` and untagged enums would instead build a tree of the whole body first,
 //! at 32 bytes for each token id, and would forget where an error was.
 
+pub mod lax;
 mod lazy;
 mod meter;
 mod shorthand;
+pub mod surrogates;
 #[cfg(test)]
 mod tests;
 
@@ -54,7 +56,9 @@ pub struct Json<'a> {
 }
 
 impl<'a> Json<'a> {
-    pub fn new(body: &'a [u8]) -> Result<Self, ApiError> {
+    /// `body` is mended where it lies, since a copy would need memory of its own.
+    pub fn new(body: &'a mut [u8]) -> Result<Self, ApiError> {
+        surrogates::mend(body);
         let text = str::from_utf8(body).map_err(malformed)?;
         // PowerShell starts its files with a byte order mark.
         let text = text.trim_start_matches('\u{feff}');

@@ -11,6 +11,9 @@ struct Sample {
     free: Value,
     count: u64,
     turns: Vec<Turn>,
+    seed: i128,
+    share: f32,
+    switch: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -19,7 +22,7 @@ struct Turn {
 }
 
 fn read(text: &str) -> Result<Sample, ApiError> {
-    Json::new(text.as_bytes())?.read()
+    Json::new(&mut text.as_bytes().to_vec())?.read()
 }
 
 fn complaint(text: &str) -> String {
@@ -86,4 +89,53 @@ fn keys_are_limited() {
 fn a_byte_order_mark_is_allowed_and_a_second_object_is_not() {
     assert_eq!(read("\u{feff} {\"count\": 3}").unwrap().count, 3);
     assert!(complaint("{} {}").starts_with("the body is not valid JSON: trailing characters"));
+}
+
+#[test]
+fn only_an_unpaired_surrogate_is_replaced() {
+    for (sent, meant) in [
+        (r"done \ud83d", "done \u{fffd}"),
+        (r"\uDE00 and on", "\u{fffd} and on"),
+        (r"\ud83d\ude00", "\u{1f600}"),
+        (r"\ud83d\ud83d\ude00\ude00", "\u{fffd}\u{1f600}\u{fffd}"),
+        (r"\ude00\ud83d", "\u{fffd}\u{fffd}"),
+        (r"\ud83d\n\ud83d\u0041", "\u{fffd}\n\u{fffd}A"),
+        (r"\\ud83d \\\ud83d", "\\ud83d \\\u{fffd}"),
+        (r"\ud7ff 한", "\u{d7ff} 한"),
+    ] {
+        let sample = read(&format!(r#"{{"free": {{"{sent}": "{sent}"}}}}"#)).unwrap();
+        assert_eq!(sample.free, serde_json::json!({meant: meant}), "{sent}");
+    }
+    let mut raw = b"{\"free\": \"done \xed\xa0\xbd\"}".to_vec();
+    assert_eq!(Json::new(&mut raw).unwrap().read::<Sample>().unwrap().free, "done \u{fffd}");
+    for cut in [r#"{"free": "\"#, r#"{"free": "\ud8"#, r#"{"free": "\ud83d\u"#] {
+        assert!(complaint(cut).contains("not valid JSON"), "{cut}");
+    }
+}
+
+#[test]
+fn a_loose_value_is_converted_only_if_nothing_is_lost() {
+    let field = |name, value| read(&format!(r#"{{"{name}": {value}}}"#));
+    for (name, plain, loose) in [
+        ("count", "4096", &["4096.0", "4.096e3", r#""4096""#, r#"" 4096.0 ""#][..]),
+        ("ids", "[7, 8]", &[r#"[7.0, "8"]"#]),
+        ("seed", "-1", &["-1.0", r#""-1""#]),
+        ("seed", "18446744073709551615", &[r#""18446744073709551615""#]),
+        ("share", "0.7", &[r#""0.7""#, r#"".7""#]),
+        ("switch", "true", &["1", "1.0", r#""true""#, r#""True""#, r#""on""#, r#""1""#]),
+        ("switch", "false", &["0", r#""false""#, r#""no""#]),
+    ] {
+        for value in loose {
+            assert_eq!(field(name, *value).unwrap(), field(name, plain).unwrap(), "{value}");
+        }
+    }
+    for (name, wrong) in [
+        ("count", &["6000.5", r#""6000.5""#, "-1.0", "1e30", r#""""#, "[1]"][..]),
+        ("share", &[r#""0,7""#, r#""NaN""#, r#""inf""#]),
+        ("switch", &["2", "0.5", "-1", r#""please""#]),
+    ] {
+        for value in wrong {
+            assert_eq!(field(name, *value).unwrap_err().param.as_deref(), Some(name), "{value}");
+        }
+    }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
+use axum::routing::post;
 use jumar_engine::{Prompt, Request};
 use serde_json::json;
 use tokio::time::timeout;
@@ -18,9 +19,12 @@ use crate::openapi::{Routes, about};
 const DEFAULT_SECONDS: u64 = 10;
 const MOST_SECONDS: u64 = 600;
 
-/// The one probe that the inference port has too.
+/// The probes that the inference port has too.
 pub fn basic() -> Routes {
-    Routes::new().get("/health", health, about("200 while requests can be served").empty())
+    Routes::new()
+        .get("/health", health, about("200 while requests can be served").empty())
+        .get("/ping", health, about("The same as /health, by GET or POST").empty())
+        .map(|router| router.route("/ping", post(health)))
 }
 
 pub fn routes() -> Routes {

@@ -8,13 +8,11 @@ use axum::response::Response;
 use jumar_engine::{MAX_CHOICES, MAX_STOPS};
 use serde_json::json;
 
-use super::report;
+use super::{VERSION, report};
 use crate::Dialect;
 use crate::app::{App, PathName};
 use crate::error::ApiError;
 use crate::openapi::{Routes, about};
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// TGI has it beside inference and MindIE beside management, so both listeners do.
 pub fn tgi() -> Routes {

@@ -1,5 +1,6 @@
 //! The routes that say how the server is, and the one that stops it.
 
+pub mod discovery;
 pub mod health;
 pub mod metadata;
 pub mod refused;
@@ -11,6 +12,8 @@ use serde_json::Value;
 
 use crate::error::ApiError;
 use crate::respond;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn report(facts: Value) -> Result<Response, ApiError> {
     Ok(respond::json(facts.to_string()))

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::net::Peer;
 use crate::openapi::{Routes, about};
 
 /// What `?mode=Force` leaves to requests in progress.
@@ -17,12 +18,15 @@ const FORCED_DRAIN: Duration = Duration::from_secs(5);
 /// What is left after the drain for the last words on each connection.
 pub const PARTING_TIME: Duration = Duration::from_secs(2);
 
-pub fn routes() -> Routes {
+pub fn routes(is_loopback: bool) -> Routes {
     let summary = "Refuse new requests, finish the others and exit; ?mode=Force waits only 5 s";
+    let stop = async move |app, head| stop(app, head, is_loopback).await;
     Routes::new().get("/stopService", stop, about(summary).empty())
 }
 
-async fn stop(State(app): State<Arc<App>>, head: Parts) -> Result<(), ApiError> {
+async fn stop(State(app): State<Arc<App>>, head: Parts, is_loopback: bool) -> Result<(), ApiError> {
+    let peer = head.extensions.get().copied().unwrap_or_default();
+    check_caller(is_loopback, app.key.is_some(), peer)?;
     // It is a GET, which a link checker could probe, and a page could load as an image.
     if head.method != Method::GET || is_from_a_browser(&head.headers) {
         let message = "/stopService takes only a GET, and none from a web browser; use curl";
@@ -30,13 +34,23 @@ async fn stop(State(app): State<Arc<App>>, head: Parts) -> Result<(), ApiError> 
     }
     let mut query = head.uri.query().unwrap_or_default().split('&');
     let forced = query.any(|pair| pair.eq_ignore_ascii_case("mode=force"));
-    let patience = if forced { FORCED_DRAIN } else { app.settings.drain_timeout };
+    let limit = if forced { FORCED_DRAIN } else { app.settings.drain_timeout };
     if !app.roster.close() {
         return Err(ApiError::internal("the server is stopping already"));
     }
     tracing::info!("stopping, as /stopService asked");
     // A task of its own goes on even if the caller does not wait for the answer.
-    tokio::spawn(drain(app, patience)).await.map_err(ApiError::internal)
+    tokio::spawn(drain(app, limit)).await.map_err(ApiError::internal)
+}
+
+/// The caller's own address proves nothing, since a proxy on this machine would have the same.
+fn check_caller(is_loopback: bool, has_key: bool, peer: Peer) -> Result<(), ApiError> {
+    if is_loopback || has_key || peer.certificate.is_some() {
+        return Ok(());
+    }
+    let message = "/stopService is off on a port that other machines can reach, unless callers show \
+                   an API key or a TLS certificate; send the process SIGTERM instead";
+    Err(ApiError::new(StatusCode::FORBIDDEN, message))
 }
 
 /// Over plain HTTP a page can keep back all of these but the browser's name.
@@ -49,10 +63,26 @@ fn is_from_a_browser(headers: &HeaderMap) -> bool {
             .any(|name| headers.contains_key(name))
 }
 
-async fn drain(app: Arc<App>, patience: Duration) {
-    if timeout(patience, app.roster.emptied()).await.is_err() {
-        let (left, seconds) = (app.roster.abort(), patience.as_secs_f32());
+async fn drain(app: Arc<App>, limit: Duration) {
+    if timeout(limit, app.roster.emptied()).await.is_err() {
+        let (left, seconds) = (app.roster.abort(), limit.as_secs_f32());
         tracing::warn!("ending {left} requests that were still in progress after {seconds} s");
     }
     _ = app.stopped.set(());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_the_network_only_a_key_or_a_certificate_can_stop_the_service() {
+        let (stranger, certified) = (Peer::default(), Peer { certificate: Some([7; 32]) });
+        assert_eq!(check_caller(false, false, stranger).unwrap_err().status, StatusCode::FORBIDDEN);
+        for (is_loopback, has_key, peer) in
+            [(true, false, stranger), (false, true, stranger), (false, false, certified)]
+        {
+            assert!(check_caller(is_loopback, has_key, peer).is_ok());
+        }
+    }
 }

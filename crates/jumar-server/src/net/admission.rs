@@ -2,17 +2,16 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
-use std::pin::pin;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use jumar_engine::SIDE_CONNECTIONS;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::connections::{Service, Signals, refusing};
+use super::drain::Drain;
 
 /// How long a connection beyond the limit may take to ask and be refused.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
@@ -29,38 +28,46 @@ pub struct Places {
 }
 
 impl Places {
-    /// The plan has `room` for so many plain connections. Those of `max_links` that do not fit wait
-    /// with the rest, so that a listener always holds as many as MindIE's would.
-    pub fn new(room: usize, max_links: Option<usize>, tls: bool) -> Self {
+    /// The plan has `room` for so many plain connections, and for so many `refusals`. Those of
+    /// `max_links` that do not fit wait with the rest, so that a listener holds as many as MindIE's.
+    pub fn new(room: usize, refusals: usize, max_links: Option<usize>, tls: bool) -> Self {
         // TLS has buffers of its own, which add half to what a connection costs.
         let afford = |room| if tls { room * 2 / 3 } else { room };
         let served = afford(room).min(max_links.unwrap_or(usize::MAX));
         let waiting = max_links.map_or(0, |links| links.saturating_mul(3) - served);
-        Self { served, waiting, refused: afford(SIDE_CONNECTIONS) }
+        Self { served, waiting, refused: afford(refusals) }
+    }
+
+    /// The file descriptors that they take when all are in use.
+    pub fn total(self) -> usize {
+        self.served + self.waiting + self.refused
+    }
+
+    /// As many of them as `files` descriptors can hold.
+    pub fn within(self, files: usize) -> Self {
+        if self.total() <= files {
+            return self;
+        }
+        let refused = self.refused.min(files / 4);
+        let served = self.served.min(files - refused);
+        Self { served, waiting: self.waiting.min(files - refused - served), refused }
     }
 }
 
-/// Serves on `listener` until `shutdown`, and then drains.
-pub async fn accept(
-    listener: TcpListener,
-    service: Service,
-    places: Places,
-    shutdown: impl Future<Output = ()>,
-) {
+/// Serves on `listener`. Dropping the future closes it and all its connections.
+pub async fn accept(listener: TcpListener, service: Service, places: Places, drain: Drain) {
     let open = places.served + places.waiting;
     let full = format!("{open} connections are open already; try again shortly");
-    let router = refusing(StatusCode::SERVICE_UNAVAILABLE, &full, service.voice);
+    let router = refusing(StatusCode::SERVICE_UNAVAILABLE, &full, service.error_format);
     let refusal = Service { router, ..service.clone() };
 
-    let (draining, crowded) = (watch::Sender::new(()), watch::Sender::new(false));
-    let signals = || Signals { draining: draining.subscribe(), crowded: crowded.subscribe() };
+    let crowded = watch::Sender::new(false);
+    let signals = || Signals { hold: drain.hold(), crowded: crowded.subscribe() };
     let (mut served, mut refused) = (JoinSet::new(), JoinSet::new());
     let mut waiting = VecDeque::new();
-    let mut shutdown = pin!(shutdown);
     loop {
         tokio::select! {
             biased;
-            () = &mut shutdown => break,
             Some(_) = served.join_next() => {}
             Some(_) = refused.join_next() => {}
             stream = next_stream(&listener) => {
@@ -81,16 +88,6 @@ pub async fn accept(
             served.spawn(service.clone().attend(stream, signals()));
         }
     }
-
-    drop((listener, waiting));
-    draining.send_replace(());
-    let drain = service.limits.drain;
-    if timeout(drain, draining.closed()).await.is_err() {
-        let (left, seconds) = (draining.receiver_count(), drain.as_secs_f32());
-        tracing::warn!("closing {left} connections that were still busy after {seconds} s");
-    }
-    served.shutdown().await;
-    refused.shutdown().await;
 }
 
 async fn next_stream(listener: &TcpListener) -> TcpStream {

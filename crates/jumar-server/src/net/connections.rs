@@ -19,9 +19,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 
+use super::drain::Hold;
 use super::tls::{Acceptor, Greeting};
 use super::turns::Turn;
-use crate::dialect::{Voice, retell};
+use crate::dialect::{ErrorFormat, retell};
 use crate::error::ApiError;
 
 /// The most that a connection buffers in each direction, and so the limit on headers.
@@ -40,20 +41,18 @@ pub struct Limits {
     pub idle: Duration,
     /// For a reader to accept any part of its reply.
     pub stall: Duration,
-    /// For requests in progress to end, after shutdown has begun.
-    pub drain: Duration,
 }
 
-impl Limits {
-    pub fn new(drain: Duration) -> Self {
+impl Default for Limits {
+    fn default() -> Self {
         Self {
             handshake: Duration::from_secs(10),
             // Load balancers commonly keep an idle connection for 60 s. If we closed it first,
             // some request would cross our FIN and be lost.
             headers: Duration::from_secs(75),
             idle: Duration::from_secs(2),
-            stall: Duration::from_secs(120),
-            drain,
+            // An unread reply holds memory that other requests may need. nginx allows as long.
+            stall: Duration::from_secs(60),
         }
     }
 }
@@ -63,44 +62,58 @@ impl Limits {
 pub struct Service {
     pub router: Router,
     pub tls: Option<Acceptor>,
-    pub voice: Voice,
+    pub error_format: ErrorFormat,
     pub limits: Limits,
 }
 
 /// What a listener tells its connections.
 pub struct Signals {
-    /// Changes when shutdown begins, which then waits for as long as this is held.
-    pub draining: watch::Receiver<()>,
+    pub hold: Hold,
     /// Whether others wait for a place.
     pub crowded: watch::Receiver<bool>,
 }
 
+/// What a connection has proved of its client. Each of its requests has this as an extension.
+#[derive(Clone, Copy, Default)]
+pub struct Peer {
+    /// The digest of the client's TLS certificate, which has been verified.
+    pub certificate: Option<[u8; 32]>,
+}
+
 /// Gives one answer to every request.
-pub fn refusing(status: StatusCode, message: &str, voice: Voice) -> Router {
+pub fn refusing(status: StatusCode, message: &str, error_format: ErrorFormat) -> Router {
     let error = ApiError::unread(status, message);
     let router = Router::new().fallback(move || std::future::ready(error.clone()));
-    router.layer(map_response_with_state(voice, retell))
+    router.layer(map_response_with_state(error_format, retell))
 }
 
 impl Service {
     /// Sees one connection to its end.
     pub async fn attend(self, stream: TcpStream, mut signals: Signals) {
-        let Self { router, tls, voice, limits } = self;
+        let Self { router, tls, error_format, limits } = self;
         // A token must not wait for the one before it to be acknowledged. If this fails the
         // connection is dead, as its first read will show.
         _ = stream.set_nodelay(true);
-        let Some(tls) = tls else { return converse(stream, router, limits, signals).await };
+        let anonymous = Peer::default();
+        let Some(tls) = tls else {
+            return converse(stream, anonymous, router, limits, signals).await;
+        };
 
         let greeting = tokio::select! {
             greeting = timeout(limits.handshake, tls.greet(stream)) => greeting,
-            _ = signals.draining.changed() => return,
+            () = signals.hold.wanted() => return,
         };
         match greeting {
-            Ok(Greeting::Secure(stream)) => converse(*stream, router, limits, signals).await,
+            Ok(Greeting::Secure(stream)) => {
+                let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                let peer = Peer { certificate: own.map(|own| blake3::hash(own).into()) };
+                converse(*stream, peer, router, limits, signals).await;
+            }
             Ok(Greeting::Plain(stream)) => {
                 let advice = "this port has TLS; use https://";
-                let router = refusing(StatusCode::BAD_REQUEST, advice, voice);
-                _ = timeout(limits.handshake, converse(stream, router, limits, signals)).await;
+                let router = refusing(StatusCode::BAD_REQUEST, advice, error_format);
+                let advising = converse(stream, anonymous, router, limits, signals);
+                _ = timeout(limits.handshake, advising).await;
             }
             Ok(Greeting::Refused(stream)) => {
                 drop(signals);
@@ -117,14 +130,16 @@ impl Service {
 /// request of a client that has left, even if nothing is being written to it.
 async fn converse(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
     router: Router,
     limits: Limits,
-    Signals { mut draining, crowded }: Signals,
+    Signals { mut hold, crowded }: Signals,
 ) {
     {
         let (turn, routes) = (Turn::new(crowded), TowerToHyperService::new(router));
         let held = turn.clone();
-        let service = service_fn(move |request: Request<Incoming>| {
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(peer);
             let exchange = held.begin();
             routes.call(request).map_ok(move |response| exchange.end_with(response))
         });
@@ -141,7 +156,7 @@ async fn converse(
         );
         let must_go = async {
             tokio::select! {
-                _ = draining.changed() => {}
+                () = hold.wanted() => {}
                 () = turn.over(limits.idle) => {}
             }
         };
@@ -156,7 +171,7 @@ async fn converse(
             tracing::debug!("a connection ended early: {error}");
         }
     }
-    drop(draining);
+    drop(hold);
     _ = timeout(LINGER_TIME, discard_input(stream)).await;
 }
 

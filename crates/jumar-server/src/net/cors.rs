@@ -11,7 +11,7 @@ use super::ListenError;
 /// How long a browser may remember the answer to a preflight request.
 const MAX_AGE: Duration = Duration::from_secs(600);
 /// Headers of a reply that a page may read, beyond the standard few.
-const EXPOSED: [&str; 3] = ["retry-after", "x-request-id", "requestuuid"];
+const EXPOSED: [&str; 4] = ["retry-after", "x-should-retry", "x-request-id", "requestuuid"];
 
 /// Cross-origin access, as vLLM's flags give it. In each list, `*` stands for any.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,8 +27,13 @@ pub struct Cors {
 }
 
 impl Cors {
+    /// The origins as a browser spells them, or `None` for any.
+    pub(super) fn allowed_origins(&self) -> Result<Option<Vec<HeaderValue>>, ListenError> {
+        list("--allowed-origins", &self.origins, origin)
+    }
+
     pub(super) fn layer(&self) -> Result<CorsLayer, ListenError> {
-        let origins = match list("--allowed-origins", &self.origins, origin)? {
+        let origins = match self.allowed_origins()? {
             Some(origins) => AllowOrigin::list(origins),
             None if self.credentials => {
                 let problem = "with --allow-credentials, any site could act as its visitor; \

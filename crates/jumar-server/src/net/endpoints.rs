@@ -61,13 +61,16 @@ pub struct Endpoints {
     pub max_links: Option<usize>,
     /// Which web pages may call the inference listener. Without it, only its own.
     pub cors: Option<Cors>,
+    /// `--allowed-hosts`: the names by which clients reach the server through a proxy, or `*`.
+    pub allowed_hosts: Vec<String>,
 }
 
 impl Endpoints {
     /// Everything on one listener.
     pub fn single(endpoint: Endpoint) -> Self {
         let (management, metrics) = (endpoint.clone(), endpoint.clone());
-        Self { inference: endpoint, management, metrics, max_links: None, cors: None }
+        let (max_links, cors, allowed_hosts) = Default::default();
+        Self { inference: endpoint, management, metrics, max_links, cors, allowed_hosts }
     }
 }
 

@@ -5,21 +5,25 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
 
 use axum::Router;
-use futures_util::FutureExt;
+use axum::http::HeaderValue;
 use futures_util::future::join_all;
-use jumar_engine::SIDE_CONNECTIONS;
+use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 use tower_http::cors::CorsLayer;
 
 use super::admission::{Places, accept};
 use super::connections::{Limits, Service};
+use super::drain::Drain;
+use super::hosts::{self, HostCheck};
 use super::tls::Acceptor;
 use super::{Cors, Endpoint, Endpoints, ListenError, Plane, Tls};
-use crate::dialect::Voice;
+use crate::dialect::ErrorFormat;
 
 /// A crowd that arrives at once must wait in the kernel. Past the backlog its SYNs are dropped,
 /// and each client loses a second to the retry.
 const BACKLOG: i32 = 4096;
+/// The lowest limit on open files that leaves a few connections to each listener.
+const MIN_FILES: usize = 64;
 
 /// Bound ports with their certificates loaded. That needs no runtime, so a port in use or a bad
 /// key can be reported before weights are read.
@@ -29,10 +33,17 @@ pub struct Listeners {
     all: Vec<Listener>,
     max_links: Option<usize>,
     cors: Option<CorsLayer>,
+    /// Those that `cors` allows, or `None` for any.
+    origins: Option<Vec<HeaderValue>>,
+    allowed_hosts: Vec<String>,
+    /// The process's limit on open files.
+    max_files: usize,
 }
 
 #[derive(Debug)]
 struct Listener {
+    /// The name or address that the operator gave.
+    host: String,
     /// Its port may be 0.
     asked: SocketAddr,
     address: SocketAddr,
@@ -42,19 +53,39 @@ struct Listener {
 }
 
 /// What the listeners need to know of the server behind them.
-pub struct Manner {
+pub struct ListenerOptions {
     /// Connections to inference that the memory plan has room for.
-    pub room: usize,
+    pub connections: usize,
+    /// The same for any other listener, and on each listener for telling clients that it is full.
+    pub side_connections: usize,
+    /// Whether requests must show an API key.
+    pub has_key: bool,
     /// How long requests in progress may go on after shutdown has begun.
     pub drain: Duration,
     /// For refusing a connection, which no route sees.
-    pub voice: Voice,
+    pub error_format: ErrorFormat,
+}
+
+/// What the routes need to know of the listener in front of them.
+pub struct Site<'a> {
+    pub planes: &'a [Plane],
+    /// Only this machine can connect.
+    pub is_loopback: bool,
+    pub host_check: Option<HostCheck>,
 }
 
 impl Listeners {
     /// Opens all the listeners, or none.
     pub fn open(endpoints: &Endpoints) -> Result<Self, ListenError> {
         let cors = endpoints.cors.as_ref().map(Cors::layer).transpose()?;
+        let origins =
+            endpoints.cors.as_ref().map_or(Ok(Some(Vec::new())), Cors::allowed_origins)?;
+        let allowed_hosts = hosts::parse(&endpoints.allowed_hosts)?;
+        let max_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |n| n as usize);
+        if max_files < MIN_FILES {
+            let problem = format!("the server needs a limit of at least {MIN_FILES} open files");
+            return Err(ListenError::new("ulimit -n", max_files, problem));
+        }
         let mut all: Vec<Listener> = Vec::new();
         for (plane, endpoint) in [
             (Plane::Inference, &endpoints.inference),
@@ -69,9 +100,10 @@ impl Listeners {
             let tls = endpoint.tls.as_ref().map(Tls::load).transpose()?;
             let (socket, address) =
                 listen(asked).map_err(|error| cannot_bind(endpoint, error, &all))?;
-            all.push(Listener { asked, address, socket, tls, planes: vec![plane] });
+            let host = endpoint.host.value.to_ascii_lowercase();
+            all.push(Listener { host, asked, address, socket, tls, planes: vec![plane] });
         }
-        Ok(Self { all, max_links: endpoints.max_links, cors })
+        Ok(Self { all, max_links: endpoints.max_links, cors, origins, allowed_hosts, max_files })
     }
 
     /// Where inference is served.
@@ -94,28 +126,87 @@ impl Listeners {
         self.all.iter().map(describe).collect()
     }
 
-    /// Gives each listener the routes of its planes until `shutdown`, and then drains.
+    /// Gives each listener its routes, and serves until `shutdown` and the drain after it.
     pub(crate) async fn serve(
         self,
-        Manner { room, drain, voice }: Manner,
-        routes: impl Fn(&[Plane]) -> Router,
+        options: ListenerOptions,
+        routes: impl Fn(Site) -> Router,
         shutdown: impl Future<Output = ()>,
     ) -> io::Result<()> {
-        let shutdown = shutdown.shared();
-        let mut serving = Vec::new();
-        for Listener { socket, tls, planes, .. } in self.all {
-            let infers = planes.contains(&Plane::Inference);
-            let room = if infers { room } else { SIDE_CONNECTIONS };
-            let places = Places::new(room, self.max_links, tls.is_some());
+        let places = self.places(&options);
+        let checks: Vec<_> = self.all.iter().map(|it| self.host_check(it, &options)).collect();
+        let (drain, mut serving) = (Drain::default(), Vec::new());
+        for ((listener, places), host_check) in self.all.into_iter().zip(places).zip(checks) {
+            let (is_loopback, infers) = (listener.is_loopback(), listener.infers());
+            let Listener { socket, tls, planes, .. } = listener;
+            let router = routes(Site { planes: &planes, is_loopback, host_check });
             let router = match &self.cors {
-                Some(cors) if infers => routes(&planes).layer(cors.clone()),
-                _ => routes(&planes),
+                Some(cors) if infers => router.layer(cors.clone()),
+                _ => router,
             };
-            let service = Service { router, tls, voice, limits: Limits::new(drain) };
-            serving.push(accept(socket.try_into()?, service, places, shutdown.clone()));
+            let (error_format, limits) = (options.error_format, Limits::default());
+            let service = Service { router, tls, error_format, limits };
+            serving.push(accept(socket.try_into()?, service, places, drain.clone()));
         }
-        join_all(serving).await;
+        let drained = async {
+            shutdown.await;
+            drain.run(options.drain).await;
+        };
+        tokio::select! {
+            _ = join_all(serving) => {}
+            () = drained => {}
+        }
         Ok(())
+    }
+
+    /// The connections that each listener may hold. File descriptors are divided beforehand, or a
+    /// crowd on one port would take those of the other ports, of files and of child processes.
+    fn places(&self, options: &ListenerOptions) -> Vec<Places> {
+        let ListenerOptions { connections, side_connections, .. } = *options;
+        let wanted = |listener: &Listener| {
+            let room = if listener.infers() { connections } else { side_connections };
+            Places::new(room, side_connections, self.max_links, listener.tls.is_some())
+        };
+        let wanted: Vec<_> = self.all.iter().map(wanted).collect();
+        let files = self.max_files - (self.max_files / 4).clamp(MIN_FILES / 2, 1024);
+        if wanted.iter().map(|places| places.total()).sum::<usize>() <= files {
+            return wanted;
+        }
+
+        let sides: Vec<_> = wanted[1..].iter().map(|places| places.within(files / 8)).collect();
+        let taken: usize = sides.iter().map(|places| places.total()).sum();
+        let inference = wanted[0].within(files - taken);
+        if inference.served < wanted[0].served {
+            let (limit, served) = (self.max_files, inference.served);
+            tracing::warn!("with {limit} open files (ulimit -n), {served} connections are served");
+        }
+        [vec![inference], sides].concat()
+    }
+
+    /// Headers are checked where only the address keeps strangers out, or if hosts are listed.
+    fn host_check(&self, listener: &Listener, options: &ListenerOptions) -> Option<HostCheck> {
+        let listed = &self.allowed_hosts;
+        if listed.is_empty() && (options.has_key || !listener.is_loopback()) {
+            return None;
+        }
+        // Under TLS, the browser itself checks the host's name against the certificate.
+        let any_host =
+            listed.iter().any(|host| host == "*") || listed.is_empty() && listener.tls.is_some();
+        Some(HostCheck {
+            hosts: (!any_host).then(|| listed.iter().chain([&listener.host]).cloned().collect()),
+            proxies: listed.clone(),
+            origins: if listener.infers() { self.origins.clone() } else { Some(Vec::new()) },
+        })
+    }
+}
+
+impl Listener {
+    fn infers(&self) -> bool {
+        self.planes.contains(&Plane::Inference)
+    }
+
+    fn is_loopback(&self) -> bool {
+        self.address.ip().to_canonical().is_loopback()
     }
 }
 

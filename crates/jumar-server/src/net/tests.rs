@@ -13,21 +13,21 @@ use rustls::ServerConfig;
 use rustls::server::ResolvesServerCertUsingSni;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::admission::{Places, accept};
 use super::connections::{Limits, Service};
+use super::drain::Drain;
 use super::tls::Acceptor;
 use super::*;
-use crate::dialect::Voice;
+use crate::dialect::ErrorFormat;
 
 const BRIEF: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const FOREVER: Duration = Duration::from_secs(3600);
-const LAX: Limits =
-    Limits { handshake: FOREVER, headers: FOREVER, idle: FOREVER, stall: FOREVER, drain: FOREVER };
+const LAX: Limits = Limits { handshake: FOREVER, headers: FOREVER, idle: FOREVER, stall: FOREVER };
 const ROOMY: Places = Places { served: 8, waiting: 0, refused: 8 };
 const HELLO: &str = "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
 
@@ -37,7 +37,7 @@ fn at(host: &str, port: u16) -> Endpoint {
 
 struct Server {
     address: SocketAddr,
-    stop: oneshot::Sender<()>,
+    drain: Drain,
     task: JoinHandle<()>,
     /// Told when a reply to `/endless` is dropped.
     dropped: Arc<Notify>,
@@ -66,11 +66,13 @@ impl Server {
         let router = Router::new().route("/", get("hello")).route("/endless", get(endless));
 
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, service) =
-            (listener.local_addr().unwrap(), Service { router, tls, voice: Voice::OpenAi, limits });
-        let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(accept(listener, service, places, async { _ = stopped.await }));
-        Self { address, stop, task, dropped }
+        let (address, service) = (
+            listener.local_addr().unwrap(),
+            Service { router, tls, error_format: ErrorFormat::OpenAi, limits },
+        );
+        let drain = Drain::default();
+        let task = tokio::spawn(accept(listener, service, places, drain.clone()));
+        Self { address, drain, task, dropped }
     }
 
     async fn send(&self, request: &str) -> TcpStream {
@@ -87,14 +89,14 @@ impl Server {
 async fn await_hello(stream: &mut TcpStream) {
     let mut reply = Vec::new();
     while !reply.ends_with(b"hello") {
-        reply.push(timeout(PATIENCE, stream.read_u8()).await.unwrap().unwrap());
+        reply.push(timeout(TIMEOUT, stream.read_u8()).await.unwrap().unwrap());
     }
 }
 
 /// All that the server says before it closes the connection.
 async fn rest_of(mut stream: TcpStream) -> String {
     let mut reply = String::new();
-    timeout(PATIENCE, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
+    timeout(TIMEOUT, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
     reply
 }
 
@@ -134,7 +136,7 @@ fn an_address_that_cannot_be_had_is_named_with_its_setting() {
 #[test]
 fn links_beyond_the_plan_wait() {
     let places = |max_links, tls| {
-        let Places { served, waiting, .. } = Places::new(1200, max_links, tls);
+        let Places { served, waiting, .. } = Places::new(1200, 64, max_links, tls);
         (served, waiting)
     };
     assert_eq!([places(None, false), places(None, true)], [(1200, 0), (800, 0)]);
@@ -143,7 +145,7 @@ fn links_beyond_the_plan_wait() {
 
 #[tokio::test]
 async fn those_who_wait_are_served_in_turn() {
-    let server = Server::start(LAX, Places::new(8, Some(1), false)).await;
+    let server = Server::start(LAX, Places::new(8, 8, Some(1), false)).await;
     let mut holder = server.send("").await;
     let waiting = [server.send(HELLO).await, server.send(HELLO).await];
     assert!(server.ask(HELLO).await.contains("3 connections are open"));
@@ -159,7 +161,8 @@ async fn those_who_wait_are_served_in_turn() {
 
 #[tokio::test]
 async fn an_idle_connection_makes_way_only_when_another_waits() {
-    let server = Server::start(Limits { idle: BRIEF, ..LAX }, Places::new(8, Some(1), false)).await;
+    let server =
+        Server::start(Limits { idle: BRIEF, ..LAX }, Places::new(8, 8, Some(1), false)).await;
     let mut idler = server.send("GET / HTTP/1.1\r\n\r\n").await;
     await_hello(&mut idler).await;
     tokio::time::sleep(3 * BRIEF).await;
@@ -180,7 +183,7 @@ async fn a_connection_beyond_the_limit_is_told_to_retry() {
 
     drop(holder);
     let served = async { while !server.ask(HELLO).await.ends_with("hello") {} };
-    timeout(PATIENCE, served).await.expect("the place was not given back");
+    timeout(TIMEOUT, served).await.expect("the place was not given back");
 }
 
 #[tokio::test]
@@ -223,15 +226,30 @@ fn cors_that_could_not_mean_what_it_says_is_refused() {
 async fn a_reader_that_accepts_nothing_loses_its_reply() {
     let server = Server::start(Limits { stall: BRIEF, ..LAX }, ROOMY).await;
     let _reader = server.send("GET /endless HTTP/1.1\r\n\r\n").await;
-    timeout(PATIENCE, server.dropped.notified()).await.expect("the reply is still held");
+    timeout(TIMEOUT, server.dropped.notified()).await.expect("the reply is still held");
 }
 
 #[tokio::test]
 async fn draining_gives_up_on_a_reply_that_never_ends() {
-    let server = Server::start(Limits { drain: BRIEF, ..LAX }, ROOMY).await;
+    let server = Server::start(LAX, ROOMY).await;
     let mut reader = server.send("GET /endless HTTP/1.1\r\n\r\n").await;
     reader.read_u8().await.unwrap();
-    server.stop.send(()).unwrap();
-    timeout(PATIENCE, server.task).await.expect("still draining").unwrap();
-    timeout(PATIENCE, server.dropped.notified()).await.expect("the reply is still held");
+    timeout(TIMEOUT, server.drain.run(BRIEF)).await.expect("still draining");
+    server.task.abort();
+    timeout(TIMEOUT, server.dropped.notified()).await.expect("the reply is still held");
+}
+
+#[tokio::test]
+async fn draining_serves_latecomers_and_does_not_wait_for_them() {
+    let server = Server::start(LAX, ROOMY).await;
+    let mut reader = server.send("GET /endless HTTP/1.1\r\n\r\n").await;
+    reader.read_u8().await.unwrap();
+    let latecomer = async {
+        let mut stream = server.send("GET / HTTP/1.1\r\n\r\n").await;
+        await_hello(&mut stream).await;
+        drop(reader);
+        stream
+    };
+    let (drained, _open) = tokio::join!(timeout(TIMEOUT, server.drain.run(FOREVER)), latecomer);
+    drained.expect("it waited for the latecomer");
 }

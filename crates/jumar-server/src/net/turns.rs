@@ -31,14 +31,14 @@ impl Turn {
         Exchange(self.clone())
     }
 
-    /// Resolves once others wait and the connection has been idle for `patience`. Closing it sooner,
+    /// Resolves once others wait and the connection has been idle for `limit`. Closing it sooner,
     /// with no warning in a reply, would often cross the client's next request.
-    pub async fn over(&self, patience: Duration) {
+    pub async fn over(&self, limit: Duration) {
         let (mut idle, mut crowded) = (self.idle.subscribe(), self.crowded.clone());
         loop {
             let is_idle = *idle.borrow_and_update();
             let wanted = async {
-                sleep(patience).await;
+                sleep(limit).await;
                 crowded.wait_for(|&crowded| crowded).await.is_ok()
             };
             tokio::select! {

@@ -66,9 +66,12 @@ impl Answer {
         !self.reasoning.is_empty() || !self.calls.unsent.is_empty()
     }
 
-    /// How many tokens there are logprobs of. They are most of the work of writing a reply.
-    pub fn scored_tokens(&self) -> usize {
-        self.prompt_logprobs.len() + self.logprobs.len()
+    /// About how much JSON it becomes.
+    pub fn bytes(&self) -> usize {
+        // The logprobs of a token, with some alternatives.
+        const SCORED_BYTES: usize = 1 << 10;
+        let scored = self.prompt_logprobs.len() + self.logprobs.len();
+        self.text.len() + self.reasoning.len() + self.calls.unsent_bytes() + scored * SCORED_BYTES
     }
 
     pub fn finish_reason(&self) -> Option<&'static str> {

@@ -24,6 +24,8 @@ struct Fields {
     parallel_tool_calls: Option<bool>,
     /// The tokens that thinking may take. -1 sets no limit.
     thinking_token_budget: Option<i64>,
+    /// Qwen's name for `thinking_token_budget`.
+    thinking_budget: Option<i64>,
     /// With false, the model still thinks but the reply does not show it.
     include_reasoning: Option<bool>,
 }
@@ -61,8 +63,12 @@ impl Format for Chat {
             (None | Some(false), 0) => None,
             (_, top) => Some(top),
         };
-        let budget = fields.thinking_token_budget.filter(|&budget| budget != -1).map(u64::try_from);
-        let negative = |_| ApiError::invalid("thinking_token_budget", "must be -1 or more");
+        let (name, budget) = match fields.thinking_token_budget {
+            None => ("thinking_budget", fields.thinking_budget),
+            given => ("thinking_token_budget", given),
+        };
+        let budget = budget.filter(|&budget| budget != -1).map(u64::try_from);
+        let negative = |_| ApiError::invalid(name, "must be -1 or more");
         let hidden = fields.include_reasoning == Some(false);
         request.thinking =
             Thinking { split: true, hidden, budget: budget.transpose().map_err(negative)? };

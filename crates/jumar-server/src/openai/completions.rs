@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use jumar_engine::{MAX_LOGPROBS, Request};
+use jumar_engine::{MAX_LOGPROBS, Prompt, Request};
+use jumar_text::Tokenizer;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -56,8 +57,6 @@ impl Format for Completions {
         };
         request.prompts = prompt.into_engine(add_special_tokens.unwrap_or(true));
         request.logprobs = logprobs;
-        let echoes = texts.iter().map(|text| echo_bytes(text, request.n));
-        request.echo_bytes = echoes.fold(0, u64::saturating_add);
 
         let prompt_logprobs = request.prompt_logprobs;
         if echo {
@@ -66,6 +65,20 @@ impl Format for Completions {
             request.prompt_logprobs = prompt_logprobs.max(echoed);
         }
         Ok(Self { echo, texts, logprobs, prompt_logprobs, offsets: HashMap::new() })
+    }
+
+    /// An id is a few bytes in the request, but its text can be a hundred in each choice.
+    fn echo_bytes(&self, request: &Request, tokenizer: &Tokenizer) -> u64 {
+        if !self.echo && self.prompt_logprobs.is_none() {
+            return 0;
+        }
+        let ids = request.prompts.iter().flat_map(|prompt| match prompt {
+            Prompt::Tokens(ids) => ids.as_slice(),
+            _ => &[],
+        });
+        let spelled = ids.map(|&id| echo_bytes(tokenizer.token_bytes(id), request.n));
+        let texts = self.texts.iter().map(|text| echo_bytes(text, request.n));
+        texts.chain(spelled).fold(0, u64::saturating_add)
     }
 
     fn opens_with(&self, answer: &Answer) -> bool {

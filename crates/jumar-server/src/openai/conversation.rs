@@ -9,8 +9,8 @@ use utoipa::openapi::{ObjectBuilder, Type};
 
 use super::tools::Choice;
 use crate::error::ApiError;
-use crate::fields::{Parts, unsupported};
-use crate::json::{TextOrList, TextOrObject};
+use crate::fields::{Content, Parts, unsupported};
+use crate::json::{TextOrList, TextOrObject, lax, surrogates};
 
 #[derive(Deserialize, ToSchema)]
 pub struct Conversation {
@@ -19,6 +19,8 @@ pub struct Conversation {
     tools: Option<Vec<Map<String, Value>>>,
     tool_choice: Option<TextOrObject<Choice>>,
     reasoning_effort: Option<Effort>,
+    /// Short for the same variable in `chat_template_kwargs`, which outranks it.
+    enable_thinking: Option<bool>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     add_special_tokens: Option<bool>,
@@ -75,13 +77,28 @@ impl Conversation {
             }
         }
         let mut template_kwargs = self.chat_template_kwargs.unwrap_or_default();
+        for name in ["enable_thinking", "thinking"] {
+            template_kwargs.get_mut(name).into_iter().for_each(tighten_boolean);
+        }
+        if let Some(thinks) = self.enable_thinking {
+            template_kwargs.entry("enable_thinking").or_insert(thinks.into());
+        }
         if let Some(effort) = self.reasoning_effort {
             template_kwargs.entry("enable_thinking").or_insert(json!(effort != Effort::None));
             template_kwargs.entry("reasoning_effort").or_insert(json!(effort));
         }
-        let chat =
-            Chat { messages, tools: tools.map(Value::Object).collect(), ending, template_kwargs };
+        let mut tools: Vec<_> = tools.map(Value::Object).collect();
+        let strict = tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/strict"));
+        strict.for_each(tighten_boolean);
+        let chat = Chat { messages, tools, ending, template_kwargs };
         Ok((Prompt::Chat { chat, attachments }, choice.unwrap_or_default()))
+    }
+}
+
+/// For a switch among free-form values. To a template, the string "false" would be true.
+fn tighten_boolean(switch: &mut Value) {
+    if let Some(meant) = lax::boolean(switch) {
+        *switch = meant.into();
     }
 }
 
@@ -123,22 +140,36 @@ impl Turn {
                 ));
             }
         };
-        let content = parts.into_iter().enumerate().map(|(place, TextOrObject(content))| {
-            content.into_part(format_args!("messages[{index}].content[{place}]"), attachments)
-        });
+        let (mut content, mut thoughts) = (Vec::new(), Vec::new());
+        for (place, TextOrObject(part)) in parts.into_iter().enumerate() {
+            match part {
+                Content::Thinking(thought) if self.role == Role::Assistant => {
+                    thoughts.push(thought)
+                }
+                part => content.push(
+                    part.into_part(format_args!("messages[{index}].content[{place}]"), attachments),
+                ),
+            }
+        }
+        let thought = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
 
         let older = self.function_call.map(|call| json!({"type": "function", "function": call}));
-        let calls: Vec<_> = self.tool_calls.into_iter().flatten().chain(older).collect();
+        let mut calls: Vec<_> = self.tool_calls.into_iter().flatten().chain(older).collect();
+        for call in &mut calls {
+            if let Some(Value::String(arguments)) = call.pointer_mut("/function/arguments") {
+                *arguments = surrogates::mend_text(std::mem::take(arguments));
+            }
+        }
         let extra = [
             ("name", self.name.map(Value::from)),
             // Templates take the presence of `tool_calls` to mean that there are some.
             ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
             ("tool_call_id", self.tool_call_id.map(Value::from)),
-            ("reasoning_content", self.reasoning_content.map(Value::from)),
+            ("reasoning_content", self.reasoning_content.or(thought).map(Value::from)),
             ("reasoning", self.reasoning.map(Value::from)),
             ("thinking", self.thinking.map(Value::from)),
         ];
         let extra = extra.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
-        Ok(Message { role: self.role, content: content.collect(), extra: extra.collect() })
+        Ok(Message { role: self.role, content, extra: extra.collect() })
     }
 }

@@ -100,6 +100,11 @@ impl<'de> Visitor<'de> for AnyFirst {
         id.try_into().map(First::Id).map_err(|_| E::custom(format!("{id} is not a token id")))
     }
 
+    fn visit_f64<E: Error>(self, id: f64) -> Result<First, E> {
+        let whole = Some(id as u32).filter(|&whole| f64::from(whole) == id);
+        whole.map(First::Id).ok_or_else(|| E::custom(format!("{id:?} is not a token id")))
+    }
+
     fn visit_str<E: Error>(self, text: &str) -> Result<First, E> {
         Ok(First::Text(text.into()))
     }

@@ -1,8 +1,12 @@
 //! Turns a job into a reply, whole or streamed.
 
+use std::ops::Range;
+
+use axum::body::{Body, Bytes};
 use axum::response::Response;
-use futures_util::stream;
+use futures_util::{Stream, stream};
 use jumar_engine::Request;
+use jumar_text::Tokenizer;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -15,10 +19,9 @@ use crate::fields::{Delivery, describe_options};
 use crate::job::{Job, Tokens};
 use crate::json::Json;
 use crate::openapi::Operation;
-use crate::respond::{self, offload};
+use crate::respond::{self, LIGHT_BYTES, offload};
 
-/// The logprobs of more tokens than this are written off the reactor.
-const LIGHT_TOKENS: usize = 64;
+const DONE: &[u8] = b"data: [DONE]\n\n";
 
 /// What differs between chat and completions.
 pub trait Format: Sized + Send + 'static {
@@ -36,6 +39,11 @@ pub trait Format: Sized + Send + 'static {
     /// Reads the route's own fields into `request`.
     fn read(json: &Json, request: &mut Request) -> Result<Self, ApiError>;
 
+    /// The memory that the reply needs for repeating the prompts of `request`.
+    fn echo_bytes(&self, _request: &Request, _tokenizer: &Tokenizer) -> u64 {
+        0
+    }
+
     /// Whether `answer` deserves a chunk now, though it has no text, logprobs or finish.
     fn opens_with(&self, answer: &Answer) -> bool;
 
@@ -49,6 +57,11 @@ pub trait Format: Sized + Send + 'static {
 /// Adds what both routes read, and a reply whose choices are `C`.
 pub fn describe<C: ToSchema>(operation: Operation) -> Operation {
     describe_options(operation).answers::<Envelope<C, ()>>().streams()
+}
+
+/// The last bytes of a stream that has failed. Its status has been sent, so they are an event.
+pub fn failure(error: &ApiError, dialect: Dialect) -> Result<Vec<u8>, ApiError> {
+    Ok([&respond::event(&dialect.error_format().tell(error).1)?, DONE].concat())
 }
 
 /// An answer, and what it takes to write it down.
@@ -74,6 +87,8 @@ struct Source {
     job: Job,
     answers: Vec<Answer>,
     delivery: Delivery,
+    /// See [`Format::echo_bytes`].
+    echo_bytes: usize,
     id: String,
     object: &'static str,
     created: u64,
@@ -81,7 +96,7 @@ struct Source {
 }
 
 impl<F: Format> Reply<F> {
-    pub fn new(job: Job, format: F, model: String, delivery: Delivery) -> Self {
+    pub fn new(job: Job, format: F, model: String, delivery: Delivery, echo_bytes: usize) -> Self {
         let own_id = || format!("{}-{}", F::ID_PREFIX, job.record.id);
         let source = Source {
             answers: (0..job.choices()).map(|_| Answer::default()).collect(),
@@ -90,60 +105,87 @@ impl<F: Format> Reply<F> {
             created: unix_time(),
             job,
             delivery,
+            echo_bytes,
             model,
         };
         Self { format, source }
     }
 
-    pub async fn send(mut self) -> Result<Response, ApiError> {
-        if self.source.delivery.stream {
-            let next = async |reply: Option<Self>| match reply {
-                Some(reply) => reply.next_events().await.map(Some),
-                None => Ok(None),
-            };
-            return Ok(respond::events(stream::try_unfold(Some(self), next)));
-        }
+    /// Waits for all the answers, and gives them as one JSON object.
+    pub async fn whole(mut self) -> Result<Response, ApiError> {
         while let Some(event) = self.source.job.next().await? {
             self.source.answers[event.choice].add(event);
         }
-        let scored: usize = self.source.answers.iter().map(Answer::scored_tokens).sum();
-        offload(scored > LIGHT_TOKENS, move || {
-            let body = self.whole()?;
-            Ok(respond::json(respond::holding(body, self.source.job)))
-        })
-        .await
+        let Source { answers, echo_bytes, .. } = &self.source;
+        let heavy = echo_bytes + answers.iter().map(Answer::bytes).sum::<usize>() > LIGHT_BYTES;
+        let count = answers.len();
+        if !heavy || count == 1 {
+            return offload(heavy, move || self.last_piece(0..count).map(respond::json)).await;
+        }
+
+        // Each choice is written when the connection has room for it, so only one is held as JSON.
+        let next = move |state: Option<(Self, usize)>| async move {
+            let Some((mut reply, index)) = state else { return Ok(None) };
+            let write = move || match index + 1 {
+                end if end == count => Ok((reply.last_piece(index..end)?, None)),
+                end => Ok((reply.piece(index..end)?.into(), Some((reply, end)))),
+            };
+            offload(true, write).await.map(Some)
+        };
+        Ok(respond::json(Body::from_stream(stream::try_unfold(Some((self, 0)), next))))
     }
 
-    fn whole(&mut self) -> Result<Vec<u8>, ApiError> {
+    /// The part of a whole reply that ends with the last of `choices`.
+    fn piece(&mut self, choices: Range<usize>) -> Result<Vec<u8>, ApiError> {
+        let mut bytes = if choices.start == 0 { self.source.opening()? } else { Vec::new() };
+        for index in choices {
+            bytes.extend((index > 0).then_some(b','));
+            let choice = self.format.choice(self.source.view(index));
+            serde_json::to_writer(&mut bytes, &choice).map_err(ApiError::internal)?;
+        }
+        Ok(bytes)
+    }
+
+    /// The remaining `choices` of a whole reply, and all that follows them.
+    fn last_piece(mut self, choices: Range<usize>) -> Result<Bytes, ApiError> {
+        let mut bytes = self.piece(choices)?;
         let Self { format, source } = self;
-        let choices = (0..source.answers.len()).map(|index| format.choice(source.view(index)));
-        let choices: Vec<_> = choices.collect();
         let top = format.outer_prompt_logprobs();
-        respond::encode(&Envelope {
+        let mut closing = respond::encode(&Envelope::<(), _> {
             prompt_logprobs: top.map(|top| logprobs::of_prompt(source.view(0), top)),
-            ..source.envelope(&choices, Some(source.usage()))
-        })
+            ..source.envelope(&[], Some(source.usage()))
+        })?;
+        bytes.extend(closing.drain(source.opening()?.len()..));
+        Ok(respond::holding(bytes, source.job))
+    }
+
+    /// The answers as server-sent events.
+    pub fn events(self) -> impl Stream<Item = Result<Vec<u8>, ApiError>> {
+        let next = async |reply: Option<Self>| match reply {
+            Some(reply) => reply.next_events().await.map(Some),
+            None => Ok(None),
+        };
+        stream::try_unfold(Some(self), next)
     }
 
     /// The next bytes of the stream, and the reply if there are more to come.
     async fn next_events(mut self) -> Result<(Vec<u8>, Option<Self>), ApiError> {
-        let mut last = loop {
+        loop {
             let event = match self.source.job.next().await {
                 Ok(Some(event)) => event,
-                Ok(None) => break self.source.final_usage()?,
-                // The status has been sent, so the fault can only be told in an event.
-                Err(fault) => break respond::event(&self.source.dialect().voice().tell(&fault).1)?,
+                Ok(None) => return Ok(([&self.source.final_usage()?, DONE].concat(), None)),
+                Err(fault) => return Ok((failure(&fault, self.source.dialect())?, None)),
             };
             let index = event.choice;
             let answer = &mut self.source.answers[index];
             answer.add(event);
             if answer.has_news() || self.format.opens_with(answer) {
-                let heavy = answer.scored_tokens() > LIGHT_TOKENS;
+                let may_echo = answer.is_first || self.source.job.app.settings.full_text;
+                let echo_bytes = if may_echo { self.source.echo_bytes } else { 0 };
+                let heavy = echo_bytes + answer.bytes() > LIGHT_BYTES;
                 return offload(heavy, move || Ok((self.chunk(index)?, Some(self)))).await;
             }
-        };
-        last.extend(b"data: [DONE]\n\n");
-        Ok((last, None))
+        }
     }
 
     fn chunk(&mut self, index: usize) -> Result<Vec<u8>, ApiError> {
@@ -201,6 +243,13 @@ impl Source {
             prompt_logprobs,
             full_text,
         }
+    }
+
+    /// A whole reply up to the bracket that opens its `choices`.
+    fn opening(&self) -> Result<Vec<u8>, ApiError> {
+        let mut bytes = respond::encode(&self.envelope::<(), ()>(&[], None))?;
+        bytes.truncate(bytes.len() - "]}".len());
+        Ok(bytes)
     }
 
     fn final_usage(&self) -> Result<Vec<u8>, ApiError> {

@@ -86,6 +86,10 @@ impl Calls {
         }
     }
 
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.iter().map(|call| call.function.arguments.len()).sum()
+    }
+
     /// Whether there are calls, and none was cut short.
     pub fn are_ready(&self) -> bool {
         self.begun > 0 && self.ended == self.begun

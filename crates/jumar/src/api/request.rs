@@ -29,7 +29,12 @@ impl Request {
             for url in images {
                 message.content.insert(0, Part::Image);
                 let field = format!("messages[{index}]");
-                attachments.push(Attachment { url, field, options: MediaOptions::default() });
+                attachments.push(Attachment {
+                    url,
+                    frames: Vec::new(),
+                    field,
+                    options: MediaOptions::default(),
+                });
             }
             chat.messages.push(message);
         }

@@ -168,7 +168,7 @@ fn attach(flag: &str, file: &str) -> Result<Attachment> {
             std::fs::canonicalize(file).map_err(|error| anyhow::anyhow!("{field}: {error}"))?;
         path.to_string_lossy().into_owned()
     };
-    Ok(Attachment { url, field, options: MediaOptions::default() })
+    Ok(Attachment { url, frames: Vec::new(), field, options: MediaOptions::default() })
 }
 
 /// The next line that is not blank, or `None` at Ctrl-D.

@@ -28,7 +28,7 @@ pub struct Serve {
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// The least that is logged [default: info]
-    #[arg(long, value_name = "LEVEL", value_parser = level())]
+    #[arg(long, value_name = "LEVEL", value_parser = level(), ignore_case = true)]
     log_level: Option<LevelFilter>,
     #[command(flatten)]
     http: Http,
@@ -39,7 +39,12 @@ pub struct Serve {
 }
 
 fn level() -> impl TypedValueParser<Value = LevelFilter> {
-    PossibleValuesParser::new(["debug", "info", "warn", "error"]).try_map(|name| name.parse())
+    let names = ["debug", "info", "warn", "warning", "error", "critical"];
+    PossibleValuesParser::new(names).try_map(|name| match name.to_lowercase().as_str() {
+        "warning" => Ok(LevelFilter::WARN),
+        "critical" => Ok(LevelFilter::ERROR),
+        name => name.parse(),
+    })
 }
 
 impl Serve {
@@ -61,8 +66,10 @@ impl Serve {
         if let (Some(address), None) =
             (settings.listen.exposed_management(), &settings.server.api_key)
         {
-            let warning =
-                format!("anyone who can reach {address} can stop the server; set --api-key");
+            let warning = format!(
+                "/stopService is off, since anyone who can reach {address} could call it; \
+                 to use it, set --api-key"
+            );
             settings.notes.warnings.push(warning);
         }
         line.account(&mut settings);

@@ -42,6 +42,9 @@ pub struct Http {
     /// The time that running requests get after SIGTERM [default: 120]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     drain_timeout: Option<Duration>,
+    /// Send a comment when a stream has been silent for this long; 0 sends none [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    sse_keep_alive_interval: Option<Duration>,
 }
 
 #[derive(Args)]
@@ -67,6 +70,9 @@ pub struct Security {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=2))]
     #[arg(requires_ifs = [("1", "ssl_ca_certs"), ("2", "ssl_ca_certs")])]
     ssl_cert_reqs: Option<u8>,
+    /// The names under which a proxy passes requests on, as in 'llm.example' or '*'
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    allowed_hosts: Option<List>,
     /// Let pages from these origins call, as in '["https://app.example"]' or '*'
     #[arg(long, value_name = "LIST", value_parser = list)]
     allowed_origins: Option<List>,
@@ -99,6 +105,9 @@ impl Overlay for Http {
         lay(&mut server.e2e_timeout, &self.request_timeout);
         lay(&mut server.token_timeout, &self.token_timeout);
         lay(&mut server.drain_timeout, &self.drain_timeout);
+        if let Some(interval) = self.sse_keep_alive_interval {
+            server.sse_keep_alive = (!interval.is_zero()).then_some(interval);
+        }
     }
 }
 
@@ -107,16 +116,19 @@ impl Overlay for Security {
         lay(&mut settings.server.api_key, &self.api_key);
         lay(&mut settings.listen.tls, &self.tls().map(|tls| [tls.clone(), tls.clone(), tls]));
         lay(&mut settings.listen.cors, &self.cors());
-        if self.ssl_ca_certs.is_some() && self.ssl_cert_reqs.unwrap_or(0) == 0 {
-            let warning = "clients' certificates are not checked, without --ssl-cert-reqs 2";
-            settings.notes.warnings.push(warning.into());
-        }
+        lay(&mut settings.listen.allowed_hosts, &self.allowed_hosts.clone().map(|list| list.0));
     }
 }
 
 impl Security {
-    /// The flags cannot say all that the file does, so laying them over it would weaken it.
+    /// Refuses flags that would check clients less than they seem to.
     pub fn check(&self, settings: &Settings) -> Result<()> {
+        ensure!(
+            self.ssl_ca_certs.is_none() || self.ssl_cert_reqs.is_some_and(|demand| demand > 0),
+            "--ssl-ca-certs: no client would be asked for a certificate; add --ssl-cert-reqs 2 to \
+             require one, or leave this flag out"
+        );
+        // The flags cannot say all that the file does, so laying them over it would weaken it.
         ensure!(
             self.ssl_certfile.is_none() || settings.listen.tls.is_none(),
             "--ssl-certfile: the file has httpsEnabled, whose checks of clients would be lost; \

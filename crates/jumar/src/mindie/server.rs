@@ -86,7 +86,7 @@ fn listeners(server: &Section, site: &Site) -> Listen {
         metrics_port: port("metricsPort", Some(1027)),
         max_links: Some(server.number("maxLinkNum", 1..=4096).unwrap_or(1000)),
         tls: certificates(server, site),
-        cors: None,
+        ..Listen::default()
     }
 }
 

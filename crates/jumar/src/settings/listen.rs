@@ -17,6 +17,7 @@ pub struct Listen {
     pub tls: Option<[Tls; 3]>,
     pub max_links: Option<usize>,
     pub cors: Option<Cors>,
+    pub allowed_hosts: Vec<String>,
 }
 
 impl Default for Listen {
@@ -30,12 +31,13 @@ impl Default for Listen {
             tls: None,
             max_links: None,
             cors: None,
+            allowed_hosts: Vec::new(),
         }
     }
 }
 
 impl Listen {
-    /// The address at which other machines can reach `/stopService` with no certificate, if any.
+    /// The address of a management listener that other machines can reach with no certificate.
     pub fn exposed_management(&self) -> Option<String> {
         let Endpoints { inference, management, .. } = self.endpoints();
         let (host, port) = (management.host.value, management.port.value);
@@ -63,6 +65,7 @@ impl Listen {
             metrics: aside(&self.metrics_port, metrics),
             max_links: self.max_links,
             cors: self.cors.clone(),
+            allowed_hosts: self.allowed_hosts.clone(),
         }
     }
 }

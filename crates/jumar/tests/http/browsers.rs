@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Reply, Server, call, eventually};
+use crate::support::{CHAT, Reply, Server, call, eventually, fixture, jumar};
 use crate::{chat, llama};
 
 const APP: &str = "http://localhost:3000";
@@ -94,4 +94,53 @@ fn only_the_origins_that_are_listed_may_call() {
     // The key is still needed, and the page may read that it is.
     let reply = call(&server.address, "GET", "/v1/models", &[["origin", APP]], b"");
     assert_eq!((reply.status, allowed(&reply, "origin")), (401, Some(APP)));
+}
+
+/// The status of a chat that is sent with these headers.
+fn status(server: &Server, headers: &[[&str; 2]]) -> u16 {
+    call(&server.address, "POST", CHAT, headers, chat(json!({})).to_string().as_bytes()).status
+}
+
+#[test]
+fn without_a_key_a_page_of_another_origin_cannot_generate() {
+    let server = llama(&[]);
+    assert_eq!(status(&server, &[["origin", &format!("http://{}", server.address)]]), 200);
+    for origin in ["https://elsewhere.example", APP, "http://127.0.0.1:1", "null"] {
+        assert_eq!(status(&server, &[["origin", origin]]), 403, "{origin}");
+    }
+    assert_eq!(server.metric("request_received_total"), 1.);
+
+    let listed = llama(&["--allowed-origins", APP]);
+    assert_eq!(preflight(&listed, APP).status, 200);
+    let statuses = [APP, "http://localhost:3001"].map(|page| status(&listed, &[["origin", page]]));
+    assert_eq!(statuses, [200, 403]);
+    assert_eq!(status(&llama(&["--allowed-origins", "*"]), &[["origin", APP]]), 200);
+}
+
+#[test]
+fn without_a_key_only_local_and_listed_names_reach_the_server() {
+    let rebound = [["host", "rebound.example:8000"], ["origin", "http://rebound.example:8000"]];
+    let server = llama(&["--allowed-origins", "*"]);
+    for host in ["localhost:8000", "LOCALHOST", "app.localhost", "[::1]:8000", "10.0.0.7"] {
+        assert_eq!(status(&server, &[["host", host]]), 200, "{host}");
+    }
+    for host in ["localhost.example", "127.0.0.1.example", "notlocalhost", "localhost@a.example"] {
+        assert_eq!(status(&server, &[["host", host]]), 403, "{host}");
+    }
+    let error = call(&server.address, "GET", "/v1/models", &rebound[..1], b"").error(403);
+    assert!(error["message"].as_str().unwrap().ends_with("--allowed-hosts"), "{error}");
+
+    // A proxy passes its own name on as the host, or replaces it by ours.
+    let proxied = llama(&["--allowed-hosts", "LLM.example:8443,other.example"]);
+    let page = ["origin", "https://llm.example:8443"];
+    assert_eq!(status(&proxied, &[["host", "llm.example"], page]), 200);
+    assert_eq!([status(&proxied, &[page]), status(&proxied, &rebound)], [200, 403]);
+    assert_eq!(status(&llama(&["--allowed-hosts", "*"]), &rebound), 200);
+    let key = ["authorization", "Bearer sesame"];
+    assert_eq!(status(&llama(&["--api-key", "sesame"]), &[rebound[0], ["origin", APP], key]), 200);
+
+    let mut command = jumar();
+    command.arg("serve").arg(fixture("llama")).args(["--allowed-hosts", "https://llm.example"]);
+    let refusal = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(refusal.contains("--allowed-hosts https://llm.example: a host is"), "{refusal}");
 }

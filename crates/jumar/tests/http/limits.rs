@@ -5,8 +5,9 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
+use crate::scripted::{QWEN, saying};
 use crate::support::{CHAT, COMPLETIONS, call};
-use crate::{completion, llama};
+use crate::{completion, list, llama};
 
 const MIB: usize = 1 << 20;
 
@@ -109,4 +110,27 @@ fn slow_senders_hold_up_nobody() {
     server.await_metric("request_received_total", 32.);
     assert_eq!(server.ask(&completion(json!({})))["usage"]["completion_tokens"], 8);
     assert_eq!(server.metric("request_failed_total"), 0., "it waited for a sender to time out");
+}
+
+#[test]
+fn an_echo_of_token_ids_is_weighed_by_its_text_and_written_choice_by_choice() {
+    let word = "w".repeat(1000);
+    let server = saying(QWEN, &[&word], &[]);
+    let first = json!({"max_tokens": 1, "logprobs": 0, "return_tokens_as_token_ids": true});
+    let name = server.ask(&completion(first))["choices"][0]["logprobs"]["tokens"][0].take();
+    let id: u32 = name.as_str().unwrap().strip_prefix("token_id:").unwrap().parse().unwrap();
+    let echo = |tokens: usize, n: usize| {
+        let edits = json!({"prompt": vec![id; tokens], "echo": true, "max_tokens": 0, "n": n});
+        server.post(COMPLETIONS, &completion(edits))
+    };
+    assert!(echo(2000, 128).refused("max_tokens").contains("the reply could take more"));
+
+    let reply = echo(100, 3);
+    assert_eq!(reply.headers["transfer-encoding"], "chunked");
+    let reply = reply.ok();
+    assert_eq!(list(&reply["choices"]).len(), 3);
+    for (index, choice) in list(&reply["choices"]).iter().enumerate() {
+        assert!(choice["index"] == index && choice["text"] == word.repeat(100));
+    }
+    assert_eq!(reply["usage"]["prompt_tokens"], 100);
 }

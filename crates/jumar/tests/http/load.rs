@@ -1,12 +1,13 @@
 //! Clients that leave, crowd or stop reading, and shutdown.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, Server, eventually, with};
-use crate::{chat, completion, roomy};
+use crate::support::{COMPLETIONS, Server, call, eventually, fixture, spare_port, with};
+use crate::{chat, completion, roomy, says};
 
 /// A request that outlasts any test.
 fn endless() -> Value {
@@ -99,7 +100,6 @@ fn shutdown_finishes_what_has_begun_and_waits_for_nothing_else() {
     read_until(&mut uploading, "100 Continue\r\n\r\n");
 
     server.terminate();
-    eventually("the port to close", || TcpStream::connect(&server.address).err());
     assert_eq!([silent.read(&mut [0]).unwrap(), idle.read(&mut [0]).unwrap()], [0, 0]);
     uploading.write_all(body.as_bytes()).unwrap();
     assert!(read_rest(uploading).contains(r#""completion_tokens":8"#));
@@ -107,4 +107,61 @@ fn shutdown_finishes_what_has_begun_and_waits_for_nothing_else() {
     assert!(rest.contains(r#""finish_reason":"length""#) && rest.contains("[DONE]"));
     assert!(server.wait().success());
     assert!(!server.log().contains("still busy"));
+}
+
+const KEEP_ALIVE: &str = ": keep-alive\n\n";
+
+#[test]
+fn a_stream_that_waits_its_turn_is_kept_alive_by_default() {
+    let server = roomy(&["--max-num-seqs", "1"]);
+    let running = server.send(&endless());
+    await_load(&server, 1., 0.);
+    let mut queued = server.send(&chat(json!({"stream": true})));
+    read_until(&mut queued, "\r\n\r\n");
+    queued.set_read_timeout(Some(std::time::Duration::from_secs(15))).unwrap();
+    read_until(&mut queued, KEEP_ALIVE);
+    drop(running);
+    let rest = read_rest(queued);
+    assert!(rest.contains(r#""finish_reason":"length""#) && rest.contains("[DONE]"), "{rest}");
+}
+
+#[test]
+fn a_stream_that_waits_for_its_picture_is_kept_alive_and_then_told_its_fate() {
+    let flags = ["--sse-keep-alive-interval", "0.05", "--allowed-media-domains", "127.0.0.1"];
+    let server = Server::start(fixture("qwen2_5_vl"), &flags);
+    let gallery = TcpListener::bind("127.0.0.1:0").unwrap();
+    let part = json!({"image_url": format!("http://{}/a.png", gallery.local_addr().unwrap())});
+    let body = chat(json!({"messages": [says("user", json!([part]))], "stream": true}));
+    let mut waiting = server.send(&body);
+    let (mut fetch, _) = gallery.accept().unwrap();
+    (0..3).for_each(|_| read_until(&mut waiting, KEEP_ALIVE));
+
+    read_until(&mut fetch, "\r\n\r\n");
+    fetch.write_all(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap();
+    let rest = read_rest(waiting);
+    assert!(rest.contains(r#""param":"messages[0].content[0].image_url""#), "{rest}");
+    assert!(rest.contains("[DONE]"), "{rest}");
+    server.await_log("outcome=refused");
+}
+
+#[test]
+fn with_few_file_descriptors_a_crowd_on_one_port_leaves_the_others_reachable() {
+    let limited = |files: &str, flags: &[&str]| {
+        let mut command = Command::new("sh");
+        let script = format!(r#"ulimit -n {files} && exec "$@""#);
+        command.args(["-c", &script, "sh", env!("CARGO_BIN_EXE_jumar"), "serve"]);
+        command.arg(fixture("llama")).args(["--port", "0", "--threads", "1"]).args(flags);
+        command
+    };
+    let management = spare_port().to_string();
+    let server = Server::spawn(limited("96", &["--management-port", &management]));
+    let _crowd: Vec<_> = (0..150).map(|_| server.send_raw("")).collect();
+    // The kernel hands connections over in order, so the whole crowd has been seen by now.
+    _ = server.send_raw("").read(&mut [0]);
+    assert_eq!(call(&format!("127.0.0.1:{management}"), "GET", "/health", &[], b"").status, 200);
+    server.await_log("(ulimit -n)");
+    assert!(!server.log().contains("cannot accept"));
+
+    let refused = limited("32", &[]).output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("ulimit -n 32: "), "{refused:?}");
 }

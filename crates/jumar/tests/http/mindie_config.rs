@@ -167,7 +167,9 @@ fn nothing_is_weakened_or_passed_over_in_silence() {
     let renewed = said(json!({"httpsEnabled": true}), &["--ssl-certfile", "new.pem"]);
     assert!(renewed.contains("error: --ssl-certfile: the file has httpsEnabled"), "{renewed}");
     // A plan binds nothing.
-    let warns = |flags: &[&str]| said(json!({"managementPort": 1026}), flags).contains("can stop");
+    let warns = |flags: &[&str]| {
+        said(json!({"managementPort": 1026}), flags).contains("/stopService is off")
+    };
     assert!(warns(&["--host", "0.0.0.0"]));
     assert!(!warns(&[]) && !warns(&["--host", "0.0.0.0", "--api-key", "rope"]));
 

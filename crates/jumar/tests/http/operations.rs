@@ -151,3 +151,31 @@ fn a_request_is_one_log_line_without_its_prompt() {
     assert!(line.contains("status=400") && line.contains("prompt[1]"), "{line}");
     assert!(!server.log().contains("secret"));
 }
+
+#[test]
+fn a_clients_request_id_is_echoed_and_logged() {
+    let server = llama(&[]);
+    let body = completion(json!({})).to_string();
+    let traced = [["x-request-id", "my-trace-123"]];
+    for path in [COMPLETIONS, "/nowhere"] {
+        let reply = call(&server.address, "POST", path, &traced, body.as_bytes());
+        assert_eq!(reply.headers["x-request-id"], "my-trace-123");
+        let own = reply.headers["requestuuid"].to_str().unwrap();
+        server.await_log(&format!(r#"id={own} request_id="my-trace-123""#));
+    }
+}
+
+#[test]
+fn what_a_client_sends_stays_text_in_the_log() {
+    let server = llama(&[]);
+    let odd = "a\u{2028}\u{202e}b";
+    let body = json!({"messages": [], "mm_processor_kwargs": {format!("{odd}\n"): 1}}).to_string();
+    let headers = format!("x-request-id: {odd}\" status=200\r\ncontent-length: {}", body.len());
+    let _open = [format!("/{odd}"), "/v1/chat/completions".into()]
+        .map(|path| server.send_raw(format!("POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}")));
+    server.await_log("status=404");
+    server.await_log("status=400");
+    let log = server.log();
+    assert!(!log.contains(['\u{2028}', '\u{202e}']), "{log}");
+    assert_eq!(log.matches(r#"request_id="a\u{2028}\u{202e}b\" status=200""#).count(), 2, "{log}");
+}

@@ -140,3 +140,27 @@ fn unknown_routes_methods_and_models() {
     let error = server.post(CHAT, &chat(json!({"model": "other"}))).error(404);
     assert_eq!([&error["param"], &error["code"]], ["model", "model_not_found"]);
 }
+
+#[test]
+fn every_refusal_for_length_has_the_sentence_that_agents_look_for() {
+    let long = "one two three ".repeat(100_000);
+    for (flag, most) in [("--max-model-len", 128), ("--max-input-tokens", 100)] {
+        let server = llama(&[flag, &most.to_string()]);
+        let tool =
+            json!({"type": "function", "function": {"name": "f", "description": long[..2000]}});
+        for (body, size) in [
+            (completion(json!({"prompt": vec![7; 610]})), "610 tokens"),
+            (completion(json!({"prompt": [[7], vec![7; 610]], "stream": true})), "610 tokens"),
+            (completion(json!({"prompt": long})), "1400000 bytes"),
+            (chat(json!({"messages": [says("user", long.as_str())]})), "bytes"),
+            (chat(json!({"tools": [tool]})), "tokens"),
+        ] {
+            let error = server.post(route(&body), &body).error(400);
+            let message = error["message"].as_str().unwrap();
+            let sentence = format!("This model's maximum context length is {most} tokens.");
+            let after = message.split_once(&sentence).map(|(_, after)| after);
+            assert!(after.is_some_and(|after| after.contains(size)), "{message}");
+            assert_eq!(error["code"], "context_length_exceeded");
+        }
+    }
+}

@@ -90,6 +90,9 @@ fn report(peer: SocketAddr, error: &io::Error) {
             "the client's certificate has expired"
         }
         InvalidCertificate(Revoked) => "the client's certificate is revoked",
+        InvalidCertificate(ExpiredRevocationList | ExpiredRevocationListContext { .. }) => {
+            "the revocation list of the client's issuer has expired; get a newer one and restart"
+        }
         InvalidCertificate(UnknownRevocationStatus) => {
             "an issuer of the client's certificate has no revocation list here"
         }

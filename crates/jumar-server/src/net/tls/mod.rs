@@ -149,17 +149,22 @@ impl Clients {
                 lists.push(list);
             }
         }
-        builder.with_crls(lists).build().map_err(|error| self.authorities[0].blame(error))
+        // A list that expires while the server runs could be missing any later revocation.
+        builder
+            .with_crls(lists)
+            .enforce_revocation_expiration()
+            .build()
+            .map_err(|error| self.authorities[0].blame(error))
     }
 }
 
-/// Also warns if the list is out of date.
+/// Also refuses a list that is out of date.
 fn issuer_of(list: &[u8], file: &File) -> Result<Name, ListenError> {
     let list =
         CertificateList::<Raw>::from_der(list).map_err(|error| unusable_list(file, error))?;
     let list = list.tbs_cert_list;
     if let Some(due) = list.next_update.filter(|due| due.to_system_time() < SystemTime::now()) {
-        tracing::warn!("{}", file.blame(format!("a newer revocation list was due at {due}")));
+        return Err(file.blame(format!("the revocation list expired at {due}; get a newer one")));
     }
     Ok(list.issuer)
 }

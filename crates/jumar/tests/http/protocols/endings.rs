@@ -24,7 +24,9 @@ fn await_tokens(server: &Server) {
 fn a_request_that_outlasts_the_servers_limit_is_ended() {
     let server = roomy(&speaking("mindie", &["--request-timeout", "0.3"]));
     let body = endless(json!({}));
-    let message = server.post(COMPLETIONS, &body).flat_error(500, "Incomplete Generation");
+    let reply = server.post(COMPLETIONS, &body);
+    let message = reply.flat_error(500, "Incomplete Generation");
+    assert_eq!(reply.headers["x-should-retry"], "false");
     assert!(message.starts_with("Engine callback timeout: server e2eTimeout"), "{message}");
     for path in [COMPLETIONS, "/generate", "/generate_stream", TRITON_STREAM, "/infer"] {
         let reply = server.post(path, &with(&body, json!({"stream": true})));
@@ -45,6 +47,7 @@ fn a_request_that_waits_too_long_for_a_token_is_ended() {
     let reply = server.post(COMPLETIONS, &completion(json!({"prompt": vec![7; 190_000]})));
     let error = reply.error(504);
     assert_eq!(error["code"], "timeout");
+    assert_eq!(reply.headers["x-should-retry"], "false");
     assert_eq!(error["message"], "no token came within the server's limit of 0.2 s");
     server.await_metric("npu_cache_usage_perc", 0.);
 }
@@ -78,7 +81,9 @@ fn stop_infer_ends_the_one_request_with_its_text_so_far() {
         assert!(!list(&details["batch_size"]).is_empty());
         server.await_metric("num_requests_running", 1.);
         stop("second").ok();
-        second.join().unwrap().flat_error(409, "Conflict");
+        let stopped = second.join().unwrap();
+        stopped.flat_error(409, "Conflict");
+        assert_eq!(stopped.headers["x-should-retry"], "false");
     });
     server.await_metric("num_requests_running", 0.);
     stop("first").flat_error(404, "NotFoundError");
@@ -150,4 +155,26 @@ fn only_an_operator_can_stop_the_service() {
     let shell = ["user-agent", "Mozilla/5.0 (Windows NT 10.0; en-US) WindowsPowerShell/5.1"];
     assert_eq!(management.get("/stopService", &[key, shell]).status, 200);
     assert!(server.wait().success());
+}
+
+#[test]
+fn after_sigterm_readiness_fails_while_liveness_and_metrics_answer() {
+    let management = Management::new();
+    for flags in [&[][..], &["--management-port", &management.0]] {
+        let mut server = roomy(flags);
+        let client = server.send(&endless(json!({})));
+        await_tokens(&server);
+        server.terminate();
+        server.await_log("stopping; 1 requests in progress");
+
+        let probe =
+            |path| if flags.is_empty() { server.get(path) } else { management.get(path, &[]) };
+        let paths = ["/health", "/ping", "/v2/health/ready", "/v2/health/live"];
+        assert_eq!(paths.map(|path| probe(path).status), [503, 503, 503, 200]);
+        assert_eq!(server.metric("num_requests_running"), 1.);
+        let late = server.post(COMPLETIONS, &completion(json!({})));
+        assert!(late.status == 503 && late.headers.contains_key("retry-after"), "{}", late.body);
+        drop(client);
+        assert!(server.wait().success());
+    }
 }

@@ -1,8 +1,11 @@
 //! MindIE's routes: vLLM's, TGI's, Triton's and its own, its dialect of OpenAI's, and management.
 
 mod answers;
+mod discovery;
 mod endings;
 mod framing;
+mod salts;
+mod spellings;
 mod status;
 
 use serde_json::{Value, json};

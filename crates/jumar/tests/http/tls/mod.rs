@@ -5,13 +5,14 @@ mod pki;
 use std::fs;
 use std::io::Read;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use rustls::version::{TLS12, TLS13};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use self::pki::{Authority, Client};
-use crate::support::{COMPLETIONS, ConfigFile, Server, eventually, fixture, with};
+use crate::support::{COMPLETIONS, ConfigFile, Server, eventually, fixture, jumar, with};
 use crate::{completion, llama};
 
 /// A MindIE home with a CA and a server certificate.
@@ -140,6 +141,8 @@ fn a_bad_file_stops_the_start_and_is_named_with_its_key() {
     home.write("crl/wrong.pem", home.authority.pem());
     home.write("crl/old.pem", home.authority.revoke(&[]));
     home.write("crl/new.pem", home.authority.revoke(&[&home.authority.issue(2)]));
+    let yesterday = SystemTime::now() - Duration::from_secs(86_400);
+    home.write("crl/stale.pem", home.authority.revoke_until(&[], yesterday));
     home.write("kmc.txt", "AAAAAgAAAAAAAAAAAAAAAQAAAAmVm0Kx3Jc8T1dQ2u5Lw9zE4o7Yb6Hn");
     for (key, value, words) in [
         ("tlsCert", json!("expired.pem"), "expired at 2020-01-01"),
@@ -149,6 +152,7 @@ fn a_bad_file_stops_the_start_and_is_named_with_its_key() {
         ("tlsPkPwd", json!("kmc.txt"), "export the key with `openssl pkey"),
         ("tlsCaFile", json!(["ca.pem", "absent.pem"]), "absent.pem: cannot read it"),
         ("tlsCrlFiles", json!(["wrong.pem"]), "holds no revocation list"),
+        ("tlsCrlFiles", json!(["stale.pem"]), "the revocation list expired at"),
         ("tlsCrlFiles", json!(["old.pem", "new.pem"]), "old.pem already; keep only its newest"),
     ] {
         let output = home.serve(json!({key: value}), |mut command| command.output().unwrap());
@@ -196,4 +200,48 @@ fn an_optional_client_certificate_must_still_be_good() {
     home.client().is_served(&server.address, "/health");
     Client { shows: Some(&good), ..home.client() }.is_served(&server.address, "/health");
     Client { shows: Some(&foreign), ..home.client() }.is_refused(&server.address, "UnknownCA");
+}
+
+#[test]
+fn a_revocation_list_that_expires_while_serving_admits_nobody() {
+    let home = Home::new();
+    let expiry = SystemTime::now() + Duration::from_secs(10);
+    home.write("crl/brief.pem", home.authority.revoke_until(&[], expiry));
+    let server = home.serve(json!({"tlsCrlFiles": ["brief.pem"]}), Server::spawn);
+    let identity = home.authority.issue(2);
+    let client = Client { shows: Some(&identity), ..home.client() };
+    client.is_served(&server.address, "/health");
+    std::thread::sleep(expiry.duration_since(SystemTime::now()).unwrap_or_default());
+    eventually("a refusal", || client.call(&server.address, "/health", "").err());
+    server.await_log("the revocation list of the client's issuer has expired");
+}
+
+#[test]
+fn authorities_that_would_check_nobody_stop_the_start() {
+    for demand in [&[][..], &["--ssl-cert-reqs", "0"]] {
+        let files = ["--ssl-certfile", "server.pem", "--ssl-ca-certs", "ca.pem"];
+        let output = jumar().arg("serve").arg(fixture("llama")).args(files).args(demand).output();
+        let message = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert!(message.contains("error: --ssl-ca-certs: no client would be asked"), "{message}");
+    }
+}
+
+#[test]
+fn clients_with_different_certificates_share_no_prefix_cache() {
+    let home = Home::new();
+    let server = home.serve(json!({"maxLinkNum": 8}), |mut command| {
+        command.args(["--block-size", "16", "--enable-prefix-caching"]);
+        Server::spawn(command)
+    });
+    let (ann, bob) = (home.authority.issue(2), home.authority.issue(3));
+    let cached = |(identity, salt)| {
+        let body = completion(json!({"prompt": (10..50).collect::<Vec<_>>(), "cache_salt": salt}));
+        let client = Client { shows: Some(identity), ..home.client() };
+        let reply = client.call(&server.address, COMPLETIONS, &body.to_string()).unwrap();
+        let reply: Value = serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    };
+    assert_eq!([(&ann, None), (&bob, None), (&ann, None)].map(cached), [0, 0, 32]);
+    let salt = Some("shared");
+    assert_eq!([(&ann, salt), (&bob, salt), (&bob, salt)].map(cached), [0, 0, 32]);
 }

@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use pkcs8::pkcs5::pbes2;
 use rcgen::{
@@ -49,6 +50,10 @@ impl Authority {
 
     /// A revocation list.
     pub fn revoke(&self, identities: &[&Identity]) -> String {
+        self.revoke_until(identities, SystemTime::now() + Duration::from_secs(86_400))
+    }
+
+    pub fn revoke_until(&self, identities: &[&Identity], expiry: SystemTime) -> String {
         let entry = |identity: &&Identity| RevokedCertParams {
             serial_number: identity.serial.into(),
             revocation_time: date_time_ymd(2020, 1, 1),
@@ -57,7 +62,7 @@ impl Authority {
         };
         let list = CertificateRevocationListParams {
             this_update: date_time_ymd(2020, 1, 1),
-            next_update: date_time_ymd(3000, 1, 1),
+            next_update: expiry.into(),
             crl_number: 1.into(),
             issuing_distribution_point: None,
             revoked_certs: identities.iter().map(entry).collect(),

@@ -16,7 +16,7 @@ enum Limit {
 }
 
 /// The three limits. Whichever is reached first ends the request.
-pub struct Patience {
+pub struct Deadlines {
     arrived: Instant,
     /// The arrival, until there is a token.
     last_token: Instant,
@@ -26,7 +26,7 @@ pub struct Patience {
     pub own: Option<Duration>,
 }
 
-impl Patience {
+impl Deadlines {
     pub fn new(settings: &Settings, arrived: Instant) -> Self {
         let (token, end_to_end) = (settings.token_timeout, settings.e2e_timeout);
         Self { arrived, last_token: arrived, token, end_to_end, own: None }
@@ -36,8 +36,8 @@ impl Patience {
         self.last_token = Instant::now();
     }
 
-    /// Waits until a limit is reached, unless a token comes first.
-    pub async fn runs_out(&self) -> ApiError {
+    /// Resolves when the earliest limit is reached, with the error that ends the request.
+    pub async fn expiry(&self) -> ApiError {
         let limits = [
             (Limit::Own, self.arrived, self.own),
             (Limit::EndToEnd, self.arrived, self.end_to_end),
@@ -72,13 +72,13 @@ mod tests {
             [token, e2e, own].map(|limit| limit.map(Duration::from_secs));
         let settings = Settings { token_timeout, e2e_timeout, ..Settings::new(Vec::new()) };
         let start = Instant::now();
-        let mut patience = Patience { own, ..Patience::new(&settings, start) };
+        let mut deadlines = Deadlines { own, ..Deadlines::new(&settings, start) };
         for _ in 0..100 {
-            match timeout(Duration::from_secs(pace), patience.runs_out()).await {
+            match timeout(Duration::from_secs(pace), deadlines.expiry()).await {
                 Ok(ApiError { cause: Some(Cause::Timeout(name)), .. }) => {
                     return Some((name, start.elapsed().as_secs()));
                 }
-                _ => patience.note_token(),
+                _ => deadlines.note_token(),
             }
         }
         None

@@ -1,0 +1,51 @@
+//! What routers and evaluation tools ask of vLLM and SGLang before they send any work.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use serde_json::json;
+
+use super::{VERSION, report};
+use crate::app::App;
+use crate::error::ApiError;
+use crate::openapi::{Routes, about};
+
+/// Probes ask for it, so it needs no API key.
+pub fn version() -> Routes {
+    Routes::new().get(
+        "/version",
+        async || report(json!({"version": VERSION})),
+        about("The version"),
+    )
+}
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .get("/model_info", model, about("The model, as SGLang reports it"))
+        .get("/get_model_info", model, about("The same as /model_info"))
+        .get("/server_info", server, about("The server, as SGLang reports it"))
+        .get("/get_server_info", server, about("The same as /server_info"))
+}
+
+/// Routers list the model under its `model_path`, so that is the name that requests must use.
+async fn model(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
+    report(json!({
+        "model_path": app.model_name(None)?,
+        "is_generation": true,
+        "has_image_understanding": app.engine.has_vision(),
+    }))
+}
+
+async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
+    let (name, stats) = (app.model_name(None)?, app.engine.stats());
+    report(json!({
+        "model_path": name,
+        "served_model_name": name,
+        "version": VERSION,
+        "tp_size": app.settings.deployment.world_size,
+        "context_length": app.engine.context(),
+        "max_running_requests": stats.slots,
+        "max_total_tokens": stats.blocks * stats.block_size,
+    }))
+}
