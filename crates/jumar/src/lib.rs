@@ -21,6 +21,7 @@ mod flags;
 mod launch;
 mod log;
 mod mindie;
+mod output;
 mod pace;
 mod process;
 mod ranks;

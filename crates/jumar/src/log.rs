@@ -1,12 +1,16 @@
 //! The log: the console, and a file that is rotated by size.
+//!
+//! Each has a queue and a thread of its own, so a slow one holds up neither requests nor the other.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
+
+use crate::output::{Queue, STDERR, STDOUT};
 
 /// Where the log goes, and how much of it.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,10 +44,13 @@ struct OpenFile {
     length: u64,
 }
 
-/// Takes whole lines.
+/// Takes one whole event at a time, and makes one line of it.
 struct Sink(Console);
 
-static FILE: OnceLock<Mutex<OpenFile>> = OnceLock::new();
+/// Takes whole lines for the file. If the console is silent, it gets those that the file cannot take.
+struct FileSink(OpenFile, Console);
+
+static FILE: OnceLock<Queue> = OnceLock::new();
 
 impl Default for Log {
     fn default() -> Self {
@@ -63,21 +70,38 @@ impl Log {
     pub fn open_file(&self) {
         let Some(rotation) = &self.file else { return };
         match OpenFile::open(rotation.clone()) {
-            Ok(file) => _ = FILE.set(Mutex::new(file)),
+            Ok(file) => _ = FILE.set(Queue::new(FileSink(file, self.console))),
             Err(error) => tracing::warn!("not logging to {}: {error}", rotation.path.display()),
         }
     }
 }
 
+/// Waits briefly for the file to take all that has been logged.
+pub fn flush() {
+    FILE.get().inspect(|file| file.flush());
+}
+
 impl Write for Sink {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let line = escaped_line(&String::from_utf8_lossy(event));
+        let file = FILE.get().inspect(|file| file.push(line.clone()));
+        match self.0 {
+            Console::Silent if file.is_some() => {}
+            Console::Stdout => STDOUT.push(line),
+            _ => STDERR.push(line),
+        }
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Write for FileSink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let append = |file: &Mutex<OpenFile>| {
-            file.lock().unwrap_or_else(PoisonError::into_inner).append(line).is_ok()
-        };
-        match (self.0, FILE.get().is_some_and(append)) {
-            (Console::Silent, true) => {}
-            (Console::Stdout, _) => io::stdout().write_all(line)?,
-            _ => io::stderr().write_all(line)?,
+        if self.0.append(line).is_err() && self.1 == Console::Silent {
+            STDERR.push(String::from_utf8_lossy(line).into_owned());
         }
         Ok(line.len())
     }
@@ -85,6 +109,19 @@ impl Write for Sink {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Escapes every character that is not printable, such as a line break or a change of direction,
+/// so that text from a client can neither forge a line nor alter how one is shown.
+fn escaped_line(event: &str) -> String {
+    let mut line = String::with_capacity(event.len());
+    for character in event.strip_suffix('\n').unwrap_or(event).chars() {
+        match character {
+            ' '..='~' => line.push(character),
+            _ => line.extend(character.escape_debug()),
+        }
+    }
+    line + "\n"
 }
 
 impl OpenFile {
@@ -129,6 +166,19 @@ impl Rotation {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn control_and_bidi_characters_are_escaped_and_other_text_is_kept() {
+        let controls = ('\0'..' ').chain('\x7f'..='\u{9f}');
+        let marks = ['\u{61c}', '\u{200b}', '\u{200e}', '\u{200f}', '\u{feff}', '\u{e0041}'];
+        let layout = ('\u{2028}'..='\u{202e}').chain('\u{2066}'..='\u{2069}');
+        for character in controls.chain(marks).chain(layout) {
+            let line = escaped_line(&format!("a{character}b\n"));
+            assert_eq!(line, format!("a{}b\n", character.escape_default()).replace("u{0}", "0"));
+        }
+        let plain = "GET /caf\u{e9}/模型 id=\"a\\b\"\n";
+        assert_eq!(escaped_line(plain), plain);
+    }
 
     #[test]
     fn full_files_are_kept_whole_and_in_order_even_if_the_folder_is_deleted() {

@@ -1,12 +1,11 @@
 //! `jumar completions`.
 
-use std::io::Write;
-
 use anyhow::Result;
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
 use super::Cli;
+use crate::output::out;
 
 #[derive(Args)]
 pub struct Completions {
@@ -19,6 +18,7 @@ impl Completions {
         // Given a closed pipe, the generator would panic.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "jumar", &mut script);
-        Ok(std::io::stdout().write_all(&script)?)
+        out!("{}", String::from_utf8(script)?);
+        Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! `jumar run`.
 
-use std::io::{IsTerminal, Write, stdin, stdout};
-use std::time::Instant;
+use std::io::{IsTerminal, stdin};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -10,13 +11,14 @@ use jumar_text::{Chat, Message, Part, Role};
 
 use crate::flags::{EngineFlags, Pasted};
 use crate::launch::Launch;
+use crate::output::{self, errln, out, outln};
 use crate::process;
 use crate::settings::{Environment, Settings};
 
 #[derive(Args)]
 #[command(mut_arg("model", |model| model.required(true)))]
 pub struct Run {
-    /// What to ask [default: standard input, or on a terminal, a chat]
+    /// What to ask; text on standard input follows it [default: on a terminal, a chat]
     #[arg(long, short, value_name = "TEXT")]
     prompt: Option<String>,
     /// A picture to show, as a file or a URL; may be repeated
@@ -87,7 +89,7 @@ impl Run {
                 parts.push(Part::Text(text));
                 runtime.block_on(conversation.answer(std::mem::take(&mut parts)))?;
             }
-            question = if chatting { read_turn()? } else { None };
+            question = if chatting && output::is_open() { read_turn()? } else { None };
             if question.is_none() {
                 return Ok(());
             }
@@ -95,10 +97,11 @@ impl Run {
     }
 
     fn first_question(&self, chatting: bool) -> Result<Option<String>> {
+        let piped = if stdin().is_terminal() { String::new() } else { read_piped()? };
         let given = match &self.prompt {
-            Some(text) => text.clone(),
-            None if chatting => String::new(),
-            None => std::io::read_to_string(stdin()).context("standard input is not UTF-8 text")?,
+            Some(prompt) if piped.trim().is_empty() => prompt.clone(),
+            Some(prompt) => format!("{prompt}\n\n{piped}"),
+            None => piped,
         };
         Ok(match (given.trim(), self.image.len(), self.video.len()) {
             ("", 0, 0) => {
@@ -132,15 +135,18 @@ impl Conversation {
                 News::Prompt { cached_tokens, .. } => read -= cached_tokens,
                 News::Token { text, .. } => {
                     times.push(began.elapsed().as_secs_f64());
-                    stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush())?;
+                    out!("{text}");
+                    if !output::is_open() {
+                        return Ok(());
+                    }
                     answer += &text;
                 }
             }
         }
-        writeln!(stdout())?;
+        outln!();
         if let (Some(first), Some(last)) = (times.first(), times.last()) {
             let (count, pace) = (times.len(), (times.len() - 1) as f64 / (last - first).max(1e-9));
-            eprintln!("[read {read} tokens in {first:.2} s; wrote {count} at {pace:.1} tokens/s]");
+            errln!("[read {read} tokens in {first:.2} s; wrote {count} at {pace:.1} tokens/s]");
         }
         // The engine logs its profile, if it has one, just before it reports that it is idle.
         while self.engine.stats().running > 0 && self.engine.health().is_ok() {
@@ -171,13 +177,24 @@ fn attach(flag: &str, file: &str) -> Result<Attachment> {
     Ok(Attachment { url, frames: Vec::new(), field, options: MediaOptions::default() })
 }
 
+/// All of standard input. `ssh` and `mpiexec` hold it open, so a long wait is explained.
+fn read_piped() -> Result<String> {
+    let (_reading, done) = mpsc::channel::<()>();
+    std::thread::Builder::new().spawn(move || {
+        if done.recv_timeout(Duration::from_secs(2)) == Err(RecvTimeoutError::Timeout) {
+            errln!("Waiting for the end of standard input. If it has no text, add </dev/null.");
+        }
+    })?;
+    std::io::read_to_string(stdin()).context("standard input is not UTF-8 text")
+}
+
 /// The next line that is not blank, or `None` at Ctrl-D.
 fn read_turn() -> Result<Option<String>> {
     loop {
-        eprint!("> ");
+        output::eprint(format_args!("> "));
         let mut line = String::new();
         if stdin().read_line(&mut line)? == 0 {
-            eprintln!();
+            errln!("");
             return Ok(None);
         }
         if !line.trim().is_empty() {

@@ -12,6 +12,7 @@ mod logprobs;
 mod media;
 mod mindie_config;
 mod operations;
+mod process;
 mod protocols;
 mod refusals;
 mod scripted;
