@@ -1,7 +1,7 @@
 //! Which of ggml's devices a rank runs on, if any.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, Once, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use jumar_ggml::{Ggml, Kind, Library, Scale};
@@ -35,11 +35,11 @@ impl Target {
             Some(Device::Cann(first)) => (Kind::Cann, first + nth),
             Some(Device::Cuda(first)) => (Kind::Cuda, first + nth),
             Some(Device::Vulkan(first)) => (Kind::Vulkan, first + nth),
-            None if wants_npus && has_npus(compute)? => {
+            None if wants_npus => {
+                require_npus(compute)?;
                 let listed = compute.npu_ids.get(place.replica).and_then(|ids| ids.get(place.rank));
                 (Kind::Cann, listed.copied().unwrap_or(nth))
             }
-            None if wants_npus => return Ok(None),
             None | Some(Device::Cpu) => {
                 ensure!(
                     compute.ggml_path.is_none(),
@@ -132,17 +132,19 @@ impl Target {
     }
 }
 
-/// If there are none, it says once that the CPU is serving.
-fn has_npus(compute: &Compute) -> Result<bool> {
-    static SAID: Once = Once::new();
+/// Cards that were asked for must be there. A server that fell back to the CPU would look healthy.
+fn require_npus(compute: &Compute) -> Result<()> {
     let reason = match Library::open(compute.ggml_path.as_deref()) {
         Ok(library) if library.devices.iter().any(|device| device.kind == Kind::Cann) => {
-            return Ok(true);
+            return Ok(());
         }
-        Ok(library) => format!("ggml {} finds no Ascend card", library.version),
-        Err(error) if compute.ggml_path.is_some() => bail!(error),
-        Err(_) => "Ascend cards need ggml, and it could not be loaded".into(),
+        Ok(library) => format!("ggml {} finds none", library.version),
+        Err(error) => format!("they need ggml, which could not be loaded: {error}"),
     };
-    SAID.call_once(|| tracing::warn!("the CPU is serving: {reason}; `--device cann:0` says more"));
-    Ok(false)
+    let asker =
+        if compute.npu_ids.is_empty() { "ASCEND_RT_VISIBLE_DEVICES" } else { "npuDeviceIds" };
+    bail!(
+        "{asker} asks for Ascend cards, but {reason}\nGive --ggml-path the folder of a ggml that \
+         was built with CANN, or give --device cpu to run on the CPU."
+    )
 }

@@ -13,8 +13,8 @@ use crate::process;
 /// The facts that choose a rank's backend.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Compute {
-    /// The first rank's device. Without one, `npu_ids` or `visible_npus` choose Ascend cards if
-    /// there are any, and otherwise our own kernels run.
+    /// The first rank's device. Without one, `npu_ids` or `visible_npus` choose Ascend cards,
+    /// and without those, our own kernels run.
     pub device: Option<Device>,
     /// Where ggml's libraries are, if not on the loader's path.
     pub ggml_path: Option<PathBuf>,

@@ -136,12 +136,13 @@ fn the_plan_follows_the_file_and_flags_override_it() {
 fn the_plan_shows_each_rank_of_each_instance() {
     let backend = json!({"modelInstanceNumber": 2, "npuDeviceIds": [[0, 1], [2, 3]]});
     let config = config(json!({"backend": backend, "model": {"worldSize": 2}}));
-    let report: Value = serde_json::from_slice(&plan(&config, &["--json"]).stdout).unwrap();
+    let report: Value =
+        serde_json::from_slice(&plan(&config, &["--json", "--device", "cpu"]).stdout).unwrap();
     let places = crate::list(&report["places"]);
     assert_eq!(Vec::from_iter(places.iter().map(|place| &place["replicas"][0])), [0, 0, 1, 1]);
     let weights = places.iter().map(|place| place["weights_bytes"].as_u64().unwrap());
     assert_eq!(report["weights_bytes"], weights.sum::<u64>());
-    let table = String::from_utf8(plan(&config, &[]).stdout).unwrap();
+    let table = String::from_utf8(plan(&config, &["--device", "cpu"]).stdout).unwrap();
     assert_eq!(table.lines().filter(|line| line.starts_with("  rank ")).count(), 4, "{table}");
 }
 

@@ -1,8 +1,11 @@
 //! `jumar run` and `jumar doctor`, on the real models.
 
+use std::io::Write;
+use std::process::Stdio;
+
 use image::{Rgb, RgbImage};
 
-use crate::support::fixture;
+use crate::support::{self, fixture};
 use crate::{assert_fails, jumar, printed, vision};
 
 const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -18,6 +21,32 @@ fn run_answers_and_then_gives_its_timings() {
         jumar("run", fixture("idefics3"), &["--image", "none.png"]),
         &["--image none.png"],
     );
+}
+
+#[test]
+fn piped_text_follows_the_prompt() {
+    // This template refuses every chat, and quotes what it was given.
+    let template = "{{ raise_exception('<' + messages[0].content + '>') }}";
+    let mut run = support::jumar();
+    run.arg("run").arg(fixture("qwen2"));
+    run.args(["--prompt", "Translate:", "--chat-template", template]);
+    let mut child = run.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"Rain fell").unwrap();
+    let message = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+    assert!(message.contains("<Translate:\n\nRain fell>"), "{message}");
+}
+
+#[test]
+fn cards_that_are_asked_for_must_be_there_unless_the_cpu_is_chosen() {
+    let empty = tempfile::tempdir().unwrap();
+    let plan = |flags: [&str; 2]| {
+        let mut plan = support::jumar();
+        plan.arg("plan").arg(fixture("qwen2")).args(flags);
+        plan.env("ASCEND_RT_VISIBLE_DEVICES", "0").output().unwrap()
+    };
+    let words = ["ASCEND_RT_VISIBLE_DEVICES asks for Ascend cards", "--device cpu"];
+    assert_fails(plan(["--ggml-path", empty.path().to_str().unwrap()]), &words);
+    assert!(printed(plan(["--device", "cpu"])).contains("fits"));
 }
 
 #[test]

@@ -148,7 +148,7 @@ fn a_mixed_batch_gives_each_request_its_own_answer() {
 }
 
 #[test]
-fn npu_device_ids_choose_cards_or_say_that_the_cpu_is_serving() {
+fn npu_device_ids_choose_cards_that_must_be_there() {
     let config = ConfigFile::new(fixture("qwen2"), json!({"backend": {"npuDeviceIds": [[1]]}}));
     let Some(cards) = Cards::new(&[P310, "Ascend910A:910b"]) else { return };
     let log =
@@ -159,8 +159,8 @@ fn npu_device_ids_choose_cards_or_say_that_the_cpu_is_serving() {
     );
 
     let none = Cards::new(&[]).unwrap();
-    let log = config.serve(&["--ggml-path", none.path()]).log();
-    assert_eq!(log.matches("the CPU is serving").count(), 1, "{log}");
+    let output = config.command(&["--ggml-path", none.path()]).output().unwrap();
+    assert_fails(output, &["npuDeviceIds", "finds none", "--device cpu"]);
 }
 
 #[test]
