@@ -30,13 +30,27 @@ pub fn read(log: &Section, site: &Site) -> Log {
     Log { level, console, file: file(log, site) }
 }
 
+/// The server's value in a list such as `info; llm:error; server:debug`. An entry that names no
+/// component is for all of them, and a later entry outranks an earlier one.
+pub fn for_server(list: &str) -> Option<&str> {
+    // What comes before the colon in a path such as `/logs/12:00` is no component.
+    let is_name = |name: &str| name.trim().chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let values = list.rsplit(';').filter_map(|entry| match entry.split_once(':') {
+        Some((name, value)) if is_name(name) => {
+            matches!(&*name.trim().to_ascii_lowercase(), "server" | "").then_some(value)
+        }
+        _ => Some(entry),
+    });
+    values.map(str::trim).find(|value| !value.is_empty())
+}
+
 /// There is a file only if something asks for one, since the console has the log anyway.
 fn file(log: &Section, site: &Site) -> Option<Rotation> {
     let allowed = ("MINDIE_LOG_ROTATE", "like \"-fs 20 -r 10\"");
     let (size, count) = site.variable(log, allowed, rotation).unwrap_or_default();
     let size = size.or(log.number("logFileSize", 0..=500));
     let count = count.or(log.number("logFileNum", 0..=64));
-    let folder = site.environment.get("MINDIE_LOG_PATH");
+    let folder = site.value("MINDIE_LOG_PATH");
     let path = folder.map(|folder| format!("{folder}/jumar.log"));
     let path = path.as_deref().or(log.text("logPath"));
 

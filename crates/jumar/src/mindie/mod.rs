@@ -79,7 +79,11 @@ fn load(path: &Path) -> Result<Map<String, Value>> {
     File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "at over 10 MiB, it is not a config file");
     // A byte order mark takes precedence over the encoding named here.
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let line = 1 + text.lines().take_while(|line| !line.contains('\u{fffd}')).count();
+        bail!("line {line} is not valid {}; save the file as UTF-8", encoding.name());
+    }
     // With commas optional, a slip such as `[1 0]` for `[10]` would be read as something else.
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
     let quoted = |error: ParseError| {
@@ -113,6 +117,12 @@ fn home_of(file: &Path) -> PathBuf {
 }
 
 impl Site<'_> {
+    /// The value of the variable `name` that applies to us.
+    fn value(&self, name: &str) -> Option<&str> {
+        let text = self.environment.get(name)?;
+        if name.starts_with("MINDIE_LOG_") { logging::for_server(text) } else { Some(text) }
+    }
+
     /// The value of the variable `name`, if `parse` takes it. Any other is a problem of `section`.
     fn variable<T>(
         &self,
@@ -120,7 +130,7 @@ impl Site<'_> {
         (name, allowed): (&str, &str),
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Option<T> {
-        let text = self.environment.get(name)?;
+        let text = self.value(name)?;
         let parsed = parse(text);
         if parsed.is_none() {
             section.complain(format_args!("the variable {name} is {text:?}: it must be {allowed}"));

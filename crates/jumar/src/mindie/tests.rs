@@ -242,6 +242,36 @@ fn the_environment_overrides_the_file() {
 }
 
 #[test]
+fn log_variables_may_give_each_component_its_own_value() {
+    for (list, level) in [
+        ("info ; server:debug", LevelFilter::DEBUG),
+        ("server:debug;warn", LevelFilter::WARN),
+        ("llm:error ; debug", LevelFilter::DEBUG),
+        ("SERVER : Error; llmmodels:debug; sd:other;", LevelFilter::ERROR),
+        (":warn", LevelFilter::WARN),
+        ("llm:error ; client:debug", LevelFilter::INFO),
+    ] {
+        assert_eq!(under(&[("MINDIE_LOG_LEVEL", list)], json!({})).log.level, level, "{list}");
+    }
+    let variables = [
+        ("MINDIE_LOG_TO_STDOUT", "llm: false; server: true"),
+        ("MINDIE_LOG_TO_FILE", "1; llm:0"),
+        ("MINDIE_LOG_PATH", "server:/old; /logs/12:00; llm: /llm"),
+        ("MINDIE_LOG_ROTATE", "-fs 1; server: -fs 5 -r 6"),
+    ];
+    let log = under(&variables, json!({})).log;
+    let file = Rotation { path: "/logs/12:00/jumar.log".into(), bytes: 5 << 20, kept: 6 };
+    assert_eq!((log.console, log.file), (Console::Stdout, Some(file)));
+    assert!(read_bytes(EXAMPLE, &[("MINDIE_LOG_LEVEL", "info; server:loud")]).is_err());
+}
+
+#[test]
+fn bytes_that_are_not_text_are_refused_with_their_line() {
+    let error = read_bytes(b"{\n\"Version\": \"\xc4\xa3\xd0\xcd\"}", &[]).err().unwrap();
+    assert!(error.to_string().contains("line 2 is not valid UTF-8"), "{error}");
+}
+
+#[test]
 fn every_problem_is_reported_at_once() {
     let text = problems(json!({
         "server": {"port": 80, "managementIpAddress": "::", "inferMode": "dmi"},
