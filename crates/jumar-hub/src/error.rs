@@ -1,5 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::settings::Site;
 
 /// Why a model could not be found or fetched. Each message says what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -9,32 +12,75 @@ pub enum Error {
     NoSuchFolder(String),
     #[error("{} is a file; give the model's folder", .0.display())]
     NotAFolder(PathBuf),
+    #[error(
+        "{0}, and jumar reads only safetensors; give the folder or the id of the model that it was \
+         converted from, with --quantization w8a8 if memory is short"
+    )]
+    Gguf(String),
+    #[error(
+        "{place} holds a LoRA adapter ({file}), not a whole model; merge it into {base}, as with \
+         PEFT's merge_and_unload(), and give the merged folder"
+    )]
+    Adapter { place: String, file: String, base: String },
+    #[error(
+        "{} has no config.json, but {} has; give the folder of one model",
+        folder.display(), inner.display()
+    )]
+    Nested { folder: PathBuf, inner: PathBuf },
     #[error("revision {0:?} is not the name of a branch, tag or commit")]
     BadRevision(String),
-    #[error("no home folder to keep models in; set HF_HOME")]
+    #[error("no home folder to keep models in; set HF_HOME, or for ModelScope, MODELSCOPE_CACHE")]
     NoHome,
-    #[error("{0} is not complete in the cache; unset HF_HUB_OFFLINE to download it")]
+    #[error("{0} is not the URL of a proxy, such as http://host:3128 or socks5h://host:1080")]
+    BadProxy(&'static str),
+    #[error(
+        "{0} is not complete in the cache; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to \
+         download it"
+    )]
     Offline(String),
-    #[error("cannot reach {endpoint} ({cause}); check the network, or set HF_ENDPOINT to a mirror")]
-    Unreachable { endpoint: String, cause: String },
+    /// The hub could not be asked, and the cache cannot stand in for it.
+    #[error("{cause}\n{gap}")]
+    Incomplete { cause: Box<Error>, gap: String },
+    #[error(
+        "cannot reach {endpoint} ({cause}); check the network, or set {} to a mirror",
+        site.endpoint_variable()
+    )]
+    Unreachable { endpoint: String, cause: String, site: Site },
+    #[error("{url}: {status}; try again later")]
+    Busy { url: String, status: String, retry_after: Option<Duration> },
     /// To a stranger, the hub answers alike for private models and for those that do not exist.
-    #[error("{0} is neither a folder nor a public model; check the name, or set HF_TOKEN")]
-    NeedsToken(String),
-    #[error("the hub refused the access token for {0}; set HF_TOKEN to a valid one")]
-    BadToken(String),
-    #[error("no access to {0}; accept its terms on the hub, and set HF_TOKEN for that account")]
-    Forbidden(String),
+    #[error(
+        "{} is neither a folder nor a public model; check the name, or set {}",
+        .0, .1.token_variable()
+    )]
+    NeedsToken(String, Site),
+    #[error("the hub refused the access token for {}; set {} to a valid one", .0, .1.token_variable())]
+    BadToken(String, Site),
+    #[error(
+        "no access to {}; accept its terms on the hub, and set {} for that account",
+        .0, .1.token_variable()
+    )]
+    Forbidden(String, Site),
     #[error("{0} is neither a folder nor a model on the hub; check the name")]
     NoSuchModel(String),
+    #[error(
+        "{0} is neither a folder nor a model on ModelScope, which VLLM_USE_MODELSCOPE chose; check \
+         the name and the revision"
+    )]
+    NotOnModelScope(String),
     #[error("{id} has no revision {revision}; check the branch, tag or commit")]
     NoSuchRevision { id: String, revision: String },
     #[error("{0} has no safetensors weights; choose a model that has")]
     NoWeights(String),
-    #[error("{url}: {problem}; try again, or check HF_ENDPOINT")]
-    BadAnswer { url: String, problem: String },
-    #[error("download of {file} broke off ({cause}); run again to resume it")]
+    #[error("{url}: {problem}; try again, or check {}", site.endpoint_variable())]
+    BadAnswer { url: String, problem: String, site: Site },
+    #[error(
+        "download of {file} broke off ({cause}); what has arrived is kept for the next attempt"
+    )]
     Interrupted { file: String, cause: String },
-    #[error("{0} arrived damaged and was discarded; run again, or check HF_ENDPOINT")]
+    #[error(
+        "{0} arrived damaged and was discarded; run again, or check the mirror if there is one"
+    )]
     Damaged(String),
     #[error("{}: {cause}", path.display())]
     Io { path: PathBuf, cause: io::Error },

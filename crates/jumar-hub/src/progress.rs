@@ -1,7 +1,6 @@
 //! A bar on a terminal, and one plain line in a log.
 
 use std::cell::Cell;
-use std::io::Write;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -23,8 +22,7 @@ impl Progress {
             .with_message(format!("Downloading {id}"))
             .with_finish(ProgressFinish::AndClear);
         if bar.is_hidden() && !files.is_empty() {
-            // Unlike `eprintln!`, this survives a closed log.
-            let _ = writeln!(std::io::stderr(), "Downloading {id} ({})", HumanBytes(total));
+            tracing::info!("downloading {} of {id}", HumanBytes(total));
         }
         Self { bar, done: Cell::new(0) }
     }

@@ -2,6 +2,8 @@
 
 use crate::Error;
 
+pub const DEFAULT_REVISION: &str = "main";
+
 /// A model's id and one of its revisions.
 pub struct Repo {
     pub id: String,
@@ -10,7 +12,7 @@ pub struct Repo {
 
 impl Repo {
     pub fn new(id: &str, revision: Option<&str>) -> Result<Self, Error> {
-        let revision = revision.unwrap_or("main");
+        let revision = revision.unwrap_or(DEFAULT_REVISION);
         if !is_id(id) {
             return Err(Error::NoSuchFolder(id.to_owned()));
         }
