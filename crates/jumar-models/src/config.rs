@@ -66,7 +66,7 @@ impl TextConfig {
         }
         json.only("use_sliding_window", false)?;
 
-        let rope = Rope::read(json, heads.size, attention == Attention::Llama)?;
+        let rope = Rope::read(json, heads.size, attention)?;
         let context = json.size("max_position_embeddings")?.max(rope.stretched_context());
         let attention_bias = attention != Attention::Qwen2 && json.or("attention_bias", false)?;
         let mlp_bias = attention == Attention::Llama && json.or("mlp_bias", false)?;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use jumar_graph::Result;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::json::Json;
 
@@ -19,6 +20,8 @@ pub struct Generation {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repetition_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
 }
 
 #[derive(Deserialize)]
@@ -29,21 +32,49 @@ enum Tokens {
 }
 
 impl Generation {
+    /// The keys that give sampling defaults.
+    pub const KEYS: [&str; 8] = [
+        "do_sample",
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    ];
+
     pub(crate) fn read(folder: &Path, config: &Json) -> Result<Self> {
         let mut generation = Self::default();
         if let Some(json) = Json::read_if_present(&folder.join("generation_config.json"))? {
-            generation = Self {
-                end_tokens: end_tokens(&json)?,
-                do_sample: json.get("do_sample")?,
-                temperature: json.get("temperature")?,
-                top_k: json.get("top_k")?,
-                top_p: json.get("top_p")?,
-                min_p: json.get("min_p")?,
-                repetition_penalty: json.get("repetition_penalty")?,
-            };
+            generation = Self { end_tokens: end_tokens(&json)?, ..generation }.updated(&json)?;
         }
         generation.end_tokens.extend(end_tokens(config)?);
         Ok(generation)
+    }
+
+    /// These defaults, changed as the operator asks.
+    pub(crate) fn overridden(mut self, overrides: &Map<String, Value>) -> Result<Self> {
+        let json = Json::of("--override-generation-config", overrides.clone().into());
+        // Otherwise a model that is greedy by default would take no notice of it.
+        if json.has("temperature") {
+            self.do_sample = Some(true);
+        }
+        self.updated(&json)
+    }
+
+    fn updated(self, json: &Json) -> Result<Self> {
+        Ok(Self {
+            end_tokens: self.end_tokens,
+            do_sample: json.get("do_sample")?.or(self.do_sample),
+            temperature: json.get("temperature")?.or(self.temperature),
+            top_k: json.get("top_k")?.or(self.top_k),
+            top_p: json.get("top_p")?.or(self.top_p),
+            min_p: json.get("min_p")?.or(self.min_p),
+            repetition_penalty: json.get("repetition_penalty")?.or(self.repetition_penalty),
+            presence_penalty: json.get("presence_penalty")?.or(self.presence_penalty),
+            frequency_penalty: json.get("frequency_penalty")?.or(self.frequency_penalty),
+        })
     }
 }
 

@@ -32,13 +32,23 @@ impl Json {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             other => other.map_err(|error| Error::at(&file, error))?,
         };
-        let fields = serde_json::from_str(&decode(&bytes))
+        // A byte order mark takes precedence over the encoding named here.
+        let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if malformed {
+            let problem = format!("it is not valid {}; save it as UTF-8", encoding.name());
+            return Err(Error::at(&file, problem));
+        }
+        let fields = serde_json::from_str(&text)
             .map_err(|error| Error::at(&file, format!("not a valid JSON object: {error}")))?;
         Ok(Some(Self { file, prefix: String::new(), fields }))
     }
 
+    /// A value that is spelt loosely, such as `20.0` or `"20"` for 20, is taken for what it means.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parse = |value| T::deserialize(value).map_err(|error| self.error(key, error));
+        let parse = |value| {
+            T::deserialize(value)
+                .or_else(|error| T::deserialize(respelt(value)).map_err(|_| self.error(key, error)))
+        };
         self.fields.get(key).filter(|value| !value.is_null()).map(parse).transpose()
     }
 
@@ -91,7 +101,7 @@ impl Json {
     pub fn only(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
         let supported = supported.into();
         match self.get::<Value>(key)? {
-            Some(found) if found != supported && !same_number(&found, &supported) => {
+            Some(found) if respelt(&found) != respelt(&supported) => {
                 Err(self.error(key, format!("{found} is not supported, only {supported}")))
             }
             _ => Ok(()),
@@ -159,18 +169,20 @@ impl Json {
     }
 }
 
-fn same_number(a: &Value, b: &Value) -> bool {
-    a.is_number() && a.as_f64() == b.as_f64()
-}
-
-/// Editors on Windows put a byte order mark on a file, and PowerShell writes UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+/// `value`, with whole numbers as integers, and numbers and booleans out of their quotes.
+fn respelt(value: &Value) -> Value {
+    /// Below this, an `f64` holds every integer exactly.
+    const EXACT: f64 = (1u64 << 53) as f64;
+    match value {
+        Value::Number(number) => match number.as_f64() {
+            Some(whole) if whole.fract() == 0.0 && whole.abs() < EXACT => (whole as i64).into(),
+            _ => value.clone(),
+        },
+        Value::String(text) => match serde_json::from_str(&text.to_ascii_lowercase()) {
+            Ok(meant @ (Value::Number(_) | Value::Bool(_))) => respelt(&meant),
+            _ => value.clone(),
+        },
+        Value::Array(items) => items.iter().map(respelt).collect(),
+        _ => value.clone(),
     }
 }

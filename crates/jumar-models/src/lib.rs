@@ -32,6 +32,8 @@ pub struct Model {
     pub vision: Option<Box<dyn Vision>>,
     /// Its sampling defaults and end tokens.
     pub generation: Generation,
+    /// The same without the folder's sampling defaults, so with only [`Options::generation`].
+    pub neutral_generation: Generation,
     /// Its tensors.
     pub weights: Weights,
 }
@@ -49,6 +51,8 @@ pub struct Options {
     /// Replaces keys of `config.json`. They apply to its `text_config` too, and an object given
     /// for that or for `vision_config` replaces only the keys that it has.
     pub overrides: serde_json::Map<String, serde_json::Value>,
+    /// Replaces the sampling defaults of `generation_config.json`, by [`Generation::KEYS`].
+    pub generation: serde_json::Map<String, serde_json::Value>,
 }
 
 /// What sets a `model_type` apart. Everything else comes from its config.
@@ -92,8 +96,16 @@ impl Model {
         let sources =
             vision::Sources { folder, config: &config, text: &text_config, weights: &weights };
         let vision = family.vision.map(|open| open(&sources, &options.media)).transpose()?;
-        let generation = Generation::read(folder, &text)?;
-        Ok(Self { family: family.name, text: text_config, vision, generation, weights })
+        let own = Generation::read(folder, &text)?;
+        let neutral = Generation { end_tokens: own.end_tokens.clone(), ..Generation::default() };
+        Ok(Self {
+            family: family.name,
+            text: text_config,
+            vision,
+            generation: own.overridden(&options.generation)?,
+            neutral_generation: neutral.overridden(&options.generation)?,
+            weights,
+        })
     }
 
     /// Whether a few channels of a key may dwarf the rest, with no calibrated scales to even them

@@ -4,6 +4,7 @@ use std::f32::consts::TAU;
 
 use jumar_graph::Result;
 
+use crate::config::Attention;
 use crate::json::Json;
 
 /// How fast each pair of a head turns, and along which axis of a position.
@@ -53,14 +54,14 @@ impl Rope {
     }
 
     /// A decoder's. Only early Llama configs may leave the base unsaid.
-    pub(crate) fn read(config: &Json, head: usize, base_optional: bool) -> Result<Self> {
+    pub(crate) fn read(config: &Json, head: usize, attention: Attention) -> Result<Self> {
         // Where a user has added `rope_scaling` to a newer config, it is what they mean.
         let json = &if config.has("rope_scaling") {
             config.section("rope_scaling").backed_by(&config.section("rope_parameters"))
         } else {
             config.section("rope_parameters")
         };
-        let theta = match (json.has("rope_theta"), base_optional) {
+        let theta = match (json.has("rope_theta"), attention == Attention::Llama) {
             (true, _) => json.positive("rope_theta")?,
             (false, true) => config.positive_or("rope_theta", 10_000.0)?,
             (false, false) => config.positive("rope_theta")?,
@@ -79,7 +80,8 @@ impl Rope {
             Some(name) => return Err(json.error("rope_type", format!("{name:?} is not supported"))),
         }
         if let Some(sections) = json.get("mrope_section")? {
-            let interleaved = json.or("mrope_interleaved", false)?;
+            // As in transformers, the family decides this, whatever `mrope_interleaved` says.
+            let interleaved = attention == Attention::Qwen3;
             rope.assign_axes(sections, interleaved).map_err(|e| json.error("mrope_section", e))?;
         }
         Ok(rope)

@@ -162,8 +162,14 @@ pub fn sampling_rules(
         top_p: within("top_p", asked.top_p.or(model.top_p).unwrap_or(1.0), 0.0..=1.0)?,
         min_p: within("min_p", asked.min_p.or(model.min_p).unwrap_or(0.0), 0.0..=1.0)?,
         repetition_penalty,
-        presence_penalty: penalty("presence_penalty", asked.presence_penalty)?,
-        frequency_penalty: penalty("frequency_penalty", asked.frequency_penalty)?,
+        presence_penalty: penalty(
+            "presence_penalty",
+            asked.presence_penalty.or(model.presence_penalty),
+        )?,
+        frequency_penalty: penalty(
+            "frequency_penalty",
+            asked.frequency_penalty.or(model.frequency_penalty),
+        )?,
         logit_bias: asked.logit_bias.clone(),
     })
 }

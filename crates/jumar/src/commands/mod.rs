@@ -10,16 +10,16 @@ mod serve;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::flags::Pasted;
-use crate::log::Log;
-use crate::{process, ranks};
+use crate::log::{self, Log};
+use crate::{output, process, ranks};
 
 /// An inference server for language and vision-language models.
 #[derive(Parser)]
 #[command(version, args_override_self = true, term_width = 0)]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -46,7 +46,9 @@ enum Command {
 /// The whole of the binary. It is no part of the API.
 pub fn command_line() -> ExitCode {
     process::prepare();
-    ranks::conclude(dispatch(&Pasted::new(std::env::args_os())))
+    let outcome = dispatch(&Pasted::new(std::env::args_os(), &Cli::command()));
+    log::flush();
+    ranks::conclude(outcome.and(output::finish()))
 }
 
 fn dispatch(line: &Pasted) -> Result<()> {

@@ -2,6 +2,8 @@
 
 mod capacity;
 mod compute;
+mod download;
+mod generation;
 mod http;
 mod media;
 mod model;
@@ -15,6 +17,8 @@ use clap::Args;
 use self::capacity::Capacity;
 pub use self::compute::ComputeFlags;
 use self::compute::SplitFlags;
+use self::download::Download;
+use self::generation::GenerationFlags;
 pub use self::http::{Http, Security};
 use self::media::Media;
 pub use self::model::SourceFlags;
@@ -41,7 +45,11 @@ pub struct EngineFlags {
     #[command(flatten)]
     pub source: SourceFlags,
     #[command(flatten)]
+    download: Download,
+    #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    generation: GenerationFlags,
     #[command(flatten)]
     compute: ComputeFlags,
     #[command(flatten)]
@@ -58,10 +66,14 @@ impl EngineFlags {
     /// `settings`, with the environment and then these flags laid over them.
     pub fn over(&self, mut settings: Settings, environment: &Environment) -> Result<Settings> {
         environment.apply(&mut settings)?;
-        let Self { source, model, compute, split, capacity, chat, media } = self;
-        for group in [source as &dyn Overlay, model, compute, split, capacity, chat, media] {
+        let Self { source, download, model, generation, compute, split, capacity, chat, media } =
+            self;
+        let groups: [&dyn Overlay; _] =
+            [source, download, model, generation, compute, split, capacity, chat, media];
+        for group in groups {
             group.apply(&mut settings);
         }
+        download.check(&settings)?;
         split.check(&settings)?;
         Ok(settings)
     }

@@ -4,18 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
+use clap::Command;
 use serde_json::Value;
 
-use super::tolerated::{REFUSED, RESTRICTED, SWITCHES, TUNING};
+use super::tolerated::{self, Fate, SHORT_FORMS, Takes};
 use crate::settings::Settings;
-
-const SHORT_FORMS: [(&str, &str); 5] = [
-    ("-tp", "tensor-parallel-size"),
-    ("-dp", "data-parallel-size"),
-    ("-pp", "pipeline-parallel-size"),
-    ("-cc", "compilation-config"),
-    ("-O", "compilation-config"),
-];
 
 /// A command line, sorted into what clap is to see and what it is not.
 #[derive(Default)]
@@ -40,32 +33,64 @@ struct Flag {
 }
 
 impl Pasted {
-    pub fn new(arguments: impl IntoIterator<Item = OsString>) -> Self {
+    /// Sorts `arguments`, which are meant for one of the subcommands of `cli`.
+    pub fn new(arguments: impl IntoIterator<Item = OsString>, cli: &Command) -> Self {
         let (mut pasted, mut objects) = (Self::default(), BTreeMap::<String, Value>::new());
-        let mut arguments = arguments.into_iter().peekable();
+        let (fates, mut arguments) = (fates(cli), arguments.into_iter().peekable());
         while let Some(argument) = arguments.next_if(|argument| argument != "--") {
-            let Some(Flag { name, keys, mut value }) = argument.to_str().and_then(Flag::of) else {
+            let Some(mut flag) = argument.to_str().and_then(Flag::of) else {
                 pasted.arguments.push(argument);
                 continue;
             };
-            let inline = value.as_ref().map_or(String::new(), |value| format!("={value}"));
-            let mut take_value = || {
-                let is_value = |next: &OsString| !next.as_encoded_bytes().starts_with(b"--");
-                let next = || Some(arguments.next_if(is_value)?.to_string_lossy().into_owned());
-                value.take().or_else(next).unwrap_or_default()
+            let fate = match flag.resolve(&fates) {
+                Ok(fate) => fate,
+                Err(problem) => {
+                    pasted.foreign.insert(format!("--{}", flag.name), Verdict::Refused(problem));
+                    continue;
+                }
             };
-            if let Some(verdict) = judge(&name, &mut take_value) {
-                pasted.foreign.insert(format!("--{name}"), verdict);
-                continue;
-            }
-            if keys.is_empty() {
-                pasted.arguments.push(format!("--{name}{inline}").into());
-            } else {
-                insert(objects.entry(name.clone()).or_default(), &keys, take_value());
-            }
-            pasted.flags.push(format!("--{name}"));
+            let name = format!("--{}", flag.name);
+            let is_value = |next: &OsString| !next.as_encoded_bytes().starts_with(b"--");
+            let mut take_value = || {
+                let next = || Some(arguments.next_if(is_value)?.to_string_lossy().into_owned());
+                flag.value.clone().or_else(next).unwrap_or_default()
+            };
+            let verdict = match fate {
+                Fate::Ours | Fate::Synonym(_) => {
+                    match (&flag.keys[..], &flag.value) {
+                        ([], None) => pasted.arguments.push(name.clone().into()),
+                        ([], Some(value)) => {
+                            pasted.arguments.push(format!("{name}={value}").into())
+                        }
+                        (keys, _) => {
+                            insert(objects.entry(name.clone()).or_default(), keys, take_value())
+                        }
+                    }
+                    pasted.flags.push(name);
+                    continue;
+                }
+                Fate::Negation => {
+                    pasted.arguments.retain(|earlier| *earlier != *name.replacen("no-", "", 1));
+                    continue;
+                }
+                Fate::Ignored(Takes::Nothing) => Verdict::Ignored,
+                Fate::Ignored(takes) => {
+                    take_value();
+                    let is_item = |next: &OsString| !next.as_encoded_bytes().starts_with(b"-");
+                    while takes == Takes::List && arguments.next_if(is_item).is_some() {}
+                    Verdict::Ignored
+                }
+                Fate::Refused(why) => Verdict::Refused(format!("{name} is not supported: {why}")),
+                Fate::Restricted(allowed, why) => match (take_value(), allowed.join(" or ")) {
+                    (value, _) if allowed.contains(&&*value) => Verdict::Ignored,
+                    (value, only) => Verdict::Refused(format!(
+                        "{name} {value} is not supported, only {only}: {why}"
+                    )),
+                },
+            };
+            pasted.foreign.insert(name, verdict);
         }
-        let objects = objects.iter().map(|(name, object)| format!("--{name}={object}").into());
+        let objects = objects.iter().map(|(name, object)| format!("{name}={object}").into());
         pasted.arguments.extend(objects.chain(arguments));
         pasted
     }
@@ -104,28 +129,46 @@ impl Flag {
         };
         Some(Self { name, keys: path.map(Into::into).collect(), value: value.map(Into::into) })
     }
+
+    /// Replaces an abbreviation or a synonym by the flag that it stands for, and gives its fate.
+    /// An unknown flag is left to clap, which suggests another.
+    fn resolve(&mut self, fates: &BTreeMap<String, Fate>) -> Result<Fate, String> {
+        let fitting = fates.range(self.name.clone()..);
+        let fitting: Vec<_> =
+            fitting.take_while(|(name, _)| name.starts_with(&self.name)).collect();
+        let (name, &fate) = match fitting[..] {
+            [] => return Ok(Fate::Ours),
+            [only] => only,
+            [exact, ..] if *exact.0 == self.name => exact,
+            _ => {
+                let names = fitting.iter().take(8).map(|(name, _)| format!("--{name}"));
+                let (count, names) = (fitting.len(), names.collect::<Vec<_>>().join(", "));
+                return Err(format!("--{} fits {count} flags, such as {names}", self.name));
+            }
+        };
+        self.name.clone_from(name);
+        if let Fate::Synonym(meaning) = fate
+            && let Some(meant) = Self::of(meaning)
+        {
+            *self = Self { value: meant.value.or(self.value.take()), ..meant };
+        }
+        Ok(fate)
+    }
 }
 
-/// What becomes of a flag that only vLLM has, and nothing for any other.
-fn judge(name: &str, take_value: &mut impl FnMut() -> String) -> Option<Verdict> {
-    let unsupported = |why| Verdict::Refused(format!("--{name} is not supported: {why}"));
-    let positive = name.strip_prefix("no-").unwrap_or(name);
-    if let Some((_, why)) = REFUSED.iter().find(|(switch, _)| *switch == positive) {
-        return Some(if name == positive { unsupported(why) } else { Verdict::Ignored });
+/// The fate of every flag, ours and vLLM's, by its name without the dashes.
+fn fates(cli: &Command) -> BTreeMap<String, Fate> {
+    let mut fates = tolerated::fates();
+    fates.extend(["help", "version"].map(|name| (name.into(), Fate::Ours)));
+    for flag in cli.get_subcommands().flat_map(Command::get_arguments) {
+        for name in flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default()) {
+            fates.insert(name.into(), Fate::Ours);
+            if !flag.get_action().takes_values() && !name.starts_with("no-") {
+                fates.entry(format!("no-{name}")).or_insert(Fate::Negation);
+            }
+        }
     }
-    if let Some((_, allowed, why)) = RESTRICTED.iter().find(|(flag, ..)| *flag == name) {
-        let (value, only) = (take_value(), allowed.join(" or "));
-        return Some(match allowed {
-            [] => unsupported(why),
-            _ if allowed.contains(&&*value) => Verdict::Ignored,
-            _ => Verdict::Refused(format!("--{name} {value} is not supported, only {only}: {why}")),
-        });
-    }
-    if TUNING.contains(&name) {
-        take_value();
-        return Some(Verdict::Ignored);
-    }
-    SWITCHES.contains(&positive).then_some(Verdict::Ignored)
+    fates
 }
 
 /// As in vLLM, a value that is not JSON is a string.
@@ -141,4 +184,75 @@ fn insert(object: &mut Value, keys: &[String], value: String) {
         "False" => false.into(),
         text => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+    use crate::commands::Cli;
+
+    fn pasted(line: &str) -> Pasted {
+        Pasted::new(line.split(' ').map(Into::into), &Cli::command())
+    }
+
+    fn passed_on(line: &str) -> String {
+        pasted(line).arguments.join(" ".as_ref()).into_string().unwrap()
+    }
+
+    #[test]
+    fn every_flag_of_vllm_serve_works_or_is_ignored_whole_or_is_refused_by_name() {
+        let cli = Cli::command();
+        let serve = cli.find_subcommand("serve").unwrap();
+        for row in include_str!("../../../../fixtures/vllm/serve-flags.txt").lines() {
+            let (takes, names) = row.split_once(' ').unwrap();
+            let long = names.split(' ').next().unwrap();
+            let negative = (takes == "switch").then(|| long.replacen("--", "--no-", 1));
+            for name in names.split(' ').chain(negative.as_deref()).filter(|name| *name != "-q") {
+                let values = match takes {
+                    "switch" => "",
+                    "value" => " a",
+                    _ => " a b",
+                };
+                // A switch must not take the model for its value.
+                let model = if takes == "switch" { " MODEL" } else { "" };
+                let line = pasted(&format!("{name}{values}{model}"));
+                match (line.check(), line.flags.first()) {
+                    (Err(error), _) => assert!(error.to_string().starts_with(long), "{error}"),
+                    (Ok(()), Some(flag)) => {
+                        let mut ours = serve.get_arguments().filter_map(|flag| flag.get_long());
+                        assert!(ours.any(|ours| *ours == flag[2..]), "{name} has no fate");
+                    }
+                    (Ok(()), None) => {
+                        assert_eq!(line.arguments.join("".as_ref()), model.trim(), "{name}")
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn an_abbreviation_that_fits_one_flag_is_that_flag() {
+        assert_eq!(passed_on("--served-model qwen"), "--served-model-name qwen");
+        assert_eq!(passed_on("--max_model=9 --trust-remote M"), "--max-model-len=9 M");
+        assert_eq!(passed_on("--limit-mm.image 1"), r#"--limit-mm-per-prompt={"image":1}"#);
+        assert_eq!(passed_on("--model M --wombat"), "--model M --wombat");
+        let error = pasted("--max-num 4").check().unwrap_err().to_string();
+        assert!(error.contains("--max-num-seqs") && error.contains("--max-num-batched-tokens"));
+    }
+
+    #[test]
+    fn synonyms_and_negations_become_our_flags() {
+        assert_eq!(
+            passed_on("--shutdown-timeout 5 -ep"),
+            "--drain-timeout 5 --enable-expert-parallel"
+        );
+        assert_eq!(
+            passed_on("--spec-method ngram --spec-tokens=3"),
+            r#"--speculative-config={"method":"ngram","num_speculative_tokens":3}"#
+        );
+        assert!(passed_on("--language-model-only M").ends_with(r#"{"image": 0, "video": 0} M"#));
+        assert_eq!(passed_on("--allow-credentials M --no-allow-credentials"), "M");
+    }
 }

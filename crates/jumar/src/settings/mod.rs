@@ -30,6 +30,7 @@ use crate::log::Log;
 #[derive(Clone)]
 pub struct Settings {
     pub source: Source,
+    pub hub: jumar_hub::Options,
     /// Its `dtype` follows from `compute`.
     pub model: jumar_models::Options,
     pub chat: Chat,
@@ -76,6 +77,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             source: Source::default(),
+            hub: jumar_hub::Options::default(),
             model: jumar_models::Options::default(),
             chat: Chat::default(),
             compute: Compute::default(),
@@ -107,9 +109,11 @@ impl Settings {
 
     /// The model's folder. An error names the key, if a file chose it.
     pub fn fetch(&self, what: Fetch) -> Result<PathBuf> {
-        self.source.fetch(what).map_err(|error| match self.keys.get("--model") {
+        let Source { model, revision } = &self.source;
+        let folder = jumar_hub::resolve_with(model, revision.as_deref(), what, &self.hub);
+        folder.map_err(|error| match self.keys.get("--model") {
             Some(key) => anyhow!("{key}: {error}"),
-            None => error,
+            None => error.into(),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{CHAT, Server, call, fixture, with};
+use crate::support::{CHAT, Server, call, fixture, variant, with};
 use crate::{chat, completion, says, text};
 
 /// Runs `line` with `vllm` standing for our binary, and `$MODEL` for a fixture.
@@ -73,6 +73,46 @@ fn overrides_and_a_template_take_effect() {
 }
 
 #[test]
+fn a_line_from_gpustack_starts() {
+    let line = r#"
+        vllm serve $MODEL --disable-access-log-for-endpoints /metrics --max-log-len=100 \
+          --download-dir=/nowhere --media-io-kwargs '{"video":{"num_frames":-1}}' \
+          --cudagraph-capture-sizes 1 2 4 -asc 1 --tokenizer $MODEL/ --hf-token \
+          --structured-outputs-config.backend xgrammar --served-model qwen"#;
+    let server = Server::spawn(pasted("qwen3_vl", line));
+    assert_eq!(server.get("/v1/models").ok()["data"][0]["id"], "qwen");
+}
+
+#[test]
+fn the_download_dir_is_the_cache() {
+    let cache = tempfile::tempdir().unwrap();
+    let (root, commit) = (cache.path().join("models--team--tiny"), "0".repeat(40));
+    std::fs::create_dir_all(root.join("snapshots")).unwrap();
+    std::os::unix::fs::symlink(fixture("qwen2"), root.join("snapshots").join(&commit)).unwrap();
+    let line = format!("vllm serve team/tiny --revision {commit} --download-dir \"$CACHE\"");
+    let mut command = pasted("qwen2", &line);
+    command.env("CACHE", cache.path()).env("HF_HUB_OFFLINE", "1").env_remove("VLLM_USE_MODELSCOPE");
+    let server = Server::spawn(command);
+    assert!(server.log().contains("using team/tiny from the cache"));
+}
+
+#[test]
+fn an_overridden_generation_config_is_the_default_of_requests() {
+    let greedy = variant("qwen2", "generation_config.json", json!({"do_sample": false}));
+    let open = json!({"prompt": "hi", "max_tokens": 40, "ignore_eos": true, "seed": 1});
+    let sampling = json!({
+        "temperature": 1.6, "top_k": 5, "presence_penalty": 1.5, "frequency_penalty": -0.5,
+    });
+    let overrides = with(&sampling, json!({"max_new_tokens": 30})).to_string();
+    for whose in ["auto", "vllm"] {
+        let flags = ["--generation-config", whose, "--override-generation-config", &overrides];
+        let [plain, overridden] = [&flags[..2], &flags].map(|it| Server::start(greedy.path(), it));
+        let spelled = with(&with(&open, sampling.clone()), json!({"max_tokens": 30}));
+        assert_eq!(text(&overridden.ask(&open)), text(&plain.ask(&spelled)), "{whose}");
+    }
+}
+
+#[test]
 fn vllms_key_is_required() {
     let line = "export VLLM_API_KEY=rope\nvllm serve $MODEL --allowed-media-domains a.example --device auto";
     let server = Server::spawn(pasted("llama", line));
@@ -116,7 +156,16 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
     }
     assert!(refusal("-dp 4 --data-parallel-size-local 2").contains("--data-parallel-size-local 2"));
     assert!(refusal("--request-timeout 0").contains("--request-timeout"));
-    assert!(refusal("--cpu_offload_gb 4").contains("--cpu-offload-gb"));
+    for (flags, word) in [
+        ("--wombat_gb 4", "--wombat-gb"),
+        ("--tokenizer other/model", "--tokenizer"),
+        ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
+        ("--override-generation-config.num_beams 4", "num_beams"),
+        ("--override-generation-config.top_p 7", "--override-generation-config: top_p"),
+    ] {
+        let message = refusal(flags);
+        assert!(message.contains(word), "{message}");
+    }
 }
 
 #[test]

@@ -99,6 +99,25 @@ fn a_config_saved_on_windows_is_read() {
 }
 
 #[test]
+fn numbers_that_are_spelt_loosely_mean_the_same() {
+    let request =
+        json!({"prompt": "hi", "max_tokens": 30, "ignore_eos": true, "seed": 1, "logprobs": 0});
+    let answer = |generation, config| {
+        let folder = variant("qwen2", "generation_config.json", generation);
+        edit_json(folder.path().join("config.json"), |json| *json = with(json, config));
+        bits(&Server::start(folder.path(), &[]), &request)
+    };
+    let plain = json!({"top_k": 3, "temperature": 1.5, "do_sample": true, "eos_token_id": [7]});
+    let loose =
+        json!({"top_k": 3.0, "temperature": "1.5", "do_sample": "True", "eos_token_id": [7.0]});
+    let config = json!({"max_position_embeddings": 512.0, "use_sliding_window": "false"});
+    assert_eq!(answer(loose, config), answer(plain, json!({})));
+
+    let folder = variant("qwen2", "generation_config.json", json!({"top_k": 20.5}));
+    assert_will_not_start(folder.path(), &[], &["generation_config.json", "top_k", "20.5"]);
+}
+
+#[test]
 fn a_bad_config_names_its_key() {
     let cases = [
         (json!({"model_type": "wombat"}), "wombat"),
@@ -124,7 +143,7 @@ fn a_bad_config_names_its_key() {
 fn a_bad_file_is_named() {
     let shard = "model-00002-of-00002.safetensors";
     let whole = fs::read(fixture("llama").join(shard)).unwrap();
-    let cases: [(&str, Option<&[u8]>, &str); 9] = [
+    let cases: [(&str, Option<&[u8]>, &str); _] = [
         (shard, None, "cannot be opened"),
         (shard, Some(&whole[..100]), "truncated"),
         (shard, Some(&whole[..whole.len() - 1]), "truncated"),
@@ -132,6 +151,7 @@ fn a_bad_file_is_named() {
         (shard, Some(b"<html>Sign in</html>"), "not a safetensors file"),
         ("config.json", None, "no such file"),
         ("config.json", Some(b"{\n\"a\": }"), "line 2"),
+        ("config.json", Some(b"{\"a\": \"caf\xe9\"}"), "not valid UTF-8"),
         ("tokenizer.json", None, ""),
         ("generation_config.json", Some(br#"{"top_p": 7}"#), "top_p"),
     ];
