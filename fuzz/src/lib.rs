@@ -42,10 +42,12 @@ impl Language {
     }
 
     fn open(folder: &Path) -> Self {
-        let tokenizer = Arc::new(Tokenizer::open(folder).unwrap());
+        let template = ChatTemplate::open(folder).unwrap().unwrap();
+        let mut tokenizer = Tokenizer::open(folder).unwrap();
+        tokenizer.reserve_turn_markers(&template).unwrap();
         let hidden = |&id: &u32| tokenizer.decode(&[id], true) != tokenizer.decode(&[id], false);
         let specials = (0..Self::IDS).filter(hidden).collect();
-        Self { template: ChatTemplate::open(folder).unwrap().unwrap(), tokenizer, specials }
+        Self { template, tokenizer: tokenizer.into(), specials }
     }
 
     pub fn spell(&self, fragments: &[Fragment]) -> String {

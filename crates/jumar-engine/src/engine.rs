@@ -60,7 +60,11 @@ impl Text {
     /// The same, under the operator's `settings`.
     pub fn open_with(folder: &Path, settings: &ChatSettings) -> Result<Self, jumar_text::Error> {
         let template = ChatTemplate::open_with(folder, settings)?.map(Arc::new);
-        Ok(Self { tokenizer: Arc::new(Tokenizer::open(folder)?), template })
+        let mut tokenizer = Tokenizer::open(folder)?;
+        if let Some(template) = &template {
+            tokenizer.reserve_turn_markers(template)?;
+        }
+        Ok(Self { tokenizer: Arc::new(tokenizer), template })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The grammar of an answer that calls tools.
 
+mod xml;
+
 use std::fmt::Write;
 
 use jumar_text::{CallFormat, Tokenizer};
@@ -31,13 +33,51 @@ pub struct Tool<'a> {
     pub strict: bool,
 }
 
+/// A schema that the grammar of calls refers to by name.
+pub(crate) struct Subschema {
+    pub name: String,
+    pub schema: Value,
+    /// The place of the tool that it comes from.
+    pub tool: usize,
+}
+
 impl Calls<'_> {
     pub(crate) fn needs_grammar(&self) -> bool {
         self.required || self.tools.iter().any(|tool| tool.strict)
     }
 
-    /// It refers to `@tool_0` and so on, and to `@answer` if the text is `shaped`.
-    pub(crate) fn lark(&self, shaped: bool, tokenizer: &Tokenizer) -> String {
+    /// The grammar in Lark, and the schemas that it refers to, given the prepared schema of each
+    /// tool's `arguments`. It also refers to `@answer` if the text is `shaped`.
+    pub(crate) fn grammar(
+        &self,
+        arguments: Vec<Value>,
+        shaped: bool,
+        tokenizer: &Tokenizer,
+    ) -> Result<(String, Vec<Subschema>), Error> {
+        let frame = self.frame(shaped, tokenizer);
+        if self.format == CallFormat::Qwen3Coder {
+            let mut writer = xml::Writer::default();
+            let function = |(place, (tool, schema))| {
+                writer.function(place, tool, schema).map_err(|error| error.of_tool(Some(place)))
+            };
+            let functions = self.tools.iter().zip(&arguments).enumerate().map(function);
+            let functions = functions.collect::<Result<Vec<_>, _>>()?.join(" | ");
+            let lark = format!("{frame}object: {functions}\n{}{}", xml::SHARED, writer.rules);
+            return Ok((lark, writer.subschemas));
+        }
+        let object = |(place, tool): (usize, &Tool)| {
+            let (name, key) = (Value::from(tool.name), self.format.arguments_key());
+            let head = literal(&format!(r#"{{"name": {name}, "{key}": "#));
+            format!(r#"{head} @tool_{place} "}}""#)
+        };
+        let objects: Vec<_> = self.tools.iter().enumerate().map(object).collect();
+        let subschema = |(tool, schema)| Subschema { name: format!("tool_{tool}"), schema, tool };
+        let subschemas = arguments.into_iter().enumerate().map(subschema).collect();
+        Ok((format!("{frame}object: {}\n", objects.join(" | ")), subschemas))
+    }
+
+    /// The rules for all that stands around an `object`, which is one call without its markers.
+    fn frame(&self, shaped: bool, tokenizer: &Tokenizer) -> String {
         let special = |marker| tokenizer.token_id(marker).filter(|&id| tokenizer.is_special(id));
         let spell =
             |marker| special(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"));
@@ -47,11 +87,11 @@ impl Calls<'_> {
         let mut lark = String::from(match (self.required, shaped, self.format) {
             (true, ..) => "start: calls\n",
             (_, true, _) => "start: calls | @answer\n",
-            (.., CallFormat::Hermes) => "start: (preface body)* TEXT\nTEXT: /(?s:.*)/\n",
             (.., CallFormat::Llama3) => "start: calls | TEXT\nTEXT: /\\s*([^{\\s](?s:.*))?/\n",
+            _ => "start: (preface body)* TEXT\nTEXT: /(?s:.*)/\n",
         });
         let between = match self.format {
-            CallFormat::Hermes => {
+            CallFormat::Hermes | CallFormat::Qwen3Coder => {
                 // Writing to a `String` cannot fail.
                 _ = writeln!(lark, "call: {open} body\nbody: \"\\n\" object \"\\n\" {close}");
                 if !self.required && !shaped {
@@ -66,13 +106,7 @@ impl Calls<'_> {
             }
         };
         let more = if self.parallel { format!("({} call)*", literal(between)) } else { "".into() };
-        let object = |(place, tool): (usize, &Tool)| {
-            let (name, key) = (Value::from(tool.name), self.format.arguments_key());
-            let head = literal(&format!(r#"{{"name": {name}, "{key}": "#));
-            format!(r#"{head} @tool_{place} "}}""#)
-        };
-        let objects: Vec<_> = self.tools.iter().enumerate().map(object).collect();
-        _ = writeln!(lark, "calls: call {more}\nobject: {}", objects.join(" | "));
+        _ = writeln!(lark, "calls: call {more}");
         lark
     }
 }

@@ -5,9 +5,10 @@ use llguidance::api::GrammarWithLexer;
 use llguidance::regex_to_lark;
 use serde_json::Value;
 
+use crate::calls::Subschema;
 use crate::patterns::{check_lark, check_regex};
 use crate::schema::{self, Rigour, Totals};
-use crate::{Calls, Error, gbnf};
+use crate::{Calls, Error, Tool, gbnf};
 
 /// The memory of a matcher for a small grammar, with room for what it learns along an answer.
 pub const MATCHER_BYTES: u64 = 4 << 20;
@@ -79,15 +80,16 @@ impl Source {
         // Where there must be calls, there is no text to shape.
         let shape = shape.filter(|_| !calls.is_some_and(|calls| calls.required));
         if let Some(calls) = calls {
-            source.add("calls", Text::Lark(calls.lark(shape.is_some(), tokenizer)), None)?;
-            for (place, tool) in calls.tools.iter().enumerate() {
+            let prepare = |(place, tool): (usize, &Tool)| {
                 let arguments = tool.arguments(calls.required, &mut totals);
-                let arguments = arguments.map_err(|error| error.of_tool(Some(place)))?;
-                source.add(
-                    &format!("tool_{place}"),
-                    Text::Schema(arguments.to_string()),
-                    Some(place),
-                )?;
+                arguments.map_err(|error| error.of_tool(Some(place)))
+            };
+            let arguments =
+                calls.tools.iter().enumerate().map(prepare).collect::<Result<_, _>>()?;
+            let (lark, subschemas) = calls.grammar(arguments, shape.is_some(), tokenizer)?;
+            source.add("calls", Text::Lark(lark), None)?;
+            for Subschema { name, schema, tool } in subschemas {
+                source.add(&name, Text::Schema(schema.to_string()), Some(tool))?;
             }
         }
         if let Some(shape) = shape {

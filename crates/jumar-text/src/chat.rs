@@ -21,7 +21,7 @@ pub struct Chat {
 pub struct Message {
     /// Who speaks.
     pub role: Role,
-    /// What they say. Text parts are joined with nothing between them.
+    /// What they say. For a template that takes only text, text parts are joined by a newline.
     pub content: Vec<Part>,
     /// Other fields for the template: `name`, `tool_calls`, `tool_call_id`, `reasoning_content`.
     pub extra: Map<String, Value>,

@@ -7,17 +7,19 @@ use serde::de::DeserializeOwned;
 
 use crate::Error;
 
-/// A file's text without its byte order mark, or `None` if there is no such file.
+/// A file's text, or `None` if there is no such file. A byte order mark may select UTF-16.
 pub fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    let mut text = match std::fs::read_to_string(path) {
-        Ok(text) => text,
+    let bytes = match std::fs::read(path) {
+        Ok(bytes) => bytes,
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         Err(error) => return Err(Error::in_file(path, error)),
     };
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(Some(text.into_owned())),
+        (_, encoding, true) => {
+            Err(Error::in_file(path, format_args!("it is not valid {}", encoding.name())))
+        }
     }
-    Ok(Some(text))
 }
 
 /// A JSON file's value, or `None` if there is no such file. Errors name the file and the field.

@@ -14,6 +14,7 @@ mod chat;
 mod error;
 mod files;
 mod settings;
+mod signature;
 mod stream;
 mod template;
 mod tokenizer;
@@ -21,6 +22,7 @@ mod tokenizer;
 pub use chat::{Chat, Ending, Message, Part, Role};
 pub use error::Error;
 pub use settings::{CallFormat, ChatSettings, ReasoningParser};
+pub use signature::{Parameter, Signature};
 pub use stream::{
     CallDelta, CallOptions, END_THINK, Emitted, Phase, StreamOptions, THINK, TextStream,
     ThinkingOptions,

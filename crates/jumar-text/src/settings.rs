@@ -17,6 +17,8 @@ pub struct ChatSettings {
     pub reasoning: ReasoningParser,
     /// How the model writes tool calls, if not as its template suggests.
     pub tool_calls: Option<CallFormat>,
+    /// Joins a message's text parts with nothing between them, as MindIE does, and not a newline.
+    pub bare_join: bool,
 }
 
 /// Whether thinking is told from the answer.
@@ -38,6 +40,8 @@ pub enum CallFormat {
     Hermes,
     /// `{"name": "f", "parameters": {}}`, as the whole answer.
     Llama3,
+    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`, a tag to a line.
+    Qwen3Coder,
 }
 
 impl FromStr for ReasoningParser {
@@ -61,12 +65,25 @@ impl FromStr for CallFormat {
     fn from_str(name: &str) -> Result<Self, Error> {
         let known = [
             ("hermes", Self::Hermes),
+            ("qwen1_5", Self::Hermes),
+            ("qwen_1_5", Self::Hermes),
+            ("qwen1_5_or_2", Self::Hermes),
+            ("qwen_1_5_or_2", Self::Hermes),
+            ("qwen2", Self::Hermes),
+            ("qwen_2", Self::Hermes),
             ("qwen2_5", Self::Hermes),
+            ("qwen_2_5", Self::Hermes),
+            ("qwen_auto", Self::Hermes),
             ("qwen3", Self::Hermes),
             ("qwen3_moe", Self::Hermes),
+            ("llama", Self::Llama3),
             ("llama3", Self::Llama3),
+            ("llama3_1", Self::Llama3),
             ("llama3_json", Self::Llama3),
             ("llama4_json", Self::Llama3),
+            ("qwen3_coder", Self::Qwen3Coder),
+            ("qwen3coder", Self::Qwen3Coder),
+            ("qwen3_xml", Self::Qwen3Coder),
         ];
         look_up("tool call parser", name, &known)
     }
@@ -81,18 +98,18 @@ fn look_up<T: Copy>(kind: &str, name: &str, known: &[(&str, T)]) -> Result<T, Er
 }
 
 impl CallFormat {
-    /// What stands before and after a call's JSON object. Llama often leaves its marker out.
+    /// What stands before and after a call. Llama often leaves its marker out.
     pub fn markers(self) -> (&'static str, &'static str) {
         match self {
-            Self::Hermes => ("<tool_call>", "</tool_call>"),
+            Self::Hermes | Self::Qwen3Coder => ("<tool_call>", "</tool_call>"),
             Self::Llama3 => ("<|python_tag|>", ""),
         }
     }
 
-    /// The member of that object which holds the arguments.
+    /// The member that holds the arguments, where a call is a JSON object.
     pub fn arguments_key(self) -> &'static str {
         match self {
-            Self::Hermes => "arguments",
+            Self::Hermes | Self::Qwen3Coder => "arguments",
             Self::Llama3 => "parameters",
         }
     }

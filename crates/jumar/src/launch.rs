@@ -8,7 +8,7 @@ use jumar_engine::{Engine, Planned, Text};
 use jumar_graph::{Backend, Float};
 use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
-use jumar_server::Deployment;
+use jumar_server::{Deployment, Dialect};
 
 use crate::device::{self, Place};
 use crate::settings::{CacheDtype, Compute, Settings};
@@ -101,7 +101,9 @@ impl Launch {
     pub fn start(self) -> Result<Engine> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
         self.settings.chat.warn_of_others(self.model.family);
-        let text = Text::open_with(&self.folder, self.settings.chat.of(self.model.family))?;
+        let mut chat = self.settings.chat.of(self.model.family).clone();
+        chat.bare_join = self.settings.server.dialect == Dialect::Mindie;
+        let text = Text::open_with(&self.folder, &chat)?;
         if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");

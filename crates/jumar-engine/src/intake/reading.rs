@@ -2,7 +2,8 @@
 
 use jumar_grammar::{Calls, Tool};
 use jumar_text::{
-    CallOptions, Chat, ChatTemplate, END_THINK, Ending, THINK, ThinkingOptions, Tokenizer,
+    CallOptions, Chat, ChatTemplate, END_THINK, Ending, Signature, THINK, ThinkingOptions,
+    Tokenizer,
 };
 use serde_json::Value;
 
@@ -62,8 +63,16 @@ impl<'a> Reading<'a> {
             first = tools.iter().position(|tool| tool.name == name).ok_or_else(unknown)?;
             (tools, parallel) = (vec![tools.swap_remove(first)], false);
         }
-        let (format, required) = (self.template.call_format(), *choice != ToolChoice::Auto);
-        Ok((!tools.is_empty()).then_some((Calls { format, tools, required, parallel }, first)))
+        if tools.is_empty() {
+            return Ok(None);
+        }
+        let format = self.template.call_format().ok_or_else(|| {
+            let problem = "this model's chat template asks for calls in a format that jumar cannot \
+                           read; the formats that it reads are hermes, llama3_json and qwen3_coder, \
+                           and --tool-call-parser or --chat-template selects one";
+            Refusal::invalid("tools", problem)
+        })?;
+        Ok(Some((Calls { format, tools, required: *choice != ToolChoice::Auto, parallel }, first)))
     }
 
     pub fn thinking(self, has_grammar: bool) -> Option<ThinkingOptions> {
@@ -100,7 +109,8 @@ impl<'a> Reading<'a> {
         }))
     }
 
-    /// MindIE's clients give it among the template's variables.
+    /// MindIE's clients give the budget among the template's variables. A budget of nothing is
+    /// also how a model is kept from thinking when its template has no switch.
     fn budget(self) -> Result<Option<u64>, Refusal> {
         let variable = self.template.variable(self.chat, "thinking_budget");
         let variable = variable.filter(|&value| !value.is_null() && value != -1).map(|value| {
@@ -109,13 +119,17 @@ impl<'a> Reading<'a> {
                 .as_u64()
                 .ok_or_else(|| Refusal::invalid(field, "expected a whole number, 0 or more"))
         });
-        Ok(self.request.thinking.budget.or(variable.transpose()?))
+        let off = self.template.cannot_stop_thinking(self.chat).then_some(0);
+        Ok(off.or(self.request.thinking.budget).or(variable.transpose()?))
     }
 }
 
-pub fn call_options(calls: &Calls) -> CallOptions {
-    let names = calls.tools.iter().map(|tool| tool.name.to_owned()).collect();
-    CallOptions { format: calls.format, names, parallel: calls.parallel }
+/// `is_structured` says that the request also gives a form for the answer's text.
+pub fn call_options(calls: &Calls, is_structured: bool) -> CallOptions {
+    let signature =
+        |tool: &Tool| Signature::new(tool.name, tool.parameters, tool.strict || calls.required);
+    let tools = calls.tools.iter().map(signature).collect();
+    CallOptions { format: calls.format, tools, parallel: calls.parallel, is_structured }
 }
 
 fn tool(place: usize, json: &Value) -> Result<Tool<'_>, Refusal> {

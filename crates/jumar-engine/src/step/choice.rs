@@ -180,8 +180,10 @@ impl Choice {
             .or((is_whole || self.text.is_complete()).then_some(Finish::Eos))
             .or((self.generated == self.max_tokens).then_some(Finish::Length));
         let goes_on = finish.is_none();
-        if !goes_on {
-            self.text.finish(&mut emitted);
+        match finish {
+            None => {}
+            Some(Finish::Length) => self.text.cut_off(&mut emitted),
+            Some(_) => self.text.finish(&mut emitted),
         }
         let Emitted { text, reasoning, calls, .. } = emitted;
         let news = News::Token { id, text, reasoning, calls: calls.into(), logprobs };

@@ -1,18 +1,17 @@
 //! One reply's ids to text, a token at a time.
 //!
 //! The stages are: whole characters, thinking, stop strings, tool calls. So neither a stop string
-//! nor a call counts in the thinking.
+//! nor a call counts in the thinking, unless the reply ends there with a call.
 
 mod calls;
 mod decoder;
-mod nesting;
 mod stop;
 mod thinking;
 
 use std::sync::Arc;
 
 pub use self::calls::{CallDelta, CallOptions};
-use self::calls::{CallFinder, Found};
+use self::calls::{CallReader, Found};
 use self::decoder::Decoder;
 use self::stop::StopFilter;
 pub use self::thinking::{END_THINK, Phase, THINK, ThinkingOptions};
@@ -56,7 +55,7 @@ pub struct TextStream {
     decoder: Decoder,
     splitter: Option<Splitter>,
     filter: StopFilter,
-    finder: Option<CallFinder>,
+    calls: Option<CallReader>,
     stopped: bool,
 }
 
@@ -69,12 +68,12 @@ impl TextStream {
         if splitter.is_some() {
             decoder.always_show([THINK, END_THINK]);
         }
-        if options.calls.as_ref().is_some_and(|calls| calls.format == CallFormat::Hermes) {
-            decoder.always_show(CallFormat::Hermes.markers().into());
+        if let Some(calls) = options.calls.as_ref().filter(|it| it.format != CallFormat::Llama3) {
+            decoder.always_show(calls.format.markers().into());
         }
         let filter = StopFilter::new(options.stop, options.include_stop);
-        let finder = options.calls.map(CallFinder::new);
-        Self { decoder, splitter, filter, finder, stopped: false }
+        let calls = options.calls.map(CallReader::new);
+        Self { decoder, splitter, filter, calls, stopped: false }
     }
 
     /// Takes the next token. Unless `may_stop`, a stop string that it completes is ordinary text,
@@ -91,6 +90,16 @@ impl TextStream {
     /// Ends the reply, and adds to `last` what was held back: the start of a stop string or a tag
     /// that never came, and U+FFFD for an unfinished character.
     pub fn finish(&mut self, last: &mut Emitted) {
+        self.end(false, last);
+    }
+
+    /// Ends a reply that the model would have continued. It differs from [`finish`](Self::finish)
+    /// in that a call in open thinking stays thinking, and a call that lacks its end stays open.
+    pub fn cut_off(&mut self, last: &mut Emitted) {
+        self.end(true, last);
+    }
+
+    fn end(&mut self, is_cut_off: bool, last: &mut Emitted) {
         if self.stopped {
             return;
         }
@@ -99,8 +108,13 @@ impl TextStream {
         if let Some(split) = self.splitter.as_mut().map(Splitter::finish) {
             self.divide(split, false, last);
         }
+        if let Some(drafted) = self.calls.as_mut().map(|it| it.finish_thinking(is_cut_off)) {
+            self.think(drafted.text, last);
+            last.calls.extend(drafted.calls);
+        }
         let rest = self.filter.finish();
-        self.answer(rest, true, last);
+        self.answer(rest, last);
+        self.stop(is_cut_off, last);
     }
 
     /// Where the reply stands with its thinking.
@@ -123,7 +137,7 @@ impl TextStream {
 
     /// Whether the reply has made the one tool call that it may.
     pub fn is_complete(&self) -> bool {
-        self.finder.as_ref().is_some_and(CallFinder::is_done)
+        self.calls.as_ref().is_some_and(CallReader::is_done)
     }
 
     fn read(&mut self, text: String, may_stop: bool, out: &mut Emitted) {
@@ -136,31 +150,52 @@ impl TextStream {
                 }
                 split
             }
-            _ => Split { thinking: String::new(), answer: text },
+            _ => Split { answer: text, ..Split::default() },
         };
         self.divide(split, may_stop, out);
     }
 
-    fn divide(&mut self, Split { thinking, answer }: Split, may_stop: bool, out: &mut Emitted) {
+    fn divide(&mut self, split: Split, may_stop: bool, out: &mut Emitted) {
+        let thinking = match &mut self.calls {
+            Some(calls) => calls.push_thinking(&split.thinking, split.closed_at),
+            None => split.thinking,
+        };
+        self.think(thinking, out);
+        let (text, stopped_by) = self.filter.push(&split.answer, may_stop);
+        self.answer(text, out);
+        if stopped_by.is_some() && !self.is_complete() {
+            out.stopped_by = stopped_by;
+            self.stop(false, out);
+        }
+    }
+
+    fn think(&self, thinking: String, out: &mut Emitted) {
         if self.splitter.as_ref().is_some_and(Splitter::is_inline) {
             append(&mut out.text, thinking);
         } else if !thinking.is_empty() {
             append(out.reasoning.get_or_insert_default(), thinking);
         }
-        let (text, stopped_by) = self.filter.push(&answer, may_stop);
-        self.answer(text, stopped_by.is_some(), out);
-        out.stopped_by = stopped_by.filter(|_| !self.is_complete());
     }
 
-    fn answer(&mut self, text: String, is_last: bool, out: &mut Emitted) {
-        self.stopped |= is_last;
-        let Some(finder) = &mut self.finder else { return append(&mut out.text, text) };
-        let Found { text, calls } = finder.push(&text);
-        append(&mut out.text, text);
-        out.calls.extend(calls);
-        if is_last {
-            out.text += &finder.finish();
+    fn answer(&mut self, text: String, out: &mut Emitted) {
+        match &mut self.calls {
+            Some(calls) => out.add(calls.push(&text)),
+            None => append(&mut out.text, text),
         }
+    }
+
+    fn stop(&mut self, is_cut_off: bool, out: &mut Emitted) {
+        self.stopped = true;
+        if let Some(calls) = &mut self.calls {
+            out.add(calls.finish(is_cut_off));
+        }
+    }
+}
+
+impl Emitted {
+    fn add(&mut self, Found { text, calls }: Found) {
+        append(&mut self.text, text);
+        self.calls.extend(calls);
     }
 }
 

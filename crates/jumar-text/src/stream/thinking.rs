@@ -48,6 +48,8 @@ pub struct Splitter {
 pub struct Split {
     pub thinking: String,
     pub answer: String,
+    /// The bytes of `thinking` that no open thinking follows, if it was ever closed or left.
+    pub closed_at: Option<usize>,
 }
 
 impl Splitter {
@@ -78,6 +80,9 @@ impl Splitter {
                 Phase::Opening | Phase::Pause => self.await_answer(c, &mut out),
                 Phase::Thinking => self.think(c, &mut out.thinking),
                 Phase::Answer => out.answer.push(c),
+            }
+            if self.phase != Phase::Thinking {
+                out.closed_at = Some(out.thinking.len());
             }
             if self.options.whole_tokens && (before, self.phase) == (Phase::Thinking, Phase::Pause)
             {
@@ -154,10 +159,10 @@ impl Splitter {
     }
 }
 
-/// The text of a prompt after its last special token, other than the tags themselves.
+/// The text of a prompt after the last token that frames a turn, other than the tags themselves.
 fn last_turn(tokenizer: &Tokenizer, prompt: &[u32]) -> String {
     let tags = [THINK, END_THINK].map(|tag| tokenizer.token_id(tag));
-    let is_border = |&id: &u32| tokenizer.is_special(id) && !tags.contains(&Some(id));
+    let is_border = |&id: &u32| tokenizer.is_reserved(id) && !tags.contains(&Some(id));
     let start = prompt.iter().rposition(is_border).map_or(0, |border| border + 1);
     tokenizer.decode(&prompt[start..], false)
 }

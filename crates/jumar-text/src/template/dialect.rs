@@ -1,18 +1,16 @@
 //! What a particular template can take, found by trying it.
-//!
-//! A template that is given what it does not expect may fail, but as often it silently prints
-//! nothing. So each trial puts a word in some place of a chat, and looks for it in the prompt.
 
 use serde_json::{Value, json};
 
-use crate::{CallFormat, END_THINK, THINK};
+use super::reasoning::Controls;
+use super::trials::{Render, Trials, WORD};
+use crate::{CallFormat, END_THINK, Role, THINK};
 
-const WORD: &str = "c0ffee";
-
-#[derive(Clone, Copy)]
 pub struct Dialect {
     /// It understands content only as a list of parts, even when all of it is text.
     pub needs_parts: bool,
+    /// The roles in whose messages it goes through a list of parts itself.
+    walks_parts_of: Vec<Role>,
     pub knows_developer: bool,
     /// It shows a system message that opens the chat.
     pub shows_system: bool,
@@ -21,105 +19,165 @@ pub struct Dialect {
     /// It refuses two user turns in a row.
     pub alternates: bool,
     pub mentions_thinking: bool,
-    pub calls: CallFormat,
-    /// It shows the tools on offer, and has calls written in that format.
-    pub offers_tools: bool,
+    pub reasoning: Controls,
+    /// How the model writes calls. `None` if the template asks for a format that is not supported.
+    pub calls: Option<CallFormat>,
+    /// It shows the tools on offer.
+    pub shows_tools: bool,
+    /// It shows the results of calls.
+    pub shows_results: bool,
     /// `None` if it does not show the calls of earlier turns.
     pub history: Option<CallDialect>,
+    /// What it writes for a user's image, and for a video.
+    pub media_sample: String,
+    /// What it writes around the turns of every role.
+    pub turn_sample: String,
 }
 
 #[derive(Clone, Copy)]
 pub struct CallDialect {
-    /// It takes a call's arguments as JSON text, where most take an object.
-    pub arguments_as_text: bool,
+    /// The forms in which it takes a call's arguments. At least one is true.
+    pub takes_object: bool,
+    pub takes_text: bool,
     /// It shows more than one call in a turn.
     pub parallel: bool,
 }
 
-/// Renders `messages` and `tools`, or fails.
-type Render<'a> = &'a dyn Fn(Value, Value) -> Option<String>;
-
-struct Trials<'a> {
-    render: Render<'a>,
-    needs_parts: bool,
-}
-
 impl Dialect {
-    /// `calls` is the format that the operator named, if any.
-    pub fn probe(source: &str, render: Render, calls: Option<CallFormat>) -> Self {
-        let shows_user = |needs_parts| Trials { render, needs_parts }.shows(&[("user", WORD)]);
-        let as_text = shows_user(false);
-        let needs_parts = !as_text && shows_user(true);
-        let trials = Trials { render, needs_parts };
+    /// `named` is the format of calls that the operator named, if any.
+    pub fn probe(source: &str, render: Render, named: Option<CallFormat>) -> Self {
+        let trials = Trials::new(render);
         // If even a user's words are not shown, the trials say nothing, and nothing is changed.
-        let fails = |turns: &[_]| (as_text || needs_parts) && !trials.shows(turns);
+        let shows_user = trials.shows(&[("user", WORD)]);
+        let fails = |turns: &[_]| shows_user && !trials.shows(turns);
+        let shows_system = !fails(&[("system", WORD), ("user", "a")]);
 
-        let written = trials.written_call().and_then(|(_, prompt)| format_of(&prompt));
-        let calls = calls.or(written);
+        let question = trials.turn("user", "a");
+        let offer = trials.showing(std::slice::from_ref(&question), Some(WORD));
+        let with_calls =
+            |calls: &[_]| trials.showing(&[question.clone(), trials.calling(calls)], Some("f"));
+        let (object, text) = (json!({}), json!("{}"));
+        let (of_object, of_text) = (with_calls(&[(WORD, &object)]), with_calls(&[(WORD, &text)]));
+        let arguments = if of_object.is_none() && of_text.is_some() { &text } else { &object };
+        let written = of_object.as_ref().or(of_text.as_ref());
+        let own = match written {
+            Some(prompt) => written_format(prompt),
+            None => offer.as_deref().and_then(described_format),
+        };
+
+        let call = trials.calling(&[("f", arguments)]);
+        let to_result = [question.clone(), call.clone(), trials.result(WORD)];
+        let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
         Self {
-            needs_parts,
+            needs_parts: trials.needs_parts,
+            walks_parts_of: roles.into_iter().filter(|&it| walks(&trials, it, &call)).collect(),
             // Trying does not tell here: many templates print any role that they are given.
             knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
-            shows_system: !fails(&[("system", WORD), ("user", "a")]),
+            shows_system,
             shows_late_system: !fails(&[("user", "a"), ("assistant", "b"), ("system", WORD)]),
             alternates: fails(&[("user", "a"), ("user", WORD)]),
             mentions_thinking: source.contains(THINK) || source.contains(END_THINK),
-            calls: calls.unwrap_or(CallFormat::Hermes),
-            offers_tools: calls.is_some() && trials.exchange(WORD, &[]).is_some(),
-            history: trials.history(),
+            reasoning: Controls::probe(source, &trials),
+            // Where the template shows no tools, we describe them, and so can choose the format.
+            calls: named.or(own).or(offer.is_none().then_some(CallFormat::Hermes)),
+            shows_tools: offer.is_some(),
+            shows_results: trials.showing(&to_result, Some("f")).is_some(),
+            history: written.map(|_| CallDialect {
+                takes_object: of_object.is_some(),
+                takes_text: of_text.is_some(),
+                parallel: with_calls(&[("f", arguments), (WORD, arguments)]).is_some(),
+            }),
+            media_sample: media_sample(&trials),
+            turn_sample: turn_sample(&trials, shows_system, &call),
         }
+    }
+
+    pub fn walks_parts(&self, role: Role) -> bool {
+        self.walks_parts_of.contains(if role == Role::Developer { &Role::System } else { &role })
     }
 }
 
-impl Trials<'_> {
-    fn turn(&self, role: &str, text: &str) -> Value {
-        let parts = json!([{"type": "text", "text": text}]);
-        json!({"role": role, "content": if self.needs_parts { parts } else { text.into() }})
-    }
+/// Whether a list of text parts is shown as text, wherever a message of `role` is shown at all.
+fn walks(trials: &Trials, role: Role, call: &Value) -> bool {
+    const SECOND_WORD: &str = "decaf";
+    let (user, assistant) = (trials.turn("user", "a"), trials.turn("assistant", "b"));
+    let mut with_calls = trials.turn("assistant", WORD);
+    with_calls["tool_calls"] = call["tool_calls"].clone();
+    // Each is a chat, and the place in it of the message to try.
+    let chats = match role {
+        Role::System | Role::Developer => vec![
+            (vec![trials.turn("system", WORD), user.clone()], 0),
+            (vec![user, assistant, trials.turn("system", WORD)], 2),
+        ],
+        Role::User => vec![(vec![trials.turn("user", WORD)], 0)],
+        Role::Assistant => vec![
+            (vec![user.clone(), trials.turn("assistant", WORD)], 1),
+            (vec![user, with_calls], 1),
+        ],
+        Role::Tool => vec![(vec![user, call.clone(), trials.result(WORD)], 2)],
+    };
+    let parts = [WORD, SECOND_WORD].map(|text| json!({"type": "text", "text": text}));
+    let outcome = |(chat, place): &(Vec<Value>, usize), tool| {
+        let plain = trials.showing(chat, tool)?;
+        let mut chat = chat.clone();
+        chat[*place]["content"] = json!(parts);
+        // A template that prints the list as it is also prints its keys.
+        let keys = |prompt: &str| prompt.matches("text").count();
+        let listed = trials.showing(&chat, tool);
+        Some(listed.is_some_and(|it| it.contains(SECOND_WORD) && keys(&it) == keys(&plain)))
+    };
+    let outcomes = chats.iter().flat_map(|chat| [outcome(chat, None), outcome(chat, Some("f"))]);
+    outcomes.flatten().reduce(|all, this| all && this) == Some(true)
+}
 
-    fn shows(&self, turns: &[(&str, &str)]) -> bool {
-        let messages = turns.iter().map(|(role, text)| self.turn(role, text)).collect();
-        (self.render)(messages, Value::Null).is_some_and(|prompt| prompt.contains(WORD))
-    }
+fn media_sample(trials: &Trials) -> String {
+    let prompt = |kind| {
+        let content = json!([{"type": kind}, {"type": "text", "text": "a"}]);
+        trials.prompt(&[json!({"role": "user", "content": content})], None)
+    };
+    ["image", "video"].into_iter().filter_map(prompt).collect()
+}
 
-    /// The prompt for a question about `tool` and a turn of `calls`, if it shows the word.
-    fn exchange(&self, tool: &str, calls: &[(&str, Value)]) -> Option<String> {
-        let call = |(name, arguments): &(&str, Value)| {
-            let function = json!({"name": name, "arguments": arguments});
-            json!({"id": "012345678", "type": "function", "function": function})
-        };
-        let mut messages = vec![self.turn("user", "a")];
-        if !calls.is_empty() {
-            messages.push(self.turn("assistant", ""));
-            messages[1]["tool_calls"] = calls.iter().map(call).collect();
-        }
-        let parameters = json!({"type": "object", "properties": {}});
-        let function = json!({"name": tool, "description": "d", "parameters": parameters});
-        let tools = json!([{"type": "function", "function": function}]);
-        (self.render)(messages.into(), tools).filter(|prompt| prompt.contains(WORD))
-    }
-
-    /// The arguments that the template takes for a call, and the prompt that it makes of it.
-    fn written_call(&self) -> Option<(Value, String)> {
-        [json!({}), json!("{}")].into_iter().find_map(|arguments| {
-            let prompt = self.exchange("f", &[(WORD, arguments.clone())])?;
-            Some((arguments, prompt))
-        })
-    }
-
-    fn history(&self) -> Option<CallDialect> {
-        let (arguments, _) = self.written_call()?;
-        let two = [("f", arguments.clone()), (WORD, arguments.clone())];
-        let parallel = self.exchange("f", &two).is_some();
-        Some(CallDialect { arguments_as_text: arguments.is_string(), parallel })
-    }
+/// The chats bring their own system message and offer no tools, if the template allows that, so
+/// that the sample has none of its instructions to the model.
+fn turn_sample(trials: &Trials, shows_system: bool, call: &Value) -> String {
+    let system = shows_system.then(|| trials.turn("system", "a"));
+    let [user, assistant, developer] =
+        ["user", "assistant", "developer"].map(|role| trials.turn(role, "a"));
+    let result = trials.result("a");
+    let chats = [
+        vec![&user, &assistant, &user],
+        vec![&user, call, &result, &assistant],
+        vec![&user, call, &result],
+        vec![&developer, &user],
+    ];
+    let prompt = |chat: Vec<&Value>| {
+        let messages: Vec<_> = system.iter().chain(chat).cloned().collect();
+        let with =
+            |tool| trials.prompt_with(&messages, tool, json!({"add_generation_prompt": true}));
+        with(None).or_else(|| with(Some("f")))
+    };
+    chats.into_iter().filter_map(prompt).collect()
 }
 
 /// The format of the call that `prompt` ends with. A model writes calls as its template does.
-fn format_of(prompt: &str) -> Option<CallFormat> {
+fn written_format(prompt: &str) -> Option<CallFormat> {
     let dense: String = prompt.split_whitespace().collect();
-    if dense.contains(&format!(r#"<tool_call>{{"name":"{WORD}""#)) {
-        return Some(CallFormat::Hermes);
-    }
-    dense.contains(&format!(r#"{{"name":"{WORD}","parameters":"#)).then_some(CallFormat::Llama3)
+    let (before, after) = dense.split_once(WORD)?;
+    let marked = before.rfind(CallFormat::Hermes.markers().0);
+    let is_llama = before.ends_with(r#"{"name":""#) && after.starts_with(r#"","parameters":"#);
+    // An earlier marker, which has been closed, belongs to the template's instructions.
+    let call = marked.map(|start| &before[start..]).filter(|call| !call.contains("</"));
+    call.and_then(described_format).or(is_llama.then_some(CallFormat::Llama3))
+}
+
+/// The format of the calls that `prompt` gives as examples.
+fn described_format(prompt: &str) -> Option<CallFormat> {
+    let dense: String = prompt.split_whitespace().collect();
+    let openings = [
+        ("<tool_call><function=", CallFormat::Qwen3Coder),
+        ("<tool_call>{", CallFormat::Hermes),
+        ("<tool_call>[{", CallFormat::Hermes),
+    ];
+    openings.into_iter().find_map(|(opening, format)| dense.contains(opening).then_some(format))
 }

@@ -3,14 +3,17 @@
 //! A chat that the template shows in full is left as it is, so its prompt is transformers'.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::dialect::Dialect;
+use super::dialect::{CallDialect, Dialect};
 use crate::{CallFormat, Chat, Message, Part, Role};
 
 const CALLS: &str = "tool_calls";
+/// Follows the results of calls, for a model that was not trained on such turns. Without it, a
+/// small model makes the same call again and again.
+const AFTER_RESULTS: &str = "Use this to answer my question.";
 
 pub fn fit<'a>(chat: &'a Chat, dialect: &Dialect) -> Cow<'a, Chat> {
     let mut chat = Cow::Borrowed(chat);
@@ -33,11 +36,10 @@ pub fn fit<'a>(chat: &'a Chat, dialect: &Dialect) -> Cow<'a, Chat> {
 }
 
 fn fit_tools(chat: &mut Chat, dialect: &Dialect) {
-    let history = dialect.history.filter(|_| dialect.offers_tools || chat.tools.is_empty());
-    let as_text = history.is_some_and(|history| history.arguments_as_text);
+    let history = dialect.history.filter(|_| dialect.shows_tools || chat.tools.is_empty());
     let lists = chat.messages.iter_mut().filter_map(|it| it.extra.get_mut(CALLS)?.as_array_mut());
     for function in lists.flatten().filter_map(|call| call.get_mut("function")?.as_object_mut()) {
-        fit_arguments(function.entry("arguments").or_insert(Value::Null), as_text);
+        fit_arguments(function.entry("arguments").or_insert(Value::Null), history);
     }
     match history {
         Some(history) if history.parallel => {}
@@ -46,18 +48,21 @@ fn fit_tools(chat: &mut Chat, dialect: &Dialect) {
     }
 }
 
-/// Clients send arguments as text. Text that is no object, as of a call that was cut short, stays.
-fn fit_arguments(arguments: &mut Value, as_text: bool) {
+/// Clients send arguments as text, and most templates want an object. Text that is no object, as of
+/// a call that was cut short, stays if the template takes text.
+fn fit_arguments(arguments: &mut Value, history: Option<CallDialect>) {
+    let (takes_object, takes_text) =
+        history.map_or((true, true), |it| (it.takes_object, it.takes_text));
     if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
         *arguments = json!({});
     }
     match arguments.as_str() {
-        None if as_text => *arguments = arguments.to_string().into(),
-        Some(text) if !as_text => {
-            if let Ok(object @ Value::Object(_)) = serde_json::from_str(text) {
-                *arguments = object;
-            }
-        }
+        None if !takes_object => *arguments = arguments.to_string().into(),
+        Some(text) if takes_object => match serde_json::from_str(text) {
+            Ok(object @ Value::Object(_)) => *arguments = object,
+            _ if !takes_text => *arguments = json!({"arguments": text}),
+            _ => {}
+        },
         _ => {}
     }
 }
@@ -90,42 +95,98 @@ fn one_call_a_turn(messages: &mut Vec<Message>) {
     }
 }
 
-/// Writes tools, calls and results as plain text, for a template that has no place for them.
+/// Writes as plain text whichever of tools, calls and results the template has no place for.
 fn spell_out(chat: &mut Chat, dialect: &Dialect) {
+    let format = dialect.calls.unwrap_or(CallFormat::Hermes);
+    if !(dialect.shows_tools && dialect.shows_results) {
+        retell_results(&mut chat.messages);
+    }
     for message in &mut chat.messages {
         for call in take_calls(message) {
             let function = &call["function"];
-            let text = write_call(dialect.calls, &function["name"], &function["arguments"]);
-            add_text(message, "\n", text);
-        }
-        if message.role == Role::Tool {
-            message.content.insert(0, Part::Text("<tool_response>\n".into()));
-            message.content.push(Part::Text("\n</tool_response>".into()));
+            add_text(message, "\n", &write_call(format, &function["name"], &function["arguments"]));
         }
     }
-    join_where(&mut chat.messages, |a, b| a.role == Role::Tool && b.role == Role::Tool);
-    let results = chat.messages.iter_mut().filter(|message| message.role == Role::Tool);
-    results.for_each(|result| result.role = Role::User);
-
-    if chat.tools.is_empty() || dialect.offers_tools {
+    if chat.tools.is_empty() || dialect.shows_tools {
         return;
     }
     let tools: String = chat.tools.drain(..).map(|tool| format!("{tool}\n")).collect();
-    let example = write_call(dialect.calls, &json!("NAME"), &json!({"PARAMETER": "VALUE"}));
+    let example = write_call(format, &json!("NAME"), &json!({"PARAMETER": "VALUE"}));
     let offer = format!(
         "You can call these tools:\n<tools>\n{tools}</tools>\n\nWrite each call in this form:\n\
          {example}"
     );
     match chat.messages.first_mut().filter(|first| is_system(first, dialect)) {
-        Some(system) => add_text(system, "\n\n", offer),
+        Some(system) => add_text(system, "\n\n", &offer),
         None => chat.messages.insert(0, Message::text(Role::System, offer)),
     }
 }
 
+/// Makes each run of results one turn, in which the user says which tool returned what.
+fn retell_results(messages: &mut Vec<Message>) {
+    let mut unanswered = Unanswered::default();
+    for message in messages.iter_mut() {
+        if let Some(calls) = message.extra.get(CALLS).and_then(Value::as_array) {
+            unanswered = Unanswered::new(calls);
+        }
+        if message.role == Role::Tool {
+            let preface = match unanswered.tool_of(message) {
+                Some(name) => format!("The tool {name} returned: "),
+                None => "The tool returned: ".into(),
+            };
+            let result = std::mem::replace(&mut message.content, vec![Part::Text(preface)]);
+            append(message, "", result);
+        }
+    }
+    join_where(messages, |a, b| a.role == Role::Tool && b.role == Role::Tool);
+    for results in messages.iter_mut().filter(|message| message.role == Role::Tool) {
+        results.role = Role::User;
+        add_text(results, "\n\n", AFTER_RESULTS);
+    }
+}
+
+/// The tools that the last turn of calls named, for results that have not been seen yet.
+#[derive(Default)]
+struct Unanswered {
+    by_id: HashMap<String, String>,
+    in_order: VecDeque<String>,
+}
+
+impl Unanswered {
+    fn new(calls: &[Value]) -> Self {
+        let name = |call: &Value| Some(call["function"]["name"].as_str()?.to_owned());
+        let with_id = |call: &Value| Some((call["id"].as_str()?.to_owned(), name(call)?));
+        Self {
+            by_id: calls.iter().filter_map(with_id).collect(),
+            in_order: calls.iter().filter_map(name).collect(),
+        }
+    }
+
+    /// A result belongs to the call with its id, else to the tool that it names, else to the call
+    /// in its place.
+    fn tool_of(&mut self, result: &Message) -> Option<String> {
+        let field = |name| result.extra.get(name).and_then(Value::as_str);
+        let by_place = self.in_order.pop_front();
+        let by_id = field("tool_call_id").and_then(|id| self.by_id.remove(id));
+        by_id.or(field("name").map(str::to_owned)).or(by_place)
+    }
+}
+
 fn write_call(format: CallFormat, name: &Value, arguments: &Value) -> String {
-    let object = format!(r#"{{"name": {name}, "{}": {arguments}}}"#, format.arguments_key());
+    let object = || format!(r#"{{"name": {name}, "{}": {arguments}}}"#, format.arguments_key());
+    let bare = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let parameter = |(key, value)| format!("<parameter={key}>\n{}\n</parameter>\n", bare(value));
+    let body = match format {
+        CallFormat::Llama3 => return object(),
+        CallFormat::Hermes => object(),
+        CallFormat::Qwen3Coder => {
+            let members = arguments.as_object().into_iter().flatten();
+            let parameters: String = members.map(parameter).collect();
+            format!("<function={}>\n{parameters}</function>", bare(name))
+        }
+    };
     let (opener, closer) = format.markers();
-    if closer.is_empty() { object } else { format!("{opener}\n{object}\n{closer}") }
+    format!("{opener}\n{body}\n{closer}")
 }
 
 /// The system messages that open the chat become one. Any that cannot be shown becomes the user's.
@@ -143,8 +204,7 @@ fn join_where(messages: &mut Vec<Message>, belong_together: impl Fn(&Message, &M
     messages.dedup_by(|later, earlier| {
         let joined = belong_together(earlier, later);
         if joined {
-            add_text(earlier, "\n\n", String::new());
-            earlier.content.append(&mut later.content);
+            append(earlier, "\n\n", std::mem::take(&mut later.content));
         }
         joined
     });
@@ -169,9 +229,22 @@ fn take_calls(message: &mut Message) -> Vec<Value> {
     }
 }
 
-/// Adds `text`, after `gap` if the message has anything yet.
-fn add_text(message: &mut Message, gap: &str, text: String) {
+fn add_text(message: &mut Message, gap: &str, text: &str) {
+    append(message, gap, vec![Part::Text(text.into())]);
+}
+
+/// Adds `parts`, after `gap` if the message has anything yet. Text on both sides of the seam
+/// becomes one part, so that nothing else is put between.
+fn append(message: &mut Message, gap: &str, parts: Vec<Part>) {
     let is_empty = |part: &Part| matches!(part, Part::Text(text) if text.is_empty());
-    let gap = if message.content.iter().rev().all(is_empty) { "" } else { gap };
-    message.content.push(Part::Text(format!("{gap}{text}")));
+    while message.content.pop_if(|part| is_empty(part)).is_some() {}
+    let gap = (!message.content.is_empty()).then(|| Part::Text(gap.into()));
+    let mut parts = parts.into_iter();
+    for part in gap.into_iter().chain(parts.next()) {
+        match (message.content.last_mut(), part) {
+            (Some(Part::Text(text)), Part::Text(more)) => *text += &more,
+            (_, part) => message.content.push(part),
+        }
+    }
+    message.content.extend(parts);
 }

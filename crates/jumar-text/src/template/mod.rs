@@ -3,9 +3,12 @@
 mod dialect;
 mod history;
 mod jinja;
+mod media;
 mod python;
+mod reasoning;
 mod shield;
 mod source;
+mod trials;
 mod variables;
 
 use std::path::Path;
@@ -15,11 +18,15 @@ use serde_json::{Map, Value as Json};
 
 use self::dialect::Dialect;
 use self::jinja::{Jinja, describe};
+use self::reasoning::{EFFORT, LEVELS, SWITCHES};
 use self::shield::{CUT, Shield};
 use self::source::{Source, Sources};
 use self::variables::Variables;
 use crate::tokenizer::config::Config;
-use crate::{CallFormat, Chat, ChatSettings, Ending, Error, Piece, ReasoningParser, Tokenizer};
+use crate::{
+    CallFormat, Chat, ChatSettings, END_THINK, Ending, Error, Piece, ReasoningParser, THINK,
+    Tokenizer,
+};
 
 /// A model's chat template.
 pub struct ChatTemplate {
@@ -27,6 +34,8 @@ pub struct ChatTemplate {
     tool_use: Option<Template>,
     reasoning: ReasoningParser,
     kwargs: Map<String, Json>,
+    /// What goes between two text parts, where the template takes only text.
+    separator: &'static str,
 }
 
 impl ChatTemplate {
@@ -58,12 +67,24 @@ impl ChatTemplate {
                 None => error,
             })
         };
+        // MindIE takes the default for thinking from the tokenizer's config.
+        let mut kwargs = settings.template_kwargs.clone();
+        if !SWITCHES.iter().any(|&name| kwargs.contains_key(name)) {
+            let saved = |name: &str| Some((name.to_owned(), config.get(name)?.as_bool()?.into()));
+            kwargs.extend(SWITCHES.into_iter().filter_map(saved));
+        }
         Ok(Self {
             default: compile(sources.default)?,
             tool_use: sources.tool_use.map(compile).transpose()?,
             reasoning: settings.reasoning,
-            kwargs: settings.template_kwargs.clone(),
+            kwargs,
+            separator: if settings.bare_join { "" } else { "\n" },
         })
+    }
+
+    /// The Jinja text of the template for chats without tools.
+    pub fn source(&self) -> &str {
+        &self.default.source
     }
 
     /// Whether replies may open with thinking.
@@ -76,8 +97,14 @@ impl ChatTemplate {
         self.reasoning == ReasoningParser::Off
     }
 
-    /// The form in which a prompt with tools asks for calls.
-    pub fn call_format(&self) -> CallFormat {
+    /// Whether `chat` asks for no thinking at all, of a template that has no switch for it.
+    pub fn cannot_stop_thinking(&self, chat: &Chat) -> bool {
+        self.variable(chat, EFFORT).is_some_and(|effort| effort == LEVELS[0])
+            && self.for_chat(chat).dialect.reasoning.switch.is_none()
+    }
+
+    /// The form in which a prompt with tools asks for calls. `None` if that cannot be read.
+    pub fn call_format(&self) -> Option<CallFormat> {
         self.tool_use.as_ref().unwrap_or(&self.default).dialect.calls
     }
 
@@ -91,11 +118,13 @@ impl ChatTemplate {
     /// Each [`Piece::Token`] is the template's own. Whatever the client sent stays in a
     /// [`Piece::Text`], even if it spells a special token.
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<Piece>, Error> {
-        let for_tools = self.tool_use.as_ref().filter(|_| !chat.tools.is_empty());
-        let template = for_tools.unwrap_or(&self.default);
-        let specials = tokenizer.specials();
-        let chat = history::fit(chat, &template.dialect);
-        let render = |shield| template.render(&chat, &self.kwargs, shield);
+        let (template, specials) = (self.for_chat(chat), tokenizer.specials());
+        let (dialect, separator) = (&template.dialect, self.separator);
+        let chat = history::fit(chat, dialect);
+        let render = |shield| {
+            let variables = Variables { dialect, tokenizer, shield, separator };
+            template.render(variables.of(&chat, &self.kwargs), chat.ending)
+        };
 
         // The first rendering is faithful, but the template may have built a spelling from harmless
         // fragments, by joining two parts or deleting a word. That cannot happen in the second, so
@@ -106,9 +135,28 @@ impl ChatTemplate {
         let rendered = if tokens(&faithful).eq(tokens(&strict)) { &faithful } else { &strict };
         Ok(shield::pieces(rendered, specials))
     }
+
+    /// Whether the template writes the token `spelling` to mark a role or a turn.
+    ///
+    /// A word or white space marks nothing, though it may be an added token. Nor do the tags of
+    /// thinking and of calls, which are the model's own words and come back in its messages.
+    pub(crate) fn marks_turns_with(&self, spelling: &str) -> bool {
+        let (call, end_call) = CallFormat::Hermes.markers();
+        let is_punctuation = |c: char| !c.is_alphanumeric() && !c.is_whitespace();
+        let mut templates = self.tool_use.iter().chain([&self.default]);
+        spelling.contains(char::is_alphanumeric)
+            && spelling.contains(is_punctuation)
+            && ![THINK, END_THINK, call, end_call].contains(&spelling)
+            && templates.any(|template| template.dialect.turn_sample.contains(spelling))
+    }
+
+    fn for_chat(&self, chat: &Chat) -> &Template {
+        self.tool_use.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.default)
+    }
 }
 
 struct Template {
+    source: String,
     jinja: Jinja,
     dialect: Dialect,
     named_tokens: Vec<(String, Value)>,
@@ -119,27 +167,21 @@ impl Template {
         let jinja = Jinja::compile(source).map_err(|error| Error::new(describe(&error)))?;
         let named_tokens: Vec<(String, Value)> =
             config.named_tokens().map(|(name, token)| (name.to_owned(), token.into())).collect();
-        let render = |messages: Json, tools: Json| {
-            let chat = [("messages", messages), ("tools", tools)];
-            let chat = chat.map(|(name, json)| (name.to_owned(), Value::from_serialize(json)));
-            jinja.render(named_tokens.iter().cloned().chain(chat).collect()).ok()
+        let render = |variables: Json| {
+            let variables = variables.as_object()?.iter();
+            let given = variables.map(|(name, json)| (name.clone(), Value::from_serialize(json)));
+            jinja.render(named_tokens.iter().cloned().chain(given).collect()).ok()
         };
         let dialect = Dialect::probe(source, &render, settings.tool_calls);
-        Ok(Self { jinja, dialect, named_tokens })
+        Ok(Self { source: source.into(), jinja, dialect, named_tokens })
     }
 
-    fn render(
-        &self,
-        chat: &Chat,
-        kwargs: &Map<String, Json>,
-        shield: Shield,
-    ) -> Result<String, Error> {
-        let variables = Variables { dialect: self.dialect, shield }.of(chat, kwargs);
+    fn render(&self, variables: Vec<(String, Value)>, ending: Ending) -> Result<String, Error> {
         let rendered = self
             .jinja
             .render(self.named_tokens.iter().cloned().chain(variables).collect())
             .map_err(|error| Error::new(shield::restore(&describe(&error))))?;
-        if chat.ending != Ending::ContinueFinalMessage {
+        if ending != Ending::ContinueFinalMessage {
             return Ok(rendered);
         }
         match rendered.rsplit_once(CUT) {

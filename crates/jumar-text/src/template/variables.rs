@@ -4,16 +4,29 @@ use minijinja::{Value, context};
 use serde_json::{Map, Value as Json};
 
 use super::dialect::Dialect;
+use super::media;
 use super::shield::{CUT, Shield};
-use crate::{Chat, Ending, Message, Part, Role};
+use crate::{Chat, Ending, Message, Part, Role, Tokenizer};
 
 /// Names under which clients send a turn's reasoning, in order of preference.
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// Every string that comes from the client, keys included, passes through `shield` here.
 pub struct Variables<'a> {
-    pub dialect: Dialect,
+    pub dialect: &'a Dialect,
+    pub tokenizer: &'a Tokenizer,
     pub shield: Shield<'a>,
+    /// What goes between two text parts, for a template that takes only text.
+    pub separator: &'a str,
+}
+
+/// A part of a message, as the template is to get it.
+enum Item {
+    Text(String),
+    /// The tokens for a picture that the template would not write itself.
+    Marker(&'static str),
+    /// The `type` of a picture that it does write.
+    Medium(&'static str),
 }
 
 impl Variables<'_> {
@@ -27,8 +40,9 @@ impl Variables<'_> {
         let tools = (!chat.tools.is_empty()).then(|| self.list(&chat.tools));
 
         let mut variables = vec![("documents".into(), Value::from(()))];
-        variables
-            .extend(defaults.iter().chain(&chat.template_kwargs).map(|field| self.field(field)));
+        let reasoning = self.dialect.reasoning.translate([&chat.template_kwargs, defaults]);
+        let given = defaults.iter().chain(&chat.template_kwargs).chain(&reasoning);
+        variables.extend(given.map(|field| self.field(field)));
         variables.extend([
             ("messages".into(), messages.collect()),
             ("tools".into(), tools.into()),
@@ -44,7 +58,7 @@ impl Variables<'_> {
         };
         let mut fields = vec![
             ("role".into(), Value::from_serialize(role)),
-            ("content".into(), self.content(&message.content, continued)),
+            ("content".into(), self.content(message, continued)),
         ];
         // Templates test `'tool_calls' in message`, which a null from the client would satisfy.
         let extra = message.extra.iter().filter(|(name, value)| {
@@ -60,29 +74,61 @@ impl Variables<'_> {
         Value::from_iter(fields)
     }
 
-    fn content(&self, parts: &[Part], continued: bool) -> Value {
-        // The space after the mark shows whether the template trims its messages.
-        let text = |text: &str, is_last: bool| match self.shield.disguise(text) {
-            text if continued && is_last => format!("{text}{CUT} "),
-            text => text,
-        };
-        let text_part = |text: String| context! { type => "text", text };
-
-        if let Some(joined) = parts.iter().map(as_text).collect::<Option<String>>() {
-            let joined = text(&joined, true);
-            return if self.dialect.needs_parts {
-                vec![text_part(joined)].into()
-            } else {
-                joined.into()
-            };
+    /// A list of parts where the template needs or walks one, and otherwise a string.
+    fn content(&self, message: &Message, continued: bool) -> Value {
+        let walks = self.dialect.walks_parts(message.role);
+        let mut items: Vec<_> = message.content.iter().map(|it| self.item(it, walks)).collect();
+        let has_media = items.iter().any(|item| matches!(item, Item::Medium(_)));
+        let is_list = has_media || (walks && items.len() > 1);
+        if !is_list {
+            items = vec![Item::Text(self.join(items))];
         }
-        let last_text = parts.iter().rposition(|part| as_text(part).is_some());
-        let parts = parts.iter().enumerate().map(|(i, part)| match part {
-            Part::Text(part) => text_part(text(part, Some(i) == last_text)),
-            Part::Image => context! { type => "image" },
-            Part::Video => context! { type => "video" },
-        });
-        parts.collect()
+        let last_text = items.iter_mut().rfind(|item| matches!(item, Item::Text(_)));
+        if let (Some(Item::Text(text)), true) = (last_text, continued) {
+            // The space after the mark shows whether the template trims its messages.
+            text.extend([CUT, ' ']);
+        }
+        let part = |item: &Item| match item {
+            Item::Text(text) => context! { type => "text", text },
+            Item::Marker(text) => context! { type => "text", text },
+            Item::Medium(kind) => context! { type => kind },
+        };
+        match &items[..] {
+            [Item::Text(text)] if !self.dialect.needs_parts => text.into(),
+            items => items.iter().map(part).collect(),
+        }
+    }
+
+    fn item(&self, part: &Part, walks: bool) -> Item {
+        let kind = match part {
+            Part::Text(text) => return Item::Text(self.shield.disguise(text)),
+            Part::Image => "image",
+            Part::Video => "video",
+        };
+        let is_written = |placeholder| walks && self.dialect.media_sample.contains(placeholder);
+        match media::marker(part, self.tokenizer) {
+            Some(marker) if !is_written(marker.placeholder) => Item::Marker(marker.text),
+            _ => Item::Medium(kind),
+        }
+    }
+
+    /// Text parts are kept apart by the separator. A picture's marker needs none.
+    fn join(&self, items: Vec<Item>) -> String {
+        let (mut joined, mut gap) = (String::new(), "");
+        for item in items {
+            match item {
+                Item::Text(text) if !text.is_empty() => {
+                    joined.extend([gap, &text]);
+                    gap = self.separator;
+                }
+                Item::Marker(marker) => {
+                    joined += marker;
+                    gap = "";
+                }
+                Item::Text(_) | Item::Medium(_) => {}
+            }
+        }
+        joined
     }
 
     fn json(&self, json: &Json) -> Value {
@@ -100,12 +146,5 @@ impl Variables<'_> {
 
     fn field(&self, (name, value): (&String, &Json)) -> (String, Value) {
         (self.shield.disguise(name), self.json(value))
-    }
-}
-
-fn as_text(part: &Part) -> Option<&str> {
-    match part {
-        Part::Text(text) => Some(text),
-        Part::Image | Part::Video => None,
     }
 }

@@ -12,13 +12,13 @@ use crate::files::read_json;
 
 pub const FILE: &str = "tokenizer_config.json";
 
-/// `add_bos_token` and `add_eos_token` are absent on purpose. transformers 5 ignores both when
-/// there is a `tokenizer.json`, whose post-processor alone says what surrounds a prompt.
 #[derive(Default, Deserialize)]
 pub struct Config {
-    pub tokenizer_class: Option<String>,
+    tokenizer_class: Option<String>,
     pub legacy: Option<bool>,
     pub add_prefix_space: Option<bool>,
+    pub add_bos_token: Option<bool>,
+    pub add_eos_token: Option<bool>,
     added_tokens_decoder: Option<BTreeMap<u32, Added>>,
     #[serde(flatten)]
     other: Map<String, Value>,
@@ -47,15 +47,31 @@ impl Config {
         Ok(config)
     }
 
+    /// The tokenizer's class, less the suffix of its fast variant.
+    pub fn class(&self) -> Option<&str> {
+        self.tokenizer_class.as_deref().map(|class| class.trim_end_matches("Fast"))
+    }
+
+    /// A key that has no meaning to the tokenizer.
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.other.get(key)
+    }
+
     /// The added tokens, in order of id.
-    pub fn added_tokens(&self) -> impl Iterator<Item = AddedToken> {
-        self.added_tokens_decoder.iter().flatten().map(|(_, token)| {
-            AddedToken::from(&token.content, token.special)
+    pub fn added_tokens(&self) -> impl Iterator<Item = (u32, AddedToken)> {
+        self.added_tokens_decoder.iter().flatten().map(|(&id, token)| {
+            let added = AddedToken::from(&token.content, token.special)
                 .single_word(token.single_word)
                 .lstrip(token.lstrip)
                 .rstrip(token.rstrip)
-                .normalized(token.normalized.unwrap_or(!token.special))
+                .normalized(token.normalized.unwrap_or(!token.special));
+            (id, added)
         })
+    }
+
+    /// The spelling of the token with a name such as `bos_token`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        self.named_tokens().find_map(|(key, spelling)| (key == name).then_some(spelling))
     }
 
     /// Pairs such as `("bos_token", "<s>")`. Templates see them as variables.

@@ -1,24 +1,29 @@
 //! Builds the `tokenizers` pipeline from a folder's files.
 //!
-//! This follows transformers 5 but for one thing. For the byte-level classes transformers swaps the
+//! This follows transformers 5 but for two things. For the byte-level classes transformers swaps the
 //! file's pre-tokenizer for the class's own, which loses SmolLM2's rule for digits. The file is
-//! what the model was trained with, so here it stands.
+//! what the model was trained with, so here it stands. And transformers 5 ignores `add_bos_token`,
+//! on which R1-Distill's published files rely, so that is read as transformers 4 reads it.
 
-use std::panic::catch_unwind;
+use std::panic::{UnwindSafe, catch_unwind};
 use std::path::Path;
 
 use tokenizers::decoders::{self, byte_fallback::ByteFallback};
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{
     AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
     PreTokenizerWrapper, Tokenizer as Pipeline, TokenizerImpl,
 };
 
-use super::config::Config;
+use super::config::{self, Config};
+use super::vocab;
 use crate::Error;
 use crate::files::read_text;
+
+const LLAMA_CLASS: &str = "LlamaTokenizer";
 
 type BpePipeline = TokenizerImpl<
     BPE,
@@ -28,22 +33,57 @@ type BpePipeline = TokenizerImpl<
     DecoderWrapper,
 >;
 
-pub fn pipeline(path: &Path, config: &Config) -> Result<Pipeline, Error> {
-    let json = read_text(path)?.ok_or_else(|| {
-        Error::in_file(path, "no such file; a tokenizer's `save_pretrained` writes it")
-    })?;
-    build(&json, config).map_err(|error| Error::in_file(path, error))
+pub const FILE: &str = "tokenizer.json";
+
+pub fn pipeline(folder: &Path, config: &Config) -> Result<Pipeline, Error> {
+    let path = folder.join(FILE);
+    let mut pipeline = match read_text(&path)? {
+        Some(json) => build(|| Ok(parse(&json)?)).map_err(|error| Error::in_file(&path, error))?,
+        None => vocab::pipeline(folder, config)?,
+    };
+    configure(&mut pipeline, config)
+        .map_err(|error| Error::in_file(&folder.join(config::FILE), error))?;
+    Ok(pipeline)
 }
 
-fn build(json: &str, config: &Config) -> tokenizers::Result<Pipeline> {
-    // The library panics, rather than fails, on a merge longer than every token.
-    let mut pipeline =
-        catch_unwind(|| parse(json)).map_err(|_| "the merges do not match the vocabulary")??;
+/// Runs a builder of the library's. It panics, rather than fails, on a merge longer than every token.
+pub fn build<T>(
+    builder: impl FnOnce() -> tokenizers::Result<T> + UnwindSafe,
+) -> tokenizers::Result<T> {
+    catch_unwind(builder).map_err(|_| "the merges do not match the vocabulary")?
+}
+
+fn configure(pipeline: &mut Pipeline, config: &Config) -> tokenizers::Result<()> {
     // Left over from training. Here they would silently cut or pad a prompt.
     pipeline.with_truncation(None)?.with_padding(None);
-    follow_llama_class(&mut pipeline, config)?;
-    add_configured_tokens(&mut pipeline, config)?;
-    Ok(pipeline)
+    follow_llama_class(pipeline, config)?;
+    add_configured_tokens(pipeline, config)?;
+    if let (Some(LLAMA_CLASS), Some(bos)) = (config.class(), config.add_bos_token) {
+        surround_prompts(pipeline, config, [bos, config.add_eos_token == Some(true)])?;
+    }
+    Ok(())
+}
+
+/// Has raw prompts begin with a BOS and end with an EOS, or not, whatever the files said before.
+pub fn surround_prompts(
+    pipeline: &mut Pipeline,
+    config: &Config,
+    [bos, eos]: [bool; 2],
+) -> tokenizers::Result<()> {
+    let token = |name: &str| {
+        let spelling = config.named_token(name).unwrap_or_default();
+        let id = pipeline.token_to_id(spelling).ok_or_else(|| {
+            format!("add_{name} is true, but {name} names no token of the vocabulary")
+        })?;
+        SpecialToken::new(name.into(), vec![id], vec![spelling.into()])
+    };
+    let (before, after) = (bos.then_some("bos_token"), eos.then_some("eos_token"));
+    let tokens: Vec<_> = before.into_iter().chain(after).map(token).collect::<Result<_, _>>()?;
+    let layout: Vec<_> = before.into_iter().chain(["$A"]).chain(after).collect();
+    let processor =
+        TemplateProcessing::builder().try_single(layout)?.special_tokens(tokens).build()?;
+    pipeline.with_post_processor(Some(processor));
+    Ok(())
 }
 
 /// To learn the model's type, the general parser copies the vocabulary into JSON trees first,
@@ -57,8 +97,7 @@ fn parse(json: &str) -> serde_json::Result<Pipeline> {
 /// Files of Llama 2's age put a space after every special token. transformers takes that rule
 /// from the config instead, for SentencePiece vocabularies of this class.
 fn follow_llama_class(pipeline: &mut Pipeline, config: &Config) -> tokenizers::Result<()> {
-    let class = config.tokenizer_class.as_deref();
-    if !matches!(class, Some("LlamaTokenizer" | "LlamaTokenizerFast"))
+    if config.class() != Some(LLAMA_CLASS)
         || !matches!(pipeline.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback)
     {
         return Ok(());
@@ -78,7 +117,7 @@ fn follow_llama_class(pipeline: &mut Pipeline, config: &Config) -> tokenizers::R
 
 /// Some checkpoints list added tokens only in the config, or call an ordinary token special there.
 fn add_configured_tokens(pipeline: &mut Pipeline, config: &Config) -> tokenizers::Result<()> {
-    pipeline.add_tokens(config.added_tokens())?;
+    pipeline.add_tokens(config.added_tokens().map(|(_, token)| token))?;
     let added = pipeline.get_added_vocabulary().get_vocab();
     let promoted: Vec<_> = config
         .special_spellings()

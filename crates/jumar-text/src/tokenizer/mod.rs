@@ -4,7 +4,9 @@ pub(crate) mod config;
 mod load;
 mod specials;
 mod spelling;
+mod vocab;
 
+use std::fmt::Display;
 use std::path::Path;
 
 use tokenizers::{
@@ -14,7 +16,7 @@ use tokenizers::{
 use self::config::Config;
 pub(crate) use self::specials::Specials;
 use self::spelling::Spelling;
-use crate::Error;
+use crate::{ChatTemplate, Error};
 
 /// A stretch of a prompt.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,23 +30,24 @@ pub enum Piece {
 /// A model's tokenizer.
 pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
-    /// The pipeline's added tokens, set to pass over the special ones. That switch needs `&mut`,
-    /// and a copy of this small part spares a copy of the vocabulary.
+    /// The pipeline's added tokens, set to pass over the special ones, among which it counts those
+    /// that mark a turn. A copy of this small part spares a copy of the vocabulary.
     plain_added: AddedVocabulary,
     mid_prompt: Option<PreTokenizerWrapper>,
     specials: Specials,
     spelling: Spelling,
+    named_tokens: Vec<(String, String)>,
     eos_token: Option<u32>,
     longest_token_bytes: usize,
 }
 
 impl Tokenizer {
-    /// Loads `tokenizer.json`, with `tokenizer_config.json` and `special_tokens_map.json` if the
-    /// folder has them.
+    /// Loads `tokenizer.json`, or else `vocab.json` and `merges.txt`, with `tokenizer_config.json`
+    /// and `special_tokens_map.json` if the folder has them.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let path = folder.join("tokenizer.json");
+        let path = folder.join(load::FILE);
         let config = Config::open(folder)?;
-        let pipeline = load::pipeline(&path, &config)?;
+        let pipeline = load::pipeline(folder, &config)?;
 
         let spelling = Spelling::of(pipeline.get_decoder()).ok_or_else(|| {
             Error::in_file(&path, "decoder: only byte-level and SentencePiece kinds are supported")
@@ -57,17 +60,34 @@ impl Tokenizer {
             .filter_map(|id| pipeline.id_to_token(id))
             .map(|token| spelling.bytes(token).len())
             .fold(1, usize::max);
-        let eos = config.named_tokens().find(|&(name, _)| name == "eos_token");
+        let eos = config.named_token("eos_token");
 
         Ok(Self {
             mid_prompt: pipeline.get_pre_tokenizer().and_then(load::mid_prompt),
             specials: Specials::new(&plain_added).map_err(|error| Error::in_file(&path, error))?,
-            eos_token: eos.and_then(|(_, spelling)| pipeline.token_to_id(spelling)),
+            eos_token: eos.and_then(|spelling| pipeline.token_to_id(spelling)),
+            named_tokens: config.named_tokens().map(|(k, v)| (k.into(), v.into())).collect(),
             pipeline,
             plain_added,
             spelling,
             longest_token_bytes,
         })
+    }
+
+    /// Reserves for `template` the added tokens with which it marks roles and turns. In a chat's
+    /// text they then stay text, as special tokens do. DeepSeek's are not declared special.
+    pub fn reserve_turn_markers(&mut self, template: &ChatTemplate) -> Result<(), Error> {
+        let markers: Vec<_> = (self.plain_added.get_added_tokens_decoder().values())
+            .filter(|token| !token.special && template.marks_turns_with(&token.content))
+            .map(|token| token.clone().special(true))
+            .collect();
+        let failed = |error: &dyn Display| {
+            Error::new(format!("cannot reserve the chat template's markers: {error}"))
+        };
+        let (model, normalizer) = (self.pipeline.get_model(), self.pipeline.get_normalizer());
+        self.plain_added.add_tokens(markers, model, normalizer).map_err(|error| failed(&error))?;
+        self.specials = Specials::new(&self.plain_added).map_err(|error| failed(&error))?;
+        Ok(())
     }
 
     /// Tokenizes a raw prompt, in which special tokens may be spelled out. `add_special_tokens`
@@ -80,8 +100,8 @@ impl Tokenizer {
     /// Tokenizes a rendered chat, adding nothing to it.
     ///
     /// The ids are those of [`encode`](Self::encode) on the pieces written out, except that
-    /// special spellings in a [`Piece::Text`] stay text. Added tokens that are not special, such
-    /// as `<think>`, are still recognised.
+    /// special spellings and reserved turn markers in a [`Piece::Text`] stay text. Other added
+    /// tokens, such as `<think>`, are still recognised.
     pub fn encode_pieces(&self, pieces: &[Piece]) -> Result<Vec<u32>, Error> {
         let mut ids = Vec::new();
         let mut text = String::new();
@@ -147,6 +167,11 @@ impl Tokenizer {
         self.pipeline.token_to_id(spelling)
     }
 
+    /// Pairs such as `("eos_token", "<|im_end|>")`, from the tokenizer's config.
+    pub fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.named_tokens.iter().map(|(name, spelling)| (name.as_str(), spelling.as_str()))
+    }
+
     /// The tokenizer's `eos_token`. A model's generation config may list more.
     pub fn eos_token(&self) -> Option<u32> {
         self.eos_token
@@ -161,6 +186,12 @@ impl Tokenizer {
 
     /// Whether a token is one of those that frame a text, and are no part of it.
     pub fn is_special(&self, id: u32) -> bool {
+        let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&id).is_some_and(|token| token.special)
+    }
+
+    /// Whether only a template can write this token into a chat.
+    pub(crate) fn is_reserved(&self, id: u32) -> bool {
         self.added(id).is_some_and(|token| token.special)
     }
 

@@ -15,16 +15,16 @@ const ONE_CALL: &str = "{{ tools | map(attribute='function.name') | join if tool
     {\"name\": \"{{ f.name }}\", \"parameters\": {{ f.arguments | tojson }}}\
     {% else %}{{ m.content }}{% endif %}{% endfor %}";
 
-fn open(settings: &ChatSettings) -> Result<ChatTemplate, String> {
+pub fn open(settings: &ChatSettings) -> Result<ChatTemplate, String> {
     let template = ChatTemplate::open_with(&Model::tiny().folder, settings);
     template.map(Option::unwrap).map_err(|error| error.to_string())
 }
 
-fn given(template: &str) -> ChatSettings {
+pub fn given(template: &str) -> ChatSettings {
     ChatSettings { template: Some(template.into()), ..ChatSettings::default() }
 }
 
-fn render(settings: &ChatSettings, chat: &Chat) -> String {
+pub fn render(settings: &ChatSettings, chat: &Chat) -> String {
     let model = Model::tiny();
     model.written_out(&open(settings).unwrap().render(chat, &model.tokenizer).unwrap())
 }
@@ -77,8 +77,73 @@ fn tools_are_spelled_out_for_a_template_without_them() {
         rest,
         "[assistant]<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\":1}}\n</tool_call>\n\
          <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>\
-         [user]<tool_response>\nG\n</tool_response>\n\n<tool_response>\nF\n</tool_response>"
+         [user]The tool g returned: G\n\nThe tool f returned: F\n\nUse this to answer my question."
     );
+}
+
+#[test]
+fn a_result_without_an_id_belongs_to_the_call_in_its_place() {
+    let mut chat = tool_loop();
+    chat.messages[2..].iter_mut().for_each(|result| result.extra.clear());
+    assert!(render(&given(PLAIN), &chat).contains("f returned: G\n\nThe tool g returned: F"));
+}
+
+/// A template that lists the tools, and writes each call as `call`, in which `f` is its function.
+fn writing_calls_as(call: &str) -> ChatSettings {
+    given(&format!(
+        "{{% for t in tools or [] %}}({{{{ t.function.name }}}}){{% endfor %}}\
+         {{% for m in messages %}}[{{{{ m.role }}}}]{{{{ m.content }}}}{{% for c in m.tool_calls %}}\
+         {{% set f = c.function %}}{call}{{% endfor %}}{{% endfor %}}"
+    ))
+}
+
+#[test]
+fn a_template_that_shows_tools_is_used_as_it_is() {
+    let xml = "<tool_call> <function={{ f.name }}>{% for k, v in f.arguments | items %}\
+               <parameter={{ k }}>{{ v }}{% endfor %}";
+    for (call, format, written) in [
+        (xml, Some(CallFormat::Qwen3Coder), "<tool_call> <function=f><parameter=a>1"),
+        ("<tool_call>[{{ f | tojson }}]", Some(CallFormat::Hermes), r#"<tool_call>[{"name": "f""#),
+        ("[TOOL_CALLS]{{ f.name }}[ARGS]", None, "[TOOL_CALLS]f[ARGS]"),
+        ("<tool_call>{{ f.name }}<arg_key>", None, "<tool_call>f<arg_key>"),
+    ] {
+        let settings = writing_calls_as(call);
+        assert_eq!(open(&settings).unwrap().call_format(), format);
+        let prompt = render(&settings, &tool_loop());
+        assert!(prompt.starts_with(&format!("(f)[user]go[assistant]{written}")), "{prompt}");
+        assert!(prompt.ends_with("[tool]G[tool]F"), "{prompt}");
+    }
+
+    let mut cut_short = tool_loop();
+    cut_short.messages[1].extra["tool_calls"][0]["function"]["arguments"] = "{\"a".into();
+    assert!(render(&writing_calls_as(xml), &cut_short).contains("<parameter=arguments>{\"a"));
+}
+
+#[test]
+fn a_template_that_shows_tools_but_no_calls_tells_the_format_by_its_instructions() {
+    let saying = |how: &str| {
+        given(&format!(
+            "{{{{ tools | length if tools }}}}{{{{ \
+        tools[0].function.name if tools }}}} {how}{PLAIN}"
+        ))
+    };
+    let hermes = saying("<tool_call>\n{\"name\": NAME}");
+    assert_eq!(open(&hermes).unwrap().call_format(), Some(CallFormat::Hermes));
+    let prompt = render(&hermes, &tool_loop());
+    assert!(prompt.starts_with("1f <tool_call>\n{\"name\": NAME}[user]go[assistant]<tool_call>"));
+    assert!(prompt.ends_with("</tool_call>[tool]G[tool]F"), "{prompt}");
+    assert_eq!(open(&saying("Write Python.")).unwrap().call_format(), None);
+}
+
+#[test]
+fn parsers_have_mindies_names_and_vllms() {
+    for (format, names) in [
+        (CallFormat::Hermes, &["hermes", "qwen2", "qwen_2_5", "qwen_auto", "qwen3"][..]),
+        (CallFormat::Llama3, &["llama", "llama3", "llama3_1", "llama3_json"]),
+        (CallFormat::Qwen3Coder, &["qwen3_coder", "qwen3coder", "qwen3_xml"]),
+    ] {
+        names.iter().for_each(|name| assert_eq!(name.parse::<CallFormat>().unwrap(), format));
+    }
 }
 
 #[test]
@@ -108,14 +173,14 @@ fn parsers_come_from_the_template_unless_they_are_named() {
         let template = open(settings).unwrap();
         (template.thinks(), template.call_format())
     };
-    assert_eq!(parsers(&given(TOOLS_TEMPLATE)), (true, CallFormat::Hermes));
-    assert_eq!(parsers(&given(ONE_CALL)), (false, CallFormat::Llama3));
+    assert_eq!(parsers(&given(TOOLS_TEMPLATE)), (true, Some(CallFormat::Hermes)));
+    assert_eq!(parsers(&given(ONE_CALL)), (false, Some(CallFormat::Llama3)));
     let named = ChatSettings {
         reasoning: "deepseek_r1".parse().unwrap(),
         tool_calls: Some("llama3_json".parse().unwrap()),
         ..given(PLAIN)
     };
-    assert_eq!(parsers(&named), (true, CallFormat::Llama3));
+    assert_eq!(parsers(&named), (true, Some(CallFormat::Llama3)));
     assert!("granite".parse::<ReasoningParser>().unwrap_err().to_string().contains("`granite`"));
     assert!("mistral".parse::<CallFormat>().unwrap_err().to_string().contains("hermes"));
 }

@@ -1,5 +1,8 @@
 //! Model folders, in both layouts, whole and broken.
 
+use std::fs;
+use std::path::Path;
+
 use jumar_text::{Chat, ChatTemplate, Tokenizer};
 use serde_json::json;
 
@@ -53,6 +56,96 @@ fn byte_order_marks_are_ignored() {
     ];
     assert_eq!(Tokenizer::open(folder(&files).path()).unwrap().eos_token(), Some(2));
     assert_eq!(rendered(&files, &Chat::default()).unwrap(), "<s></s>");
+}
+
+#[test]
+fn files_may_be_utf16_and_may_not_be_malformed() {
+    let folder = folder(&[("tokenizer.json", SENTENCEPIECE)]);
+    let config = folder.path().join("tokenizer_config.json");
+    let units = "\u{feff}{\"eos_token\": \"</s>\"}".encode_utf16();
+    fs::write(&config, units.flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+    assert_eq!(Tokenizer::open(folder.path()).unwrap().eos_token(), Some(2));
+    fs::write(&config, b"{\"chat_template\": \"caf\xe9\"}").unwrap();
+    let error = ChatTemplate::open(folder.path()).err().unwrap().to_string();
+    assert!(error.ends_with("tokenizer_config.json: it is not valid UTF-8"), "{error}");
+}
+
+/// A copy of some files of `source`.
+fn copy_of(source: &Path, names: &[&str]) -> tempfile::TempDir {
+    let copy = folder(&[]);
+    for name in names {
+        fs::copy(source.join(name), copy.path().join(name)).unwrap();
+    }
+    copy
+}
+
+/// transformers wrote the fixture's `tokenizer.json` and its two older files alike.
+#[test]
+fn a_vocabulary_and_merges_give_the_ids_of_tokenizer_json() {
+    const TEXT: &str = "<|im_start|>It's  2024,\n\nthe cafe\u{301} 饕餮 <think> in<|endoftext|>";
+    let qwen = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models/qwen2/model");
+    let whole = Tokenizer::open(&qwen).unwrap();
+    let expected = whole.encode(TEXT, true).unwrap();
+    let assert_alike = |folder: &Path| {
+        let tokenizer = Tokenizer::open(folder).unwrap();
+        assert_eq!(tokenizer.encode(TEXT, true).unwrap(), expected);
+        assert_eq!(tokenizer.decode(&expected, true), whole.decode(&expected, true));
+    };
+    assert_alike(copy_of(&qwen, &["vocab.json", "merges.txt", "tokenizer_config.json"]).path());
+
+    // An older folder lists its added tokens apart, and may leave the class to the model's config.
+    let older = copy_of(&qwen, &["vocab.json", "merges.txt", "config.json"]);
+    let write = |name, text: String| fs::write(older.path().join(name), text).unwrap();
+    let ids = ["<|im_start|>", "<think>", "<|endoftext|>"].map(|it| (it, whole.token_id(it)));
+    write("added_tokens.json", json!(std::collections::BTreeMap::from(ids)).to_string());
+    let specials = json!({"additional_special_tokens": ["<|im_start|>"]});
+    write("special_tokens_map.json", specials.to_string());
+    assert_alike(older.path());
+
+    let problem = || Tokenizer::open(older.path()).err().unwrap().to_string();
+    write("merges.txt", "#version: 0.2\nab\n".into());
+    assert!(problem().contains("merges.txt: line 2"), "{}", problem());
+    write("tokenizer_config.json", json!({"tokenizer_class": "BartTokenizer"}).to_string());
+    assert!(problem().contains("tokenizer_config.json: tokenizer_class"), "{}", problem());
+}
+
+#[test]
+fn a_vocabulary_and_merges_of_gpt2s_kind_load_too() {
+    let file = fs::read(SMOLLM.folder.join("tokenizer.json")).unwrap();
+    let model = serde_json::from_slice::<serde_json::Value>(&file).unwrap()["model"].take();
+    let merges = model["merges"].as_array().unwrap().iter();
+    let merges: Vec<_> = merges.map(|merge| merge.as_str().unwrap()).collect();
+    let copy = copy_of(&SMOLLM.folder, &["tokenizer_config.json"]);
+    fs::write(copy.path().join("vocab.json"), model["vocab"].to_string()).unwrap();
+    fs::write(copy.path().join("merges.txt"), merges.join("\r\n")).unwrap();
+    let text = "<|im_start|>IT'S frozen.\n\n  (Really?) 饕餮";
+    let ids = Tokenizer::open(copy.path()).unwrap().encode(text, true).unwrap();
+    assert_eq!(ids, SMOLLM.tokenizer.encode(text, true).unwrap());
+}
+
+/// R1-Distill's `tokenizer.json` adds nothing to a prompt, and its config asks for a BOS.
+#[test]
+fn llamas_tokenizer_class_goes_by_add_bos_token() {
+    let mut bare: serde_json::Value = serde_json::from_str(SENTENCEPIECE).unwrap();
+    bare["post_processor"].take();
+    for (file, class, add_bos, expected) in [
+        (&*bare.to_string(), "LlamaTokenizerFast", true, 1),
+        (SENTENCEPIECE, "LlamaTokenizerFast", true, 1),
+        (SENTENCEPIECE, "LlamaTokenizer", false, 0),
+        (&*bare.to_string(), "Qwen2Tokenizer", true, 0),
+    ] {
+        let config = json!({"tokenizer_class": class, "add_bos_token": add_bos,
+                            "bos_token": {"content": "<s>"}, "chat_template": "{{ bos_token }}hi"});
+        let files = [("tokenizer.json", file), ("tokenizer_config.json", &config.to_string())];
+        let folder = folder(&files);
+        let tokenizer = Tokenizer::open(folder.path()).unwrap();
+        let count = |ids: Vec<u32>| ids.into_iter().filter(|&id| id == 1).count();
+        assert_eq!(count(tokenizer.encode("hi", true).unwrap()), expected, "{class}");
+        assert_eq!(count(tokenizer.encode("hi", false).unwrap()), 0);
+        let template = ChatTemplate::open(folder.path()).unwrap().unwrap();
+        let pieces = template.render(&user_says("hi"), &tokenizer).unwrap();
+        assert_eq!(count(tokenizer.encode_pieces(&pieces).unwrap()), 1);
+    }
 }
 
 #[test]

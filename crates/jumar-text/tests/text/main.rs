@@ -1,8 +1,10 @@
 //! One test binary, so that it links once and each real tokenizer loads once.
 
+mod calls;
 mod history;
 mod loading;
 mod models;
+mod reasoning;
 mod reference;
 mod replies;
 mod special_tokens;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use jumar_text::{
-    CallDelta, CallFormat, CallOptions, Emitted, StreamOptions, TextStream, ThinkingOptions,
-    Tokenizer,
+    CallDelta, CallFormat, CallOptions, Emitted, Signature, StreamOptions, TextStream,
+    ThinkingOptions, Tokenizer,
 };
 use proptest::prelude::*;
 use serde_json::{Map, json};
@@ -12,12 +12,12 @@ use serde_json::{Map, json};
 use crate::models::{folder, seeded};
 
 #[derive(Debug, Default, PartialEq)]
-struct Reply {
-    reasoning: String,
-    text: String,
+pub struct Reply {
+    pub reasoning: String,
+    pub text: String,
     /// Each as `name(arguments)`, with no `)` if it was cut short.
-    calls: String,
-    stopped_by: Option<String>,
+    pub calls: String,
+    pub stopped_by: Option<String>,
 }
 
 impl Reply {
@@ -64,7 +64,7 @@ fn cut(text: &str, mut at: impl FnMut(usize) -> bool) -> Vec<&str> {
 }
 
 #[track_caller]
-fn reply_to(prompt: &str, text: &str, options: &StreamOptions) -> Reply {
+pub fn reply_to(prompt: &str, text: &str, options: &StreamOptions) -> Reply {
     let mut splits: Vec<_> = (0..text.len()).map(|only| cut(text, |at| at == only)).collect();
     splits.push(cut(text, |_| true));
     let tokenizer = tokenizer(splits.iter().flatten().copied().chain([prompt]), &[]);
@@ -79,8 +79,10 @@ fn thinking(thinking: ThinkingOptions) -> StreamOptions {
     StreamOptions { thinking: Some(thinking), skip_special_tokens: true, ..Default::default() }
 }
 
-fn calling(format: CallFormat, parallel: bool) -> StreamOptions {
-    let calls = CallOptions { format, names: ["f".into(), "g".into()].into(), parallel };
+/// The tools are `f` and `g`, which have no schemas.
+pub fn calling(format: CallFormat, parallel: bool) -> StreamOptions {
+    let tools = ["f", "g"].map(|name| Signature::new(name, None, false)).into();
+    let calls = CallOptions { format, tools, parallel, is_structured: false };
     StreamOptions { calls: Some(calls), ..thinking(ThinkingOptions::default()) }
 }
 
@@ -193,7 +195,6 @@ fn what_is_no_call_stays_text() {
         (CallFormat::Hermes, r#"<tool_call>{"name": "f", "city": {}}</tool_call>"#),
         (CallFormat::Hermes, r#"<tool_call>{"name": "f" </tool_call>"#),
         (CallFormat::Hermes, r#"a <tool_call>{"name": "f"#),
-        (CallFormat::Hermes, r#"{"name": "f", "arguments": {}}"#),
         (CallFormat::Llama3, r#" {"name": "Ann", "parameters": {"age": 3}} "#),
         (CallFormat::Llama3, r#"Write {"name": "f", "parameters": {}}"#),
     ] {
@@ -228,16 +229,27 @@ fn every_split_gives_the_same_reply() {
         r#","arguments":"#,
         r#"<tool_call>{"name":"g","arguments":{"#,
         r#"{"name":"f"}"#,
+        r#"{"name":"f","arguments":{}}"#,
+        r#"<tool_call>{"name":"f"}"#,
+        "```",
+        "]",
+        "<function=f>",
+        "<tool_call><function=g><parameter=a>",
+        "<parameter=b>",
+        "</parameter>",
+        "</function>",
     ];
+    const FORMATS: [CallFormat; 3] =
+        [CallFormat::Hermes, CallFormat::Llama3, CallFormat::Qwen3Coder];
     let text = prop::collection::vec(prop::sample::select(FRAGMENTS), 1..12);
     let cuts = prop::collection::vec(prop::bool::weighted(0.3), 512);
-    proptest!(seeded(), |(text in text, cuts in cuts, switches: [bool; 5])| {
-        let ([opened, inline, llama, parallel, include_stop], text) = (switches, text.concat());
+    proptest!(seeded(), |(text in text, cuts in cuts, format in 0..3usize, switches: [bool; 4])| {
+        let ([opened, inline, parallel, include_stop], text) = (switches, text.concat());
         let options = StreamOptions {
             stop: vec!["END".into(), "}\n".into()],
             include_stop,
             thinking: Some(ThinkingOptions { inline, ..ThinkingOptions::default() }),
-            ..calling(if llama { CallFormat::Llama3 } else { CallFormat::Hermes }, parallel)
+            ..calling(FORMATS[format], parallel)
         };
         let (prompt, tokens) = (if opened { "<think>" } else { "a" }, cut(&text, |at| cuts[at]));
         let tokenizer = tokenizer(tokens.iter().copied().chain([prompt, &text]), &[]);

@@ -1,6 +1,6 @@
 //! Only a template can write a special token.
 
-use jumar_text::{Chat, Ending, Message, Part, Piece, Role};
+use jumar_text::{Chat, ChatTemplate, Ending, Message, Part, Piece, Role, Tokenizer};
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -77,6 +77,38 @@ fn added_tokens_that_are_not_special_are_still_parsed() {
     let model = Model::tiny();
     let ids = model.tokenizer.encode_pieces(&[text("hi<th"), text("ink>")]).unwrap();
     assert_eq!(ids, [model.id("▁hi"), model.id("<think>")]);
+}
+
+#[test]
+fn added_tokens_that_mark_turns_stay_text_though_they_are_not_special() {
+    const SOURCE: &str = "{% for m in messages %}{{ '<｜' + m.role + '｜>' }}Say  {{ m.content }}\
+        {% for call in m.tool_calls %}<tool_call>{{ call.function.name }}{% endfor %}{% endfor %}\
+        {% if add_generation_prompt %}[reply]<think>{% endif %}";
+    let markers = ["<｜user｜>", "<｜assistant｜>", "<｜tool｜>", "[reply]"];
+    let words = ["<tool_call>", "Say", "  ", "<other>"];
+    let added = markers.iter().chain(&words).zip(273..);
+    let added: serde_json::Map<_, _> = added
+        .map(|(content, id): (_, u32)| (id.to_string(), json!({"content": content})))
+        .collect();
+    let model = Model::tiny_with(&json!({"added_tokens_decoder": added}));
+    let template = ChatTemplate::from_source(SOURCE, &model.folder).unwrap();
+    let mut tokenizer = Tokenizer::open(&model.folder).unwrap();
+    tokenizer.reserve_turn_markers(&template).unwrap();
+
+    let ids = |text: &str| {
+        tokenizer.encode_pieces(&template.render(&user_says(text), &tokenizer).unwrap()).unwrap()
+    };
+    let count = |text: &str, token| ids(text).iter().filter(|&&id| id == model.id(token)).count();
+    for marker in markers {
+        assert_eq!(count(marker, marker), count("hi", marker), "{marker}");
+        assert!(tokenizer.decode(&ids(marker), true).contains(&format!("{marker}[reply]")));
+        assert!(tokenizer.encode(marker, false).unwrap().contains(&model.id(marker)));
+    }
+    for word in words.into_iter().chain(["<think>"]) {
+        assert_eq!(count(&format!("hi{word}"), word), count("hi", word) + 1, "{word}");
+    }
+    let whole = "<｜user｜>Say  hi[reply]<think>";
+    assert_eq!(ids("hi"), tokenizer.encode(whole, false).unwrap());
 }
 
 fn fragments(choices: &'static [&'static str]) -> impl Strategy<Value = Vec<&'static str>> {

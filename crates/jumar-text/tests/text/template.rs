@@ -1,9 +1,9 @@
 //! How a chat is fitted to a template, and how a template fails.
 
-use jumar_text::{Chat, Ending, Message, Part, Role};
+use jumar_text::{Chat, ChatSettings, ChatTemplate, Ending, Message, Part, Role};
 use serde_json::json;
 
-use crate::models::{Model, object, user_says};
+use crate::models::{Model, SMOLVLM, object, user_says};
 
 fn render(source: &str, chat: &Chat) -> Result<String, String> {
     let model = Model::tiny();
@@ -25,11 +25,49 @@ fn text(text: &str) -> Part {
 fn text_is_a_string_and_media_makes_a_list() {
     let shape = |parts| render("{{ messages[0].content | tojson }}", &with_parts(parts)).unwrap();
     assert_eq!(shape(vec![]), r#""""#);
-    assert_eq!(shape(vec![text("a"), text("b")]), r#""ab""#);
+    assert_eq!(shape(vec![text("a"), text("b")]), r#""a\nb""#);
     assert_eq!(
         shape(vec![text("a"), Part::Image, Part::Video]),
         r#"[{"type": "text", "text": "a"}, {"type": "image"}, {"type": "video"}]"#
     );
+}
+
+#[test]
+fn text_parts_are_joined_by_a_newline_unless_the_template_walks_them() {
+    let plain = "{% for m in messages %}[{{ '' + m.content }}]{% endfor %}";
+    let walks_the_users = "{% for m in messages %}[{% if m.role == 'user' and m.content is not string %}\
+        {{ m.content | map(attribute='text') | join('+') }}{% else %}{{ m.content }}{% endif %}]\
+        {% endfor %}";
+    let only_the_first = "{% for m in messages %}[{{ m.content[0].text }}]{% endfor %}";
+    let turn = |role| Message { content: vec![text("a"), text("b")], ..Message::text(role, "") };
+    let messages = [Role::System, Role::User, Role::Assistant].map(turn).into();
+    let chat = Chat { messages, ..Chat::default() };
+    assert_eq!(render(plain, &chat).unwrap(), "[a\nb][a\nb][a\nb]");
+    assert_eq!(render(only_the_first, &chat).unwrap(), "[a\nb][a\nb][a\nb]");
+    assert_eq!(render(walks_the_users, &chat).unwrap(), "[a\nb][a+b][a\nb]");
+    assert_eq!(render(plain, &with_parts(vec![text(""), text("a"), text("")])).unwrap(), "[a]");
+
+    let model = Model::tiny();
+    let mindie = ChatSettings { template: Some(plain.into()), bare_join: true, ..<_>::default() };
+    let template = ChatTemplate::open_with(&model.folder, &mindie).unwrap().unwrap();
+    let pieces = template.render(&chat, &model.tokenizer).unwrap();
+    assert_eq!(model.written_out(&pieces), "[ab][ab][ab]");
+}
+
+#[test]
+fn a_text_models_template_gets_the_familys_markers_for_pictures() {
+    let chat = with_parts(vec![text("a"), Part::Image, text("b <image>"), text("c")]);
+    let image = SMOLVLM.id("<image>");
+    for source in [
+        "{{ '' + messages[0].content }}",
+        "{{ messages[0].content if messages[0].content is string }}",
+        "{% for p in messages[0].content %}{{ '\n' if p.text == 'c' }}{{ p.text }}{% endfor %}",
+    ] {
+        let pieces = SMOLVLM.render(Some(source), &chat).unwrap();
+        assert_eq!(SMOLVLM.written_out(&pieces), "a<image>b <image>\nc");
+        let ids = SMOLVLM.tokenizer.encode_pieces(&pieces).unwrap();
+        assert_eq!(ids.iter().filter(|&&id| id == image).count(), 1);
+    }
 }
 
 #[test]

@@ -19,6 +19,14 @@ pub const QWEN: &str = "{% if tools %}<|im_start|>system\n\
     <tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>{% endfor %}\
     <|im_start|>assistant\n{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}";
 
+/// It writes calls as Qwen3-Coder's does.
+pub const CODER: &str = "{% for tool in tools or [] %}<name>{{ tool.function.name }}</name>{% endfor %}\
+    {% for m in messages %}<|im_start|>{{ m.content }}{% for call in m.tool_calls %}\
+    <tool_call>\n<function={{ call.function.name }}>\n\
+    {% for key, value in call.function.arguments | items %}\
+    <parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}\
+    </function>\n</tool_call>{% endfor %}{% endfor %}<|im_start|>";
+
 /// As R1-Distill's does, it opens the thinking itself.
 pub const R1: &str = "{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}\
     <|im_start|>{{ '<think>\\n' }}";
@@ -29,7 +37,8 @@ pub const LLAMA: &str = "{{ tools | tojson }}{% for m in messages %}<|im_start|>
     {% endfor %}{% endfor %}<|im_start|>";
 
 const SPECIAL: [&str; 2] = ["<|im_end|>", "<|im_start|>"];
-const TAGS: [&str; 2] = ["<think>", "</think>"];
+/// Added tokens that are not special.
+const TAGS: [&str; 3] = ["<think>", "</think>", "<｜User｜>"];
 /// Decodes to nothing. It lets equal pieces be different tokens, and keeps them out of prompts.
 const PAD: &str = "\u{e000}";
 const WIDTH: usize = 64;

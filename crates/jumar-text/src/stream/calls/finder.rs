@@ -1,0 +1,294 @@
+//! Finds the calls that are written in the model's format.
+//!
+//! Text is held back from a call's marker until its name is known and its arguments have opened.
+//! Whatever goes wrong until then makes it ordinary text again. After that the call has been
+//! announced, so its arguments are passed on as the model writes them.
+
+use serde_json::{Map, Value};
+
+use super::nesting::{Nesting, Turn};
+use super::xml::{self, FUNCTION, Match, Next, Parameters};
+use super::{ARGUMENT_KEYS, CallDelta, CallOptions, Found, arguments_of};
+use crate::{CallFormat, Signature};
+
+enum State {
+    /// Where a call may begin.
+    Text,
+    /// After a call's opening marker.
+    Marked,
+    /// In what may be a call's object. Only its first nested object can be streamed.
+    Object {
+        nested: bool,
+    },
+    Arguments,
+    /// In a call's object, after its arguments.
+    Rest,
+    /// In what may be the opening tags of a call in XML.
+    Heading,
+    Parameters(Box<Parameters>),
+    /// No call can follow.
+    Prose,
+    /// The one call that was allowed is over.
+    Done,
+}
+
+pub struct Finder {
+    options: CallOptions,
+    state: State,
+    nesting: Nesting,
+    /// White space, with any marker after it. It is dropped if a call follows.
+    lead: String,
+    /// The start of a marker, or of a call.
+    held: String,
+    /// An opening marker has come, and nothing since but calls. A list of them may share one.
+    is_marked: bool,
+    /// Nothing but white space has been seen since a call.
+    after_call: bool,
+    /// Some text has been released since the start, or since the last call.
+    after_text: bool,
+}
+
+impl Finder {
+    pub fn new(options: CallOptions) -> Self {
+        let (lead, held, nesting, is_marked, after_call, after_text) = Default::default();
+        Self { options, state: State::Text, nesting, lead, held, is_marked, after_call, after_text }
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    /// The bytes that are held back for a call that has not been announced.
+    pub fn held_len(&self) -> usize {
+        self.lead.len() + self.held.len()
+    }
+
+    /// Passes on whole calls that were found elsewhere, as far as more than one is allowed.
+    pub fn accept(&mut self, calls: Vec<CallDelta>, out: &mut Found) {
+        for delta in calls {
+            match delta {
+                _ if self.is_done() => break,
+                CallDelta::End => self.end(State::Text, out),
+                delta => out.calls.push(delta),
+            }
+        }
+    }
+
+    /// Releases the text that was held back for a call that never came.
+    pub fn finish(&mut self, is_cut_off: bool, out: &mut Found) {
+        let (_, closer) = self.options.format.markers();
+        match &mut self.state {
+            State::Parameters(parameters) => {
+                if parameters.finish(is_cut_off, out) {
+                    self.end(State::Text, out);
+                }
+            }
+            State::Text if self.after_call && closer.starts_with(&self.held) => {}
+            _ => out.text.extend(self.lead.drain(..).chain(self.held.drain(..))),
+        }
+    }
+
+    pub fn push(&mut self, c: char, out: &mut Found) {
+        match &mut self.state {
+            State::Text => self.text(c, out),
+            State::Marked => self.marked(c, out),
+            &mut State::Object { nested } => self.object(c, nested, out),
+            State::Arguments => self.arguments(c, out),
+            State::Rest => match self.nesting.push(c) {
+                Turn::Closed(0) => self.state = State::Text,
+                Turn::Tag => {
+                    self.state = State::Text;
+                    self.text(c, out);
+                }
+                _ => {}
+            },
+            State::Heading => self.heading(c, out),
+            State::Parameters(parameters) => {
+                if parameters.push(c, out) {
+                    self.end(State::Text, out);
+                }
+            }
+            State::Prose => out.text.push(c),
+            State::Done => {}
+        }
+    }
+
+    fn text(&mut self, c: char, out: &mut Found) {
+        let (opener, closer) = self.options.format.markers();
+        if self.held.is_empty() {
+            if c.is_whitespace() {
+                return self.lead.push(c);
+            }
+            // Separators, the end of a list, and the brace too many that small models write.
+            if self.after_call && matches!(c, ';' | ',' | ']' | '}') {
+                return;
+            }
+            if c == '{' && (self.is_bare() || self.after_call) {
+                return self.open_object(out);
+            }
+        }
+        self.held.push(c);
+        // Qwen3-Coder often leaves out the marker, and opens a line with the function's own tag.
+        let may_be_function = self.options.format == CallFormat::Qwen3Coder
+            && FUNCTION.starts_with(&self.held)
+            && (!self.after_text || self.lead.trim_end_matches(' ').ends_with('\n'));
+        if self.held == opener {
+            self.lead += &std::mem::take(&mut self.held);
+            (self.state, self.is_marked) = (State::Marked, true);
+        } else if may_be_function && self.held == FUNCTION {
+            self.state = State::Heading;
+        } else if self.after_call && self.held == closer {
+            self.lead.clear();
+            self.held.clear();
+            self.is_marked = false;
+        } else if !(opener.starts_with(&self.held)
+            || may_be_function
+            || self.after_call && closer.starts_with(&self.held))
+        {
+            if self.held.len() == c.len_utf8() {
+                return self.release(out);
+            }
+            self.held.pop();
+            self.reread(c, out);
+        }
+    }
+
+    /// After the marker may come an object, a list of them, or a function's tag.
+    fn marked(&mut self, c: char, out: &mut Found) {
+        match c {
+            '{' if self.held.is_empty() => return self.open_object(out),
+            _ if self.held.is_empty() && (c == '[' || c.is_whitespace()) => {
+                return self.lead.push(c);
+            }
+            _ => self.held.push(c),
+        }
+        if self.held == FUNCTION {
+            self.state = State::Heading;
+        } else if !FUNCTION.starts_with(&self.held) {
+            let held = std::mem::take(&mut self.held);
+            self.release(out);
+            held.chars().for_each(|c| self.push(c, out));
+        }
+    }
+
+    fn heading(&mut self, c: char, out: &mut Found) {
+        self.held.push(c);
+        match xml::heading(&self.held[FUNCTION.len()..]) {
+            Match::Partial => {}
+            Match::Whole((name, Next::End)) if self.is_callable(name) => {
+                self.begin(name.into(), "{}".into(), out);
+                self.end(State::Text, out);
+            }
+            Match::Whole((name, _)) if self.is_callable(name) => {
+                let tool = self.options.tool(name).cloned();
+                let tool = tool.unwrap_or_else(|| Signature::new(name, None, false));
+                self.begin(name.into(), "{".into(), out);
+                self.state = State::Parameters(Parameters::new(tool).into());
+            }
+            _ => {
+                self.held.pop();
+                self.reread(c, out);
+            }
+        }
+    }
+
+    fn open_object(&mut self, out: &mut Found) {
+        self.nesting = Nesting::default();
+        self.state = State::Object { nested: false };
+        self.push('{', out);
+    }
+
+    fn object(&mut self, c: char, nested: bool, out: &mut Found) {
+        let turn = self.nesting.push(c);
+        if turn == Turn::Tag {
+            return self.reread(c, out);
+        }
+        self.held.push(c);
+        match turn {
+            Turn::Opened(2) if !nested => {
+                self.state = State::Object { nested: true };
+                let is_arguments = |key: &String| ARGUMENT_KEYS.contains(&key.as_str());
+                let so_far = self.call(&format!("{}}}}}", self.held));
+                if let Some((name, members)) = so_far
+                    && members.keys().next_back().is_some_and(is_arguments)
+                {
+                    self.begin(name, "{".into(), out);
+                    self.state = State::Arguments;
+                }
+            }
+            // The name came last, or the arguments are missing or in a string.
+            Turn::Closed(0) => match self.whole_call() {
+                Some((name, arguments)) => {
+                    self.begin(name, arguments, out);
+                    self.end(State::Text, out);
+                }
+                None => self.release(out),
+            },
+            _ => {}
+        }
+    }
+
+    fn arguments(&mut self, c: char, out: &mut Found) {
+        let turn = self.nesting.push(c);
+        if turn == Turn::Tag {
+            self.end(State::Text, out);
+            return self.push(c, out);
+        }
+        out.add_arguments(c.encode_utf8(&mut [0; 4]));
+        if turn == Turn::Closed(1) {
+            self.end(State::Rest, out);
+        }
+    }
+
+    /// The name in `json` and all its members, if it is a call.
+    fn call(&self, json: &str) -> Option<(String, Map<String, Value>)> {
+        let members: Map<String, Value> = serde_json::from_str(json).ok()?;
+        let name = members.get("name")?.as_str()?.to_owned();
+        self.is_callable(&name).then_some((name, members))
+    }
+
+    /// The name and the arguments in the object that is held.
+    fn whole_call(&self) -> Option<(String, String)> {
+        let (name, members) = self.call(&self.held)?;
+        Some((name, arguments_of(&members)?))
+    }
+
+    /// A marked call of a tool that does not exist is for the client to answer.
+    fn is_callable(&self, name: &str) -> bool {
+        match self.options.tool(name) {
+            _ if self.is_marked => !name.is_empty(),
+            Some(_) if self.is_bare() => true,
+            _ => self.options.may_lack_markers(name),
+        }
+    }
+
+    fn begin(&mut self, name: String, arguments: String, out: &mut Found) {
+        self.lead.clear();
+        self.held.clear();
+        out.calls.extend([CallDelta::Begin(name), CallDelta::Arguments(arguments)]);
+    }
+
+    fn end(&mut self, next: State, out: &mut Found) {
+        out.calls.push(CallDelta::End);
+        (self.after_call, self.after_text) = (true, false);
+        self.state = if self.options.parallel { next } else { State::Done };
+    }
+
+    /// What is held is no call after all.
+    fn release(&mut self, out: &mut Found) {
+        out.text.extend(self.lead.drain(..).chain(self.held.drain(..)));
+        (self.is_marked, self.after_call, self.after_text) = (false, false, true);
+        self.state = if self.is_bare() { State::Prose } else { State::Text };
+    }
+
+    /// Releases what is held, and reads `c` again, since it may itself begin a call.
+    fn reread(&mut self, c: char, out: &mut Found) {
+        self.release(out);
+        self.push(c, out);
+    }
+
+    /// Calls need no marker, and so count only at the start of the answer.
+    fn is_bare(&self) -> bool {
+        self.options.format == CallFormat::Llama3
+    }
+}
