@@ -1,6 +1,7 @@
 //! The handle through which requests reach the step loops.
 
 use std::path::Path;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,20 +11,24 @@ use jumar_models::Model;
 use jumar_text::{ChatSettings, ChatTemplate, Tokenizer};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::time::timeout;
 
-use crate::budget::{Pools, ordinary_reply};
-use crate::intake::{Eyes, Grammars, Intake, Prepared, sampling_rules};
+use crate::intake::{Eyes, Intake, MAX_COMPILERS, Prepared, sampling_rules};
 use crate::replicas::Replicas;
 use crate::status::Status;
 use crate::step::{Choice, Job};
 use crate::{
-    Bytes, Event, Fault, Lease, Limit, Plan, Planned, Prompt, Refusal, Request, Sampling, Settings,
-    Stats,
+    Bytes, Event, Fault, Lease, Limit, Plan, Planned, Pool, Prompt, Refusal, Request, Sampling,
+    Settings, Stats,
 };
 
 /// How often a waiting client looks for a stuck engine.
 const PULSE: Duration = Duration::from_millis(250);
+/// A request that waits for room for its reply is turned away once nothing has run for this long.
+/// The room is then held by replies that their clients do not read.
+const LONGEST_IDLE_WAIT: Duration = Duration::from_secs(5);
 
 /// A model's tokenizer and chat template.
 pub struct Text {
@@ -92,11 +97,20 @@ impl Engine {
         defaults.end_tokens.extend(text.tokenizer.eos_token());
 
         let seeds = Mutex::new(SmallRng::seed_from_u64(settings.seed.unwrap_or_else(rand::random)));
-        let pools = planned.pools.open();
         let compiler = Compiler::new(Arc::clone(&text.tokenizer), vocabulary, &defaults.end_tokens);
-        let grammars = Grammars::new(compiler);
-        let intake =
-            Intake { text, eyes, grammars, defaults, settings, seeds, pools, context, vocabulary };
+        let intake = Intake {
+            text,
+            eyes,
+            compiler: Arc::new(compiler),
+            compilers: Arc::new(Semaphore::new(MAX_COMPILERS)),
+            tokenizers: Arc::new(Semaphore::new(settings.tokenizers)),
+            defaults,
+            settings,
+            seeds,
+            pools: plan.budget.open(),
+            context,
+            vocabulary,
+        };
         let replicas = Replicas::start(&model, vision, planned, progress)?;
         Ok(Self { intake: Arc::new(intake), replicas: Arc::new(replicas), plan: Arc::new(plan) })
     }
@@ -106,46 +120,44 @@ impl Engine {
         self.generate_from(request, Lease::default()).await
     }
 
-    /// The same for a request whose memory is reserved by [`lease_body`](Self::lease_body).
+    /// The same for a request whose memory is leased from the [`body_pool`](Self::body_pool).
     pub async fn generate_from(
         &self,
         request: Request,
         body: Lease,
     ) -> Result<Generation, Refusal> {
         let (intake, context) = (&self.intake, self.context());
-        let (request, mut body, terms, wish) = intake.check(request, Arc::new(body)).await?;
+        let (request, body, terms, wish) = intake.check(request, Arc::new(body)).await?;
         let ticket = self.replicas.admit()?;
         // Each prompt keeps its pixels while the next would wait for its own.
         if request.prompts.len() > 1 && request.prompts.iter().any(Prompt::has_attachments) {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
         }
 
-        let mut grammar = None;
-        if let Some(wish) = wish {
-            body = intake.pools.step_aside(body)?;
-            grammar = Some(intake.compile(wish, terms.n * request.prompts.len()).await?);
-        }
-        let (matcher, matchers) = grammar.unzip();
-
-        let Pools { replies, large_replies, .. } = &intake.pools;
-        let (mut prepared, mut reply_bytes) = (Vec::<Arc<Prepared>>::new(), request.echo_bytes);
+        let (answers, limit) = (terms.n * request.prompts.len(), intake.pools.replies.limit());
+        let matcher_bytes = wish.as_ref().map_or(Ok(0), |wish| wish.memory(answers, limit))?;
+        let mut prepared = Vec::<Arc<Prepared>>::new();
+        let mut reply_bytes = request.echo_bytes.saturating_add(matcher_bytes);
         for prompt in request.prompts {
-            let draft;
-            (draft, body) = intake.draft(prompt, body).await?;
-            let prompt = intake.complete(draft, &terms).await?;
-            reply_bytes += terms.reply_bytes(prompt.tokens.len(), context);
-            if reply_bytes > large_replies.limit() {
+            let prompt = intake.complete(intake.draft(prompt, &body).await?, &terms).await?;
+            reply_bytes =
+                reply_bytes.saturating_add(terms.reply_bytes(prompt.tokens.len(), context));
+            if reply_bytes > limit {
                 let problem = format!(
                     "the reply could take more than the limit of {}; lower max_tokens, n, the \
                      number of logprobs or the number of prompts",
-                    Bytes(large_replies.limit())
+                    Bytes(limit)
                 );
                 return Err(Refusal::invalid("max_tokens", problem));
             }
             prepared.push(Arc::new(prompt));
         }
-        let pool = if reply_bytes <= ordinary_reply(context) { replies } else { large_replies };
-        let reply = intake.pools.exchange(body, pool, reply_bytes).await?;
+        let mut reply = self.wait_for_reply_room(reply_bytes).await?;
+        let (matcher, matchers) = match wish {
+            Some(wish) => Some(intake.compile(wish, answers, reply.split(matcher_bytes)).await?),
+            None => None,
+        }
+        .unzip();
 
         let (sender, events) = unbounded_channel();
         let job = Arc::new(Job::new(terms, sender, ticket, matchers));
@@ -167,14 +179,14 @@ impl Engine {
     }
 
     /// The tokens that a prompt becomes, even if they are too many for the context, and the lease
-    /// that now stands for its `body`.
+    /// on its `body`.
     pub async fn tokenize(
         &self,
         prompt: Prompt,
         body: Lease,
     ) -> Result<(Vec<u32>, Arc<Lease>), Refusal> {
-        let (draft, body) = self.intake.draft(prompt, Arc::new(body)).await?;
-        Ok((draft.tokens, body))
+        let body = Arc::new(body);
+        Ok((self.intake.draft(prompt, &body).await?.tokens, body))
     }
 
     /// The model's tokenizer.
@@ -239,33 +251,52 @@ impl Engine {
 
     /// The largest request body that the memory plan has room for.
     pub fn max_body_bytes(&self) -> u64 {
-        self.intake.pools.bodies.limit()
+        self.plan.budget.body
     }
 
     /// The connections to the inference port that the memory plan has room for.
     pub fn max_connections(&self) -> usize {
-        self.settings().connections()
+        self.plan.budget.connections as usize
+    }
+
+    /// The connections that it has room for on each other port, and for turning clients away.
+    pub fn max_side_connections(&self) -> usize {
+        self.plan.budget.side_connections as usize
     }
 
     /// Exchanges a body's lease for room for a reply of `bytes` that is not a generation. A
     /// refusal of its size blames `field`.
     pub async fn lease_reply(
         &self,
-        body: Arc<Lease>,
+        _body: Arc<Lease>,
         bytes: u64,
         field: &str,
     ) -> Result<Lease, Refusal> {
-        let (pools, limit) = (&self.intake.pools, self.intake.pools.large_replies.limit());
+        let limit = self.intake.pools.replies.limit();
         if bytes > limit {
             let problem = format!("the reply would take more than the limit of {}", Bytes(limit));
             return Err(Refusal::invalid(field, problem));
         }
-        pools.exchange(body, &pools.large_replies, bytes).await
+        self.wait_for_reply_room(bytes).await
     }
 
-    /// Waits until the plan has room for a body of `bytes`, in its raw and parsed forms.
-    pub async fn lease_body(&self, bytes: u64) -> Lease {
-        self.intake.pools.bodies.lease(bytes).await
+    /// The memory for request bodies, in their raw and parsed forms.
+    pub fn body_pool(&self) -> &Pool {
+        &self.intake.pools.bodies
+    }
+
+    async fn wait_for_reply_room(&self, bytes: u64) -> Result<Lease, Refusal> {
+        let mut lease = pin!(self.intake.pools.replies.lease(bytes));
+        loop {
+            let before = self.stats().generated_tokens;
+            if let Ok(lease) = timeout(LONGEST_IDLE_WAIT, &mut lease).await {
+                return Ok(lease);
+            }
+            let Stats { running, generated_tokens, .. } = self.stats();
+            if running == 0 && generated_tokens == before {
+                return Err(Refusal::Crowded);
+            }
+        }
     }
 }
 
@@ -288,7 +319,7 @@ impl Generation {
     /// The next event, or `None` after the last finish or a fault. It is safe to cancel.
     pub async fn next(&mut self) -> Option<Result<Event, Fault>> {
         while self.unfinished > 0 {
-            let next = match tokio::time::timeout(PULSE, self.events.recv()).await {
+            let next = match timeout(PULSE, self.events.recv()).await {
                 Ok(next) => next.unwrap_or_else(|| Err(self.status.ending())),
                 Err(_) => match self.status.health() {
                     Ok(()) => continue,

@@ -41,7 +41,7 @@ pub struct Settings {
     /// Requests that may wait beyond those that can run. By default 256, or four times
     /// their number if that is more.
     pub max_waiting_requests: Option<usize>,
-    /// Room is planned for a request body of this size, if that is more than the usual 16 to 48 MiB.
+    /// Room is planned for a request body of this size, however little memory there is.
     pub body_room: Bytes,
     /// Tokens in a cache block, rounded up to what the backend needs.
     pub block_size: usize,
@@ -113,8 +113,9 @@ pub struct MediaRules {
     pub images: usize,
     /// Videos in a prompt.
     pub videos: usize,
-    /// Memory for pictures that are waiting, being fetched or being decoded.
-    pub memory: Bytes,
+    /// Memory for pictures that are being fetched, being decoded or waiting. By default it follows
+    /// the memory limit.
+    pub memory: Option<Bytes>,
 }
 
 impl Settings {
@@ -144,18 +145,8 @@ impl Settings {
             step_timeout: Duration::from_secs(600),
             speculation: None,
             profile: false,
-            media: MediaRules {
-                access: Access::default(),
-                images: 256,
-                videos: 16,
-                memory: Bytes(1280 << 20),
-            },
+            media: MediaRules { access: Access::default(), images: 256, videos: 16, memory: None },
         }
-    }
-
-    /// Connections that the plan has room for: twice as many as there can be requests.
-    pub(crate) fn connections(&self) -> usize {
-        (2 * (self.slots() + self.queue())).max(1024)
     }
 
     pub(crate) fn queue(&self) -> usize {

@@ -8,7 +8,7 @@ use jumar_engine::Engine;
 use tokio::sync::{Mutex, SetOnce};
 
 use crate::auth::Key;
-use crate::body::Intake;
+use crate::body::BodyReader;
 use crate::error::ApiError;
 use crate::metrics::Metrics;
 use crate::roster::Roster;
@@ -19,7 +19,7 @@ pub type PathName = Result<Path<String>, PathRejection>;
 
 pub struct App {
     pub engine: Engine,
-    pub intake: Intake,
+    pub intake: BodyReader,
     pub key: Option<Key>,
     pub metrics: Metrics,
     pub roster: Roster,
@@ -36,7 +36,7 @@ pub struct App {
 impl App {
     pub fn new(engine: Engine, mut settings: Settings) -> Result<Self, Error> {
         Ok(Self {
-            intake: Intake::new(engine.clone(), settings.max_body_bytes),
+            intake: BodyReader::new(&engine, settings.max_body_bytes),
             engine,
             key: settings.api_key.take().as_deref().map(Key::new),
             metrics: Metrics::new(settings.model_names.first().ok_or(Error::Unnamed)?),

@@ -33,7 +33,7 @@ mod spelling;
 use std::io;
 use std::sync::Arc;
 
-use jumar_engine::{Engine, SIDE_CONNECTIONS};
+use jumar_engine::Engine;
 
 use self::app::App;
 pub use self::dialect::Dialect;
@@ -63,7 +63,7 @@ pub async fn serve(
 ) -> Result<(), Error> {
     let options = net::ListenerOptions {
         connections: engine.max_connections(),
-        side_connections: SIDE_CONNECTIONS,
+        side_connections: engine.max_side_connections(),
         has_key: settings.api_key.is_some(),
         drain: settings.drain_timeout,
         error_format: settings.dialect.error_format(),

@@ -115,6 +115,15 @@ impl Launch {
                  has no calibrated scales; `jumar doctor MODEL --kv-cache-dtype int8` measures it"
             );
         }
+        if let Some(limits) = plan.lowered_limits() {
+            tracing::info!("{limits}");
+        }
+        if let Some(asked) = self.settings.memory.limit.filter(|&asked| asked > plan.limit) {
+            tracing::warn!(
+                "--memory-limit is {asked}, but there is only {}; using that",
+                plan.limit
+            );
+        }
         let (family, bar) =
             (self.model.family, process::progress("loading", plan.parts[0].bytes.0));
         let engine = Engine::start(self.model, text, self.planned, &|bytes| bar.inc(bytes))?;

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 
 use anyhow::{Error, anyhow};
-use jumar_engine::{CacheSize, Planned};
+use jumar_engine::{CacheSize, HostMemory, Planned};
 
 use crate::launch::Launch;
 use crate::ranks;
-use crate::settings::{LEAST_MEDIA_MEMORY, Quantization, Settings};
+use crate::settings::{Quantization, Settings};
 
 const LEAST_CONTEXT: usize = 256;
 /// No fewer than the `maxPrefillBatchSize` of most files, which may not exceed it.
@@ -61,10 +61,8 @@ impl Launch {
             other.flags.push(format!("--max-num-seqs {FEW_SEQUENCES}"));
             found.push(self.shortened(&other));
         }
-        let media = &mut other.settings.engine.media.memory;
-        if !elsewhere && self.model.vision.is_some() && *media > LEAST_MEDIA_MEMORY {
-            *media = LEAST_MEDIA_MEMORY;
-            other.flags.push(format!("--media-memory {}MiB", LEAST_MEDIA_MEMORY.0 >> 20));
+        if !elsewhere && other.settings.engine.media.memory.take().is_some() {
+            other.flags.push("no --media-memory".into());
             found.push(self.shortened(&other));
         }
         if self.settings.compute.quantization.is_none() && !self.model.weights.is_quantized() {
@@ -73,9 +71,17 @@ impl Launch {
             found.push(self.shortened(&other));
         }
         let mib = self.planned.plan.total().0.div_ceil(1 << 20);
-        let more = match elsewhere {
-            true => "a larger --tensor-parallel-size, on more devices or hosts".into(),
-            false => format!("--memory-limit {mib}MiB, on a machine that has it"),
+        let short_host = HostMemory::find().filter(|host| host.bytes.0 < mib << 20);
+        let more = match short_host {
+            _ if elsewhere => "a larger --tensor-parallel-size, on more devices or hosts".into(),
+            None => format!("--memory-limit {mib}MiB"),
+            Some(HostMemory { bytes, set_by }) => {
+                // The limit that was given may be enough, on a machine that has it.
+                let mib = self.settings.memory.limit.map_or(mib, |asked| mib.max(asked.0 >> 20));
+                format!(
+                    "--memory-limit {mib}MiB, where there is that much; {set_by} allows {bytes}"
+                )
+            }
         };
         found.into_iter().flatten().chain([more]).collect()
     }

@@ -3,14 +3,19 @@
 use std::sync::Arc;
 
 use jumar_text::{Chat, Message, Part, Piece, Role};
+use serde_json::Value;
 
 use super::media::{Attached, Medium};
-use super::{Draft, Intake, blocking};
+use super::{Draft, Intake};
+use crate::budget::TOKENIZING_COST;
 use crate::{Attachment, Lease, PromptSize, Refusal};
 
 const FIELD: &str = "messages";
-/// Rendering text takes a small part of what tokenizing it does.
-const RENDERING_SHARE: usize = 8;
+/// The peak of rendering, for each byte of a chat: it is copied, escaped and written out twice.
+/// Far less than tokenizing takes, so a chat may hold much that its template leaves out.
+const RENDERING_COST: u64 = 32;
+/// What a JSON value weighs in rendering besides its text, as bytes of text.
+const VALUE_BYTES: usize = 32;
 
 impl Intake {
     pub(super) async fn draft_chat(
@@ -19,8 +24,6 @@ impl Intake {
         attachments: Vec<Attachment>,
         body: &Arc<Lease>,
     ) -> Result<Draft, Refusal> {
-        let (text, json) = sizes(&chat);
-        self.check_text(FIELD, text + json)?;
         let kinds = parts(&chat).filter(|part| !matches!(part, Part::Text(_)));
         let medium =
             |(part, attachment)| Medium { moving: matches!(part, &Part::Video), attachment };
@@ -34,8 +37,7 @@ impl Intake {
             }
         };
 
-        let cost = (text / RENDERING_SHARE + json) as u64;
-        let (chat, mut pieces) = self.render(chat, cost).await?;
+        let (chat, mut pieces) = self.render(chat).await?;
         if let Some(attached) = &attached {
             if attached.cells() >= self.context {
                 return Err(self.too_long(FIELD, PromptSize::AtLeast(attached.cells())));
@@ -43,29 +45,28 @@ impl Intake {
             pieces = match attached.spell(pieces, &self.text.tokenizer) {
                 Ok(pieces) => pieces,
                 Err(_) => {
-                    let (_, pieces) = self.render(with_media_in_user_turns(chat), cost).await?;
+                    let (_, pieces) = self.render(with_media_in_user_turns(chat)).await?;
                     attached.spell(pieces, &self.text.tokenizer)?
                 }
             };
         }
 
         let length = |piece: &Piece| if let Piece::Text(text) = piece { text.len() } else { 1 };
-        let lease = self.lease_text(FIELD, pieces.iter().map(length).sum()).await?;
+        let bytes = pieces.iter().map(length).sum();
         let tokenizer = Arc::clone(&self.text.tokenizer);
-        let tokens = blocking(lease, move || tokenizer.encode_pieces(&pieces)).await?;
-        let tokens = tokens.map_err(|error| Refusal::invalid(FIELD, error))?;
+        let encode = move || tokenizer.encode_pieces(&pieces);
+        let tokens = self.work_on_text(FIELD, (bytes, TOKENIZING_COST), encode).await?;
         Ok(Draft { tokens, field: FIELD, attached })
     }
 
-    /// Renders a chat under a lease of `cost`, and gives it back.
-    async fn render(&self, chat: Chat, cost: u64) -> Result<(Chat, Vec<Piece>), Refusal> {
+    /// Renders a chat, and gives it back.
+    async fn render(&self, chat: Chat) -> Result<(Chat, Vec<Piece>), Refusal> {
         let template = self.text.template.clone().ok_or_else(|| {
             Refusal::invalid(FIELD, "this model has no chat template; send a raw prompt instead")
         })?;
-        let tokenizer = Arc::clone(&self.text.tokenizer);
+        let (tokenizer, bytes) = (Arc::clone(&self.text.tokenizer), weight(&chat));
         let render = move || template.render(&chat, &tokenizer).map(|pieces| (chat, pieces));
-        let rendered = blocking(self.pools.text.lease(cost).await, render).await?;
-        rendered.map_err(|error| Refusal::invalid(FIELD, error))
+        self.work_on_text(FIELD, (bytes, RENDERING_COST), render).await
     }
 }
 
@@ -73,12 +74,22 @@ fn parts(chat: &Chat) -> impl Iterator<Item = &Part> {
     chat.messages.iter().flat_map(|message| &message.content)
 }
 
-/// The bytes of a chat's text, and of all else that its template is given, as JSON.
-fn sizes(chat: &Chat) -> (usize, usize) {
-    let text = parts(chat).map(|part| if let Part::Text(text) = part { text.len() } else { 0 });
+/// The size of all that a chat gives its template, in bytes of text.
+fn weight(chat: &Chat) -> usize {
+    let text = |part: &Part| VALUE_BYTES + if let Part::Text(text) = part { text.len() } else { 0 };
     let maps = chat.messages.iter().map(|message| &message.extra).chain([&chat.template_kwargs]);
     let values = maps.flat_map(|map| map.values()).chain(&chat.tools);
-    (text.sum(), values.map(|value| value.to_string().len()).sum())
+    parts(chat).map(text).sum::<usize>() + values.map(json_weight).sum::<usize>()
+}
+
+fn json_weight(value: &Value) -> usize {
+    VALUE_BYTES
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(json_weight).sum(),
+            Value::Object(members) => members.iter().map(|(k, v)| k.len() + json_weight(v)).sum(),
+            _ => 0,
+        }
 }
 
 /// Some templates show only a user's pictures. For those, the pictures of any other turn are put

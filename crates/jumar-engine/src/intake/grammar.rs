@@ -2,19 +2,14 @@
 
 use std::sync::Arc;
 
-use jumar_grammar::{COMPILING_BYTES, Calls, Compiler, Error, Matcher, Source};
+use jumar_grammar::{Calls, Error, Matcher, Source};
 use jumar_text::Tokenizer;
-use tokio::sync::Mutex;
 
 use super::{Intake, blocking};
 use crate::{Bytes, Constraint, Lease, Refusal};
 
-/// Compiles one grammar at a time. It borrows the memory for tokenizing, and a queue of grammars
-/// must not keep prompts from that.
-pub struct Grammars {
-    compiler: Arc<Compiler>,
-    turn: Arc<Mutex<()>>,
-}
+/// Grammars that are compiled at once. Each takes a core from the kernels, and a large stack.
+pub const MAX_COMPILERS: usize = 4;
 
 /// A grammar that is still to be compiled.
 pub struct Wish {
@@ -23,12 +18,6 @@ pub struct Wish {
     pub field: String,
     /// The place in the request of the first of its tools.
     first_tool: usize,
-}
-
-impl Grammars {
-    pub fn new(compiler: Compiler) -> Self {
-        Self { compiler: Arc::new(compiler), turn: Arc::default() }
-    }
 }
 
 impl Wish {
@@ -49,28 +38,49 @@ impl Wish {
     pub fn for_answers_of(self, tokens: usize) -> Self {
         Self { source: self.source.for_answers_of(tokens), ..self }
     }
-}
 
-impl Intake {
-    /// A matcher, and the memory for a copy of it in each of `answers`.
-    pub async fn compile(&self, wish: Wish, answers: usize) -> Result<(Matcher, Lease), Refusal> {
-        let Wish { source, field, first_tool } = wish;
-        let (each, limit) = (source.matcher_bytes(), self.pools.grammars.limit());
+    /// The memory for a matcher in each of `answers`, which must be within `limit`.
+    pub fn memory(&self, answers: usize, limit: u64) -> Result<u64, Refusal> {
+        let each = self.source.matcher_bytes();
         if each * answers as u64 > limit {
             let problem = format!(
                 "it takes {} for each of {answers} answers, and the limit is {}; lower n or \
-                 max_tokens, or raise --max-num-seqs",
+                 max_tokens",
                 Bytes(each),
+                Bytes(limit)
+            );
+            return Err(Refusal::invalid(&self.field, problem));
+        }
+        Ok(each * answers as u64)
+    }
+}
+
+impl Intake {
+    /// A matcher for `answers` to copy. `room` is the lease on [their memory](Wish::memory).
+    pub async fn compile(
+        &self,
+        wish: Wish,
+        answers: usize,
+        room: Lease,
+    ) -> Result<(Matcher, Lease), Refusal> {
+        let Wish { source, field, first_tool } = wish;
+        let (needed, limit) = (source.compiling_bytes(), self.pools.work.limit());
+        if needed > limit {
+            let problem = format!(
+                "compiling it takes {}, and this server's memory limit allows {}; send a smaller \
+                 one",
+                Bytes(needed),
                 Bytes(limit)
             );
             return Err(Refusal::invalid(field, problem));
         }
-        let room = self.pools.grammars.lease(each * answers as u64).await;
-        let turn = Arc::clone(&self.grammars.turn).lock_owned().await;
-        let scratch = self.pools.text.lease_memory(COMPILING_BYTES).await;
-        let compiler = Arc::clone(&self.grammars.compiler);
-        let compiled = blocking((turn, scratch), move || compiler.compile(&source)).await?;
-        Ok((compiled.map_err(|error| blame(&error, &field, first_tool))?.shared_by(answers), room))
+        let scratch = self.pools.work.lease(needed).await;
+        let turn = Arc::clone(&self.compilers).acquire_owned().await;
+        let compiler = Arc::clone(&self.compiler);
+        let compile = move || compiler.compile(&source).map(|matcher| (matcher, room));
+        let compiled = blocking((scratch, turn), compile).await?;
+        let (matcher, room) = compiled.map_err(|error| blame(&error, &field, first_tool))?;
+        Ok((matcher.shared_by(answers), room))
     }
 }
 

@@ -10,7 +10,7 @@ use jumar_text::{Piece, Tokenizer};
 use tokio::sync::Semaphore;
 
 use super::{Picture, Prepared, blocking};
-use crate::budget::{Budget, Lease, Pools};
+use crate::budget::{Lease, Pools};
 use crate::plan::TOWER;
 use crate::{Attachment, Bytes, Fault, MediaRules, Planned, Refusal};
 
@@ -68,7 +68,7 @@ pub fn video_limits() -> Limits {
 impl Eyes {
     pub fn new(vision: Arc<dyn Vision>, planned: &Planned, grids: bool) -> Self {
         // The rest is for resizing, and for the request's other pictures.
-        let max_decode_bytes = planned.pools.pixels / 6 * 5;
+        let max_decode_bytes = planned.plan.budget.pixels.limit / 6 * 5;
         Self {
             vision,
             rules: planned.settings.media.clone(),
@@ -130,7 +130,7 @@ impl Eyes {
                 Video::open(bytes, &video_limits()).map_err(|error| blame(&field, error))?;
             let source =
                 Source::Video { size: video.size(), frames: video.frames(), fps: video.fps() };
-            (source, video.decode_bytes(), Content::Video(video))
+            (source, video.decode_bytes() + video_limits().ffmpeg_bytes(), Content::Video(video))
         } else {
             let image = Image::open(&bytes, &self.limits).map_err(|error| blame(&field, error))?;
             (Source::Image(image.size()), image.decode_bytes(), Content::Image(bytes))
@@ -168,18 +168,13 @@ impl Eyes {
         video.filter(|_| layout.moving).unwrap_or(image)
     }
 
-    /// Runs `work` when one of the decoders is free, and `ffmpeg` too if it needs that.
+    /// Runs `work` when one of the decoders is free.
     async fn decoding<T: Send + 'static>(
         self: &Arc<Self>,
-        ffmpeg: Option<&Budget>,
         work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let ffmpeg = match ffmpeg {
-            Some(pool) => Some(pool.lease(pool.limit()).await),
-            None => None,
-        };
         let (eyes, turn) = (Arc::clone(self), Arc::clone(&self.decoders).acquire_owned().await);
-        blocking((ffmpeg, turn), move || work(&eyes)).await?
+        blocking(turn, move || work(&eyes)).await?
     }
 }
 
@@ -189,10 +184,10 @@ impl Attached {
         eyes: &Arc<Eyes>,
         media: Vec<Medium>,
         body: &Arc<Lease>,
-        pools: &Pools<Budget>,
+        pools: &Pools,
     ) -> Result<Self, Refusal> {
         eyes.check_counts(&media)?;
-        let (media, pool) = (Arc::new(media), &pools.fetched);
+        let (media, pool) = (Arc::new(media), &pools.downloads);
         let fetches =
             media.iter().filter(|medium| !is_inline(&medium.attachment.url)).count() as u64;
         let most = if fetches > 0 { eyes.limits.max_video_bytes.min(pool.limit()) } else { 0 };
@@ -217,13 +212,12 @@ impl Attached {
                 Err((index, error)) => return Err(blame(&media[index].attachment.field, error)),
             }
         };
-        let ffmpeg = media.iter().any(|medium| medium.moving).then_some(&pools.ffmpeg);
         let held = (Arc::clone(body), fetched);
         let lay_out = move |eyes: &Eyes| {
             let items = media.iter().zip(files).map(|(medium, file)| eyes.lay_out(medium, file));
             Ok((items.collect::<Result<_, _>>()?, held))
         };
-        let (items, held) = eyes.decoding(ffmpeg, lay_out).await?;
+        let (items, held) = eyes.decoding(lay_out).await?;
         Ok(Self { eyes: Arc::clone(eyes), items, _held: held })
     }
 
@@ -295,12 +289,7 @@ impl Attached {
     }
 
     /// Decodes everything, and finds each view's place among the spelled `tokens`.
-    pub async fn decode(
-        self,
-        tokens: Vec<u32>,
-        pools: &Pools<Budget>,
-    ) -> Result<Prepared, Refusal> {
-        let ffmpeg = self.items.iter().any(|item| item.layout.moving).then_some(&pools.ffmpeg);
+    pub async fn decode(self, tokens: Vec<u32>, pools: &Pools) -> Result<Prepared, Refusal> {
         let pool = &pools.pixels;
         let kept: u64 = self.items.iter().map(|item| item.layout.view_bytes).sum();
         let peak = kept + self.items.iter().map(|item| item.work_bytes).max().unwrap_or(0);
@@ -313,7 +302,7 @@ impl Attached {
             return Err(Refusal::invalid("messages", problem));
         }
         let (eyes, mut lease) = (Arc::clone(&self.eyes), pool.lease(peak).await);
-        eyes.decoding(ffmpeg, move |eyes| {
+        eyes.decoding(move |eyes| {
             let Self { items, _held, .. } = self;
             let mut prepared = Prepared { tokens, ..Prepared::default() };
             for item in items {

@@ -9,33 +9,41 @@ mod terms;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use jumar_grammar::Compiler;
 use jumar_models::Generation;
 use jumar_models::vision::{Positions, View};
 use rand::Rng;
 use rand::rngs::SmallRng;
+use tokio::sync::Semaphore;
 
-pub use self::grammar::Grammars;
+pub use self::grammar::MAX_COMPILERS;
 use self::grammar::Wish;
 use self::media::Attached;
-pub use self::media::{Eyes, video_limits};
+pub use self::media::Eyes;
 pub use self::reading::Thought;
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS, Terms, sampling_rules};
-use crate::budget::{Budget, Lease, Pools};
+use crate::budget::{Lease, Pools, TOKENIZING_COST};
 use crate::{Fault, Limit, Prompt, PromptSize, Refusal, Request, Settings, Text, Truncation};
 
 /// Room for a copy of a request's schemas, which may have come as text.
 const CHECKING_BYTES: u64 = 16 << 20;
+/// The most that they can take for each byte of their body's lease.
+const CHECKING_COST: u64 = 64;
 
 /// All that preparing a request needs.
 pub struct Intake {
     pub text: Text,
     pub eyes: Option<Arc<Eyes>>,
-    pub grammars: Grammars,
+    pub compiler: Arc<Compiler>,
+    /// Turns at compiling a grammar.
+    pub compilers: Arc<Semaphore>,
+    /// Turns at rendering or tokenizing a prompt.
+    pub tokenizers: Arc<Semaphore>,
     pub defaults: Generation,
     pub settings: Settings,
     /// For requests that bring none.
     pub seeds: Mutex<SmallRng>,
-    pub pools: Pools<Budget>,
+    pub pools: Pools,
     pub context: usize,
     pub vocabulary: usize,
 }
@@ -84,37 +92,31 @@ impl Intake {
         let has_tools =
             request.prompts.iter().filter_map(Prompt::chat).any(|it| !it.tools.is_empty());
         let is_light = !has_tools && request.constraint.is_none();
-        let intake = Arc::clone(self);
+        let (intake, room) = (Arc::clone(self), CHECKING_BYTES.min(CHECKING_COST * body.bytes()));
         let check = move || {
             Terms::check(&request, &intake).map(|(terms, wish)| (request, body, terms, wish))
         };
         if is_light {
             return check();
         }
-        blocking(self.pools.text.lease_memory(CHECKING_BYTES).await, check).await?
+        blocking(self.pools.work.lease(room).await, check).await?
     }
 
-    /// `body` is the lease on the prompt's own memory. It is given back, perhaps exchanged.
-    pub async fn draft(
-        &self,
-        prompt: Prompt,
-        body: Arc<Lease>,
-    ) -> Result<(Draft, Arc<Lease>), Refusal> {
-        let body = if prompt.has_attachments() { self.pools.step_aside(body)? } else { body };
+    /// Tokenizes a prompt. `body` is the lease on its own memory.
+    pub async fn draft(&self, prompt: Prompt, body: &Arc<Lease>) -> Result<Draft, Refusal> {
         let field = "prompt";
         let tokens = match prompt {
             Prompt::Chat { chat, attachments } => {
-                return Ok((self.draft_chat(chat, attachments, &body).await?, body));
+                return self.draft_chat(chat, attachments, body).await;
             }
             Prompt::Tokens(tokens) => tokens,
             Prompt::Text { text, add_special_tokens } => {
-                let lease = self.lease_text(field, text.len()).await?;
-                let tokenizer = Arc::clone(&self.text.tokenizer);
-                let encoded = blocking(lease, move || tokenizer.encode(&text, add_special_tokens));
-                encoded.await?.map_err(|error| Refusal::invalid(field, error))?
+                let (tokenizer, bytes) = (Arc::clone(&self.text.tokenizer), text.len());
+                let encode = move || tokenizer.encode(&text, add_special_tokens);
+                self.work_on_text(field, (bytes, TOKENIZING_COST), encode).await?
             }
         };
-        Ok((Draft { tokens, field, attached: None }, body))
+        Ok(Draft { tokens, field, attached: None })
     }
 
     /// Checks that a draft can run, and only then decodes its pictures.
@@ -165,19 +167,21 @@ impl Intake {
         self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random::<u64>() >> 11
     }
 
-    /// Refuses text so long that tokenizing it would be a waste: over 12 bytes a token.
-    fn check_text(&self, field: &str, bytes: usize) -> Result<(), Refusal> {
-        let most = self.pools.text.limit() as usize;
+    /// Does `work` on another thread, for a text of `bytes` that takes `cost` for each of them.
+    /// Text beyond what the pool allows is far longer than the context, and is refused as that.
+    async fn work_on_text<T: Send + 'static>(
+        &self,
+        field: &str,
+        (bytes, cost): (usize, u64),
+        work: impl FnOnce() -> Result<T, jumar_text::Error> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let most = (self.pools.work.limit() / cost) as usize;
         if bytes > most {
             return Err(self.too_long(field, PromptSize::Text { bytes, most }));
         }
-        Ok(())
-    }
-
-    async fn lease_text(&self, field: &str, bytes: usize) -> Result<Lease, Refusal> {
-        self.check_text(field, bytes)?;
-        let pool = &self.pools.text;
-        Ok(pool.lease((bytes as u64).max(pool.share(self.settings.tokenizers))).await)
+        let lease = self.pools.work.lease(bytes as u64 * cost).await;
+        let turn = Arc::clone(&self.tokenizers).acquire_owned().await;
+        blocking((lease, turn), work).await?.map_err(|error| Refusal::invalid(field, error))
     }
 
     fn too_long(&self, field: &str, size: PromptSize) -> Refusal {

@@ -3,6 +3,7 @@
 mod bytes;
 mod cache;
 mod host;
+mod requests;
 
 use std::fmt;
 
@@ -11,9 +12,9 @@ use jumar_models::{Model, decoder};
 
 pub use self::bytes::Bytes;
 use self::cache::repeated;
-pub use self::host::host_memory;
+pub use self::host::{HostMemory, host_memory};
 use crate::Settings;
-use crate::budget::Pools;
+use crate::budget::Budget;
 
 /// The graphs, in the order that they are compiled.
 pub(crate) const BODY: usize = 0;
@@ -21,11 +22,6 @@ pub(crate) const HEAD: usize = 1;
 pub(crate) const TOWER: usize = 2;
 
 const MIB: u64 = 1 << 20;
-/// Connections that the plan allows to each of the two ports that take no inference, and on each
-/// of the three ports, for telling further clients that it is full.
-pub const SIDE_CONNECTIONS: usize = 64;
-/// A connection's buffers, and the start of its body.
-const CONNECTION_BYTES: u64 = 128 << 10;
 /// The program itself, its stacks and the allocator's slack.
 const RUNTIME_BYTES: u64 = 24 * MIB;
 /// A tokenizer's peak while it loads, for each token of its vocabulary.
@@ -46,6 +42,10 @@ pub struct Plan {
     pub context: usize,
     /// The KV cache of each replica.
     pub cache: Cache,
+    /// The limits on requests.
+    pub budget: Budget,
+    /// What they would be with more memory.
+    full_budget: Budget,
     /// Each rank, device or replica, unless all runs in one rank on the CPU.
     pub places: Vec<Place>,
     /// What else the backends have to say, a line each.
@@ -99,7 +99,6 @@ pub struct Planned {
     pub(crate) graphs: Vec<Graph>,
     /// One for each replica.
     pub(crate) compiled: Vec<Box<dyn Compiled>>,
-    pub(crate) pools: Pools<u64>,
     /// Cells that the feature cache holds.
     pub(crate) feature_cells: usize,
 }
@@ -230,8 +229,9 @@ impl Planned {
         let graph = |index: usize| sum(&|r| r.activations[index] + input_bytes(&graphs[index]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
         let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
-        let (parts, places, notes) = Default::default();
-        let mut plan = Plan { parts, limit: settings.memory_limit, context, cache, places, notes };
+        let (parts, budget, full_budget, places, notes) = Default::default();
+        let limit = settings.memory_limit;
+        let mut plan = Plan { parts, limit, context, cache, budget, full_budget, places, notes };
         for note in replicas.iter().flat_map(|replica| &replica.notes) {
             if !plan.notes.contains(note) {
                 plan.notes.push(note.clone());
@@ -253,18 +253,10 @@ impl Planned {
         plan.add("scratch", sum(&|r| r.scratch), "loading, and each thread's working space");
         let runtime = RUNTIME_BYTES + vocabulary * TOKENIZER_BYTES;
         plan.add("runtime", runtime, "the program and the tokenizer");
-        let video = model.vision.as_ref().is_some_and(|vision| vision.placeholders().1.is_some());
-        let pools = Pools::sizes(settings, context, model.vision.is_some(), video);
-        let connections = (settings.connections() + 5 * SIDE_CONNECTIONS) as u64 * CONNECTION_BYTES;
-        plan.add(
-            "request",
-            pools.total() + connections + vocabulary * jumar_grammar::VOCABULARY_BYTES,
-            "connections, bodies, pictures and replies",
-        );
-        plan.add_cache(&replicas, settings)?;
+        plan.add_requests_and_cache(model, &replicas, settings)?;
 
         let settings = Settings { max_num_batched_tokens: tokens, ..settings.clone() };
-        Ok(Self { plan, settings, graphs, compiled, pools, feature_cells })
+        Ok(Self { plan, settings, graphs, compiled, feature_cells })
     }
 }
 

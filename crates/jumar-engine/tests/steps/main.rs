@@ -322,7 +322,8 @@ async fn a_panic_or_a_nan_at_any_kind_of_op_spares_the_others_and_names_the_node
 #[tokio::test]
 async fn outsize_replies_wait_only_for_each_other() {
     let engine = start(|_| (), |_| Ok(()));
-    let outsize = || Request { n: 8, logprobs: Some(20), ..text(30, 5, 2000) };
+    let echo_bytes = engine.plan().budget.replies.limit / 2;
+    let outsize = || Request { n: 8, logprobs: Some(20), echo_bytes, ..text(30, 5, 2000) };
     // Unread, it keeps the memory of its reply.
     let first = engine.generate(outsize()).await.unwrap();
     let mut second = std::pin::pin!(engine.generate(outsize()));
@@ -338,27 +339,19 @@ async fn outsize_replies_wait_only_for_each_other() {
 }
 
 #[tokio::test]
-async fn requests_that_must_wait_leave_room_for_other_bodies_or_are_turned_away() {
+async fn a_request_that_waits_behind_unread_replies_is_told_to_come_back() {
     let engine = start(|_| (), |_| Ok(()));
-    let outsize = || Request { n: 8, logprobs: Some(20), ..text(30, 5, 2000) };
-    let (_unread, mut waiting) = (engine.generate(outsize()).await.unwrap(), Vec::new());
-    let refusal = loop {
-        // This would wait for ever if the earlier ones had kept their places.
-        let body = engine.lease_body(engine.max_body_bytes()).await;
-        let mut call = Box::pin(engine.generate_from(outsize(), body));
-        tokio::select! {
-            biased;
-            refused = &mut call => break refused.err(),
-            () = std::future::ready(()) => {}
-        }
-        waiting.push(call);
-    };
-    assert_eq!((refusal, waiting.is_empty()), (Some(Refusal::Crowded), false));
+    let large =
+        || Request { echo_bytes: engine.plan().budget.replies.limit / 3 * 2, ..text(30, 5, 3) };
+    let unread = engine.generate(large()).await.unwrap();
+    assert_eq!(engine.generate(large()).await.err(), Some(Refusal::Crowded));
+    assert_eq!(drain(unread).await.unwrap().len(), 3);
+    assert!(engine.generate(large()).await.is_ok());
 }
 
 #[tokio::test]
 async fn a_padded_url_draws_on_the_same_allowance() {
-    let engine = start(|settings| settings.media.memory = Bytes(16 << 10), |_| Ok(()));
+    let engine = start(|settings| settings.media.memory = Some(Bytes(20 << 10)), |_| Ok(()));
     for padding in [0, 20_000] {
         let mut request = picture(4, "a");
         if let Prompt::Chat { attachments, .. } = &mut request.prompts[0] {

@@ -13,6 +13,8 @@ use crate::error::ApiError;
 /// timer that each byte reset would let a trickle hold its memory for ever.
 const GRACE: Duration = Duration::from_secs(20);
 const BYTES_A_SECOND: u32 = 128 << 10;
+/// A connection's buffer, through which each piece comes.
+const LARGEST_PIECE: usize = 32 << 10;
 
 pub struct Upload {
     pieces: BodyDataStream,
@@ -42,8 +44,17 @@ impl Upload {
         self.declared.unwrap_or(self.limit)
     }
 
+    pub fn received(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// Reads until more than `enough` bytes are in, or the body ends. True if it has ended.
     pub async fn read_beyond(&mut self, enough: usize) -> Result<bool, ApiError> {
+        if !self.bytes.is_empty() {
+            // The last piece may pass `enough`, and must not make the buffer double.
+            let most = (enough + LARGEST_PIECE).min(self.greatest_size());
+            self.bytes.reserve_exact(most.saturating_sub(self.bytes.len()));
+        }
         while self.bytes.len() <= enough {
             let asked = Instant::now();
             let piece =
@@ -57,12 +68,6 @@ impl Upload {
             self.time_left = self.time_left.saturating_sub(asked.elapsed()) + earned;
         }
         Ok(false)
-    }
-
-    pub async fn read_rest(&mut self) -> Result<(), ApiError> {
-        // Growing by steps could hold the body twice. Pages that stay unused cost nothing.
-        self.bytes.reserve_exact(self.greatest_size().saturating_sub(self.bytes.len()));
-        self.read_beyond(usize::MAX).await.map(drop)
     }
 
     pub fn into_bytes(self) -> Vec<u8> {
@@ -102,7 +107,7 @@ mod tests {
             Ok::<_, Infallible>(vec![b' '; size])
         });
         let mut upload = Upload::new(Body::from_stream(pieces), 8 << 20).unwrap();
-        upload.read_rest().await.map_err(|error| error.status)?;
+        upload.read_beyond(8 << 20).await.map_err(|error| error.status)?;
         Ok(upload.into_bytes().len())
     }
 

@@ -281,7 +281,7 @@ mod tests {
             _ => format!(r#"{{"{name}": {value}}}"#),
         }
         .into_bytes();
-        let json = Json::new(&mut body).unwrap();
+        let json = Json::new(&mut body, usize::MAX).unwrap();
         let checked = match place {
             OPENAI => refuse_unsupported(&json),
             _ => refuse_unsupported_parameters(&json, false),

@@ -17,12 +17,27 @@ use serde::de::{
 use super::lax::{Kind, Lax};
 use crate::error::shorten;
 
-pub const MAX_VALUES: usize = 1 << 16;
 pub const MAX_DEPTH: usize = 64;
 /// Keys are copied more often than values, to keep the path for an error.
 const MAX_KEY_BYTES: usize = 4096;
 /// A longer string is not quoted when it stands in the wrong place.
 const LONGEST_QUOTED: usize = 100;
+
+/// How many values have been built from a body, and how many may be.
+pub struct ValueCount {
+    built: Cell<usize>,
+    limit: usize,
+}
+
+impl ValueCount {
+    pub fn up_to(limit: usize) -> Self {
+        Self { built: Cell::new(0), limit }
+    }
+
+    pub fn get(&self) -> usize {
+        self.built.get()
+    }
+}
 
 /// Wraps each of serde's roles in turn, so that the meter follows the parser into nested values.
 pub struct Metered<'a, T> {
@@ -31,14 +46,14 @@ pub struct Metered<'a, T> {
 }
 
 impl<'a, T> Metered<'a, T> {
-    pub fn new(inner: T, values: &'a Cell<usize>) -> Self {
+    pub fn new(inner: T, values: &'a ValueCount) -> Self {
         Meter { values, depth: 0 }.around(inner)
     }
 }
 
 #[derive(Clone, Copy)]
 struct Meter<'a> {
-    values: &'a Cell<usize>,
+    values: &'a ValueCount,
     depth: usize,
 }
 
@@ -48,11 +63,12 @@ impl<'a> Meter<'a> {
     }
 
     fn count<E: Error>(self) -> Result<Self, E> {
-        if self.values.get() == MAX_VALUES {
-            let problem = format!("a body may hold {MAX_VALUES} values, not counting token ids");
+        let ValueCount { built, limit } = self.values;
+        if built.get() == *limit {
+            let problem = format!("a body may hold {limit} values, not counting token ids");
             return Err(E::custom(problem));
         }
-        self.values.set(self.values.get() + 1);
+        built.set(built.get() + 1);
         Ok(self)
     }
 

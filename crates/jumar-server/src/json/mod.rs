@@ -12,19 +12,14 @@ pub mod surrogates;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
-
 use axum::http::StatusCode;
+use jumar_engine::JSON_VALUE_COST;
 use serde::de::DeserializeOwned;
 
 pub use self::lazy::{List, Object};
-use self::meter::{MAX_VALUES, Metered};
+use self::meter::{Metered, ValueCount};
 pub use self::shorthand::{TextOrList, TextOrObject};
 use crate::error::{ApiError, shorten};
-
-/// The memory of one value beyond its text. The dearest are the members of small free-form
-/// objects: a `serde_json::Value` of 72 bytes, a key, and a share of a hash table.
-const VALUE_BYTES: usize = 256;
 
 /// serde's names for what it expected, and a client's.
 const EXPECTATIONS: [(&str, &str); 8] = [
@@ -38,26 +33,21 @@ const EXPECTATIONS: [(&str, &str); 8] = [
     ("a sequence", "a list"),
 ];
 
-/// The most values that can be read from a body of `length`.
-pub fn most_values(length: usize) -> usize {
-    length.div_ceil(2).min(MAX_VALUES)
-}
-
 /// The memory that parsing can take. Text takes up to twice its length, since a string with escapes
 /// is copied twice and a token id of 4 bytes can be written in 2.
-pub fn parsed_bytes(length: usize, values: usize) -> usize {
-    2 * length + values * VALUE_BYTES
+pub fn parsed_bytes(length: usize, values: usize) -> u64 {
+    2 * length as u64 + values as u64 * JSON_VALUE_COST
 }
 
 /// A request's body.
 pub struct Json<'a> {
     text: &'a str,
-    values: Cell<usize>,
+    values: ValueCount,
 }
 
 impl<'a> Json<'a> {
     /// `body` is mended where it lies, since a copy would need memory of its own.
-    pub fn new(body: &'a mut [u8]) -> Result<Self, ApiError> {
+    pub fn new(body: &'a mut [u8], max_values: usize) -> Result<Self, ApiError> {
         surrogates::mend(body);
         let text = str::from_utf8(body).map_err(malformed)?;
         // PowerShell starts its files with a byte order mark.
@@ -65,7 +55,7 @@ impl<'a> Json<'a> {
         if !text.trim_ascii_start().starts_with('{') {
             return Err(malformed("it must be an object"));
         }
-        Ok(Self { text, values: Cell::new(0) })
+        Ok(Self { text, values: ValueCount::up_to(max_values) })
     }
 
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {

@@ -4,6 +4,8 @@ use serde_json::Value;
 use super::meter::MAX_DEPTH;
 use super::*;
 
+const MAX_VALUES: usize = 1 << 16;
+
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct Sample {
@@ -22,7 +24,7 @@ struct Turn {
 }
 
 fn read(text: &str) -> Result<Sample, ApiError> {
-    Json::new(&mut text.as_bytes().to_vec())?.read()
+    Json::new(&mut text.as_bytes().to_vec(), MAX_VALUES)?.read()
 }
 
 fn complaint(text: &str) -> String {
@@ -107,7 +109,10 @@ fn only_an_unpaired_surrogate_is_replaced() {
         assert_eq!(sample.free, serde_json::json!({meant: meant}), "{sent}");
     }
     let mut raw = b"{\"free\": \"done \xed\xa0\xbd\"}".to_vec();
-    assert_eq!(Json::new(&mut raw).unwrap().read::<Sample>().unwrap().free, "done \u{fffd}");
+    assert_eq!(
+        Json::new(&mut raw, MAX_VALUES).unwrap().read::<Sample>().unwrap().free,
+        "done \u{fffd}"
+    );
     for cut in [r#"{"free": "\"#, r#"{"free": "\ud8"#, r#"{"free": "\ud83d\u"#] {
         assert!(complaint(cut).contains("not valid JSON"), "{cut}");
     }

@@ -89,7 +89,7 @@ fn parse<F: Format>(json: &Json) -> Result<(Request, Delivery, F), ApiError> {
 /// For the fuzzer: `body` read as a chat and as a completion, or the status and text of a refusal.
 pub fn parse_both_ways(body: &[u8]) -> [Result<Request, (u16, String)>; 2] {
     fn one<F: Format>(body: &[u8]) -> Result<Request, (u16, String)> {
-        let parsed = Json::new(&mut body.to_vec()).and_then(|json| parse::<F>(&json));
+        let parsed = Json::new(&mut body.to_vec(), 1 << 16).and_then(|json| parse::<F>(&json));
         parsed.map(|(request, ..)| request).map_err(|error| (error.status.into(), error.message))
     }
     [one::<Chat>(body), one::<Completions>(body)]

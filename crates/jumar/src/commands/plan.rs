@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use jumar_engine::{Bytes, Place};
+use jumar_engine::{Bytes, HostMemory, Place};
 use serde_json::json;
 
 use super::serve::Serve;
@@ -22,7 +22,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn run(self, line: &Pasted) -> Result<()> {
-        let settings = self.serve.settings(line, &Environment::of_process())?;
+        let mut settings = self.serve.settings(line, &Environment::of_process())?;
+        settings.memory.for_any_machine = true;
         let print = if self.json { print_json } else { print_table };
         show(&settings, print).map_err(|error| settings.keys.translate(error))
     }
@@ -47,12 +48,25 @@ fn print_table(launch: &Launch) {
     }
     println!("  {:<12}{:>12}  {}", "total", plan.total(), verdict(plan.total(), plan.limit));
     print_places(&plan.places);
-    if !plan.notes.is_empty() {
-        println!("\n{}", plan.notes.join("\n"));
+    let notes = notes(plan);
+    if !notes.is_empty() {
+        println!("\n{}", notes.join("\n"));
     }
     if launch.model.weights.is_assumed() {
         println!("\nThe weights are not here, so their formats were taken from the configs.");
     }
+}
+
+fn notes(plan: &jumar_engine::Plan) -> Vec<String> {
+    let smaller = HostMemory::find().filter(|host| host.bytes < plan.limit);
+    let smaller = smaller.map(|HostMemory { bytes, set_by }| {
+        format!(
+            "This plan is for a machine with {}, but {set_by} allows only {bytes}. Here, `jumar \
+             serve` would have to fit in that.",
+            plan.limit
+        )
+    });
+    plan.notes.iter().cloned().chain(plan.lowered_limits()).chain(smaller).collect()
 }
 
 /// A row for each rank or device.
@@ -94,6 +108,8 @@ fn print_json(launch: &Launch) {
         "limit_bytes": plan.limit.0,
         "max_model_len": plan.context,
         "kv_cache_tokens": plan.cache_tokens(),
+        "max_body_size": plan.budget.body,
+        "max_connections": plan.budget.connections,
         "weights_assumed": launch.model.weights.is_assumed(),
         "would_fit_with": remedies,
     });
@@ -101,6 +117,6 @@ fn print_json(launch: &Launch) {
         report[format!("{}_bytes", part.name)] = part.bytes.0.into();
     }
     report["places"] = plan.places.iter().map(place).collect();
-    report["notes"] = plan.notes.clone().into();
+    report["notes"] = notes(plan).into();
     println!("{report:#}");
 }

@@ -20,7 +20,7 @@ pub struct Media {
     /// How many a prompt may have [default: '{"image": 256, "video": 16}']
     #[arg(long, value_name = "JSON", value_parser = counts)]
     limit_mm_per_prompt: Option<Counts>,
-    /// Memory for fetching and decoding them, which bounds their size [default: 1280MiB]
+    /// Memory for fetching and decoding them, which bounds their size [default: up to 1280MiB]
     #[arg(long, value_name = "SIZE", value_parser = media_memory)]
     media_memory: Option<Bytes>,
     /// The folder that file:// URLs may read from

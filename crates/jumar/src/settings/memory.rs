@@ -16,6 +16,8 @@ pub struct Memory {
     pub share: Option<f64>,
     /// The KV cache of each rank.
     pub cache: Option<Bytes>,
+    /// Whether `limit` may be another machine's, as it may be for `jumar plan`.
+    pub for_any_machine: bool,
 }
 
 impl Memory {
@@ -23,6 +25,9 @@ impl Memory {
     pub fn limit(&self, host: Option<Bytes>) -> Result<Bytes> {
         let of_host = |share: f64| host.map(|Bytes(all)| Bytes((all as f64 * share) as u64));
         let limit = match self.limit {
+            Some(limit) if self.for_any_machine && host.is_some_and(|host| host < limit) => {
+                Some(limit)
+            }
             // A limit above the cgroup's would only move the failure to the kernel's OOM killer.
             Some(limit) => {
                 Some(of_host(self.share.unwrap_or(1.0)).map_or(limit, |host| host.min(limit)))

@@ -1,12 +1,13 @@
 //! `jumar plan`, and the server that keeps to it.
 
 use std::ffi::OsStr;
+use std::path::Path;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Server, fixture};
-use crate::{assert_will_not_start, jumar, probe, together};
+use crate::support::{COMPLETIONS, Server, fixture, with};
+use crate::{assert_fails, assert_will_not_start, edit_json, jumar, probe, together};
 
 pub fn plan(model: impl AsRef<OsStr>, flags: &[&str]) -> Value {
     let output = jumar("plan", model, &[flags, &["--json"]].concat());
@@ -35,6 +36,10 @@ fn large_config() -> TempDir {
         "vocab_size": 152064, "max_position_embeddings": 32768, "rope_theta": 1e6,
         "torch_dtype": "bfloat16",
     });
+    only_config(&config)
+}
+
+fn only_config(config: &Value) -> TempDir {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
@@ -56,7 +61,67 @@ fn a_config_alone_is_enough_to_size_a_model() {
 }
 
 #[test]
-fn so_is_that_of_a_vision_model() {
+fn a_plan_sizes_the_machine_that_was_named_and_says_that_this_one_is_smaller() {
+    let folder = large_config();
+    edit_json(folder.path().join("config.json"), |config| {
+        config["intermediate_size"] = 1_000_000.into()
+    });
+    let flags = ["--memory-limit", "16TiB", "--max-model-len", "4096"];
+    let plan = plan(folder.path(), &flags);
+    assert!(plan["fits"] == true && number(&plan, "limit_bytes") == 16 << 40, "{plan}");
+    assert!(plan["notes"][0].as_str().unwrap().contains("allows only"), "{plan}");
+    assert_will_not_start(folder.path(), &flags, &["not enough memory", "16777216MiB, where"]);
+}
+
+#[test]
+fn limits_on_requests_follow_the_memory_limit() {
+    let flags = |limit| ["--max-model-len", "2048", "--memory-limit", limit];
+    let [tight, middling, roomy] =
+        ["120MiB", "400MiB", "2GiB"].map(|limit| plan(fixture("qwen2"), &flags(limit)));
+    for key in ["request_bytes", "max_body_size", "max_connections", "kv_cache_tokens"] {
+        let sizes = [&tight, &middling, &roomy].map(|plan| number(plan, key));
+        assert!(sizes.is_sorted_by(|a, b| a < b), "{key}: {sizes:?}");
+    }
+    assert!(tight["notes"][0].as_str().unwrap().contains("requests are limited to"), "{tight}");
+    assert_eq!((number(&roomy, "max_body_size"), &roomy["notes"]), (16 << 20, &json!([])));
+
+    let server = Server::start(fixture("qwen2"), &flags("120MiB"));
+    let padded = |bytes| with(&probe(8, 0, 2), json!({"user": "x".repeat(bytes as usize)}));
+    server.ask(&padded(number(&tight, "max_body_size") - 1000));
+    server.post(COMPLETIONS, &padded(number(&tight, "max_body_size"))).error(413);
+}
+
+#[test]
+fn small_models_fit_in_small_containers() {
+    let fits = |folder: &Path, limit| {
+        plan(folder, &["--max-model-len", "2048", "--threads", "2", "--memory-limit", limit])
+    };
+    let smollm = json!({
+        "model_type": "llama", "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+        "vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": true,
+        "torch_dtype": "bfloat16",
+    });
+    assert_eq!(fits(only_config(&smollm).path(), "480MiB")["fits"], true);
+    assert_eq!(fits(&fixture("qwen2_5_vl"), "400MiB")["fits"], true);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_limit_on_address_space_is_part_of_the_plan() {
+    let mut shell = std::process::Command::new("sh");
+    shell.args([
+        "-c",
+        "ulimit -v 600000 && exec \"$@\"",
+        "sh",
+        env!("CARGO_BIN_EXE_jumar"),
+        "plan",
+    ]);
+    assert_fails(shell.arg(fixture("qwen2")).output().unwrap(), &["memory", "ulimit -v"]);
+}
+
+#[test]
+fn a_vision_model_is_sized_from_its_config_too() {
     for name in ["qwen2_5_vl", "qwen3_vl", "idefics3"] {
         let folder = TempDir::new().unwrap();
         std::fs::copy(fixture(name).join("config.json"), folder.path().join("config.json"))
@@ -144,4 +209,33 @@ fn a_crowd_of_the_costliest_texts_is_tokenized_within_its_pool() {
     // The pool is 100 MiB, and bodies and replies take a little more.
     assert!(peak(&server) - before < 112 << 20, "{} MiB", (peak(&server) - before) >> 20);
     server.post("/tokenize", &json!({"prompt": "a.\n1".repeat(65 << 10)})).refused("prompt");
+}
+
+#[test]
+fn a_chat_may_hold_more_text_than_its_template_shows() {
+    let server = Server::start(fixture("qwen2"), &[]);
+    let tokens = |thinking: String| {
+        let answer = json!({"role": "assistant", "content": "a", "reasoning_content": thinking});
+        let user = json!({"role": "user", "content": "b"});
+        server.post("/tokenize", &json!({"messages": [user, answer, user]})).ok()["count"].take()
+    };
+    assert_eq!(tokens("hm ".repeat(400_000)), tokens("hm".into()));
+}
+
+#[test]
+fn uploads_that_pause_hold_up_no_other_large_body() {
+    let server = Server::start(fixture("qwen2"), &[]);
+    let pause = |framing: &str, kib: usize| {
+        let head = format!("POST {COMPLETIONS} HTTP/1.1\r\n{framing}\r\n\r\n");
+        let chunk = if framing.ends_with("chunked") { "ffffff\r\n" } else { "" };
+        server.send_raw(head + chunk + &" ".repeat(kib << 10))
+    };
+    let framings = ["transfer-encoding: chunked", "content-length: 16777216"];
+    let sizes = [40, 40, 300, 2000];
+    let _paused = framings.map(|framing| sizes.map(|kib| pause(framing, kib)));
+    server.await_metric("request_received_total", 8.);
+    for kib in [41, 3000, 16_000] {
+        server.ask(&with(&probe(8, 0, 2), json!({"user": "x".repeat(kib << 10)})));
+    }
+    assert_eq!(server.metric("request_failed_total"), 0., "it waited for a sender to time out");
 }
