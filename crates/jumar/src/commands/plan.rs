@@ -8,6 +8,7 @@ use serde_json::json;
 use super::serve::Serve;
 use crate::flags::Pasted;
 use crate::launch::Launch;
+use crate::output::outln;
 use crate::ranks;
 use crate::settings::{Environment, Settings};
 
@@ -42,18 +43,18 @@ fn show(settings: &Settings, print: fn(&Launch)) -> Result<()> {
 fn print_table(launch: &Launch) {
     let plan = &launch.planned.plan;
     let (family, device) = (launch.model.family, launch.backends[0].describe());
-    println!("{family} on {device}, with a context of {} tokens\n", plan.context);
+    outln!("{family} on {device}, with a context of {} tokens\n", plan.context);
     for part in &plan.parts {
-        println!("  {:<12}{:>12}  {}", part.name, part.bytes, part.purpose);
+        outln!("  {:<12}{:>12}  {}", part.name, part.bytes, part.purpose);
     }
-    println!("  {:<12}{:>12}  {}", "total", plan.total(), verdict(plan.total(), plan.limit));
+    outln!("  {:<12}{:>12}  {}", "total", plan.total(), verdict(plan.total(), plan.limit));
     print_places(&plan.places);
     let notes = notes(plan);
     if !notes.is_empty() {
-        println!("\n{}", notes.join("\n"));
+        outln!("\n{}", notes.join("\n"));
     }
     if launch.model.weights.is_assumed() {
-        println!("\nThe weights are not here, so their formats were taken from the configs.");
+        outln!("\nThe weights are not here, so their formats were taken from the configs.");
     }
 }
 
@@ -74,12 +75,12 @@ fn print_places(places: &[Place]) {
     let Some(width) = places.iter().map(|place| place.to_string().len()).max() else { return };
     let columns = |cells: [String; 4]| cells.map(|cell| format!("{cell:>12}")).concat();
     let heading = columns(["weights", "working", "kv_cache", "total"].map(Into::into));
-    println!("\n  {:width$}{heading}", "");
+    outln!("\n  {:width$}{heading}", "");
     for place in places {
         let sizes = [place.weights, place.working, place.kv_cache, place.total()];
         let sizes = columns(sizes.map(|size| size.to_string()));
         let fit = place.limit.map_or("counted above".into(), |limit| verdict(place.total(), limit));
-        println!("  {:width$}{sizes}  {fit}", place.to_string());
+        outln!("  {:width$}{sizes}  {fit}", place.to_string());
     }
 }
 
@@ -118,5 +119,5 @@ fn print_json(launch: &Launch) {
     }
     report["places"] = plan.places.iter().map(place).collect();
     report["notes"] = notes(plan).into();
-    println!("{report:#}");
+    outln!("{report:#}");
 }
