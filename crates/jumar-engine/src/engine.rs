@@ -87,13 +87,17 @@ impl Engine {
         let eyes = |vision| Arc::new(Eyes::new(vision, &planned, model.text.rope.has_axes()));
         let eyes = vision.clone().map(eyes);
 
-        let mut defaults = model.generation.clone();
-        if !settings.use_generation_config {
-            defaults =
-                jumar_models::Generation { end_tokens: defaults.end_tokens, ..<_>::default() };
+        let mut defaults = match settings.use_generation_config {
+            true => model.generation.clone(),
+            false => model.neutral_generation.clone(),
+        };
+        for (origin, values) in [
+            ("--override-generation-config", &model.neutral_generation),
+            ("generation_config.json", &defaults),
+        ] {
+            sampling_rules(&Sampling::default(), values, vocabulary)
+                .map_err(|refusal| Error::at(origin, refusal))?;
         }
-        sampling_rules(&Sampling::default(), &defaults, vocabulary)
-            .map_err(|refusal| Error::at("generation_config.json", refusal))?;
         defaults.end_tokens.extend(text.tokenizer.eos_token());
 
         let seeds = Mutex::new(SmallRng::seed_from_u64(settings.seed.unwrap_or_else(rand::random)));
