@@ -112,6 +112,10 @@ impl Calls<'_> {
 }
 
 impl Tool<'_> {
+    pub(crate) fn rigour(&self) -> Rigour {
+        if self.strict { Rigour::Exact } else { Rigour::Lenient }
+    }
+
     /// The schema to enforce. A tool that is not strict was not written with that in mind, so its
     /// schema counts only in a call that is `required`, and only as far as it can.
     pub(crate) fn arguments(&self, required: bool, totals: &mut Totals) -> Result<Value, Error> {
@@ -120,10 +124,10 @@ impl Tool<'_> {
             _ if !self.strict && !required => &anything,
             parameters => parameters.unwrap_or(&nothing),
         };
-        let rigour = if self.strict { Rigour::Exact } else { Rigour::Lenient };
-        let mut schema = schema::prepare(parameters, rigour, totals)?;
-        if schema.get("type").is_some_and(|kind| kind != "object") {
-            return Err(Error::new("its type must be `object`"));
+        let mut schema = schema::prepare(parameters, self.rigour(), totals)?;
+        let is_object = |kinds| schema::listed(kinds).contains(&json!("object"));
+        if self.strict && !schema.get("type").is_none_or(is_object) {
+            return Err(Error::new("at #/type: a tool's arguments must be of type `object`"));
         }
         if !self.strict && lists_its_members(&schema) {
             // JSON Schema allows others, but the function behind it would not take them.

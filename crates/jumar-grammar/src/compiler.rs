@@ -9,17 +9,17 @@ use llguidance::toktrie::{
 };
 use llguidance::{Logger, ParserFactory};
 
-use crate::source::Part;
+use crate::part::Part;
+use crate::schema::{Detail, Trials};
 use crate::{Error, Matcher, Source};
 
 /// The peak of building the token tries, for each token of the vocabulary.
 pub const VOCABULARY_BYTES: u64 = 560;
-/// The peak of compiling one source.
-pub const COMPILING_BYTES: u64 = 48 << 20;
 /// Of which only a small part is ever touched, even at the limits on rules and references.
 const STACK_BYTES: usize = 64 << 20;
-/// The symbols that a grammar may have, besides one for each byte of its source.
-const SYMBOLS: usize = 2000;
+/// The symbols that the smallest source and the largest may have, and their lexer's fuel.
+const SYMBOLS: (f64, f64) = (4_000.0, 46_000.0);
+const FUEL: (f64, f64) = (150_000.0, 1_000_000.0);
 
 /// Compiles grammars for one model.
 pub struct Compiler {
@@ -50,8 +50,10 @@ impl Compiler {
 
     fn build(&self, source: &Source) -> Result<Matcher, Error> {
         let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(Error::clone)?;
+        let by_size = |(least, most): (f64, f64)| least + (most - least) * source.share();
         let limits = ParserLimits {
-            max_grammar_size: SYMBOLS + source.bytes,
+            max_grammar_size: by_size(SYMBOLS) as usize,
+            initial_lexer_fuel: by_size(FUEL) as u64,
             // A state takes about a kilobyte. The matcher counts exactly, between tokens.
             max_lexer_states: (source.matcher_bytes() / 256) as usize,
             // That would fill the matcher's memory with states which it may never reach.
@@ -59,20 +61,35 @@ impl Compiler {
             verbose_errors: false,
             ..ParserLimits::default()
         };
-        let parser = |parts: &[Part]| {
+        let matcher = |parts: &[Part]| {
             let grammars = parts.iter().map(Part::grammar).collect::<Result<_, _>>()?;
             let grammar = GrammarInit::Serialized(TopLevelGrammar { grammars, max_tokens: None });
             let (quiet, plain) = (Logger::new(0, 0), InferenceCapabilities::default());
             let parser = factory.create_parser_from_init_ext(grammar, quiet, plain, limits.clone());
-            parser.map_err(Error::new)
+            Matcher::start(parser.map_err(Error::new)?, source.matcher_bytes())
         };
-        let whole = parser(&source.parts).map_err(|error| {
-            // The library does not say which part is at fault.
-            let mut tools = source.parts.chunks(1).filter(|alone| alone[0].tool.is_some());
-            let fault = tools.find_map(|alone| Some(parser(alone).err()?.of_tool(alone[0].tool)));
-            fault.unwrap_or(error)
-        })?;
-        Matcher::start(whole, source.matcher_bytes())
+        let refusal = match matcher(&source.parts) {
+            Ok(matcher) => return Ok(matcher),
+            Err(refusal) => refusal,
+        };
+        // The library does not say which part is at fault, or where.
+        let (mut parts, mut trials) = (source.parts.clone(), Trials::new(limits.clone()));
+        parts.iter_mut().try_for_each(|part| part.mend(&mut trials))?;
+        if !parts.iter().any(Part::is_lenient) {
+            return Err(refusal);
+        }
+        // Parts that each compile can still be too much together.
+        let mut compiled = matcher(&parts);
+        for detail in Detail::DECREASING {
+            let mut has_changed = false;
+            for part in parts.iter_mut().filter(|part| compiled.is_err() && part.is_lenient()) {
+                has_changed |= part.loosen(detail)?;
+            }
+            if has_changed {
+                compiled = matcher(&parts);
+            }
+        }
+        compiled
     }
 
     fn factory(&self) -> Result<ParserFactory, Error> {

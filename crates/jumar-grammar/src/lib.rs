@@ -10,14 +10,15 @@ mod calls;
 mod compiler;
 mod gbnf;
 mod matcher;
+mod part;
 mod patterns;
 mod schema;
 mod source;
 
 pub use crate::calls::{Calls, Tool};
-pub use crate::compiler::{COMPILING_BYTES, Compiler, VOCABULARY_BYTES};
+pub use crate::compiler::{Compiler, VOCABULARY_BYTES};
 pub use crate::matcher::{Mask, Matcher, STEP_BYTES};
-pub use crate::source::{MATCHER_BYTES, Shape, Source};
+pub use crate::source::{COMPILING_BYTES, MATCHER_BYTES, Room, Shape, Source};
 
 /// Why a grammar cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,7 +1,7 @@
 //! Follows one answer through its grammar.
 //!
-//! This runs between steps, where every other answer waits for it. So it keeps accounts, and gives
-//! up on a grammar that is steadily costly or that outgrows its memory.
+//! All answers under grammars share the few threads that build masks. So each keeps accounts, and
+//! gives up on a grammar that is steadily costly or that outgrows its memory.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use llguidance::toktrie::SimpleVob;
 use crate::Error;
 use crate::source::USUAL_TOKENS;
 
-/// What the one matcher that is at work may hold beyond its own share, until that token is done.
+/// What a matcher that is at work may hold beyond its own share, until that token is done.
 pub const STEP_BYTES: u64 = 4 << 20;
 /// Work that an answer may do, in the library's units of about 60 ns: this much at any time, and
 /// this much more for each token. The library itself bounds a single token, at about 20 ms.
@@ -20,6 +20,9 @@ const WORK_IN_HAND: u64 = 2_000_000;
 const WORK_A_TOKEN: u64 = 30_000;
 /// A request's answers share the first, but each keeps enough for a costly token or two.
 const LEAST_IN_HAND: u64 = 300_000;
+/// Where a rule recurses at every character, a mask takes the parser through each byte of the
+/// vocabulary, at a unit each. A request's answers share this many, for each token of that.
+const FREE_STEPS: usize = 8;
 /// Adding an item to a row of the chart takes a unit for each so many that are there already.
 const ITEMS_A_UNIT: usize = 16;
 /// What the parser keeps for each byte of the answer, and for each item of its chart.
@@ -36,6 +39,7 @@ pub struct Matcher {
     items: usize,
     work_left: u64,
     most_work: u64,
+    free_steps: usize,
     most_bytes: u64,
 }
 
@@ -48,6 +52,7 @@ impl Matcher {
         parser.start_without_prompt();
         let (start, tokens) = (Arc::new(parser.deep_clone()), Vec::new());
         let mut matcher = Self {
+            free_steps: FREE_STEPS * parser.token_env.tok_trie().vocab_size(),
             start,
             parser,
             tokens,
@@ -63,7 +68,8 @@ impl Matcher {
     /// Divides the work in hand among `answers`, of which each will have a fork.
     pub fn shared_by(self, answers: usize) -> Self {
         let most_work = LEAST_IN_HAND.max(WORK_IN_HAND / answers.max(1) as u64);
-        Self { work_left: self.work_left.min(most_work), most_work, ..self }
+        let free_steps = self.free_steps / answers.max(1);
+        Self { work_left: self.work_left.min(most_work), most_work, free_steps, ..self }
     }
 
     /// Another in the same state. They share nothing that changes, so neither affects the other.
@@ -124,7 +130,7 @@ impl Matcher {
     ) -> Result<T, Error> {
         let counts = |parser: &TokenParser| {
             let (lexer, chart) = (parser.parser.lexer_stats(), parser.parser_stats());
-            [lexer.total_fuel_spent, chart.all_items, chart.rows]
+            [lexer.total_fuel_spent, chart.all_items, chart.rows, chart.cached_rows]
         };
         let before = counts(&self.parser);
         let done = work(&mut self.parser).map_err(|error| match self.parser.stop_reason() {
@@ -132,10 +138,12 @@ impl Matcher {
             _ => Error::new(error),
         })?;
         let after = counts(&self.parser);
-        let [fuel, items, rows] = std::array::from_fn(|i| after[i].saturating_sub(before[i]));
-        let work = fuel + items * (1 + items / rows.max(1) / ITEMS_A_UNIT);
+        let [fuel, items, rows, steps] =
+            std::array::from_fn(|i| after[i].saturating_sub(before[i]));
+        let chart = items * (1 + items / rows.max(1) / ITEMS_A_UNIT);
+        let work = fuel + chart + steps.saturating_sub(self.free_steps);
         let left = self.work_left.checked_sub(work as u64);
-        self.work_left = left.ok_or_else(|| Error::new("it takes too much work for each token"))?;
+        self.work_left = left.ok_or_else(|| Error::new("it takes too much work for each token; lower n, or make it less ambiguous and recursive"))?;
         Ok(done)
     }
 }

@@ -1,26 +1,27 @@
 //! A request's wishes, as a list of grammars of which the first refers to the rest.
 
 use jumar_text::Tokenizer;
-use llguidance::api::GrammarWithLexer;
 use llguidance::regex_to_lark;
 use serde_json::Value;
 
 use crate::calls::Subschema;
-use crate::patterns::{check_lark, check_regex};
+use crate::part::{self, Part, Size, Text, check_size, parse};
+use crate::patterns::regex_weight;
 use crate::schema::{self, Rigour, Totals};
-use crate::{Calls, Error, Tool, gbnf};
+use crate::{Calls, Error, gbnf};
 
 /// The memory of a matcher for a small grammar, with room for what it learns along an answer.
 pub const MATCHER_BYTES: u64 = 4 << 20;
 /// That is enough for an answer of this many tokens. Each further one may take this many bytes.
 pub const USUAL_TOKENS: usize = 8192;
 const TOKEN_COST: u64 = 320;
-/// What it may take besides, for each byte of its grammar.
-const SOURCE_COST: u64 = 256;
-/// Of all the grammars of a request, after annotations have been taken out.
-const MAX_BYTES: usize = 128 << 10;
-/// A class such as `\p{L}` is hundreds of ranges, which are built before any limit is looked at.
-const MAX_CLASSES: usize = 256;
+/// What it may take besides if its grammar is at the limits, and in proportion if it is smaller.
+const SOURCE_BYTES: f64 = (32 << 20) as f64;
+/// The peak of compiling the smallest source. From there, it follows the size.
+const LEAST_COMPILING_BYTES: u64 = 6 << 20;
+/// The peak of compiling a source that is at the limits.
+pub const COMPILING_BYTES: u64 = 48 << 20;
+const COMPILING_RANGE: f64 = (COMPILING_BYTES - LEAST_COMPILING_BYTES) as f64;
 
 /// The form that an answer must take.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,34 +38,29 @@ pub enum Shape {
     Grammar(String),
 }
 
+/// The memory that there is for a source.
+#[derive(Clone, Copy)]
+pub struct Room {
+    /// For each of its matchers.
+    pub matcher_bytes: u64,
+    /// For compiling it.
+    pub compiling_bytes: u64,
+}
+
+impl Room {
+    /// The share of the limits that a source may take.
+    fn share(self) -> f64 {
+        let matching = self.matcher_bytes.saturating_sub(MATCHER_BYTES) as f64 / SOURCE_BYTES;
+        let compiling = self.compiling_bytes.saturating_sub(LEAST_COMPILING_BYTES) as f64;
+        matching.min(compiling / COMPILING_RANGE).min(1.0)
+    }
+}
+
 /// A grammar that is small enough to be compiled.
 pub struct Source {
     pub(crate) parts: Vec<Part>,
-    pub(crate) bytes: usize,
+    size: Size,
     tokens: usize,
-}
-
-pub(crate) struct Part {
-    name: String,
-    text: Text,
-    /// The tool that it stands for, if any.
-    pub tool: Option<usize>,
-}
-
-/// A schema waits its turn as text, which takes a small part of the memory.
-enum Text {
-    Lark(String),
-    Schema(String),
-}
-
-impl Part {
-    pub fn grammar(&self) -> Result<GrammarWithLexer, Error> {
-        let grammar = match &self.text {
-            Text::Lark(text) => GrammarWithLexer::from_lark(text.clone()),
-            Text::Schema(text) => GrammarWithLexer::from_json_schema(parse(text)?),
-        };
-        Ok(GrammarWithLexer { name: Some(self.name.clone()), ..grammar })
-    }
 }
 
 impl Source {
@@ -74,28 +70,48 @@ impl Source {
         calls: Option<&Calls>,
         tokenizer: &Tokenizer,
     ) -> Result<Option<Self>, Error> {
-        let mut source = Self { parts: Vec::new(), bytes: 0, tokens: 0 };
-        let mut totals = Totals::default();
+        let room = Room { matcher_bytes: u64::MAX, compiling_bytes: u64::MAX };
+        Self::within(room, shape, calls, tokenizer)
+    }
+
+    /// The same, with less of the tools that are not strict enforced if they would outgrow `room`.
+    pub fn within(
+        room: Room,
+        shape: Option<&Shape>,
+        calls: Option<&Calls>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<Self>, Error> {
         let calls = calls.filter(|calls| shape.is_some() || calls.needs_grammar());
         // Where there must be calls, there is no text to shape.
         let shape = shape.filter(|_| !calls.is_some_and(|calls| calls.required));
-        if let Some(calls) = calls {
-            let prepare = |(place, tool): (usize, &Tool)| {
-                let arguments = tool.arguments(calls.required, &mut totals);
-                arguments.map_err(|error| error.of_tool(Some(place)))
-            };
-            let arguments =
-                calls.tools.iter().enumerate().map(prepare).collect::<Result<_, _>>()?;
-            let (lark, subschemas) = calls.grammar(arguments, shape.is_some(), tokenizer)?;
-            source.add("calls", Text::Lark(lark), None)?;
-            for Subschema { name, schema, tool } in subschemas {
-                source.add(&name, Text::Schema(schema.to_string()), Some(tool))?;
+        let mut wanted = wanted(shape, calls)?;
+        let Some(calls) = calls else {
+            return Ok(shape.map(|_| Self { size: Size::of(&wanted), parts: wanted, tokens: 0 }));
+        };
+        // The size of the rules around the schemas is not known until they are written.
+        let mut share = room.share();
+        loop {
+            let is_last = !part::fit(&mut wanted, share)? || !wanted.iter().any(Part::is_lenient);
+            let source = Self::of_calls(calls, &wanted, tokenizer);
+            if is_last || source.as_ref().is_ok_and(|it| it.size.share() <= room.share()) {
+                return source.map(Some);
             }
+            share *= 0.7;
         }
-        if let Some(shape) = shape {
-            source.add("answer", shape.text(&mut totals)?, None)?;
+    }
+
+    fn of_calls(calls: &Calls, wanted: &[Part], tokenizer: &Tokenizer) -> Result<Self, Error> {
+        let arguments = wanted.iter().filter_map(Part::arguments).collect::<Result<_, _>>()?;
+        let answer = &wanted[calls.tools.len()..];
+        let (lark, subschemas) = calls.grammar(arguments, !answer.is_empty(), tokenizer)?;
+        let size = Size::of(wanted) + Size { bytes: lark.len(), weight: 0.0 };
+        let mut parts = vec![Part::new("calls", Text::Lark(lark), None, Rigour::Exact)];
+        for Subschema { name, schema, tool } in subschemas {
+            let text = Text::Schema(schema.to_string());
+            parts.push(Part::new(&name, text, Some(tool), calls.tools[tool].rigour()));
         }
-        Ok((!source.parts.is_empty()).then_some(source))
+        parts.extend_from_slice(answer);
+        Ok(Self { parts, size, tokens: 0 })
     }
 
     /// Makes room for answers of `tokens`, if that is longer than usual.
@@ -106,26 +122,43 @@ impl Source {
     /// The most memory that each of its matchers will hold.
     pub fn matcher_bytes(&self) -> u64 {
         let further = self.tokens.saturating_sub(USUAL_TOKENS) as u64;
-        MATCHER_BYTES + SOURCE_COST * self.bytes as u64 + TOKEN_COST * further
+        MATCHER_BYTES + (SOURCE_BYTES * self.share()) as u64 + TOKEN_COST * further
     }
 
-    /// The most memory that compiling it takes.
+    /// The most memory that compiling it takes. That is never more than [`COMPILING_BYTES`].
     pub fn compiling_bytes(&self) -> u64 {
-        crate::COMPILING_BYTES
+        LEAST_COMPILING_BYTES + (COMPILING_RANGE * self.share()) as u64
     }
 
-    fn add(&mut self, name: &str, grammar: Text, tool: Option<usize>) -> Result<(), Error> {
-        let (Text::Lark(text) | Text::Schema(text)) = &grammar;
-        self.bytes += text.len();
-        check_size(self.bytes)?;
-        let classes = [r"\p", r"\P", r"\w", r"\W"].map(|class| text.matches(class).count());
-        if classes.iter().sum::<usize>() > MAX_CLASSES {
-            let problem = format!(r"it has over {MAX_CLASSES} classes such as \w and \p{{L}}");
-            return Err(Error::new(problem).of_tool(tool));
-        }
-        self.parts.push(Part { name: name.into(), text: grammar, tool });
-        Ok(())
+    /// Its size, from 0 for nothing to 1 at the limits.
+    pub(crate) fn share(&self) -> f64 {
+        self.size.share().min(1.0)
     }
+}
+
+/// The arguments of each tool, and then the answer. The exact ones are within the limits.
+fn wanted(shape: Option<&Shape>, calls: Option<&Calls>) -> Result<Vec<Part>, Error> {
+    let (mut preparing, mut weighing) = (Totals::default(), Totals::default());
+    let (mut parts, mut exact) = (Vec::new(), Size::default());
+    let mut add = |name, text, tool, rigour| {
+        let mut part = Part::new(name, text, tool, rigour);
+        part.measure(weighing.work(rigour))?;
+        exact = if part.is_lenient() { exact } else { exact + part.size };
+        parts.push(part);
+        exact.check()
+    };
+    for (place, tool) in calls.iter().flat_map(|calls| &calls.tools).enumerate() {
+        let arguments = tool.arguments(calls.is_some_and(|calls| calls.required), &mut preparing);
+        arguments
+            .and_then(|schema| {
+                add("arguments", Text::Schema(schema.to_string()), Some(place), tool.rigour())
+            })
+            .map_err(|error| error.of_tool(Some(place)))?;
+    }
+    if let Some(shape) = shape {
+        add("answer", shape.text(&mut preparing)?, None, Rigour::Exact)?;
+    }
+    Ok(parts)
 }
 
 impl Shape {
@@ -151,31 +184,18 @@ impl Shape {
                 return Err(Error::new("it is empty"));
             }
             Self::Regex(regex) => {
-                check_regex(regex)?;
+                check_size(regex.len())?;
+                regex_weight(regex)?;
                 // As in JSON Schema, `\d` and `\w` are ASCII.
                 format!("start: /{}/", regex_to_lark(regex, "dw"))
             }
             Self::Grammar(text) => {
                 check_size(text.len())?;
-                let lark = if gbnf::is_gbnf(text) { gbnf::to_lark(text)? } else { text.clone() };
-                check_lark(&lark)?;
-                lark
+                if gbnf::is_gbnf(text) { gbnf::to_lark(text)? } else { text.clone() }
             }
         };
         Ok(Text::Lark(text))
     }
-}
-
-pub fn check_size(bytes: usize) -> Result<(), Error> {
-    if bytes > MAX_BYTES {
-        let limit = MAX_BYTES >> 10;
-        return Err(Error::new(format!("it is over the limit of {limit} KiB for a grammar")));
-    }
-    Ok(())
-}
-
-fn parse(text: &str) -> Result<Value, Error> {
-    serde_json::from_str(text).map_err(|error| Error::new(format!("not valid JSON: {error}")))
 }
 
 /// `text` as a string of Lark's, which is JSON's but for one character.

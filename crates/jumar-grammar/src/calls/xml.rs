@@ -10,7 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::{Subschema, Tool};
 use crate::Error;
-use crate::source::{check_size, literal};
+use crate::part::check_size;
+use crate::source::literal;
 
 /// The rules that all tools share. A lazy rule ends at the first closing tag.
 pub const SHARED: &str = r#"END: "\n</parameter>"
@@ -171,9 +172,7 @@ fn standalone(schema: &Value, root: &Value) -> Value {
     if !definitions.is_empty() {
         own["$defs"] = definitions.into();
     }
-    if let Some(options) = root.get("x-guidance") {
-        own["x-guidance"] = options.clone();
-    }
+
     own
 }
 

@@ -337,14 +337,14 @@ fn older_and_newer_histories_are_understood() {
 fn bad_tools_are_refused_by_name() {
     let server = saying(QWEN, &[], &[]);
     let second = |function| json!({"tools": [{"function": {"name": "f"}}, {"function": function}]});
-    let negated = json!({"properties": {"a": {"not": {"const": 1}}}});
+    let searched = json!({"properties": {"a": {"contains": {"const": 1}}}});
     for (field, edits) in [
         ("tools[0].type", json!({"tools": [{"type": "web_search"}]})),
         ("tools[1].function.name", second(json!({"name": ""}))),
         ("tools[1].function.parameters", second(json!({"name": "g", "parameters": []}))),
         (
             "tools[1].function.parameters",
-            second(json!({"name": "g", "parameters": negated, "strict": true})),
+            second(json!({"name": "g", "parameters": searched, "strict": true})),
         ),
         ("tool_choice", offering(json!({"tool_choice": "always"}))),
         ("tool_choice", offering(json!({"tool_choice": {"function": {"name": "other"}}}))),

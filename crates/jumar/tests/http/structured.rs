@@ -66,7 +66,7 @@ fn a_bad_form_is_refused_with_the_reason() {
     for (field, words, edits) in [
         (
             "response_format",
-            "Invalid type",
+            "at #/type: \"x\" is none of",
             json!({"response_format": format(json!({"type": "x"}))}),
         ),
         (
@@ -82,6 +82,26 @@ fn a_bad_form_is_refused_with_the_reason() {
         let message = server.post(CHAT, &chat(edits)).refused(field);
         assert!(message.contains(words), "{message}");
     }
+}
+
+#[test]
+fn a_tool_that_is_not_strict_never_fails_a_request() {
+    let server = llama(&[]);
+    let members = json!({
+        "id": {"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX},
+        "count": {"type": "int"},
+        "word": {"type": "string", "pattern": r"\bx"},
+    });
+    let tools = |strict| {
+        let parameters = json!({"type": "object", "properties": members, "required": null});
+        let odd = json!({"name": "g", "parameters": parameters, "strict": strict});
+        let tools =
+            [json!({"name": "f"}), odd].map(|it| json!({"type": "function", "function": it}));
+        chat(json!({"tools": tools, "tool_choice": "required"}))
+    };
+    assert_eq!(server.ask(&tools(false))["usage"]["completion_tokens"], 8);
+    let message = server.post(CHAT, &tools(true)).refused("tools[1].function.parameters");
+    assert!(message.contains("at #/properties/count/type"), "{message}");
 }
 
 fn at_once(server: &Server, bodies: &[Value]) -> Vec<Value> {
