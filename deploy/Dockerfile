@@ -7,9 +7,9 @@ COPY . .
 RUN cargo install --locked --path crates/jumar --root /installed
 
 FROM debian:bookworm-slim
-# Certificates are for downloading models and images, and ffmpeg is for video.
+# Certificates are for downloading models and images, ffmpeg is for video, and libheif is for HEIC.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates ffmpeg \
+    && apt-get install -y --no-install-recommends ca-certificates ffmpeg libheif-examples \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home jumar \
     && install -d -o jumar /cache

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::timeout;
 
-use crate::intake::{Eyes, Intake, MAX_COMPILERS, Prepared, sampling_rules};
+use crate::intake::{Intake, MAX_COMPILERS, MediaProcessor, Prepared, sampling_rules};
 use crate::replicas::Replicas;
 use crate::status::Status;
 use crate::step::{Choice, Job};
@@ -84,8 +84,9 @@ impl Engine {
         let (plan, settings) = (planned.plan.clone(), planned.settings.clone());
         let (context, vocabulary) = (plan.context, model.text.vocabulary);
         let vision: Option<Arc<_>> = model.vision.take().map(Arc::from);
-        let eyes = |vision| Arc::new(Eyes::new(vision, &planned, model.text.rope.has_axes()));
-        let eyes = vision.clone().map(eyes);
+        let media =
+            |vision| Arc::new(MediaProcessor::new(vision, &planned, model.text.rope.has_axes()));
+        let media = vision.clone().map(media);
 
         let mut defaults = match settings.use_generation_config {
             true => model.generation.clone(),
@@ -104,7 +105,7 @@ impl Engine {
         let compiler = Compiler::new(Arc::clone(&text.tokenizer), vocabulary, &defaults.end_tokens);
         let intake = Intake {
             text,
-            eyes,
+            media,
             compiler: Arc::new(compiler),
             compilers: Arc::new(Semaphore::new(MAX_COMPILERS)),
             tokenizers: Arc::new(Semaphore::new(settings.tokenizers)),
@@ -210,7 +211,7 @@ impl Engine {
 
     /// Whether the model reads pictures.
     pub fn has_vision(&self) -> bool {
-        self.intake.eyes.is_some()
+        self.intake.media.is_some()
     }
 
     /// The most tokens in a prompt and its answer.

@@ -18,7 +18,7 @@ mod status;
 mod step;
 
 pub use jumar_grammar::Shape;
-pub use jumar_models::vision::{Edges, MediaOptions};
+pub use jumar_models::vision::{Edges, MediaIo, MediaOptions};
 pub use jumar_scheduler::{Order, Policy, StageWeights};
 
 pub use crate::budget::{Budget, JSON_VALUE_COST, Lease, Pool, PoolSize};

@@ -37,11 +37,18 @@ pub enum Error {
     Unreachable { reason: String },
     #[error("{doing} took longer than the limit of {limit:?}")]
     TimedOut { doing: &'static str, limit: Duration },
+    #[error("the request was cancelled")]
+    Cancelled,
 
-    #[error("the data is not a PNG, JPEG, WebP, GIF, BMP, TIFF, ICO or PNM image")]
+    #[error("the data is not a PNG, JPEG, WebP, GIF, BMP, TIFF, HEIC, AVIF or other known image")]
     NotAnImage,
     #[error("{format} is not a supported image format; convert it to PNG or JPEG")]
     UnsupportedFormat { format: &'static str },
+    #[error(
+        "this {format} image needs {program}, which the server lacks; install {package} there, or \
+         convert the image to PNG or JPEG"
+    )]
+    ConverterMissing { format: &'static str, program: &'static str, package: &'static str },
     #[error("the {what} could not be decoded: {reason}")]
     Undecodable { what: &'static str, reason: String },
     #[error(
@@ -51,18 +58,28 @@ pub enum Error {
     )]
     TooManyPixels { what: &'static str, size: Size, limit: u64 },
     #[error(
-        "decoding the {what} takes {} MiB; the limit is {} MiB",
+        "decoding the {what} takes at least {} MiB; the limit is {} MiB (--media-memory)",
         grouped(needed.div_ceil(MIB)),
         grouped(limit / MIB)
     )]
     TooMuchMemory { what: &'static str, needed: u64, limit: u64 },
+    #[error(
+        "the {what} is damaged, or decoding it takes more than the {} MiB that its size and \
+         --media-memory allow",
+        grouped(limit / MIB)
+    )]
+    DecoderFailed { what: &'static str, limit: u64 },
     #[error("the video runs past the limit of {} frames", grouped(*limit))]
     TooManyFrames { limit: u64 },
-    #[error("decoding the video ran past the limit of {} MiB", grouped(limit / MIB))]
-    VideoOutOfMemory { limit: u64 },
+    #[error("the video is cut short: the last {lost:.1} s that its header declares are missing")]
+    CutShort { lost: f64 },
 
-    #[error("video needs ffmpeg, and the server has no `{program}` program on its PATH")]
-    FfmpegMissing { program: &'static str },
+    #[error(
+        "video needs ffmpeg 5.1 or later, and the server has no `{program}` program on its PATH"
+    )]
+    ProgramMissing { program: &'static str },
+    #[error("video needs ffmpeg 5.1 or later, and the server's is older")]
+    FfmpegTooOld,
     #[error("the server could not {doing}: {source}")]
     System { doing: &'static str, source: io::Error },
     #[error("frame indices must ascend and stay below the video's {frames} frames")]
@@ -72,7 +89,13 @@ pub enum Error {
 impl Error {
     /// Whether the server, rather than the request, has to change: a 5xx instead of a 4xx.
     pub fn is_server_fault(&self) -> bool {
-        matches!(self, Self::FfmpegMissing { .. } | Self::System { .. } | Self::BadIndices { .. })
+        matches!(
+            self,
+            Self::ProgramMissing { .. }
+                | Self::FfmpegTooOld
+                | Self::System { .. }
+                | Self::BadIndices { .. }
+        )
     }
 
     pub(crate) fn bad_image(reason: impl Display) -> Self {

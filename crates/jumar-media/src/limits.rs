@@ -1,10 +1,14 @@
 //! What one image or video may cost.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use crate::{Error, Size};
 
 pub(crate) const MIB: u64 = 1 << 20;
+/// How often a wait for a child process looks at its [`Deadline`].
+pub(crate) const POLL: Duration = Duration::from_millis(20);
 
 /// Bounds on one image or video. The defaults sit above what phones and scanners produce.
 #[derive(Clone, Debug)]
@@ -15,14 +19,62 @@ pub struct Limits {
     pub max_video_bytes: u64,
     /// The pixels of an image or a video frame, before any resizing.
     pub max_pixels: u64,
-    /// The memory that decoding an image or a video frame may take.
+    /// The memory that one call may take. The child processes that it runs are held to this.
     pub max_decode_bytes: u64,
     /// The frames of a video, before any sampling.
     pub max_source_frames: u64,
+    /// The frames of a video that is sent as a list of pictures.
+    pub max_listed_frames: usize,
     /// The time for a download, from the name lookup to the last byte, redirects included.
     pub fetch_timeout: Duration,
-    /// The time for one pass over a video, or for a JPEG, whose many scans can make it slow.
+    /// The time for one pass over a video, or for an image.
     pub decode_timeout: Duration,
+    /// Set this to end a call's child process, and make the call return.
+    pub cancelled: Arc<AtomicBool>,
+}
+
+/// What a step of decoding needs as its [`Limits::max_decode_bytes`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Memory {
+    /// With less, the step is sure to fail.
+    pub least: u64,
+    /// Enough for any file that is as large as its header says. Most take far less.
+    pub ample: u64,
+}
+
+impl Memory {
+    /// How much to allow the step out of `available`, or a refusal if that cannot be enough.
+    pub fn within(self, what: &'static str, available: u64) -> Result<u64, Error> {
+        if self.least > available {
+            return Err(Error::TooMuchMemory { what, needed: self.least, limit: available });
+        }
+        Ok(self.ample.min(available))
+    }
+
+    /// Enough for either step.
+    #[must_use]
+    pub fn max(self, other: Self) -> Self {
+        Self { least: self.least.max(other.least), ample: self.ample.max(other.ample) }
+    }
+}
+
+/// Tells when to give up on a child process.
+pub(crate) struct Deadline<'a> {
+    limits: &'a Limits,
+    began: Instant,
+}
+
+impl Deadline<'_> {
+    pub fn check(&self) -> Result<(), Error> {
+        let limit = self.limits.decode_timeout;
+        if self.limits.cancelled.load(Ordering::Relaxed) {
+            Err(Error::Cancelled)
+        } else if self.began.elapsed() >= limit {
+            Err(Error::TimedOut { doing: "decoding the file", limit })
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Default for Limits {
@@ -35,31 +87,28 @@ impl Default for Limits {
             max_decode_bytes: 2048 * MIB,
             // Half an hour at 60 frames a second.
             max_source_frames: 108_000,
+            max_listed_frames: 2048,
             fetch_timeout: Duration::from_secs(30),
             decode_timeout: Duration::from_secs(120),
+            cancelled: Arc::default(),
         }
     }
 }
 
 impl Limits {
-    /// The memory that an `ffmpeg` process may allocate, enforced on Linux. It counts against the
-    /// server's cgroup but not its resident size.
-    pub fn ffmpeg_bytes(&self) -> u64 {
-        // Beyond the frame in hand, a decoder keeps up to sixteen for reference: 400 MB at 4K in
-        // ten bits.
-        self.max_decode_bytes.saturating_add(512 * MIB)
+    /// These limits, with `bytes` of memory.
+    #[must_use]
+    pub fn with_memory(&self, bytes: u64) -> Self {
+        Self { max_decode_bytes: bytes, ..self.clone() }
+    }
+
+    pub(crate) fn deadline(&self) -> Deadline<'_> {
+        Deadline { limits: self, began: Instant::now() }
     }
 
     pub(crate) fn check_pixels(&self, what: &'static str, size: Size) -> Result<(), Error> {
         if size.pixels() > self.max_pixels {
             return Err(Error::TooManyPixels { what, size, limit: self.max_pixels });
-        }
-        Ok(())
-    }
-
-    pub(crate) fn check_memory(&self, what: &'static str, needed: u64) -> Result<(), Error> {
-        if needed > self.max_decode_bytes {
-            return Err(Error::TooMuchMemory { what, needed, limit: self.max_decode_bytes });
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::slice::from_ref;
 use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::reference::Reference;
 use jumar_graph::{Backend, Cache, Data, Extent, Float, Step};
-use jumar_media::{Image, Limits};
+use jumar_media::{ImageDecoder, Limits};
 use jumar_models::vision::{Buffers, Cell, Source, View, Vision};
 use jumar_models::{Model, Options};
 use safetensors::{Dtype, SafeTensors};
@@ -38,9 +38,11 @@ impl Fixture {
             list["pictures"].as_array().unwrap().iter().find(|p| p["name"] == picture).unwrap();
         let options = serde_json::from_value(entry["mm_processor_kwargs"].clone()).unwrap();
         let file = read(&format!("{picture}.png"));
-        let frame = Image::open(&file, &Limits::default()).unwrap().decode().unwrap();
-        let layout = self.vision().layout(Source::Image(frame.size()), &options).unwrap();
-        let views = self.vision().views(&layout, vec![frame.resized(layout.size, layout.filter)]);
+        let (decoder, limits) = (ImageDecoder::default(), Limits::default());
+        let image = decoder.open(file, &limits).unwrap();
+        let layout = self.vision().layout(Source::Image(image.size()), &options).unwrap();
+        let frame = decoder.decode(&image, (layout.size, layout.filter), &limits).unwrap();
+        let views = self.vision().views(&layout, vec![frame]);
         assert_eq!(entry["tokens"], views.iter().map(View::cells).sum::<usize>());
         assert!(layout.view_cells().eq(views.iter().map(View::cells)));
         views

@@ -9,6 +9,7 @@ mod pool;
 use jumar_grammar::{MATCHER_BYTES, STEP_BYTES};
 
 pub use self::pool::{Lease, Pool, PoolSize};
+use crate::intake::MediaProcessor;
 use crate::{Bytes, MAX_LOGPROBS, Order, Settings};
 
 const KIB: u64 = 1 << 10;
@@ -161,7 +162,11 @@ impl Budget {
     pub fn bytes(&self) -> u64 {
         let connections = self.connections + SIDE_LISTS * self.side_connections;
         let pools = [self.bodies(), self.downloads, self.pixels, self.replies, self.work];
-        connections * CONNECTION_COST + pools.map(PoolSize::total).iter().sum::<u64>() + STEP_BYTES
+        let decoders = if self.pixels.limit > 0 { MediaProcessor::IDLE_BYTES } else { 0 };
+        decoders
+            + connections * CONNECTION_COST
+            + pools.map(PoolSize::total).iter().sum::<u64>()
+            + STEP_BYTES
     }
 
     /// The most values that are read from one body, not counting token ids.

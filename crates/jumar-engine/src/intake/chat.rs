@@ -26,11 +26,13 @@ impl Intake {
     ) -> Result<Draft, Refusal> {
         let kinds = parts(&chat).filter(|part| !matches!(part, Part::Text(_)));
         let medium =
-            |(part, attachment)| Medium { moving: matches!(part, &Part::Video), attachment };
+            |(part, attachment)| Medium { is_video: matches!(part, &Part::Video), attachment };
         let media: Vec<_> = kinds.zip(attachments).map(medium).collect();
-        let attached = match (&self.eyes, media.first()) {
+        let attached = match (&self.media, media.first()) {
             (_, None) => None,
-            (Some(eyes), _) => Some(Attached::open(eyes, media, body, &self.pools).await?),
+            (Some(processor), _) => {
+                Some(Attached::open(processor, media, body, &self.pools).await?)
+            }
             (None, Some(first)) => {
                 let problem = "this model reads only text, not an image or a video";
                 return Err(Refusal::invalid(&first.attachment.field, problem));

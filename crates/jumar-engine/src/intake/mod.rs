@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 pub use self::grammar::MAX_COMPILERS;
 use self::grammar::Wish;
 use self::media::Attached;
-pub use self::media::Eyes;
+pub use self::media::MediaProcessor;
 pub use self::reading::Thought;
 pub use self::terms::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS, Terms, sampling_rules};
 use crate::budget::{Lease, Pools, TOKENIZING_COST};
@@ -33,7 +33,7 @@ const CHECKING_COST: u64 = 64;
 /// All that preparing a request needs.
 pub struct Intake {
     pub text: Text,
-    pub eyes: Option<Arc<Eyes>>,
+    pub media: Option<Arc<MediaProcessor>>,
     pub compiler: Arc<Compiler>,
     /// Turns at compiling a grammar.
     pub compilers: Arc<Semaphore>,

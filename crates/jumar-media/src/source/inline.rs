@@ -5,8 +5,8 @@ use base64::alphabet::STANDARD;
 use base64::engine::general_purpose::{GeneralPurpose, PAD_INDIFFERENT};
 use percent_encoding::percent_decode_str;
 
-use crate::Error;
 use crate::limits::check_length;
+use crate::{Error, Limits};
 
 /// How every JPEG starts in base64. It would otherwise pass for an absolute path.
 pub(super) const JPEG_IN_BASE64: &str = "/9j/";
@@ -17,11 +17,29 @@ const BASE64: GeneralPurpose =
 /// Decodes what follows `data:`. The media type is ignored: it is often absent or wrong.
 pub(super) fn data_url(rest: &str, max_bytes: u64) -> Result<Vec<u8>, Error> {
     let (label, payload) = rest.split_once(',').ok_or(Error::BadBase64)?;
-    if label.split(';').any(|part| part.trim().eq_ignore_ascii_case("base64")) {
+    if has(label, "base64") {
         return decode(payload, max_bytes);
     }
     check_length(percent_decode_str(payload).count() as u64, max_bytes)?;
     Ok(percent_decode_str(payload).collect())
+}
+
+/// Decodes what follows `data:`, if it is a list of frames. Only the label tells a list of one.
+pub(super) fn frames(rest: &str, limits: &Limits) -> Option<Result<Vec<Vec<u8>>, Error>> {
+    let (label, payload) = rest.split_once(',')?;
+    let is_one = has(label, "video/jpeg") && payload.starts_with(JPEG_IN_BASE64);
+    if !has(label, "base64") || !(is_one || payload.contains(',')) {
+        return None;
+    }
+    let frames = payload.split_terminator(',');
+    if frames.clone().count() > limits.max_listed_frames {
+        return Some(Err(Error::TooManyFrames { limit: limits.max_listed_frames as u64 }));
+    }
+    Some(frames.map(|frame| decode(frame, limits.max_image_bytes)).collect())
+}
+
+fn has(label: &str, word: &str) -> bool {
+    label.split(';').any(|part| part.trim().eq_ignore_ascii_case(word))
 }
 
 /// Decodes text that has no scheme, if it is base64.

@@ -58,6 +58,15 @@ pub fn read(url: &str, max_bytes: u64, access: &Access, limits: &Limits) -> Resu
     }
 }
 
+/// The pictures in a data URL that lists a video's frames between commas, as vLLM's
+/// `data:video/jpeg;base64,` does. Any other URL gives `None`.
+pub fn read_frames(url: &str, limits: &Limits) -> Option<Result<Vec<Vec<u8>>, Error>> {
+    match Source::of(url) {
+        Source::Data(rest) => inline::frames(rest, limits),
+        _ => None,
+    }
+}
+
 /// Whether a URL is its own data, so that [`read`] gives less than it is given.
 pub fn is_inline(url: &str) -> bool {
     matches!(Source::of(url), Source::Data(_) | Source::Bare(_))

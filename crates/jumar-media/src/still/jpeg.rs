@@ -1,106 +1,112 @@
-//! JPEG, through `zune-jpeg` directly. The `image` crate's wrapper copies the file, paints a
-//! truncated picture grey, and does not tell whether the coefficients will be held in memory.
-
-use std::time::{Duration, Instant};
+//! JPEG, through `zune-jpeg` directly. The `image` crate's wrapper copies the file, and paints a
+//! truncated picture grey.
 
 use image::ColorType;
 use image::metadata::Orientation;
 use zune_jpeg::JpegDecoder;
-use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::Header;
-use crate::limits::MIB;
-use crate::{Error, Size};
+use super::colour;
+use super::decode::{CUT_SHORT, Header};
+use crate::Size;
 
 type Decoder<'a> = JpegDecoder<ZCursor<&'a [u8]>>;
 
-pub(super) fn header(bytes: &[u8]) -> Result<Header, Error> {
-    let mut decoder = open(bytes, false)?;
-    let info = decoder.info().ok_or_else(|| Error::bad_image("it has no frame header"))?;
-    let size = Size { width: info.width.into(), height: info.height.into() };
+const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
+const START_OF_SCAN: u8 = 0xda;
 
-    let held_per_sample = match decoder.buffers_all_coefficients() {
-        _ if info.sof.is_lossless() => 4.0,
-        Some(false) => 0.0,
-        // An i16 each, and a bit that marks it as not zero.
-        _ if info.sof.is_progressive() => 2.125,
-        _ => 4.0,
-    };
-    let samples = match decoder.raw_output().layout() {
-        Some(planes) => planes.iter().map(|plane| plane.byte_size as u64).sum(),
-        None => size.pixels() * u64::from(info.components),
-    };
-    let coefficients = (samples as f64 * held_per_sample) as u64;
-    // A band of blocks being upsampled, and the padding of each plane to whole blocks.
-    let edges = 1024 * u64::from(size.width) + 512 * u64::from(size.height);
-    // EXIF, XMP and profiles are copied out of the file, and again when their pieces are joined.
-    let metadata = 3 * scans_start(&mut decoder) as u64;
-
+pub(super) fn header(bytes: &[u8]) -> Result<Header, String> {
+    let decoder = open(bytes, false)?;
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
-    Ok(Header {
-        size,
-        colour: if is_grey(&decoder) { ColorType::L8 } else { ColorType::Rgb8 },
-        orientation: orientation.unwrap_or(Orientation::NoTransforms),
-        scratch_bytes: coefficients + edges + metadata + MIB / 4,
-    })
+    Ok(Header::new(size(&decoder), 3, orientation))
 }
 
-pub(super) fn decode(bytes: &[u8], samples: &mut [u8], limit: Duration) -> Result<(), Error> {
-    // Only the strict decoder objects to running out of data, but it also objects to the harmless
-    // quirks of real cameras. So it gets just the files whose end marker is missing. The search
-    // skips the headers, where a thumbnail has an end marker of its own.
-    let scans = bytes.get(scans_start(&mut open(bytes, false)?)..).unwrap_or_default();
-    let has_end = scans.windows(2).rev().any(|pair| pair == [0xff, 0xd9]);
+pub(super) fn decode(mut bytes: Vec<u8>) -> Result<(Size, Vec<u8>), String> {
+    let components = open(&bytes, false)?.info().map_or(0, |info| info.components);
+    let Scans { has_end, coefficients } = Scans::of(&bytes);
+    if has_end {
+        return pixels(&bytes, false);
+    }
+    // A file with no end marker has all its pixels if what follows its last byte makes no
+    // difference to them. The strict decoder catches most cuts by itself, but it also objects to
+    // the harmless quirks of real cameras, so it gets only these files.
+    bytes.pop_if(|last| *last == 0xff);
+    let length = bytes.len();
+    let mut ending_in = |filler: &[u8], strict| {
+        bytes.splice(length.., [filler, &END_OF_IMAGE].concat());
+        pixels(&bytes, strict).ok()
+    };
+    let filled = ending_in(&[0xb6; 16], false).map(|(_, pixels)| crc32fast::hash(&pixels));
+    let plain = ending_in(&[], true).filter(|(_, pixels)| Some(crc32fast::hash(pixels)) == filled);
+    plain.filter(|_| coefficients >= 64 * usize::from(components)).ok_or_else(|| CUT_SHORT.into())
+}
 
-    let mut decoder = open(bytes, !has_end)?;
-    let output = if is_grey(&decoder) { ColorSpace::Luma } else { ColorSpace::RGB };
+fn pixels(bytes: &[u8], strict: bool) -> Result<(Size, Vec<u8>), String> {
+    let mut decoder = open(bytes, strict)?;
+    let (colour, output) = match decoder.input_colorspace() {
+        Some(ColorSpace::Luma) => (ColorType::L8, ColorSpace::Luma),
+        _ => (ColorType::Rgb8, ColorSpace::RGB),
+    };
     decoder.set_options(decoder.options().jpeg_set_out_colorspace(output));
-    let start = Instant::now();
-    decoder.set_cancel(move || start.elapsed() >= limit);
-    decoder.decode_into(samples).map_err(|error| match error {
-        DecodeErrors::Cancelled => Error::TimedOut { doing: "decoding the image", limit },
-        _ if !has_end => Error::bad_image("it is cut short"),
-        other => Error::bad_image(other),
-    })
+    let size = size(&decoder);
+    let (mut buffer, pixels) = (vec![0; size.rgb_bytes() as usize], size.pixels() as usize);
+    let decoded = decoder.decode_into(&mut buffer[..pixels * output.num_components()]);
+    decoded.map_err(|error| error.to_string())?;
+    colour::to_rgb(&mut buffer, pixels, colour)?;
+    Ok((size, buffer))
 }
 
-/// The most memory that decoding any JPEG embedded in `bytes` could take. A TIFF strip may be a
-/// JPEG, which is decoded at the size that it claims for itself, whatever the TIFF header says.
-pub(super) fn embedded_bytes(bytes: &[u8]) -> u64 {
-    let costs = bytes.array_windows().filter_map(|window| match *window {
-        [0xff, 0xc0..=0xc3, 0, length, 2..=16, h0, h1, w0, w1, components @ 1..=4]
-            if length == 8 + 3 * components =>
-        {
-            // A height of zero is left for a later marker to settle.
-            let height = u16::from_be_bytes([h0, h1]).wrapping_sub(1);
-            let padded = |side: u16| u64::from(side) + 64;
-            let pixels = padded(u16::from_be_bytes([w0, w1])) * padded(height);
-            // A byte of output and at worst four of coefficient for each sample.
-            Some(5 * pixels * u64::from(components))
+/// What a file's markers say about how much of the picture it holds.
+#[derive(Default)]
+struct Scans {
+    has_end: bool,
+    /// How many of a block's coefficients, over all components, some scan gives in full. A
+    /// progressive file that is cut between two scans decodes without an error, but blurred.
+    coefficients: usize,
+}
+
+impl Scans {
+    fn of(mut rest: &[u8]) -> Self {
+        let mut scans = Self::default();
+        while let Some(at) = rest.iter().position(|&byte| byte == 0xff) {
+            rest = &rest[at + 1..];
+            match *rest {
+                [0xd9, ..] => return Self { has_end: true, ..scans },
+                // These have no length: a byte of a scan, padding, a restart or the file's start.
+                [0 | 1 | 0xff | 0xd0..=0xd8, ..] => {}
+                // Skipping a segment skips its thumbnail too, which has an end marker of its own.
+                [marker, high, low, ..] => {
+                    let length = usize::from(u16::from_be_bytes([high, low]));
+                    let Some((segment, after)) = rest[1..].split_at_checked(length) else { break };
+                    if let (START_OF_SCAN, &[_, _, components, .., first, last, bits]) =
+                        (marker, segment)
+                        && bits & 0xf == 0
+                    {
+                        let each = usize::from(last.saturating_sub(first)) + 1;
+                        scans.coefficients += usize::from(components) * each;
+                    }
+                    rest = after;
+                }
+                _ => break,
+            }
         }
-        _ => None,
-    });
-    costs.max().unwrap_or(0)
+        scans
+    }
 }
 
-fn open(bytes: &[u8], strict: bool) -> Result<Decoder<'_>, Error> {
+fn open(bytes: &[u8], strict: bool) -> Result<Decoder<'_>, String> {
     let options = DecoderOptions::default()
         .set_strict_mode(strict)
         .set_max_width(u16::MAX.into())
         .set_max_height(u16::MAX.into());
     let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options);
-    decoder.decode_headers().map_err(Error::bad_image)?;
+    decoder.decode_headers().map_err(|error| error.to_string())?;
     Ok(decoder)
 }
 
-/// Where the headers end, for a decoder that has read no further.
-fn scans_start(decoder: &mut Decoder<'_>) -> usize {
-    decoder.inner_reader().position().unwrap_or(0) as usize
-}
-
-fn is_grey(decoder: &Decoder<'_>) -> bool {
-    decoder.input_colorspace() == Some(ColorSpace::Luma)
+fn size(decoder: &Decoder<'_>) -> Size {
+    let (width, height) = decoder.dimensions().unwrap_or_default();
+    Size { width: width as u32, height: height as u32 }
 }

@@ -1,125 +1,136 @@
-//! Still images: priced from the header, then decoded to upright RGB.
+//! Still images: measured from the header, then decoded to upright RGB, both in a child process.
 
 mod colour;
+mod convert;
+mod decode;
 mod format;
+mod heif;
 mod jpeg;
+mod png;
 mod raster;
 mod tiff;
-mod vp8l;
-mod webp;
+mod worker;
 
 use std::fmt;
-use std::panic::{self, AssertUnwindSafe};
-use std::time::Duration;
 
-use image::metadata::Orientation;
-use image::{ColorType, DynamicImage, ImageFormat, RgbImage};
+use self::convert::Converter;
+use self::decode::Header;
+use self::format::Format;
+use self::worker::Workers;
+use crate::limits::{MIB, check_length};
+use crate::program::PROGRAM_BYTES;
+use crate::{Error, Filter, Frame, Limits, Memory, Size};
 
-use crate::limits::check_length;
-use crate::{Error, Frame, Limits, Size};
+/// What a decoder may take whatever the picture's size: tables, rows, tags and metadata.
+const FIXED_BYTES: u64 = 24 * MIB;
+/// What a decoder may take for each pixel, beside its output. The most is that of an animated WebP
+/// with transparency, or of a progressive CMYK JPEG.
+const SCRATCH_BYTES: u64 = 18;
+
+/// Decodes images in child processes, which it starts as they are needed and keeps until it is
+/// dropped. There are as many of them as there have been calls at once.
+#[derive(Default)]
+pub struct ImageDecoder {
+    workers: Workers,
+}
 
 /// An image whose header has been read and found within the limits.
-pub struct Image<'a> {
-    bytes: &'a [u8],
-    format: ImageFormat,
+pub struct Image {
+    bytes: Vec<u8>,
     header: Header,
-    timeout: Duration,
+    /// The outside program that reads it, if our own decoders do not.
+    converter: Option<Converter>,
 }
 
-/// What a file says about itself.
-struct Header {
-    /// As stored, before `orientation` is applied.
-    size: Size,
-    /// The layout that the decoder writes.
-    colour: ColorType,
-    orientation: Orientation,
-    /// The most that the decoder holds beside its output.
-    scratch_bytes: u64,
-}
+impl ImageDecoder {
+    /// The resident memory of a child process that waits for work.
+    pub const IDLE_BYTES: u64 = 8 * MIB;
 
-impl<'a> Image<'a> {
-    /// Tells the format from the bytes, and checks the header against `limits`. Decodes no pixel.
-    pub fn open(bytes: &'a [u8], limits: &Limits) -> Result<Self, Error> {
+    /// Tells the format from the bytes, and checks the header against `limits`. It takes
+    /// [`Image::opening_memory`].
+    pub fn open(&self, bytes: Vec<u8>, limits: &Limits) -> Result<Image, Error> {
         check_length(bytes.len() as u64, limits.max_image_bytes)?;
-        let (format, bytes) = format::identify(bytes)?;
-        let header = contained(|| match format {
-            ImageFormat::Jpeg => jpeg::header(bytes),
-            _ => raster::header(bytes, format),
-        })?;
+        let (header, converter) = match Format::of(&bytes)? {
+            Format::Heif(name) => (heif::header(&bytes)?, Some(Converter::Libheif(name))),
+            Format::Ffmpeg(name) => {
+                (convert::probe(name, &bytes, limits)?, Some(Converter::Ffmpeg(name)))
+            }
+            Format::Own(_) => {
+                let header = self.workers.measure(&bytes, limits)?;
+                (header, header.needs_ffmpeg.then_some(Converter::Ffmpeg("TIFF")))
+            }
+        };
         if header.size.pixels() == 0 {
             return Err(Error::bad_image(format!("its size is {}", header.size)));
         }
-        let image = Self { bytes, format, header, timeout: limits.decode_timeout };
-        limits.check_pixels("image", image.size())?;
-        limits.check_memory("image", image.decode_bytes())?;
-        Ok(image)
+        limits.check_pixels("image", header.upright_size())?;
+        Ok(Image { bytes, header, converter })
+    }
+
+    /// Decodes an image, or the first frame of an animation, with any transparency over white, and
+    /// resizes it. It takes [`Image::memory`].
+    pub fn decode(
+        &self,
+        image: &Image,
+        resize: (Size, Filter),
+        limits: &Limits,
+    ) -> Result<Frame, Error> {
+        let Image { bytes, header, converter } = image;
+        let Some(converter) = converter else {
+            return self.workers.decode(bytes, header.orientation, resize, limits);
+        };
+        let converted = converter.run(bytes, header, limits)?;
+        let left = limits.max_decode_bytes.saturating_sub(converted.len() as u64);
+        self.workers.decode(&converted, header.orientation, resize, &limits.with_memory(left))
+    }
+
+    /// Decodes a file in this process with no limit on memory, for a fuzzer to watch. It gives the
+    /// size that the header promised too. Pictures over `max_pixels` give `None`, as errors do.
+    #[doc(hidden)]
+    pub fn decode_unconfined(bytes: &[u8], max_pixels: u64) -> Option<(Size, Frame)> {
+        let header = decode::header(bytes.to_vec()).ok()?;
+        let small = (1..=max_pixels).contains(&header.size.pixels());
+        let frame = small.then(|| decode::frame(bytes.to_vec(), header.orientation))?;
+        Some((header.upright_size(), frame.ok()?))
+    }
+}
+
+impl Image {
+    /// What [`ImageDecoder::open`] takes for a file.
+    pub fn opening_memory(bytes: &[u8]) -> Memory {
+        let length = bytes.len() as u64;
+        match Format::of(bytes) {
+            // `ffprobe` may have to decode the picture to learn its size.
+            Ok(Format::Ffmpeg(_)) => Memory { least: PROGRAM_BYTES, ample: 512 * MIB + length },
+            _ => Memory { least: length, ample: FIXED_BYTES + 4 * length },
+        }
     }
 
     /// The size once upright.
     pub fn size(&self) -> Size {
-        let Size { width, height } = self.header.size;
-        if self.is_sideways() { Size { width: height, height: width } } else { self.header.size }
+        self.header.upright_size()
     }
 
-    /// The most memory that [`decode`](Self::decode) holds, its result included.
-    pub fn decode_bytes(&self) -> u64 {
-        let decoding = self.buffer_bytes().saturating_add(self.header.scratch_bytes);
-        // Flips happen in place. A quarter turn takes a second copy, once the decoder is gone.
-        let copies = if self.is_sideways() { 2 } else { 1 };
-        decoding.max(self.header.size.rgb_bytes().saturating_mul(copies))
-    }
-
-    /// Decodes the image, or the first frame of an animation, with any transparency over white.
-    pub fn decode(self) -> Result<Frame, Error> {
-        let Header { size, colour, orientation, .. } = self.header;
-        let mut buffer = vec![0; self.buffer_bytes() as usize];
-        let pixels = size.pixels() as usize;
-        let samples = &mut buffer[..pixels * usize::from(colour.bytes_per_pixel())];
-        contained(|| match self.format {
-            ImageFormat::Jpeg => jpeg::decode(self.bytes, samples, self.timeout),
-            format => raster::decode(self.bytes, format, samples),
-        })?;
-        colour::to_rgb(&mut buffer, pixels, colour)?;
-
-        let stored = RgbImage::from_raw(size.width, size.height, buffer);
-        let mut image = DynamicImage::from(stored.expect("three bytes a pixel remain"));
-        image.apply_orientation(orientation);
-        Ok(Frame::new(self.size(), image.into_bytes()).expect("turning keeps every pixel"))
-    }
-
-    /// One buffer serves both the decoder's layout and RGB.
-    fn buffer_bytes(&self) -> u64 {
-        let widest = self.header.colour.bytes_per_pixel().max(3);
-        self.header.size.pixels().saturating_mul(widest.into())
-    }
-
-    fn is_sideways(&self) -> bool {
-        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-        matches!(self.header.orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH)
+    /// What [`ImageDecoder::decode`] takes beside the frame that it returns.
+    pub fn memory(&self, to: Size) -> Memory {
+        let (size, length) = (self.size(), self.bytes.len() as u64);
+        let decoded = size.pixels() * self.header.pixel_bytes.max(3);
+        let resizing = Frame::resize_bytes(size, to);
+        let program = if self.converter.is_some() { PROGRAM_BYTES } else { 0 };
+        Memory {
+            least: (program + length + decoded).max(size.rgb_bytes() + resizing),
+            // A program's decoder may start threads, whose stacks count in full.
+            ample: 3 * program
+                + FIXED_BYTES
+                + 4 * length
+                + decoded
+                + (size.pixels() * SCRATCH_BYTES).max(resizing),
+        }
     }
 }
 
-impl fmt::Debug for Image<'_> {
+impl fmt::Debug for Image {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Image({:?}, {})", self.format, self.size())
-    }
-}
-
-/// Runs a decoder, turning its panic into a refusal of the file that caused it.
-fn contained<T>(decoder: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    // Whatever the decoder was writing is dropped along with the error.
-    panic::catch_unwind(AssertUnwindSafe(decoder))
-        .unwrap_or_else(|_| Err(Error::bad_image("it is malformed")))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_decoder_panic_becomes_the_requests_error() {
-        let error = contained::<()>(|| panic!("index out of range")).unwrap_err();
-        assert_eq!(error.to_string(), "the image could not be decoded: it is malformed");
-        assert!(!error.is_server_fault());
+        write!(f, "Image({})", self.size())
     }
 }

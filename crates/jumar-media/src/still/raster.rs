@@ -1,94 +1,57 @@
-//! Every format but JPEG, through the `image` crate.
+//! Every format but JPEG and TIFF, through the `image` crate.
 
 use std::io::{Cursor, ErrorKind};
 
 use image::metadata::Orientation;
 use image::{ImageDecoder, ImageError, ImageFormat, ImageReader};
 
-use super::{Header, jpeg, tiff, webp};
-use crate::limits::MIB;
-use crate::{Error, Size};
+use super::colour;
+use super::decode::{CUT_SHORT, Header};
+use crate::Size;
 
-pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header, Error> {
-    if format == ImageFormat::WebP && webp::is_cut_short(bytes) {
-        return Err(Error::bad_image("it is cut short"));
+pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header, String> {
+    if format == ImageFormat::WebP && webp_is_cut_short(bytes) {
+        return Err(CUT_SHORT.into());
     }
-    let tags = if format == ImageFormat::Tiff { tiff::tag_bytes(bytes)? } else { 0 };
     let mut decoder = open(bytes, format)?;
-    let (width, height) = decoder.dimensions();
-    let size = Size { width, height };
-    let colour = decoder.color_type();
-    // A damaged EXIF block is no reason to refuse the picture.
-    let orientation = match format {
-        ImageFormat::WebP => webp::orientation(bytes),
-        _ => decoder.orientation().ok(),
-    };
-
-    let stored = stored_bytes(&decoder);
-    let by_format = match format {
-        ImageFormat::WebP => webp::scratch_bytes(bytes, size),
-        // The whole image is decoded as stored, then copied out.
-        ImageFormat::Tiff => stored.saturating_add(jpeg::embedded_bytes(bytes) + tags),
-        // A first frame smaller than the canvas is decoded apart, by way of its palette indices.
-        ImageFormat::Gif => stored.saturating_add(size.pixels()),
-        _ => 0,
-    };
-    let rows = 16 * u64::from(width) * u64::from(colour.bytes_per_pixel());
-    Ok(Header {
-        size,
-        colour,
-        orientation: orientation.unwrap_or(Orientation::NoTransforms),
-        // What is read under the allowance is often copied once.
-        scratch_bytes: by_format.saturating_add(rows + 2 * allowance(bytes, format)),
-    })
+    // A damaged EXIF block is no reason to refuse the picture. Some writers leave JPEG's prefix on.
+    let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
+    let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
+    Ok(Header::new(size(&decoder), decoder.color_type().bytes_per_pixel().into(), orientation))
 }
 
-pub(super) fn decode(bytes: &[u8], format: ImageFormat, samples: &mut [u8]) -> Result<(), Error> {
-    let mut decoder = open(bytes, format)?;
-    // TIFF and GIF count their own copy of the pixels against the limit.
-    let limit = stored_bytes(&decoder).saturating_add(allowance(bytes, format));
-    decoder.set_limits(at_most(limit)).map_err(explain)?;
-    decoder.read_image(samples).map_err(explain)
+pub(super) fn decode(bytes: &[u8], format: ImageFormat) -> Result<(Size, Vec<u8>), String> {
+    let decoder = open(bytes, format)?;
+    let (size, colour, length) = (size(&decoder), decoder.color_type(), decoder.total_bytes());
+    // One buffer serves both the decoder's layout and RGB.
+    let mut buffer = vec![0; length.max(size.rgb_bytes()) as usize];
+    decoder.read_image(&mut buffer[..length as usize]).map_err(explain)?;
+    colour::to_rgb(&mut buffer, size.pixels() as usize, colour)?;
+    Ok((size, buffer))
 }
 
-fn open(bytes: &[u8], format: ImageFormat) -> Result<impl ImageDecoder, Error> {
+fn open(bytes: &[u8], format: ImageFormat) -> Result<impl ImageDecoder, String> {
     let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
-    reader.limits(at_most(allowance(bytes, format)));
+    // The process has a limit of its own.
+    reader.no_limits();
     reader.into_decoder().map_err(explain)
 }
 
-/// What a decoder may spend on parts of the file that it reads whole.
-fn allowance(bytes: &[u8], format: ImageFormat) -> u64 {
-    let length = bytes.len() as u64;
-    MIB + match format {
-        // Text and colour profiles. The profile is compressed, and could swell a thousandfold.
-        ImageFormat::Png => (4 * length).min(16 * MIB),
-        // Compressed strips and partitions.
-        ImageFormat::Tiff | ImageFormat::WebP => length,
-        _ => 0,
-    }
-}
-
-/// The size of the pixels before conversion, which for CMYK is more than the decoder's output.
-fn stored_bytes(decoder: &impl ImageDecoder) -> u64 {
+fn size(decoder: &impl ImageDecoder) -> Size {
     let (width, height) = decoder.dimensions();
-    let bytes_per_pixel = decoder.original_color_type().bits_per_pixel().div_ceil(8);
-    let stored = Size { width, height }.pixels().saturating_mul(bytes_per_pixel.into());
-    stored.max(decoder.total_bytes())
+    Size { width, height }
 }
 
-fn at_most(bytes: u64) -> image::Limits {
-    let mut limits = image::Limits::no_limits();
-    limits.max_alloc = Some(bytes);
-    limits
+/// The decoder would not notice if only the orientation, which comes last, were lost.
+fn webp_is_cut_short(bytes: &[u8]) -> bool {
+    let declared = bytes.get(4..).and_then(<[u8]>::first_chunk).map(|&n| u32::from_le_bytes(n));
+    // The length leaves out the first eight bytes.
+    declared.is_none_or(|declared| (bytes.len() as u64) < u64::from(declared) + 8)
 }
 
-fn explain(error: ImageError) -> Error {
+fn explain(error: ImageError) -> String {
     match error {
-        ImageError::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => {
-            Error::bad_image("it is cut short")
-        }
-        ImageError::Limits(_) => Error::bad_image("a part of it is too large for the whole"),
-        other => Error::bad_image(other),
+        ImageError::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => CUT_SHORT.into(),
+        other => other.to_string(),
     }
 }

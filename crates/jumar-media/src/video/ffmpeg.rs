@@ -4,13 +4,15 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::process::ChildStdout;
 
-use super::child;
+use crate::program::Program;
 use crate::{Error, Limits, Size};
+
+/// The unit of the timestamps that `ffmpeg` is asked for.
+const TICKS_A_SECOND: u32 = 90_000;
 
 /// How `ffmpeg` and `ffprobe` open the clip.
 #[rustfmt::skip]
 pub(super) const INPUT: &[&str] = &[
-    "-v", "error",
     "-threads", "1",
     // No network, and only containers that hold their own frames: a playlist could name any file.
     "-protocol_whitelist", "file",
@@ -19,40 +21,44 @@ pub(super) const INPUT: &[&str] = &[
     "-i", "file:/dev/stdin",
 ];
 
-/// The installed `ffmpeg`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Ffmpeg {
-    /// Version 5.1 renamed `-vsync` to `-fps_mode`.
-    pub has_fps_mode: bool,
+/// One run of `ffmpeg` over a clip.
+pub(super) struct Pass<'a> {
+    pub file: &'a File,
+    pub limits: &'a Limits,
+    /// The share of the packets read that may fail to decode. `ffmpeg` goes on past such packets,
+    /// whether they are damaged or it is out of memory, and tells of them by its exit code.
+    pub error_rate: f64,
 }
 
-impl Ffmpeg {
-    /// Decodes the whole clip for its upright size and its number of frames.
-    pub fn count(self, file: &File, limits: &Limits) -> Result<(Size, usize), Error> {
+impl Pass<'_> {
+    /// Decodes the whole clip for its upright size and the time of each frame, in seconds.
+    pub fn list(&self) -> Result<(Size, Vec<f64>), Error> {
         // A line for each frame, after a header of comments. No pixel is converted or copied.
-        let output = ["-c:v", "wrapped_avframe", "-f", "framecrc"];
-        self.run(file, limits, &output, |output| {
-            let (mut size, mut frames) = (None, 0);
+        let tick = format!("1/{TICKS_A_SECOND}");
+        let output = ["-c:v", "wrapped_avframe", "-enc_time_base", &tick, "-f", "framecrc"];
+        let limit = self.limits.max_source_frames;
+        let (size, times) = self.run(&output, |output| {
+            let (mut size, mut times) = (None, Vec::new());
             for line in output.lines().map_while(Result::ok) {
                 if let Some(dimensions) = line.strip_prefix("#dimensions 0: ") {
                     size = parse_size(dimensions);
                 } else if !line.starts_with('#') {
-                    frames += 1;
+                    let ticks = line.split(',').nth(2).and_then(|pts| pts.trim().parse().ok());
+                    times.push(ticks.unwrap_or(0.0) / f64::from(TICKS_A_SECOND));
                 }
-                if frames as u64 > limits.max_source_frames {
-                    return Err(Error::TooManyFrames { limit: limits.max_source_frames });
+                if times.len() as u64 > limit {
+                    return Err(Error::TooManyFrames { limit });
                 }
             }
-            let found = size.filter(|_| frames > 0).map(|size| (size, frames));
-            found.ok_or_else(|| Error::bad_video("none of its frames is readable"))
-        })
+            Ok((size, times))
+        })?;
+        let found = size.filter(|_| !times.is_empty()).map(|size| (size, times));
+        found.ok_or_else(|| Error::bad_video("none of its frames is readable"))
     }
 
     /// Streams the frames at `indices`, from [`frames_to_send`], as packed RGB of `size`.
     pub fn extract<T>(
-        self,
-        file: &File,
-        limits: &Limits,
+        &self,
         Size { width, height }: Size,
         indices: &[usize],
         consume: impl FnOnce(&mut BufReader<ChildStdout>) -> Result<T, Error>,
@@ -63,27 +69,31 @@ impl Ffmpeg {
             format!("select='{}',scale={width}:{height}:flags=bilinear", is_one_of(indices));
         let count = indices.len().to_string();
         let output = ["-vf", &filters, "-frames:v", &count, "-pix_fmt", "rgb24", "-f", "rawvideo"];
-        self.run(file, limits, &output, consume)
+        self.run(&output, consume)
+    }
+
+    pub fn failure(&self) -> Error {
+        Error::DecoderFailed { what: "video", limit: self.limits.max_decode_bytes }
     }
 
     fn run<T>(
-        self,
-        file: &File,
-        limits: &Limits,
+        &self,
         output: &[&str],
         consume: impl FnOnce(&mut BufReader<ChildStdout>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let timing = if self.has_fps_mode { "-fps_mode" } else { "-vsync" };
+        let error_rate = self.error_rate.min(1.0).to_string();
         let arguments = [
+            &["-nostdin", "-max_error_rate", &error_rate][..],
             // Rebuilding the filters when the frame size changes would restart `select`'s count.
-            &["-nostdin", "-filter_threads", "1", "-reinit_filter", "0"],
+            &["-filter_threads", "1", "-reinit_filter", "0"],
             INPUT,
             // The first video that is not cover art, no frame dropped or doubled to fit a rate.
-            &["-map", "0:V:0", timing, "passthrough", "-threads", "1"],
+            &["-map", "0:V:0", "-fps_mode", "passthrough", "-threads", "1"],
             output,
             &["pipe:1"],
         ];
-        child::run("ffmpeg", &arguments.concat(), Some(file), limits, consume)
+        let ffmpeg = Program::new("ffmpeg", &arguments.concat()).reading(self.file)?;
+        ffmpeg.run(self.limits, consume)?.ok_or_else(|| self.failure())
     }
 }
 

@@ -1,58 +1,48 @@
 //! Video, through the `ffmpeg` programs.
 //!
-//! Containers miscount their frames, and sampling needs the true count before it can choose. So a
-//! clip is decoded twice: once to count, and once to deliver the chosen frames.
+//! Containers miscount their frames and misstate their rates, and sampling needs the truth before
+//! it can choose. So a clip is probed, then decoded to list its frames, and then decoded again to
+//! deliver the chosen ones.
 
-mod child;
 mod ffmpeg;
 mod probe;
+mod timeline;
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
+use std::sync::Arc;
 
-use self::ffmpeg::Ffmpeg;
-use crate::limits::check_length;
-use crate::{Error, Filter, Frame, Limits, Size};
+use self::ffmpeg::Pass;
+use crate::{Error, Filter, Frame, Limits, Memory, Size};
 
-pub use self::probe::ffmpeg_version;
+pub use self::probe::{Probe, ffmpeg_version};
+pub use self::timeline::Timeline;
 
-/// A video whose frames have been counted and found within the limits.
+/// A video whose frames have been listed and found within the limits.
 #[derive(Debug)]
 pub struct Video {
-    /// A pipe would not do: an MP4's index may be at its end. The file has no name, so it vanishes
-    /// however the server ends.
-    file: File,
-    ffmpeg: Ffmpeg,
-    limits: Limits,
+    file: Arc<File>,
     size: Size,
-    frames: usize,
-    fps: f64,
+    timeline: Timeline,
+    /// How many packets may fail to decode.
+    spare_packets: usize,
+    /// What listing the frames needed, and what was enough for it.
+    listing: Memory,
 }
 
 impl Video {
-    /// Moves `bytes` to a temporary file, and counts the frames that decode.
-    pub fn open(bytes: Vec<u8>, limits: &Limits) -> Result<Self, Error> {
-        check_length(bytes.len() as u64, limits.max_video_bytes)?;
-        let file = tempfile::tempfile()
-            .and_then(|mut file| file.write_all(&bytes).map(|()| file))
-            .map_err(|source| Error::System { doing: "write a temporary file", source })?;
-        drop(bytes);
-
-        let check = |size: Size| {
-            limits.check_pixels("video frame", size)?;
-            limits.check_memory("video frame", size.rgb_bytes())
-        };
-        let probe = probe::probe(&file, limits)?;
-        check(probe.declared_size)?;
-        let (size, frames) = probe.ffmpeg.count(&file, limits)?;
-        check(size)?;
+    /// Decodes a clip to list its frames, which takes [`Probe::memory`].
+    pub fn open(probe: &Probe, limits: &Limits) -> Result<Self, Error> {
+        let Probe { ref file, packets, spare_packets, .. } = *probe;
+        let pass = Pass { file, limits, error_rate: error_rate(spare_packets, packets) };
+        let (size, times) = pass.list()?;
+        limits.check_pixels("video frame", size)?;
         Ok(Self {
-            file,
-            ffmpeg: probe.ffmpeg,
-            limits: limits.clone(),
+            file: Arc::clone(file),
             size,
-            frames,
-            fps: probe.fps,
+            timeline: Timeline::measured(times, probe.fps),
+            spare_packets,
+            listing: Memory { ample: limits.max_decode_bytes, ..probe.memory() },
         })
     }
 
@@ -61,44 +51,62 @@ impl Video {
         self.size
     }
 
-    /// How many frames decode; at least one.
-    pub fn frames(&self) -> usize {
-        self.frames
+    /// The frames that decode, of which there is at least one.
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
     }
 
-    /// The stream's average frame rate, which PyAV calls `average_rate`.
-    pub fn fps(&self) -> f64 {
-        self.fps
-    }
-
-    /// The memory that one source frame takes in this process. [`decode`](Self::decode) adds
-    /// [`Frame::resize_bytes`] and its results; `ffmpeg` has [`Limits::ffmpeg_bytes`] of its own.
-    pub fn decode_bytes(&self) -> u64 {
-        self.size.rgb_bytes()
+    /// What [`decode`](Self::decode) takes beside the frames that it returns.
+    pub fn memory(&self, to: Size) -> Memory {
+        // `ffmpeg` queues some converted frames on their way out.
+        let (ours, converted) = (self.resizing_bytes(to), self.size.rgb_bytes());
+        Memory {
+            least: self.listing.least + ours + converted,
+            ample: self.listing.ample + ours + 8 * converted,
+        }
     }
 
     /// The frames at `indices`, which ascend and may repeat, each resized as it arrives.
-    pub fn decode(&self, indices: &[usize], to: Size, filter: Filter) -> Result<Vec<Frame>, Error> {
-        if !indices.is_sorted() || indices.last().is_some_and(|&last| last >= self.frames) {
-            return Err(Error::BadIndices { frames: self.frames });
+    pub fn decode(
+        &self,
+        indices: &[usize],
+        (to, filter): (Size, Filter),
+        limits: &Limits,
+    ) -> Result<Vec<Frame>, Error> {
+        let Some(&last) = indices.last() else { return Ok(Vec::new()) };
+        if !indices.is_sorted() || last >= self.timeline.frames() {
+            return Err(Error::BadIndices { frames: self.timeline.frames() });
         }
         let sent = ffmpeg::frames_to_send(indices);
-        if sent.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.ffmpeg.extract(&self.file, &self.limits, self.size, &sent, |output| {
+        let memory = limits.max_decode_bytes.saturating_sub(self.resizing_bytes(to));
+        let pass = Pass {
+            file: &self.file,
+            limits: &limits.with_memory(memory),
+            error_rate: error_rate(self.spare_packets, last + 1),
+        };
+        pass.extract(self.size, &sent, |output| {
             let mut frames = Vec::with_capacity(indices.len());
             for index in &sent {
                 let mut pixels = vec![0; self.size.rgb_bytes() as usize];
-                let missing = || Error::bad_video(format!("frame {index} is damaged"));
-                output.read_exact(&mut pixels).map_err(|_| missing())?;
+                output.read_exact(&mut pixels).map_err(|_| pass.failure())?;
                 let copies = indices[frames.len()..].iter().take_while(|&i| i == index).count();
                 if copies > 0 {
-                    let frame = Frame::new(self.size, pixels).ok_or_else(missing)?;
+                    let frame = Frame::new(self.size, pixels).ok_or_else(|| pass.failure())?;
                     frames.extend(std::iter::repeat_n(frame.resized(to, filter), copies));
                 }
             }
             Ok(frames)
         })
     }
+
+    /// What this process holds while it resizes one frame.
+    fn resizing_bytes(&self, to: Size) -> u64 {
+        self.size.rgb_bytes() + Frame::resize_bytes(self.size, to)
+    }
+}
+
+/// A rate that `spare` errors among `packets` stay under, and that one more would pass. It is kept
+/// below one, at which a clip with no good frame would pass too.
+fn error_rate(spare: usize, packets: usize) -> f64 {
+    ((spare as f64 + 0.5) / packets as f64).min(0.99)
 }

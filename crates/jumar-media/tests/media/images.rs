@@ -1,9 +1,11 @@
 use std::time::Duration;
 
 use image::{DynamicImage, ImageFormat, Rgba, RgbaImage};
-use jumar_media::{Image, Limits};
+use jumar_media::Limits;
 
-use crate::{assert_refused, decode, distance, encode, fixture, inputs, size};
+use crate::{
+    DECODER, assert_refused, decode, decode_within, distance, encode, fixture, inputs, size,
+};
 
 #[test]
 fn every_format_and_mode_reads_as_in_pillow() {
@@ -12,7 +14,9 @@ fn every_format_and_mode_reads_as_in_pillow() {
         let off = distance(&frame, &decode(&fixture(&format!("{name}.ppm"))).unwrap());
         println!("{name}: {off}");
         // JPEG leaves the rounding of its transform and its upsampling to the decoder.
-        let allowed = if name.ends_with(".jpg") || name.ends_with("jpeg.tiff") { 3 } else { 0 };
+        // Pillow converts Lab through a table.
+        let is_rounded = [".jpg", "jpeg.tiff", "lab.tiff"].iter().any(|end| name.ends_with(end));
+        let allowed = if is_rounded { 3 } else { 0 };
         assert!(off <= allowed, "{name} is {off} levels off");
     }
 }
@@ -42,11 +46,11 @@ fn all_eight_orientations_come_out_upright() {
     let expected = ["GBRB", "BGBR", "BRBG", "RBGB", "GRBB", "RGBB", "BBRG", "BBGR"];
     for (orientation, expected) in (1..).zip(expected) {
         let bytes = fixture(&format!("orientations/{orientation}.jpg"));
-        let image = Image::open(&bytes, &Limits::default()).unwrap();
+        let image = DECODER.open(bytes.clone(), &Limits::default()).unwrap();
         let upright = if orientation < 5 { size(112, 56) } else { size(56, 112) };
         assert_eq!(image.size(), upright);
 
-        let frame = image.decode().unwrap();
+        let frame = decode(&bytes).unwrap();
         assert_eq!(frame.size(), upright);
         let (pixels, _) = frame.pixels().as_chunks::<3>();
         let (width, count) = (upright.width as usize, pixels.len());
@@ -83,6 +87,24 @@ fn a_file_cut_anywhere_is_refused_or_whole() {
 }
 
 #[test]
+fn a_file_that_lacks_only_its_end_marker_is_whole() {
+    let files = [inputs("formats"), inputs("large"), inputs("orientations")].concat();
+    for (name, bytes) in files {
+        let ends: &[usize] = match name.rsplit('.').next() {
+            Some("jpg") => &[1, 2],
+            // The last chunk, and then the checksum of the one before it.
+            Some("png") => &[1, 12, 16],
+            _ => &[],
+        };
+        for lost in ends {
+            let frame = decode(&bytes[..bytes.len() - lost]);
+            let frame = frame.unwrap_or_else(|error| panic!("{name} less {lost}: {error}"));
+            assert_eq!(frame, decode(&bytes).unwrap(), "{name} less {lost}");
+        }
+    }
+}
+
+#[test]
 fn a_thumbnails_end_marker_does_not_hide_a_cut() {
     let photo = fixture("large/baseline.jpg");
     let segment = b"\xff\xe1\x00\x06\xff\xd8\xff\xd9";
@@ -101,10 +123,8 @@ fn a_jpeg_may_have_stray_bytes_and_a_trailer() {
 
 #[test]
 fn other_files_are_refused_by_name() {
-    let cases: [(&[u8], &str); 7] = [
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
-        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1avif", "AVIF"),
-        (b"\0\0\0\x1cftypavif\0\0\0\0", "AVIF"),
+    let cases: [(&[u8], &str); 5] = [
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "no main picture"),
         (b"%PDF-1.7", "PDF"),
         (b"\xef\xbb\xbf<?xml version=\"1.0\"?>\n<svg/>", "SVG"),
         (b"Some words.", "not a PNG, JPEG"),
@@ -126,31 +146,19 @@ fn claiming(mut bytes: Vec<u8>, width: u16, height: u16) -> Vec<u8> {
 fn the_default_limits_admit_200_megapixels_and_not_324() {
     let limits = Limits::default();
     let portrait = claiming(fixture("orientations/6.jpg"), 16320, 12240);
-    assert_eq!(Image::open(&portrait, &limits).unwrap().size(), size(12240, 16320));
+    assert_eq!(DECODER.open(portrait.clone(), &limits).unwrap().size(), size(12240, 16320));
     assert_refused(
-        Image::open(&claiming(portrait, 18000, 18000), &limits),
+        DECODER.open(claiming(portrait, 18000, 18000), &limits),
         "the image has 324,000,000 pixels (18000 x 18000); the limit is 250,000,000",
     );
 }
 
 #[test]
-fn a_large_picture_inside_a_small_one_is_charged_for() {
-    let limits = Limits { max_decode_bytes: 64 << 20, ..Limits::default() };
-    let tiff = claiming(fixture("formats/jpeg.tiff"), 16000, 16000);
-    assert_refused(Image::open(&tiff, &limits), "the limit is 64 MiB");
-
-    let mut webp = fixture("large/alpha.webp");
-    let at = webp.windows(3).position(|w| w == [0x9d, 0x01, 0x2a]).unwrap() + 3;
-    webp[at..at + 4].copy_from_slice(&[0xff, 0x3f, 0xff, 0x3f]);
-    assert_refused(Image::open(&webp, &limits), "the limit is 64 MiB");
-}
-
-#[test]
 fn each_limit_is_named() {
     let bytes = fixture("large/progressive.jpg");
-    let within = |limits| Image::open(&bytes, &limits)?.decode();
+    let within = |limits| decode_within(&bytes, &limits);
     let base = Limits::default;
     assert_refused(within(Limits { max_image_bytes: 1000, ..base() }), "the limit is 1,000");
-    assert_refused(within(Limits { max_decode_bytes: 9 << 20, ..base() }), "the limit is 9 MiB");
+    assert_refused(within(Limits { max_decode_bytes: 8 << 20, ..base() }), "the limit is 8 MiB");
     assert_refused(within(Limits { decode_timeout: Duration::ZERO, ..base() }), "took longer");
 }

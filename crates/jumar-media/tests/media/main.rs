@@ -1,19 +1,24 @@
 //! The crate as its callers see it. `../fixtures/make.py` makes the files that the tests read.
 
+mod converted;
 mod fetch;
 mod images;
 mod memory;
 mod read;
 mod resize;
+mod timing;
 mod video;
 
 use std::fmt::Debug;
 use std::fs;
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use image::{DynamicImage, ImageFormat};
-use jumar_media::{Error, Frame, Image, Limits, Size};
+use jumar_media::{Error, Filter, Frame, Image, ImageDecoder, Limits, Memory, Size};
+
+static DECODER: LazyLock<ImageDecoder> = LazyLock::new(ImageDecoder::default);
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
@@ -47,7 +52,16 @@ fn encode(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
 }
 
 fn decode(bytes: &[u8]) -> Result<Frame, Error> {
-    Image::open(bytes, &Limits::default())?.decode()
+    decode_within(bytes, &Limits::default())
+}
+
+/// Decodes a file at its own size, as the server would: in the memory that it asks for.
+fn decode_within(bytes: &[u8], limits: &Limits) -> Result<Frame, Error> {
+    let allow = |memory: Memory| memory.within("image", limits.max_decode_bytes);
+    let opening = limits.with_memory(allow(Image::opening_memory(bytes))?);
+    let image = DECODER.open(bytes.to_vec(), &opening)?;
+    let decoding = limits.with_memory(allow(image.memory(image.size()))?);
+    DECODER.decode(&image, (image.size(), Filter::Bicubic), &decoding)
 }
 
 /// The largest difference between two frames' samples.

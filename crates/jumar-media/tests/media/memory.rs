@@ -1,4 +1,4 @@
-//! The stated costs against the heap's real peak. Run with `--nocapture` to see both.
+//! The memory that each step asks for, against what it takes.
 
 #![allow(unsafe_code, reason = "counting allocations takes an allocator")]
 
@@ -6,9 +6,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use image::{ColorType, DynamicImage, ImageFormat};
-use jumar_media::{Filter, Frame, Image, Limits};
+use jumar_media::{Filter, Frame, Limits};
 
-use crate::{assert_refused, encode, fixture, inputs, size};
+use crate::{assert_refused, decode, decode_within, encode, fixture, inputs, size};
 
 thread_local! {
     /// Bytes held by this thread now, and at their most.
@@ -52,7 +52,7 @@ fn with_peak<T>(work: impl FnOnce() -> T) -> (T, u64) {
 }
 
 #[test]
-fn decode_bytes_bounds_the_peak_and_stays_near_it() {
+fn every_large_picture_decodes_in_the_memory_that_it_asks_for() {
     let mut files = inputs("large");
     for (width, height, colour, format) in [
         (2000, 1500, ColorType::L8, ImageFormat::Png),
@@ -60,6 +60,7 @@ fn decode_bytes_bounds_the_peak_and_stays_near_it() {
         (2000, 1500, ColorType::Rgba8, ImageFormat::Png),
         (2000, 1500, ColorType::Rgba16, ImageFormat::Png),
         (200_000, 15, ColorType::Rgb8, ImageFormat::Png),
+        (2000, 1500, ColorType::Rgba32F, ImageFormat::Tiff),
         (2000, 1500, ColorType::Rgb8, ImageFormat::Bmp),
         (2000, 1500, ColorType::Rgb8, ImageFormat::Pnm),
     ] {
@@ -67,25 +68,61 @@ fn decode_bytes_bounds_the_peak_and_stays_near_it() {
         files.push((name, encode(DynamicImage::new(width, height, colour), format)));
     }
     for (name, bytes) in files {
-        let (image, opening) = with_peak(|| Image::open(&bytes, &Limits::default()).unwrap());
-        let stated = image.decode_bytes();
-        let (frame, peak) = with_peak(|| image.decode().unwrap());
-        let per_pixel = |bytes| bytes as f64 / frame.size().pixels() as f64;
-        println!("{name}: {:.2} bytes a pixel, {:.2} stated", per_pixel(peak), per_pixel(stated));
-        assert!(opening < 1 << 20, "{name}: opening took {opening}");
-        assert!((peak..3 * peak).contains(&stated), "{name}: took {peak}, stated {stated}");
+        let frame = decode(&bytes).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert_eq!(frame.size().pixels(), 3_000_000, "{name}");
     }
 }
 
+/// A TIFF of 64 x 64 whose JPEG claims 12,000 x 12,000, in a frame header that is split between the
+/// file's JPEG tables and its strip.
+fn tiff_with_a_split_jpeg() -> Vec<u8> {
+    let mut jpeg = fixture("formats/progressive.jpg");
+    let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc2]).unwrap();
+    jpeg[frame + 5..][..4].copy_from_slice(&[12_000u16.to_be_bytes(); 2].concat());
+    let tables = [&jpeg[..=frame], b"\xff\xd9"].concat();
+    let strip = [b"\xff\xd8", &jpeg[frame + 1..]].concat();
+    let (strip_bytes, table_bytes) = (strip.len() as u32, tables.len() as u32);
+
+    let entry = |tag: u32, kind: u32, count: u32, value| [tag | kind << 16, count, value];
+    let numbers =
+        [(256, 64), (257, 64), (258, 8), (259, 7), (262, 1), (273, 8), (279, strip_bytes)];
+    let entries = numbers.map(|(tag, value)| entry(tag, 4, 1, value));
+    let entries = [&entries[..], &[entry(347, 7, table_bytes, 8 + strip_bytes)]].concat();
+    let entries: Vec<u8> = entries.concat().into_iter().flat_map(u32::to_le_bytes).collect();
+    let directory = (8 + strip_bytes + table_bytes).to_le_bytes();
+    [b"II*\0", &directory[..], &strip, &tables, &[8, 0], &entries, &[0; 4]].concat()
+}
+
 #[test]
-fn a_small_webp_is_priced_for_what_it_makes_the_decoder_allocate() {
-    // The first is `lossy.webp` with a few bytes changed, so that a partition claims 16 MB.
-    for file in [fixture("damaged/long-partition.webp"), webp_with_code_groups(2000)] {
-        let image = Image::open(&file, &Limits::default()).unwrap();
-        let stated = image.decode_bytes();
-        let (_, peak) = with_peak(|| image.decode());
-        assert!((15_000_000..=stated).contains(&peak), "took {peak}, stated {stated}");
+fn a_file_that_takes_more_than_its_header_suggests_is_stopped() {
+    let mut inner_frame = fixture("large/alpha.webp");
+    let at = inner_frame.windows(3).position(|w| w == [0x9d, 0x01, 0x2a]).unwrap() + 3;
+    inner_frame[at..at + 4].copy_from_slice(&[0xff, 0x3f, 0xff, 0x3f]);
+
+    let mut long_tag = encode(DynamicImage::new(4, 4, ColorType::Rgb8), ImageFormat::Tiff);
+    // BitsPerSample, of 16-bit values, and then their count.
+    let entry = long_tag.windows(8).position(|it| it == [2, 1, 3, 0, 3, 0, 0, 0]).unwrap();
+    long_tag[entry + 4..][..4].copy_from_slice(&8_000_000u32.to_le_bytes());
+
+    for file in [tiff_with_a_split_jpeg(), inner_frame, long_tag, webp_with_code_groups(20_000)] {
+        let (result, peak) = with_peak(|| decode(&file));
+        assert_refused(result, "decoding it takes more than");
+        assert!(peak < 16 << 20, "this process took {peak}");
+        // The next picture does not notice.
+        assert_eq!(decode(&fixture("formats/baseline.jpg")).unwrap().size(), size(21, 18));
     }
+    assert_eq!(decode(&webp_with_code_groups(10)).unwrap().size(), size(1, 1));
+    // This is `lossy.webp` with a few bytes changed, so that a partition claims 16 MB.
+    assert_refused(decode(&fixture("damaged/long-partition.webp")), "image");
+}
+
+#[test]
+fn a_decoder_is_held_to_what_it_is_allowed() {
+    let file = fixture("large/progressive.jpg");
+    let within = |mib: u64| decode_within(&file, &Limits::default().with_memory(mib << 20));
+    // The pixels fit in 12 MiB, but not with their coefficients.
+    assert_refused(within(12), "more than the 12 MiB");
+    assert!(within(32).is_ok());
 }
 
 /// A valid lossless picture of one pixel, which uses only the last of its groups of codes.
@@ -111,17 +148,6 @@ fn webp_with_code_groups(groups: u32) -> Vec<u8> {
     let stream: Vec<u8> = bits.chunks(8).map(byte).collect();
     let length = |more: u32| (stream.len() as u32 + more).to_le_bytes();
     [b"RIFF", &length(12)[..], b"WEBPVP8L", &length(0), &stream].concat()
-}
-
-#[test]
-fn a_tiff_tag_of_millions_of_values_is_refused_unread() {
-    let mut file = encode(DynamicImage::new(4, 4, ColorType::Rgb8), ImageFormat::Tiff);
-    // BitsPerSample, of 16-bit values, and then their count.
-    let entry = file.windows(8).position(|it| it == [2, 1, 3, 0, 3, 0, 0, 0]).unwrap();
-    file[entry + 4..][..4].copy_from_slice(&8_000_000u32.to_le_bytes());
-    let (opened, peak) = with_peak(|| Image::open(&file, &Limits::default()));
-    assert!(peak < 1 << 20, "opening took {peak}");
-    assert_refused(opened, "values, and the limit is");
 }
 
 #[test]

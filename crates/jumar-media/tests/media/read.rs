@@ -128,3 +128,16 @@ fn everything_else_gets_one_and_the_same_refusal() {
         );
     }
 }
+
+#[test]
+fn frames_between_commas_are_a_list() {
+    let frames = |url| jumar_media::read_frames(url, &Limits::default()).map(Result::unwrap);
+    assert_eq!(frames("data:video/jpeg;base64,YQ==,Yg==").unwrap(), [b"a", b"b"]);
+    assert_eq!(frames("data:video/jpeg;base64,/9j/").unwrap(), [[0xff, 0xd8, 0xff]]);
+    for url in ["data:video/mp4;base64,YQ==", "data:,a,b", "https://example.com/a,b"] {
+        assert_eq!(frames(url), None, "{url}");
+    }
+    let many = format!("data:video/jpeg;base64{}", ",YQ==".repeat(2049));
+    let refusal = jumar_media::read_frames(&many, &Limits::default()).unwrap();
+    assert_refused(refusal, "limit of 2,048 frames");
+}

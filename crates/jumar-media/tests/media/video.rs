@@ -5,19 +5,19 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use jumar_media::{Filter, Frame, Limits, Size, Video, ffmpeg_version};
+use jumar_media::{Error, Filter, Frame, Limits, Memory, Probe, Size, Video, ffmpeg_version};
 use tempfile::TempDir;
 
 use crate::{assert_refused, distance, size};
 
 const SIZE: Size = Size { width: 32, height: 16 };
 
-fn skipped() -> bool {
+pub fn skipped() -> bool {
     if ffmpeg_version().is_ok() {
         return false;
     }
     assert!(env::var_os("CI").is_none(), "CI must install ffmpeg");
-    let error = Video::open(vec![0; 8], &Limits::default()).unwrap_err();
+    let error = try_open(vec![0; 8]).unwrap_err();
     assert!(error.is_server_fault() && error.to_string().contains("video needs ffmpeg"), "{error}");
     // Written to the stream itself, because the harness hides what a passing test prints.
     let test = thread::current();
@@ -25,7 +25,7 @@ fn skipped() -> bool {
     true
 }
 
-fn noise(index: usize) -> Frame {
+pub fn noise(index: usize) -> Frame {
     let sample = |at: usize| ((at + 1) * (at + index + 3) / 5 + index / 256) as u8;
     Frame::new(SIZE, (0..SIZE.rgb_bytes() as usize).map(sample).collect()).unwrap()
 }
@@ -36,7 +36,7 @@ fn grey(index: usize) -> Frame {
 }
 
 /// Runs `ffmpeg` on a file called `in`, and returns the file that it writes.
-fn ffmpeg(input: &[u8], arguments: &str) -> Vec<u8> {
+pub fn ffmpeg(input: &[u8], arguments: &str) -> Vec<u8> {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("in"), input).unwrap();
     let mut command = Command::new("ffmpeg");
@@ -46,17 +46,34 @@ fn ffmpeg(input: &[u8], arguments: &str) -> Vec<u8> {
     fs::read(folder.path().join("out")).unwrap()
 }
 
-fn clip(frame: fn(usize) -> Frame, count: usize, rate: &str, output: &str) -> Vec<u8> {
+pub fn clip(frame: fn(usize) -> Frame, count: usize, rate: &str, output: &str) -> Vec<u8> {
     let raw: Vec<u8> = (0..count).flat_map(|index| frame(index).pixels().to_vec()).collect();
     ffmpeg(&raw, &format!("-f rawvideo -pix_fmt rgb24 -s 32x16 -r {rate} -i in {output}"))
 }
 
-fn open(bytes: Vec<u8>) -> Video {
-    Video::open(bytes, &Limits::default()).unwrap()
+/// Opens a clip as the server would: in the memory that it asks for.
+fn open_within(bytes: Vec<u8>, limits: &Limits) -> Result<Video, Error> {
+    let allow = |memory: Memory| memory.within("video", limits.max_decode_bytes);
+    let opening = limits.with_memory(allow(Probe::opening_memory(bytes.len()))?);
+    let probe = Probe::new(bytes, &opening)?;
+    Video::open(&probe, &limits.with_memory(allow(probe.memory())?))
 }
 
-fn frames(video: &Video, indices: &[usize]) -> Vec<Frame> {
-    video.decode(indices, video.size(), Filter::Bicubic).unwrap()
+pub fn try_open(bytes: Vec<u8>) -> Result<Video, Error> {
+    open_within(bytes, &Limits::default())
+}
+
+pub fn open(bytes: Vec<u8>) -> Video {
+    try_open(bytes).unwrap()
+}
+
+fn resized(video: &Video, indices: &[usize], to: Size) -> Result<Vec<Frame>, Error> {
+    let limits = Limits::default().with_memory(video.memory(to).ample);
+    video.decode(indices, (to, Filter::Lanczos), &limits)
+}
+
+pub fn frames(video: &Video, indices: &[usize]) -> Vec<Frame> {
+    resized(video, indices, video.size()).unwrap()
 }
 
 #[track_caller]
@@ -77,16 +94,18 @@ fn png_frames_come_back_exactly_with_the_index_at_the_end() {
     let index = bytes.windows(4).rposition(|name| name == b"moov").unwrap();
     assert!(index > 64 << 10, "the index must lie beyond ffmpeg's read buffer");
     let video = open(bytes);
-    assert_eq!((video.size(), video.frames(), video.fps()), (SIZE, 200, 30000.0 / 1001.0));
+    assert_eq!(
+        (video.size(), video.timeline().frames(), video.timeline().fps()),
+        (SIZE, 200, 30000.0 / 1001.0)
+    );
 
     let indices = [0, 0, 3, 4, 5, 77, 199, 199];
     assert_eq!(frames(&video, &indices), indices.map(noise));
     let to = size(28, 28);
-    let resized = video.decode(&[9], to, Filter::Lanczos).unwrap();
-    assert_eq!(resized, [noise(9).resized(to, Filter::Lanczos)]);
+    assert_eq!(resized(&video, &[9], to).unwrap(), [noise(9).resized(to, Filter::Lanczos)]);
     assert_eq!(frames(&video, &[]), []);
     for bad in [[2, 1], [0, 200]] {
-        assert!(video.decode(&bad, to, Filter::Bicubic).unwrap_err().is_server_fault());
+        assert!(resized(&video, &bad, to).unwrap_err().is_server_fault());
     }
 }
 
@@ -117,7 +136,7 @@ fn common_containers_give_their_frames_in_order() {
         "-vf setpts=N*N -c:v ffv1 -f matroska",
     ] {
         let video = open(clip(grey, 16, "25", output));
-        assert_eq!((video.size(), video.frames()), (SIZE, 16), "{output}");
+        assert_eq!((video.size(), video.timeline().frames()), (SIZE, 16), "{output}");
         assert_greys(&video, &[0, 7, 8, 15]);
     }
 }
@@ -140,17 +159,20 @@ fn rotation_metadata_is_applied() {
 }
 
 #[test]
-fn a_truncated_clip_serves_the_frames_that_decode() {
+fn the_memory_allowed_follows_the_frames_and_binds() {
     if skipped() {
         return;
     }
-    let mut bytes = clip(noise, 16, "4", "-c:v png -movflags faststart -f mp4");
-    let starts = bytes.windows(4).enumerate().filter(|(_, bytes)| bytes == b"\x89PNG");
-    let eleventh = starts.map(|(at, _)| at).nth(10).unwrap();
-    bytes.truncate(eleventh + 20);
-    let video = open(bytes);
-    assert_eq!(video.frames(), 10);
-    assert_eq!(frames(&video, &[0, 9]), [noise(0), noise(9)]);
+    let ample = |bytes| Probe::new(bytes, &Limits::default()).unwrap().memory().ample >> 20;
+    assert!(ample(clip(grey, 16, "4", "-c:v mpeg4 -f mp4")) < 90);
+
+    let source = "-f lavfi -i color=s=3840x2160:r=4:d=2 -c:v mpeg4 -bf 2 -f mp4";
+    let large = ffmpeg(&[], source);
+    assert!(ample(large.clone()) > 400);
+    assert_eq!(frames(&open(large.clone()), &[7])[0].size(), size(3840, 2160));
+    let within = |mib: u64| open_within(large.clone(), &Limits::default().with_memory(mib << 20));
+    assert_refused(within(85), "more than the 85 MiB");
+    assert_refused(within(60), "the limit is 60 MiB (--media-memory)");
 }
 
 #[test]
@@ -161,7 +183,7 @@ fn frames_keep_their_numbers_across_a_change_of_size() {
     let first = clip(grey, 8, "25", "-c:v png -f image2pipe");
     let second = clip(|index| grey(index + 8), 8, "25", "-s 64x48 -c:v png -f image2pipe");
     let video = open(ffmpeg(&[first, second].concat(), "-f png_pipe -i in -c copy -f mov"));
-    assert_eq!((video.size(), video.frames()), (SIZE, 16));
+    assert_eq!((video.size(), video.timeline().frames()), (SIZE, 16));
     assert_greys(&video, &[1, 7, 8, 10, 15]);
 }
 
@@ -180,7 +202,7 @@ fn playlists_and_files_without_video_are_refused() {
         ffmpeg(&[0; 16000], "-f s16le -i in -c:a aac -f mp4"),
         b"Some words.".to_vec(),
     ] {
-        assert_refused(Video::open(bytes, &Limits::default()), "no video stream");
+        assert_refused(try_open(bytes), "no video stream");
     }
 }
 
@@ -190,9 +212,9 @@ fn each_limit_is_named() {
         return;
     }
     let bytes = clip(noise, 16, "4", "-c:v png -f mp4");
-    let within = |limits| Video::open(bytes.clone(), &limits);
+    let within = |limits| open_within(bytes.clone(), &limits);
     let base = Limits::default;
-    assert_eq!(within(Limits { max_source_frames: 16, ..base() }).unwrap().frames(), 16);
+    assert_eq!(within(Limits { max_source_frames: 16, ..base() }).unwrap().timeline().frames(), 16);
     assert_refused(within(Limits { max_source_frames: 15, ..base() }), "limit of 15 frames");
     assert_refused(within(Limits { max_pixels: 500, ..base() }), "(32 x 16); the limit is 500");
     assert_refused(within(Limits { max_video_bytes: 100, ..base() }), "the limit is 100");

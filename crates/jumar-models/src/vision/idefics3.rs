@@ -153,14 +153,15 @@ impl Vision for Idefics3 {
         }
         fillers.extend([fence(), markup("<global-img>"), view, fence()]);
         Ok(Layout {
-            moving: false,
+            is_video: false,
             frames: vec![0],
             size,
             filter: self.colours.filter,
             fillers,
             wrapper: None,
             view_bytes: tiled.rgb_bytes() + self.tile_size().rgb_bytes(),
-            work_bytes: Frame::resize_bytes(size, tiled)
+            work_bytes: size.rgb_bytes()
+                + Frame::resize_bytes(size, tiled)
                 + Frame::resize_bytes(tiled, self.tile_size()),
         })
     }

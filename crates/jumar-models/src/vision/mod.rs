@@ -7,6 +7,7 @@
 //! becomes one token.
 
 pub(crate) mod idefics3;
+mod media_io;
 mod options;
 mod patches;
 pub(crate) mod qwen;
@@ -16,10 +17,11 @@ use std::ops::Range;
 use std::path::Path;
 
 use jumar_graph::{Data, Extent, Graph, Result};
-use jumar_media::{Filter, Frame, Size};
+use jumar_media::{Filter, Frame, Size, Timeline};
 use serde_json::{Value, json};
 
-pub use self::options::{Edges, MediaOptions};
+pub use self::media_io::{MediaIo, VideoIo};
+pub use self::options::{Edges, Fps, MediaOptions};
 pub use self::patches::Buffers;
 pub use self::view::{Positions, View};
 use crate::json::Json;
@@ -67,17 +69,22 @@ pub struct Cell {
 
 /// What a header says.
 #[derive(Clone, Copy, Debug)]
-pub enum Source {
+pub enum Source<'a> {
     /// A still picture.
     Image(Size),
-    /// A video.
+    /// A video file.
     Video {
         /// The size of its frames.
         size: Size,
-        /// How many it has.
-        frames: usize,
-        /// How many a second.
-        fps: f64,
+        /// When each is shown.
+        timeline: &'a Timeline,
+    },
+    /// A video that was sent as a list of pictures.
+    Frames {
+        /// The size of the first.
+        size: Size,
+        /// How many there are.
+        count: usize,
     },
 }
 
@@ -85,7 +92,7 @@ pub enum Source {
 #[derive(Clone, Debug)]
 pub struct Layout {
     /// Whether the source is a video.
-    pub moving: bool,
+    pub is_video: bool,
     /// The frames to decode, ascending. An image is frame 0.
     pub frames: Vec<usize>,
     /// What to resize each to.
@@ -98,7 +105,7 @@ pub struct Layout {
     pub wrapper: Option<(u32, u32)>,
     /// The memory that its views hold.
     pub view_bytes: u64,
-    /// What [`Vision::views`] needs beyond that and its frames.
+    /// What [`Vision::views`] needs beyond that, including any frames that do not become views.
     pub work_bytes: u64,
 }
 

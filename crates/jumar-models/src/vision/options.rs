@@ -1,9 +1,15 @@
 //! `mm_processor_kwargs`.
 
+use std::fmt;
+use std::sync::Arc;
+
 use serde::Deserialize;
+use serde::de::{self, SeqAccess, Unexpected, Visitor};
+
+use super::{MediaIo, VideoIo};
 
 const MOST_PIXELS: u64 = 1 << 32;
-const MOST_FRAMES: u64 = 1 << 14;
+pub(super) const MOST_FRAMES: u64 = 1 << 14;
 
 /// Limits on how large a picture or a video is made. What is `None` is left to the model.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -15,16 +21,73 @@ pub struct MediaOptions {
     pub max_pixels: Option<u64>,
     /// For Qwen, another spelling of those two. For SmolVLM, the length of the longer side.
     pub size: Option<Edges>,
-    /// Frames to take for each second of video.
-    pub fps: Option<f64>,
+    /// Frames to take for each second of video. For frames that the client has picked, their rate.
+    pub fps: Option<Fps>,
     /// Frames to take in all, in place of `fps`.
     pub num_frames: Option<u64>,
     /// The fewest frames that `fps` may give.
     pub min_frames: Option<u64>,
     /// The most frames that `fps` may give.
     pub max_frames: Option<u64>,
+    /// Qwen: with false, the client has picked the frames, and all of them are shown.
+    pub do_sample_frames: Option<bool>,
+    /// Qwen: hold a video's frames to the sizes that Qwen's own utilities give them.
+    pub cap_pixels_per_frame: Option<bool>,
+    /// Qwen: with false, the client has already resized to a whole number of tokens.
+    pub do_resize: Option<bool>,
     /// SmolVLM: show tiles as well as the whole picture.
     pub do_image_splitting: Option<bool>,
+    /// What `media_io_kwargs` says about video.
+    #[serde(skip)]
+    pub io: VideoIo,
+}
+
+/// A rate for all of a prompt's videos, or a list with one for each, as Qwen's examples send it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fps(Arc<[f64]>);
+
+impl From<f64> for Fps {
+    fn from(rate: f64) -> Self {
+        Self([rate].into())
+    }
+}
+
+impl<'de> Deserialize<'de> for Fps {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(FpsVisitor)
+    }
+}
+
+struct FpsVisitor;
+
+impl<'de> Visitor<'de> for FpsVisitor {
+    type Value = Fps;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a number, or a list with a number for each video")
+    }
+
+    fn visit_f64<E>(self, rate: f64) -> Result<Fps, E> {
+        Ok(rate.into())
+    }
+
+    fn visit_u64<E>(self, rate: u64) -> Result<Fps, E> {
+        Ok((rate as f64).into())
+    }
+
+    fn visit_i64<E>(self, rate: i64) -> Result<Fps, E> {
+        Ok((rate as f64).into())
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Fps, E> {
+        let rate = text.trim().parse::<f64>();
+        rate.map(Fps::from).map_err(|_| E::invalid_type(Unexpected::Other("text"), &self))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Fps, A::Error> {
+        let rates = std::iter::from_fn(|| list.next_element::<f64>().transpose());
+        rates.take(MOST_FRAMES as usize).collect::<Result<_, _>>().map(Fps)
+    }
 }
 
 /// The `size` of a processor.
@@ -43,19 +106,57 @@ impl MediaOptions {
     pub fn or(self, other: &Self) -> Self {
         let lower = if self.lower().is_some() { &self } else { other };
         let upper = if self.upper().is_some() { &self } else { other };
-        let rate = if self.fps.is_some() || self.num_frames.is_some() { &self } else { other };
+        let rate = if self.sets_rate() { &self } else { other };
         let shortest_edge = lower.size.and_then(|size| size.shortest_edge);
         let longest_edge = upper.size.and_then(|size| size.longest_edge);
         Self {
             min_pixels: lower.min_pixels,
             max_pixels: upper.max_pixels,
             size: shortest_edge.or(longest_edge).map(|_| Edges { shortest_edge, longest_edge }),
-            fps: rate.fps,
+            fps: rate.fps.clone(),
             num_frames: rate.num_frames,
             min_frames: self.min_frames.or(other.min_frames),
             max_frames: self.max_frames.or(other.max_frames),
+            do_sample_frames: self.do_sample_frames.or(other.do_sample_frames),
+            cap_pixels_per_frame: self.cap_pixels_per_frame.or(other.cap_pixels_per_frame),
+            do_resize: self.do_resize.or(other.do_resize),
             do_image_splitting: self.do_image_splitting.or(other.do_image_splitting),
+            io: self.io.or(&other.io),
         }
+    }
+
+    /// These options, with the `media_io_kwargs` that were given beside them.
+    #[must_use]
+    pub fn with_io(self, io: MediaIo) -> Self {
+        Self { io: io.into(), ..self }
+    }
+
+    /// The options for video number `index` of a prompt's `count`.
+    pub fn for_video(&self, index: usize, count: usize) -> Result<Self, String> {
+        let fps = match self.rates() {
+            [] => None,
+            &[rate] => Some(rate),
+            rates if rates.len() == count => Some(rates[index]),
+            rates => {
+                let given = rates.len();
+                return Err(format!("fps lists {given} rates, and the prompt has {count} videos"));
+            }
+        };
+        Ok(Self { fps: fps.map(Fps::from), ..self.clone() })
+    }
+
+    /// The one rate that is left after [`for_video`](Self::for_video).
+    pub(super) fn rate(&self) -> Option<f64> {
+        self.rates().first().copied()
+    }
+
+    pub(super) fn rates(&self) -> &[f64] {
+        self.fps.as_ref().map_or(&[], |fps| &fps.0)
+    }
+
+    /// Whether these options say which frames to take, and so override all that others say of it.
+    fn sets_rate(&self) -> bool {
+        self.rate().is_some() || self.num_frames.is_some() || self.io.sets_rate()
     }
 
     pub(super) fn lower(&self) -> Option<u64> {
@@ -79,7 +180,10 @@ impl MediaOptions {
             ("max_frames", self.max_frames, MOST_FRAMES),
         ];
         let others = [
-            ("fps", self.fps.is_some()),
+            ("fps", self.rate().is_some()),
+            ("do_sample_frames", self.do_sample_frames.is_some()),
+            ("cap_pixels_per_frame", self.cap_pixels_per_frame.is_some()),
+            ("do_resize", self.do_resize == Some(false)),
             ("do_image_splitting", self.do_image_splitting.is_some()),
         ];
         let mut given =
@@ -92,9 +196,12 @@ impl MediaOptions {
                 return Err(format!("{name} must be from 1 to {most}, not {value}"));
             }
         }
-        match (self.fps, self.num_frames) {
-            (Some(_), Some(_)) => Err("give fps or num_frames, not both".into()),
-            (Some(fps), _) if fps <= 0.0 => Err(format!("fps must be above 0, not {fps}")),
+        if let Some(fps) = self.rates().iter().find(|&&fps| !(fps > 0.0 && fps.is_finite())) {
+            return Err(format!("fps must be above 0, not {fps}"));
+        }
+        match (self.num_frames, self.rate(), self.do_sample_frames) {
+            (Some(_), Some(_), _) => Err("give fps or num_frames, not both".into()),
+            (Some(_), _, Some(false)) => Err("num_frames needs do_sample_frames to be true".into()),
             _ => Ok(()),
         }
     }

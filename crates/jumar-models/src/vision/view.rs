@@ -11,22 +11,22 @@ pub struct View {
     pub(super) frames: Vec<Frame>,
     pub(super) rows: usize,
     pub(super) columns: usize,
-    pub(super) moving: bool,
+    pub(super) is_video: bool,
     digest: [u8; 32],
 }
 
 impl View {
     /// `frames` are all the same size, and what lies beyond the last `cell` is not seen.
-    pub(super) fn new(frames: Vec<Frame>, cell: usize, moving: bool) -> Self {
+    pub(super) fn new(frames: Vec<Frame>, cell: usize, is_video: bool) -> Self {
         let size = frames[0].size();
         let mut hasher = blake3::Hasher::new();
         hasher.update(&size.width.to_le_bytes()).update(&size.height.to_le_bytes());
-        hasher.update(&[moving.into()]);
+        hasher.update(&[is_video.into()]);
         for frame in &frames {
             hasher.update(frame.pixels());
         }
         let (rows, columns) = (size.height as usize / cell, size.width as usize / cell);
-        Self { frames, rows, columns, moving, digest: hasher.finalize().into() }
+        Self { frames, rows, columns, is_video, digest: hasher.finalize().into() }
     }
 
     /// How many tokens it becomes.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use jumar_engine::{Bytes, MediaOptions};
+use jumar_engine::{Bytes, MediaIo, MediaOptions};
 use serde::Deserialize;
 
 use super::values::{folder, json};
@@ -17,6 +17,9 @@ pub struct Media {
     /// Limits on their size, such as '{"max_pixels": 200704, "fps": 1}'
     #[arg(long, value_name = "JSON", value_parser = json::<MediaOptions>)]
     mm_processor_kwargs: Option<MediaOptions>,
+    /// Which frames to take from a video, such as '{"video": {"num_frames": 32}}'
+    #[arg(long, value_name = "JSON", value_parser = json::<MediaIo>)]
+    media_io_kwargs: Option<MediaIo>,
     /// How many a prompt may have [default: '{"image": 256, "video": 16}']
     #[arg(long, value_name = "JSON", value_parser = counts)]
     limit_mm_per_prompt: Option<Counts>,
@@ -63,6 +66,9 @@ fn media_memory(text: &str) -> Result<Bytes> {
 impl Overlay for Media {
     fn apply(&self, settings: &mut Settings) {
         lay(&mut settings.model.media, &self.mm_processor_kwargs);
+        if let Some(io) = &self.media_io_kwargs {
+            settings.model.media.io = io.clone().into();
+        }
         let rules = &mut settings.engine.media;
         if let Some(counts) = &self.limit_mm_per_prompt {
             lay(&mut rules.images, &counts.image);

@@ -1,5 +1,8 @@
 //! The ways of writing an image or a video into a request. What the model sees is tested apart.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use image::RgbImage;
+use image::codecs::jpeg::JpegEncoder;
 use serde_json::{Value, json};
 
 use crate::support::{CHAT, Server, fixture, with};
@@ -71,4 +74,50 @@ fn a_bad_part_is_named_by_its_place() {
     let misspelt = with(&image(url("image")), json!({"mm_processor_kwargs": {"max_pixel": 1}}));
     server.post(CHAT, &misspelt).refused("mm_processor_kwargs.max_pixel");
     llama(&[]).post(CHAT, &image(url("image"))).refused(field);
+}
+
+/// Four JPEGs, in base64.
+fn four_frames() -> [String; 4] {
+    [0, 80, 160, 240].map(|level| {
+        let (frame, mut file) = (RgbImage::from_pixel(64, 64, [level; 3].into()), Vec::new());
+        JpegEncoder::new(&mut file).encode_image(&frame).unwrap();
+        BASE64_STANDARD.encode(file)
+    })
+}
+
+/// The times that Qwen3-VL's prompt gives for each pair of frames.
+fn seconds(server: &Server, body: &Value) -> Vec<String> {
+    let tokens = server.post("/tokenize", body).ok()["tokens"].take();
+    let text = server.post("/detokenize", &json!({"tokens": tokens})).ok()["prompt"].take();
+    let tags = text.as_str().unwrap().split('<');
+    tags.filter_map(|tag| tag.strip_suffix(" seconds>")).map(String::from).collect()
+}
+
+#[test]
+fn frames_that_the_client_picked_are_a_video_at_its_rate() {
+    let server = Server::start(fixture("qwen3_vl"), &[]);
+    let url = format!("data:video/jpeg;base64,{}", four_frames().join(","));
+    let video = json!({"type": "video_url", "video_url": {"url": url}});
+    let at = |body: Value, fps: Value| {
+        with(&body, json!({"mm_processor_kwargs": {"fps": fps, "do_sample_frames": false}}))
+    };
+    let joined = at(showing(video.clone()), json!([0.5]));
+    assert_eq!(seconds(&server, &joined), ["1.0", "5.0"]);
+
+    let urls = four_frames().map(|frame| format!("data:image/jpeg;base64,{frame}"));
+    let listed = at(showing(json!({"type": "video", "video": urls})), json!(0.5));
+    let answer = |body| server.ask(&with(body, json!({"logprobs": true})))["choices"].take();
+    assert_eq!(answer(&listed), answer(&joined));
+
+    let two = chat(json!({"messages": [says("user", json!([video, video]))]}));
+    assert_eq!(seconds(&server, &at(two.clone(), json!([0.5, 1]))), ["1.0", "5.0", "0.5", "2.5"]);
+    let refusal = server.post(CHAT, &at(two, json!([1, 2, 3]))).error(400);
+    assert!(refusal["message"].as_str().unwrap().contains("fps lists 3"), "{refusal}");
+}
+
+#[test]
+fn media_io_kwargs_on_the_command_line_set_the_number_of_frames() {
+    let flags = ["--media-io-kwargs", r#"{"video": {"num_frames": 2}}"#];
+    let video = showing(json!({"type": "video_url", "video_url": url("video")}));
+    assert_eq!(seconds(&Server::start(fixture("qwen3_vl"), &flags), &video).len(), 1);
 }

@@ -1,13 +1,14 @@
 //! What a model sees of the pictures that people send.
 
 use std::io::Cursor;
+use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Server, fixture, variant, with};
+use crate::support::{CHAT, Server, eventually, fixture, variant, with};
 use crate::{assert_will_not_start, bits, copy, edit_tensors, parity, together};
 
 pub fn png(picture: impl Into<DynamicImage>) -> Vec<u8> {
@@ -284,4 +285,90 @@ fn pixels_beyond_a_tiles_last_whole_patch_are_not_seen() {
         bits(&Server::start(folder.path(), &[]), &about(&png(pattern(side, side, 0))))
     };
     assert_eq!(one_tile(34), one_tile(32));
+}
+
+#[test]
+fn the_family_decides_whether_mrope_is_interleaved() {
+    let (folder, request) = (copy("qwen3_vl"), about(&png(pattern(170, 140, 0))));
+    crate::edit_json(folder.path().join("config.json"), |config| {
+        let rope = config["text_config"]["rope_parameters"].as_object_mut().unwrap();
+        rope.remove("mrope_interleaved").unwrap();
+    });
+    let full = Server::start(fixture("qwen3_vl"), &[]);
+    assert_eq!(bits(&Server::start(folder.path(), &[]), &request), bits(&full, &request));
+}
+
+#[test]
+fn a_processor_may_ask_for_its_frames_to_be_capped() {
+    let capped = json!({"cap_pixels_per_frame": true});
+    let folder = variant("qwen2_5_vl", "preprocessor_config.json", capped);
+    let server = Server::start(folder.path(), &[]);
+    // The cap is for video, and leaves this picture its size.
+    assert_eq!(image_tokens(&server, &about(&png(pattern(1120, 840, 0)))), 1200);
+}
+
+/// The ids of the server's child processes that are called `name`.
+fn children(server: &Server, name: &str) -> Vec<u32> {
+    let ids = std::fs::read_dir("/proc").unwrap().flatten();
+    let ids = ids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_one = |id: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap_or_default();
+        let lines = [format!("Name:\t{name}"), format!("PPid:\t{}", server.pid())];
+        lines.iter().all(|wanted| status.lines().any(|line| line == wanted))
+    };
+    ids.filter(is_one).collect()
+}
+
+#[test]
+fn one_process_decodes_picture_after_picture_and_is_replaced_if_it_dies() {
+    let (server, request) =
+        (Server::start(fixture("qwen2_5_vl"), &[]), about(&png(pattern(56, 56, 0))));
+    let (answer, decoders) = (bits(&server, &request), children(&server, "jumar-decoder"));
+    assert_eq!(bits(&server, &request), answer);
+    assert_eq!((decoders.len(), &decoders), (1, &children(&server, "jumar-decoder")));
+
+    let kill = format!("kill -KILL {}", decoders[0]);
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    eventually("the decoder to die", || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", decoders[0])).unwrap();
+        status.contains("State:\tZ").then_some(())
+    });
+    assert_eq!(bits(&server, &request), answer);
+}
+
+/// A request about `copies` of a black MP4.
+fn about_clips(size: &str, seconds: usize, copies: usize) -> Value {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "ffmpeg -v error -f lavfi -i color=s={size}:r=30:d=1 -c:v mpeg4 second.mp4 && \
+         ffmpeg -v error -stream_loop {} -i second.mp4 -c copy whole.mp4",
+        seconds - 1
+    );
+    let made = Command::new("sh").args(["-c", &script]).current_dir(&folder).status();
+    assert!(made.unwrap().success());
+    let file = BASE64_STANDARD.encode(std::fs::read(folder.path().join("whole.mp4")).unwrap());
+    let part = json!({"type": "video_url", "video_url": format!("data:video/mp4;base64,{file}")});
+    json!({
+        "messages": [{"role": "user", "content": vec![part; copies]}],
+        "mm_processor_kwargs": {"num_frames": 2, "max_pixels": 20_000},
+        "max_tokens": 1,
+    })
+}
+
+#[test]
+fn the_videos_of_a_client_that_left_are_not_decoded() {
+    if !crate::has_ffmpeg() {
+        return;
+    }
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    let (many, short) = (about_clips("1280x720", 30, 16), about_clips("64x64", 1, 1));
+    let client = server.send(&many);
+    eventually("ffmpeg to start", || children(&server, "ffmpeg").pop());
+    drop(client);
+    // Clips take turns, so by this answer any that were left would be under way again.
+    server.ask(&short);
+    for _ in 0..20 {
+        assert_eq!([children(&server, "ffprobe"), children(&server, "ffmpeg")], [[0; 0]; 2]);
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
 }

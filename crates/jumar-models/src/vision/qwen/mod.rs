@@ -1,22 +1,33 @@
 //! Qwen2.5-VL and Qwen3-VL: pictures at close to their own size, and video in pairs of frames.
 
+mod sampling;
 mod sizing;
+#[cfg(test)]
+mod tests;
 mod tower;
 
 use jumar_graph::{Data, Error, Extent, Graph, Result};
 use jumar_media::{Frame, Size};
 use serde_json::json;
 
+use self::sampling::{Sample, Sampler};
 use self::tower::Tower;
 use super::patches::Colours;
 use super::{Buffers, Cell, Filler, Layout, MediaOptions, Source, Sources, View, Vision};
 use crate::json::Json;
+
+/// Qwen's own utilities, and MindIE, hold a frame of video to this many cells.
+const FRAME_CELLS: u64 = 768;
+/// For Qwen2.5-VL they hold a whole clip to this many.
+const CLIP_CELLS: u64 = 24_576;
 
 struct Qwen {
     tower: Tower,
     image: Processor,
     video: Processor,
     time: Time,
+    /// Whether the command line gives an upper limit on pixels.
+    has_own_limit: bool,
 }
 
 /// The settings for images, or those for video.
@@ -24,6 +35,8 @@ struct Processor {
     placeholder: u32,
     /// The model's limits, under those of the command line.
     defaults: MediaOptions,
+    /// The model's rate of sampling, for when nothing else gives one.
+    fps: f64,
     colours: Colours,
 }
 
@@ -54,6 +67,9 @@ fn open(
     time: Time,
 ) -> Result<Box<dyn Vision>> {
     options.check(applies).map_err(|problem| Error::at("--mm-processor-kwargs", problem))?;
+    if options.rates().len() > 1 {
+        return Err(Error::at("--mm-processor-kwargs", "fps must be one number here"));
+    }
     if !sources.text.rope.has_axes() {
         return Err(sources.config.error("mrope_section", "it is missing from the RoPE settings"));
     }
@@ -64,11 +80,12 @@ fn open(
         Ok(Processor {
             placeholder: sources.token(&format!("{kind}_token_id"))?,
             defaults: options.clone().or(&own_limits(&json)?),
+            fps: json.positive_or("fps", 2.0)?.into(),
             colours: Colours::read(&json, 3)?,
         })
     };
     let (image, video) = (processor("image")?, processor("video")?);
-    Ok(Box::new(Qwen { tower, image, video, time }))
+    Ok(Box::new(Qwen { tower, image, video, time, has_own_limit: options.upper().is_some() }))
 }
 
 fn applies(option: &str) -> bool {
@@ -76,7 +93,6 @@ fn applies(option: &str) -> bool {
 }
 
 fn own_limits(json: &Json) -> Result<MediaOptions> {
-    json.only("cap_pixels_per_frame", false)?;
     let limit = |key, edge| match json.has(key) {
         true => json.count(key, u32::MAX as usize),
         false => json.section("size").count(edge, u32::MAX as usize),
@@ -84,7 +100,7 @@ fn own_limits(json: &Json) -> Result<MediaOptions> {
     Ok(MediaOptions {
         min_pixels: Some(limit("min_pixels", "shortest_edge")? as u64),
         max_pixels: Some(limit("max_pixels", "longest_edge")? as u64),
-        fps: Some(json.positive_or("fps", 2.0)?.into()),
+        cap_pixels_per_frame: json.get("cap_pixels_per_frame")?,
         min_frames: Some(json.size_or("min_frames", 4)? as u64),
         max_frames: Some(json.size_or("max_frames", 768)? as u64),
         ..MediaOptions::default()
@@ -103,42 +119,79 @@ impl Qwen {
         Filler::View { cells, later }
     }
 
-    /// The frames to take from a video of `total`, their size, and what stands for them.
-    fn sample(
+    /// The size to give a picture, or each of so many `frames` that share the limits on `pixels`.
+    fn fit(
         &self,
-        (size, total, fps): (Size, usize, f64),
+        size: Size,
+        frames: usize,
+        pixels: (u64, u64),
         options: &MediaOptions,
-    ) -> Result<(Vec<usize>, Size, Vec<Filler>), String> {
+    ) -> Result<Size, String> {
+        let cell = self.tower.geometry.cell();
+        if options.do_resize != Some(false) {
+            return sizing::fit(size, cell, frames, pixels);
+        }
+        match sizing::fit(size, cell, 1, (1, u64::MAX))? == size {
+            true => Ok(size),
+            false => Err(format!("it is {size}; do_resize false needs multiples of {cell} pixels")),
+        }
+    }
+
+    /// The size of a video's frames, of which `count` are shown. `options` are those in force, and
+    /// `is_limit_given` says whether their upper limit is someone's choice and not the model's.
+    fn frame_size(
+        &self,
+        size: Size,
+        count: usize,
+        options: &MediaOptions,
+        is_limit_given: bool,
+    ) -> Result<Size, String> {
         let (depth, cell) = (self.tower.geometry.depth, self.tower.geometry.cell());
-        let by_rate = (total as f64 / fps * options.fps.unwrap_or(2.0)) as u64;
-        let by_rate = by_rate.max(options.min_frames.unwrap_or(1));
-        let by_rate = total.min(by_rate.min(options.max_frames.unwrap_or(u64::MAX)) as usize);
-        let asked = options.num_frames.map(|count| count as usize);
+        let (area, (least, most)) = (cell.pow(2) as u64, pixels(options));
+        // The caps leave room above the lower limit, so that rounding to cells can meet both.
+        let capped = |cap: u64| cap.max(least + least / 20);
+        match self.time {
+            Time::Axis { .. } if options.cap_pixels_per_frame == Some(false) => {
+                self.fit(size, 1, (least, most), options)
+            }
+            Time::Axis { .. } => {
+                let share = CLIP_CELLS * area / count.div_ceil(depth) as u64;
+                let cap = if is_limit_given { share } else { share.min(FRAME_CELLS * area) };
+                self.fit(size, 1, (least, most.min(capped(cap))), options)
+            }
+            // Here the limits on pixels are for all frames together.
+            Time::Words { .. } => {
+                let most = match options.cap_pixels_per_frame {
+                    Some(true) => most.min(capped(FRAME_CELLS * area) * count as u64),
+                    _ => most,
+                };
+                let size = sizing::at_least_a_cell(size, cell);
+                self.fit(size, count.next_multiple_of(depth), (least, most), options)
+            }
+        }
+    }
+
+    /// What stands for the sampled frames of a video.
+    fn spell(&self, sample: &Sample, size: Size) -> Vec<Filler> {
+        let depth = self.tower.geometry.depth;
+        let groups = sample.seconds.chunks(depth);
         match self.time {
             Time::Axis { per_second } => {
-                let nearest = |count| (count as f64 / depth as f64).round_ties_even() as usize;
-                let groups = asked.map_or(by_rate / depth, nearest).max(1);
-                let frames = sizing::from_the_start(total, total.min(groups * depth));
-                let size = sizing::fit(size, cell, 1, pixels(options))?;
-                let sampled_fps = frames.len() as f64 / total as f64 * fps;
-                let interval = per_second * (depth as f64 / sampled_fps) as f32;
-                let later = |group: usize| (group > 0).then_some((group as f32 * interval) as u32);
-                let groups = 0..frames.len().div_ceil(depth);
-                Ok((frames, size, groups.map(|group| self.view(size, later(group))).collect()))
+                // An even sample is rounded as the reference rounds it.
+                let steps = |index: usize, group: &[f64]| match sample.even_rate {
+                    Some(fps) => index as f32 * (per_second * (depth as f64 / fps) as f32),
+                    None => per_second * (group[0] - sample.seconds[0]) as f32,
+                };
+                let later = |(index, group)| (index > 0).then(|| steps(index, group) as u32);
+                groups.enumerate().map(|group| self.view(size, later(group))).collect()
             }
             Time::Words { start, end } => {
-                let frames = sizing::end_to_end(total, asked.unwrap_or(by_rate));
-                // Here the limits on pixels are for all frames together.
-                let (size, count) = (sizing::at_least_a_cell(size, cell), frames.len());
-                let size = sizing::fit(size, cell, count.next_multiple_of(depth), pixels(options))?;
-                let spell = |group: &[usize]| {
-                    let seconds =
-                        (group[0] as f64 / fps + group[group.len() - 1] as f64 / fps) / 2.0;
+                let spell = |group: &[f64]| {
+                    let seconds = (group[0] + group[group.len() - 1]) / 2.0;
                     let time = Filler::Text(format!("<{seconds:.1} seconds>"));
                     [time, Filler::Token(start), self.view(size, None), Filler::Token(end)]
                 };
-                let fillers = frames.chunks(depth).flat_map(spell).collect();
-                Ok((frames, size, fillers))
+                groups.flat_map(spell).collect()
             }
         }
     }
@@ -151,29 +204,46 @@ impl Vision for Qwen {
 
     fn layout(&self, source: Source, options: &MediaOptions) -> Result<Layout, String> {
         options.check(applies)?;
-        let moving = matches!(source, Source::Video { .. });
-        let processor = if moving { &self.video } else { &self.image };
-        let options = options.clone().or(&processor.defaults);
-        let (frames, size, fillers) = match source {
-            Source::Image(size) => {
-                let size = sizing::fit(size, self.tower.geometry.cell(), 1, pixels(&options))?;
-                (vec![0], size, vec![self.view(size, None)])
+        let is_video = !matches!(source, Source::Image(_));
+        let processor = if is_video { &self.video } else { &self.image };
+        let (asked, options) = (options, &options.clone().or(&processor.defaults));
+        let (Source::Image(size) | Source::Video { size, .. } | Source::Frames { size, .. }) =
+            source;
+        let sampler = Sampler {
+            asked,
+            options,
+            fps: processor.fps,
+            group: matches!(self.time, Time::Axis { .. }).then_some(self.tower.geometry.depth),
+        };
+        let sample = match source {
+            Source::Image(_) => None,
+            Source::Video { timeline, .. } => Some(sampler.of_file(timeline)?),
+            Source::Frames { count, .. } => Some(sampler.of_list(count)?),
+        };
+        let (size, fillers, frames) = match sample {
+            None => {
+                let size = self.fit(size, 1, pixels(options), options)?;
+                (size, vec![self.view(size, None)], vec![0])
             }
-            Source::Video { size, frames, fps } => self.sample((size, frames, fps), &options)?,
+            Some(sample) => {
+                let is_limit_given = self.has_own_limit || asked.upper().is_some();
+                let size = self.frame_size(size, sample.frames.len(), options, is_limit_given)?;
+                (size, self.spell(&sample, size), sample.frames)
+            }
         };
         let wrapper = match self.time {
-            Time::Words { start, end } if moving => Some((start, end)),
+            Time::Words { start, end } if is_video => Some((start, end)),
             _ => None,
         };
         let (filter, view_bytes) =
             (processor.colours.filter, frames.len() as u64 * size.rgb_bytes());
-        Ok(Layout { moving, frames, size, filter, fillers, wrapper, view_bytes, work_bytes: 0 })
+        Ok(Layout { is_video, frames, size, filter, fillers, wrapper, view_bytes, work_bytes: 0 })
     }
 
     fn views(&self, layout: &Layout, frames: Vec<Frame>) -> Vec<View> {
         let (geometry, mut frames) = (self.tower.geometry, frames.into_iter());
         let mut group = || frames.by_ref().take(geometry.depth).collect();
-        layout.view_cells().map(|_| View::new(group(), geometry.cell(), layout.moving)).collect()
+        layout.view_cells().map(|_| View::new(group(), geometry.cell(), layout.is_video)).collect()
     }
 
     fn most_cells(&self) -> usize {
@@ -200,7 +270,7 @@ impl Vision for Qwen {
     }
 
     fn inputs<'a>(&self, view: &View, cells: &[Cell], buffers: &'a mut Buffers) -> Vec<Data<'a>> {
-        let processor = if view.moving { &self.video } else { &self.image };
+        let processor = if view.is_video { &self.video } else { &self.image };
         self.tower.geometry.cut(view, cells, &processor.colours, buffers);
         self.tower.inputs(view, cells, buffers)
     }

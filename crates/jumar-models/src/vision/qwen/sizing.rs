@@ -1,4 +1,4 @@
-//! The size that Qwen's processors give a picture, and the frames that they take from a video.
+//! The size that Qwen's processors give a picture.
 
 use jumar_media::Size;
 
@@ -42,17 +42,6 @@ pub fn at_least_a_cell(size: Size, cell: usize) -> Size {
     let grow = (cell as f64 / f64::from(size.width.min(size.height))).max(1.0);
     let side = |side: u32| (f64::from(side) * grow) as u32;
     Size { width: side(size.width), height: side(size.height) }
-}
-
-/// `count` of `total` frames, each the first of an equal share, as Qwen2.5-VL takes them.
-pub fn from_the_start(total: usize, count: usize) -> Vec<usize> {
-    (0..count).map(|index| index * total / count).collect()
-}
-
-/// `count` of `total` frames, evenly from the first to the last, as Qwen3-VL takes them.
-pub fn end_to_end(total: usize, count: usize) -> Vec<usize> {
-    let step = (total - 1) as f64 / (count - 1).max(1) as f64;
-    (0..count).map(|index| (index as f64 * step).round_ties_even() as usize).collect()
 }
 
 #[cfg(test)]
