@@ -3,17 +3,15 @@
 //! A chat that the template shows in full is left as it is, so its prompt is transformers'.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
 use super::dialect::{CallDialect, Dialect};
-use crate::{CallFormat, Chat, Message, Part, Role};
+use super::plain_tools::spell_out;
+use crate::{Chat, Message, Part, Role};
 
-const CALLS: &str = "tool_calls";
-/// Follows the results of calls, for a model that was not trained on such turns. Without it, a
-/// small model makes the same call again and again.
-const AFTER_RESULTS: &str = "Use this to answer my question.";
+pub const CALLS: &str = "tool_calls";
 
 pub fn fit<'a>(chat: &'a Chat, dialect: &Dialect) -> Cow<'a, Chat> {
     let mut chat = Cow::Borrowed(chat);
@@ -95,100 +93,6 @@ fn one_call_a_turn(messages: &mut Vec<Message>) {
     }
 }
 
-/// Writes as plain text whichever of tools, calls and results the template has no place for.
-fn spell_out(chat: &mut Chat, dialect: &Dialect) {
-    let format = dialect.calls.unwrap_or(CallFormat::Hermes);
-    if !(dialect.shows_tools && dialect.shows_results) {
-        retell_results(&mut chat.messages);
-    }
-    for message in &mut chat.messages {
-        for call in take_calls(message) {
-            let function = &call["function"];
-            add_text(message, "\n", &write_call(format, &function["name"], &function["arguments"]));
-        }
-    }
-    if chat.tools.is_empty() || dialect.shows_tools {
-        return;
-    }
-    let tools: String = chat.tools.drain(..).map(|tool| format!("{tool}\n")).collect();
-    let example = write_call(format, &json!("NAME"), &json!({"PARAMETER": "VALUE"}));
-    let offer = format!(
-        "You can call these tools:\n<tools>\n{tools}</tools>\n\nWrite each call in this form:\n\
-         {example}"
-    );
-    match chat.messages.first_mut().filter(|first| is_system(first, dialect)) {
-        Some(system) => add_text(system, "\n\n", &offer),
-        None => chat.messages.insert(0, Message::text(Role::System, offer)),
-    }
-}
-
-/// Makes each run of results one turn, in which the user says which tool returned what.
-fn retell_results(messages: &mut Vec<Message>) {
-    let mut unanswered = Unanswered::default();
-    for message in messages.iter_mut() {
-        if let Some(calls) = message.extra.get(CALLS).and_then(Value::as_array) {
-            unanswered = Unanswered::new(calls);
-        }
-        if message.role == Role::Tool {
-            let preface = match unanswered.tool_of(message) {
-                Some(name) => format!("The tool {name} returned: "),
-                None => "The tool returned: ".into(),
-            };
-            let result = std::mem::replace(&mut message.content, vec![Part::Text(preface)]);
-            append(message, "", result);
-        }
-    }
-    join_where(messages, |a, b| a.role == Role::Tool && b.role == Role::Tool);
-    for results in messages.iter_mut().filter(|message| message.role == Role::Tool) {
-        results.role = Role::User;
-        add_text(results, "\n\n", AFTER_RESULTS);
-    }
-}
-
-/// The tools that the last turn of calls named, for results that have not been seen yet.
-#[derive(Default)]
-struct Unanswered {
-    by_id: HashMap<String, String>,
-    in_order: VecDeque<String>,
-}
-
-impl Unanswered {
-    fn new(calls: &[Value]) -> Self {
-        let name = |call: &Value| Some(call["function"]["name"].as_str()?.to_owned());
-        let with_id = |call: &Value| Some((call["id"].as_str()?.to_owned(), name(call)?));
-        Self {
-            by_id: calls.iter().filter_map(with_id).collect(),
-            in_order: calls.iter().filter_map(name).collect(),
-        }
-    }
-
-    /// A result belongs to the call with its id, else to the tool that it names, else to the call
-    /// in its place.
-    fn tool_of(&mut self, result: &Message) -> Option<String> {
-        let field = |name| result.extra.get(name).and_then(Value::as_str);
-        let by_place = self.in_order.pop_front();
-        let by_id = field("tool_call_id").and_then(|id| self.by_id.remove(id));
-        by_id.or(field("name").map(str::to_owned)).or(by_place)
-    }
-}
-
-fn write_call(format: CallFormat, name: &Value, arguments: &Value) -> String {
-    let object = || format!(r#"{{"name": {name}, "{}": {arguments}}}"#, format.arguments_key());
-    let bare = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let parameter = |(key, value)| format!("<parameter={key}>\n{}\n</parameter>\n", bare(value));
-    let body = match format {
-        CallFormat::Llama3 => return object(),
-        CallFormat::Hermes => object(),
-        CallFormat::Qwen3Coder => {
-            let members = arguments.as_object().into_iter().flatten();
-            let parameters: String = members.map(parameter).collect();
-            format!("<function={}>\n{parameters}</function>", bare(name))
-        }
-    };
-    let (opener, closer) = format.markers();
-    format!("{opener}\n{body}\n{closer}")
-}
-
 /// The system messages that open the chat become one. Any that cannot be shown becomes the user's.
 fn fit_system_turns(messages: &mut Vec<Message>, dialect: &Dialect) {
     let opening = messages.iter().take_while(|message| is_system(message, dialect)).count();
@@ -200,7 +104,10 @@ fn fit_system_turns(messages: &mut Vec<Message>, dialect: &Dialect) {
     hidden.for_each(|message| message.role = Role::User);
 }
 
-fn join_where(messages: &mut Vec<Message>, belong_together: impl Fn(&Message, &Message) -> bool) {
+pub fn join_where(
+    messages: &mut Vec<Message>,
+    belong_together: impl Fn(&Message, &Message) -> bool,
+) {
     messages.dedup_by(|later, earlier| {
         let joined = belong_together(earlier, later);
         if joined {
@@ -214,7 +121,7 @@ fn can_join(a: &Message, b: &Message) -> bool {
     a.role == b.role && a.role != Role::Tool && !has_calls(a) && !has_calls(b)
 }
 
-fn is_system(message: &Message, dialect: &Dialect) -> bool {
+pub fn is_system(message: &Message, dialect: &Dialect) -> bool {
     message.role == Role::System || (message.role == Role::Developer && !dialect.knows_developer)
 }
 
@@ -222,20 +129,20 @@ fn has_calls(message: &Message) -> bool {
     message.extra.get(CALLS).is_some_and(Value::is_array)
 }
 
-fn take_calls(message: &mut Message) -> Vec<Value> {
+pub fn take_calls(message: &mut Message) -> Vec<Value> {
     match message.extra.shift_remove(CALLS) {
         Some(Value::Array(calls)) => calls,
         _ => Vec::new(),
     }
 }
 
-fn add_text(message: &mut Message, gap: &str, text: &str) {
+pub fn add_text(message: &mut Message, gap: &str, text: &str) {
     append(message, gap, vec![Part::Text(text.into())]);
 }
 
 /// Adds `parts`, after `gap` if the message has anything yet. Text on both sides of the seam
 /// becomes one part, so that nothing else is put between.
-fn append(message: &mut Message, gap: &str, parts: Vec<Part>) {
+pub fn append(message: &mut Message, gap: &str, parts: Vec<Part>) {
     let is_empty = |part: &Part| matches!(part, Part::Text(text) if text.is_empty());
     while message.content.pop_if(|part| is_empty(part)).is_some() {}
     let gap = (!message.content.is_empty()).then(|| Part::Text(gap.into()));

@@ -4,6 +4,7 @@ mod dialect;
 mod history;
 mod jinja;
 mod media;
+mod plain_tools;
 mod python;
 mod reasoning;
 mod shield;

@@ -77,8 +77,20 @@ fn tools_are_spelled_out_for_a_template_without_them() {
         rest,
         "[assistant]<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\":1}}\n</tool_call>\n\
          <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>\
-         [user]The tool g returned: G\n\nThe tool f returned: F\n\nUse this to answer my question."
+         [user]The tool g returned: G\n\nThe tool f returned: F\n\n\
+         Do not repeat that call. Tell me the answer in plain words, or call another tool if you \
+         need more."
     );
+}
+
+#[test]
+fn a_model_that_repeats_its_calls_is_told_to_answer() {
+    let mut chat = tool_loop();
+    chat.messages.extend_from_within(1..);
+    let firm = "returned: F\n\nNow answer my question in plain words, using this result.";
+    assert!(render(&given(PLAIN), &chat).ends_with(firm));
+    chat.messages.insert(4, Message::text(Role::User, "again"));
+    assert!(!render(&given(PLAIN), &chat).contains(firm));
 }
 
 #[test]
