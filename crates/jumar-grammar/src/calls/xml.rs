@@ -2,7 +2,7 @@
 //!
 //! A plain string is written as it is. Every other value is JSON, under a schema of its own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 
 use jumar_text::{Parameter, Signature};
@@ -62,7 +62,7 @@ impl Writer {
         }
         let others = object.get("additionalProperties");
         let required = object["required"].as_array().into_iter().flatten();
-        let required: Vec<_> = required.filter_map(Value::as_str).collect();
+        let required: BTreeSet<_> = required.filter_map(Value::as_str).collect();
         let declared = object["properties"].as_object().into_iter().flatten();
         let mut members: Vec<_> = declared.map(|(key, it)| (key.as_str(), Some(it))).collect();
         let undeclared = required.iter().filter(|&key| object["properties"].get(key).is_none());
