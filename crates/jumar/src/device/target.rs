@@ -138,13 +138,12 @@ fn require_npus(compute: &Compute) -> Result<()> {
         Ok(library) if library.devices.iter().any(|device| device.kind == Kind::Cann) => {
             return Ok(());
         }
-        Ok(library) => format!("ggml {} finds none", library.version),
+        Ok(library) => {
+            format!("ggml {} finds none; check that it was built with CANN", library.version)
+        }
         Err(error) => format!("they need ggml, which could not be loaded: {error}"),
     };
     let asker =
         if compute.npu_ids.is_empty() { "ASCEND_RT_VISIBLE_DEVICES" } else { "npuDeviceIds" };
-    bail!(
-        "{asker} asks for Ascend cards, but {reason}\nGive --ggml-path the folder of a ggml that \
-         was built with CANN, or give --device cpu to run on the CPU."
-    )
+    bail!("{asker} asks for Ascend cards, but {reason}\nTo run on the CPU, give --device cpu.")
 }
