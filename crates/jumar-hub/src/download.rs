@@ -40,7 +40,7 @@ pub fn fetch(
 /// Whether `path` has the size and the hash of `file`.
 pub fn matches(file: &File, path: &Path) -> Result<bool, Error> {
     let checksum = fs::File::open(path).and_then(|content| Checksum::of(file, content));
-    Ok(checksum.map_err(Error::io(path))?.is_right())
+    Ok(checksum.map_err(Error::io(path))?.verify())
 }
 
 pub fn hex(digest: Digest) -> String {
@@ -80,7 +80,7 @@ impl<'a> Checksum<'a> {
         self.len += bytes.len() as u64;
     }
 
-    fn is_right(self) -> bool {
+    fn verify(self) -> bool {
         let File { size, hash, .. } = self.file;
         self.len == *size
             && (hash.is_empty() || hash.eq_ignore_ascii_case(&hex(self.digest.finish())))
@@ -135,7 +135,7 @@ impl<'a> Partial<'a> {
     }
 
     fn finish(self, target: &Path) -> Result<(), Error> {
-        if !self.checksum.is_right() {
+        if !self.checksum.verify() {
             fs::remove_file(self.path).map_err(Error::io(self.path))?;
             return Err(Error::Damaged(self.file.name.clone()));
         }
