@@ -79,13 +79,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model: str, flags: list[str]) -> Iterator[Server]:
-    """Runs `$JUMAR serve` for the length of the block."""
+def serve(model: str, flags: list[str], port: int = 0) -> Iterator[Server]:
+    """Runs `$JUMAR serve` for the length of the block, on any free port unless one is given."""
     program = os.environ.get("JUMAR", "target/release/jumar")
     planned = subprocess.run([program, "plan", model, "--json", *flags], capture_output=True)
     if planned.returncode:
         raise ServerError(f"no plan for {model}: {(planned.stderr or planned.stdout).decode()}")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         port = listener.getsockname()[1]
 
     command = [program, "serve", model, "--port", str(port), *flags]

@@ -22,6 +22,12 @@ _DROP = """async ([name, type, data]) => {
     document.querySelector("main").dispatchEvent(event);
 }"""
 
+_COPY = """async (data) => {
+    const bytes = Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0));
+    const picture = new Blob([bytes], { type: "image/png" });
+    await navigator.clipboard.write([new ClipboardItem({ "image/png": picture })]);
+}"""
+
 
 @contextlib.contextmanager
 def chromium() -> Iterator[Browser]:
@@ -74,6 +80,13 @@ def settings(page: Page, values: dict[str, str]) -> None:
 
 def drop(page: Page, name: str, media_type: str, data: bytes) -> None:
     page.evaluate(_DROP, [name, media_type, base64.b64encode(data).decode()])
+
+
+def paste(page: Page, png: bytes) -> None:
+    """Puts a picture on the browser's clipboard, and pastes it with the keyboard."""
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate(_COPY, base64.b64encode(png).decode())
+    page.get_by_label("Message").press("ControlOrMeta+v")
 
 
 def send(page: Page, text: str) -> None:

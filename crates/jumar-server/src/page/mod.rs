@@ -23,8 +23,17 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
+/// The library as it was published, after the licences that must go wherever it does.
+const MARKDOWN_IT: &str = concat!(
+    "/*\n",
+    include_str!("assets/vendor/markdown-it/LICENSE"),
+    include_str!("assets/vendor/markdown-it/BUNDLED-LICENSES"),
+    "*/\n",
+    include_str!("assets/vendor/markdown-it/markdown-it.esm.min.mjs"),
+);
+
 /// The path, media type and text of each file.
-const ASSETS: [(&str, &str, &str); 10] = [
+const ASSETS: [(&str, &str, &str); 12] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("assets/style.css")),
     ("/page/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
@@ -35,6 +44,8 @@ const ASSETS: [(&str, &str, &str); 10] = [
     ("/page/dom.js", SCRIPT, include_str!("assets/dom.js")),
     ("/page/gauges.js", SCRIPT, include_str!("assets/gauges.js")),
     ("/page/markdown.js", SCRIPT, include_str!("assets/markdown.js")),
+    ("/page/settings.js", SCRIPT, include_str!("assets/settings.js")),
+    ("/page/vendor/markdown-it.js", SCRIPT, MARKDOWN_IT),
 ];
 
 /// These need no API key: they say nothing of the server, and they are what asks for the key.

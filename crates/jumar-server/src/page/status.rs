@@ -39,6 +39,8 @@ struct Status<'a> {
     prompt_tokens: u64,
     /// Those of the prompt tokens that came from the prefix cache.
     cached_tokens: u64,
+    /// Prompt tokens that have gone through the model, counted at every step.
+    computed_prompt_tokens: u64,
     generated_tokens: u64,
     memory_limit_bytes: u64,
     plan: Vec<Part<'a>>,
@@ -74,6 +76,7 @@ async fn status(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
         cache_tokens: stats.blocks * stats.block_size,
         prompt_tokens: stats.prompt_tokens,
         cached_tokens: stats.cached_tokens,
+        computed_prompt_tokens: stats.computed_prompt_tokens,
         generated_tokens: stats.generated_tokens,
         memory_limit_bytes: plan.limit.0,
         plan: parts.collect(),

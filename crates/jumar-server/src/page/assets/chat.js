@@ -4,9 +4,14 @@ import * as api from "./api.js";
 import * as composer from "./composer.js";
 import { $, bytes, count, element, patch, rate, show } from "./dom.js";
 import { markdown } from "./markdown.js";
+import * as settings from "./settings.js";
 
 /** A reader within this many pixels of the end is kept there as the answer grows. */
 const NEAR_END = 48;
+/** With fewer tokens or less time than this, a rate would tell only how the events were bunched. */
+const RATE_TOKENS = 8;
+const RATE_SECONDS = 0.25;
+const COPIED_MILLISECONDS = 1500;
 
 let history = [];
 let server = null;
@@ -65,7 +70,8 @@ class Answer {
     following(() => {
       this.#draw();
       this.node.classList.remove("writing");
-      this.node.append(element("footer", { className: "note" }, facts.filter(Boolean).join(" · ")));
+      const footer = element("footer", { className: "note" }, facts.filter(Boolean).join(" · "));
+      this.node.append(element("div", { className: "afterword" }, footer, copyButton(this.text)));
     });
   }
 
@@ -75,7 +81,7 @@ class Answer {
     const seconds = (this.#last - this.#first) / 1000;
     return [
       `${count(written)} ${written === 1 ? "token" : "tokens"}`,
-      written > 1 && seconds > 0 && `${rate((written - 1) / seconds)} tokens/s`,
+      written >= RATE_TOKENS && seconds >= RATE_SECONDS && `${rate((written - 1) / seconds)} tokens/s`,
       `first after ${span(this.#first - this.#sent)}`,
       `prompt of ${count(read)}` + (details?.cached_tokens ? ` (${count(details.cached_tokens)} cached)` : ""),
     ];
@@ -84,6 +90,29 @@ class Answer {
 
 const span = (milliseconds) =>
   milliseconds < 1000 ? `${Math.round(milliseconds)} ms` : `${(milliseconds / 1000).toFixed(1)} s`;
+
+/** The clipboard's API exists only under HTTPS and on localhost, so elsewhere it takes a command. */
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text).then(() => true, () => false);
+  const write = (event) => {
+    event.preventDefault();
+    event.clipboardData.setData("text/plain", text);
+  };
+  document.addEventListener("copy", write);
+  const isCopied = document.execCommand("copy");
+  document.removeEventListener("copy", write);
+  return isCopied;
+}
+
+function copyButton(text) {
+  const title = "Copy the answer as the model wrote it";
+  const button = element("button", { type: "button", className: "note", title, hidden: !text }, "Copy");
+  button.onclick = async () => {
+    button.textContent = (await copy(text)) ? "Copied" : "Not copied";
+    setTimeout(() => (button.textContent = "Copy"), COPIED_MILLISECONDS);
+  };
+  return button;
+}
 
 function following(change) {
   const view = $("scroller");
@@ -104,23 +133,28 @@ function userNode({ text, images }) {
   return element("article", { className: "user", ariaLabel: "You" }, element("div", {}, ...pictures), ...words);
 }
 
-/** A setting that is left empty is not sent, so the server's default holds. */
 function request(messages) {
-  const number = (id) => ($(id).value === "" ? undefined : $(id).valueAsNumber);
-  const system = $("system").value.trim();
-  const body = new Blob([
-    JSON.stringify({
-      model: server.model,
-      messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-      temperature: number("temperature"),
-      max_tokens: number("max-tokens"),
-      chat_template_kwargs: $("think").checked ? undefined : { enable_thinking: false },
-      stream: true,
-      stream_options: { include_usage: true },
-    }),
-  ]);
+  const streamed = { stream: true, stream_options: { include_usage: true } };
+  const body = new Blob([JSON.stringify({ model: server.model, ...settings.apply(messages), ...streamed })]);
   if (body.size <= server.max_body_bytes) return body;
   throw new Error(`This server takes ${bytes(server.max_body_bytes)} at most. Send less, or start a new chat.`);
+}
+
+/** Says what went wrong, and returns the remark for the answer that it ended. */
+function report(error) {
+  // These two are the state of the server, which is shown for as long as it lasts.
+  if (error instanceof api.Unreachable) {
+    show("trouble", error.message);
+    return "The connection was lost";
+  }
+  if (error instanceof api.Unauthorized) return "Locked";
+  if (error.code === "context_length_exceeded") {
+    const limit = `This model has room for ${count(server.context_tokens)} tokens, and the chat needs more.`;
+    show("problem", `${limit} Send less or start a new chat.`);
+  } else {
+    show("problem", error instanceof api.Refused ? settings.inPageWords(error.message) : error.message);
+  }
+  return "Failed";
 }
 
 function setRunning(controller) {
@@ -141,8 +175,7 @@ async function send(draft) {
   try {
     for await (const chunk of api.chat(request([...history, asked]), controller.signal)) answer.add(chunk);
   } catch (error) {
-    remark = controller.signal.aborted ? "Stopped" : "Failed";
-    if (!controller.signal.aborted) show("problem", error.message);
+    remark = controller.signal.aborted ? "Stopped" : report(error);
   }
   // A new chat has begun meanwhile.
   if (running !== controller) return;
@@ -159,10 +192,15 @@ async function send(draft) {
   }
 }
 
+// The button turns from Send to Stop and back, so the second of two clicks would undo the first.
+$("send").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
+
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  if (!server) return show("problem", "The server has not answered yet.");
+  if (!server) return show("trouble", new api.Unreachable().message);
   const draft = composer.take();
   if (draft) send(draft);
   $("draft").focus();

@@ -4,8 +4,9 @@ import { $, bytes, count, element, patch, rate, show } from "./dom.js";
 
 /** The width of the chart, whose view box counts in seconds. */
 const WINDOW = 60;
-/** Prompts are counted whole, so their rate is taken over a longer time. */
-const PROMPT_WINDOW = 10;
+/** A step can read many prompt tokens at once, so their rate is taken over a few polls. */
+const PROMPT_WINDOW = 3.5;
+const FIGURES = ["running", "waiting", "swapped", "preemptions"];
 const COLOURS = 10;
 
 /** The totals at each poll of the last minute. */
@@ -13,14 +14,23 @@ let samples = [];
 
 export function update(status) {
   throughput(status);
-  for (const name of ["running", "waiting", "swapped", "preemptions"]) show(name, count(status[name]));
+  for (const name of FIGURES) show(name, count(status[name]));
   show("slots", `${count(status.slots)} can run at once`);
   cache(status);
   plan(status);
   show("about", `jumar ${status.version} · context of ${count(status.context_tokens)} tokens`);
 }
 
-function throughput({ generated_tokens: generated, prompt_tokens: prompt }) {
+/** The server has not answered, so what it was doing before says nothing. */
+export function clear() {
+  samples = [];
+  for (const name of [...FIGURES, "generation-rate", "prompt-rate"]) show(name, "–");
+  for (const name of ["totals", "cache-use", "cache-hits"]) show(name, "");
+  for (const name of ["chart-line", "chart-area"]) $(name).setAttribute("points", "");
+  $("cache-bar").hidden = true;
+}
+
+function throughput({ generated_tokens: generated, computed_prompt_tokens: prompt }) {
   const now = { time: performance.now() / 1000, generated, prompt };
   // Totals fall only when the server has been restarted.
   samples = samples.filter((old) => now.time - old.time <= WINDOW && old.generated <= generated && old.prompt <= prompt);

@@ -1,96 +1,69 @@
-// The Markdown that models write, built as elements. Tags, links and images stay as text: an answer
-// can neither run anything nor make the browser fetch anything.
+// An answer's Markdown, parsed by markdown-it and built as elements. Tags, links and images stay as
+// text: an answer can neither run anything nor make the browser fetch anything.
 
 import { element } from "./dom.js";
+import MarkdownIt from "./vendor/markdown-it.js";
 
-const FENCE = /^(\s*)(`{3,})[^`]*$/;
-const HEADING = /^#{1,6}\s+(.*)/;
-const ITEM = /^(\s*)(?:[-*+]|(\d{1,9})[.)])\s+/;
-const QUOTE = /^>\s?/;
-const RULE = /^(?:-{3,}|\*{3,})\s*$/;
-const ROW = /^\s*\|/;
-const UNDER_HEAD = /^\s*\|[\s:|-]+$/;
-const SPAN = /`([^`\n]+)`|\*\*(\S[^*\n]*)\*\*|\*([^\s*][^*\n]*)(?<!\s)\*(?!\w)/g;
-/** Deeper lists and quotes are plain text, so that no answer can exhaust the stack. */
-const DEEPEST = 8;
+/** Marks that Markdown would swallow, though a model means them to be read. */
+const LITERAL = new RegExp(
+  [
+    // Multiplication, as in 2*(3+4). Chinese and Japanese set **bold** between letters, so a power
+    // needs Latin operands.
+    /(?<=[\p{L}\p{N})\]%!])\*(?=[\p{L}\p{N}\p{Sc}([√]|[-+.]\d)/u,
+    /(?<=[\w)\]])\*\*(?=[\w([]|[-+.]\d)/u,
+    // Names such as __init__.
+    /_+/u,
+    // The backslashes of formulas and paths.
+    /\\(?![*_`|])/u,
+  ]
+    .map((pattern) => pattern.source)
+    .join("|"),
+  "uy",
+);
 
-const indent = (line) => line.search(/\S|$/);
+const parser = new MarkdownIt({ html: false }).disable(["autolink", "entity", "image", "link", "reference"]);
+parser.inline.ruler.before("escape", "literal", (state, silent) => {
+  LITERAL.lastIndex = state.pos;
+  const [marks] = LITERAL.exec(state.src) ?? [];
+  if (!marks) return false;
+  if (!silent) state.pending += marks;
+  state.pos += marks.length;
+  return true;
+});
 
-function inline(text) {
-  const nodes = [];
-  let end = 0;
-  for (const { 0: whole, 1: code, 2: strong, 3: stressed, index } of text.matchAll(SPAN)) {
-    const [tag, inner] = code ? ["code", [code]] : [strong ? "strong" : "em", inline(strong ?? stressed)];
-    nodes.push(text.slice(end, index), element(tag, {}, ...inner));
-    end = index + whole.length;
+/** The element that a token opens. The page's own headings outrank those of an answer. */
+function opened(token) {
+  const { type, tag, info } = token;
+  if (type === "heading_open") return element("h3", {});
+  if (type === "ordered_list_open") return element(tag, { start: token.attrGet("start") ?? 1 });
+  // An item keeps the number that the model gave it.
+  return element(tag, type === "list_item_open" && info ? { value: Number(info) } : {});
+}
+
+function leaf({ type, content }) {
+  switch (type) {
+    case "fence":
+    case "code_block":
+      return element("pre", { tabIndex: 0 }, element("code", {}, content.replace(/\n$/, "")));
+    case "code_inline":
+      return element("code", {}, content);
+    case "hr":
+      return element("hr", {});
+    case "softbreak":
+    case "hardbreak":
+      return "\n";
+    default:
+      return content;
   }
-  return [...nodes, text.slice(end)];
 }
 
-/** Removes the leading lines that pass `test`, and returns them. */
-function take(lines, test) {
-  const end = lines.findIndex((line) => !test(line));
-  return lines.splice(0, end < 0 ? lines.length : end);
-}
-
-function code(lines) {
-  const [, margin, fence] = lines.shift().match(FENCE);
-  const body = take(lines, (line) => !line.trim().startsWith(fence));
-  lines.shift();
-  const text = body.map((line) => line.slice(Math.min(margin.length, indent(line)))).join("\n");
-  return element("pre", { tabIndex: 0 }, element("code", {}, text));
-}
-
-function list(lines, depth) {
-  const [, margin, start] = lines[0].match(ITEM);
-  const made = start ? element("ol", { start }) : element("ul", {});
-  let item;
-  while ((item = lines[0]?.match(ITEM)) && item[1] === margin && !item[2] === !start) {
-    const width = item[0].length;
-    const first = lines.shift().slice(width);
-    const more = take(lines, (line) => !line.trim() || indent(line) > margin.length);
-    const inner = more.map((line) => line.slice(Math.min(width, indent(line))));
-    made.append(element("li", {}, ...blocks([first, ...inner], depth + 1)));
+/** The blocks of `text`. */
+export function markdown(text) {
+  const open = [element("div", {})];
+  for (const token of parser.parse(text, {}).flatMap((block) => block.children ?? block)) {
+    if (token.nesting > 0) open.push(open.at(-1).appendChild(opened(token)));
+    else if (token.nesting < 0) open.pop();
+    else open.at(-1).append(leaf(token));
   }
-  return made;
+  return [...open[0].children];
 }
-
-function table(lines) {
-  const [head, , ...body] = take(lines, (line) => ROW.test(line));
-  const row = (line, tag) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").split("|");
-    return element("tr", {}, ...cells.map((cell) => element(tag, {}, ...inline(cell.trim()))));
-  };
-  return element("table", {}, row(head, "th"), ...body.map((line) => row(line, "td")));
-}
-
-function paragraph(lines) {
-  const plain = (line) => line.trim() && ![FENCE, HEADING, ITEM, QUOTE, ROW].some((start) => start.test(line));
-  return element("p", {}, ...inline([lines.shift(), ...take(lines, plain)].join("\n").trimStart()));
-}
-
-/** Removes one block from the front of `lines`. */
-function block(lines, depth) {
-  const [line, next = ""] = lines;
-  if (FENCE.test(line)) return code(lines);
-  if (HEADING.test(line)) return element("h3", {}, ...inline(lines.shift().match(HEADING)[1]));
-  if (RULE.test(line)) return lines.shift() && element("hr", {});
-  if (ROW.test(line) && UNDER_HEAD.test(next)) return table(lines);
-  if (depth < DEEPEST && ITEM.test(line)) return list(lines, depth);
-  if (depth < DEEPEST && QUOTE.test(line)) {
-    const quoted = take(lines, (line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
-    return element("blockquote", {}, ...blocks(quoted, depth + 1));
-  }
-  return paragraph(lines);
-}
-
-function blocks(lines, depth) {
-  const made = [];
-  while (lines.length > 0) {
-    if (lines[0].trim()) made.push(block(lines, depth));
-    else lines.shift();
-  }
-  return made;
-}
-
-export const markdown = (text) => blocks(text.split("\n"), 0);
