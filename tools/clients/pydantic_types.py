@@ -44,7 +44,7 @@ class Tree(BaseModel):
 
 class Pair(NamedTuple):
     name: str
-    count: int
+    size: int
 
 
 class Row(TypedDict, total=False):
