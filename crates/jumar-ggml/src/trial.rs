@@ -13,12 +13,17 @@ use jumar_graph::{
 use serde::{Deserialize, Serialize};
 
 use crate::Ggml;
+use crate::weights::CANN_Q8_OUTPUTS;
 
 /// Where rows are independent, they repeat after this many, and the reference computes only those.
 const PERIOD: usize = 3;
 /// The reference's attention is too slow for more rows than this.
 const MOST_ATTENDING: usize = 300;
 const BLOCK_SIZE: usize = 16;
+/// The length of the longest key biases in Qwen2's checkpoints.
+const LONG_KEY: f32 = 900.0;
+/// Twice the largest f16, which the inputs of a `down_proj` can pass.
+const BEYOND_F16: f32 = 131_072.0;
 
 /// How large a trial is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +107,7 @@ impl Trial {
             (_, rows) if is_attention => rows.clamp(19, MOST_ATTENDING),
             (_, rows) => rows.max(PERIOD),
         };
-        let mut encoding = match node.op.matrices().first() {
+        let encoding = match node.op.matrices().first() {
             Some(matrix) => checkpoint.encoding(matrix)?,
             None => Encoding::Float(Float::F32),
         };
@@ -116,6 +121,11 @@ impl Trial {
             }
             Op::Linear { matrix, .. } => {
                 let inputs = shrink(matrix.inputs());
+                // A device may take a product with a whole vocabulary of outputs in parts.
+                let width = match shape.width >= CANN_Q8_OUTPUTS {
+                    true => width.max(shape.width.min(CANN_Q8_OUTPUTS + 1 + width)),
+                    false => width,
+                };
                 let sizes = format!("{inputs} to {width}, {}", name(encoding));
                 (g.linear(x(inputs)?, Projection::to(width)), sizes)
             }
@@ -161,10 +171,6 @@ impl Trial {
                 let (normalise, activation) = (experts.normalise, experts.activation);
                 let mixture = Mixture { width: inner, chosen, normalise, activation };
                 let sizes = format!("{chosen} of {count}, {width} to {inner}, {}", name(encoding));
-                // Experts' inputs are not clipped, and random scales would clip them hard.
-                if encoding == Encoding::Static {
-                    encoding = Encoding::Dynamic;
-                }
                 (g.experts(x(width)?, x(count)?, mixture), sizes)
             }
         };
@@ -192,7 +198,8 @@ impl Trial {
     }
 
     /// The results of a step of `rows`, and of a small one, since devices have kernels for each.
-    fn outputs(&self, backend: &dyn Backend, rows: usize) -> Result<[Vec<f32>; 2]> {
+    /// Then those of a step whose values would overflow a device that kept them in f16.
+    fn outputs(&self, backend: &dyn Backend, rows: usize) -> Result<[Vec<f32>; 3]> {
         let encoding = match self.encoding {
             // The model's groups may not divide a row that has been shrunk.
             Encoding::WeightOnly { .. } => Encoding::Dynamic,
@@ -206,9 +213,12 @@ impl Trial {
         let compiled = backend.compile(std::slice::from_ref(&self.graph), &weights)?;
         let mut program = compiled.load(&weights, cache, &|_| ())?;
 
-        let mut run = |rows: usize, positions: [Range<usize>; 2]| {
+        let mut run = |rows: usize, positions: [Range<usize>; 2], large: bool| {
             let inputs = self.graph.inputs().map(|(value, node)| input(value.index(), node, rows));
-            let inputs: Vec<_> = inputs.collect();
+            let mut inputs: Vec<_> = inputs.collect();
+            if large {
+                self.enlarge(&mut inputs);
+            }
             let data =
                 self.graph.inputs().zip(&inputs).map(|((_, node), bits)| match node.shape.kind {
                     Kind::Float => Data::Floats(bytemuck::cast_slice(bits)),
@@ -228,7 +238,33 @@ impl Trial {
             Result::<_>::Ok(program.output(0, self.graph.outputs()[0]).to_vec())
         };
         let few = if self.graph.kv_layers().is_empty() { 1 } else { 2 };
-        Ok([run(rows, [0..rows - 2, 0..2])?, run(few, [rows - 2..rows - 1, 2..3])?])
+        Ok([
+            run(rows, [0..rows - 2, 0..2], false)?,
+            run(few, [rows - 2..rows - 1, 2..3], false)?,
+            run(PERIOD, [0..PERIOD - 1, 0..1], true)?,
+        ])
+    }
+
+    /// Gives the inputs of products and of attention the largest sizes that real models have.
+    fn enlarge(&self, inputs: &mut [Vec<u32>]) {
+        let mut floats = inputs.iter_mut().map(|bits| bytemuck::cast_slice_mut::<u32, f32>(bits));
+        let mut next = || floats.next().expect("the op has that many inputs");
+        for (_, node) in self.graph.nodes() {
+            match node.op {
+                Op::Linear { .. } => next().iter_mut().for_each(|x| *x *= BEYOND_F16),
+                // A gate multiplies two products of `x`, so it is their product that gets large.
+                Op::Experts { .. } => next().iter_mut().for_each(|x| *x *= 2.0 * BEYOND_F16.sqrt()),
+                Op::PagedAttention { heads, .. } | Op::SegmentAttention { heads, .. } => {
+                    next().iter_mut().step_by(heads.size).for_each(|q| *q = LONG_KEY);
+                    // Scores differ by so much that rounding cannot change which key wins.
+                    for (row, keys) in next().chunks_mut(heads.kv * heads.size).enumerate() {
+                        let length = LONG_KEY - 100.0 * (PERIOD - 1 - row) as f32;
+                        keys.iter_mut().step_by(heads.size).for_each(|k| *k = length);
+                    }
+                }
+                _ => {}
+            }
+        }
     }
 }
 

@@ -8,12 +8,12 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use jumar_ggml::{Alone, Ggml, Kind, Library};
+use jumar_ggml::{Alone, Ggml, Kind, Library, Scale, Trial};
 use jumar_graph::conformance::{Case, RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
     Activation, Backend, Builder, Cache, Data, Encoding, Float, Graph, Heads, Mixture, Program,
-    Qkv, Result, Sequence, Share, Step,
+    Projection, Qkv, Result, Sequence, Share, Step,
 };
 
 const CARDS: [&str; 4] =
@@ -21,7 +21,7 @@ const CARDS: [&str; 4] =
 const P310: usize = 0;
 const B910: usize = 1;
 const FIRST_910: usize = 2;
-/// A 310P without GLUs and without RMS norms.
+/// A 310P without GLUs and without layer norms.
 const POOR: usize = 3;
 const SEEDS: u64 = 12;
 
@@ -37,7 +37,7 @@ static LIBRARY: LazyLock<Option<&Library>> = LazyLock::new(|| {
     assert!(build.arg(real).arg(folder.path()).args(CARDS).status().unwrap().success());
     let poor = folder.path().join(format!("card{POOR}"));
     let list = std::fs::read_to_string(&poor).unwrap();
-    std::fs::write(poor, list.replace("GLU", "").replace("RMS_NORM", "")).unwrap();
+    std::fs::write(poor, list.replace("GLU", "").replace("\nNORM ", "\n")).unwrap();
     Some(Library::open(Some(folder.path())).unwrap())
 });
 
@@ -139,7 +139,7 @@ fn a_rank_computes_its_share_of_the_experts_at_16_and_8_bits() {
     for backend in backends() {
         for (ranks, expert_groups) in [(2, 1), (2, 2), (32, 32)] {
             let graph = mixture().share(Share { rank: 1, ranks, expert_groups }).unwrap();
-            for encoding in [Encoding::Float(Float::Bf16), Encoding::Dynamic] {
+            for encoding in [Encoding::Float(Float::Bf16), Encoding::Dynamic, Encoding::Static] {
                 let [found, expected] = [&backend as &dyn Backend, &Reference::default()]
                     .map(|on| run(&mut *load(on, &graph, encoding), &graph, &x, step).unwrap());
                 assert_close(&found, &expected, &backend);
@@ -151,10 +151,7 @@ fn a_rank_computes_its_share_of_the_experts_at_16_and_8_bits() {
 /// The table's random widths are seldom whole blocks, which 8-bit weights need.
 #[test]
 fn eight_bit_weights_are_kept_where_the_device_has_them() {
-    let b = Builder::default();
-    let g = b.at("layer");
-    let y = g.linear(g.floats(b.dim(9), 64).unwrap(), jumar_graph::Projection::to(48)).unwrap();
-    let (graph, x) = (b.finish(&[y]), wave(9 * 64));
+    let (graph, x) = (layer(48), wave(9 * 64));
     let groups = [64, 32, 8].map(|group| Encoding::WeightOnly { group });
     let encodings = [Encoding::Dynamic, Encoding::Static, Encoding::Float(Float::F16)];
     for (index, note) in [(P310, "16 bits (f16)"), (B910, "8 bits"), (FIRST_910, "16 bits (f16)")] {
@@ -172,13 +169,75 @@ fn eight_bit_weights_are_kept_where_the_device_has_them() {
     }
 }
 
+/// Runs the trials that a start would make of `graph`, with each op alone as it is there.
+fn assert_trials_pass(backend: &Ggml, graph: &Graph, encoding: Encoding) -> Vec<String> {
+    let backend = Ggml { observer: Some(Arc::new(|_| ())), ..backend.clone() };
+    let trials = Trial::all(std::slice::from_ref(graph), &weights(encoding), Scale::Tiny).unwrap();
+    for trial in &trials {
+        let (error, most) = trial.run(&backend).unwrap();
+        assert!(error <= most, "{}: {} is off by {error}", backend.device, trial.title);
+    }
+    trials.into_iter().map(|trial| trial.title).collect()
+}
+
+fn layer(outputs: usize) -> Graph {
+    let b = Builder::default();
+    let g = b.at("layer");
+    let y = g.linear(g.floats(b.dim(9), 64).unwrap(), Projection::to(outputs)).unwrap();
+    b.finish(&[y])
+}
+
+#[test]
+fn a_head_too_wide_for_cann_at_8_bits_runs_at_16() {
+    let Some(backend) = card(B910) else { return };
+    let (backend, encoding) = (Ggml { quantize: true, ..backend }, Encoding::Float(Float::Bf16));
+    for (outputs, bits) in [(65_520, "at 8 bits"), (65_535, "at 16 bits"), (151_936, "at 16 bits")]
+    {
+        let compiled = backend.compile(&[layer(outputs)], &weights(encoding));
+        assert!(compiled.unwrap().footprint().notes[0].contains(bits), "{outputs}");
+    }
+    let titles = assert_trials_pass(&backend, &layer(151_936), encoding);
+    assert_eq!(titles, ["linear 64 to 65664, bf16"]);
+}
+
+#[test]
+fn the_trials_pass_with_values_beyond_f16_and_with_static_experts() {
+    for backend in backends() {
+        assert_trials_pass(&backend, &attention(), Encoding::Dynamic);
+        for encoding in [Encoding::Float(Float::F16), Encoding::Dynamic, Encoding::Static] {
+            assert_trials_pass(&backend, &layer(48), encoding);
+            assert_trials_pass(&backend, &mixture(), encoding);
+        }
+    }
+}
+
+#[test]
+fn rows_of_any_size_go_through_a_product_together() {
+    let (graph, mut x) = (layer(48), wave(4 * 64));
+    for (row, size) in x.chunks_mut(64).zip([0.0, 1.0, 1e5, 1e12]) {
+        row.iter_mut().for_each(|x| *x *= size);
+    }
+    for backend in backends() {
+        for encoding in [Encoding::Float(Float::F16), Encoding::Dynamic] {
+            let [found, expected] = [&backend as &dyn Backend, &Reference::default()].map(|on| {
+                run(&mut *load(on, &graph, encoding), &graph, &x, Step::default()).unwrap()
+            });
+            for (found, expected) in found.chunks(48).zip(expected.chunks(48)) {
+                let size = expected.iter().fold(1f32, |most, x| most.max(x.abs()));
+                let shrunk = |row: &[f32]| row.iter().map(|x| x / size).collect::<Vec<_>>();
+                assert_close(&shrunk(found), &shrunk(expected), &backend);
+            }
+        }
+    }
+}
+
 #[test]
 fn a_missing_op_is_lowered_another_way_or_named() {
     let Some(poor) = card(POOR) else { return };
     check(Subject::Linear, std::slice::from_ref(&poor));
     let error = Case::small(Subject::Elementwise).unwrap().run(&poor).unwrap_err().to_string();
     assert!(
-        error.starts_with("rows.rms: cann:3 (Ascend310P3) cannot run RMS_NORM on f32"),
+        error.starts_with("rows.layer: cann:3 (Ascend310P3) cannot run NORM on f32"),
         "{error}"
     );
 }

@@ -12,6 +12,10 @@ const BY_HEAD: [usize; 4] = [0, 2, 1, 3];
 /// From the same to `[rows, size, heads, members]`.
 const TRANSPOSED: [usize; 4] = [1, 2, 0, 3];
 
+/// Queries are divided by this as well as by the root of their size, and the softmax undoes it.
+/// A device may form the scores in f16, and Qwen2's queries and keys both reach lengths of hundreds.
+const HEADROOM: f32 = 16.0;
+
 /// What the pieces of a group share.
 #[derive(Clone, Copy)]
 struct Seen {
@@ -107,14 +111,11 @@ impl Lowering<'_> {
     fn piece(&mut self, q: Id, seen: Seen, mask: Option<Id>) -> Id {
         let (net, Seen { keys, values, list }) = (&mut self.net, seen);
         let (shape, scale) = (net[q].shape, (net[q].shape[0] as f32).sqrt().recip());
+        let q = net.map(Kernel::Scale(scale / HEADROOM), &[q]);
         let (kernel, list) = match self.layout.choices.method {
-            Method::Listed => (Kernel::FlashRows(scale), Some(list)),
-            Method::Flash => (Kernel::Flash(scale), None),
-            Method::Softmax => {
-                // Scaled first, since CANN may form the scores in f16, and Qwen2's are large.
-                let q = net.map(Kernel::Scale(scale), &[q]);
-                return by_softmax(net, q, seen, mask);
-            }
+            Method::Listed => (Kernel::FlashRows(HEADROOM), Some(list)),
+            Method::Flash => (Kernel::Flash(HEADROOM), None),
+            Method::Softmax => return by_softmax(net, q, seen, mask),
         };
         let operands = [net.permute(q, BY_HEAD), keys, values].into_iter().chain(mask).chain(list);
         net.compute(kernel, &operands.collect::<Vec<_>>(), Type::F32, &shape)
@@ -130,7 +131,7 @@ fn by_softmax(net: &mut Net, q: Id, Seen { keys, values, .. }: Seen, mask: Optio
     let scores = net.mul_mat(keys, q, true);
     let scores = net.reshape(scores, &[count, queries, heads, members]);
     let operands: Vec<_> = [scores].into_iter().chain(mask).collect();
-    let shares = net.map(Kernel::SoftMax(1.0), &operands);
+    let shares = net.map(Kernel::SoftMax(HEADROOM), &operands);
     let shares = net.reshape(shares, &[count, rows, kv, members]);
     let mixed = net.mul_mat(values, shares, true);
     let mixed = net.reshape(mixed, &[size, queries, heads, members]);

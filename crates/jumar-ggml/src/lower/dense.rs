@@ -1,19 +1,47 @@
 //! The ops that work row by row.
 
-use jumar_graph::{Activation, Matrix, Norm, Value};
+use jumar_graph::{Activation, Matrix, Norm, NormKind, Op, Value};
 
 use super::Lowering;
-use crate::net::{Id, Kernel};
+use crate::net::{Id, Kernel, Type};
+use crate::weights::Clip;
+
+/// Only keeps a row of zeros from being divided by zero.
+const TINY_EPSILON: f32 = 1e-20;
 
 impl Lowering<'_> {
     pub(super) fn linear(&mut self, x: Value, matrix: &Matrix) -> Id {
+        // Attention gives an average of values that are stored in f16.
+        let fits_f16 = matches!(
+            self.layout.graph.node(x).op,
+            Op::Norm { .. } | Op::PagedAttention { .. } | Op::SegmentAttention { .. }
+        );
         let (mut x, product) = (self.value(x), self.catalogue.product(matrix));
-        if let Some(range) = product.clip {
+        if let Some(Clip::Range(range)) = product.clip {
             x = self.net.clamp(x, range);
         }
         let weight = self.weight(product.weight);
-        let y = self.net.mul_mat(weight, x, false);
+        let multiply = |this: &mut Self, x| this.net.mul_mat(weight, x, false);
+        let y = if fits_f16 { multiply(self, x) } else { self.at_unit_scale(x, multiply) };
         self.biased(y, product.bias)
+    }
+
+    /// Divides each row of `x` by its RMS, applies the linear function `multiply`, and scales the
+    /// result back. Devices round a product's inputs to f16, and some its results too, while the
+    /// inputs of a `down_proj` can be far beyond that range.
+    pub(super) fn at_unit_scale(
+        &mut self,
+        x: Id,
+        multiply: impl FnOnce(&mut Self, Id) -> Id,
+    ) -> Id {
+        let ([width, a, b, c], net) = (self.net[x].shape, &mut self.net);
+        let unit = net.map(Kernel::Norm(NormKind::Rms, TINY_EPSILON), &[x]);
+        // The mean of x * (x / rms) is the RMS.
+        let squares = net.map(Kernel::Mul, &[x, unit]);
+        let sums = net.compute(Kernel::SumRows, &[squares], Type::F32, &[1, a, b, c]);
+        let rms = net.map(Kernel::Scale((width as f32).recip()), &[sums]);
+        let y = multiply(self, unit);
+        self.net.map(Kernel::Mul, &[y, rms])
     }
 
     pub(super) fn norm(&mut self, x: Value, norm: &Norm) -> Id {

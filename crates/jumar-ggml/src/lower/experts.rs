@@ -3,7 +3,8 @@
 use jumar_graph::{Experts, Matrix, Value};
 
 use super::Lowering;
-use crate::net::{Id, Kernel, Type};
+use crate::net::{Id, Kernel, Net, Type};
+use crate::weights::Clip;
 
 /// The experts that each row takes.
 #[derive(Clone, Copy)]
@@ -21,9 +22,9 @@ impl Lowering<'_> {
         let ([width, rows], x) = (self.shape(x), self.value(x));
         let route = self.route(logits, experts);
         let (x, first) = (self.net.reshape(x, &[width, 1, rows]), &experts.held[0]);
-        let [gate, up] = [&first.gate, &first.up].map(|matrix| self.routed(x, matrix, route));
+        let [gate, up] = [&first.gate, &first.up].map(|matrix| self.routed(x, matrix, route, true));
         let inner = self.glu(experts.activation, gate, up);
-        let results = self.routed(inner, &first.down, route);
+        let results = self.routed(inner, &first.down, route, false);
 
         let net = &mut self.net;
         let weighted = net.map(Kernel::Mul, &[results, route.shares]);
@@ -73,22 +74,43 @@ impl Lowering<'_> {
     }
 
     /// Each row's products with its experts' matrices, of which `first` is the first held.
-    fn routed(&mut self, x: Id, first: &Matrix, route: Route) -> Id {
+    fn routed(&mut self, mut x: Id, first: &Matrix, route: Route, fits_f16: bool) -> Id {
         let (product, [chosen, rows, ..]) =
             (self.catalogue.product(first), self.net[route.ids].shape);
+        if let Some(Clip::ByExpert { centres, radii }) = product.clip {
+            let [centres, radii] = [centres, radii].map(|table| self.by_expert(table, route));
+            x = clip(&mut self.net, x, centres, radii);
+        }
         let (stack, shape) = (self.weight(product.weight), [first.outputs(), chosen, rows]);
-        let y = self.net.compute(Kernel::MulMatId, &[stack, x, route.ids], Type::F32, &shape);
-        let Some(biases) = product.bias.map(|number| self.weight(number)) else { return y };
+        let multiply = |this: &mut Self, x| {
+            this.net.compute(Kernel::MulMatId, &[stack, x, route.ids], Type::F32, &shape)
+        };
+        let y = if fits_f16 { multiply(self, x) } else { self.at_unit_scale(x, multiply) };
+        let Some(biases) = product.bias else { return y };
+        let biases = self.by_expert(biases, route);
+        self.net.map(Kernel::Add, &[y, biases])
+    }
 
+    /// From the weight `table`, which is `[width, experts]`, to `[width, chosen, rows]`.
+    fn by_expert(&mut self, table: usize, route: Route) -> Id {
+        let (table, net) = (self.weight(table), &mut self.net);
+        let (all, [chosen, rows, ..]) = (net[route.order].shape, net[route.ids].shape);
         // `get_rows` needs the ids in one run, and not every device copies integers.
-        let net = &mut self.net;
-        let all = net[route.order].shape;
         let order = net.reinterpret(route.order, self.layout.choices.word, &all);
         let ids = net.narrow(order, 0, 0..chosen);
         let ids = net.copy(ids);
         let ids = net.reinterpret(ids, Type::I32, &[chosen * rows]);
-        let biases = net.get_rows(biases, ids);
-        let biases = net.reshape(biases, &shape);
-        net.map(Kernel::Add, &[y, biases])
+        let picked = net.get_rows(table, ids);
+        net.reshape(picked, &[net[table].shape[0], chosen, rows])
     }
+}
+
+/// Clips `x` to within `radii` of `centres`, with a result in the shape of `centres`. ggml clamps
+/// only to constants, so each range is first mapped to -1..1.
+fn clip(net: &mut Net, x: Id, centres: Id, radii: Id) -> Id {
+    let distances = net.map(Kernel::Sub, &[centres, x]);
+    let shares = net.map(Kernel::Div, &[distances, radii]);
+    let shares = net.clamp(shares, [-1.0, 1.0]);
+    let distances = net.map(Kernel::Mul, &[shares, radii]);
+    net.map(Kernel::Sub, &[centres, distances])
 }

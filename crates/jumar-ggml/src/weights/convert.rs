@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use jumar_graph::{Affine, Checkpoint, Encoding, Error, Float, Matrix, Result};
+use jumar_graph::{Affine, Checkpoint, Encoding, Error, Float, Matrix, Result, StaticInput};
 
 use crate::net::Type;
 
@@ -52,9 +52,11 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// The range that the inputs of a static layer are clipped to.
-    pub fn clip(&self) -> [f32; 2] {
-        [-128.0, 127.0].map(|end| (end - self.affine.input.offset) * self.affine.input.scale)
+    /// The range that its inputs are clipped to, if it is a static layer.
+    pub fn clip(&self) -> Option<[f32; 2]> {
+        let StaticInput { scale, offset, .. } = self.affine.input;
+        (self.encoding == Encoding::Static)
+            .then(|| [-128.0, 127.0].map(|end| (end - offset) * scale))
     }
 
     /// What to add to the product, once all rows have been read.

@@ -1,18 +1,23 @@
 //! Streams the weights to the device, a piece at a time on each of a few threads.
 
 use std::collections::HashMap;
+use std::iter::repeat_n;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use bytemuck::cast_slice;
 use jumar_graph::{Checkpoint, Float, Matrix, Result};
 
 use super::convert::Reader;
-use super::{Catalogue, Product};
+use super::{Catalogue, Clip, Product};
 use crate::ffi::{Session, Weight};
 use crate::net::Type;
 
 /// The weights in a piece, unless one row has more.
 const PIECE: usize = 1 << 19;
+
+/// The range of an expert that is not statically quantized, among others that are.
+const UNCLIPPED: [f32; 2] = [-1e12, 1e12];
 
 /// The embedding tables, on the host.
 pub struct Tables(HashMap<Matrix, (Float, Vec<u8>)>);
@@ -48,7 +53,7 @@ impl Catalogue {
         let loader = Loader { checkpoint, session, weights: &self.weights, progress };
         for scaling in self.norms.values_mut() {
             let read = checkpoint.read_norm(&scaling.norm)?;
-            loader.send(scaling.gain, 0, bytemuck::cast_slice(&read.gain));
+            loader.send(scaling.gain, 0, cast_slice(&read.gain));
             loader.send_bias(&mut scaling.bias, &read.bias);
         }
 
@@ -80,7 +85,7 @@ impl Catalogue {
 impl Loader<'_> {
     fn product(&self, product: &mut Product) -> Result<()> {
         let (ty, mut piece) = (self.weights[product.weight].ty, Vec::new());
-        let (mut offset, mut biases) = (0, Vec::new());
+        let (mut offset, mut biases, mut ranges) = (0, Vec::new(), Vec::new());
         for matrix in &product.stack {
             let mut reader = Reader::new(self.checkpoint, matrix)?;
             for rows in pieces(matrix) {
@@ -89,10 +94,21 @@ impl Loader<'_> {
                 self.send(product.weight, offset, &piece);
                 offset += piece.len();
             }
-            product.clip = product.clip.map(|_| reader.clip());
+            ranges.push(reader.clip().unwrap_or(UNCLIPPED));
             biases.extend(reader.into_bias());
         }
         self.send_bias(&mut product.bias, &biases);
+        match &mut product.clip {
+            None => {}
+            Some(Clip::Range(range)) => *range = ranges[0],
+            &mut Some(Clip::ByExpert { centres, radii }) => {
+                let inputs = product.stack[0].inputs();
+                let centre = |[least, most]: &[f32; 2]| repeat_n(least.midpoint(*most), inputs);
+                let radius = |[least, most]: &[f32; 2]| (most - least) / 2.0;
+                self.send(centres, 0, cast_slice(&Vec::from_iter(ranges.iter().flat_map(centre))));
+                self.send(radii, 0, cast_slice(&Vec::from_iter(ranges.iter().map(radius))));
+            }
+        }
         Ok(())
     }
 
@@ -109,7 +125,7 @@ impl Loader<'_> {
     fn send_bias(&self, number: &mut Option<usize>, bias: &[f32]) {
         match *number {
             Some(number) if bias.iter().any(|&x| x != 0.0) => {
-                self.send(number, 0, bytemuck::cast_slice(bias));
+                self.send(number, 0, cast_slice(bias));
             }
             _ => *number = None,
         }

@@ -12,6 +12,10 @@ use crate::Ggml;
 use crate::ffi::{Kind, Weight};
 use crate::net::{ALIGNMENT, Area, Kernel, Net, Type};
 
+/// CANN cuts an 8-bit product into parts of this many outputs, and when there are several rows, it
+/// writes every part but the first to the wrong place. It claims to support such products.
+pub const CANN_Q8_OUTPUTS: usize = 65_535;
+
 /// Every tensor on the device, and what it is for.
 #[derive(Default)]
 pub struct Catalogue {
@@ -31,8 +35,18 @@ pub struct Product {
     pub weight: usize,
     /// Headers do not show whether there is one. It is dropped once it has been read as zeros.
     pub bias: Option<usize>,
-    /// The range of inputs that a statically quantized layer was calibrated to keep.
-    pub clip: Option<[f32; 2]>,
+    /// How its inputs are clipped, if it is statically quantized.
+    pub clip: Option<Clip>,
+}
+
+/// The range of inputs that a statically quantized layer was calibrated to keep.
+#[derive(Clone, Copy)]
+pub enum Clip {
+    /// The least and the greatest input of a linear layer.
+    Range([f32; 2]),
+    /// Each expert has its own range. The weight `centres` is `[inputs, experts]` and repeats the
+    /// middle of each, and the weight `radii` is `[1, experts]`.
+    ByExpert { centres: usize, radii: usize },
 }
 
 /// The weights of a norm.
@@ -146,7 +160,10 @@ impl Catalogue {
         role: Role,
     ) -> Result<()> {
         let (first, encoding) = (stack[0], checkpoint.encoding(stack[0])?);
-        stack[1..].iter().try_for_each(|matrix| checkpoint.encoding(matrix).map(drop))?;
+        let mut any_static = false;
+        for matrix in stack {
+            any_static |= checkpoint.encoding(matrix)? == Encoding::Static;
+        }
         let shape = [first.inputs(), first.outputs(), stack.len()];
         let quantized =
             role != Role::Router && (backend.quantize || !matches!(encoding, Encoding::Float(_)));
@@ -172,7 +189,13 @@ impl Catalogue {
             quantized,
             weight: self.add(if nz { "output.weight" } else { "" }, ty, shape),
             bias: Some(self.add("", Type::F32, [shape[1], shape[2], 1])),
-            clip: (encoding == Encoding::Static && role != Role::Experts).then_some([0.0; 2]),
+            clip: any_static.then(|| match role {
+                Role::Experts => Clip::ByExpert {
+                    centres: self.add("", Type::F32, [shape[0], shape[2], 1]),
+                    radii: self.add("", Type::F32, [1, shape[2], 1]),
+                },
+                Role::Layer | Role::Router => Clip::Range([0.0; 2]),
+            }),
         };
         self.products.insert(first.clone(), product);
         Ok(())
@@ -204,7 +227,9 @@ impl Ggml {
             net.mul_mat(weight, x, false);
         }
         let trusted = !self.device.is_first_910() || matches!(ty, Type::F16 | Type::F32);
-        trusted && self.device.accepts(&net).is_ok()
+        let too_wide =
+            self.device.kind == Kind::Cann && ty == Type::Q8 && shape[1] >= CANN_Q8_OUTPUTS;
+        trusted && !too_wide && self.device.accepts(&net).is_ok()
     }
 }
 

@@ -3,9 +3,14 @@
 //
 //   cardN   the name of card N's chip, then its list
 //   fault   an op's name, then what running it does: abort, crash, fail or skip
+//
+// A card also has two limits that CANN does not admit to when it is asked about an op. It refuses
+// to run a Q8_0 product of more than 65,535 outputs. And a product that ends a graph, as each does
+// when ops run alone, overflows where f16 would.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <libgen.h>
+#include <math.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -26,6 +31,8 @@ typedef struct tensor {
 
 const char *ggml_op_desc(const tensor *);
 const char *ggml_type_name(int);
+float *ggml_get_data_f32(const tensor *);
+int64_t ggml_nelements(const tensor *);
 int ggml_graph_n_nodes(void *);
 tensor *ggml_graph_node(void *, int);
 void ggml_log_internal(int level, const char *format, ...);
@@ -38,6 +45,9 @@ static struct card {
     char name[16], chip[64], lines[64][256];
 } cards[8];
 static size_t card_count;
+
+static void *_Atomic card_backends[1 << 16];
+static _Atomic size_t card_backend_count;
 
 static FILE *open_beside(const char *name) {
     Dl_info self;
@@ -130,8 +140,14 @@ void *ggml_backend_dev_backend_reg(void *device) {
 }
 
 void *ggml_backend_dev_init(void *device, const char *params) {
-    return REAL(ggml_backend_dev_init)(behind(device), params);
+    void *backend = REAL(ggml_backend_dev_init)(behind(device), params);
+    if (as_card(device)) card_backends[card_backend_count++] = backend;
+    return backend;
 }
+
+static bool is_product(const tensor *op) { return !strncmp(ggml_op_desc(op), "MUL_MAT", 7); }
+
+static int compute_on_card(void *backend, void *graph);
 
 int ggml_backend_graph_compute(void *backend, void *graph) {
     char op[64] = "", effect[16] = "";
@@ -148,5 +164,25 @@ int ggml_backend_graph_compute(void *backend, void *graph) {
         ggml_log_internal(4, "CANN error: EZ9999: Inner Error!\n  no kernel binary was found\n");
         ggml_abort("/build/ggml/src/ggml-cann/ggml-cann.cpp", 70, "CANN error");
     }
+    for (size_t i = 0; i < card_backend_count; i++) {
+        if (card_backends[i] == backend) return compute_on_card(backend, graph);
+    }
     return REAL(ggml_backend_graph_compute)(backend, graph);
+}
+
+static int compute_on_card(void *backend, void *graph) {
+    tensor *op = NULL;
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        op = ggml_graph_node(graph, i);
+        if (is_product(op) && !strcmp(ggml_type_name(op->src[0]->type), "q8_0") && op->ne[0] > 65535)
+            return -1;
+    }
+    int status = REAL(ggml_backend_graph_compute)(backend, graph);
+    if (op && is_product(op)) {
+        float *results = ggml_get_data_f32(op);
+        for (int64_t i = 0; i < ggml_nelements(op); i++) {
+            if (results[i] > 65504 || results[i] < -65504) results[i] *= INFINITY;
+        }
+    }
+    return status;
 }

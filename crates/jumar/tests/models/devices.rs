@@ -122,9 +122,9 @@ fn ranks_take_a_card_each() {
     check(&cards.serve("qwen3_vl", "cann:1", &two), "qwen3_vl", ROUNDED);
     let by_expert = [two[0], two[1], "--enable-expert-parallel"];
     check(&cards.serve("qwen3_moe", "cann:0", &by_expert), "qwen3_moe", ROUNDED);
-    // Only a rank that lacks some experts uses SCALE on a 910B, so its share is what is tried.
-    cards.break_with("SCALE abort");
-    let words = ["half of them held", "failed at SCALE"];
+    // The trial is of a rank's own share of the experts.
+    cards.break_with("MUL_MAT_ID abort");
+    let words = ["half of them held", "failed at MUL_MAT_ID"];
     assert_will_not_start(fixture("qwen3_moe"), &cards.flags("cann:1", &by_expert), &words);
     cards.break_with("");
     assert_will_not_start(fixture("qwen2"), &cards.flags("cann:2", &two), &["there is no cann:3"]);
