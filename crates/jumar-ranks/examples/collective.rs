@@ -8,7 +8,7 @@ use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
     Backend, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Program, Result, Step, Value,
 };
-use jumar_ranks::{Facts, Home, Job, Launched, Member, Threads};
+use jumar_ranks::{CpuSet, Facts, Job, Launched, Member, Threads};
 
 /// One float, a token of a 1.5B model, and steps of 16 and of 512 such tokens.
 const LENGTHS: [usize; 4] = [1, 1536, 16 * 1536, 512 * 1536];
@@ -82,7 +82,7 @@ fn main() -> Result<()> {
     let sums = || Box::<Sums>::default() as Box<dyn Backend>;
     let Some(launched) = Launched::detect() else {
         let count = std::env::args().nth(1).and_then(|ranks| ranks.parse().ok()).unwrap_or(2);
-        let homes = Home::allowed().divide(usize::max(count, 1));
+        let homes = CpuSet::allowed().divide(usize::max(count, 1));
         let ranks = homes.into_iter().map(|home| (sums(), home)).collect();
         return measure(&Threads { ranks, expert_groups: 1 });
     };

@@ -7,8 +7,8 @@
 //! Sums across ranks go in rank order, so the bits depend on the number of ranks and on nothing
 //! else about them.
 
+mod cpu_set;
 mod footprint;
-mod home;
 mod link;
 mod mpi;
 mod peers;
@@ -17,6 +17,6 @@ mod threads;
 mod wait;
 mod wire;
 
-pub use home::Home;
+pub use cpu_set::CpuSet;
 pub use mpi::{Facts, Job, Launched, Member};
 pub use threads::Threads;

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle, ThreadId};
 
 use jumar_graph::{Error, Graph, Op, Profile, Program, Result, Share, Step, Value, panic_message};
 
-use crate::Home;
+use crate::CpuSet;
 use crate::peers::{Audience, Failure, Peers};
 use crate::wire::{self, Order, QUIT};
 
@@ -26,7 +26,7 @@ pub struct Leader {
     peers: Arc<Mutex<Peers>>,
     outputs: Outputs,
     order: Vec<u32>,
-    home: Home,
+    home: CpuSet,
     /// The latest caller, which has been moved to `home`. A thread of rank 0's own would cost two
     /// more handovers in each step, and a core to wait on.
     settled: Option<ThreadId>,
@@ -60,7 +60,7 @@ impl Leader {
     }
 
     /// The same, at `home` and with these followers.
-    pub fn among(self, home: Home, followers: Joined) -> Self {
+    pub fn among(self, home: CpuSet, followers: Joined) -> Self {
         Self { home, _threads: followers, ..self }
     }
 

@@ -110,14 +110,20 @@ pub fn abort(mpi: &Mpi) -> ! {
     std::process::exit(ABORTED)
 }
 
-/// From now on SIGTERM and Ctrl-C are only noted, since this process is needed while rank 0 drains.
+/// From now on SIGTERM, Ctrl-C and SIGHUP are only noted, since this process is needed while rank 0
+/// drains. Under `nohup`, SIGHUP stays ignored.
 pub fn outlive_signals() {
     extern "C" fn note(_: c_int) {
         TOLD_TO_STOP.store(true, Relaxed);
     }
-    for signal in [libc::SIGTERM, libc::SIGINT] {
+    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
         // SAFETY: the handler does nothing but store to an atomic.
-        unsafe { libc::signal(signal, note as extern "C" fn(c_int) as libc::sighandler_t) };
+        unsafe {
+            let before = libc::signal(signal, note as extern "C" fn(c_int) as libc::sighandler_t);
+            if signal == libc::SIGHUP && before == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
     }
 }
 

@@ -20,6 +20,8 @@ const WORLD: c_int = 0x4400_0000;
 const UINT32: c_int = 0x4c00_043d;
 const NO_REQUEST: c_int = 0x2c00_0000;
 const ERRORS_RETURN: c_int = 0x5400_0001;
+const NO_INFO: c_int = 0x1c00_0000;
+const SHARED_MEMORY: c_int = 1;
 const ANY_TAG: c_int = -1;
 const THREAD_SERIALIZED: c_int = 2;
 const MAX_ERROR_STRING: usize = 512;
@@ -41,6 +43,8 @@ pub struct Calls {
     rank: unsafe extern "C" fn(c_int, *mut c_int) -> c_int,
     size: unsafe extern "C" fn(c_int, *mut c_int) -> c_int,
     duplicate: unsafe extern "C" fn(c_int, *mut c_int) -> c_int,
+    split: unsafe extern "C" fn(c_int, c_int, c_int, c_int, *mut c_int) -> c_int,
+    broadcast: unsafe extern "C" fn(*mut c_void, c_int, c_int, c_int, c_int) -> c_int,
     on_error: unsafe extern "C" fn(c_int, c_int) -> c_int,
     send: Transfer,
     receive: Transfer,
@@ -58,6 +62,9 @@ pub struct Mpi {
     calls: Mutex<Option<Calls>>,
     pub rank: usize,
     pub ranks: usize,
+    /// The first of the ranks that share memory with this one. It tells hosts apart where their
+    /// names do not, as with containers.
+    pub first_on_host: usize,
     pub work: Channel,
     pub pulse: Channel,
 }
@@ -100,6 +107,8 @@ impl Calls {
                 rank: find(library, "MPI_Comm_rank")?,
                 size: find(library, "MPI_Comm_size")?,
                 duplicate: find(library, "MPI_Comm_dup")?,
+                split: find(library, "MPI_Comm_split_type")?,
+                broadcast: find(library, "MPI_Bcast")?,
                 on_error: find(library, "MPI_Comm_set_errhandler")?,
                 send: find(library, "MPI_Isend")?,
                 receive: find(library, "MPI_Irecv")?,
@@ -141,6 +150,7 @@ impl Mpi {
     pub fn start(calls: Calls) -> Result<Self> {
         let check = |code| calls.check(code).map_err(|problem| Error::at("MPI", problem));
         let (mut granted, mut rank, mut ranks, mut pulse) = (0, 0, 0, 0);
+        let (mut host, mut first) = (0, 0);
         // SAFETY: the standard allows null for the arguments, and each result is one `int`.
         unsafe {
             check((calls.init_thread)(
@@ -153,12 +163,16 @@ impl Mpi {
             check((calls.rank)(WORLD, &raw mut rank))?;
             check((calls.size)(WORLD, &raw mut ranks))?;
             check((calls.duplicate)(WORLD, &raw mut pulse))?;
+            check((calls.split)(WORLD, SHARED_MEMORY, rank, NO_INFO, &raw mut host))?;
+            check((calls.rank)(WORLD, &raw mut first))?;
+            check((calls.broadcast)((&raw mut first).cast(), 1, UINT32, 0, host))?;
         }
         if granted < THREAD_SERIALIZED {
             return Err(Error::at("MPI", "its library was built without support for threads"));
         }
         let (rank, ranks, calls) = (rank as usize, ranks as usize, Mutex::new(Some(calls)));
-        Ok(Self { calls, rank, ranks, work: Channel(WORLD), pulse: Channel(pulse) })
+        let (work, pulse) = (Channel(WORLD), Channel(pulse));
+        Ok(Self { calls, rank, ranks, first_on_host: first as usize, work, pulse })
     }
 
     /// Leaves a job that is ending well. Every later call fails.

@@ -20,7 +20,7 @@ pub use self::launcher::Launched;
 use self::library::{Calls, Mpi, NAMES};
 use self::link::Network;
 use self::watch::Watch;
-use crate::Home;
+use crate::CpuSet;
 use crate::peers::Peers;
 use crate::rank::lock;
 use crate::wire::{QUIT, pack, unpack};
@@ -43,14 +43,17 @@ pub struct Job {
     watch: Arc<Watch>,
     watcher: Mutex<Option<JoinHandle<()>>>,
     cards: Vec<Card>,
-    home: Home,
+    cpu_set: CpuSet,
     sharing: usize,
 }
 
 /// What each rank tells all the others at the start.
 #[derive(Clone, Serialize, Deserialize)]
 struct Card {
+    /// The host's name, for messages. Several hosts may have the same one.
     host: String,
+    /// The first rank on the host, which identifies it.
+    first_on_host: usize,
     cpus: String,
     settings: Facts,
 }
@@ -70,20 +73,20 @@ impl Job {
         let thread = thread::Builder::new().name("jumar-watch".into());
         let thread = thread.spawn(move || watched.run(mpi)).map_err(|e| Error::at("MPI", e))?;
 
-        let allowed = Home::allowed();
-        let own = Card { host: host_name(), cpus: allowed.to_string(), settings };
+        let allowed = CpuSet::allowed();
+        let (host, first_on_host) = (host_name(), mpi.first_on_host);
+        let own = Card { host, first_on_host, cpus: allowed.to_string(), settings };
         let cards = exchange(&peers, mpi, &own)?;
         watch.hosts.get_or_init(|| cards.iter().map(|card| card.host.clone()).collect());
         // Ranks that the launcher has bound to different CPUs have nothing to divide.
-        let sharing = |cards: &[Card]| {
-            cards.iter().filter(|card| (&card.host, &card.cpus) == (&own.host, &own.cpus)).count()
-        };
+        let shares = |card: &&Card| card.first_on_host == first_on_host && card.cpus == own.cpus;
+        let sharing = |cards: &[Card]| cards.iter().filter(shares).count();
         let (before, sharing) = (sharing(&cards[..mpi.rank]), sharing(&cards));
-        let home = allowed.divide(sharing).swap_remove(before);
-        home.settle();
+        let cpu_set = allowed.divide(sharing).swap_remove(before);
+        cpu_set.settle();
 
         let (peers, watcher) = (Arc::new(Mutex::new(peers)), Mutex::new(Some(thread)));
-        Ok(Box::leak(Box::new(Self { mpi, peers, watch, watcher, cards, home, sharing })))
+        Ok(Box::leak(Box::new(Self { mpi, peers, watch, watcher, cards, cpu_set, sharing })))
     }
 
     /// Checks that every rank joined with the same settings.
@@ -105,8 +108,13 @@ impl Job {
 
     /// The ranks on this host, in order.
     pub fn neighbours(&self) -> Vec<usize> {
-        let host = &self.cards[self.rank()].host;
-        (0..self.ranks()).filter(|&rank| self.cards[rank].host == *host).collect()
+        let is_here = |&rank: &usize| self.cards[rank].first_on_host == self.mpi.first_on_host;
+        (0..self.ranks()).filter(is_here).collect()
+    }
+
+    /// How many hosts the ranks are on.
+    pub fn hosts(&self) -> usize {
+        self.cards.iter().enumerate().filter(|&(rank, card)| card.first_on_host == rank).count()
     }
 
     /// How many ranks divided the CPUs that this process was started on.
@@ -156,7 +164,7 @@ impl Job {
     }
 
     fn whereabouts(&self) -> String {
-        format!("{}, {}", self.cards[self.rank()].host, self.home)
+        format!("{}, {}", self.cards[self.rank()].host, self.cpu_set)
     }
 
     /// Names a fact on which `rank` differs from rank 0.

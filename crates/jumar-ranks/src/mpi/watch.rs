@@ -4,6 +4,7 @@
 //! lost, that thread also sees to it that the job ends.
 
 use std::ffi::c_int;
+use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
@@ -86,7 +87,7 @@ impl Watch {
             }
             if let Some(cause) = self.lost.get() {
                 sleep(GRACE + Duration::from_millis(500) * mpi.rank.min(2) as u32);
-                eprintln!("error: {cause}");
+                _ = writeln!(io::stderr(), "error: {cause}");
                 launcher::abort(mpi);
             }
             if mpi.rank == 0 && !stopping && peers.iter().any(|peer| peer.heard == PLEASE_STOP) {

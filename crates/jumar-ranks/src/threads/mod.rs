@@ -14,21 +14,21 @@ use jumar_graph::{
 use self::mailbox::Mailbox;
 use crate::peers::{Peers, on_rank};
 use crate::rank::{self, Joined, Leader, Outputs, guarded};
-use crate::{Home, footprint};
+use crate::{CpuSet, footprint};
 
 /// Several backends that run one model between them.
 ///
-/// Each loads and runs at its own [`Home`]. The thread that runs the program is moved to that of
+/// Each loads and runs at its own [`CpuSet`]. The thread that runs the program is moved to that of
 /// rank 0, and stays there.
 pub struct Threads {
     /// The backend and the home of each rank. There must be at least one.
-    pub ranks: Vec<(Box<dyn Backend>, Home)>,
+    pub ranks: Vec<(Box<dyn Backend>, CpuSet)>,
     /// See [`Share::expert_groups`].
     pub expert_groups: usize,
 }
 
 struct Shares {
-    ranks: Vec<(Box<dyn Compiled>, Home)>,
+    ranks: Vec<(Box<dyn Compiled>, CpuSet)>,
     outputs: Outputs,
     footprint: Footprint,
 }
@@ -78,7 +78,7 @@ impl Compiled for Shares {
         let Self { ranks: shares, outputs, .. } = *self;
         let ranks = shares.len();
         let loaded = thread::scope(|scope| {
-            let start = |(compiled, home): (Box<dyn Compiled>, Home)| {
+            let start = |(compiled, home): (Box<dyn Compiled>, CpuSet)| {
                 // The threads that a backend starts, and the pages that it fills, follow this one.
                 let load = move || {
                     home.settle();

@@ -67,7 +67,7 @@ fn uneven_columns_are_gathered() {
 }
 
 fn threads(backends: impl Iterator<Item = impl Backend + 'static>) -> Threads {
-    let rank = |backend| (Box::new(backend) as Box<dyn Backend>, Home::default());
+    let rank = |backend| (Box::new(backend) as Box<dyn Backend>, CpuSet::default());
     Threads { ranks: backends.map(rank).collect(), expert_groups: 1 }
 }
 

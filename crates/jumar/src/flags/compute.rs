@@ -52,6 +52,9 @@ pub struct SplitFlags {
     /// Copies of the model behind the one port [default: 1]
     #[arg(long, value_name = "N", value_parser = count(64))]
     data_parallel_size: Option<usize>,
+    /// Let ranks on different hosts exchange prompts, pictures and activations in clear
+    #[arg(long)]
+    allow_unencrypted_ranks: bool,
     /// vLLM's count of those on this host
     #[arg(long, hide = true)]
     data_parallel_size_local: Option<usize>,
@@ -111,6 +114,7 @@ impl Overlay for SplitFlags {
         lay(&mut split.replicas, &self.data_parallel_size);
         split.expert_parallel |= self.enable_expert_parallel;
         split.expert_parallel &= !self.no_enable_expert_parallel;
+        split.allow_unencrypted |= self.allow_unencrypted_ranks;
         // The file's cards were chosen for the file's split.
         let ids = &mut settings.compute.npu_ids;
         if ids.len() != split.replicas || ids.iter().any(|ids| Some(ids.len()) != split.ranks) {

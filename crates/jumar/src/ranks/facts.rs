@@ -25,6 +25,7 @@ pub fn of_settings(settings: &Settings) -> Facts {
         ("--kv-cache-dtype", Some(shown(compute.kv_cache_dtype))),
         ("--tensor-parallel-size", settings.split.ranks.map(shown)),
         ("--enable-expert-parallel", Some(shown(settings.split.expert_parallel))),
+        ("--allow-unencrypted-ranks", Some(shown(settings.split.allow_unencrypted))),
         ("--max-model-len", engine.max_model_len.map(shown)),
         ("--max-num-seqs", Some(shown(engine.max_num_seqs))),
         ("--max-num-batched-tokens", Some(shown(engine.max_num_batched_tokens))),

@@ -15,12 +15,18 @@ use jumar_ranks::{Job, Launched, Member};
 use super::facts::{self, Fact};
 use super::table::Table;
 use crate::device::{self, Place, Target};
+use crate::output::errln;
 use crate::process;
 use crate::settings::Settings;
 
 /// A fault that all ranks share is for rank 0 to report. Any other waits this long before it
 /// speaks, by when the job is over if rank 0 had the same to say.
 const TURN: Duration = Duration::from_secs(3);
+
+/// Why a job on several hosts does not start by default.
+const IN_CLEAR: &str = "MPI does not encrypt, so prompts, picture patches and activations would \
+    cross the network in clear. If it is a private or an encrypted network, add \
+    --allow-unencrypted-ranks.";
 
 /// MPI belongs to the process, and so does this.
 static RANK: OnceLock<Rank> = OnceLock::new();
@@ -43,10 +49,11 @@ pub fn lead_or_follow(settings: &Settings) -> Result<ControlFlow<()>> {
             let file = settings.split.hosts.as_ref().and_then(|hosts| hosts.rank_table.as_ref());
             let file = file.map(|file| file.display().to_string()).unwrap_or_default();
             let variable = ["-genv".into(), "RANK_TABLE_FILE".into(), file];
+            let caution = if settings.split.allow_unencrypted { "" } else { IN_CLEAR };
             bail!(
                 "multiNodesInferEnabled: jumar spans hosts through MPI. With the same files on \
-                 each, and ssh between them, run this on the first only:\n\n  {}\n",
-                table.command(variable.into_iter().chain(this_command()))
+                 each, and ssh between them, run this on the first only:\n\n  {}\n\n{caution}",
+                table.command(variable.into_iter().chain(this_command()))?
             );
         }
         return Ok(ControlFlow::Continue(()));
@@ -78,7 +85,7 @@ pub fn conclude(outcome: Result<()>) -> ExitCode {
     if launched.is_some_and(|launched| launched.rank > 0) {
         std::thread::sleep(TURN);
     }
-    eprintln!("error: {error}");
+    errln!("error: {error}");
     match (job, launched) {
         (Some(job), _) => job.abort(),
         (None, Some(launched)) => launched.give_up(),
@@ -119,6 +126,11 @@ impl Rank {
     fn check(&self, settings: &Settings) -> Result<()> {
         self.job.check_settings()?;
         let (split, started) = (&settings.split, self.job.ranks());
+        let hosts = self.job.hosts();
+        ensure!(
+            hosts == 1 || split.allow_unencrypted,
+            "the ranks are on {hosts} hosts. {IN_CLEAR}"
+        );
         ensure!(
             split.replicas == 1,
             "--data-parallel-size: an MPI job is one replica; start a job for each, behind a router"
@@ -179,8 +191,8 @@ fn table(settings: &Settings) -> Result<Option<Table>> {
     let Some(hosts) = &settings.split.hosts else { return Ok(None) };
     ensure!(
         !hosts.encrypted,
-        "interNodeTLSEnabled: jumar spans hosts through MPI, which does not encrypt; set it to \
-         false, and keep the hosts on a private or an encrypted network"
+        "interNodeTLSEnabled: jumar spans hosts through MPI, which does not encrypt; on a private \
+         or an encrypted network, set it to false and add --allow-unencrypted-ranks"
     );
     Table::read(hosts.rank_table.as_deref()).map(Some)
 }

@@ -7,7 +7,7 @@ mod table;
 use anyhow::Result;
 use jumar_graph::{Backend, Share};
 use jumar_models::Model;
-use jumar_ranks::{Home, Threads};
+use jumar_ranks::{CpuSet, Threads};
 
 use self::job::Rank;
 pub use self::job::{conclude, host_memory, lead_or_follow};
@@ -25,14 +25,14 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
     if ranks == 1 && replicas == 1 {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
-    let (homes, all) = (Home::allowed().divide(replicas * ranks), compute.threads());
+    let (cpu_sets, all) = (CpuSet::allowed().divide(replicas * ranks), compute.threads());
     let rank = |replica: usize, rank: usize| {
         let index = replica * ranks + rank;
-        let dealt = (all / homes.len() + usize::from(index < all % homes.len())).max(1);
-        let room = homes[index].cpus().filter(|_| compute.threads.is_none());
+        let dealt = (all / cpu_sets.len() + usize::from(index < all % cpu_sets.len())).max(1);
+        let room = cpu_sets[index].cpus().filter(|_| compute.threads.is_none());
         let threads = room.map_or(dealt, |cpus| cpus.min(dealt));
         let backend = device::backend(compute, Place { replica, rank, threads, ..first }, model)?;
-        Ok((backend, homes[index].clone()))
+        Ok((backend, cpu_sets[index].clone()))
     };
     let replica = |replica| {
         let expert_groups = expert_groups(split, ranks);

@@ -89,19 +89,11 @@ impl Table {
     }
 
     /// The shell's line that starts `program` on every card.
-    pub fn command(&self, program: impl Iterator<Item = String>) -> String {
+    pub fn command(&self, program: impl Iterator<Item = String>) -> Result<String> {
         let host = |(address, cards): &(IpAddr, Vec<_>)| format!("{address}:{}", cards.len());
         let hosts = self.0.iter().map(host).collect::<Vec<_>>().join(",");
-        let program = program.map(quoted).collect::<Vec<_>>().join(" ");
-        format!("mpiexec -hosts {hosts} -n {} {program}", self.cards().len())
-    }
-}
-
-fn quoted(word: String) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "_-./=:,@+".contains(c);
-    match !word.is_empty() && word.chars().all(plain) {
-        true => word,
-        false => format!("'{}'", word.replace('\'', r"'\''")),
+        let program = shlex::try_join(program.collect::<Vec<_>>().iter().map(String::as_str))?;
+        Ok(format!("mpiexec -hosts {hosts} -n {} {program}", self.cards().len()))
     }
 }
 
@@ -127,8 +119,9 @@ mod tests {
         let table = Table::parse(&table().to_string())?;
         assert_eq!(table.cards(), [6, 4, 0, 1]);
         assert_eq!(
-            table.command(["jumar", "serve", "--config=it's here"].map(String::from).into_iter()),
-            r"mpiexec -hosts 192.0.2.1:2,192.0.2.2:2 -n 4 jumar serve '--config=it'\''s here'"
+            table
+                .command(["jumar", "serve", "--config=it's here"].map(String::from).into_iter())?,
+            r#"mpiexec -hosts 192.0.2.1:2,192.0.2.2:2 -n 4 jumar serve "--config=it's here""#
         );
         Ok(())
     }

@@ -13,6 +13,8 @@ pub struct Split {
     pub replicas: usize,
     /// Set by `multiNodesInferEnabled`.
     pub hosts: Option<Hosts>,
+    /// Whether ranks on different hosts may talk without encryption.
+    pub allow_unencrypted: bool,
 }
 
 /// One model across several hosts, as MindIE describes it.
@@ -26,6 +28,12 @@ pub struct Hosts {
 
 impl Default for Split {
     fn default() -> Self {
-        Self { ranks: None, expert_parallel: false, replicas: 1, hosts: None }
+        Self {
+            ranks: None,
+            expert_parallel: false,
+            replicas: 1,
+            hosts: None,
+            allow_unencrypted: false,
+        }
     }
 }

@@ -1,13 +1,17 @@
-//! Jobs across two hosts, which are network namespaces with a virtual cable between them.
+//! Jobs across two hosts. Any user can have MPI take two loopback addresses for hosts. Cutting the
+//! link takes network namespaces with a virtual cable between them, and so the right to make those.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 
-use super::TWO;
-use super::mpi::{Job, MPIEXEC, has_mpich, needs, serve, signal};
+use jumar_ranks::CpuSet;
+use serde_json::Value;
+
+use super::mpi::{Job, MPIEXEC, has_mpich, serve, signal};
+use super::{OPT_IN, TWO};
 use crate::support::{Server, eventually, fixture};
-use crate::{bits, probe};
+use crate::{assert_fails, bits, printed, probe};
 
 /// Set aside for documentation, and known only inside the namespaces.
 const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
@@ -21,15 +25,10 @@ fn ip(arguments: &str) -> bool {
 }
 
 impl Hosts {
-    /// `None` if the system will not make them. That takes root, so not even CI insists.
-    fn new(purpose: &str) -> Option<Self> {
-        let hosts =
-            Self([0, 1].map(|host| format!("jumar-{}-{purpose}-{host}", std::process::id())));
+    fn new() -> Self {
+        let hosts = Self([0, 1].map(|host| format!("jumar-{}-{host}", std::process::id())));
         let [first, second] = &hosts.0;
-        if !needs("iproute2", ip("-Version")) || !ip(&format!("netns add {first}")) {
-            eprintln!("skipped: it needs the right to make network namespaces");
-            return None;
-        }
+        assert!(ip(&format!("netns add {first}")), "making a namespace needs iproute2 and root");
         assert!(ip(&format!("netns add {second}")));
         assert!(ip(&format!("-n {first} link add cable type veth peer name cable netns {second}")));
         for (host, address) in hosts.0.iter().zip(ADDRESSES) {
@@ -43,7 +42,7 @@ impl Hosts {
             let is_up = || String::from_utf8_lossy(&show().unwrap().stdout).contains("state UP");
             eventually("the cable", || is_up().then_some(()));
         }
-        Some(hosts)
+        hosts
     }
 
     /// Starts a job, checks its answer, and gives it to `test` on a thread of the first host.
@@ -55,7 +54,7 @@ impl Hosts {
         let mut command = Command::new("ip");
         command.args(["netns", "exec", first, MPIEXEC, "-launcher", "ssh", "-launcher-exec"]);
         command.arg(ssh).args(["-localhost", ADDRESSES[0], "-hosts", &ADDRESSES.join(",")]);
-        command.args(["-n", "2"]).args(serve(&fixture("qwen3"), &[]));
+        command.args(["-n", "2"]).args(serve(&fixture("qwen3"), &[OPT_IN]));
         // Left to itself, MPI would find that the two hosts share their memory.
         command.env("UCX_TLS", "tcp,self").env("OTHER_HOST", second).env_remove("JUMAR_API_KEY");
         std::thread::scope(|scope| {
@@ -83,20 +82,66 @@ fn enter(host: &str) {
     assert_eq!(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) }, 0);
 }
 
-#[test]
-fn a_rank_killed_on_another_host_ends_the_job() {
-    let Some(hosts) = has_mpich().then(|| Hosts::new("kill")).flatten() else { return };
-    hosts.with_job(|mut job| {
-        signal(job.rank(1), "STOP");
-        let client = job.send_and_hold();
-        signal(job.rank(1), "KILL");
-        job.ends_by_loss(client);
-    });
+/// Two ranks of `jumar`, on the hosts that `addresses` name. All have this machine's host name.
+fn on_loopback(addresses: &str, jumar: &[String]) -> Command {
+    let mut command = Command::new(MPIEXEC);
+    command.args(["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", addresses, "-n", "2"]);
+    command.args(jumar).env("UCX_TLS", "tcp,self").env("UCX_NET_DEVICES", "lo");
+    command.env_remove("JUMAR_API_KEY");
+    command
+}
+
+const ONE_HOST: &str = "127.0.0.1:2";
+const TWO_HOSTS: &str = "127.0.0.1,127.0.0.2";
+
+fn plan(flags: &[&str]) -> Vec<String> {
+    let model = fixture("qwen3");
+    let start = [env!("CARGO_BIN_EXE_jumar"), "plan", model.to_str().unwrap()];
+    start.iter().chain(flags).map(|word| word.to_string()).collect()
 }
 
 #[test]
-fn so_does_a_cut_link() {
-    let Some(hosts) = has_mpich().then(|| Hosts::new("cut")).flatten() else { return };
+fn ranks_on_several_hosts_start_only_if_they_may_talk_in_clear() {
+    if !has_mpich() {
+        return;
+    }
+    let refused = on_loopback(TWO_HOSTS, &serve(&fixture("qwen3"), &[])).output().unwrap();
+    assert_fails(refused, &["2 hosts", "prompts, picture patches and activations", OPT_IN]);
+}
+
+#[test]
+fn hosts_with_one_name_do_not_divide_their_memory_or_cpus() {
+    if !has_mpich() {
+        return;
+    }
+    let [together, apart] = [ONE_HOST, TWO_HOSTS].map(|hosts| {
+        let plan = printed(on_loopback(hosts, &plan(&["--json", OPT_IN])).output().unwrap());
+        serde_json::from_str::<Value>(&plan).unwrap()["places"].take()
+    });
+    let limit = |places: &Value| places[1]["limit_bytes"].as_f64().unwrap();
+    assert!((limit(&apart) / limit(&together) - 2.0).abs() < 0.1, "{together} and {apart}");
+    let all_cpus = format!(", {})", CpuSet::allowed());
+    assert!(apart[1]["name"].as_str().unwrap().ends_with(&all_cpus), "{apart}");
+}
+
+#[test]
+fn a_rank_killed_on_another_host_ends_the_job() {
+    if !has_mpich() {
+        return;
+    }
+    let expected = bits(&Server::start(fixture("qwen3"), &TWO), &probe(300, 0, 4));
+    let mut job = Job::spawn(on_loopback(TWO_HOSTS, &serve(&fixture("qwen3"), &[OPT_IN])));
+    assert_eq!(bits(&job.server, &probe(300, 0, 4)), expected);
+    signal(job.rank(1), "STOP");
+    let client = job.send_and_hold();
+    signal(job.rank(1), "KILL");
+    job.ends_by_loss(client);
+}
+
+#[test]
+#[ignore = "it needs the right to make network namespaces"]
+fn a_cut_link_ends_the_job() {
+    let hosts = Hosts::new();
     hosts.with_job(|mut job| {
         assert!(ip(&format!("-n {} link set cable down", hosts.0[1])));
         let client = job.send_and_hold();

@@ -15,6 +15,7 @@ use crate::support::{COMPLETIONS, ConfigFile, Server, fixture, spare_port, with}
 use crate::{assert_fails, bits, copy, edit_tensors, probe, together};
 
 const TWO: [&str; 2] = ["--tensor-parallel-size", "2"];
+const OPT_IN: &str = "--allow-unencrypted-ranks";
 
 /// Greedy and sampled prompts, short and long, and the fixture's own, which may have pictures.
 fn requests(name: &str) -> Vec<Value> {
@@ -103,7 +104,7 @@ fn a_rank_table_gives_the_mpiexec_line_unless_encryption_is_wanted() {
         command.envs(has_table.then_some(("RANK_TABLE_FILE", table))).output().unwrap()
     };
     let line = ["mpiexec -hosts 192.0.2.1:1,192.0.2.2:1 -n 2 ", "config.json --api-key KEY"];
-    assert_fails(output(false, true), &line);
+    assert_fails(output(false, true), &[&line[..], &["in clear", OPT_IN]].concat());
     assert_fails(output(false, false), &["multiNodesInferEnabled", "RANK_TABLE_FILE"]);
     assert_fails(output(true, true), &["interNodeTLSEnabled", "does not encrypt"]);
 }

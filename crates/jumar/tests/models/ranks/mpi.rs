@@ -1,7 +1,7 @@
 //! Jobs under MPICH's `mpiexec`, on one host.
 
 use std::fs::{read, read_to_string};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
@@ -13,17 +13,15 @@ use crate::{assert_fails, bits, copy, edit_tensors, probe, together};
 
 pub const MPIEXEC: &str = "mpiexec.mpich";
 
-/// Whether to run a test that needs `what`, given whether it is there. CI must.
-pub fn needs(what: &str, found: bool) -> bool {
-    assert!(found || std::env::var_os("CI").is_none(), "CI needs {what}");
+/// Whether to run a test that needs MPICH. CI must.
+pub fn has_mpich() -> bool {
+    let found = Command::new(MPIEXEC).arg("--version").output().is_ok();
+    assert!(found || std::env::var_os("CI").is_none(), "CI needs Debian's mpich");
     if !found {
-        eprintln!("skipped: it needs {what}");
+        // The macros' output would be hidden with that of a test that passes.
+        std::io::stderr().write_all(b"NOT RUN: a test of MPI. It needs Debian's mpich.\n").unwrap();
     }
     found
-}
-
-pub fn has_mpich() -> bool {
-    needs("Debian's mpich", Command::new(MPIEXEC).arg("--version").output().is_ok())
 }
 
 /// One rank's command, with any free port unless `flags` give one.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// Some CPUs, and the NUMA nodes that they are on. The default is anywhere.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Home {
+pub struct CpuSet {
     cpus: Vec<Cpu>,
     /// Whether the host has more than one node.
     numa: bool,
@@ -20,7 +20,7 @@ struct Cpu {
     id: usize,
 }
 
-impl Home {
+impl CpuSet {
     /// All that the calling thread may run on.
     pub fn allowed() -> Self {
         Self::under(Path::new("/"))
@@ -94,7 +94,7 @@ impl Home {
     }
 }
 
-impl fmt::Display for Home {
+impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut ids: Vec<_> = self.cpus.iter().map(|cpu| cpu.id).collect();
         ids.sort();
@@ -186,9 +186,9 @@ mod system {
 mod tests {
     use super::*;
 
-    /// The homes of `parts` ranks on a host with these nodes, where CPU `n + 16` is the second
+    /// The CPU sets of `parts` ranks on a host with these nodes, where CPU `n + 16` is the second
     /// thread of core `n`.
-    fn homes(nodes: &[&str], allowed: &str, parts: usize) -> Vec<String> {
+    fn cpu_sets(nodes: &[&str], allowed: &str, parts: usize) -> Vec<String> {
         let root = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| {
             let path = root.path().join(name);
@@ -205,7 +205,7 @@ mod tests {
             let file = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
             write(&file, &format!("{},{}", cpu % 16, cpu % 16 + 16));
         }
-        Home::under(root.path()).divide(parts).iter().map(Home::to_string).collect()
+        CpuSet::under(root.path()).divide(parts).iter().map(CpuSet::to_string).collect()
     }
 
     const TWO: [&str; 2] = ["0-7,16-23", "8-15,24-31"];
@@ -213,34 +213,34 @@ mod tests {
     #[test]
     fn ranks_get_whole_nodes_or_whole_cores_of_one() {
         let both = ["CPUs 0-7,16-23 of node 0", "CPUs 8-15,24-31 of node 1"];
-        assert_eq!(homes(&TWO, "0-63", 2), both);
+        assert_eq!(cpu_sets(&TWO, "0-63", 2), both);
         let middle = ["CPUs 4-7,20-23 of node 0", "CPUs 8-11,24-27 of node 1"];
-        assert_eq!(homes(&TWO, "0-31", 4)[1..3], middle);
+        assert_eq!(cpu_sets(&TWO, "0-31", 4)[1..3], middle);
         let four = ["0-3,16-19", "4-7,20-23", "8-11,24-27", "12-15,28-31"];
-        assert_eq!(homes(&four, "0-31", 2)[1], "CPUs 8-15,24-31 of nodes 2-3");
-        // A node of memory alone is nobody's home.
-        assert_eq!(homes(&[TWO[0], TWO[1], ""], "0-31", 2), both);
+        assert_eq!(cpu_sets(&four, "0-31", 2)[1], "CPUs 8-15,24-31 of nodes 2-3");
+        // A node of memory alone gets no rank.
+        assert_eq!(cpu_sets(&[TWO[0], TWO[1], ""], "0-31", 2), both);
     }
 
     #[test]
     fn only_allowed_cpus_are_used() {
-        assert_eq!(homes(&TWO, "8-11", 2), ["CPUs 8-9 of node 1", "CPUs 10-11 of node 1"]);
-        assert_eq!(homes(&TWO, "3-11", 2), ["CPUs 3-7 of node 0", "CPUs 8-11 of node 1"]);
+        assert_eq!(cpu_sets(&TWO, "8-11", 2), ["CPUs 8-9 of node 1", "CPUs 10-11 of node 1"]);
+        assert_eq!(cpu_sets(&TWO, "3-11", 2), ["CPUs 3-7 of node 0", "CPUs 8-11 of node 1"]);
         // One CPU on a node is too few to set the pace.
-        assert_eq!(homes(&TWO, "7-14", 2), ["CPUs 7-10 of nodes 0-1", "CPUs 11-14 of node 1"]);
-        assert_eq!(homes(&TWO, "0-15", 3)[1], "CPUs 5-9 of nodes 0-1");
-        assert_eq!(homes(&[], "2,5", 3), ["CPUs 2,5"; 3]);
-        assert_eq!(homes(&[], "", 2), ["any CPU"; 2]);
+        assert_eq!(cpu_sets(&TWO, "7-14", 2), ["CPUs 7-10 of nodes 0-1", "CPUs 11-14 of node 1"]);
+        assert_eq!(cpu_sets(&TWO, "0-15", 3)[1], "CPUs 5-9 of nodes 0-1");
+        assert_eq!(cpu_sets(&[], "2,5", 3), ["CPUs 2,5"; 3]);
+        assert_eq!(cpu_sets(&[], "", 2), ["any CPU"; 2]);
     }
 
     #[test]
     #[cfg(target_os = "linux")]
-    fn threads_inherit_a_home() {
-        let last = Home::allowed().divide(2).remove(1);
+    fn threads_inherit_a_cpu_set() {
+        let last = CpuSet::allowed().divide(2).remove(1);
         let found = std::thread::scope(|scope| {
             let rank = scope.spawn(|| {
                 last.settle();
-                std::thread::spawn(Home::allowed).join().unwrap()
+                std::thread::spawn(CpuSet::allowed).join().unwrap()
             });
             rank.join().unwrap()
         });
