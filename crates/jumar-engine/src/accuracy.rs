@@ -1,10 +1,11 @@
 //! How far one way of running a model strays from another, over a text.
 
+use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::slice::from_ref;
 
-use jumar_graph::{Backend, Cache, Data, Error, Reach, Result, Sequence, Step};
-use jumar_models::{Model, decoder};
+use jumar_graph::{Backend, Cache, Data, Error, Graph, Program, Reach, Result, Sequence, Step};
+use jumar_models::{Calibration, Model, TextConfig, decoder};
 
 use crate::plan::{BODY, HEAD};
 use crate::sampling::logits::best;
@@ -31,76 +32,114 @@ pub struct Accuracy {
     pub agreement: f64,
 }
 
-/// Runs both over `tokens`, calling `progress` once for each prediction of each. They are loaded
-/// one after the other, and the reference's logits wait in a temporary file.
-pub fn compare(
-    reference: Subject,
-    candidate: Subject,
-    tokens: &[u32],
-    progress: impl Fn(),
-) -> Result<Accuracy> {
-    let io = |error: std::io::Error| Error::at("temporary file", error);
-    let mut file = tempfile::tempfile().map_err(io)?;
-    let mut writer = BufWriter::new(&file);
-    predict(reference, tokens, |logits, _| {
-        progress();
-        writer.write_all(bytemuck::cast_slice(logits)).map_err(io)
-    })?;
-    writer.flush().map_err(io)?;
-    drop(writer);
-    file.rewind().map_err(io)?;
+/// A reference's logits over a text. They wait in a temporary file, so that only one model at a
+/// time is in memory.
+pub struct Baseline {
+    tokens: Vec<u32>,
+    logits: File,
+}
 
-    let (mut reader, mut sums) = (BufReader::new(file), Accuracy::default());
-    let mut expected = vec![0f32; reference.0.text.vocabulary];
-    predict(candidate, tokens, |logits, next| {
-        progress();
-        reader.read_exact(bytemuck::cast_slice_mut(&mut expected)).map_err(io)?;
-        let (p, q) = (log_softmax(&expected), log_softmax(logits));
-        sums.tokens += 1;
-        sums.divergence += p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
-        sums.reference_perplexity -= p[next as usize];
-        sums.perplexity -= q[next as usize];
-        sums.agreement += f64::from(best(&expected) == best(logits));
-        Ok(())
-    })?;
-    let count = sums.tokens as f64;
-    Ok(Accuracy {
-        tokens: sums.tokens,
-        divergence: sums.divergence / count,
-        reference_perplexity: (sums.reference_perplexity / count).exp(),
-        perplexity: (sums.perplexity / count).exp(),
-        agreement: sums.agreement / count,
-    })
+impl Baseline {
+    /// Runs `reference` over `tokens`, calling `progress` once for each prediction.
+    pub fn record(reference: Subject, tokens: Vec<u32>, progress: impl Fn()) -> Result<Self> {
+        let mut writer = BufWriter::new(tempfile::tempfile().map_err(io)?);
+        predict(reference, &tokens, |logits, _| {
+            progress();
+            writer.write_all(bytemuck::cast_slice(logits)).map_err(io)
+        })?;
+        Ok(Self { tokens, logits: writer.into_inner().map_err(|error| io(error.into_error()))? })
+    }
+
+    /// The text.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Runs `candidate` over the same text, calling `progress` once for each prediction.
+    pub fn compare(&self, candidate: Subject, progress: impl Fn()) -> Result<Accuracy> {
+        let (mut reader, mut sums) = (BufReader::new(&self.logits), Accuracy::default());
+        reader.rewind().map_err(io)?;
+        let mut expected = vec![0f32; candidate.0.text.vocabulary];
+        predict(candidate, &self.tokens, |logits, next| {
+            progress();
+            reader.read_exact(bytemuck::cast_slice_mut(&mut expected)).map_err(io)?;
+            let (p, q) = (log_softmax(&expected), log_softmax(logits));
+            sums.tokens += 1;
+            sums.divergence += p.iter().zip(&q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
+            sums.reference_perplexity -= p[next as usize];
+            sums.perplexity -= q[next as usize];
+            sums.agreement += f64::from(best(&expected) == best(logits));
+            Ok(())
+        })?;
+        let count = sums.tokens as f64;
+        Ok(Accuracy {
+            tokens: sums.tokens,
+            divergence: sums.divergence / count,
+            reference_perplexity: (sums.reference_perplexity / count).exp(),
+            perplexity: (sums.perplexity / count).exp(),
+            agreement: sums.agreement / count,
+        })
+    }
+}
+
+fn io(error: std::io::Error) -> Error {
+    Error::at("temporary file", error)
+}
+
+/// Records the activations of a float model over `tokens`, telling `progress` how many it has read.
+pub fn calibrate(
+    subject: Subject,
+    tokens: &[u32],
+    calibration: &mut Calibration,
+    progress: impl Fn(usize),
+) -> Result<()> {
+    let graph = calibration.graph().clone();
+    let mut program = load(subject, from_ref(&graph))?;
+    for window in tokens.chunks(Calibration::WINDOW) {
+        run_body(&mut *program, &subject.0.text, window)?;
+        for &value in graph.outputs() {
+            calibration.record(value, program.output(BODY, value));
+        }
+        progress(window.len());
+    }
+    Ok(())
+}
+
+fn load((model, backend): Subject, graphs: &[Graph]) -> Result<Box<dyn Program>> {
+    let cache = Cache { blocks: 1, block_size: WINDOW, swap_blocks: 0 };
+    backend.compile(graphs, &model.weights)?.load(&model.weights, cache, &|_| ())
+}
+
+/// Reads `window` from position 0, and keeps every row but the last.
+fn run_body(program: &mut dyn Program, config: &TextConfig, window: &[u32]) -> Result<()> {
+    let mut inputs = decoder::Inputs {
+        tokens: window.to_vec(),
+        angles: vec![0.0; window.len() * config.heads.size],
+        kept: (0..window.len() as u32 - 1).collect(),
+        ..decoder::Inputs::default()
+    };
+    for (position, out) in (0..).zip(inputs.angles.chunks_mut(config.heads.size)) {
+        config.rope.angles([position; 3], out);
+    }
+    let sequences = &[Sequence { positions: 0..window.len(), blocks: &[0] }];
+    let (spans, inputs) = (&inputs.spans(), &inputs.data());
+    program.run(&Step { graph: BODY, spans, inputs, sequences, ..Step::default() })
 }
 
 /// Gives `visit` the logits at each position, and the token that follows it.
 fn predict(
-    (model, backend): Subject,
+    subject: Subject,
     tokens: &[u32],
     mut visit: impl FnMut(&[f32], u32) -> Result<()>,
 ) -> Result<()> {
-    let config = &model.text;
+    let config = &subject.0.text;
     let body =
         decoder::body(config, WINDOW, 0)?.with_reach(Reach { context: WINDOW, sequences: 1 });
     let graphs = [body, decoder::head(config, HEAD_ROWS)?];
-    let cache = Cache { blocks: 1, block_size: WINDOW, swap_blocks: 0 };
-    let mut program =
-        backend.compile(&graphs, &model.weights)?.load(&model.weights, cache, &|_| ())?;
+    let mut program = load(subject, &graphs)?;
 
     for window in tokens.chunks(WINDOW) {
-        let mut inputs = decoder::Inputs {
-            tokens: window.to_vec(),
-            angles: vec![0.0; window.len() * config.heads.size],
-            kept: (0..window.len() as u32 - 1).collect(),
-            ..decoder::Inputs::default()
-        };
-        for (position, out) in (0..).zip(inputs.angles.chunks_mut(config.heads.size)) {
-            config.rope.angles([position; 3], out);
-        }
-        let sequences = &[Sequence { positions: 0..window.len(), blocks: &[0] }];
-        let (spans, inputs) = (&inputs.spans(), &inputs.data());
-        program.run(&Step { graph: BODY, spans, inputs, sequences, ..Step::default() })?;
-
+        run_body(&mut *program, config, window)?;
         let hidden = program.output(BODY, graphs[BODY].outputs()[0]).to_vec();
         for (rows, next) in
             hidden.chunks(HEAD_ROWS * config.hidden).zip(window[1..].chunks(HEAD_ROWS))

@@ -28,6 +28,11 @@ pub trait Checkpoint: Sync {
 
     /// The scales calibrated for an int8 cache of `layer`, if there are any.
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>>;
+
+    /// What the weights suggest about the keys of `layer`, if they can tell.
+    fn estimate_keys(&self, _layer: &KvLayer) -> Result<Option<KeySizes>> {
+        Ok(None)
+    }
 }
 
 /// A floating-point format.
@@ -103,6 +108,15 @@ pub struct KvScales {
     pub key_offset: Vec<f32>,
     pub value_scale: Vec<f32>,
     pub value_offset: Vec<f32>,
+}
+
+/// The expected size of each channel of a layer's keys before RoPE, up to a factor for each head.
+#[derive(Clone, Debug)]
+pub struct KeySizes {
+    /// The part that is the same for every token, which comes from a bias.
+    pub mean: Vec<f32>,
+    /// The standard deviation around that.
+    pub spread: Vec<f32>,
 }
 
 impl Float {

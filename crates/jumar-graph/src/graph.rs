@@ -67,6 +67,11 @@ impl Graph {
         Self { reach: Some(reach), ..self }
     }
 
+    /// The same graph, with other values to read from it.
+    pub fn with_outputs(self, outputs: Vec<Value>) -> Self {
+        Self { outputs, ..self }
+    }
+
     /// That promise, if one was made.
     pub fn reach(&self) -> Option<Reach> {
         self.reach

@@ -22,7 +22,9 @@ use serde::{Deserialize, Serialize};
 
 pub use backend::{Backend, Collective, Compiled, Footprint, Place, Program};
 pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
-pub use checkpoint::{Affine, Checkpoint, Encoding, Float, KvScales, NormWeights, StaticInput};
+pub use checkpoint::{
+    Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
+};
 pub use graph::{Graph, Node, Reach};
 pub use op::{Activation, Expert, Experts, Heads, KvLayer, Matrix, Norm, NormKind, Op, Scatter};
 pub use profile::{Profile, Work};

@@ -14,7 +14,9 @@ use std::path::Path;
 
 use jumar_graph::{Float, Result};
 
-pub use crate::checkpoint::{Exported, Tensor, Tensors, Weights, export_w8a8};
+pub use crate::checkpoint::{
+    Calibration, Coverage, Exported, Recipe, Tensor, Tensors, Weights, export_w8a8,
+};
 pub use crate::config::TextConfig;
 pub use crate::generation::Generation;
 use crate::json::Json;
@@ -106,11 +108,5 @@ impl Model {
             neutral_generation: neutral.overridden(&options.generation)?,
             weights,
         })
-    }
-
-    /// Whether a few channels of a key may dwarf the rest, with no calibrated scales to even them
-    /// out. Qwen2's biases do that, and then one 8-bit scale for a key erases most of it.
-    pub fn has_uneven_keys(&self) -> bool {
-        self.text.qkv_bias && !self.weights.has_kv_scales()
     }
 }

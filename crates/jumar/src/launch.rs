@@ -11,7 +11,7 @@ use jumar_models::{Model, Options};
 use jumar_server::{Deployment, Dialect};
 
 use crate::device::{self, Place};
-use crate::settings::{CacheDtype, Compute, Settings};
+use crate::settings::{Compute, Settings};
 use crate::{pace, process, ranks};
 
 /// A model that has been checked and planned.
@@ -107,13 +107,6 @@ impl Launch {
         if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");
-        }
-        if self.settings.compute.kv_cache_dtype == CacheDtype::Int8 && self.model.has_uneven_keys()
-        {
-            tracing::warn!(
-                "--kv-cache-dtype int8 may ruin this model's answers: its keys have biases, and it \
-                 has no calibrated scales; `jumar doctor MODEL --kv-cache-dtype int8` measures it"
-            );
         }
         if let Some(limits) = plan.lowered_limits() {
             tracing::info!("{limits}");

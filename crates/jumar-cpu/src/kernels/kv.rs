@@ -13,8 +13,10 @@
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice_mut};
-use jumar_graph::{Heads, KvScales, Sequence};
+use jumar_graph::{Heads, Sequence};
 
+use super::attention::MAX_HEAD;
+use super::kv_format::Scaling;
 use super::tile::Shorts;
 use crate::memory::Disjoint;
 use crate::pool::Pool;
@@ -88,8 +90,8 @@ pub struct Layer<'a> {
     pub block_tiles: usize,
     /// Where this layer begins in a block.
     pub start: usize,
-    /// Calibrated int8 scales, which replace those of each position.
-    pub scales: Option<&'a KvScales>,
+    /// What is done to each channel, if it is int8.
+    pub scales: Option<&'a Scaling>,
 }
 
 impl Layer<'_> {
@@ -182,7 +184,17 @@ impl Entry<'_> {
         let (keys, values) = tile.split_at_mut(layout.values_start());
         let lane = self.lane % LANES;
         let (key_step, value_step) = if layout.int8 {
-            let scales = self.layer.scales;
+            let mut balanced;
+            let (k, scales) = match self.layer.scales {
+                None => (k, None),
+                Some(Scaling::Calibrated(scales)) => (k, Some(scales)),
+                Some(Scaling::Balanced(sizes)) => {
+                    balanced = [0.0; MAX_HEAD];
+                    let balanced = &mut balanced[..k.len()];
+                    math::zip!(s, [k, &sizes[self.first..]], balanced, |[k, size]| s.div(k, size));
+                    (&*balanced, None)
+                }
+            };
             let column = keys.as_chunks_mut::<LANES>().0.iter_mut().map(|line| &mut line[lane]);
             let panels = cast_slice_mut::<u8, [[u8; LANES]; LANES]>(values);
             let row = panels.iter_mut().flat_map(|panel| &mut panel[lane]);

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod experts;
 pub mod kv;
+pub mod kv_format;
 pub mod matmul;
 pub mod panels;
 pub mod rows;

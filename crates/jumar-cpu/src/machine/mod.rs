@@ -8,14 +8,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, KvScales, Op, Profile, Program,
-    Result, Step, Value, panic_message,
+    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, Op, Profile, Program, Result,
+    Step, Value, panic_message,
 };
 
 use self::execute::Execution;
 use self::meter::Meter;
 use crate::Cpu;
 use crate::kernels::kv::{self, Tile};
+use crate::kernels::kv_format::{self, Scaling};
 use crate::kernels::{attention, matmul};
 use crate::lower::{Routine, lower};
 use crate::memory::{Lender, Region};
@@ -32,7 +33,7 @@ pub struct Blueprint<S> {
     settings: Cpu,
     catalogue: Catalogue,
     routines: Vec<Routine>,
-    kv_layers: Vec<(Tile, Option<KvScales>)>,
+    kv_layers: Vec<(Tile, Option<Scaling>)>,
     /// Floats for each thread.
     scratch: usize,
 }
@@ -57,8 +58,8 @@ struct Loaded {
 struct KvCache {
     size: Cache,
     region: Region,
-    /// Each layer's tile, the bytes per token of those before it, and its calibrated scales.
-    layers: Vec<(Tile, usize, Option<KvScales>)>,
+    /// Each layer's tile, the bytes per token of those before it, and its scaling.
+    layers: Vec<(Tile, usize, Option<Scaling>)>,
     token_bytes: usize,
 }
 
@@ -79,11 +80,7 @@ impl<S: Simd> Blueprint<S> {
         }
         let routines = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
         // Scales are small, and a fault in them should show in a plan.
-        let kv_layer = |layer: &KvLayer| {
-            let int8 = settings.int8_cache;
-            let scales = if int8 { weights.read_kv_scales(layer)? } else { None };
-            Ok((Tile { heads: layer.heads, int8 }, scales))
-        };
+        let kv_layer = |layer: &KvLayer| kv_format::choose(layer, settings.int8_cache, weights);
         let kv_layers =
             graphs.iter().flat_map(Graph::kv_layers).map(kv_layer).collect::<Result<_>>()?;
         Ok(Self { simd, settings, catalogue, routines, kv_layers, scratch })

@@ -155,7 +155,7 @@ impl<'a> Linear<'a> {
 
 fn label(weights: &Weights, matrix: &Matrix, weight: &Tensor) -> Result<Label> {
     Ok(match weights.scheme {
-        Scheme::ModelSlim(ref description) => Label::of(description, &matrix.path)?,
+        Scheme::ModelSlim(ref description) => Label::of(description, &weight.stored_name)?,
         Scheme::CompressedTensors { dynamic, .. } if weight.dtype == Dtype::I8 => {
             let calibrated = weights.has(&format!("{}.input_scale", matrix.path));
             if dynamic && !calibrated { Label::Dynamic } else { Label::Static }

@@ -1,7 +1,9 @@
 //! A folder's tensors, presented as the weights that a graph asks for.
 
 mod export;
+mod keys;
 mod linear;
+mod names;
 mod scheme;
 mod tensors;
 
@@ -9,12 +11,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use jumar_graph::{
-    Affine, Checkpoint, Encoding, Error, Float, KvLayer, KvScales, Matrix, Norm, NormKind,
-    NormWeights, Result,
+    Affine, Checkpoint, Encoding, Error, Float, KeySizes, KvLayer, KvScales, Matrix, Norm,
+    NormKind, NormWeights, Result,
 };
 use safetensors::Dtype;
 
-pub use self::export::{Exported, export_w8a8};
+pub use self::export::{Calibration, Coverage, Exported, Recipe, export_w8a8};
 use self::linear::Linear;
 use self::scheme::{Label, Scheme};
 pub use self::tensors::{Tensor, Tensors};
@@ -112,12 +114,6 @@ impl Weights {
         }
     }
 
-    /// Whether it was calibrated for an int8 KV cache.
-    pub(crate) fn has_kv_scales(&self) -> bool {
-        let mut names = self.kv_spellings().iter().map(|[scale, _]| scale.replace('#', "k"));
-        names.any(|name| self.tensors.iter().any(|tensor| tensor.name.ends_with(&name)))
-    }
-
     /// The scale and the offset of each channel of the keys (`side` "k") or the values. They may
     /// be stored for each channel, for each head, or once.
     fn kv_side(&self, layer: &KvLayer, side: &str) -> Result<Option<[Vec<f32>; 2]>> {
@@ -158,7 +154,9 @@ impl Weights {
 
     fn assumed_encoding(&self, matrix: &Matrix) -> Result<Encoding> {
         let label = match &self.scheme {
-            Scheme::ModelSlim(description) => Label::of(description, &matrix.path)?,
+            Scheme::ModelSlim(description) => {
+                Label::of(description, &format!("{}.weight", matrix.path))?
+            }
             // Stock recipes quantize the decoder's layers and leave the rest.
             Scheme::CompressedTensors { .. } if matrix.path.contains("model.layers.") => {
                 Label::Dynamic
@@ -217,6 +215,10 @@ impl Checkpoint for Weights {
         };
         let ([key_scale, key_offset], [value_scale, value_offset]) = (keys, values);
         Ok(Some(KvScales { key_scale, key_offset, value_scale, value_offset }))
+    }
+
+    fn estimate_keys(&self, layer: &KvLayer) -> Result<Option<KeySizes>> {
+        (!self.is_assumed()).then(|| self.key_sizes(layer)).transpose()
     }
 }
 

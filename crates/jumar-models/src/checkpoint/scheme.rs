@@ -45,9 +45,9 @@ impl Label {
         }
     }
 
-    /// That of the layer at `path`. Writers leave some float layers out.
-    pub fn of(description: &Json, path: &str) -> Result<Self> {
-        let label = description.get::<String>(&format!("{path}.weight"))?;
+    /// That of the layer whose weight is stored as `name`. Writers leave some float layers out.
+    pub fn of(description: &Json, name: &str) -> Result<Self> {
+        let label = description.get::<String>(name)?;
         Ok(label.and_then(|label| Self::parse(&label)).unwrap_or(Self::Float))
     }
 }

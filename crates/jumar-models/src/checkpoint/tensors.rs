@@ -13,6 +13,7 @@ use jumar_graph::{Error, Float, Result};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use super::names::Renaming;
 use crate::experts::MOST_EXPERTS;
 use crate::json::Json;
 
@@ -26,8 +27,10 @@ pub struct Tensors(BTreeMap<String, Tensor>);
 
 /// Where a tensor is, and what it holds.
 pub struct Tensor {
-    /// Its name.
+    /// Its name in published checkpoints.
     pub name: String,
+    /// Its name in this checkpoint, to which training may have added a prefix.
+    pub(super) stored_name: String,
     /// The type of its elements.
     pub dtype: Dtype,
     /// Its shape.
@@ -46,11 +49,24 @@ struct Shard {
 impl Tensors {
     /// Reads the headers. It is empty if the folder has no safetensors files.
     pub(super) fn open(folder: &Path, from_modelslim: bool) -> Result<Self> {
-        let mut tensors = Self::default();
+        let mut stored = Vec::new();
         for name in shard_names(folder, from_modelslim)? {
-            tensors.add_shard(folder.join(name))?;
+            stored.extend(read_shard(folder.join(name))?);
         }
-        Ok(tensors)
+        let renaming = Renaming::find(stored.iter().map(|tensor| tensor.stored_name.as_str()))
+            .map_err(|problem| Error::at(folder.display(), problem))?;
+        let mut tensors = BTreeMap::new();
+        for mut tensor in stored {
+            tensor.name = renaming.apply(&tensor.stored_name);
+            if let Some(twin) = tensors.get(&tensor.name) {
+                let Tensor { shard, stored_name, .. } = twin;
+                return Err(
+                    tensor.error(format!("is also in {} as {stored_name}", shard.path.display()))
+                );
+            }
+            tensors.insert(tensor.name.clone(), tensor);
+        }
+        Ok(Self(tensors))
     }
 
     /// The tensor of that name, if there is one.
@@ -61,28 +77,6 @@ impl Tensors {
     /// All of them, by name.
     pub fn iter(&self) -> impl Iterator<Item = &Tensor> {
         self.0.values()
-    }
-
-    fn add_shard(&mut self, path: PathBuf) -> Result<()> {
-        let (file, data_start, metadata) =
-            read_header(&path).map_err(|problem| Error::at(path.display(), problem))?;
-        let shard = Arc::new(Shard { path, file });
-        for (name, info) in metadata.tensors() {
-            let tensor = Tensor {
-                name,
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                shard: Arc::clone(&shard),
-                start: data_start + info.data_offsets.0 as u64,
-                within: None,
-            };
-            for tensor in tensor.unfused()? {
-                if let Some(twin) = self.0.insert(tensor.name.clone(), tensor) {
-                    return Err(twin.error(format!("is also in {}", shard.path.display())));
-                }
-            }
-        }
-        Ok(())
     }
 }
 
@@ -123,7 +117,10 @@ impl Tensor {
     /// An error that names it and its file.
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
         let within = self.within.as_ref().map_or(String::new(), |name| format!(" (in {name})"));
-        Error::at(self.shard.path.display(), format!("tensor {}{within} {problem}", self.name))
+        Error::at(
+            self.shard.path.display(),
+            format!("tensor {}{within} {problem}", self.stored_name),
+        )
     }
 
     /// Itself or, if it holds a layer of every expert, each of those under its published name.
@@ -144,8 +141,10 @@ impl Tensor {
         };
         let part = |index: usize| {
             let (expert, layer) = (index / layers.len(), layers[index % layers.len()]);
+            let name = format!("{path}.experts.{expert}.{layer}.weight");
             Self {
-                name: format!("{path}.experts.{expert}.{layer}.weight"),
+                stored_name: name.clone(),
+                name,
                 dtype: self.dtype,
                 shape: shape.clone(),
                 shard: Arc::clone(&self.shard),
@@ -175,6 +174,26 @@ fn shard_names(folder: &Path, from_modelslim: bool) -> Result<BTreeSet<String>> 
         names = index.need::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
     }
     Ok(names)
+}
+
+/// The tensors of one file, under the names that they have there.
+fn read_shard(path: PathBuf) -> Result<Vec<Tensor>> {
+    let (file, data_start, metadata) =
+        read_header(&path).map_err(|problem| Error::at(path.display(), problem))?;
+    let (shard, mut tensors) = (Arc::new(Shard { path, file }), Vec::new());
+    for (name, info) in metadata.tensors() {
+        let tensor = Tensor {
+            stored_name: name.clone(),
+            name,
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+            shard: Arc::clone(&shard),
+            start: data_start + info.data_offsets.0 as u64,
+            within: None,
+        };
+        tensors.extend(tensor.unfused()?);
+    }
+    Ok(tensors)
 }
 
 /// The open file, where its data starts, and its header.

@@ -12,6 +12,7 @@ use jumar_models::{Model, Options};
 use crate::device::probe::{self, Check, Verdict};
 use crate::device::{self, Place, Target};
 use crate::flags::ComputeFlags;
+use crate::output::{out, outln};
 use crate::settings::{Compute, Environment, Source};
 use crate::{accuracy, process};
 
@@ -39,8 +40,8 @@ impl Doctor {
         check_kernels(compute.threads())?;
         if let Some(source) = source {
             let folder = source.fetch(Fetch::Everything)?;
-            println!();
-            accuracy::report(&folder, &folder, &compute)?;
+            outln!();
+            accuracy::report(&folder, &compute)?;
         }
         Ok(())
     }
@@ -58,11 +59,11 @@ fn describe_machine() {
     };
     let memory = host_memory().map_or("unknown".into(), |bytes| bytes.to_string());
     let ffmpeg = jumar_media::ffmpeg_version().unwrap_or("missing; only video needs it".into());
-    println!("jumar       {}", env!("CARGO_PKG_VERSION"));
-    println!("CPU         {}, {} usable", name.unwrap_or(std::env::consts::ARCH), process::cpus());
-    println!("memory      {memory}, under any cgroup limit");
-    println!("huge pages  {huge_pages}");
-    println!("ffmpeg      {ffmpeg}");
+    outln!("jumar       {}", env!("CARGO_PKG_VERSION"));
+    outln!("CPU         {}, {} usable", name.unwrap_or(std::env::consts::ARCH), process::cpus());
+    outln!("memory      {memory}, under any cgroup limit");
+    outln!("huge pages  {huge_pages}");
+    outln!("ffmpeg      {ffmpeg}");
 }
 
 /// Prints each set's worst error on each subject.
@@ -70,7 +71,7 @@ fn check_kernels(threads: usize) -> Result<()> {
     let plain = |kernels| Cpu { kernels, threads, quantize: false, int8_cache: false };
     let sets: Vec<_> = Kernels::available().map(plain).collect();
     let heading: String = sets.iter().map(|cpu| format!("{:>16}", cpu.kernels)).collect();
-    println!("\n{:<18}{heading}", "worst error");
+    outln!("\n{:<18}{heading}", "worst error");
     let mut failures = 0;
     for subject in Subject::ALL {
         let mut worst = vec![0f32; sets.len()];
@@ -81,13 +82,13 @@ fn check_kernels(threads: usize) -> Result<()> {
                 *worst = worst.max(case.run(cpu)?.error(&expected));
             }
         }
-        print!("{:<18}", format!("{subject:?}"));
+        out!("{:<18}", format!("{subject:?}"));
         for (worst, cpu) in worst.iter().zip(&sets) {
             let passes = *worst <= cpu.tolerance(subject);
             failures += usize::from(!passes);
-            print!("{:>16}", format!("{worst:.0e} {}", if passes { "ok" } else { "WRONG" }));
+            out!("{:>16}", format!("{worst:.0e} {}", if passes { "ok" } else { "WRONG" }));
         }
-        println!();
+        outln!();
     }
     ensure!(failures == 0, "{failures} checks failed; --kernels chooses a set that passes");
     Ok(())
@@ -96,17 +97,17 @@ fn check_kernels(threads: usize) -> Result<()> {
 /// Prints a report that says all there is to know about a device, and reads no weights.
 fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -> Result<()> {
     let library = target.library()?;
-    println!("ggml        {} in {}", library.version, library.folder.display());
+    outln!("ggml        {} in {}", library.version, library.folder.display());
     for device in &library.devices {
         let note =
             if device.is_first_910() { ", first generation, not listed by ggml" } else { "" };
-        println!("device      {device}{note}");
+        outln!("device      {device}{note}");
     }
     let mut variables: Vec<_> = std::env::vars_os().collect();
     variables.sort();
     for (name, value) in variables {
         if STEERING.iter().any(|start| name.to_string_lossy().starts_with(start)) {
-            println!("variable    {}={}", name.display(), value.display());
+            outln!("variable    {}={}", name.display(), value.display());
         }
     }
 
@@ -115,11 +116,11 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
         let options =
             Options { dtype: compute.float(), weights_optional: true, ..Options::default() };
         let model = Model::open(&source.fetch(Fetch::WithoutWeights)?, &options)?;
-        println!("model       {}, {}", source.model, model.family);
+        outln!("model       {}, {}", source.model, model.family);
         target.quantize = device::quantizes(compute, &model)?;
         checks.extend(probe::checks_of(&model, Place::alone(compute).share, Scale::Real)?);
     }
-    println!("\nThe worst error on {}, against the reference:", target.name());
+    outln!("\nThe worst error on {}, against the reference:", target.name());
     let mut failures = 0;
     for (check, verdict) in checks.iter().zip(probe::run(&target, &checks)) {
         let verdict = verdict?;
@@ -127,15 +128,15 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
         failures += usize::from(!passes);
         match verdict {
             Verdict::Ran { error, .. } => {
-                println!("{error:>8.0e} {:<6}{check}", if passes { "ok" } else { "WRONG" });
+                outln!("{error:>8.0e} {:<6}{check}", if passes { "ok" } else { "WRONG" });
             }
-            Verdict::Refused(why) => println!("{:>14} {check}: {why}", "REFUSED"),
-            Verdict::Failed(why) => println!("{:>14} {check}: {why}", "FAILED"),
+            Verdict::Refused(why) => outln!("{:>14} {check}: {why}", "REFUSED"),
+            Verdict::Failed(why) => outln!("{:>14} {check}: {why}", "FAILED"),
         }
     }
     let (name, advice) = (target.name(), target.advice());
     ensure!(failures == 0, "{failures} of {} checks failed on {name}. {advice}", checks.len());
     let [free, total] = target.open()?.device.memory().map(Bytes);
-    println!("\nAll passed. {name} has {free} free, of {total}.");
+    outln!("\nAll passed. {name} has {free} free, of {total}.");
     Ok(())
 }

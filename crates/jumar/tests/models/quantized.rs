@@ -2,11 +2,14 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::memory::plan;
 use crate::support::{Server, fixture, variant};
 use crate::{
     Tensor, assert_fails, assert_will_not_start, bits, copy, edit_json, edit_tensors, jumar,
@@ -18,6 +21,28 @@ const UP: &str = "model.layers.0.mlp.up_proj";
 
 fn quantize(name: &str, out: &Path) -> String {
     printed(jumar("quantize", fixture(name), &["--out", out.to_str().unwrap()]))
+}
+
+/// The mean KL divergence in a report.
+fn divergence(report: &str) -> f64 {
+    let (_, figures) = report.split_once("mean KL divergence").unwrap();
+    figures.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// A copy of a fixture, with each element multiplied by `factor(tensor, row, column)`.
+fn rescaled(model: &str, factor: impl Fn(&str, usize, usize) -> f32) -> TempDir {
+    let folder = copy(model);
+    edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+        for (name, tensor) in tensors {
+            let width: usize = tensor.shape[1..].iter().product();
+            tensor.change(|values| {
+                for (at, value) in values.iter_mut().enumerate() {
+                    *value *= factor(name, at / width, at % width);
+                }
+            });
+        }
+    });
+    folder
 }
 
 #[test]
@@ -43,8 +68,116 @@ fn what_quantize_writes_is_served_with_no_flag() {
 
 #[test]
 fn what_a_release_wrote_still_opens() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/released/quantize-0.1");
-    parity::check(&Server::start(folder, &[]), "qwen2_yarn", (0.5, 0.1));
+    let released = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/released");
+    for folder in ["quantize-0.1", "quantize-smoothed"] {
+        parity::check(&Server::start(released.join(folder), &[]), "qwen2_yarn", (0.5, 0.1));
+    }
+}
+
+/// Quantizes the model in `folder` whatever it loses. Gives the report and the layers left float.
+fn quantize_anyway(folder: &Path) -> (String, Vec<Value>) {
+    let out = TempDir::new().unwrap();
+    let flags = ["--out", out.path().to_str().unwrap(), "--max-perplexity-increase", "1000"];
+    let report = printed(jumar("quantize", folder, &flags));
+    let config = read_json(out.path().join("config.json"));
+    (report, config["quantization_config"]["ignore"].as_array().unwrap().clone())
+}
+
+#[test]
+fn quantize_smooths_away_large_channels() {
+    let even = divergence(&quantize_anyway(&fixture("qwen3")).0);
+    let cases: [(&[&str], &[&str]); 2] = [
+        (&["input_layernorm", "up_proj"], &["q_proj", "k_proj", "v_proj", "down_proj"]),
+        (&["v_proj", "post_attention_layernorm"], &["o_proj", "gate_proj", "up_proj"]),
+    ];
+    for (makers, readers) in cases {
+        // One channel in each head's width grows, and the columns that read it shrink as much.
+        let uneven = rescaled("qwen3", |name, row, column| {
+            let is = |layers: &[&str]| layers.iter().any(|layer| name.contains(layer));
+            let (grows, shrinks) = (row % 32 == 5 && is(makers), column % 32 == 5 && is(readers));
+            32f32.powi(i32::from(grows) - i32::from(shrinks))
+        });
+        let (report, float) = quantize_anyway(uneven.path());
+        assert!(divergence(&report) < 4.0 * even, "{makers:?}: {report} against {even}");
+        assert_eq!(float, ["lm_head"]);
+    }
+}
+
+#[test]
+fn quantize_leaves_an_mlp_with_massive_activations_in_float() {
+    // One neuron of layer 1 is then huge, but only for the few tokens that open its gate.
+    let massive = copy("qwen2");
+    edit_tensors(massive.path().join("model.safetensors"), |tensors| {
+        for (layer, factor) in [("gate", 64.0), ("up", 8.0)] {
+            let weight =
+                tensors.get_mut(&format!("model.layers.1.mlp.{layer}_proj.weight")).unwrap();
+            let width = weight.shape[1];
+            weight.change(|values| values[..width].iter_mut().for_each(|w| *w *= factor));
+        }
+    });
+    let mlp = ["down", "gate", "up"].map(|layer| format!(r"re:.*\.layers\.1\.mlp\.{layer}_proj$"));
+    assert_eq!(quantize_anyway(massive.path()).1[1..], mlp);
+}
+
+#[test]
+fn a_folder_that_loses_too_much_is_written_only_if_the_user_insists() {
+    // Attention this sharp turns on the smallest error.
+    let brittle = rescaled("qwen3", |name, _, _| if name.contains("q_norm") { 64.0 } else { 1.0 });
+    let parent = TempDir::new().unwrap();
+    let out = parent.path().join("out");
+    let flags = ["--out", out.to_str().unwrap(), "--skip-accuracy"];
+    let words = ["nothing was written", "the limit is 2%", "--max-perplexity-increase"];
+    assert_fails(jumar("quantize", brittle.path(), &flags[..2]), &words);
+    assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
+
+    assert!(divergence(&quantize_anyway(brittle.path()).0) > 0.02);
+    printed(jumar("quantize", brittle.path(), &flags));
+    let ignored = &read_json(out.join("config.json"))["quantization_config"]["ignore"];
+    assert!(ignored[1].as_str().unwrap().ends_with("down_proj$"), "{ignored}");
+}
+
+/// Sends `signal` to a run that has begun to write its weights. Gives the folder that it wrote into.
+fn interrupted(signal: &str) -> TempDir {
+    let attempt = |_| {
+        let parent = TempDir::new().unwrap();
+        let (out, mut command) = (parent.path().join("out"), crate::support::jumar());
+        command.arg("quantize").arg(fixture("qwen3")).arg("--out").arg(&out);
+        let mut child = command.stdout(Stdio::null()).spawn().unwrap();
+        let has_weights = |entry: fs::DirEntry| entry.path().join("model.safetensors").exists();
+        while !fs::read_dir(parent.path()).unwrap().flatten().any(has_weights) {
+            assert!(child.try_wait().unwrap().is_none() || out.exists());
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let kill = format!("kill -{signal} {}", child.id());
+        Command::new("sh").args(["-c", &kill]).status().unwrap();
+        // On a busy machine, the run may finish before the signal comes.
+        (!child.wait().unwrap().success() && !out.exists()).then_some(parent)
+    };
+    (0..10).find_map(attempt).expect("no run was interrupted")
+}
+
+#[test]
+fn an_interrupted_quantize_leaves_nothing() {
+    for signal in ["INT", "TERM", "HUP"] {
+        assert_eq!(fs::read_dir(interrupted(signal).path()).unwrap().count(), 0, "{signal}");
+    }
+}
+
+#[test]
+fn what_a_killed_quantize_leaves_is_not_a_model() {
+    let parent = interrupted("KILL");
+    let left = fs::read_dir(parent.path()).unwrap().next().unwrap().unwrap().path();
+    assert_will_not_start(left, &[], &["config.json"]);
+}
+
+/// A limit on the size of files stands in for a full disk.
+#[test]
+fn a_quantize_that_cannot_write_leaves_nothing() {
+    let (parent, mut shell) = (TempDir::new().unwrap(), Command::new("sh"));
+    shell.args(["-c", r#"ulimit -f 64 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_jumar")]);
+    shell.arg("quantize").arg(fixture("qwen3")).args(["--skip-accuracy", "--out"]);
+    assert_fails(shell.arg(parent.path().join("out")).output().unwrap(), &["File too large"]);
+    assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
 }
 
 #[test]
@@ -164,12 +297,95 @@ fn cache_scales_are_found_under_each_name_and_checked_in_the_plan() {
     assert_fails(jumar("plan", with_scales("fa_#.scale", 1, 0.0).path(), &int8), &["fa_k.scale"]);
 }
 
+/// What `jumar doctor` measures for an int8 cache.
+fn int8_cache_divergence(folder: &Path) -> f64 {
+    divergence(&printed(jumar("doctor", folder, &["--kv-cache-dtype", "int8", "--threads", "1"])))
+}
+
+/// Channels 3 and 19 of a head of 32, which RoPE turns into each other.
+fn is_outlier(channel: usize) -> bool {
+    channel % 16 == 3
+}
+
 #[test]
-fn an_int8_cache_is_warned_of_where_keys_have_biases_and_no_scales() {
-    let warns = |name| {
-        let server = Server::start(fixture(name), &["--kv-cache-dtype", "int8"]);
-        server.await_log("loaded");
-        server.log().contains("may ruin")
+fn an_int8_cache_holds_keys_whose_norm_has_outliers() {
+    // Queries shrink as much as keys grow, so in exact arithmetic the model is the same.
+    let uneven = rescaled("qwen3", |name, row, _| match name {
+        _ if !is_outlier(row) => 1.0,
+        _ if name.ends_with("k_norm.weight") => 64.0,
+        _ if name.ends_with("q_norm.weight") => 1.0 / 64.0,
+        _ => 1.0,
+    });
+    let (even, uneven) =
+        (int8_cache_divergence(&fixture("qwen3")), int8_cache_divergence(uneven.path()));
+    assert!(uneven <= 1.2 * even && even < 2e-3, "{uneven} against {even}");
+}
+
+#[test]
+fn an_int8_cache_keeps_a_layer_with_huge_key_biases_at_16_bits() {
+    let biased = copy("qwen2");
+    edit_tensors(biased.path().join("model.safetensors"), |tensors| {
+        let bias = tensors.get_mut("model.layers.0.self_attn.k_proj.bias").unwrap();
+        // The last channel turns most slowly, and is where Qwen2 keeps them.
+        bias.change(|values| values[values.len() - 1] = 600.0);
+    });
+    let (even, uneven) =
+        (int8_cache_divergence(&fixture("qwen2")), int8_cache_divergence(biased.path()));
+    assert!(uneven <= 2.0 * even && even < 2e-3, "{uneven} against {even}");
+
+    let tokens = |folder: &Path, dtype| {
+        let flags = ["--kv-cache-memory-bytes", "16MiB", "--kv-cache-dtype", dtype];
+        plan(folder, &flags)["kv_cache_tokens"].as_u64().unwrap()
     };
-    assert_eq!(["qwen2", "qwen2_mixed", "llama"].map(warns), [true, false, false]);
+    let (wide, narrow) = (tokens(biased.path(), "auto"), tokens(&fixture("qwen2"), "int8"));
+    assert!((wide + 1..narrow).contains(&tokens(biased.path(), "int8")));
+}
+
+/// A copy of a fixture, with each tensor under the name that `rename` gives it.
+fn renamed(model: &str, file: &str, rename: impl Fn(&str) -> String) -> TempDir {
+    let folder = copy(model);
+    edit_tensors(folder.path().join(file), |tensors| {
+        *tensors = std::mem::take(tensors).into_iter().map(|(n, t)| (rename(&n), t)).collect();
+    });
+    folder
+}
+
+#[test]
+fn tensors_are_found_under_any_prefix() {
+    type Rename = fn(&str) -> String;
+    let cases: [(&str, Rename); 7] = [
+        ("qwen3", |name| format!("_orig_mod.{name}")),
+        ("qwen3_moe", |name| name.replace(".mlp.", "._checkpoint_wrapped_module.mlp.")),
+        ("qwen2", |name| name.replacen("model.", "", 1)),
+        ("qwen2_5_vl", |name| format!("module.thinker.{name}")),
+        ("qwen2_5_vl", |name| {
+            name.replacen("model.", "llm.", 1).replacen("visual.", "llm.vit.", 1)
+        }),
+        ("qwen3_vl", |name| format!("base_model.model.{name}")),
+        ("idefics3", |name| format!("policy.{name}")),
+    ];
+    for (model, rename) in cases {
+        let request = parity::cases(model).pop().unwrap();
+        let answer = |folder: &Path| bits(&Server::start(folder, &[]), &request["request"]);
+        let folder = renamed(model, "model.safetensors", rename);
+        assert_eq!(answer(folder.path()), answer(&fixture(model)), "{model}");
+    }
+
+    let wrap = |name: &str| format!("module.{name}");
+    let described = renamed("qwen2_mixed", "quant_model_weights.safetensors", wrap);
+    edit_json(described.path().join(DESCRIPTION), |labels| {
+        *labels = labels.as_object().unwrap().iter().map(|(n, l)| (wrap(n), l.clone())).collect();
+    });
+    let answer = |folder: &Path| bits(&Server::start(folder, &[]), &crate::probe(20, 0, 4));
+    assert_eq!(answer(described.path()), answer(&fixture("qwen2_mixed")));
+}
+
+#[test]
+fn a_choice_of_prefixes_is_listed() {
+    let folder = renamed("qwen3", "model.safetensors", |name| format!("student.{name}"));
+    edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+        let twins = tensors.clone().into_iter().map(|(n, t)| (n.replace("student", "teacher"), t));
+        tensors.extend(twins);
+    });
+    assert_will_not_start(folder.path(), &[], &["student.model.", "teacher.model."]);
 }

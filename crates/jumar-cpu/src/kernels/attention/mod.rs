@@ -17,6 +17,7 @@ use jumar_graph::Heads;
 
 use self::batch::Batch;
 use super::kv::{Layer, Tile};
+use super::kv_format::Scaling;
 use super::tile::{self, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
@@ -224,7 +225,7 @@ impl Bundle<'_> {
                     figures[STEP] *= own_step;
                 } else if let Some(scales) = self.operands.layer.scales {
                     // The keys' offsets add the same to every score, which softmax ignores.
-                    let rows = [q, &scales.key_scale[self.head * size..]];
+                    let rows = [q, &scales.keys()[self.head * size..]];
                     math::zip!(s, rows, &mut words[..size], |[q, k]| s.mul(q, k));
                 } else {
                     for (q, out) in q.chunks(LANES).zip(words.as_chunks_mut().0) {
@@ -305,8 +306,10 @@ impl Bundle<'_> {
                 let out = unsafe { out.part(self.place(query), size) };
                 let inverse = s.splat(sums[padded + TOTAL].recip());
                 match self.operands.layer.scales {
-                    None => math::zip!(s, [sums], out, |[v]| s.mul(v, inverse)),
-                    Some(scales) => {
+                    None | Some(Scaling::Balanced(_)) => {
+                        math::zip!(s, [sums], out, |[v]| s.mul(v, inverse));
+                    }
+                    Some(Scaling::Calibrated(scales)) => {
                         let first = self.head * size;
                         let rows =
                             [sums, &scales.value_offset[first..], &scales.value_scale[first..]];

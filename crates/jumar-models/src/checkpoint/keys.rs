@@ -1,0 +1,72 @@
+//! How large each channel of a layer's keys will be, judged from the weights that make them.
+
+use jumar_graph::{Checkpoint, Encoding, KeySizes, KvLayer, Matrix, Result};
+
+use super::Weights;
+
+/// The length of a row of weights is judged from this many, so that planning stays quick.
+const SAMPLE: usize = 512;
+
+impl Weights {
+    /// It takes the normalised hidden state to be noise of unit variance.
+    pub(super) fn key_sizes(&self, layer: &KvLayer) -> Result<KeySizes> {
+        let block = layer.path.rsplit_once('.').map_or("", |(block, _)| block);
+        let input_norm = self.need(&format!("{block}.input_layernorm.weight"))?;
+        let gains = super::Numbers::of(input_norm, input_norm.elements())?.read()?;
+        let matrix = Matrix {
+            path: format!("{}.k_proj", layer.path),
+            rows: layer.channels(),
+            stored_rows: layer.stored_kv * layer.heads.size,
+            columns: 0..gains.len().min(SAMPLE),
+            stored_columns: gains.len(),
+            needs_bias: false,
+        };
+        let mut sizes = self.output_sizes(&matrix, &gains)?;
+
+        let k_norm = format!("{}.k_norm.weight", layer.path);
+        if let Some(gains) = self.optional_numbers(&k_norm, layer.heads.size)? {
+            let (gains, size) = (gains.read()?, layer.heads.size);
+            for (spreads, means) in sizes.spread.chunks_mut(size).zip(sizes.mean.chunks_mut(size)) {
+                for ((spread, mean), gain) in spreads.iter_mut().zip(means).zip(&gains) {
+                    (*spread, *mean) = (*spread * gain.abs(), *mean * gain);
+                }
+            }
+        }
+        Ok(sizes)
+    }
+
+    /// The sizes of a layer's outputs, if its inputs have the standard deviations `gains`.
+    fn output_sizes(&self, matrix: &Matrix, gains: &[f32]) -> Result<KeySizes> {
+        let (encoding, affine) = (self.encoding(matrix)?, self.read_affine(matrix)?);
+        let (inputs, outputs) = (matrix.inputs(), matrix.outputs());
+        let mut stored = vec![0; outputs * inputs * encoding.bytes()];
+        self.read_rows(matrix, 0..outputs, &mut stored)?;
+
+        let mut sizes = KeySizes { mean: affine.bias, spread: Vec::new() };
+        let mut row = vec![0.0; inputs];
+        for (output, stored) in stored.chunks(inputs * encoding.bytes()).enumerate() {
+            let integers = stored.iter().map(|w| f32::from(w.cast_signed()));
+            match encoding {
+                Encoding::Float(float) => float.decode(stored, &mut row),
+                Encoding::Dynamic => row = integers.map(|w| w * affine.scale[output]).collect(),
+                Encoding::Static => {
+                    row = integers.map(|w| w * affine.scale[output] / affine.input.scale).collect();
+                }
+                Encoding::WeightOnly { group } => {
+                    let groups = (output * inputs..).map(|at| at / group);
+                    let real = |(w, at): (f32, usize)| (w - affine.offset[at]) * affine.scale[at];
+                    row = integers.zip(groups).map(real).collect();
+                }
+            }
+            let squares: f32 = row.iter().zip(gains).map(|(w, gain)| (w * gain).powi(2)).sum();
+            sizes.spread.push((squares * gains.len() as f32 / inputs as f32).sqrt());
+        }
+        // msModelSlim folds a static layer's bias into its integer sums, and keeps a copy.
+        if let Some(bias) =
+            self.optional_numbers(&format!("{}.bias", matrix.path), matrix.stored_rows)?
+        {
+            sizes.mean = bias.read()?[matrix.rows.clone()].to_vec();
+        }
+        Ok(sizes)
+    }
+}
