@@ -9,4 +9,6 @@ mod unsupported;
 pub use self::content::{Content, Parts};
 pub use self::options::{Delivery, describe_options, read_options};
 pub use self::salt::CacheSalt;
-pub use self::unsupported::{refuse_unsupported, refuse_unsupported_parameters, unsupported};
+pub use self::unsupported::{
+    refuse_unsupported, refuse_unsupported_by_vllm, refuse_unsupported_parameters, unsupported,
+};

@@ -8,8 +8,8 @@ use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use utoipa::ToSchema;
 
+use super::CacheSalt;
 use super::constraint::Constraints;
-use super::{CacheSalt, refuse_unsupported};
 use crate::error::{ApiError, shorten};
 use crate::json::{Json, TextOrList};
 use crate::openapi::Operation;
@@ -89,7 +89,6 @@ pub struct Delivery {
 
 /// The request has no prompts yet.
 pub fn read_options(json: &Json) -> Result<(Request, Delivery), ApiError> {
-    refuse_unsupported(json)?;
     let (request, delivery) = json.read::<Options>()?.split()?;
     let constraint = json.read::<Constraints>()?.into_engine()?;
     Ok((Request { constraint, ..request }, delivery))

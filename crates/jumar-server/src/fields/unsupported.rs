@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::error::ApiError;
 use crate::json::{Json, lax};
 
-/// The top of a body on OpenAI's and vLLM's routes.
+/// The top of a body on OpenAI's routes.
 const OPENAI: u8 = 1;
 /// Inside `parameters`, on TGI's, Triton's and the native routes.
 const PARAMETERS: u8 = 2;
@@ -20,6 +20,8 @@ const PARAMETERS: u8 = 2;
 const BESIDE_PARAMETERS: u8 = 4;
 /// The top of a body that could have `parameters`, and has none.
 const WITHOUT_PARAMETERS: u8 = 8;
+/// The top of a body in the form of vLLM's `/generate`.
+const VLLM: u8 = 16;
 
 struct Field {
     name: &'static str,
@@ -48,7 +50,7 @@ const fn only(allowed: u8, name: &'static str, neutral: Neutral) -> Field {
 /// A field that every route has. Clients that speak several protocols send it both inside
 /// `parameters` and beside them.
 const fn common(name: &'static str) -> Field {
-    only(OPENAI | PARAMETERS | BESIDE_PARAMETERS, name, &[])
+    only(OPENAI | VLLM | PARAMETERS | BESIDE_PARAMETERS, name, &[])
 }
 
 /// Those of OpenAI, vLLM, llama-server, SGLang, Ollama, OpenRouter and Qwen's hosted service.
@@ -64,16 +66,16 @@ const FIELDS: &[Field] = &[
     never("web_search_options", &[]),
     never("enable_search", &["false"]),
     // Constrained output.
-    only(OPENAI, "response_format", &[r#"{"type":"text"}"#]),
-    only(OPENAI, "structured_outputs", &["{}"]),
-    only(OPENAI, "guided_json", &[]),
-    only(OPENAI, "guided_regex", &[]),
-    only(OPENAI, "guided_choice", &[]),
-    only(OPENAI, "guided_grammar", &[]),
-    only(OPENAI, "json_schema", &[]),
-    only(OPENAI, "regex", &[]),
-    only(OPENAI, "ebnf", &[]),
-    only(OPENAI | PARAMETERS, "grammar", &[]),
+    only(OPENAI | VLLM, "response_format", &[r#"{"type":"text"}"#]),
+    only(OPENAI | VLLM, "structured_outputs", &["{}"]),
+    only(OPENAI | VLLM, "guided_json", &[]),
+    only(OPENAI | VLLM, "guided_regex", &[]),
+    only(OPENAI | VLLM, "guided_choice", &[]),
+    only(OPENAI | VLLM, "guided_grammar", &[]),
+    only(OPENAI | VLLM, "json_schema", &[]),
+    only(OPENAI | VLLM, "regex", &[]),
+    only(OPENAI | VLLM, "ebnf", &[]),
+    only(OPENAI | VLLM | PARAMETERS, "grammar", &[]),
     respelt("format", &[r#""""#], "send response_format"),
     respelt("guided_decoding", &["{}"], "send structured_outputs"),
     never("structural_tag", &[]),
@@ -107,9 +109,9 @@ const FIELDS: &[Field] = &[
     common("repetition_penalty"),
     common("presence_penalty"),
     common("frequency_penalty"),
-    only(OPENAI | PARAMETERS, "n", &["1"]),
-    only(OPENAI | PARAMETERS, "best_of", &["1"]),
-    only(OPENAI, "logit_bias", &["{}"]),
+    only(OPENAI | VLLM | PARAMETERS, "n", &["1"]),
+    only(OPENAI | VLLM | PARAMETERS, "best_of", &["1"]),
+    only(OPENAI | VLLM, "logit_bias", &["{}"]),
     only(PARAMETERS, "typical_p", &["1"]),
     respelt("repeat_penalty", &["1"], "send repetition_penalty"),
     never("use_beam_search", &["false"]),
@@ -134,14 +136,14 @@ const FIELDS: &[Field] = &[
     common("stop_token_ids"),
     common("include_stop_str_in_output"),
     common("ignore_eos"),
-    only(OPENAI, "max_completion_tokens", &[]),
+    only(OPENAI | VLLM, "max_completion_tokens", &[]),
     Field { allowed: PARAMETERS, ..respelt("min_new_tokens", &["0"], "send min_tokens") },
     Field { allowed: PARAMETERS, ..respelt("stop_sequences", &["[]"], "send stop") },
     respelt("n_predict", &["-1"], "send max_tokens"),
     respelt("no_stop_trim", &["false"], "send include_stop_str_in_output"),
     never("stop_regex", &["[]"]),
     // The prompt.
-    only(OPENAI, "truncate_prompt_tokens", &[]),
+    only(OPENAI | VLLM, "truncate_prompt_tokens", &[]),
     only(OPENAI, "add_special_tokens", &["true"]),
     only(OPENAI, "mm_processor_kwargs", &["{}"]),
     never("media_io_kwargs", &["{}"]),
@@ -151,7 +153,7 @@ const FIELDS: &[Field] = &[
     never("prompt_embeds", &[]),
     // The reply.
     common("skip_special_tokens"),
-    only(OPENAI | BESIDE_PARAMETERS, "echo", &["false"]),
+    only(OPENAI | VLLM | BESIDE_PARAMETERS, "echo", &["false"]),
     only(OPENAI, "logprobs", &["false"]),
     only(OPENAI, "prompt_logprobs", &[]),
     respelt("n_probs", &["0"], "send logprobs"),
@@ -163,7 +165,7 @@ const FIELDS: &[Field] = &[
     never("return_prompt_text", &["false"]),
     never("return_hidden_states", &["false"]),
     // The engine. A salt changes no token, but its sender relies on a private prefix cache.
-    only(OPENAI | PARAMETERS, "cache_salt", &[]),
+    only(OPENAI | VLLM | PARAMETERS, "cache_salt", &[]),
     never("lora", &["[]"]),
     never("lora_path", &[]),
     never("kv_transfer_params", &["{}"]),
@@ -171,9 +173,14 @@ const FIELDS: &[Field] = &[
     never("vllm_xargs", &["{}"]),
 ];
 
-/// Checks a body whose fields are at its top, as on OpenAI's routes.
+/// Checks a body on OpenAI's routes.
 pub fn refuse_unsupported(json: &Json) -> Result<(), ApiError> {
     json.read::<Offender<OPENAI>>()?.refuse("")
+}
+
+/// Checks a body in the form of vLLM's `/generate`.
+pub fn refuse_unsupported_by_vllm(json: &Json) -> Result<(), ApiError> {
+    json.read::<Offender<VLLM>>()?.refuse("")
 }
 
 /// Checks a body whose fields belong in `parameters`. Triton's tensors may have their own.
@@ -227,7 +234,9 @@ impl<const PLACE: u8> Offender<PLACE> {
         let Some(field) = self.0 else { return Ok(()) };
         let is_allowed_in = |place: u8| field.allowed & place != 0;
         let problem = match (field.advice, field.neutral) {
-            _ if PLACE != OPENAI && is_allowed_in(PARAMETERS) => "belongs in parameters".into(),
+            _ if PLACE & (OPENAI | VLLM) == 0 && is_allowed_in(PARAMETERS) => {
+                "belongs in parameters".into()
+            }
             _ if is_allowed_in(OPENAI) => "is supported only on OpenAI's routes".into(),
             (Some(advice), _) => format!("is not supported; {advice}"),
             (None, []) => "is not supported".into(),
@@ -284,6 +293,7 @@ mod tests {
         let json = Json::new(&mut body, usize::MAX).unwrap();
         let checked = match place {
             OPENAI => refuse_unsupported(&json),
+            VLLM => refuse_unsupported_by_vllm(&json),
             _ => refuse_unsupported_parameters(&json, false),
         };
         checked.err().and_then(|error| error.param)
@@ -292,7 +302,7 @@ mod tests {
     #[test]
     fn each_field_is_refused_by_name_where_it_does_not_work_unless_it_is_off() {
         for Field { name, neutral, allowed, .. } in FIELDS {
-            for place in [OPENAI, PARAMETERS, BESIDE_PARAMETERS, WITHOUT_PARAMETERS] {
+            for place in [OPENAI, VLLM, PARAMETERS, BESIDE_PARAMETERS, WITHOUT_PARAMETERS] {
                 let prefix = if place == PARAMETERS { "parameters." } else { "" };
                 let expected = (allowed & place == 0).then(|| format!("{prefix}{name}"));
                 assert_eq!(blamed(place, name, r#"["on"]"#), expected);

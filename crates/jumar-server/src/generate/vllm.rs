@@ -7,7 +7,7 @@ use super::transcript::Transcript;
 use super::{Order, Protocol, prompt};
 use crate::dialect::{Dialect, ErrorFormat};
 use crate::error::ApiError;
-use crate::fields::{Parts, read_options, unsupported};
+use crate::fields::{Parts, read_options, refuse_unsupported_by_vllm};
 use crate::json::{Json, List};
 use crate::respond::Frame;
 
@@ -30,10 +30,8 @@ struct Reply<T> {
 /// `None` if the body is not in this form.
 pub fn read(json: &Json) -> Result<Option<(Order, Vllm)>, ApiError> {
     let Some(parts) = json.read::<Fields>()?.prompt else { return Ok(None) };
+    refuse_unsupported_by_vllm(json)?;
     let (mut request, delivery) = read_options(json)?;
-    if request.prompt_logprobs.is_some() {
-        return Err(unsupported("prompt_logprobs", "is supported only on OpenAI's routes"));
-    }
     let (field, stream) = ("prompt", delivery.stream);
     let echo = (!stream).then(|| prompt::text(&parts));
     request.prompts = vec![prompt::read(parts, field)?];

@@ -24,7 +24,7 @@ use self::completions::Completions;
 use self::reply::{Format, Reply};
 use crate::Dialect;
 use crate::error::ApiError;
-use crate::fields::{Delivery, read_options};
+use crate::fields::{Delivery, read_options, refuse_unsupported};
 use crate::job::Call;
 use crate::json::Json;
 use crate::openapi::{Routes, about};
@@ -81,6 +81,7 @@ async fn generate<F: Format>(call: Call, body: Body) -> Result<Response, ApiErro
 }
 
 fn parse<F: Format>(json: &Json) -> Result<(Request, Delivery, F), ApiError> {
+    refuse_unsupported(json)?;
     let (mut request, delivery) = read_options(json)?;
     let format = F::read(json, &mut request)?;
     Ok((request, delivery, format))

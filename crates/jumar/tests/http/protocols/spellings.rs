@@ -182,6 +182,8 @@ fn no_route_drops_a_field_that_another_honours_or_refuses() {
         let nested = json!({"inputs": [with(&tensor, json!({"parameters": fields}))]});
         server.post(TRITON_INFER, &nested).refused(&format!("inputs[0].{field}"));
     }
+    let scored = server.post("/generate", &completion(json!({"logprobs": 1})));
+    assert!(scored.flat_error(422, "validation").starts_with("logprobs: "));
     let misplaced = server.post("/infer", &json!({"inputs": PROMPT, "max_new_tokens": 99}));
     assert!(misplaced.refused("max_new_tokens").ends_with("belongs in parameters"));
 }
