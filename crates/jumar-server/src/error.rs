@@ -35,6 +35,8 @@ pub enum Cause {
     Prompt,
     /// The prompt is longer than the engine takes.
     PromptLength { size: PromptSize, limit: Limit },
+    /// The body has more JSON values than may be parsed.
+    ManyValues,
     /// A time limit has passed, which MindIE calls by this name.
     Timeout(&'static str),
     /// `stopInfer` has asked for it.
@@ -95,14 +97,17 @@ impl ApiError {
 
     /// Gives a refusal for length the sentence of OpenAI and vLLM. Agents look for it in the message,
     /// and shorten their history to the number in it.
-    pub fn in_openai_words(mut self) -> Self {
-        if let (Some(Cause::PromptLength { size, limit }), Some(field)) = (self.cause, &self.param)
-        {
-            let (Limit::Context(most) | Limit::Input(most)) = limit;
-            self.message = format!(
-                "{field}: This model's maximum context length is {most} tokens. However, the \
-                 prompt has {size}, and {limit}."
-            );
+    pub fn in_openai_words(mut self, limit: Limit) -> Self {
+        let (Limit::Context(most) | Limit::Input(most)) = limit;
+        let sentence = format!("This model's maximum context length is {most} tokens.");
+        let is_too_large =
+            self.status == StatusCode::PAYLOAD_TOO_LARGE || self.cause == Some(Cause::ManyValues);
+        if let (Some(Cause::PromptLength { size, .. }), Some(field)) = (self.cause, &self.param) {
+            self.message =
+                format!("{field}: {sentence} However, the prompt has {size}, and {limit}.");
+        } else if is_too_large {
+            // A history that grows without end meets the limits on a body before it is tokenized.
+            self.message = format!("{}. {sentence}", self.message);
         }
         self
     }

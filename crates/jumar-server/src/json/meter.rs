@@ -37,6 +37,10 @@ impl ValueCount {
     pub fn get(&self) -> usize {
         self.built.get()
     }
+
+    pub fn is_spent(&self) -> bool {
+        self.get() == self.limit
+    }
 }
 
 /// Wraps each of serde's roles in turn, so that the meter follows the parser into nested values.

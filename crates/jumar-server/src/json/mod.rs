@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 pub use self::lazy::{List, Object};
 use self::meter::{Metered, ValueCount};
 pub use self::shorthand::{TextOrList, TextOrObject};
-use crate::error::{ApiError, shorten};
+use crate::error::{ApiError, Cause, shorten};
 
 /// serde's names for what it expected, and a client's.
 const EXPECTATIONS: [(&str, &str); 8] = [
@@ -61,7 +61,10 @@ impl<'a> Json<'a> {
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         let mut parser = serde_json::Deserializer::from_str(self.text);
         let read = serde_path_to_error::deserialize(Metered::new(&mut parser, &self.values));
-        let value = read.map_err(explain)?;
+        let value = read.map_err(explain).map_err(|error| match self.values.is_spent() {
+            true => error.because(Cause::ManyValues),
+            false => error,
+        })?;
         parser.end().map_err(malformed)?;
         Ok(value)
     }

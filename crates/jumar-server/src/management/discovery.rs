@@ -26,6 +26,7 @@ pub fn routes() -> Routes {
         .get("/get_model_info", model, about("The same as /model_info"))
         .get("/server_info", server, about("The server, as SGLang reports it"))
         .get("/get_server_info", server, about("The same as /server_info"))
+        .get("/tokenizer_info", tokenizer, about("The special tokens and the chat template"))
 }
 
 /// Routers list the model under its `model_path`, so that is the name that requests must use.
@@ -48,4 +49,18 @@ async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
         "max_running_requests": stats.slots,
         "max_total_tokens": stats.blocks * stats.block_size,
     }))
+}
+
+async fn tokenizer(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
+    let mut facts = json!({
+        "bos_token": null,
+        "eos_token": null,
+        "pad_token": null,
+        "model_max_length": app.engine.context(),
+        "chat_template": app.engine.template().map(|template| template.source()),
+    });
+    for (name, spelling) in app.engine.tokenizer().named_tokens() {
+        facts[name] = spelling.into();
+    }
+    report(facts)
 }

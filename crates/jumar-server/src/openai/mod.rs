@@ -47,7 +47,10 @@ async fn generate<F: Format>(call: Call, body: Body) -> Result<Response, ApiErro
         request.echo_bytes = format.echo_bytes(&request, engine.tokenizer());
         Ok((request, delivery, format))
     };
-    let ((mut request, delivery, format), lease) = app.intake.read(body, read).await?;
+    let limit = app.engine.prompt_limit();
+    let reword = move |error: ApiError| error.in_openai_words(limit);
+    let ((mut request, delivery, format), lease) =
+        app.intake.read(body, read).await.map_err(reword)?;
     let model = app.model_name(delivery.model.as_deref())?.to_owned();
     if app.settings.dialect == Dialect::OpenAi {
         request.stopping.max_tokens = request.stopping.max_tokens.or(F::DEFAULT_MAX_TOKENS);
@@ -56,7 +59,7 @@ async fn generate<F: Format>(call: Call, body: Body) -> Result<Response, ApiErro
     let (is_streamed, record) = (delivery.stream, call.record.clone());
     let mut starting = Box::pin(async move {
         let echo_bytes = request.echo_bytes as usize;
-        let job = call.start(request, lease).await.map_err(ApiError::in_openai_words)?;
+        let job = call.start(request, lease).await.map_err(reword)?;
         Ok::<_, ApiError>(Reply::new(job, format, model, delivery, echo_bytes))
     });
     if !is_streamed {

@@ -50,11 +50,10 @@ struct Tokenized<'a, S> {
 async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
     let ((prompt, fields), lease) = app.intake.read(body, read_prompt).await?;
     app.model_name(fields.model.as_deref())?;
-    let (tokens, lease) = app
-        .engine
-        .tokenize(prompt, lease)
-        .await
-        .map_err(|refusal| ApiError::from(refusal).in_openai_words())?;
+    let (tokens, lease) =
+        app.engine.tokenize(prompt, lease).await.map_err(|refusal| {
+            ApiError::from(refusal).in_openai_words(app.engine.prompt_limit())
+        })?;
     let named = fields.return_token_strs.unwrap_or(false);
     let (tokens, text) = if named { measure(&app, tokens).await? } else { (tokens, 0) };
     let lease = reserve(&app.engine, lease, tokens.len(), text).await?;

@@ -1,6 +1,5 @@
 //! `jumar serve`.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use tracing::level_filters::LevelFilter;
 use crate::flags::{EngineFlags, Http, Overlay, Pasted, Security};
 use crate::launch::Launch;
 use crate::settings::{Environment, Settings};
-use crate::{mindie, process, ranks};
+use crate::{mindie, output, process, ranks};
 
 #[derive(Args)]
 pub struct Serve {
@@ -117,7 +116,7 @@ fn serve(settings: &Settings) -> Result<()> {
         listeners.describe().iter().for_each(|line| tracing::info!("{line}"));
         if settings.file.is_some() {
             // MindIE's start scripts wait for this line, and may have stopped reading.
-            _ = writeln!(std::io::stdout(), "Daemon start success!");
+            output::announce("Daemon start success!");
         }
         jumar_server::serve(listeners, engine.clone(), server, stop).await?;
         final_fault(&engine).map_or(Ok(()), |fault| Err(fault.into()))

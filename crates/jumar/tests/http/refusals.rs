@@ -146,6 +146,7 @@ fn every_refusal_for_length_has_the_sentence_that_agents_look_for() {
     let long = "one two three ".repeat(100_000);
     for (flag, most) in [("--max-model-len", 128), ("--max-input-tokens", 100)] {
         let server = llama(&[flag, &most.to_string()]);
+        let sentence = format!("This model's maximum context length is {most} tokens.");
         let tool =
             json!({"type": "function", "function": {"name": "f", "description": long[..2000]}});
         for (body, size) in [
@@ -157,10 +158,15 @@ fn every_refusal_for_length_has_the_sentence_that_agents_look_for() {
         ] {
             let error = server.post(route(&body), &body).error(400);
             let message = error["message"].as_str().unwrap();
-            let sentence = format!("This model's maximum context length is {most} tokens.");
             let after = message.split_once(&sentence).map(|(_, after)| after);
             assert!(after.is_some_and(|after| after.contains(size)), "{message}");
             assert_eq!(error["code"], "context_length_exceeded");
+        }
+        for (messages, status) in
+            [(vec![says("user", "a"); 30_000], 400), (vec![says("user", long.as_str()); 13], 413)]
+        {
+            let error = server.post(CHAT, &chat(json!({"messages": messages}))).error(status);
+            assert!(error["message"].as_str().unwrap().ends_with(&sentence), "{error}");
         }
     }
 }

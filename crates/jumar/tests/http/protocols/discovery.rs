@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::speaking;
-use crate::llama;
-use crate::support::call;
+use crate::support::{Server, call, fixture};
+use crate::{BOS, EOS, llama};
 
 #[test]
 fn a_router_learns_the_name_that_requests_must_use() {
@@ -15,6 +15,18 @@ fn a_router_learns_the_name_that_requests_must_use() {
         assert_eq!(facts["served_model_name"], "tiny");
         assert_eq!(facts["context_length"], 128);
     }
+}
+
+#[test]
+fn a_remote_tokenizer_learns_the_special_tokens_and_the_template() {
+    let server = llama(&[]);
+    let facts = server.get("/tokenizer_info").ok();
+    let ids = ["bos_token", "eos_token"].map(|name| server.ids(facts[name].as_str().unwrap()));
+    assert_eq!(ids, [[BOS], [EOS]]);
+
+    let template = std::fs::read_to_string(fixture("qwen3").join("chat_template.jinja")).unwrap();
+    let facts = Server::start(fixture("qwen3"), &[]).get("/tokenizer_info").ok();
+    assert_eq!(facts["chat_template"], template);
 }
 
 #[test]
