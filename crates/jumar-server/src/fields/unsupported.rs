@@ -146,7 +146,7 @@ const FIELDS: &[Field] = &[
     only(OPENAI | VLLM, "truncate_prompt_tokens", &[]),
     only(OPENAI, "add_special_tokens", &["true"]),
     only(OPENAI, "mm_processor_kwargs", &["{}"]),
-    never("media_io_kwargs", &["{}"]),
+    only(OPENAI, "media_io_kwargs", &["{}"]),
     never("suffix", &[r#""""#]),
     never("chat_template", &[]),
     never("documents", &["[]"]),

@@ -1,6 +1,6 @@
 //! `messages`, and the fields that say how they become a prompt.
 
-use jumar_engine::{Attachment, MediaOptions, Prompt, ToolChoice};
+use jumar_engine::{Attachment, MediaIo, MediaOptions, Prompt, ToolChoice};
 use jumar_text::{Chat, Ending, Message, Role};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -29,6 +29,9 @@ pub struct Conversation {
     /// Limits for every picture, such as `max_pixels`.
     #[schema(value_type = Option<Object>)]
     mm_processor_kwargs: Option<MediaOptions>,
+    /// How a video's frames are taken, such as `{"video": {"num_frames": 16}}`.
+    #[schema(value_type = Option<Object>)]
+    media_io_kwargs: Option<MediaIo>,
 }
 
 /// `none` switches thinking off, and any other switches it on.
@@ -71,10 +74,10 @@ impl Conversation {
         let turns = self.messages.into_iter().enumerate();
         let messages = turns.map(|(index, turn)| turn.into_message(index, &mut attachments));
         let messages = messages.collect::<Result<_, _>>()?;
-        if let Some(shared) = &self.mm_processor_kwargs {
-            for Attachment { options, .. } in &mut attachments {
-                *options = std::mem::take(options).or(shared);
-            }
+        let shared = self.mm_processor_kwargs.unwrap_or_default();
+        let shared = shared.with_io(self.media_io_kwargs.unwrap_or_default());
+        for Attachment { options, .. } in &mut attachments {
+            *options = std::mem::take(options).or(&shared);
         }
         let mut template_kwargs = self.chat_template_kwargs.unwrap_or_default();
         for name in ["enable_thinking", "thinking"] {

@@ -115,7 +115,7 @@ fn slow_senders_hold_up_nobody() {
 #[test]
 fn an_echo_of_token_ids_is_weighed_by_its_text_and_written_choice_by_choice() {
     let word = "w".repeat(1000);
-    let server = saying(QWEN, &[&word], &[]);
+    let server = saying(QWEN, &[&word], &["--max-num-seqs", "1"]);
     let first = json!({"max_tokens": 1, "logprobs": 0, "return_tokens_as_token_ids": true});
     let name = server.ask(&completion(first))["choices"][0]["logprobs"]["tokens"][0].take();
     let id: u32 = name.as_str().unwrap().strip_prefix("token_id:").unwrap().parse().unwrap();

@@ -116,8 +116,16 @@ fn frames_that_the_client_picked_are_a_video_at_its_rate() {
 }
 
 #[test]
-fn media_io_kwargs_on_the_command_line_set_the_number_of_frames() {
-    let flags = ["--media-io-kwargs", r#"{"video": {"num_frames": 2}}"#];
+fn media_io_kwargs_work_on_the_command_line_and_in_a_request() {
+    let frames = |count: i32| json!({"video": {"num_frames": count}});
+    let flags = ["--media-io-kwargs", &frames(2).to_string()];
+    let server = Server::start(fixture("qwen3_vl"), &flags);
     let video = showing(json!({"type": "video_url", "video_url": url("video")}));
-    assert_eq!(seconds(&Server::start(fixture("qwen3_vl"), &flags), &video).len(), 1);
+    let asking = |io: Value| with(&video, json!({"media_io_kwargs": io}));
+    assert_eq!(seconds(&server, &video).len(), 1);
+    assert_eq!(seconds(&server, &asking(frames(6))).len(), 3);
+    server.post(CHAT, &asking(frames(0))).refused("media_io_kwargs.video");
+
+    let guide = Server::start(fixture("qwen3_vl"), &["--media-io-kwargs", &frames(-1).to_string()]);
+    assert_eq!(seconds(&server, &asking(frames(-1))), seconds(&guide, &video));
 }

@@ -161,7 +161,7 @@ fn vllms_names_work_in_parameters() {
 
 #[test]
 fn a_prompt_is_repeated_as_it_was_sent_or_refused_if_there_is_no_room() {
-    let server = llama(&speaking("openai", &[]));
+    let server = llama(&speaking("openai", &["--max-num-seqs", "1"]));
     let prompt = format!("<|endoftext|>{}", "\u{1}a".repeat(40_000));
     let body = json!({"prompt": prompt, "truncate_prompt_tokens": 4, "max_tokens": 0});
     assert_eq!(server.post("/generate", &body).ok()["text"][0], prompt);
