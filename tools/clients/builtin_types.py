@@ -40,8 +40,8 @@ STRICTER_THAN_THEIR_SCHEMAS = re.compile(
         ]
     )
 )
-# JSON Schema allows it, but it does not fit a float.
-HUGE_NUMBER = re.compile(r"\d[eE]\+?\d{3}|\d{16}")
+# JSON Schema allows these, but JavaScript rounds such a number and counts such a character twice.
+BEYOND_JAVASCRIPT = re.compile(r"\d[eE]\+?\d{3}|\d{16}|[\U00010000-\U0010ffff]")
 
 
 def schemas() -> dict[str, Any]:
@@ -125,7 +125,9 @@ def check(model: str, replies: int) -> int:
         elif parsed.get((name, text)):
             verdict = "valid and parsed"
         else:
-            is_excused = STRICTER_THAN_THEIR_SCHEMAS.fullmatch(name) or HUGE_NUMBER.search(text)
+            is_excused = STRICTER_THAN_THEIR_SCHEMAS.fullmatch(name) or (
+                name not in MODELS and BEYOND_JAVASCRIPT.search(text)
+            )
             verdict = "valid" if is_excused else "not parsed"
         if verdict in ("invalid", "not parsed"):
             print(f"{verdict}: {name}: {text!r}")

@@ -10,7 +10,7 @@ use crate::patterns::lark_weight;
 use crate::schema::{self, Detail, Rigour, Trials, Work};
 
 /// Of all the grammars of a request, after annotations have been taken out.
-const MAX_BYTES: usize = 128 << 10;
+pub const MAX_BYTES: usize = 128 << 10;
 /// The same, once all that is costly in them has been counted as further bytes.
 pub const MAX_WEIGHT: f64 = 512.0 * 1024.0;
 

@@ -5,7 +5,7 @@ use llguidance::regex_to_lark;
 use serde_json::Value;
 
 use crate::calls::Subschema;
-use crate::part::{self, Part, Size, Text, check_size, parse};
+use crate::part::{self, MAX_BYTES, Part, Size, Text, check_size, parse};
 use crate::patterns::regex_weight;
 use crate::schema::{self, Rigour, Totals};
 use crate::{Calls, Error, gbnf};
@@ -22,6 +22,9 @@ const LEAST_COMPILING_BYTES: u64 = 6 << 20;
 /// The peak of compiling a source that is at the limits.
 pub const COMPILING_BYTES: u64 = 48 << 20;
 const COMPILING_RANGE: f64 = (COMPILING_BYTES - LEAST_COMPILING_BYTES) as f64;
+
+/// What checking a regular expression or a grammar takes, for each of its bytes.
+const CHECKING_COST: usize = 140;
 
 /// The form that an answer must take.
 #[derive(Clone, Debug, PartialEq)]
@@ -112,6 +115,15 @@ impl Source {
         }
         parts.extend_from_slice(answer);
         Ok(Self { parts, size, tokens: 0 })
+    }
+
+    /// The most memory that making a source takes, with this shape and any calls.
+    pub fn preparing_bytes(shape: Option<&Shape>) -> u64 {
+        let bytes = match shape {
+            Some(Shape::Regex(text) | Shape::Grammar(text)) => text.len().min(MAX_BYTES),
+            _ => 0,
+        };
+        LEAST_COMPILING_BYTES + (CHECKING_COST * bytes) as u64
     }
 
     /// Makes room for answers of `tokens`, if that is longer than usual.

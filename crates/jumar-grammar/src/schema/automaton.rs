@@ -20,7 +20,8 @@ pub const NOTHING: &str = "[a&&b]";
 
 const MAX_LETTERS: usize = 256;
 const MAX_STATES: usize = 512;
-const MAX_PATTERN_BYTES: usize = 16 << 10;
+/// Of a pattern that is read or written.
+pub const MAX_PATTERN_BYTES: usize = 16 << 10;
 
 /// The pattern of the strings in which each of `all` is found, and none of `none`.
 pub fn pattern(all: &[Hir], none: &[Hir], work: &mut Work) -> Result<String, Error> {

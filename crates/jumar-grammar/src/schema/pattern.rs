@@ -6,9 +6,12 @@
 use regex_syntax::hir::{Hir, HirKind, Look};
 
 use super::Work;
-use super::automaton::{self, AHEAD, NOT_AHEAD, look_ahead};
+use super::automaton::{self, AHEAD, MAX_PATTERN_BYTES, NOT_AHEAD, look_ahead};
 use crate::Error;
-use crate::patterns::regex_weight;
+use crate::patterns::{regex_weight, step_weight};
+
+/// About 80 classes such as `\p{L}`, which are built here as soon as the pattern is read.
+const MAX_PATTERN_WEIGHT: usize = 128 << 10;
 
 /// Patterns without look-ahead that a string all matches if and only if it matches `pattern`.
 pub fn several(pattern: &str, work: &mut Work) -> Result<Vec<String>, Error> {
@@ -70,9 +73,15 @@ fn conditions(hir: Hir) -> Vec<Hir> {
 }
 
 fn parse(pattern: &str, work: &mut Work) -> Result<(String, Hir), Error> {
-    crate::part::check_size(pattern.len())?;
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err(Error::new(format!("a pattern in it is over {} KiB", MAX_PATTERN_BYTES >> 10)));
+    }
     let text = translate(pattern);
-    work.spend(regex_weight(&text)?)?;
+    let weight = regex_weight(&text)? - step_weight(&text)?;
+    if weight > MAX_PATTERN_WEIGHT {
+        return Err(Error::new(r"a pattern in it has too many classes such as \p{L}"));
+    }
+    work.spend(weight)?;
     let hir = regex_syntax::parse(&text).map_err(|error| match error {
         regex_syntax::Error::Translate(error) => Error::new(error.kind()),
         other => Error::new(other),

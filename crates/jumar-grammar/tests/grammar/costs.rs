@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
-use jumar_grammar::{COMPILING_BYTES, Error, STEP_BYTES, Shape, Source, VOCABULARY_BYTES};
+use jumar_grammar::{COMPILING_BYTES, Calls, STEP_BYTES, Shape, Source, VOCABULARY_BYTES};
 use serde_json::{Value, json};
 
 use crate::schemas::builtin_types;
@@ -140,6 +140,23 @@ fn costly() -> Vec<(&'static str, Shape)> {
             ),
         ),
         ("long arrays", each(400, &|n| json!({"items": {"const": n}, "maxItems": 9_999_999}))),
+        ("long pattern", each(7, &|n| json!({"pattern": ".".repeat(16_000 + n)}))),
+        (
+            "long look-ahead",
+            each(1, &|_| json!({"pattern": format!("(?=a){}", ".".repeat(16_000))})),
+        ),
+        (
+            "letters ahead",
+            each(1, &|_| json!({"pattern": format!("^(?=a){}", r"\pL".repeat(1200))})),
+        ),
+        (
+            "steps ahead",
+            each(1, &|_| json!({"pattern": format!("(?!b){}", "(a?)*.?".repeat(250))})),
+        ),
+        (
+            "fewer letters ahead",
+            each(1, &|_| json!({"pattern": format!("(?=a){}", r"\pL".repeat(80))})),
+        ),
         ("constants", Shape::Json(json!({"const": vec![json!([[]]); 4500]}))),
         ("late fault", each(400, &|n| json!({"type": "integer", "minimum": n, "maximum": 398}))),
         ("folding", Shape::Regex(format!("(?i){}", r"[\s\S]".repeat(1000)))),
@@ -217,11 +234,11 @@ fn compiling_stays_within_the_plan() {
 
     let mut overruns = Vec::new();
     for (name, shape) in costly() {
-        overruns.extend(overrun(name, || Source::new(Some(&shape), None, &TOKENIZER)).err());
+        overruns.extend(overrun(name, Some(&shape), None).err());
         if let Shape::Json(schema) = shape {
             let (names, schemas) = (["f".into()], [json!({"properties": {"a": schema}})]);
             let calls = required(&names, &schemas, false);
-            let compiled = overrun("  in a tool", || Source::new(None, Some(&calls), &TOKENIZER));
+            let compiled = overrun("  in a tool", None, Some(&calls));
             overruns.extend((compiled != Ok(true)).then_some(name));
         }
     }
@@ -229,18 +246,25 @@ fn compiling_stays_within_the_plan() {
 }
 
 /// Whether the source compiles, or its name if that takes too much time or memory.
-fn overrun(name: &str, source: impl Fn() -> Result<Option<Source>, Error>) -> Result<bool, &str> {
+fn overrun<'a>(
+    name: &'a str,
+    shape: Option<&Shape>,
+    calls: Option<&Calls>,
+) -> Result<bool, &'a str> {
     let began = processor_time();
-    let source = source().map(Option::unwrap);
+    let (source, preparing, _) =
+        measured(|| Source::new(shape, calls, &TOKENIZER).map(Option::unwrap));
     let planned = |bytes: fn(&Source) -> u64| source.as_ref().map_or(0, bytes);
     let (scratch, share) = (planned(Source::compiling_bytes), planned(Source::matcher_bytes));
     let (compiled, peak, held) = measured(|| source.map(|source| COMPILER.compile(&source)));
     let (took, error) = (processor_time() - began, compiled.and_then(|it| it).err());
     let [a, b, c, d] = [peak, scratch, held, share].map(|bytes| bytes >> 10);
+
     println!("{name}: {took:?}, peak {a} of {b} KiB, holds {c} of {d}: {error:?}");
     let is_held = error.is_some() || held <= share;
     let is_within = took < LONGEST_COMPILING && peak <= scratch && scratch <= COMPILING_BYTES;
-    if is_within && is_held { Ok(error.is_none()) } else { Err(name) }
+    let is_prepared = preparing <= Source::preparing_bytes(shape);
+    if is_prepared && is_within && is_held { Ok(error.is_none()) } else { Err(name) }
 }
 
 #[test]
