@@ -43,7 +43,8 @@ pub struct Image {
 }
 
 impl ImageDecoder {
-    /// The resident memory of a child process that waits for work.
+    /// The memory of a child process that waits for work. It has 2 MiB of its own, and the rest is
+    /// code that it shares with the server.
     pub const IDLE_BYTES: u64 = 8 * MIB;
 
     /// Tells the format from the bytes, and checks the header against `limits`. It takes

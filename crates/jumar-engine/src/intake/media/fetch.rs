@@ -8,9 +8,9 @@ use jumar_media::{Access, Error, Limits, is_inline};
 
 use super::load::Loader;
 use super::{Medium, blame};
-use crate::Refusal;
 use crate::budget::{Lease, Pool};
 use crate::intake::blocking;
+use crate::{Bytes, Refusal};
 
 /// What a fetched file is first assumed to fit in, so that many can be fetched at once.
 const USUAL_FILE: u64 = 8 << 20;
@@ -58,6 +58,15 @@ impl Loader {
                     if allowance < most =>
                 {
                     allowance = most;
+                }
+                Err((index, Error::TooManyBytes { limit, .. } | Error::Overrun { limit }))
+                    if fetches > 0 && limit < self.limits.max_image_bytes =>
+                {
+                    let problem = format!(
+                        "the files to fetch for this request pass the limit of {} (--media-memory)",
+                        Bytes(most)
+                    );
+                    return Err(Refusal::invalid(&media[index].attachment.field, problem));
                 }
                 Err((index, error)) => return Err(blame(&media[index].attachment.field, error)),
             }

@@ -10,7 +10,7 @@ mod child;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 use std::sync::{Mutex, PoisonError};
 
@@ -84,7 +84,7 @@ impl Workers {
         receive: impl FnOnce(&mut BufReader<Link>) -> io::Result<Result<T, String>>,
     ) -> Result<T, Error> {
         let deadline = limits.deadline();
-        let worker = self.take(&deadline).map_err(|source| {
+        let mut worker = self.take(&deadline).map_err(|source| {
             let failure = Error::System { doing: "start a process to decode images", source };
             deadline.check().err().unwrap_or(failure)
         })?;
@@ -98,7 +98,7 @@ impl Workers {
         // On any failure the worker is dropped, which kills it.
         let Ok(answer) = sent.and_then(|()| receive(&mut BufReader::new(link))) else {
             deadline.check()?;
-            return Err(Error::DecoderFailed { what: "image", limit: memory });
+            return Err(worker.failure(memory));
         };
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(worker);
         answer.map_err(Error::bad_image)
@@ -131,6 +131,20 @@ impl Worker {
             return Err(ErrorKind::InvalidData.into());
         }
         Ok(Self { socket, process })
+    }
+
+    /// Ends a worker that has stopped answering. The file is at fault only if the worker crashed,
+    /// as it does when it runs out of memory, and not if something else ended it.
+    fn failure(&mut self, memory: u64) -> Error {
+        let status = self.process.0.kill().and_then(|()| self.process.0.wait());
+        let source = match status {
+            Ok(status) if matches!(status.signal(), Some(libc::SIGABRT | libc::SIGSEGV)) => {
+                return Error::DecoderFailed { what: "image", limit: memory };
+            }
+            Ok(status) => io::Error::other(format!("its process ended with {status}")),
+            Err(error) => error,
+        };
+        Error::System { doing: "decode the image", source }
     }
 }
 
