@@ -13,6 +13,9 @@
 //! # Ok::<(), jumar::Error>(())
 //! ```
 
+// These macros panic when the output is full or closed. Those of `output` do not.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod accuracy;
 mod api;
 mod commands;
