@@ -83,11 +83,20 @@ impl Launch {
                 )
             }
         };
-        found.into_iter().flatten().chain([more]).collect()
+        // Each builds on the one before, so none is needed after one that keeps the whole context.
+        let mut remedies = Vec::new();
+        for (flags, context) in found.into_iter().flatten() {
+            remedies.push(flags);
+            if context == self.planned.plan.context {
+                break;
+            }
+        }
+        remedies.push(more);
+        remedies
     }
 
-    /// The flags of `other`, with the context halved as often as it takes to fit.
-    fn shortened(&self, other: &Alternative) -> Option<String> {
+    /// The flags of `other`, with the context halved as often as it takes to fit, and that context.
+    fn shortened(&self, other: &Alternative) -> Option<(String, usize)> {
         let (mut flags, asked) = (other.flags.clone(), self.planned.plan.context);
         let backends = ranks::backends(&other.settings, &self.model).ok()?;
         let backends: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
@@ -104,6 +113,6 @@ impl Launch {
             |&context: &usize| (context > LEAST_CONTEXT).then(|| LEAST_CONTEXT.max(context / 2));
         let context = std::iter::successors(Some(asked), halved).find(fits)?;
         flags.extend((context < asked).then(|| format!("--max-model-len {context}")));
-        Some(flags.join(" and "))
+        Some((flags.join(" and "), context))
     }
 }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use jumar_grammar::{Calls, Error, Matcher, Source};
-use jumar_text::Tokenizer;
+use jumar_grammar::{Calls, Error, Matcher, Room, Source};
 
 use super::{Intake, blocking};
 use crate::{Bytes, Constraint, Lease, Refusal};
@@ -21,15 +20,23 @@ pub struct Wish {
 }
 
 impl Wish {
-    /// `None` if any text will do.
+    /// `None` if any text will do. Tools that are not strict are loosened until their grammar fits
+    /// in the server's memory, with a matcher for each of `answers`.
     pub fn new(
         constraint: Option<&Constraint>,
         calls: Option<&(Calls, usize)>,
-        tokenizer: &Tokenizer,
+        answers: usize,
+        intake: &Intake,
     ) -> Result<Option<Self>, Refusal> {
         let (calls, first_tool) = calls.map_or((None, 0), |(calls, first)| (Some(calls), *first));
         let field = constraint.map_or("tools", |constraint| &constraint.field);
-        let source = Source::new(constraint.map(|it| &it.shape), calls, tokenizer);
+        let room = Room {
+            // The rest is for the answers themselves, and what they add to their matchers.
+            matcher_bytes: intake.pools.replies.limit() / 2 / answers as u64,
+            compiling_bytes: intake.pools.work.limit(),
+        };
+        let shape = constraint.map(|constraint| &constraint.shape);
+        let source = Source::within(room, shape, calls, &intake.text.tokenizer);
         let source = source.map_err(|error| blame(&error, field, first_tool))?;
         Ok(source.map(|source| Self { source, field: field.into(), first_tool }))
     }

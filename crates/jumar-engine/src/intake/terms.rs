@@ -80,7 +80,8 @@ impl Terms {
 
         let (reading, tokenizer) = (Reading::of(request, intake)?, &intake.text.tokenizer);
         let calls = reading.map(Reading::calls).transpose()?.flatten();
-        let wish = Wish::new(request.constraint.as_ref(), calls.as_ref(), tokenizer)?;
+        let answers = n * request.prompts.len();
+        let wish = Wish::new(request.constraint.as_ref(), calls.as_ref(), answers, intake)?;
         let longest = settings.max_output_tokens.unwrap_or(usize::MAX).min(intake.context);
         let expected = stopping.max_tokens.unwrap_or(0).min(longest as u64) as usize;
         let wish = wish.map(|wish| wish.for_answers_of(expected));

@@ -151,9 +151,7 @@ fn an_error_names_the_key_unless_a_flag_set_it() {
     let message = |config, flags: &[&str]| String::from_utf8(plan(config, flags).stderr).unwrap();
     let (sized, lost) =
         (config(json!({"model": {"npuMemSize": 1}})), ConfigFile::new("/no/such/model", json!({})));
-    let report: Value = serde_json::from_slice(&plan(&sized, &["--json"]).stdout).unwrap();
-    let limit = report["total_bytes"].as_u64().unwrap() - 1;
-    let cramped = message(&sized, &["--memory-limit", &limit.to_string()]);
+    let cramped = message(&sized, &["--memory-limit", "1GiB"]);
     assert!(cramped.contains("no npuMemSize") && !cramped.contains("--kv-cache"), "{cramped}");
     let small = message(&sized, &["--kv-cache-memory-bytes", "1"]);
     assert!(small.contains("--kv-cache-memory-bytes: ") && small.contains("maxSeqLen"), "{small}");
