@@ -15,7 +15,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 
 from tools.clients.pydantic_types import MODELS
-from tools.load.server import Server, serve
+from tools.server import Server, serve
 
 FIXTURE = Path("crates/jumar-grammar/tests/grammar/builtin_types.jsonl")
 ZOD = ["node", str(Path(__file__).with_name("zod_types.mjs"))]

@@ -10,7 +10,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
-from tools.load.server import serve
+from tools.server import serve
 
 QUESTION = "What is the weather in Paris, in celsius?"
 ASKING = {"model": "m", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}

@@ -9,7 +9,7 @@ from typing import Any
 
 from jsonschema import Draft202012Validator, FormatChecker
 
-from tools.load.server import Server, serve
+from tools.server import Server, serve
 
 
 def record(**members: Any) -> dict[str, Any]:

@@ -6,8 +6,6 @@ import json
 import os
 import random
 import re
-import shlex
-import socket
 import subprocess
 import threading
 import time
@@ -17,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-MIB = 1 << 20
-HOST = "127.0.0.1"
+from tools.server import HOST, MIB, Process, free_ports, jumar
+
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 PORT_FLAGS = ("port", "management_port", "metrics_port")
@@ -27,7 +25,7 @@ PANIC = re.compile(r"panicked|backtrace|traceback|segmentation fault|core dumped
 
 def command(verb, model, flags):
     """The command line, with `max_num_seqs=4` spelled `--max-num-seqs 4`."""
-    words = [*shlex.split(os.environ["JUMAR"]), verb, str(model)]
+    words = [*jumar(), verb, str(model)]
     for name, value in flags.items():
         words += ["--" + name.replace("_", "-"), str(value)]
     return words
@@ -63,12 +61,6 @@ def least_memory(model, **flags):
         else:
             refused = middle
     return accepted
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [sock.getsockname()[1] for sock in held]
 
 
 def eventually(condition, seconds):
@@ -213,14 +205,7 @@ class Server:
         self._peaks = {}
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        with log.open("wb") as out:
-            self.process = subprocess.Popen(
-                command("serve", model, self.flags),
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        self.process = Process(command("serve", model, self.flags), log).process
         self._watcher = threading.Thread(target=self._watch, args=(lifetime,), daemon=True)
         self._watcher.start()
 

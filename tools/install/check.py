@@ -9,7 +9,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-from tools.load.server import serve
+from tools.server import serve
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

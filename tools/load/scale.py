@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from random import Random
 
 from tools.load.inputs import CHAT, COMPLETIONS, picture, user, words
-from tools.load.server import MIB, Server, serve
-from tools.parity.client import ServerError, split_flags, unwind_on_signals
 from tools.parity.compare import Json
+from tools.server import MIB, Server, ServerError, serve, split_flags, unwind_on_signals
 
 _TIMES = 10
 _SLACK = 1.5

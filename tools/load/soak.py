@@ -11,9 +11,8 @@ from random import Random
 from threading import Event
 
 from tools.load import traffic
-from tools.load.server import MIB, Server, serve
-from tools.parity.client import ServerError, split_flags, unwind_on_signals
 from tools.parity.compare import Json
+from tools.server import MIB, Server, ServerError, serve, split_flags, unwind_on_signals
 
 _QUESTIONS = 400
 _CLIENTS = 24

@@ -10,8 +10,8 @@ from random import Random
 from typing import Any
 
 from tools.load.inputs import CHAT, COMPLETIONS, file_part, picture, user, words
-from tools.load.server import Reply, Server
 from tools.parity.compare import Json
+from tools.server import Reply, Server
 
 CONTEXT = 1024
 KINDS = ("text", "logprobs", "prompt_logprobs", "image")

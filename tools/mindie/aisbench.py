@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.load.server import serve
+from tools.server import serve
 
 # AISBench's class for each route, and what it needs besides the address.
 _ROUTES: dict[str, tuple[str, dict[str, object]]] = {

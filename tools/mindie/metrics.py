@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tools.load.server import serve
+from tools.server import serve
 
 # promtool exits with this if it parsed the page and has only remarks on style.
 _REMARKS = 3

@@ -8,7 +8,7 @@ from text_generation import AsyncClient, Client
 from text_generation.errors import ValidationError
 from text_generation.types import Grammar, GrammarType
 
-from tools.load.server import serve
+from tools.server import serve
 
 _PROMPT = "The rope was frozen"
 

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.load.server import serve
 from tools.openapi import MODEL_NAME
+from tools.server import serve
 
 MODEL = "fixtures/models/qwen2_5_vl/model"
 CHECKS = "not_a_server_error,response_schema_conformance,content_type_conformance"

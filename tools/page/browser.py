@@ -9,7 +9,7 @@ from typing import Any
 
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
-from tools.load.server import Server
+from tools.server import Server
 
 # Only a hang should fail a check, not a busy machine.
 PATIENCE_MILLISECONDS = 120_000

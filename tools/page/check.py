@@ -14,8 +14,8 @@ from typing import Any
 
 from playwright.sync_api import Browser, Page, expect
 
-from tools.load.server import Server, serve
 from tools.page.browser import ask, await_ready, chromium, drop, paste, send, settings, tab
+from tools.server import Server, serve
 
 CHAT = "/v1/chat/completions"
 TEXT, VISION = "fixtures/models/llama/model", "fixtures/models/qwen2_5_vl/model"

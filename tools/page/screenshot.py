@@ -10,8 +10,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from tools.load.server import Server, serve
 from tools.page.browser import ask, await_ready, chromium, drop, settings, tab
+from tools.server import Server, serve
 
 
 def keep_busy(server: Server, prompt: str) -> HTTPConnection:

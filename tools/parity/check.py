@@ -6,23 +6,23 @@ Without --url it starts `$JUMAR serve`, with whatever follows `--` as extra flag
 import argparse
 import contextlib
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from tools.parity import client
 from tools.parity.compare import Json, Tolerance, Verdict, judge, tolerance_for
+from tools.server import Client, ServerError, serve, split_flags, unwind_on_signals
 
 
-def run_cases(url: str, cases: list[Json], tolerance: Tolerance, timeout: float) -> list[Verdict]:
+def run_cases(client: Client, cases: list[Json], tolerance: Tolerance) -> list[Verdict]:
     """Sends the cases one by one, then all at once, printing a line for each answer."""
-    model = client.served_model(url)
+    model = client.served_model()
 
     def ask(case: Json) -> Verdict:
         try:
-            response = client.call(url + case["path"], case["request"] | {"model": model}, timeout)
-        except client.ServerError as error:
+            response = client.ask(case["path"], case["request"] | {"model": model})
+        except ServerError as error:
             return Verdict(failure=str(error))
         return judge(response, case["expected"], tolerance)
 
@@ -54,7 +54,7 @@ def _figure(verdicts: list[Verdict], cases: list[Json], tolerance: Tolerance) ->
 
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    own, flags = client.split_flags(argv)
+    own, flags = split_flags(argv)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dir", type=Path, metavar="DIR")
     parser.add_argument("--precision", type=int, choices=(16, 8), default=16)
@@ -63,16 +63,16 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     arguments = parser.parse_args(own)
     if not (arguments.dir / "cases.json").is_file():
         parser.error(f"{arguments.dir} has no cases.json; tools.parity.make writes it")
+    if arguments.url and not arguments.url.startswith("http://"):
+        parser.error("--url must start with http://")
     if arguments.url and flags:
         parser.error("serve flags cannot reach a server given by --url")
-    if not arguments.url and not os.environ.get("JUMAR"):
-        parser.error("set JUMAR to the server's executable, or give --url")
     return arguments, flags
 
 
 def main() -> int:
     arguments, flags = _parse(sys.argv[1:])
-    client.unwind_on_signals()
+    unwind_on_signals()
     suite = json.loads((arguments.dir / "cases.json").read_text(encoding="utf-8"))
     tolerance = tolerance_for(suite["family"], arguments.precision)
     title = (
@@ -80,16 +80,19 @@ def main() -> int:
         f"precision {arguments.precision}"
     )
 
-    server: contextlib.AbstractContextManager[str]
+    server: contextlib.AbstractContextManager[Client]
     if arguments.url:
-        server = contextlib.nullcontext(arguments.url.rstrip("/").removesuffix("/v1"))
+        url = urlsplit(arguments.url)
+        server = contextlib.nullcontext(Client(url.port or 80, url.hostname))
     else:
         model = suite.get("hub_id") or str((arguments.dir / "model").resolve())
-        server = client.serve(os.environ["JUMAR"], model, flags, arguments.timeout)
+        server = serve(model, flags, seconds=arguments.timeout)
     try:
-        with server as url:
-            verdicts = run_cases(url, suite["cases"], tolerance, arguments.timeout)
-    except client.ServerError as error:
+        with server as client:
+            client.timeout = arguments.timeout
+            verdicts = run_cases(client, suite["cases"], tolerance)
+            client.served_model()  # It must have survived them.
+    except ServerError as error:
         print(f"FAIL {title}: {error}")
         return 1
     failed = any(verdict.failure for verdict in verdicts)

@@ -11,8 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from tools.parity.client import ServerError
-from tools.scaling.services import JUMAR, Service, start
+from tools.server import Server, ServerError, jumar, start
 
 MPIEXEC = [shutil.which("mpiexec.mpich") or "mpiexec", "-n", "2"]
 OVER_TCP = ["env", "MPIR_CVAR_NOLOCAL=1", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=lo", *MPIEXEC]
@@ -27,7 +26,7 @@ SETUPS: dict[str, tuple[list[str], list[str]]] = {
 GOAL = 0.85
 
 
-def decode_speed(server: Service, tokens: int, seed: int) -> float:
+def decode_speed(server: Server, tokens: int, seed: int) -> float:
     """Tokens per second after the first."""
     prompt = [100 + 37 * seed + at for at in range(16)]
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
@@ -48,7 +47,7 @@ def decoding(model: str, flags: list[str], rounds: int, tokens: int) -> float:
     """Prints the speed of each setup, and returns that of two thread ranks against one rank."""
     speeds: dict[str, list[float]] = {name: [] for name in SETUPS}
     with contextlib.ExitStack() as stack:
-        common = [JUMAR, "serve", model, "--max-model-len", "1024", *flags]
+        common = [*jumar(), "serve", model, "--max-model-len", "1024", *flags]
         servers = {
             name: stack.enter_context(start([*before, *common, *after]))
             for name, (before, after) in SETUPS.items()
@@ -59,7 +58,7 @@ def decoding(model: str, flags: list[str], rounds: int, tokens: int) -> float:
         for seed in range(1, rounds + 1):
             for name, server in servers.items():
                 speeds[name].append(decode_speed(server, tokens, seed))
-        peaks = {name: peaks_mib(server.process.pid) for name, server in servers.items()}
+        peaks = {name: peaks_mib(server.pid) for name, server in servers.items()}
 
     def ratio(name: str) -> float:
         return statistics.median(a / b for a, b in zip(speeds[name], speeds[WHOLE], strict=True))
@@ -73,7 +72,7 @@ def decoding(model: str, flags: list[str], rounds: int, tokens: int) -> float:
 
 
 def collectives() -> None:
-    program = str(Path(JUMAR).parent / "examples/collective")
+    program = str(Path(jumar()[-1]).parent / "examples/collective")
     links = {"Threads": [], "MPI, shared memory": MPIEXEC, "MPI, TCP on loopback": OVER_TCP}
     for index, (name, before) in enumerate(links.items()):
         printed = subprocess.run([*before, program], check=True, stdout=subprocess.PIPE, text=True)

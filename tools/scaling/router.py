@@ -3,16 +3,14 @@
 import argparse
 import contextlib
 import itertools
-import re
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tools.parity.client import ServerError
 from tools.parity.compare import Json
-from tools.scaling.services import JUMAR, Service, free_port, start
+from tools.server import Server, ServerError, free_ports, jumar, start
 
 CHAT = "/v1/chat/completions"
 CLIENTS = 12
@@ -33,16 +31,14 @@ def question(number: int) -> Json:
     return {"model": "model", "messages": messages, **limits}
 
 
-def answer(service: Service, number: int, streamed: bool) -> str:
+def answer(server: Server, number: int, streamed: bool) -> str:
     if not streamed:
-        return service.ask(CHAT, question(number))["choices"][0]["message"]["content"]
-    chunks = service.stream(CHAT, question(number))
+        return server.ask(CHAT, question(number))["choices"][0]["message"]["content"]
+    chunks = server.stream(CHAT, question(number))
     return "".join(c["delta"].get("content") or "" for chunk in chunks for c in chunk["choices"])
 
 
-def client(
-    router: Service, index: int, expected: list[str], over: threading.Event
-) -> list[Attempt]:
+def client(router: Server, index: int, expected: list[str], over: threading.Event) -> list[Attempt]:
     attempts: list[Attempt] = []
     streamed = index % 3 > 0
     for number in itertools.count(index):
@@ -58,20 +54,19 @@ def client(
     return attempts
 
 
-def metric(server: Service, name: str) -> int:
-    found = re.search(rf"^{name}\{{.*\}} (\S+)$", server.get("/metrics").decode(), re.M)
-    return int(float(found[1])) if found else 0
+def metric(server: Server, name: str) -> int:
+    return int(server.metrics().get(name, 0))
 
 
 def drill(model: str, policy: str) -> list[str]:
     """What went wrong."""
-    serve = [JUMAR, "serve", model, "--threads", "1", "--served-model-name", "model"]
+    serve = [*jumar(), "serve", model, "--threads", "1", "--served-model-name", "model"]
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(start(serve)) for _ in range(2)]
         expected = [answer(servers[0], number, False) for number in range(QUESTIONS)]
         route = [sys.executable, "-m", "sglang_router.launch_router", "--policy", policy]
         route += ["--host", "127.0.0.1", "--worker-urls", *(server.url for server in servers)]
-        route += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        route += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_ports(1)[0])]
         router = stack.enter_context(start(route, ready="/readiness"))
 
         over, pool = threading.Event(), stack.enter_context(ThreadPoolExecutor(CLIENTS))

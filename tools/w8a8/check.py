@@ -5,36 +5,35 @@ Whatever follows `--` is passed to the server.
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
 
-from tools.parity import client
 from tools.parity.compare import Json
+from tools.server import Client, ServerError, serve, split_flags, unwind_on_signals
 from tools.w8a8 import passage
 
 TOLERANCE = 0.02
 TIMEOUT = 600
 
 
-def logprobs(url: str, window: list[int]) -> list[float]:
+def logprobs(client: Client, window: list[int]) -> list[float]:
     """The server's logprob of each token but the first, given those before it."""
     request = {"prompt": window, "max_tokens": 1, "prompt_logprobs": 0}
-    model = {"model": client.served_model(url)}
-    reply = client.call(f"{url}/v1/completions", model | request, TIMEOUT)
+    reply = client.ask("/v1/completions", request)
     try:
         entries = reply["choices"][0]["prompt_logprobs"]
         pairs = zip(window[1:], entries[1:], strict=True)
         return [float(entry[str(token)]["logprob"]) for token, entry in pairs]
     except (LookupError, TypeError, ValueError) as error:
-        raise client.ServerError(f"malformed prompt_logprobs: {error!r}") from error
+        raise ServerError(f"malformed prompt_logprobs: {error!r}") from error
 
 
 def check(folder: Path, record: Json, flags: list[str]) -> bool:
     try:
-        with client.serve(os.environ["JUMAR"], str(folder.resolve()), flags, TIMEOUT) as url:
-            scores = [score for window in record["windows"] for score in logprobs(url, window)]
-    except client.ServerError as error:
+        with serve(str(folder.resolve()), flags, seconds=TIMEOUT) as server:
+            server.timeout = TIMEOUT
+            scores = [score for window in record["windows"] for score in logprobs(server, window)]
+    except ServerError as error:
         print(f"FAIL {folder}: {error}", flush=True)
         return False
     got, wanted = passage.perplexity(scores), record["perplexity"]
@@ -57,13 +56,11 @@ def _read_record(folder: Path) -> Json:
 
 
 def main() -> int:
-    own, flags = client.split_flags(sys.argv[1:])
+    own, flags = split_flags(sys.argv[1:])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     records = {folder: _read_record(folder) for folder in parser.parse_args(own).folders}
-    if not os.environ.get("JUMAR"):
-        parser.error("set JUMAR to the server's executable")
-    client.unwind_on_signals()
+    unwind_on_signals()
     verdicts = [check(folder, record, flags) for folder, record in records.items()]
     return int(not all(verdicts))
 
