@@ -71,23 +71,27 @@ impl Intake {
         room: Lease,
     ) -> Result<(Matcher, Lease), Refusal> {
         let Wish { source, field, first_tool } = wish;
-        let (needed, limit) = (source.compiling_bytes(), self.pools.work.limit());
-        if needed > limit {
-            let problem = format!(
-                "compiling it takes {}, and this server's memory limit allows {}; send a smaller \
-                 one",
-                Bytes(needed),
-                Bytes(limit)
-            );
-            return Err(Refusal::invalid(field, problem));
-        }
-        let scratch = self.pools.work.lease(needed).await;
+        self.check_compiling_room(&field, source.compiling_bytes())?;
+        let scratch = self.pools.work.lease(source.compiling_bytes()).await;
         let turn = Arc::clone(&self.compilers).acquire_owned().await;
         let compiler = Arc::clone(&self.compiler);
         let compile = move || compiler.compile(&source).map(|matcher| (matcher, room));
         let compiled = blocking((scratch, turn), compile).await?;
         let (matcher, room) = compiled.map_err(|error| blame(&error, &field, first_tool))?;
         Ok((matcher.shared_by(answers), room))
+    }
+
+    pub(super) fn check_compiling_room(&self, field: &str, needed: u64) -> Result<(), Refusal> {
+        let limit = self.pools.work.limit();
+        if needed > limit {
+            let (needed, limit) = (Bytes(needed), Bytes(limit));
+            let problem = format!(
+                "compiling it takes {needed}, and this server's memory limit allows {limit}; send \
+                 a smaller one"
+            );
+            return Err(Refusal::invalid(field, problem));
+        }
+        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ mod terms;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use jumar_grammar::Compiler;
+use jumar_grammar::{Compiler, Source};
 use jumar_models::Generation;
 use jumar_models::vision::{Positions, View};
 use rand::Rng;
@@ -92,7 +92,13 @@ impl Intake {
         let has_tools =
             request.prompts.iter().filter_map(Prompt::chat).any(|it| !it.tools.is_empty());
         let is_light = !has_tools && request.constraint.is_none();
-        let (intake, room) = (Arc::clone(self), CHECKING_BYTES.min(CHECKING_COST * body.bytes()));
+        let shape = request.constraint.as_ref().map(|constraint| &constraint.shape);
+        let room = Source::preparing_bytes(shape);
+        if let Some(constraint) = &request.constraint {
+            self.check_compiling_room(&constraint.field, room)?;
+        }
+        let (intake, room) =
+            (Arc::clone(self), room + CHECKING_BYTES.min(CHECKING_COST * body.bytes()));
         let check = move || {
             Terms::check(&request, &intake).map(|(terms, wish)| (request, body, terms, wish))
         };
