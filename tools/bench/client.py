@@ -1,4 +1,4 @@
-"""One OpenAI-style streaming request, timed and checked."""
+"""OpenAI-style requests, timed and checked."""
 
 import http.client
 import json
@@ -29,6 +29,18 @@ def served_model(port: int) -> str | None:
             return json.load(response)["data"][0]["id"] if response.status == 200 else None
     except (OSError, http.client.HTTPException):
         return None
+
+
+def complete(port: int, request: dict[str, Any]) -> int:
+    """Sends a batch of prompts without streaming, and returns how many tokens were generated."""
+    body = json.dumps(request | {"ignore_eos": True}).encode()
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=900)) as connection:
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        reply = json.load(connection.getresponse())
+    wanted = len(request["prompt"]) * int(request["max_tokens"])
+    if reply.get("usage", {}).get("completion_tokens") != wanted:
+        raise BenchError(f"asked for {wanted} tokens, and got {str(reply)[:300]}")
+    return wanted
 
 
 def generate(port: int, path: str, request: dict[str, Any]) -> Timing:

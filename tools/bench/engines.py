@@ -25,6 +25,7 @@ class Case:
     workload: str
     context: int  # tokens per sequence
     sequences: int
+    binary: str | None = None  # a build of jumar other than $JUMAR
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def free_ports(count: int) -> list[int]:
 
 def jumar(case: Case, ports: list[int]) -> Launch:
     folder = model_file(case.model, "hf")
-    command = [os.environ["JUMAR"], "serve", folder, "--port", ports[0]]
+    command = [case.binary or os.environ["JUMAR"], "serve", folder, "--port", ports[0]]
     command += ["--management-port", ports[1], "--metrics-port", ports[2], "--threads", THREADS]
     command += ["--max-model-len", case.context, "--no-enable-prefix-caching"]
     return Launch(command + ["--quantization", "w8a8"] * (case.precision == 8), [folder])
@@ -164,15 +165,18 @@ class Server:
         marks = re.findall(r"VmHWM:\s*(\d+)", "".join(self.read_processes("status")))
         return sum(map(int, marks)) / 1024
 
+    def cpu_seconds(self) -> float:
+        """The CPU time that the processes have used so far."""
+        times = (stat.rpartition(")")[2].split()[11:13] for stat in self.read_processes("stat"))
+        return sum(int(user) + int(system) for user, system in times) / os.sysconf("SC_CLK_TCK")
+
     def foreign_cpu_seconds(self) -> float:
         """A counter of the CPU time that went to neither this engine nor the client."""
         rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
         ours = [row for row in rows if row[0] in {f"cpu{cpu}" for cpu in CPUS}]
         busy = (1, 2, 3, 8)  # user, nice, system, and stolen by the hypervisor
         ticks = sum(int(row[column]) for row in ours for column in busy)
-        for stat in self.read_processes("stat"):
-            ticks -= sum(map(int, stat.rpartition(")")[2].split()[11:13]))
-        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+        return ticks / os.sysconf("SC_CLK_TCK") - self.cpu_seconds() - time.process_time()
 
     def close(self) -> None:
         self.send(signal.SIGKILL)

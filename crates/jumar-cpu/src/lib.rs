@@ -10,6 +10,7 @@ mod lower;
 mod machine;
 mod memory;
 mod pool;
+mod sampler;
 mod simd;
 mod weights;
 
@@ -19,6 +20,7 @@ use jumar_graph::conformance::{Case, Subject};
 use jumar_graph::{Backend, Checkpoint, Compiled, Error, Graph, Result};
 
 use crate::machine::Blueprint;
+pub use crate::sampler::Sampler;
 use crate::simd::{Portable, Simd};
 
 /// The CPU backend.

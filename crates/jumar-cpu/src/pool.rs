@@ -23,8 +23,10 @@ use crate::memory::Disjoint;
 /// What to do with an item's number and the scratch space of the thread that took it.
 type Task<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
 
-/// Longer than the engine takes between two steps.
-const PATIENCE: Duration = Duration::from_millis(2);
+/// What a thread touches of its stack, and of the allocator's space for it.
+pub const THREAD_BYTES: usize = 256 << 10;
+/// How long a worker spins before it parks: longer than the engine takes between two steps.
+const SPIN_TIME: Duration = Duration::from_millis(2);
 /// Spins between offers of the core to other threads.
 const SPINS: u32 = 256;
 
@@ -44,6 +46,7 @@ struct Shared {
     /// Written only while the job is closed and empty; read only by those who entered it open.
     task: UnsafeCell<Option<*const Task<'static>>>,
     shares: Box<[Share]>,
+    spin_time: Duration,
     parked: AtomicUsize,
     quit: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -79,10 +82,20 @@ impl Scratch {
 impl Pool {
     /// `threads` in all, each with `scratch` floats of its own.
     pub fn new(threads: usize, scratch: usize) -> Result<Self> {
+        Self::start(threads, scratch, SPIN_TIME)
+    }
+
+    /// A pool whose workers park as soon as a job is done.
+    pub fn sleeping(threads: usize, scratch: usize) -> Result<Self> {
+        Self::start(threads, scratch, Duration::ZERO)
+    }
+
+    fn start(threads: usize, scratch: usize, spin_time: Duration) -> Result<Self> {
         let shared = Arc::new(Shared {
             state: AtomicU64::new(0),
             task: UnsafeCell::new(None),
             shares: (0..threads.clamp(1, INSIDE as usize)).map(|_| Share::default()).collect(),
+            spin_time,
             parked: AtomicUsize::new(0),
             quit: AtomicBool::new(false),
             panic: Mutex::new(None),
@@ -180,7 +193,7 @@ impl Shared {
         let news = || self.state.load(SeqCst) / JOB != seen || self.quit.load(Relaxed);
         let mut since = None;
         while !spin_until(news) {
-            if since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+            if since.get_or_insert_with(Instant::now).elapsed() < self.spin_time {
                 thread::yield_now();
                 continue;
             }
@@ -231,7 +244,7 @@ mod tests {
         let mut pool = Pool::new(5, 0)?;
         for round in 0..3000 {
             if round % 1000 == 0 {
-                thread::sleep(3 * PATIENCE);
+                thread::sleep(3 * SPIN_TIME);
             }
             let mut counts = vec![0.0; round % 67];
             pool.chunks(&mut counts, 3, |_, run, _| run.iter_mut().for_each(|n| *n += 1.0));

@@ -2,13 +2,10 @@
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
-use std::slice::from_ref;
 
 use jumar_graph::{Backend, Cache, Data, Error, Graph, Program, Reach, Result, Sequence, Step};
-use jumar_models::{Calibration, Model, TextConfig, decoder};
-
-use crate::plan::{BODY, HEAD};
-use crate::sampling::logits::best;
+use jumar_models::decoder::{self, BODY, HEAD, Output, Sizes};
+use jumar_models::{Calibration, Model, TextConfig};
 
 /// The text is read in windows of this many tokens, each on its own.
 pub const WINDOW: usize = 512;
@@ -94,11 +91,11 @@ pub fn calibrate(
     progress: impl Fn(usize),
 ) -> Result<()> {
     let graph = calibration.graph().clone();
-    let mut program = load(subject, from_ref(&graph))?;
+    let mut program = load(subject, std::slice::from_ref(&graph))?;
     for window in tokens.chunks(Calibration::WINDOW) {
         run_body(&mut *program, &subject.0.text, window)?;
         for &value in graph.outputs() {
-            calibration.record(value, program.output(BODY, value));
+            calibration.record(value, program.output(0, value));
         }
         progress(window.len());
     }
@@ -111,19 +108,18 @@ fn load((model, backend): Subject, graphs: &[Graph]) -> Result<Box<dyn Program>>
 }
 
 /// Reads `window` from position 0, and keeps every row but the last.
-fn run_body(program: &mut dyn Program, config: &TextConfig, window: &[u32]) -> Result<()> {
-    let mut inputs = decoder::Inputs {
-        tokens: window.to_vec(),
-        angles: vec![0.0; window.len() * config.heads.size],
-        kept: (0..window.len() as u32 - 1).collect(),
-        ..decoder::Inputs::default()
-    };
-    for (position, out) in (0..).zip(inputs.angles.chunks_mut(config.heads.size)) {
-        config.rope.angles([position; 3], out);
-    }
+fn run_body(
+    program: &mut dyn Program,
+    config: &TextConfig,
+    window: &[u32],
+) -> Result<decoder::Inputs> {
+    let length = window.len() as u32;
+    let mut inputs = decoder::Inputs::new(config, window.to_vec(), (0..length).map(|at| [at; 3]));
+    inputs.kept.extend(0..length - 1);
     let sequences = &[Sequence { positions: 0..window.len(), blocks: &[0] }];
-    let (spans, inputs) = (&inputs.spans(), &inputs.data());
-    program.run(&Step { graph: BODY, spans, inputs, sequences, ..Step::default() })
+    let (spans, data) = (&inputs.spans(), &inputs.data());
+    program.run(&Step { stage: BODY, spans, inputs: data, sequences, ..Step::default() })?;
+    Ok(inputs)
 }
 
 /// Gives `visit` the logits at each position, and the token that follows it.
@@ -133,33 +129,30 @@ fn predict(
     mut visit: impl FnMut(&[f32], u32) -> Result<()>,
 ) -> Result<()> {
     let config = &subject.0.text;
-    let body =
-        decoder::body(config, WINDOW, 0)?.with_reach(Reach { context: WINDOW, sequences: 1 });
-    let graphs = [body, decoder::head(config, HEAD_ROWS)?];
+    let sizes = Sizes { tokens: WINDOW, logit_rows: HEAD_ROWS, features: 0 };
+    let reach = Reach { context: WINDOW, sequences: 1 };
+    let graphs = [decoder::graph(config, sizes, Output::Logits)?.with_reach(reach)];
     let mut program = load(subject, &graphs)?;
 
     for window in tokens.chunks(WINDOW) {
-        run_body(&mut *program, config, window)?;
-        let hidden = program.output(BODY, graphs[BODY].outputs()[0]).to_vec();
-        for (rows, next) in
-            hidden.chunks(HEAD_ROWS * config.hidden).zip(window[1..].chunks(HEAD_ROWS))
-        {
-            let (span, inputs) = (0..next.len(), &[Data::Floats(rows)]);
-            program.run(&Step {
-                graph: HEAD,
-                spans: from_ref(&span),
-                inputs,
-                ..Step::default()
-            })?;
-            let logits = program.output(HEAD, graphs[HEAD].outputs()[0]).chunks(config.vocabulary);
+        let body = run_body(&mut *program, config, window)?;
+        for (rows, next) in body.kept.chunks(HEAD_ROWS).zip(window[1..].chunks(HEAD_ROWS)) {
+            let (spans, inputs) = (&body.head_spans(rows.len()), &[Data::Indices(rows)]);
+            program.run(&Step { stage: HEAD, spans, inputs, ..Step::default() })?;
+            let logits = program.output(0, graphs[0].outputs()[0]).chunks(config.vocabulary);
             logits.zip(next).try_for_each(|(logits, &next)| visit(logits, next))?;
         }
     }
     Ok(())
 }
 
+/// The first token with the greatest logit.
+fn best(logits: &[f32]) -> usize {
+    (1..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best })
+}
+
 fn log_softmax(logits: &[f32]) -> Vec<f64> {
-    let top = logits[best(logits) as usize];
+    let top = logits[best(logits)];
     let log_total = logits.iter().map(|logit| f64::from((logit - top).exp())).sum::<f64>().ln();
     logits.iter().map(|logit| f64::from(logit - top) - log_total).collect()
 }

@@ -12,7 +12,6 @@ mod intake;
 mod plan;
 mod replicas;
 mod request;
-mod sampling;
 mod settings;
 mod status;
 mod step;

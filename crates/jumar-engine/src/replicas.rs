@@ -2,7 +2,7 @@
 
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use jumar_graph::{Cache, Compiled, Error, Result};
@@ -11,7 +11,7 @@ use jumar_models::vision::Vision;
 use jumar_scheduler::{Limits, Router};
 
 use crate::status::Status;
-use crate::step::{Choice, Device, Encoder, Loop, WarmUp};
+use crate::step::{Choice, Device, Encoder, Inbox, Loop, WarmUp};
 use crate::{Fault, Planned, Refusal, Settings, Stats};
 
 pub struct Replicas {
@@ -25,7 +25,7 @@ pub struct Replicas {
 }
 
 struct Replica {
-    inbox: mpsc::Sender<Vec<Choice>>,
+    inbox: Inbox,
     status: Arc<Status>,
 }
 
@@ -63,13 +63,8 @@ impl Replicas {
             let encoder = |vision| Encoder::new(vision, feature_cells, &device);
             let encoder = vision.clone().map(encoder);
             let status = Status::new(&ending, settings.step_timeout);
-            let steps =
-                Loop::new(device, encoder, config.clone(), settings, limits, status.clone());
-            let (inbox, arrivals) = mpsc::channel();
-            let thread = thread::Builder::new().name("jumar-engine".into());
-            thread
-                .spawn(move || steps.run(&arrivals))
-                .map_err(|error| Error::at("engine", error))?;
+            let inbox =
+                Loop::start(device, encoder, config.clone(), settings, limits, status.clone())?;
             Ok(Replica { inbox, status })
         };
         let all: Vec<_> = at_once(compiled, load)?.into_iter().map(start).collect::<Result<_>>()?;
@@ -105,8 +100,7 @@ impl Replicas {
         });
         let Replica { inbox, status } = &self.all[chosen.unwrap_or(0)];
         status.assign(choices.len());
-        inbox.send(choices).map_err(|_| status.ending())?;
-        Ok(Arc::clone(status))
+        if inbox.send(choices) { Ok(Arc::clone(status)) } else { Err(status.ending()) }
     }
 
     pub fn health(&self) -> Result<(), Fault> {

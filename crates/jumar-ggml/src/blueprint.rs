@@ -105,7 +105,8 @@ impl Compiled for Blueprint {
         let held = |layout: &Layout| layout.held_bytes;
         let kv_token = self.pool_rows().sum::<usize>() as u64;
         let notes = [catalogue.note()].into_iter().chain(self.attention_note().map(String::from));
-        let graphs = self.layouts.iter().map(|layout| machine::host_bytes(&layout.graph));
+        let graphs =
+            self.layouts.iter().map(|layout| machine::host_bytes(&self.backend, &layout.graph));
         let mut footprint = Footprint {
             weights: catalogue.host_bytes() as u64,
             scratch: (catalogue.loading_bytes(&self.backend) + inputs + machine::GRAPHS_BYTES)
@@ -176,7 +177,7 @@ impl Compiled for Blueprint {
         let share = self.footprint().weights as f64 / all as f64;
         let progress = |bytes| progress((bytes as f64 * share) as u64);
         let tables = self.catalogue.load(&mut session, checkpoint, backend.threads, &progress)?;
-        Ok(Box::new(Machine::new(*self, session, tables, cache)))
+        Ok(Box::new(Machine::new(*self, session, tables, cache)?))
     }
 }
 

@@ -3,6 +3,7 @@
 //! ggml is loaded at run time. Compiling lowers each graph to ggml's ops and asks the device about
 //! every one, choosing other ops where it says no. A step is rounded up to one of a few forms, and
 //! the ggml graph of each form is built once. Weights, values and the KV cache stay on the device.
+//! Logits come to the host, and are sampled there by the CPU backend's kernel.
 //!
 //! Results depend slightly on what else is in a step, and the memory is an estimate with a reserve.
 
@@ -55,6 +56,8 @@ impl Ggml {
     pub fn tolerance(&self, subject: Subject) -> f32 {
         match subject {
             Subject::MoveRows => 1e-5,
+            // It runs on the host.
+            Subject::Sample => 2e-5,
             // GELU comes from a table in f16.
             Subject::Elementwise => 2e-3,
             // Keys, values and often queries are in f16, and on some devices so are the sums.
@@ -97,6 +100,7 @@ fn op_name(op: &Op) -> &'static str {
         Op::Scatter { .. } => "scatter",
         Op::Join { .. } => "join",
         Op::Experts { .. } => "experts",
+        Op::Sample { .. } => "sample",
         Op::AllReduce { .. } => "all-reduce",
         Op::AllGather { .. } => "all-gather",
     }

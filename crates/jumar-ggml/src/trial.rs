@@ -116,7 +116,11 @@ impl Trial {
         let x = |width| g.floats(dim, width);
         let heads_of = |size: usize| size * width.div_ceil(size).min(shape.width / size);
         let (result, sizes) = match &node.op {
-            Op::Input | Op::Embed { .. } | Op::AllReduce { .. } | Op::AllGather { .. } => {
+            Op::Input
+            | Op::Embed { .. }
+            | Op::Sample { .. }
+            | Op::AllReduce { .. }
+            | Op::AllGather { .. } => {
                 return Ok(None);
             }
             Op::Linear { matrix, .. } => {

@@ -88,6 +88,7 @@ subjects! {
     paged_attention: PagedAttention,
     segment_attention: SegmentAttention,
     experts: Experts,
+    sample: Sample,
 }
 
 fn weights(encoding: Encoding) -> RandomWeights {

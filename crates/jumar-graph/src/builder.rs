@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use crate::{
     Activation, Dim, Error, Expert, Experts, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node,
-    Norm, NormKind, Op, Result, Rows, Scatter, Shape, Value,
+    Norm, NormKind, Op, Result, Rows, Sampled, Scatter, Shape, Value,
 };
 
 /// A graph under construction. Nodes are added through its [`Scope`]s.
@@ -229,6 +229,21 @@ impl<'a> Scope<'a> {
         self.push(Op::Gather { x, rows }, shape)
     }
 
+    /// Begins a stage, each step of which works on some of the rows of `x`. Those stay with the
+    /// backend, and the step's one input names up to `rows` of them.
+    pub fn select(&self, x: Value, rows: Dim) -> Result<Value> {
+        let names =
+            self.push(Op::Input, Shape { rows: rows.into(), width: 1, kind: Kind::Index })?;
+        self.graph.borrow_mut().nodes[names.0].stage += 1;
+        self.gather(x, names)
+    }
+
+    /// A token for each row of `logits`; see [`Op::Sample`].
+    pub fn sample(&self, logits: Value) -> Result<Value> {
+        let rows = self.float_shape("the logits", logits)?.rows;
+        self.push(Op::Sample { logits }, Shape { rows, width: Sampled::WORDS, kind: Kind::Index })
+    }
+
     /// `x`, with each row of `source` put where `rows` says.
     pub fn scatter(&self, x: Value, rows: Value, source: Value, mode: Scatter) -> Result<Value> {
         self.expect("the source", source, self.picked_shape(x, rows)?)?;
@@ -255,6 +270,9 @@ impl<'a> Scope<'a> {
             return Err(self.error("its width is 0"));
         }
         let mut graph = self.graph.borrow_mut();
+        if graph.sampled_logits().is_some() {
+            return Err(self.error("no node can follow the one that samples"));
+        }
         let stage = graph.stages() - 1 + usize::from(matches!(op, Op::SegmentAttention { .. }));
         graph.nodes.push(Node { name: self.path.clone(), op, shape, stage });
         Ok(Value(graph.nodes.len() - 1))

@@ -52,9 +52,19 @@ impl Graph {
         &self.nodes[value.0]
     }
 
-    /// The inputs, in the order that a step supplies them.
+    /// The inputs of all stages.
     pub fn inputs(&self) -> impl Iterator<Item = (Value, &Node)> {
         self.nodes().filter(|(_, node)| matches!(node.op, Op::Input))
+    }
+
+    /// The inputs that a step of `stage` supplies, in order.
+    pub fn inputs_of(&self, stage: usize) -> impl Iterator<Item = (Value, &Node)> {
+        self.inputs().filter(move |(_, node)| node.stage == stage)
+    }
+
+    /// The logits that it samples from, if it samples.
+    pub fn sampled_logits(&self) -> Option<Value> {
+        if let Op::Sample { logits } = self.nodes.last()?.op { Some(logits) } else { None }
     }
 
     /// The values that can be read after a step of their stage.
@@ -98,9 +108,10 @@ impl Graph {
         &self.kv_layers
     }
 
-    /// How many stages a pass has. Each segment attention begins one.
+    /// How many stages a pass has. Each segment attention begins one, and so does each
+    /// [selection](crate::Scope::select).
     ///
-    /// That op needs the keys of rows other than its own, while all that follows it, up to the
+    /// Segment attention needs the keys of rows other than its own, while all that follows it, up to the
     /// next, works row by row. So a stage can run in slices of rows, as long as it finishes
     /// before the next begins. This makes a vision tower resumable, and lets the values that
     /// stay inside a stage live in buffers the size of a slice.

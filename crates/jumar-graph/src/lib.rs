@@ -10,10 +10,12 @@ mod builder;
 mod checkpoint;
 pub mod conformance;
 mod graph;
+mod ids;
 mod op;
 pub mod planner;
 mod profile;
 pub mod reference;
+mod sampling;
 mod shape;
 mod share;
 mod step;
@@ -26,8 +28,10 @@ pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
 pub use graph::{Graph, Node, Reach};
+pub use ids::{BlockId, TokenId};
 pub use op::{Activation, Expert, Experts, Heads, KvLayer, Matrix, Norm, NormKind, Op, Scatter};
 pub use profile::{Profile, Work};
+pub use sampling::{Sampled, SamplingParams, SamplingRow};
 pub use shape::{Dim, Extent, Kind, Rows, Shape, Value};
 pub use share::Share;
 pub use step::{Cache, Data, Sequence, Step};

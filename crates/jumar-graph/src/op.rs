@@ -183,6 +183,9 @@ pub enum Op {
     Join { x: Value },
     /// A mixture of experts, with a router's `logits` for each row of `x`.
     Experts { x: Value, logits: Value, experts: Experts },
+    /// A [`Sampled`](crate::Sampled) token for each row of `logits`, chosen as the step's
+    /// [`sampling`](crate::Step::sampling) says. It can only end a graph.
+    Sample { logits: Value },
     /// The sum of every rank's `x`.
     AllReduce { x: Value },
     /// Every rank's `x` side by side. This rank's become the columns `own`.
@@ -199,6 +202,7 @@ macro_rules! operands {
             | Op::Norm { x, .. }
             | Op::Activate { x, .. }
             | Op::Join { x }
+            | Op::Sample { logits: x }
             | Op::AllReduce { x }
             | Op::AllGather { x, .. } => vec![x],
             Op::Add { a, b } => vec![a, b],

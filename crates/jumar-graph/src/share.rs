@@ -130,7 +130,8 @@ impl Division<'_> {
                 cut(table.outputs(), rank, ranks).map(Part::Terms)
             }
             Op::Linear { x, matrix } => self.block(*x).map(Part::Terms).or_else(|| {
-                let is_head = self.graph.outputs.contains(&value);
+                let is_head = self.graph.outputs.contains(&value)
+                    || self.graph.sampled_logits() == Some(value);
                 cut(matrix.outputs(), rank, ranks).filter(|_| is_head).map(Part::Gathered)
             }),
             Op::Experts { experts, .. } => {

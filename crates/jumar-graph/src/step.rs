@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, Error, Graph, Kind, Op, Result, Value};
+use crate::{Collective, Error, Graph, Kind, Op, Result, SamplingRow, Value};
 
 /// The size of the KV cache.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -45,10 +45,12 @@ pub struct Step<'a> {
     pub stage: usize,
     /// The part of each dimension to compute. It starts at 0 unless the dimension is sliced.
     pub spans: &'a [Range<usize>],
-    /// The spanned rows of each input, for the first stage; nothing for later ones.
+    /// The spanned rows of each [input of that stage](Graph::inputs_of).
     pub inputs: &'a [Data<'a>],
     /// How the rows divide among sequences, for paged attention.
     pub sequences: &'a [Sequence<'a>],
+    /// How each row is sampled, if the stage samples. Of several ranks, only the first is told.
+    pub sampling: &'a [SamplingRow<'a>],
     /// Fail at the first node whose result is not finite. This is slow; it is for finding the
     /// cause after a step has gone wrong.
     pub audit: bool,
@@ -85,17 +87,16 @@ impl<'a> Step<'a> {
             let problem = format!("stage {} over {:?} is out of range", self.stage, self.spans);
             return Err(Error::at("step", problem));
         }
-        // Indices are always inputs, so what later stages use was checked during the first.
-        if self.stage == 0 {
-            self.check_inputs(graph)?;
-            self.check_indices(graph)?;
-        }
+        self.check_inputs(graph)?;
+        // An index that this step does not supply was checked in the stage that did.
+        self.check_indices(graph)?;
+        self.check_sampling(graph)?;
         self.check_sequences(graph, cache)
     }
 
     fn check_inputs(&self, graph: &Graph) -> Result<()> {
         let mut supplied = self.inputs.iter();
-        for (_, node) in graph.inputs() {
+        for (_, node) in graph.inputs_of(self.stage) {
             let wanted = node.shape.rows.within(self.spans).len() * node.shape.width;
             let found = match (supplied.next(), node.shape.kind) {
                 (Some(Data::Floats(data)), Kind::Float) => data.len(),
@@ -111,7 +112,8 @@ impl<'a> Step<'a> {
     }
 
     fn check_indices(&self, graph: &Graph) -> Result<()> {
-        let supplied: Vec<_> = graph.inputs().map(|(value, _)| value).zip(self.inputs).collect();
+        let supplied: Vec<_> =
+            graph.inputs_of(self.stage).map(|(value, _)| value).zip(self.inputs).collect();
         let indices = |wanted: Value| match supplied.iter().find(|(value, _)| *value == wanted) {
             Some((_, Data::Indices(data))) => *data,
             _ => &[],
@@ -137,8 +139,22 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
+    fn check_sampling(&self, graph: &Graph) -> Result<()> {
+        let logits = graph.sampled_logits().map(|logits| graph.node(logits));
+        let Some(node) = logits.filter(|_| self.stage + 1 == graph.stages()) else { return Ok(()) };
+        let is_follower = self.peers.is_some() && self.sampling.is_empty();
+        if !is_follower && self.sampling.len() != node.shape.rows.within(self.spans).len() {
+            return Err(Error::at(&node.name, "the step does not say how to sample every row"));
+        }
+        if !self.sampling.iter().all(|row| row.fits(node.shape.width)) {
+            return Err(Error::at(&node.name, "a row to be sampled does not fit the vocabulary"));
+        }
+        Ok(())
+    }
+
     fn check_sequences(&self, graph: &Graph, cache: Cache) -> Result<()> {
-        let paged = graph.nodes.iter().find(|node| matches!(node.op, Op::PagedAttention { .. }));
+        let mut nodes = graph.nodes.iter().filter(|node| node.stage == self.stage);
+        let paged = nodes.find(|node| matches!(node.op, Op::PagedAttention { .. }));
         let Some(node) = paged else { return Ok(()) };
         let rows: usize = self.sequences.iter().map(|sequence| sequence.positions.len()).sum();
         if rows != node.shape.rows.within(self.spans).len() {
@@ -158,7 +174,7 @@ impl<'a> Step<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Builder, Heads, Qkv};
+    use crate::{Builder, Heads, Qkv, SamplingParams, TokenId};
 
     #[test]
     fn nothing_out_of_range_reaches_a_kernel() -> Result<()> {
@@ -186,6 +202,38 @@ mod tests {
         assert_eq!(verdict(2, &[0, 9], 0..3, &[0]), Err("attention".into()));
         assert_eq!(verdict(2, &[0, 9], 15..17, &[1]), Err("attention".into()));
         assert_eq!(verdict(2, &[0, 9], 0..2, &[2]), Err("attention".into()));
+        Ok(())
+    }
+
+    #[test]
+    fn nothing_out_of_range_reaches_the_sampler() -> Result<()> {
+        let builder = Builder::default();
+        let g = builder.at("head");
+        let logits = g.select(g.floats(builder.dim(4), 40)?, builder.dim(2))?;
+        let tokens = g.sample(logits)?;
+        let graph = builder.finish(&[tokens]);
+
+        let passes = |selected: u32, sampling: &[SamplingRow]| {
+            let (spans, inputs) = (&[0..3, 0..1], &[Data::Indices(&[selected])]);
+            let step = Step { stage: 1, spans, inputs, sampling, ..Step::default() };
+            step.check(&graph, Cache::default()).is_ok()
+        };
+        let params = SamplingParams { presence_penalty: 1.0, ..SamplingParams::default() };
+        let biased = SamplingParams { logit_bias: vec![(40, 1.0)], ..params.clone() };
+        let (row, outside) = (SamplingRow::new(&params, 0), &[TokenId(40)]);
+        assert!(passes(2, &[SamplingRow { answer: &[TokenId(39)], mask: Some(&[1, 1]), ..row }]));
+        assert!(!passes(3, &[row]) && !passes(0, &[]) && !passes(0, &[row, row]));
+        for bad in [
+            SamplingRow { params: &biased, ..row },
+            SamplingRow { prompt: outside, ..row },
+            SamplingRow { answer: outside, ..row },
+            SamplingRow { banned: outside, ..row },
+            SamplingRow { forced: Some(outside[0]), ..row },
+            SamplingRow { mask: Some(&[1]), ..row },
+            SamplingRow { logprobs: Some(21), ..row },
+        ] {
+            assert!(!passes(0, &[bad]), "{bad:?}");
+        }
         Ok(())
     }
 }

@@ -1,14 +1,40 @@
 //! The decoder of Llama, Qwen2, Qwen3 and Qwen3 MoE, which the vision-language models use too.
 //!
-//! It is two graphs. The *body* runs every token of a step and keeps the rows whose logits are
-//! wanted. The *head* turns a few of those at a time into logits, so that scoring a long prompt
-//! needs no more memory than decoding does.
+//! It is one graph of two stages. The *body* runs every token of a step, and keeps the rows whose
+//! logits are wanted. The *head* turns those into tokens, in as many steps as it takes, so that
+//! scoring a long prompt needs no more memory than decoding does.
 
 use std::ops::Range;
 
 use jumar_graph::{Builder, Data, Graph, NormKind, Projection, Qkv, Result, Scatter, Scope, Value};
 
 use crate::TextConfig;
+use crate::rope::Position;
+
+/// The stage that runs the layers.
+pub const BODY: usize = 0;
+/// The stage that makes logits. Its one input names the kept rows that a step is to take.
+pub const HEAD: usize = 1;
+
+/// The most that a step covers.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// Rows in the body.
+    pub tokens: usize,
+    /// Rows in the head.
+    pub logit_rows: usize,
+    /// The outputs of the tower, if the model has one.
+    pub features: usize,
+}
+
+/// What the head gives for each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    /// A sampled token.
+    Token,
+    /// All the logits, for measuring a model's accuracy.
+    Logits,
+}
 
 /// What the body reads in a step.
 #[derive(Clone, Debug, Default)]
@@ -27,9 +53,26 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// The span of each of the body's dimensions.
-    pub fn spans(&self) -> [Range<usize>; 3] {
-        [0..self.tokens.len(), 0..self.kept.len(), 0..self.visual.len()]
+    /// Rows of text at these `positions`, of which none is kept.
+    pub fn new(
+        cfg: &TextConfig,
+        tokens: Vec<u32>,
+        positions: impl ExactSizeIterator<Item = Position>,
+    ) -> Self {
+        let mut angles = vec![0.0; positions.len() * cfg.heads.size];
+        let rows = positions.zip(angles.chunks_exact_mut(cfg.heads.size));
+        rows.for_each(|(position, out)| cfg.rope.angles(position, out));
+        Self { tokens, angles, ..Self::default() }
+    }
+
+    /// The span of each dimension in the body.
+    pub fn spans(&self) -> [Range<usize>; 4] {
+        [0..self.tokens.len(), 0..self.kept.len(), 0..self.visual.len(), 0..0]
+    }
+
+    /// The span of each dimension in a step of the head that takes so many of the kept `rows`.
+    pub fn head_spans(&self, rows: usize) -> [Range<usize>; 4] {
+        [0..0, 0..self.kept.len(), 0..0, 0..rows]
     }
 
     /// In the order that the body declares them.
@@ -38,6 +81,24 @@ impl Inputs {
         let mut data = vec![tokens, angles, Data::Indices(&self.kept), Data::Indices(&self.visual)];
         data.extend(self.features.iter().map(|rows| Data::Floats(rows)));
         data
+    }
+
+    /// Adds the rows of `other` after its own.
+    pub fn append(&mut self, other: &Self) {
+        let first = self.tokens.len() as u32;
+        self.tokens.extend(&other.tokens);
+        self.angles.extend(&other.angles);
+        self.kept.extend(other.kept.iter().map(|row| first + row));
+        self.visual.extend(other.visual.iter().map(|row| first + row));
+        self.features.resize_with(other.features.len(), Vec::new);
+        self.features.iter_mut().zip(&other.features).for_each(|(own, more)| own.extend(more));
+    }
+
+    /// Keeps only the first `rows`. No later one may stand for part of a picture.
+    pub fn truncate(&mut self, rows: usize) {
+        self.angles.truncate(rows * self.angles.len() / self.tokens.len());
+        self.tokens.truncate(rows);
+        self.kept.retain(|&row| (row as usize) < rows);
     }
 
     /// Empties it, and keeps its memory.
@@ -50,9 +111,26 @@ impl Inputs {
     }
 }
 
-/// The body, for steps of up to `tokens` rows, with `features` outputs from a tower.
-pub fn body(cfg: &TextConfig, tokens: usize, features: usize) -> Result<Graph> {
+/// The decoder's graph.
+pub fn graph(cfg: &TextConfig, sizes: Sizes, output: Output) -> Result<Graph> {
     let b = Builder::default();
+    let (hidden, g) = (layers(&b, cfg, sizes.tokens, sizes.features)?, b.at(&cfg.head));
+    let rows = g.select(hidden, b.dim(sizes.logit_rows))?;
+    let logits = g.linear(rows, Projection::to(cfg.vocabulary))?;
+    let result = if output == Output::Token { g.sample(logits)? } else { logits };
+    Ok(b.finish(&[result]))
+}
+
+/// The body of that graph alone, for steps of up to `tokens` rows of text. It gives the kept rows.
+pub fn body(cfg: &TextConfig, tokens: usize) -> Result<Graph> {
+    let b = Builder::default();
+    let hidden = layers(&b, cfg, tokens, 0)?;
+    // The head's dimension is empty, and is there so that the same `Inputs` suit both graphs.
+    b.dim(0);
+    Ok(b.finish(&[hidden]))
+}
+
+fn layers(b: &Builder, cfg: &TextConfig, tokens: usize, features: usize) -> Result<Value> {
     let (all, kept, visual) = (b.dim(tokens), b.dim(tokens), b.dim(tokens));
     let g = b.at(cfg.prefix);
     let ids = g.at("tokens").indices(all, 1)?;
@@ -82,16 +160,7 @@ pub fn body(cfg: &TextConfig, tokens: usize, features: usize) -> Result<Graph> {
         };
         x = g.add(x, update)?;
     }
-    let x = g.at("norm").rms_norm(x, cfg.epsilon)?;
-    Ok(b.finish(&[x]))
-}
-
-/// The head, for up to `rows` of the body's output at once.
-pub fn head(cfg: &TextConfig, rows: usize) -> Result<Graph> {
-    let b = Builder::default();
-    let g = b.at(&cfg.head);
-    let logits = g.linear(g.floats(b.dim(rows), cfg.hidden)?, Projection::to(cfg.vocabulary))?;
-    Ok(b.finish(&[logits]))
+    g.at("norm").rms_norm(x, cfg.epsilon)
 }
 
 fn attention(g: &Scope, cfg: &TextConfig, x: Value, angles: Value) -> Result<Value> {

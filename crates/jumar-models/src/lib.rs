@@ -5,6 +5,7 @@ mod config;
 pub mod decoder;
 mod experts;
 mod generation;
+mod graphs;
 mod json;
 mod mlp;
 mod rope;
@@ -19,6 +20,7 @@ pub use crate::checkpoint::{
 };
 pub use crate::config::TextConfig;
 pub use crate::generation::Generation;
+pub use crate::graphs::{Capacity, Graphs, Role};
 use crate::json::Json;
 pub use crate::rope::Rope;
 pub use crate::vision::MediaOptions;

@@ -42,7 +42,10 @@ pub struct Joined(pub Vec<JoinHandle<()>>);
 pub fn shares(graphs: &[Graph], share: Share) -> Result<(Vec<Graph>, Outputs)> {
     let own = graphs.iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>>>()?;
     let outputs = |(whole, own): (&Graph, &Graph)| {
-        let mut operands = own.nodes().flat_map(|(_, node)| node.op.operands());
+        // Only rank 0 samples, so the others have no use for the logits.
+        let ops =
+            own.nodes().map(|(_, node)| &node.op).filter(|op| !matches!(op, Op::Sample { .. }));
+        let mut operands = ops.flat_map(Op::operands);
         let is_read = operands.any(|value| matches!(own.node(value).op, Op::AllGather { .. }));
         GraphOutputs {
             pairs: whole.outputs().iter().copied().zip(own.outputs().iter().copied()).collect(),

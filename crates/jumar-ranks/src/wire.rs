@@ -25,6 +25,8 @@ pub enum Order<'a> {
 }
 
 impl Order<'_> {
+    /// Only rank 0 samples, so the rows for that are not sent.
+    ///
     /// A number beyond 32 bits is cut short here, but rank 0 then refuses the step itself.
     pub fn encode(&self, words: &mut Vec<u32>) {
         let bounds = |range: &Range<usize>| [range.start as u32, range.end as u32];
@@ -69,7 +71,8 @@ impl Order<'_> {
                 let sequences = &reader.list(|reader| {
                     Some(Sequence { positions: reader.range()?, blocks: reader.run()? })
                 })?;
-                let step = Step { graph, stage, spans, inputs, sequences, audit, peers: None };
+                let step =
+                    Step { graph, stage, spans, inputs, sequences, audit, ..Step::default() };
                 Some(obey(Order::Run(step, audience)))
             }
             COPY => {
@@ -144,7 +147,7 @@ mod tests {
             inputs: &[Data::Floats(&[-0.0, 1.5]), Data::Indices(&[]), Data::Indices(&[7])],
             sequences: &[Sequence { positions: 15..17, blocks: &[1, 0] }],
             audit: true,
-            peers: None,
+            ..Step::default()
         };
         let mut words = Vec::new();
         Order::Run(step, Audience::Leader).encode(&mut words);

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
+use jumar_graph::BlockId;
+
 /// Names the contents of a full block and of all the blocks before it. It is cryptographic, so
 /// equal hashes can be trusted without comparing tokens.
 pub type BlockHash = [u8; 32];
@@ -12,10 +14,10 @@ pub type BlockHash = [u8; 32];
 pub struct BlockPool {
     blocks: Vec<Block>,
     /// Lowest first, so that a lightly used cache stays compact and its tail is never touched.
-    empty: BinaryHeap<Reverse<u32>>,
+    empty: BinaryHeap<Reverse<BlockId>>,
     /// By the time that they were let go.
-    idle: BTreeMap<u64, u32>,
-    by_hash: HashMap<BlockHash, u32>,
+    idle: BTreeMap<u64, BlockId>,
+    by_hash: HashMap<BlockHash, BlockId>,
     clock: u64,
 }
 
@@ -30,7 +32,7 @@ impl BlockPool {
     pub fn new(count: u32) -> Self {
         Self {
             blocks: vec![Block::default(); count as usize],
-            empty: (0..count).map(Reverse).collect(),
+            empty: (0..count).map(BlockId).map(Reverse).collect(),
             idle: BTreeMap::new(),
             by_hash: HashMap::new(),
             clock: 0,
@@ -43,25 +45,25 @@ impl BlockPool {
     }
 
     /// Takes an empty block or, failing that, the one that has been idle longest.
-    pub fn take(&mut self) -> Option<u32> {
+    pub fn take(&mut self) -> Option<BlockId> {
         let empty = self.empty.pop().map(|Reverse(block)| block);
         let block = empty.or_else(|| self.idle.pop_first().map(|(_, block)| block))?;
         self.forget(block);
-        self.blocks[block as usize].holders = 1;
+        self.blocks[block.index()].holders = 1;
         Some(block)
     }
 
-    pub fn find(&self, hash: &BlockHash) -> Option<u32> {
+    pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
         self.by_hash.get(hash).copied()
     }
 
-    pub fn is_held(&self, block: u32) -> bool {
-        self.blocks[block as usize].holders > 0
+    pub fn is_held(&self, block: BlockId) -> bool {
+        self.blocks[block.index()].holders > 0
     }
 
     /// Becomes one more holder of a block that [`find`](Self::find) gave.
-    pub fn share(&mut self, block: u32) {
-        let state = &mut self.blocks[block as usize];
+    pub fn share(&mut self, block: BlockId) {
+        let state = &mut self.blocks[block.index()];
         if state.holders == 0 {
             self.idle.remove(&state.idle_since);
         }
@@ -69,24 +71,24 @@ impl BlockPool {
     }
 
     /// Offers a full block to later sequences, unless its twin is on offer already.
-    pub fn publish(&mut self, block: u32, hash: BlockHash) {
+    pub fn publish(&mut self, block: BlockId, hash: BlockHash) {
         if *self.by_hash.entry(hash).or_insert(block) == block {
-            self.blocks[block as usize].hash = Some(hash);
+            self.blocks[block.index()].hash = Some(hash);
         }
     }
 
     /// Withdraws the offer of a block that is not idle.
-    pub fn forget(&mut self, block: u32) {
-        if let Some(hash) = self.blocks[block as usize].hash.take() {
+    pub fn forget(&mut self, block: BlockId) {
+        if let Some(hash) = self.blocks[block.index()].hash.take() {
             self.by_hash.remove(&hash);
         }
     }
 
     /// Lets go of a sequence's blocks. The last go first, so that they are also evicted first: a
     /// block is of no use without those before it.
-    pub fn release(&mut self, blocks: &[u32]) {
+    pub fn release(&mut self, blocks: &[BlockId]) {
         for &block in blocks.iter().rev() {
-            let state = &mut self.blocks[block as usize];
+            let state = &mut self.blocks[block.index()];
             state.holders -= 1;
             match (state.holders, state.hash) {
                 (0, None) => self.empty.push(Reverse(block)),

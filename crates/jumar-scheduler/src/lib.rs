@@ -4,6 +4,9 @@
 //! A prompt is a wide gap and a decode is a gap of one, so chunked prefill and mixed batches need
 //! no code of their own, and a draft only lengthens a chunk. Nothing here has a clock, a thread or
 //! any I/O: a time is a `Duration` since whatever moment the caller likes.
+//!
+//! A step may be planned while earlier ones are still in flight. Their chunks count as computed, and
+//! the tokens that they will choose as *promised*, until [`Scheduler::advance`] says how they went.
 
 mod blocks;
 mod policy;

@@ -64,13 +64,15 @@ impl Replica {
             Some(block) => Some(block).inspect(|&block| cache.share(block)),
             None => cache.take().inspect(|&block| cache.publish(block, *hash)),
         };
-        let blocks: Vec<u32> = hashes.iter().map_while(hold).collect();
+        let blocks: Vec<_> = hashes.iter().map_while(hold).collect();
         cache.release(&blocks);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use jumar_graph::TokenId;
+
     use super::*;
 
     const LIMITS: Limits = Limits {
@@ -86,7 +88,7 @@ mod tests {
 
     /// Routes a prompt that is made of runs of a token.
     fn route(router: &mut Router, runs: &[(u32, usize)], loads: [usize; 3]) -> usize {
-        let tokens = runs.iter().flat_map(|&(token, count)| vec![token; count]).collect();
+        let tokens = runs.iter().flat_map(|&(token, count)| vec![TokenId(token); count]).collect();
         router.route(Prompt { tokens, reuse: true, ..Prompt::default() }, &loads.map(Some)).unwrap()
     }
 
@@ -123,7 +125,8 @@ mod tests {
     fn a_prefix_draws_only_prompts_with_its_salt() {
         let mut router = Router::new(LIMITS, 2);
         let mut route = |salt, loads: [usize; 2]| {
-            let prompt = Prompt { tokens: vec![1; 17], reuse: true, salt, ..Prompt::default() };
+            let prompt =
+                Prompt { tokens: vec![TokenId(1); 17], reuse: true, salt, ..Prompt::default() };
             router.route(prompt, &loads.map(Some)).unwrap()
         };
         assert_eq!(route(Some([1; 32]), [0, 1]), 0);
@@ -132,7 +135,7 @@ mod tests {
 
     #[test]
     fn a_replica_that_cannot_serve_is_passed_over() {
-        let prompt = Prompt { tokens: vec![1; 9], reuse: true, ..Prompt::default() };
+        let prompt = Prompt { tokens: vec![TokenId(1); 9], reuse: true, ..Prompt::default() };
         let mut router = Router::new(LIMITS, 2);
         let loads = [[Some(0), Some(0)], [None, Some(99)], [None, None]];
         assert_eq!(

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, Range};
 use std::time::Duration;
 
+use jumar_graph::{BlockId, TokenId};
+
 use crate::blocks::BlockPool;
 use crate::policy::Stage;
 use crate::swap::SwapSpace;
@@ -46,7 +48,7 @@ pub struct Batch {
     /// Sequences that came back from it.
     pub swapped_in: Vec<SequenceId>,
     /// Blocks to copy, from and to, before anything is computed. Their order does not matter.
-    pub copies: Vec<(u32, u32)>,
+    pub copies: Vec<(BlockId, BlockId)>,
     /// When the queue delay ends, if that is what holds the queue back.
     pub held_until: Option<Duration>,
 }
@@ -56,8 +58,11 @@ pub struct Batch {
 pub struct Chunk {
     /// Whose.
     pub id: SequenceId,
-    /// Which. It may run on past the known tokens, into the draft.
+    /// Which. It may run on past the known tokens, into the draft or a promised token.
     pub positions: Range<usize>,
+    /// Whether it follows a chunk that is still in flight. It must be skipped if that one fails, or
+    /// does not choose the token that it promised.
+    pub is_chained: bool,
 }
 
 /// The running sequence that ranks first is never preempted, and nobody is started ahead of a
@@ -83,7 +88,7 @@ pub struct Scheduler {
 #[derive(PartialEq)]
 enum Admission {
     /// It can start, with these blocks from the prefix cache.
-    Fits(Vec<u32>),
+    Fits(Vec<BlockId>),
     /// It would only wait for what others are doing, so those behind it may go first.
     Deferred,
     NoRoom,
@@ -153,11 +158,17 @@ impl Scheduler {
 
     /// Plans a step. `ready(id, position)` gives the first position, from that one on, whose
     /// input is not yet at hand: a picture that the tower has still to encode.
+    ///
+    /// Steps must run in the order that they were planned. Nobody is preempted while a chunk of
+    /// theirs is in flight: the batch is left without chunks, until that step has returned.
     pub fn schedule(&mut self, now: Duration, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
         let (mut batch, mut budget) = (Batch::default(), self.limits.max_tokens);
-        self.rebalance(&ready, &mut batch);
+        let Some(running) = self.rebalance(&ready, &mut batch).and_then(|()| self.grow(&mut batch))
+        else {
+            return batch;
+        };
         let (decodes, prefills): (Vec<_>, Vec<_>) =
-            self.grow(&mut batch).into_iter().partition(|&id| self[id].gap() == 1);
+            running.into_iter().partition(|&id| self[id].gap() == 1);
 
         // Decodes first: they are cheap, and somebody is watching each one.
         batch.chunks.extend(decodes.iter().filter_map(|&id| self.spend(id, &ready, &mut budget)));
@@ -184,6 +195,11 @@ impl Scheduler {
             }
         }
         self.add_drafts(&mut batch, left);
+        for chunk in &batch.chunks {
+            let sequence = self.sequences.get_mut(&chunk.id).expect("it is running");
+            sequence.promised += usize::from(chunk.positions.end >= sequence.length());
+            sequence.scheduled = chunk.positions.end;
+        }
         batch
     }
 
@@ -195,12 +211,20 @@ impl Scheduler {
     }
 
     /// Records that a chunk has been computed, and the tokens that were then `chosen`: one after
-    /// the known tokens, and one more for each token of the draft that proved right.
-    pub fn advance(&mut self, chunk: &Chunk, chosen: &[u32]) {
+    /// the known tokens, and one more for each token of the draft that proved right. If it promised
+    /// a token and chose none, its last position is computed again.
+    ///
+    /// It is not called for a chunk that was skipped.
+    pub fn advance(&mut self, chunk: &Chunk, chosen: &[TokenId]) {
         let Limits { block_size, prefix_cache, .. } = self.limits;
         let Some(sequence) = self.sequences.get_mut(&chunk.id) else { return };
-        let sound = sequence.tokens().len() + chosen.len().saturating_sub(1);
-        sequence.computed = chunk.positions.end.min(sound);
+        let (known, end) = (sequence.tokens().len(), chunk.positions.end);
+        sequence.computed = end.min(known + chosen.len() - 1);
+        if sequence.computed < end {
+            sequence.restart_at(sequence.computed);
+        } else if end >= known {
+            sequence.promised -= 1;
+        }
         sequence.prompt.tokens.extend(chosen);
         sequence.draft.clear();
         if prefix_cache {
@@ -220,15 +244,23 @@ impl Scheduler {
         for id in batch.swapped_out.drain(..).chain(batch.swapped_in.drain(..)) {
             let sequence = self.sequences.get_mut(&id).expect("it has not ended");
             self.swap.release(&std::mem::take(&mut sequence.stored));
-            sequence.computed = 0;
+            sequence.restart_at(0);
             self.requeue(id);
         }
     }
 
-    /// Guesses the tokens that follow those known, so that one step may compute them too.
-    pub fn propose(&mut self, id: SequenceId, draft: Vec<u32>) {
+    /// Guesses the tokens that follow those known, so that one step may compute them too. None of
+    /// its chunks may be in flight.
+    pub fn propose(&mut self, id: SequenceId, draft: Vec<TokenId>) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.draft = draft;
+        }
+    }
+
+    /// A paused sequence keeps its place and its blocks, and sits out every step.
+    pub fn set_paused(&mut self, id: SequenceId, is_paused: bool) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.is_paused = is_paused;
         }
     }
 
@@ -284,7 +316,11 @@ impl Scheduler {
 
     /// Preempts the youngest sequences of the request that holds most places, for as long as the
     /// front of the queue has no room and its request holds at least two fewer.
-    fn rebalance(&mut self, ready: impl Fn(SequenceId, usize) -> usize, batch: &mut Batch) {
+    fn rebalance(
+        &mut self,
+        ready: impl Fn(SequenceId, usize) -> usize,
+        batch: &mut Batch,
+    ) -> Option<()> {
         while !self.waiting.is_empty()
             && let Some((request, most @ 2..)) =
                 self.places_held().into_iter().max_by_key(|&(_, held)| held)
@@ -292,11 +328,12 @@ impl Scheduler {
             let poorer = self.in_turn(self.queue().filter(|(_, turn)| turn + 2 <= most).collect());
             let mut verdicts = poorer.into_iter().map(|id| self.admission(id, &ready));
             if verdicts.find(|verdict| *verdict != Admission::Deferred) != Some(Admission::NoRoom) {
-                return;
+                break;
             }
             let youngest = self.running().filter(|&id| self[id].request == request).last();
-            self.preempt(youngest.expect("the request holds places"), batch);
+            self.preempt(youngest.expect("the request holds places"), batch)?;
         }
+        Some(())
     }
 
     fn level(&self, stage: Stage, id: SequenceId) -> u64 {
@@ -310,10 +347,12 @@ impl Scheduler {
         ready: impl Fn(SequenceId, usize) -> usize,
         budget: &mut usize,
     ) -> Option<Chunk> {
-        let (start, gap) = (self[id].computed, self[id].gap());
+        let sequence = Some(&self[id]).filter(|sequence| !sequence.is_paused)?;
+        let (start, gap, is_chained) =
+            (sequence.scheduled, sequence.gap(), sequence.is_in_flight());
         let positions = start..ready(id, start).min(start + gap.min(*budget));
         *budget -= positions.len();
-        (!positions.is_empty()).then_some(Chunk { id, positions })
+        (!positions.is_empty()).then_some(Chunk { id, positions, is_chained })
     }
 
     /// Guesses get only what is left, of tokens and of blocks.
@@ -345,29 +384,30 @@ impl Scheduler {
             && running < places
     }
 
-    /// Gives every running sequence room for its known tokens, preempting from the back of the
-    /// decode order as needed. Returns those that are left, in that order.
-    fn grow(&mut self, batch: &mut Batch) -> Vec<SequenceId> {
+    /// Gives every running sequence room for its known and promised tokens, preempting from the
+    /// back of the decode order as needed. Returns those that are left, in that order.
+    fn grow(&mut self, batch: &mut Batch) -> Option<Vec<SequenceId>> {
         let (mut order, mut served) = (self.ranked(Stage::Decode, self.running().collect()), 0);
         while let Some(&id) = order.get(served) {
-            let known = self[id].tokens().len();
-            if self.fill(id, known) == known {
+            let length = self[id].length();
+            if self.fill(id, length) == length {
                 served += 1;
             } else {
-                self.preempt(order.pop().expect("this sequence is in it"), batch);
+                self.preempt(order.pop().expect("this sequence is in it"), batch)?;
             }
         }
-        order
+        Some(order)
     }
 
-    fn preempt(&mut self, id: SequenceId, batch: &mut Batch) {
-        let sequence = self.sequences.get_mut(&id).expect("it is running");
+    /// Does nothing, and returns `None`, if a chunk of the victim is in flight.
+    fn preempt(&mut self, id: SequenceId, batch: &mut Batch) -> Option<()> {
+        let sequence = self.sequences.get_mut(&id).filter(|sequence| !sequence.is_in_flight())?;
         let written = &sequence.blocks[..sequence.computed.div_ceil(self.limits.block_size)];
         if batch.swapped_out.len() < self.limits.max_swaps {
             sequence.stored = self.swap.take(written.len());
         }
         if sequence.stored.is_empty() {
-            sequence.computed = 0;
+            sequence.restart_at(0);
         } else {
             batch.copies.extend(written.iter().copied().zip(sequence.stored.iter().copied()));
             batch.swapped_out.push(id);
@@ -375,6 +415,7 @@ impl Scheduler {
         sequence.was_preempted = true;
         batch.preempted.push(id);
         self.requeue(id);
+        Some(())
     }
 
     /// Takes away a sequence's blocks, and has it wait.
@@ -413,7 +454,7 @@ impl Scheduler {
         }
         let sequence = &self.sequences[&id];
         let wanted = sequence.reusable(block_size);
-        let hits: Vec<u32> = wanted.iter().map_while(|hash| self.pool.find(hash)).collect();
+        let hits: Vec<BlockId> = wanted.iter().map_while(|hash| self.pool.find(hash)).collect();
         let computed = sequence.computed.max(hits.len() * block_size);
 
         // It waits only for those that would be served before it anyway.
@@ -428,7 +469,7 @@ impl Scheduler {
         }
         // The tower serves one sequence at a time, so a queue for it must not take all the places.
         let stalls = |id, from| ready(id, from) < self[id].tokens().len();
-        let stalled = || ahead().filter(|&id| stalls(id, self[id].computed)).count();
+        let stalled = || ahead().filter(|&id| stalls(id, self[id].scheduled)).count();
         let most_stalled = (max_sequences / 2).clamp(1, 2);
         if stalls(id, computed) && stalled() >= most_stalled {
             return Admission::Deferred;
@@ -443,12 +484,13 @@ impl Scheduler {
     }
 
     /// Starts a sequence, with the blocks that the prefix cache has for it.
-    fn admit(&mut self, id: SequenceId, hits: Vec<u32>, batch: &mut Batch) {
+    fn admit(&mut self, id: SequenceId, hits: Vec<BlockId>, batch: &mut Batch) {
         let computed = self[id].computed.max(hits.len() * self.limits.block_size);
         hits.iter().for_each(|&block| self.pool.share(block));
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
         let (found, stored) = (hits.len(), std::mem::take(&mut sequence.stored));
-        (sequence.blocks, sequence.published, sequence.computed) = (hits, found, computed);
+        (sequence.blocks, sequence.published) = (hits, found);
+        sequence.restart_at(computed);
         sequence.cached.get_or_insert(computed);
         self.waiting.remove(&id);
         self.running.insert(id);

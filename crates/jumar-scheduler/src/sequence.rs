@@ -3,13 +3,17 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use jumar_graph::{BlockId, TokenId};
+
 use crate::blocks::BlockHash;
 
 /// What a sequence starts as.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
     /// At least one token.
-    pub tokens: Vec<u32>,
+    pub tokens: Vec<TokenId>,
+    /// The longest answer. No chunk is planned beyond the one that promises its last token.
+    pub max_tokens: Option<usize>,
     /// In order, and not overlapping.
     pub marks: Vec<Mark>,
     /// Whether cached blocks may stand in for computing it. Not if its own logits are wanted.
@@ -36,16 +40,21 @@ pub struct Mark {
 pub struct Sequence {
     pub(crate) prompt: Prompt,
     /// Guesses at the tokens that follow those known.
-    pub(crate) draft: Vec<u32>,
+    pub(crate) draft: Vec<TokenId>,
     pub(crate) computed: usize,
-    pub(crate) blocks: Vec<u32>,
+    /// What `computed` will be when the steps in flight have returned.
+    pub(crate) scheduled: usize,
+    /// How many tokens those steps will choose.
+    pub(crate) promised: usize,
+    pub(crate) is_paused: bool,
+    pub(crate) blocks: Vec<BlockId>,
     /// Of each full block of known tokens, if the prefix cache is on.
     pub(crate) hashes: Vec<BlockHash>,
     pub(crate) cached: Option<usize>,
     /// How many of its blocks have been offered to the prefix cache.
     pub(crate) published: usize,
     /// Where its computed tokens are while it is swapped out.
-    pub(crate) stored: Vec<u32>,
+    pub(crate) stored: Vec<BlockId>,
     pub(crate) was_preempted: bool,
     pub(crate) arrived: Duration,
     /// The number of its request, in the order that they came.
@@ -59,12 +68,12 @@ impl Sequence {
     }
 
     /// The tokens known: the prompt, then all that has been appended.
-    pub fn tokens(&self) -> &[u32] {
+    pub fn tokens(&self) -> &[TokenId] {
         &self.prompt.tokens
     }
 
     /// What [`Scheduler::propose`](crate::Scheduler::propose) has guessed will follow them.
-    pub fn draft(&self) -> &[u32] {
+    pub fn draft(&self) -> &[TokenId] {
         &self.draft
     }
 
@@ -74,7 +83,7 @@ impl Sequence {
     }
 
     /// Where those are. While it runs, there is room for all known tokens.
-    pub fn blocks(&self) -> &[u32] {
+    pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
     }
 
@@ -94,8 +103,24 @@ impl Sequence {
         &self.hashes[..whole.min(self.hashes.len())]
     }
 
+    /// How many tokens, known or promised, are to be computed. The last of an answer never is.
+    pub(crate) fn length(&self) -> usize {
+        let last = self.prompt.max_tokens.filter(|&most| self.generated() + self.promised >= most);
+        self.tokens().len() + self.promised.saturating_sub(last.is_some().into())
+    }
+
+    /// How many of them no step has taken yet.
     pub(crate) fn gap(&self) -> usize {
-        self.tokens().len() - self.computed
+        self.length().saturating_sub(self.scheduled)
+    }
+
+    pub(crate) fn is_in_flight(&self) -> bool {
+        self.scheduled > self.computed
+    }
+
+    /// Goes on from `computed`, and counts on no step in flight.
+    pub(crate) fn restart_at(&mut self, computed: usize) {
+        (self.computed, self.scheduled, self.promised) = (computed, computed, 0);
     }
 
     /// Hashes the blocks that have become full.
@@ -105,7 +130,7 @@ impl Sequence {
         let seed = || salt.map_or([0; 32], |salt| blake3::derive_key("jumar cache salt", &salt));
         for (index, block) in tokens.chunks_exact(block_size).enumerate().skip(self.hashes.len()) {
             let mut bytes = self.hashes.last().copied().unwrap_or_else(seed).to_vec();
-            bytes.extend(block.iter().flat_map(|token| token.to_le_bytes()));
+            bytes.extend(block.iter().flat_map(|token| token.0.to_le_bytes()));
             let (start, end) = (index * block_size, (index + 1) * block_size);
             let later = &marks[marks.partition_point(|mark| mark.positions.end <= start)..];
             for mark in later.iter().take_while(|mark| mark.positions.start < end) {

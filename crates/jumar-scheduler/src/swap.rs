@@ -1,15 +1,17 @@
 //! The blocks that preempted sequences are kept in. Each belongs to one sequence.
 
+use jumar_graph::BlockId;
+
 pub struct SwapSpace {
     /// The next to be taken is last, so that a lightly used space is mostly never touched.
-    free: Vec<u32>,
+    free: Vec<BlockId>,
     blocks: usize,
 }
 
 impl SwapSpace {
     /// A space of `count` blocks, numbered from `first`.
     pub fn new(first: u32, count: u32) -> Self {
-        Self { free: (first..first + count).rev().collect(), blocks: count as usize }
+        Self { free: (first..first + count).rev().map(BlockId).collect(), blocks: count as usize }
     }
 
     pub fn used(&self) -> usize {
@@ -17,11 +19,11 @@ impl SwapSpace {
     }
 
     /// Takes `count` blocks, or none if there are not that many.
-    pub fn take(&mut self, count: usize) -> Vec<u32> {
+    pub fn take(&mut self, count: usize) -> Vec<BlockId> {
         self.free.len().checked_sub(count).map_or(Vec::new(), |rest| self.free.split_off(rest))
     }
 
-    pub fn release(&mut self, blocks: &[u32]) {
+    pub fn release(&mut self, blocks: &[BlockId]) {
         self.free.extend(blocks);
     }
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
+use jumar_graph::{BlockId, TokenId};
 use jumar_scheduler::{
-    Batch, Limits, Mark, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
+    Batch, Chunk, Limits, Mark, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -101,7 +102,7 @@ impl Job {
     }
 
     /// Stands for the keys at the last of `tokens`: it depends on all that they would.
-    fn keys(&self, tokens: &[u32]) -> u64 {
+    fn keys(&self, tokens: &[TokenId]) -> u64 {
         let mut hasher = DefaultHasher::new();
         let seen = self.mark().filter(|mark| mark.positions.start < tokens.len());
         (self.salt, tokens, seen.map(|mark| (mark.positions.start, mark.digest))).hash(&mut hasher);
@@ -112,11 +113,15 @@ impl Job {
 struct World {
     limits: Limits,
     policy: Policy,
-    /// Whether copying fails in some steps.
+    /// Whether, in some steps, copying fails or no token is chosen.
     flaky: bool,
+    /// Whether each step is planned before the one before it has returned.
+    overlaps: bool,
+    /// The chunks that have run and not yet returned, with the tokens that they chose.
+    in_flight: Vec<(Chunk, Vec<TokenId>)>,
     scheduler: Scheduler,
     live: BTreeMap<SequenceId, Job>,
-    slots: HashMap<(u32, usize), u64>,
+    slots: HashMap<(BlockId, usize), u64>,
 }
 
 impl World {
@@ -133,58 +138,84 @@ impl World {
         if self.policy.decode_order == Order::FirstCome {
             assert!(batch.preempted.iter().all(|id| Some(id) != self.live.keys().next()));
         }
-        let reads = |id| self.scheduler[id].tokens().len() > self.scheduler[id].computed() + 1;
-        let prefills = batch.chunks.iter().filter(|chunk| reads(chunk.id)).count();
+        let reads =
+            |chunk: &&Chunk| self.scheduler[chunk.id].tokens().len() > chunk.positions.start + 1;
+        let prefills = batch.chunks.iter().filter(reads).count();
         assert!(prefills <= self.policy.max_prefills.unwrap_or(usize::MAX));
         self.copy(&mut batch, self.flaky && now.is_multiple_of(3));
 
-        let size = self.limits.block_size;
-        let held: Vec<u32> =
+        let held: Vec<BlockId> =
             self.scheduler.running().flat_map(|id| self.scheduler[id].blocks().to_vec()).collect();
         assert_eq!(held.iter().collect::<BTreeSet<_>>().len(), self.scheduler.used_blocks());
-        for chunk in &batch.chunks {
-            let (sequence, job) = (&self.scheduler[chunk.id], &self.live[&chunk.id]);
-            assert_eq!(chunk.positions.start, sequence.computed());
-            assert!(job.reuse || sequence.cached() == 0);
-            for at in 0..chunk.positions.end {
-                let slot = (sequence.blocks()[at / size], at % size);
-                let keys = job.keys(&[sequence.tokens(), sequence.draft()].concat()[..=at]);
-                if chunk.positions.contains(&at) {
-                    let holders = held.iter().filter(|&&block| block == slot.0).count();
-                    assert_eq!(holders, 1, "a shared block was written");
-                    self.slots.insert(slot, keys);
-                }
-                assert_eq!(self.slots.get(&slot), Some(&keys), "another's keys were read");
-            }
+        let chooses = !(self.flaky && now % 7 == 1);
+        let mut ran: Vec<_> =
+            batch.chunks.iter().filter_map(|chunk| self.run(chunk, &held, chooses)).collect();
+        if self.overlaps {
+            std::mem::swap(&mut ran, &mut self.in_flight);
         }
-        for chunk in &batch.chunks {
-            let (sequence, job) = (&self.scheduler[chunk.id], &self.live[&chunk.id]);
-            let (known, last) = (sequence.tokens().len(), job.prompt.len() + job.answer);
-            let mut chosen = Vec::new();
-            for position in known..=chunk.positions.end {
-                chosen.push((position % 5 == 0).into());
-                if !sequence.draft().starts_with(&chosen) {
-                    break;
-                }
-            }
-            self.scheduler.advance(chunk, &chosen);
-            let room = last - known - chosen.len();
-            if room == 0 {
-                self.scheduler.remove(chunk.id);
-                self.live.remove(&chunk.id);
-            } else if !chosen.is_empty() {
-                // Mostly right, sometimes not.
-                self.scheduler.propose(chunk.id, vec![0; job.guesses.min(room - 1)]);
-            }
-        }
+        ran.iter().for_each(|(chunk, chosen)| self.record(chunk, chosen));
         batch
+    }
+
+    /// Writes and reads a chunk's keys as a device would, unless the chunk must be skipped.
+    fn run(
+        &mut self,
+        chunk: &Chunk,
+        held: &[BlockId],
+        chooses: bool,
+    ) -> Option<(Chunk, Vec<TokenId>)> {
+        let (sequence, job) = (&self.scheduler[chunk.id], &self.live[&chunk.id]);
+        let (size, mut tokens) = (self.limits.block_size, sequence.tokens().to_vec());
+        if chunk.is_chained {
+            let (before, promised) = self.in_flight.iter().find(|(it, _)| it.id == chunk.id)?;
+            assert_eq!(chunk.positions.start, before.positions.end);
+            tokens.extend(promised);
+            tokens.get(chunk.positions.start)?;
+        } else {
+            assert_eq!(chunk.positions.start, sequence.computed());
+        }
+        assert!(job.reuse || sequence.cached() == 0);
+        assert!(chunk.positions.end < job.prompt.len() + job.answer, "it ran past its last token");
+        let known = tokens.len();
+        tokens.extend(sequence.draft());
+        for at in 0..chunk.positions.end {
+            let (slot, keys) =
+                ((sequence.blocks()[at / size], at % size), job.keys(&tokens[..=at]));
+            if chunk.positions.contains(&at) {
+                let holders = held.iter().filter(|&&block| block == slot.0).count();
+                assert_eq!(holders, 1, "a shared block was written");
+                self.slots.insert(slot, keys);
+            }
+            assert_eq!(self.slots.get(&slot), Some(&keys), "another's keys were read");
+        }
+        let mut chosen = Vec::new();
+        for position in (known..=chunk.positions.end).filter(|_| chooses) {
+            chosen.push(TokenId((position % 5 == 0).into()));
+            if !sequence.draft().starts_with(&chosen) {
+                break;
+            }
+        }
+        Some((chunk.clone(), chosen))
+    }
+
+    fn record(&mut self, chunk: &Chunk, chosen: &[TokenId]) {
+        self.scheduler.advance(chunk, chosen);
+        let Some(job) = self.live.get(&chunk.id) else { return };
+        let room = job.prompt.len() + job.answer - self.scheduler[chunk.id].tokens().len();
+        if room == 0 {
+            self.scheduler.remove(chunk.id);
+            self.live.remove(&chunk.id);
+        } else if !chosen.is_empty() && !self.overlaps {
+            // Mostly right, sometimes not.
+            self.scheduler.propose(chunk.id, vec![TokenId(0); job.guesses.min(room - 1)]);
+        }
     }
 
     fn copy(&mut self, batch: &mut Batch, fails: bool) {
         let Limits { blocks, swap_blocks, block_size, max_swaps, .. } = self.limits;
         assert!(batch.swapped_out.len() <= max_swaps);
         for &(from, to) in &batch.copies {
-            assert!((from < blocks) != (to < blocks) && from.max(to) < blocks + swap_blocks);
+            assert!((from.0 < blocks) != (to.0 < blocks) && from.max(to).0 < blocks + swap_blocks);
             let uses = batch.copies.iter().filter(|copy| copy.0 == to || copy.1 == to);
             assert_eq!(uses.count(), 1, "the order of the copies matters");
             for at in 0..block_size {
@@ -217,7 +248,8 @@ impl World {
     fn add(&mut self, job: &Job) -> SequenceId {
         let marks = job.mark().into_iter().collect();
         let Job { reuse, salt, priority, sibling, arrives, .. } = *job;
-        let prompt = Prompt { tokens: job.prompt.clone(), marks, reuse, salt, priority, sibling };
+        let (tokens, max_tokens) = (TokenId::slice(&job.prompt).to_vec(), Some(job.answer));
+        let prompt = Prompt { tokens, max_tokens, marks, reuse, salt, priority, sibling };
         let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
         id
@@ -233,6 +265,8 @@ impl World {
             limits,
             policy,
             flaky: false,
+            overlaps: false,
+            in_flight: Vec::new(),
             scheduler,
             live: BTreeMap::new(),
             slots: HashMap::new(),
@@ -253,11 +287,13 @@ proptest! {
         limits in limits(),
         policy in prop_oneof![1 => Just(Policy::default()), 3 => policies()],
         flaky in prop::bool::weighted(0.1),
+        overlaps in any::<bool>(),
         jobs in jobs(),
     ) {
-        let mut world = World { flaky, ..World::under(policy, limits) };
-        // Even one at a time, a token a step, they would be done by then.
-        let deadline = 40 + jobs.len() * (LONGEST + 6);
+        let mut world = World { flaky, overlaps, ..World::under(policy, limits) };
+        // Even one at a time, a token a step, they would be done by then. A token that was not
+        // chosen costs up to two more steps.
+        let deadline = 40 + jobs.len() * (LONGEST + 6) * (1 + usize::from(flaky));
         for now in 0..deadline {
             for job in jobs.iter().filter(|job| job.arrives == now) {
                 world.add(job);
@@ -271,7 +307,8 @@ proptest! {
                 }
                 world.live.remove(&id);
             }
-            let idle = world.step(now).chunks.is_empty();
+            let was_busy = !world.in_flight.is_empty();
+            let idle = world.step(now).chunks.is_empty() && !was_busy;
             let excused = world.live.is_empty() || now < 40 || flaky && now.is_multiple_of(3);
             prop_assert!(!idle || excused, "it stalled at step {now}");
             if now >= 30 && world.live.is_empty() {
@@ -324,6 +361,28 @@ fn a_long_prompt_is_chunked_behind_the_decodes() {
 }
 
 #[test]
+fn a_step_is_planned_on_promised_tokens_but_never_past_the_last() {
+    let mut world = World { overlaps: true, ..World::new(ROOMY) };
+    world.add(&plain(vec![1; 3], 4));
+    world.add(&plain(vec![2; 20], 2));
+    let steps: Vec<_> = (0..5).map(|now| sizes(&world.step(now))).collect();
+    assert_eq!(steps, [vec![3, 13], vec![1, 7], vec![1, 1], vec![1], vec![]]);
+    assert!(world.live.is_empty());
+}
+
+#[test]
+fn a_paused_sequence_sits_steps_out_and_keeps_its_place() {
+    let mut world = World::new(Limits { max_sequences: 2, ..ROOMY });
+    let ids = [1, 2, 3].map(|token| world.add(&plain(vec![token; 3], 9)));
+    world.step(0);
+    let mut step = |is_paused| {
+        world.scheduler.set_paused(ids[0], is_paused);
+        world.step(1).chunks.iter().map(|chunk| chunk.id).collect::<Vec<_>>()
+    };
+    assert_eq!([step(true), step(false)], [&ids[1..2], &ids[..2]]);
+}
+
+#[test]
 fn prompts_get_fewer_tokens_only_while_somebody_decodes() {
     let mut world = World::new(Limits { max_tokens_beside_decodes: 4, ..ROOMY });
     world.add(&plain(vec![1; 3], 3));
@@ -348,7 +407,7 @@ fn drafts_hold_a_stream_up_no_more_than_prompts_may() {
     let mut world = World::new(Limits { max_tokens_beside_decodes: 4, ..ROOMY });
     let ids = [1, 2].map(|token| world.add(&plain(vec![token; 3], 20)));
     world.step(0);
-    ids.into_iter().for_each(|id| world.scheduler.propose(id, vec![9; 3]));
+    ids.into_iter().for_each(|id| world.scheduler.propose(id, vec![TokenId(9); 3]));
     assert_eq!(sizes(&world.step(1)), [1 + 3, 1 + 1]);
 }
 
@@ -491,7 +550,7 @@ fn many_answers_to_one_request_do_not_age_the_queue() {
     let policy = Policy { prefill_order: Order::Priority, ..Policy::default() };
     let mut scheduler = Scheduler::new(Limits { max_sequences: 1, ..ROOMY }, policy);
     let mut add = |priority, sibling| {
-        let prompt = Prompt { tokens: vec![0], priority, sibling, ..Prompt::default() };
+        let prompt = Prompt { tokens: vec![TokenId(0)], priority, sibling, ..Prompt::default() };
         scheduler.add(prompt, Duration::ZERO)
     };
     (0..2000).for_each(|answer| _ = add(5, answer > 0));

@@ -7,5 +7,6 @@ pub mod kv_format;
 pub mod matmul;
 pub mod panels;
 pub mod rows;
+pub mod sample;
 pub mod staging;
 mod tile;

@@ -118,6 +118,10 @@ pub enum Instruction {
         work: Work<Slot>,
         out: Slot,
     },
+    Sample {
+        logits: Slot,
+        out: Slot,
+    },
     AllReduce {
         x: Slot,
         out: Slot,
@@ -145,6 +149,7 @@ impl Instruction {
             Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
             Self::Gather { .. } | Self::Scatter { .. } => "move",
             Self::Experts { .. } => "experts",
+            Self::Sample { .. } => "sample",
             Self::AllReduce { .. } | Self::AllGather { .. } => "collective",
         }
     }
@@ -156,6 +161,7 @@ impl Instruction {
             Self::Embed { ids, mix, out, .. } => (vec![ids, mix.unwrap_or(ids)], out),
             Self::Norm { x, out, .. }
             | Self::Activate { x, out, .. }
+            | Self::Sample { logits: x, out }
             | Self::AllReduce { x, out }
             | Self::AllGather { x, out, .. }
             | Self::Stage { x, out, .. } => (vec![x], out),

@@ -68,6 +68,7 @@ struct Lowering<'a> {
     staged: HashMap<(Value, Form), Slot>,
     /// The input of the latest product.
     multiplied: Option<Value>,
+    /// How many inputs the current stage has had.
     inputs: usize,
 }
 
@@ -86,6 +87,11 @@ impl Lowering<'_> {
         let instruction = match node.op {
             Op::Join { .. } => unreachable!("handled above"),
             Op::Input => {
+                // An input that is not in the first stage begins its own.
+                if node.stage == self.stages.len() {
+                    self.stages.push(Vec::new());
+                    self.inputs = 0;
+                }
                 self.inputs += 1;
                 Instruction::Input { number: self.inputs - 1, out }
             }
@@ -128,6 +134,7 @@ impl Lowering<'_> {
                 let work = mixture.widths.map(|width| self.buffer(picks, width, None));
                 Instruction::Experts { x, logits, mixture, work, out }
             }
+            Op::Sample { logits } => Instruction::Sample { logits: at(logits), out },
             Op::AllReduce { x } => Instruction::AllReduce { x: at(x), out },
             Op::AllGather { x, ref own } => {
                 Instruction::AllGather { x: at(x), first: own.start, out }

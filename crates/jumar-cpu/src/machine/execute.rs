@@ -8,8 +8,8 @@ use crate::kernels::attention::{self, Operands, Run};
 use crate::kernels::experts;
 use crate::kernels::kv::{self, NewRows, Tile};
 use crate::kernels::matmul::{self, Finish};
-use crate::kernels::rows;
 use crate::kernels::staging::{self, Form};
+use crate::kernels::{rows, sample};
 use crate::lower::{Instruction, Routine, Slot, Target, Term};
 use crate::memory::{Disjoint, Lender};
 use crate::pool::Pool;
@@ -179,6 +179,10 @@ impl<'a, S: Simd> Execution<'a, S> {
                     matrix: &|number| self.weights.matrix(number),
                 };
                 mixture.run(s, pool, operands, work.map(|slot| self.write(slot)), self.write(out));
+            }
+            Instruction::Sample { logits, out } => {
+                let logits = (self.read(logits).all, logits.width);
+                sample::sample(s, pool, logits, self.step.sampling, self.write(out));
             }
             Instruction::AllReduce { x, out } => {
                 let out = self.write(out);

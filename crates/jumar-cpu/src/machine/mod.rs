@@ -17,16 +17,13 @@ use self::meter::Meter;
 use crate::Cpu;
 use crate::kernels::kv::{self, Tile};
 use crate::kernels::kv_format::{self, Scaling};
-use crate::kernels::{attention, matmul};
+use crate::kernels::{attention, matmul, sample};
 use crate::lower::{Routine, lower};
 use crate::memory::{Lender, Region};
-use crate::pool::Pool;
+use crate::pool::{Pool, THREAD_BYTES};
 use crate::simd::math::ROTATION;
 use crate::simd::{LANES, Simd};
 use crate::weights::{Catalogue, Weights};
-
-/// What a thread touches of its stack, and of the allocator's space for it.
-const THREAD_BYTES: usize = 256 << 10;
 
 pub struct Blueprint<S> {
     simd: S,
@@ -77,6 +74,9 @@ impl<S: Simd> Blueprint<S> {
                 }
                 scratch = scratch.max(attention::scratch(Tile { heads, int8: false }));
             }
+        }
+        for logits in graphs.iter().filter_map(|graph| Some(graph.node(graph.sampled_logits()?))) {
+            scratch = scratch.max(sample::scratch(logits.shape.width));
         }
         let routines = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
         // Scales are small, and a fault in them should show in a plan.

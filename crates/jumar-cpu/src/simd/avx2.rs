@@ -62,6 +62,9 @@ impl Simd for Avx2 {
         fn mul_add(a: V, b: V, c: V) -> V { halves!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
         fn max(a: V, b: V) -> V { halves!(a, b => _mm256_max_ps(a, b)) }
         fn min(a: V, b: V) -> V { halves!(a, b => _mm256_min_ps(a, b)) }
+        fn where_at_least(x: V, floor: V, v: V) -> V {
+            halves!(x, floor, v => _mm256_and_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(x, floor), v))
+        }
         fn exchange(v: V, distance: usize) -> V {
             match distance {
                 1 => halves!(v => _mm256_permute_ps::<0b10_11_00_01>(v)),

@@ -87,6 +87,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
     /// The smaller, and NaN if `b` is.
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `v` in the lanes where `x >= floor`, and 0 in the others.
+    fn where_at_least(self, x: Self::V, floor: Self::V, v: Self::V) -> Self::V;
     /// Gives lane `i` the value of lane `i ^ distance`, for a distance of 1, 2, 4 or 8.
     fn exchange(self, v: Self::V, distance: usize) -> Self::V;
 

@@ -72,6 +72,9 @@ impl Simd for Neon {
         fn mul_add(a: V, b: V, c: V) -> V { quarters!(a, b, c => vfmaq_f32(c, a, b)) }
         fn max(a: V, b: V) -> V { quarters!(a, b => vmaxq_f32(a, b)) }
         fn min(a: V, b: V) -> V { quarters!(a, b => vminq_f32(a, b)) }
+        fn where_at_least(x: V, floor: V, v: V) -> V {
+            quarters!(x, floor, v => cast(vandq_u32(vcgeq_f32(x, floor), cast(v))))
+        }
         fn exchange(v: V, distance: usize) -> V {
             match distance {
                 1 => quarters!(v => vrev64q_f32(v)),

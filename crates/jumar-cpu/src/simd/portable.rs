@@ -45,6 +45,7 @@ impl Simd for Portable {
         };
         fn max(a: V, b: V) |i| if a[i] > b[i] { a[i] } else { b[i] };
         fn min(a: V, b: V) |i| if a[i] < b[i] { a[i] } else { b[i] };
+        fn where_at_least(x: V, floor: V, v: V) |i| if x[i] >= floor[i] { v[i] } else { 0.0 };
         fn exchange(v: V, distance: usize) |i| v[i ^ distance];
 
         fn and(v: V, mask: u32) |i| f32::from_bits(v[i].to_bits() & mask);

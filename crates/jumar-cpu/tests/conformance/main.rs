@@ -74,6 +74,7 @@ subjects! {
     paged_attention: PagedAttention,
     segment_attention: SegmentAttention,
     experts: Experts,
+    sample: Sample,
 }
 
 #[test]

@@ -6,7 +6,7 @@
 
 mod pool;
 
-use jumar_grammar::{MATCHER_BYTES, STEP_BYTES};
+use jumar_grammar::MATCHER_BYTES;
 
 pub use self::pool::{Lease, Pool, PoolSize};
 use crate::intake::MediaProcessor;
@@ -163,10 +163,7 @@ impl Budget {
         let connections = self.connections + SIDE_LISTS * self.side_connections;
         let pools = [self.bodies(), self.downloads, self.pixels, self.replies, self.work];
         let decoders = if self.pixels.limit > 0 { MediaProcessor::IDLE_BYTES } else { 0 };
-        decoders
-            + connections * CONNECTION_COST
-            + pools.map(PoolSize::total).iter().sum::<u64>()
-            + STEP_BYTES
+        decoders + connections * CONNECTION_COST + pools.map(PoolSize::total).iter().sum::<u64>()
     }
 
     /// The most values that are read from one body, not counting token ids.

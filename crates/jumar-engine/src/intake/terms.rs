@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use jumar_graph::{Sampled, SamplingParams};
 use jumar_models::Generation;
 use jumar_text::StreamOptions;
 
@@ -9,11 +10,10 @@ use super::Intake;
 use super::grammar::Wish;
 use super::reading::{Reading, Thought, call_options};
 use crate::budget::{LOGPROB_COST, REPLY_COST};
-use crate::sampling::Rules;
 use crate::{Refusal, Request, Sampling};
 
 /// The most alternatives that logprobs can list.
-pub const MAX_LOGPROBS: usize = 20;
+pub const MAX_LOGPROBS: usize = Sampled::MAX_TOP;
 /// The most answers to one prompt, unless the settings say otherwise.
 pub const MAX_N: usize = 128;
 /// The most answers in one request.
@@ -28,7 +28,7 @@ const PROMPT_TOKEN_BYTES: u64 = 32;
 /// How to answer, with the model's defaults filled in.
 pub struct Terms {
     pub n: usize,
-    pub sampling: Rules,
+    pub sampling: SamplingParams,
     pub seed: u64,
     pub max_tokens: usize,
     pub min_tokens: usize,
@@ -138,7 +138,7 @@ pub fn sampling_rules(
     asked: &Sampling,
     model: &Generation,
     vocabulary: usize,
-) -> Result<Rules, Refusal> {
+) -> Result<SamplingParams, Refusal> {
     let temperature = asked.temperature.or(model.temperature).unwrap_or(1.0);
     if !(0.0..f32::INFINITY).contains(&temperature) {
         return Err(Refusal::invalid("temperature", format!("{temperature} is not 0 or more")));
@@ -157,7 +157,7 @@ pub fn sampling_rules(
         within("logit_bias", bias, -100.0..=100.0)?;
     }
     let penalty = |field, value: Option<f32>| within(field, value.unwrap_or(0.0), -2.0..=2.0);
-    Ok(Rules {
+    Ok(SamplingParams {
         temperature: if samples(asked, model) { temperature } else { 0.0 },
         top_k: (top_k > 0).then_some(top_k as usize),
         top_p: within("top_p", asked.top_p.or(model.top_p).unwrap_or(1.0), 0.0..=1.0)?,

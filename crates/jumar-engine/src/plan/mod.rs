@@ -7,19 +7,15 @@ mod requests;
 
 use std::fmt;
 
-use jumar_graph::{Backend, Cache, Compiled, Error, Extent, Footprint, Graph, Reach, Result};
-use jumar_models::{Model, decoder};
+use jumar_graph::{Backend, Cache, Compiled, Error, Footprint, Graph, Reach, Result};
+use jumar_models::{Capacity, Graphs, Model, Role};
 
 pub use self::bytes::Bytes;
 use self::cache::repeated;
 pub use self::host::{HostMemory, host_memory};
 use crate::Settings;
 use crate::budget::Budget;
-
-/// The graphs, in the order that they are compiled.
-pub(crate) const BODY: usize = 0;
-pub(crate) const HEAD: usize = 1;
-pub(crate) const TOWER: usize = 2;
+use crate::step::{MaskBuilder, STEPS_IN_FLIGHT};
 
 const MIB: u64 = 1 << 20;
 /// The program itself, its stacks and the allocator's slack.
@@ -96,7 +92,7 @@ pub struct Planned {
     /// The plan.
     pub plan: Plan,
     pub(crate) settings: Settings,
-    pub(crate) graphs: Vec<Graph>,
+    pub(crate) graphs: Graphs,
     /// One for each replica.
     pub(crate) compiled: Vec<Box<dyn Compiled>>,
     /// Cells that the feature cache holds.
@@ -209,24 +205,19 @@ impl Planned {
     ) -> Result<Self> {
         let (text, sequences) = (&model.text, settings.max_num_seqs);
         let tokens = settings.max_num_batched_tokens.min(context.saturating_mul(sequences));
-        let rows = sequences.clamp(8, 64);
-        let tower = model.vision.as_ref().map(|vision| {
-            let slice = SLICE_PATCHES.div_ceil(vision.cell_patches());
-            vision.tower(Extent { most: vision.most_cells().min(context), slice })
-        });
-        let tower = tower.transpose()?;
-        let features = tower.as_ref().map_or(0, |tower| tower.outputs().len());
-        let body = decoder::body(text, tokens, features)?.with_reach(Reach { context, sequences });
-        let mut graphs = vec![body, decoder::head(text, rows)?];
-        graphs.extend(tower);
-        let compiled = backends.iter().map(|backend| backend.compile(&graphs, &model.weights));
+        let rows = logit_rows(settings, text.vocabulary);
+        let reach = Reach { context, sequences };
+        let graphs =
+            model.graphs(Capacity { tokens, logit_rows: rows, reach, patches: SLICE_PATCHES })?;
+        let compiled = backends.iter().map(|backend| backend.compile(graphs.all(), &model.weights));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
         let replicas: Vec<_> = compiled.iter().map(|compiled| compiled.footprint()).collect();
         let sum = |bytes: &dyn Fn(&Footprint) -> u64| replicas.iter().map(bytes).sum::<u64>();
         let (count, each) = (replicas.len() as u64, repeated(&replicas));
 
-        // The engine keeps a copy of each graph's inputs, and of the body's output.
-        let graph = |index: usize| sum(&|r| r.activations[index] + input_bytes(&graphs[index]));
+        // The engine keeps a copy of each graph's inputs.
+        let graph =
+            |role: Role| sum(&|r| r.activations[role.number()] + input_bytes(&graphs[role]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
         let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
         let (parts, budget, full_budget, places, notes) = Default::default();
@@ -238,19 +229,22 @@ impl Planned {
             }
         }
         plan.add("weights", sum(&|r| r.weights), format!("as packed for the kernels{each}"));
-        let step = graph(BODY) + count * tokens as u64 * hidden;
-        plan.add("activations", step, format!("a step of {tokens} tokens{each}"));
-        let sampling = count * 24 * vocabulary;
-        plan.add("logits", graph(HEAD) + sampling, format!("{rows} rows at a time, and sampling"));
+        // Each step in flight has the decoder's inputs once more.
+        let step = graph(Role::Decoder)
+            + count * STEPS_IN_FLIGHT as u64 * input_bytes(&graphs[Role::Decoder]);
+        let logits = step.min(count * rows as u64 * 4 * vocabulary);
+        plan.add("activations", step - logits, format!("a step of {tokens} tokens{each}"));
+        plan.add("logits", logits, format!("{rows} rows at a time{each}"));
         let mut feature_cells = 0;
-        if let Some(tower) = graphs.get(TOWER) {
+        if let Some(tower) = graphs.get(Role::Encoder) {
             let cells = tower.extents()[0].most;
-            plan.add("vision", graph(TOWER), format!("a picture of {cells} tokens"));
+            plan.add("vision", graph(Role::Encoder), format!("a picture of {cells} tokens"));
             feature_cells = cells.max(8192.min(2 * context));
-            let bytes = count * (feature_cells * features) as u64 * hidden;
+            let bytes = count * (feature_cells * graphs.features()) as u64 * hidden;
             plan.add("features", bytes, format!("{feature_cells} tokens of encoded pictures"));
         }
-        plan.add("scratch", sum(&|r| r.scratch), "loading, and each thread's working space");
+        let scratch = sum(&|r| r.scratch + MaskBuilder::THREADS as u64 * jumar_grammar::STEP_BYTES);
+        plan.add("scratch", scratch, "loading, and each thread's working space");
         let runtime = RUNTIME_BYTES + vocabulary * TOKENIZER_BYTES;
         plan.add("runtime", runtime, "the program and the tokenizer");
         plan.add_requests_and_cache(model, &replicas, settings)?;
@@ -258,6 +252,13 @@ impl Planned {
         let settings = Settings { max_num_batched_tokens: tokens, ..settings.clone() };
         Ok(Self { plan, settings, graphs, compiled, feature_cells })
     }
+}
+
+/// The rows that the head takes at once. With one for each sequence, a step reads the head's weights
+/// once, but logits get no more than a 64th of the memory.
+fn logit_rows(settings: &Settings, vocabulary: usize) -> usize {
+    let affordable = settings.memory_limit.0 / 64 / (4 * vocabulary * settings.replicas) as u64;
+    (settings.max_num_seqs as u64).min(affordable).clamp(8, 256) as usize
 }
 
 fn input_bytes(graph: &Graph) -> u64 {

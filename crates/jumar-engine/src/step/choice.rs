@@ -1,36 +1,27 @@
-//! One answer in progress: it is given logits, and sends events.
+//! One answer in progress: it is given tokens, and sends events.
 
 use std::sync::Arc;
 
 use jumar_grammar::{Error, Matcher};
+use jumar_graph::{Sampled, TokenId};
 use jumar_scheduler::{Mark, Prompt};
 use jumar_text::{Emitted, TextStream, Tokenizer};
-use tokio::sync::mpsc::UnboundedSender;
 
-use super::guide::{Guide, Leave};
+use super::Job;
+use super::encoder::Unread;
+use super::guide::Guide;
 use super::lookup::Lookup;
+use super::masks::{MaskBuilder, MaskSlot};
 use super::wait::Wait;
-use crate::intake::{Prepared, Terms};
-use crate::replicas::Ticket;
-use crate::sampling::{Allowed, Sampler, Scratch, logits};
-use crate::{Event, Fault, Finish, Lease, Logprobs, News, Speculation};
-
-/// What the answers to one request share. The channel is unbounded, so that a slow reader holds
-/// up nobody; the memory for all that it could hold was reserved beforehand.
-pub struct Job {
-    pub terms: Terms,
-    events: UnboundedSender<Result<Event, Fault>>,
-    _ticket: Ticket,
-    /// The memory of its answers' grammars.
-    _matchers: Option<Lease>,
-}
+use crate::intake::Prepared;
+use crate::{Event, Finish, Logprobs, News, Speculation};
 
 pub struct Choice {
     index: usize,
     pub job: Arc<Job>,
     pub prompt: Arc<Prepared>,
     pub wait: Wait,
-    sampler: Sampler,
+    pub seed: u64,
     text: TextStream,
     /// Only if there is a grammar, or a budget for thinking.
     guide: Option<Box<Guide>>,
@@ -39,26 +30,6 @@ pub struct Choice {
     lookup: Lookup,
     /// The logprobs of the prompt so far, until they are sent.
     scores: Vec<Logprobs>,
-}
-
-impl Job {
-    pub fn new(
-        terms: Terms,
-        events: UnboundedSender<Result<Event, Fault>>,
-        ticket: Ticket,
-        matchers: Option<Lease>,
-    ) -> Self {
-        Self { terms, events, _ticket: ticket, _matchers: matchers }
-    }
-
-    pub fn is_abandoned(&self) -> bool {
-        self.events.is_closed()
-    }
-
-    pub fn send(&self, event: Result<Event, Fault>) {
-        // If the client has left, the next step notices.
-        let _ = self.events.send(event);
-    }
 }
 
 impl Choice {
@@ -77,7 +48,7 @@ impl Choice {
             job: Arc::clone(job),
             prompt: Arc::clone(prompt),
             wait: Wait::begin(),
-            sampler: Sampler::new(&terms.sampling, tokens, seed),
+            seed,
             text: TextStream::new(Arc::clone(tokenizer), tokens, terms.stream.clone()),
             guide: None,
             max_tokens: terms.max_tokens.min(context - tokens.len()),
@@ -99,7 +70,8 @@ impl Choice {
     pub fn sequence(&self) -> Prompt {
         let pictures = self.prompt.pictures.iter();
         Prompt {
-            tokens: self.prompt.tokens.clone(),
+            tokens: TokenId::slice(&self.prompt.tokens).to_vec(),
+            max_tokens: Some(self.max_tokens),
             marks: pictures
                 .map(|p| Mark { positions: p.tokens.clone(), digest: p.digest })
                 .collect(),
@@ -118,49 +90,79 @@ impl Choice {
         }
     }
 
-    /// What may follow `tokens`, given whether its last guess, if that was tried, began right.
-    pub fn guess(&mut self, rules: Speculation, tokens: &[u32], right: Option<bool>) -> Vec<u32> {
+    /// Its pictures from `position` on.
+    pub fn unread(&self, position: usize) -> Unread {
+        Unread { prompt: Arc::clone(&self.prompt), position, salt: self.job.terms.cache_salt }
+    }
+
+    /// What may follow `tokens`, given whether its last guess, if that was tried, began right. A
+    /// guided answer makes no guesses, because the masks for those would not be known.
+    pub fn guess(
+        &mut self,
+        rules: Speculation,
+        tokens: &[TokenId],
+        right: Option<bool>,
+    ) -> Vec<TokenId> {
+        if self.guide.is_some() {
+            return Vec::new();
+        }
         right.into_iter().for_each(|right| self.lookup.learn(right));
         self.lookup.guess(rules, tokens, self.max_tokens - self.generated - 1).to_vec()
+    }
+
+    pub fn mask_slot(&self) -> Option<&MaskSlot> {
+        self.guide.as_ref().map(|guide| &guide.slot)
+    }
+
+    pub fn is_mask_ready(&self) -> bool {
+        self.mask_slot().is_none_or(MaskSlot::is_filled)
+    }
+
+    /// Starts on the mask of its first token, unless that has been done. An answer that is still in
+    /// the queue needs none.
+    pub fn prepare_first_mask(&mut self, masks: &MaskBuilder) {
+        if self.guide.as_ref().is_some_and(|guide| !guide.has_begun) {
+            self.prepare_mask(masks);
+        }
+    }
+
+    /// Starts on the mask of its next token, if it is guided.
+    pub fn prepare_mask(&mut self, masks: &MaskBuilder) {
+        if let Some(guide) = &mut self.guide {
+            guide.prepare(&self.job, &self.text, masks);
+        }
+        self.guide.take_if(|guide| guide.is_done(&self.text));
     }
 
     pub fn has_begun(&self) -> bool {
         self.generated > 0
     }
 
-    /// Records what `row` says of the next token of the prompt. False if there is none.
-    pub fn score(&mut self, row: &[f32], scratch: &mut Scratch) -> bool {
-        let next = self.prompt.tokens.get(self.wants_from() + 1);
-        let (Some(&token), Some(count)) = (next, self.job.terms.prompt_logprobs) else {
-            return false;
-        };
-        self.scores.push(logits::logprobs(row, token, count, &mut scratch.weights));
-        true
+    /// Keeps the logprobs of those of `rows` that score the prompt, and returns the others.
+    pub fn score<'a>(&mut self, rows: &'a [Sampled]) -> &'a [Sampled] {
+        let Some(count) = self.job.terms.prompt_logprobs else { return rows };
+        let unscored = (self.prompt.tokens.len() - 1).saturating_sub(self.wants_from());
+        let (scored, rest) = rows.split_at(unscored.min(rows.len()));
+        self.scores.extend(scored.iter().map(|row| logprobs(row, count)));
+        rest
     }
 
     /// Tells the client that the prompt has been read. False if no answer is wanted.
     pub fn begin(&mut self, cached_tokens: usize) -> bool {
         let news = News::Prompt { cached_tokens, logprobs: std::mem::take(&mut self.scores) };
         let finish = (self.max_tokens == 0).then_some(Finish::Length);
-        self.job.send(Ok(Event { choice: self.index, news, finish, turn: self.wait.turn() }));
+        self.job.send(Event { choice: self.index, news, finish, turn: self.wait.turn() });
         self.max_tokens > 0
     }
 
-    /// Chooses and sends a token. Returns it, unless it ends the answer.
-    pub fn sample(&mut self, row: &[f32], scratch: &mut Scratch) -> Option<u32> {
-        self.try_sample(row, scratch).unwrap_or_else(|error| {
-            // That closes the request's channel, so its other answers are dropped as abandoned.
-            let field = self.job.terms.grammar_field.clone().unwrap_or_default();
-            self.job.send(Err(Fault::Grammar { field, problem: error.to_string() }));
-            None
-        })
+    /// Sends the next token. False if it ends the answer.
+    pub fn accept(&mut self, row: &Sampled) -> bool {
+        self.try_accept(row).inspect_err(|error| self.job.fail_grammar(error)).unwrap_or(false)
     }
 
-    fn try_sample(&mut self, row: &[f32], scratch: &mut Scratch) -> Result<Option<u32>, Error> {
-        let id = self.choose(row, scratch)?;
-        let terms = &self.job.terms;
-        let describe = |count| Box::new(logits::logprobs(row, id, count, &mut scratch.weights));
-        let logprobs = terms.logprobs.map(describe);
+    fn try_accept(&mut self, row: &Sampled) -> Result<bool, Error> {
+        let (terms, TokenId(id)) = (&self.job.terms, row.token);
+        let logprobs = terms.logprobs.map(|count| Box::new(logprobs(row, count)));
         self.generated += 1;
 
         let stop = terms.stop_tokens.iter().position(|&token| token == id);
@@ -169,7 +171,7 @@ impl Choice {
             false => Finish::Eos,
         });
         let is_whole = match &mut self.guide {
-            Some(guide) if finish.is_none() => guide.follow(id, &mut self.text)?,
+            Some(guide) if finish.is_none() => guide.follow(row.token, &mut self.text)?,
             _ => false,
         };
         let mut emitted = Emitted::default();
@@ -187,26 +189,12 @@ impl Choice {
         }
         let Emitted { text, reasoning, calls, .. } = emitted;
         let news = News::Token { id, text, reasoning, calls: calls.into(), logprobs };
-        self.job.send(Ok(Event { choice: self.index, news, finish, turn: self.wait.take() }));
-        Ok(goes_on.then_some(id))
+        self.job.send(Event { choice: self.index, news, finish, turn: self.wait.take() });
+        Ok(goes_on)
     }
+}
 
-    fn choose(&mut self, row: &[f32], scratch: &mut Scratch) -> Result<u32, Error> {
-        let terms = &self.job.terms;
-        let leave = match &mut self.guide {
-            Some(guide) => guide.leave(terms.thought.as_ref(), &self.text)?,
-            None => Leave::Any,
-        };
-        let mut allowed = Allowed::default();
-        match &leave {
-            Leave::Any => {}
-            Leave::NoEnd => allowed.banned = &terms.stop_tokens[terms.own_stop_tokens..],
-            Leave::Only(id) => return Ok(*id),
-            Leave::Within(mask) => allowed.mask = Some(mask),
-        }
-        if self.generated < terms.min_tokens {
-            allowed.banned = &terms.stop_tokens;
-        }
-        Ok(self.sampler.choose(&terms.sampling, row, allowed, scratch))
-    }
+fn logprobs(row: &Sampled, alternatives: usize) -> Logprobs {
+    let top = row.top_tokens.iter().map(|token| token.0).zip(row.top_logprobs);
+    Logprobs { logprob: row.logprob, rank: row.rank, top: top.take(alternatives).collect() }
 }

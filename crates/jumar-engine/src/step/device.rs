@@ -2,18 +2,19 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use jumar_graph::{Error, Graph, Program, Result, Step};
+use jumar_graph::{BlockId, Error, Program, Result, Step};
+use jumar_models::{Graphs, Role};
 
 pub struct Device {
     program: Box<dyn Program>,
-    pub graphs: Vec<Graph>,
+    pub graphs: Graphs,
     profiled: bool,
     /// Why the program is of no more use. It is not called again after that.
     lost: Option<Error>,
 }
 
 impl Device {
-    pub fn new(program: Box<dyn Program>, graphs: Vec<Graph>, profiled: bool) -> Self {
+    pub fn new(program: Box<dyn Program>, graphs: Graphs, profiled: bool) -> Self {
         Self { program, graphs, profiled, lost: None }
     }
 
@@ -29,16 +30,19 @@ impl Device {
         if let Some(profile) = self.profiled.then(|| self.program.profile())
             && !profile.is_empty()
         {
-            tracing::info!("since the engine was last idle:\n{profile}");
+            tracing::info!("since the engine was last idle:");
+            profile.to_string().lines().for_each(|line| tracing::info!("{line}"));
         }
     }
 
-    pub fn run(&mut self, step: &Step) -> Result<()> {
-        self.call(|program| program.run(step))
+    /// Runs a step of the graph that plays `role`.
+    pub fn run(&mut self, role: Role, step: Step) -> Result<()> {
+        self.call(|program| program.run(&Step { graph: role.number(), ..step }))
     }
 
-    pub fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
-        self.call(|program| program.copy_blocks(copies))
+    pub fn copy_blocks(&mut self, copies: &[(BlockId, BlockId)]) -> Result<()> {
+        let copies: Vec<_> = copies.iter().map(|(from, to)| (from.0, to.0)).collect();
+        self.call(|program| program.copy_blocks(&copies))
     }
 
     /// Why no step can succeed any more, if that is so.
@@ -57,9 +61,15 @@ impl Device {
         done.map_err(|error| self.lost().cloned().unwrap_or(error))
     }
 
-    /// Output number `output` of the latest step of `graph`.
-    pub fn output(&self, graph: usize, output: usize) -> &[f32] {
-        self.program.output(graph, self.graphs[graph].outputs()[output])
+    /// The most rows that one step of the decoder's head takes.
+    pub fn logit_rows(&self) -> usize {
+        let graph = &self.graphs[Role::Decoder];
+        graph.extents()[graph.node(graph.outputs()[0]).shape.rows.dim.index()].most
+    }
+
+    /// Output number `output` of the latest step in `role`.
+    pub fn output(&self, role: Role, output: usize) -> &[f32] {
+        self.program.output(role.number(), self.graphs[role].outputs()[output])
     }
 }
 

@@ -1,18 +1,27 @@
 //! Narrows an answer's choice of tokens: to its grammar, and to its budget for thinking.
 //!
-//! It sees only the tokens that were chosen, in order. So a wrong guess or a preemption leaves
-//! nothing here to undo.
+//! It sees only the tokens that were chosen, in order, so a preemption leaves nothing here to undo.
 
-use jumar_grammar::{Error, Mask, Matcher};
+use std::sync::{Arc, Mutex};
+
+use jumar_grammar::{Error, Matcher};
+use jumar_graph::TokenId;
 use jumar_text::{Phase, TextStream};
 
+use super::Job;
+use super::masks::{AllowedTokens, MaskBuilder, MaskSlot, lock};
 use crate::intake::Thought;
 
 /// A character has at most this many more bytes, and so tokens, than have been seen of it.
 const REST_OF_CHARACTER: usize = 3;
 
+#[derive(Default)]
 pub struct Guide {
-    matcher: Option<Matcher>,
+    pub slot: MaskSlot,
+    /// Whether the first token's mask has been asked for.
+    pub has_begun: bool,
+    /// Another thread locks it to build a mask. No token comes until that is done, so nobody waits.
+    matcher: Option<Arc<Mutex<Matcher>>>,
     /// Tokens of thinking so far, and those of the closing tag that have been forced.
     thought: usize,
     forced: usize,
@@ -21,63 +30,66 @@ pub struct Guide {
     has_paused: bool,
 }
 
-/// Which tokens may come next.
-pub enum Leave {
-    Any,
-    /// Ending now would leave no answer, where the grammar promises one.
-    NoEnd,
-    Only(u32),
-    Within(Mask),
-}
-
 impl Guide {
     pub fn new(matcher: Option<Matcher>) -> Self {
-        Self { matcher, thought: 0, forced: 0, aside: None, has_paused: false }
+        Self { matcher: matcher.map(|matcher| Arc::new(Mutex::new(matcher))), ..Self::default() }
     }
 
-    pub fn leave(&mut self, rules: Option<&Thought>, text: &TextStream) -> Result<Leave, Error> {
-        let phase = text.phase();
+    /// Has the slot filled with the tokens that may come next: at once, or by `masks` if the grammar
+    /// decides.
+    pub fn prepare(&mut self, job: &Arc<Job>, text: &TextStream, masks: &MaskBuilder) {
+        let (phase, rules) = (text.phase(), job.terms.thought.as_ref());
+        self.has_begun = true;
         if let (Phase::Thinking, Some(rules)) = (phase, rules) {
-            return Ok(self.think(rules, text.is_mid_character()));
+            let allowed = self.think(rules, text.is_mid_character());
+            return self.slot.fill(allowed);
         }
         self.forced = 0;
-        let Some(matcher) = &mut self.matcher else { return Ok(Leave::Any) };
-        self.aside = rules.and_then(|rules| match phase {
+        let Some(matcher) = self.matcher.clone() else { return self.slot.fill(AllowedTokens::Any) };
+        let aside = rules.and_then(|rules| match phase {
             Phase::Opening => rules.opener,
             Phase::Pause if !self.has_paused => rules.pause,
             _ => None,
         });
-        let mut mask = matcher.mask()?;
-        self.aside.into_iter().for_each(|id| mask.allow(id));
-        Ok(Leave::Within(mask))
+        self.aside = aside;
+        masks.submit(job, &self.slot, move || {
+            let mut mask = lock(&matcher).mask()?;
+            aside.into_iter().for_each(|id| mask.allow(id));
+            Ok(mask)
+        });
+    }
+
+    /// Whether it will allow every token from here on.
+    pub fn is_done(&self, text: &TextStream) -> bool {
+        self.matcher.is_none() && text.phase() == Phase::Answer
     }
 
     /// Takes the chosen token, before `text` does. True if the grammar allows nothing after it.
-    pub fn follow(&mut self, id: u32, text: &mut TextStream) -> Result<bool, Error> {
+    pub fn follow(&mut self, TokenId(id): TokenId, text: &mut TextStream) -> Result<bool, Error> {
         let phase = text.phase();
-        match &mut self.matcher {
+        match &self.matcher {
             Some(_) if phase == Phase::Thinking => {}
             Some(_) if self.aside == Some(id) => self.has_paused = phase == Phase::Pause,
             Some(matcher) => {
                 text.begin_answer();
-                return matcher.push(id);
+                return lock(matcher).push(id);
             }
             None => {}
         }
         Ok(false)
     }
 
-    fn think(&mut self, rules: &Thought, is_mid_character: bool) -> Leave {
+    fn think(&mut self, rules: &Thought, is_mid_character: bool) -> AllowedTokens {
         let grace = if is_mid_character { REST_OF_CHARACTER } else { 0 };
         let is_spent = self.thought >= rules.budget.saturating_add(grace);
         self.thought += 1;
         match rules.closer.get(self.forced) {
             Some(&id) if is_spent => {
                 self.forced += 1;
-                Leave::Only(id)
+                AllowedTokens::Only(TokenId(id))
             }
-            _ if self.matcher.is_some() => Leave::NoEnd,
-            _ => Leave::Any,
+            _ if self.matcher.is_some() => AllowedTokens::NotEnd,
+            _ => AllowedTokens::Any,
         }
     }
 }

@@ -3,6 +3,8 @@
 //! A guess is only ever a way to compute several positions in one step. Each token is still chosen
 //! from its own logits, so guessing never changes an answer.
 
+use jumar_graph::TokenId;
+
 use crate::Speculation;
 
 /// After guesses that were all wrong, at most this many steps go without.
@@ -18,7 +20,12 @@ pub struct Lookup {
 
 impl Lookup {
     /// Up to `room` tokens that may follow `tokens`.
-    pub fn guess<'a>(&mut self, rules: Speculation, tokens: &'a [u32], room: usize) -> &'a [u32] {
+    pub fn guess<'a>(
+        &mut self,
+        rules: Speculation,
+        tokens: &'a [TokenId],
+        room: usize,
+    ) -> &'a [TokenId] {
         if self.resting > 0 {
             self.resting -= 1;
             return &[];
@@ -51,7 +58,13 @@ mod tests {
 
     #[test]
     fn the_longest_match_is_continued() {
-        let guess = |tokens, room| Lookup::default().guess(RULES, tokens, room);
+        let guess = |tokens: &[u32], room| -> Vec<u32> {
+            Lookup::default()
+                .guess(RULES, TokenId::slice(tokens), room)
+                .iter()
+                .map(|id| id.0)
+                .collect()
+        };
         assert_eq!(guess(&[2, 3, 9, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], 9), [4, 5, 6]);
         assert_eq!(guess(&[2, 3, 9, 8, 2, 3], 1), [9]);
         assert_eq!(guess(&[5, 3, 9, 8, 2, 3], 9), [0; 0]);
@@ -62,7 +75,7 @@ mod tests {
     fn guesses_that_keep_failing_become_rare() {
         let (mut lookup, mut guesses) = (Lookup::default(), 0);
         for _ in 0..330 {
-            if !lookup.guess(RULES, &[1, 2, 3, 1, 2], 9).is_empty() {
+            if !lookup.guess(RULES, TokenId::slice(&[1, 2, 3, 1, 2]), 9).is_empty() {
                 guesses += 1;
                 lookup.learn(false);
             }

@@ -1,65 +1,83 @@
-//! The step loop. One thread owns the program, the scheduler and every answer in progress.
+//! The step loop. One thread owns the scheduler and every answer in progress, and another owns the
+//! device.
+//!
+//! The loop keeps two steps in flight. While the device runs one, the loop turns the tokens of the
+//! one before into events, and plans the one after. So the device finds its next step waiting.
 
 mod choice;
 mod device;
 mod encoder;
-mod forward;
 mod guide;
+mod inbox;
+mod job;
 mod lookup;
+mod masks;
+mod runner;
+mod task;
 mod wait;
 mod warm_up;
+mod worker;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use jumar_graph::Error;
-use jumar_models::{TextConfig, decoder};
+use jumar_graph::{Error, Result, Sampled};
+use jumar_models::TextConfig;
 use jumar_scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
 
-pub use self::choice::{Choice, Job};
+pub use self::choice::Choice;
 pub use self::device::Device;
+use self::device::guarded;
 pub use self::encoder::Encoder;
-use self::forward::Outcome;
+pub use self::inbox::Inbox;
+use self::inbox::Message;
+pub use self::job::Job;
+pub use self::masks::MaskBuilder;
+use self::runner::{Runner, StepOutput};
+use self::task::Task;
 pub use self::warm_up::WarmUp;
-use crate::plan::TOWER;
-use crate::sampling::Scratch;
+use self::worker::{Pending, Worker};
 use crate::status::Status;
 use crate::{Fault, Settings, Speculation, Stats};
 
+/// One step runs, and the next is ready.
+pub const STEPS_IN_FLIGHT: usize = 2;
 /// How often an idle loop asks whether its device is still there.
 const WATCH: Duration = Duration::from_secs(1);
 
 pub struct Loop {
-    device: Device,
-    config: TextConfig,
+    runner: Worker<Runner>,
+    in_flight: VecDeque<Pending<StepOutput>>,
     scheduler: Scheduler,
-    encoder: Option<Encoder>,
-    speculation: Option<Speculation>,
     choices: BTreeMap<SequenceId, Choice>,
+    masks: MaskBuilder,
+    /// The sequences whose masks were late for a step. They sit out steps until those are ready.
+    paused: Vec<SequenceId>,
+    encoder: Option<Encoder>,
+    config: TextConfig,
+    speculation: Option<Speculation>,
+    messages: Receiver<Message>,
+    is_closed: bool,
     status: Arc<Status>,
     stats: Stats,
     /// Choices that have arrived.
     received: usize,
     /// Where the scheduler's time starts.
     epoch: Instant,
-    // Buffers that are kept from step to step.
-    inputs: decoder::Inputs,
-    hidden: Vec<f32>,
-    scratch: Scratch,
 }
 
 impl Loop {
-    pub fn new(
+    /// Starts the loop's threads.
+    pub fn start(
         mut device: Device,
         encoder: Option<Encoder>,
         config: TextConfig,
         settings: &Settings,
         limits: Limits,
         status: Arc<Status>,
-    ) -> Self {
-        let features = vec![Vec::new(); device.graphs.get(TOWER).map_or(0, |g| g.outputs().len())];
+    ) -> Result<Inbox> {
         let stats = Stats {
             blocks: limits.blocks.into(),
             swap_blocks: limits.swap_blocks.into(),
@@ -71,159 +89,238 @@ impl Loop {
         status.report(stats, 0, false);
         // A request may be there before the loop has ever been idle.
         device.start_profile();
-        Self {
-            device,
-            config,
+        let (inbox, messages) = Inbox::open();
+        let steps = Self {
+            runner: Worker::start("jumar-device", Runner::new(device))?,
+            in_flight: VecDeque::new(),
             scheduler: Scheduler::new(limits, settings.policy),
-            encoder,
-            speculation: settings.speculation,
             choices: BTreeMap::new(),
+            masks: MaskBuilder::start(&inbox.sender())?,
+            paused: Vec::new(),
+            encoder,
+            config,
+            speculation: settings.speculation,
+            messages,
+            is_closed: false,
             status,
             stats,
             received: 0,
             epoch: Instant::now(),
-            inputs: decoder::Inputs { features, ..decoder::Inputs::default() },
-            hidden: Vec::new(),
-            scratch: Scratch::default(),
-        }
+        };
+        let thread = std::thread::Builder::new().name("jumar-engine".into());
+        thread.spawn(move || steps.run()).map_err(|error| Error::at("jumar-engine", error))?;
+        Ok(inbox)
     }
 
-    /// Runs until nobody can send more work and none is left, or until the engine stops.
-    pub fn run(mut self, arrivals: &Receiver<Vec<Choice>>) {
+    /// Runs until no more work can come and none is left, or until the engine stops. In that case
+    /// each request learns the cause when its choices are dropped.
+    fn run(mut self) {
         let mut rest = Duration::ZERO;
-        while !self.status.has_stopped() {
-            match arrivals.recv_timeout(rest) {
-                Ok(choices) => self.add(choices),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) if self.choices.is_empty() => return,
-                Err(RecvTimeoutError::Disconnected) => std::thread::sleep(rest),
-            }
-            arrivals.try_iter().for_each(|choices| self.add(choices));
+        while !(self.status.has_stopped() || self.is_closed && self.choices.is_empty()) {
+            self.receive(rest);
             self.remove_where(|choice| choice.job.is_abandoned());
-            rest = if self.choices.is_empty() { Duration::ZERO } else { self.step() };
-            if let Some(cause) = self.device.lost() {
-                // Each request learns of it when its choices are dropped.
-                return self.status.stop(Fault::Lost(cause.to_string()));
+            self.resume_paused();
+            rest = Duration::ZERO;
+            while self.in_flight.len() < self.depth() && rest.is_zero() {
+                rest = self.submit();
             }
-            if self.choices.is_empty() {
-                self.device.log_profile();
-                rest = WATCH;
+            if let Some(step) = self.in_flight.pop_front() {
+                self.report(true);
+                self.finish(step.wait());
+                rest = Duration::ZERO;
+            }
+            if self.in_flight.is_empty() && self.tower_has_work() {
+                self.encode();
+                rest = Duration::ZERO;
             }
             if !rest.is_zero() {
                 self.report(false);
+                let is_idle = self.choices.is_empty();
+                self.on_device(move |runner| is_idle.then(|| runner.device.log_profile()));
             }
         }
     }
 
-    fn add(&mut self, choices: Vec<Choice>) {
-        self.received += choices.len();
-        for choice in choices {
-            let arrived = choice.wait.since().saturating_duration_since(self.epoch);
-            self.choices.insert(self.scheduler.add(choice.sequence(), arrived), choice);
+    /// Takes every message that has come, after waiting up to `rest` for the first.
+    fn receive(&mut self, rest: Duration) {
+        let mut next = self.messages.recv_timeout(rest).ok();
+        while let Some(message) = next {
+            match message {
+                Message::Request(choices) => {
+                    choices.into_iter().for_each(|choice| self.add(choice))
+                }
+                Message::MaskReady => {}
+                Message::Closed => self.is_closed = true,
+            }
+            next = self.messages.try_recv().ok();
         }
     }
 
-    /// Returns how long there is now nothing to do, unless more arrives.
-    fn step(&mut self) -> Duration {
-        let now = self.epoch.elapsed();
+    fn add(&mut self, choice: Choice) {
+        let arrived = choice.wait.since().saturating_duration_since(self.epoch);
+        self.choices.insert(self.scheduler.add(choice.sequence(), arrived), choice);
+        self.received += 1;
+    }
+
+    fn resume_paused(&mut self) {
+        let is_ready = |id: &mut _| self.choices.get(id).is_none_or(Choice::is_mask_ready);
+        self.paused.extract_if(.., is_ready).for_each(|id| self.scheduler.set_paused(id, false));
+    }
+
+    /// How many steps may be in flight. A guess needs the tokens before it to be known, and the
+    /// tower takes its turns between steps.
+    fn depth(&self) -> usize {
+        if self.speculation.is_some() || self.tower_has_work() { 1 } else { STEPS_IN_FLIGHT }
+    }
+
+    /// Plans a step and hands it to the device. If there is nothing to run, it returns how long
+    /// that will last, unless a message comes or a step returns.
+    fn submit(&mut self) -> Duration {
+        let (now, encoder) = (self.epoch.elapsed(), self.encoder.as_ref());
         let mut batch = self.scheduler.schedule(now, |id, from| {
-            let mut pictures = self.choices[&id].prompt.pictures_from(from).iter();
-            let ready = |view| self.encoder.as_ref().and_then(|e| e.features(view)).is_some();
-            pictures.find(|p| !ready(&p.view)).map_or(usize::MAX, |p| p.tokens.start.max(from))
+            let missing = encoder.and_then(|it| it.first_missing(self.choices[&id].unread(from)));
+            missing.unwrap_or(usize::MAX)
         });
-        if let Some(until) = batch.held_until.filter(|_| self.scheduler.running().len() == 0) {
-            return (until - now).min(WATCH);
+        if batch.chunks.is_empty() && batch.preempted.is_empty() && batch.copies.is_empty() {
+            return batch.held_until.map_or(WATCH, |until| WATCH.min(until - now));
         }
         self.stats.preemptions += batch.preempted.len() as u64;
         self.stats.swaps += batch.swapped_out.len() as u64;
-        self.report(true);
         self.swap(&mut batch);
 
-        let (began, size) = (Instant::now(), batch.chunks.len());
-        for chunk in &batch.chunks {
+        let task = |chunk: Chunk| {
             let choice = self.choices.get_mut(&chunk.id).expect("it is running");
-            choice.wait.end(began, size);
-            let end = chunk.positions.end.min(choice.prompt.tokens.len());
-            self.stats.computed_prompt_tokens += end.saturating_sub(chunk.positions.start) as u64;
-        }
-        let outcomes =
-            if batch.chunks.is_empty() { Vec::new() } else { self.forward(&batch.chunks) };
-        let ended = Instant::now();
-        for (chunk, outcome) in batch.chunks.iter().zip(outcomes) {
-            self.choices
-                .get_mut(&chunk.id)
-                .into_iter()
-                .for_each(|choice| choice.wait.resume(ended));
-            match outcome {
-                // A fault in one of its request's other answers has ended it.
-                _ if !self.choices.contains_key(&chunk.id) => {}
-                Outcome::Chose(tokens) => self.advance(chunk, &tokens),
-                Outcome::Finished => {
-                    self.scheduler.advance(chunk, &[]);
-                    self.scheduler.remove(chunk.id);
-                    self.choices.remove(&chunk.id);
-                }
-                Outcome::Garbled => {
-                    let error = self.diagnose(chunk);
-                    self.fail(chunk.id, &error);
-                }
-                Outcome::Failed(error) => self.fail(chunk.id, &error),
-            }
-        }
-        self.encode(self.scheduler.prompt_tokens());
+            choice.prepare_first_mask(&self.masks);
+            let owner = (&*choice, &self.scheduler[chunk.id]);
+            Task::new(chunk, owner, &self.config, self.encoder.as_ref())
+        };
+        let tasks = batch.chunks.into_iter().map(task).collect();
+        self.in_flight.push_back(self.on_device(|runner| runner.step(tasks)));
         Duration::ZERO
     }
 
     /// Makes a batch's copies. No request is to blame if that fails, and none needs them to go on.
     fn swap(&mut self, batch: &mut Batch) {
-        if !batch.copies.is_empty()
-            && let Err(error) = self.device.copy_blocks(&batch.copies)
+        if batch.copies.is_empty() {
+            return;
+        }
+        self.report(true);
+        let copies = batch.copies.clone();
+        if let Err(error) = self.on_device(move |runner| runner.device.copy_blocks(&copies)).wait()
         {
-            if self.device.lost().is_none() {
+            if !self.status.has_stopped() {
                 tracing::warn!("swapping failed at {error}; the blocks will be computed again");
             }
             self.scheduler.forgo_copies(batch);
         }
     }
 
-    /// Records a chunk, and guesses what follows it.
-    fn advance(&mut self, chunk: &Chunk, chosen: &[u32]) {
-        let guessed = chunk.positions.end > self.scheduler[chunk.id].tokens().len();
-        self.scheduler.advance(chunk, chosen);
-        if let (Some(rules), Some(choice), [_, more @ ..]) =
-            (self.speculation, self.choices.get_mut(&chunk.id), chosen)
-        {
-            let right = guessed.then_some(!more.is_empty());
-            let draft = choice.guess(rules, self.scheduler[chunk.id].tokens(), right);
-            self.scheduler.propose(chunk.id, draft);
+    fn finish(&mut self, StepOutput { results, began, ended }: StepOutput) {
+        let batch_size = results.iter().filter(|(_, result)| result.is_some()).count();
+        for (Task { chunk, .. }, result) in &results {
+            // Its request may have ended since the step was submitted.
+            let (Some(choice), Some(result)) = (self.choices.get_mut(&chunk.id), result) else {
+                continue;
+            };
+            choice.wait.record(began..ended, batch_size);
+            let rows = result.as_deref().map_err(Error::clone);
+            let advanced = rows.and_then(|rows| guarded("answer", || self.advance(chunk, rows)));
+            if let Err(error) = advanced {
+                self.fail(chunk.id, &error);
+            }
         }
     }
 
-    /// Gives the tower its turn. With as much arithmetic as prompts may have `tokens`, a picture
+    /// Sends the events of a chunk's `rows`, and prepares the sequence for its next token.
+    fn advance(&mut self, chunk: &Chunk, rows: &[Sampled]) {
+        let (id, sequence) = (chunk.id, &self.scheduler[chunk.id]);
+        let choice = self.choices.get_mut(&id).expect("it is running");
+        let (prompt, known) = (choice.prompt.tokens.len(), sequence.tokens().len());
+        let read = chunk.positions.end.min(prompt).saturating_sub(chunk.positions.start);
+        self.stats.computed_prompt_tokens += read as u64;
+
+        let rows = choice.score(rows);
+        let mut goes_on = true;
+        if !rows.is_empty() && !choice.has_begun() {
+            self.stats.prompt_tokens += prompt as u64;
+            self.stats.cached_tokens += sequence.cached() as u64;
+            goes_on = choice.begin(sequence.cached());
+        }
+        let mut chosen = Vec::new();
+        while goes_on && let Some(row) = rows.get(chosen.len()) {
+            goes_on = choice.accept(row);
+            chosen.push(row.token);
+        }
+        self.stats.generated_tokens += chosen.len() as u64;
+        self.scheduler.advance(chunk, &chosen);
+
+        if !goes_on {
+            self.scheduler.remove(id);
+            self.choices.remove(&id);
+        } else if !chosen.is_empty() {
+            choice.prepare_mask(&self.masks);
+            if let Some(rules) = self.speculation {
+                let was_right = (chunk.positions.end > known).then_some(chosen.len() > 1);
+                let draft = choice.guess(rules, self.scheduler[id].tokens(), was_right);
+                self.scheduler.propose(id, draft);
+            }
+        } else if chunk.positions.end >= known {
+            self.scheduler.set_paused(id, true);
+            self.paused.push(id);
+        }
+    }
+
+    fn tower_has_work(&self) -> bool {
+        let unread = |id| self.choices[&id].unread(self.scheduler[id].computed());
+        let encoder = self.encoder.as_ref();
+        encoder.is_some_and(|encoder| encoder.has_work(self.scheduler.running().map(unread)))
+    }
+
+    /// Gives the tower its turn. With as much arithmetic as prompts may have in a step, a picture
     /// slows a stream down no more than a long prompt does.
-    fn encode(&mut self, tokens: usize) {
-        let Some(encoder) = &mut self.encoder else { return };
-        let unread = |id| self.choices[&id].prompt.pictures_from(self.scheduler[id].computed());
+    fn encode(&mut self) {
+        self.report(true);
+        let Some(mut encoder) = self.encoder.take() else { return };
+        let unread = |id: SequenceId| self.choices[&id].unread(self.scheduler[id].computed());
+        encoder.keep_pass_if(|key| self.choices.keys().any(|&id| unread(id).shows(key)));
         let queues: Vec<_> = self.scheduler.prefill_order().into_iter().map(unread).collect();
-        let shows = |id: &SequenceId, digest| unread(*id).iter().any(|p| p.view.digest() == digest);
-        let is_wanted = |digest| self.choices.keys().any(|id| shows(id, digest));
-        if let Err((digest, error)) = encoder.work(&mut self.device, tokens, &queues, is_wanted) {
+        let tokens = self.scheduler.prompt_tokens();
+        let turn =
+            move |runner: &mut Runner| (encoder.work(&mut runner.device, tokens, &queues), encoder);
+        let (outcome, encoder) = self.on_device(turn).wait();
+        self.encoder = Some(encoder);
+        if let Err((key, error)) = outcome {
             let victims: Vec<_> =
-                self.choices.keys().copied().filter(|id| shows(id, digest)).collect();
+                self.choices.keys().copied().filter(|&id| unread(id).shows(key)).collect();
             victims.into_iter().for_each(|id| self.fail(id, &error));
         }
     }
 
+    /// Queues `work` behind the steps in flight. If the device is then lost, the engine stops.
+    fn on_device<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Runner) -> R + Send + 'static,
+    ) -> Pending<R> {
+        let status = Arc::clone(&self.status);
+        self.runner.submit(move |runner| {
+            let result = work(runner);
+            if let Some(cause) = runner.device.lost() {
+                status.stop(Fault::Lost(cause.to_string()));
+            }
+            result
+        })
+    }
+
     /// Ends the request that `id` belongs to, unless all are about to end.
     fn fail(&mut self, id: SequenceId, error: &Error) {
-        if self.device.lost().is_some() {
+        if self.status.has_stopped() {
             return;
         }
         let Some(Choice { job, .. }) = self.choices.remove(&id) else { return };
         tracing::error!("a request failed at {error}");
         self.scheduler.discard(id);
         self.remove_where(|choice| Arc::ptr_eq(&choice.job, &job));
-        job.send(Err(Fault::Failed(error.to_string())));
+        job.fail(Fault::Failed(error.to_string()));
     }
 
     fn remove_where(&mut self, doomed: impl Fn(&Choice) -> bool) {

@@ -1,5 +1,6 @@
 //! How long an answer waits for its turns.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::Turn;
@@ -20,15 +21,10 @@ impl Wait {
         self.since
     }
 
-    /// It enters a step of `batch_size` sequences.
-    pub fn end(&mut self, now: Instant, batch_size: usize) {
-        self.waited += now.saturating_duration_since(self.since);
-        self.batch_size = batch_size;
-    }
-
-    /// It leaves that step.
-    pub fn resume(&mut self, now: Instant) {
-        self.since = now;
+    /// It was in a step of `batch_size` sequences for that time.
+    pub fn record(&mut self, step: Range<Instant>, batch_size: usize) {
+        self.waited += step.start.saturating_duration_since(self.since);
+        (self.since, self.batch_size) = (step.end, batch_size);
     }
 
     pub fn turn(&self) -> Turn {

@@ -3,13 +3,13 @@
 
 use std::slice::from_ref;
 
-use jumar_graph::{Cache, Data, Error, Result, Sequence, Step};
+use jumar_graph::{Cache, Data, Error, Result, SamplingParams, SamplingRow, Sequence, Step};
 use jumar_media::{Frame, Size};
+use jumar_models::decoder::{self, BODY, HEAD};
 use jumar_models::vision::{Buffers, MediaOptions, Source, View, Vision};
-use jumar_models::{TextConfig, decoder};
+use jumar_models::{Role, TextConfig};
 
 use super::Device;
-use crate::plan::{BODY, HEAD, TOWER};
 use crate::{Plan, Settings};
 
 /// No model takes a picture with a longer side than this whole.
@@ -28,14 +28,14 @@ impl WarmUp<'_> {
         let sees = settings.media.images + settings.media.videos > 0;
         let widest = settings.max_num_seqs.min(settings.max_num_batched_tokens);
         self.body(device, 1)
-            .and_then(|()| self.body(device, widest.min(self.plan.cache.blocks)))
-            .and_then(|()| self.head(device))
+            .and_then(|_| self.body(device, widest.min(self.plan.cache.blocks)))
+            .and_then(|inputs| head(device, &inputs))
             .and_then(|()| self.vision.filter(|_| sees).map_or(Ok(()), |v| tower(device, v)))
             .map_err(|error| Error::at("the warm-up at the largest shapes", error))
     }
 
     /// A full step, divided among `count` sequences that are as long as they can be.
-    fn body(&self, device: &mut Device, count: usize) -> Result<()> {
+    fn body(&self, device: &mut Device, count: usize) -> Result<decoder::Inputs> {
         let Cache { blocks, block_size, .. } = self.plan.cache;
         let length = self.plan.context.min(blocks / count * block_size);
         let (each, most) = (length.div_ceil(block_size), self.settings.max_num_batched_tokens);
@@ -47,36 +47,53 @@ impl WarmUp<'_> {
         let sequences: Vec<_> = blocks.chunks(each).enumerate().map(sequence).collect();
 
         let rows: usize = sequences.iter().map(|sequence| sequence.positions.len()).sum();
-        let features = device.graphs.get(TOWER).map_or(0, |tower| tower.outputs().len());
+        let features = device.graphs.features();
         let inputs = decoder::Inputs {
-            tokens: vec![0; rows],
-            angles: vec![0.0; rows * self.config.heads.size],
             kept: (0..rows as u32).collect(),
             visual: (0..if features > 0 { rows as u32 } else { 0 }).collect(),
             features: vec![vec![0.0; rows * self.config.hidden]; features],
+            ..decoder::Inputs::new(self.config, vec![0; rows], (0..rows).map(|_| [0; 3]))
         };
-        let (spans, inputs, sequences) = (&inputs.spans(), &inputs.data(), &sequences);
-        device.run(&Step { graph: BODY, spans, inputs, sequences, ..Step::default() })
+        device.run(
+            Role::Decoder,
+            Step {
+                stage: BODY,
+                spans: &inputs.spans(),
+                inputs: &inputs.data(),
+                sequences: &sequences,
+                ..Step::default()
+            },
+        )?;
+        Ok(inputs)
     }
+}
 
-    fn head(&self, device: &mut Device) -> Result<()> {
-        let span = 0..device.graphs[HEAD].extents()[0].most;
-        let hidden = vec![0.0; span.len() * self.config.hidden];
-        let (spans, inputs) = (from_ref(&span), &[Data::Floats(&hidden)]);
-        device.run(&Step { graph: HEAD, spans, inputs, ..Step::default() })
-    }
+/// A full step of the head, after a step of the body with these `inputs`.
+fn head(device: &mut Device, inputs: &decoder::Inputs) -> Result<()> {
+    let (rows, params) = (device.logit_rows(), SamplingParams::default());
+    device.run(
+        Role::Decoder,
+        Step {
+            stage: HEAD,
+            spans: &inputs.head_spans(rows),
+            inputs: &[Data::Indices(&vec![0; rows])],
+            sampling: &vec![SamplingRow::new(&params, 0); rows],
+            ..Step::default()
+        },
+    )
 }
 
 /// The first slice of each stage over the largest picture. Later slices need no more.
 fn tower(device: &mut Device, vision: &dyn Vision) -> Result<()> {
-    let (extent, stages) = (device.graphs[TOWER].extents()[0], device.graphs[TOWER].stages());
+    let (extent, stages) =
+        (device.graphs[Role::Encoder].extents()[0], device.graphs[Role::Encoder].stages());
     let Some(view) = largest_view(vision, extent.most) else { return Ok(()) };
     let (order, mut buffers) = (vision.order(&view), Buffers::default());
     let span = 0..order.len().min(extent.slice);
     let first = vision.inputs(&view, &order[span.clone()], &mut buffers);
     (0..stages).try_for_each(|stage| {
         let (spans, inputs) = (from_ref(&span), if stage == 0 { &first[..] } else { &[] });
-        device.run(&Step { graph: TOWER, stage, spans, inputs, ..Step::default() })
+        device.run(Role::Encoder, Step { stage, spans, inputs, ..Step::default() })
     })
 }
 

@@ -2,6 +2,7 @@
 
 mod devices;
 mod limits;
+mod overlap;
 mod policies;
 
 use std::mem::discriminant;
@@ -28,6 +29,11 @@ const HEAD: usize = 1;
 const TOWER: usize = 2;
 const POISON: u32 = 17;
 const VISION: &str = "qwen2_5_vl";
+
+/// Which of [`BODY`], [`HEAD`] and [`TOWER`] a step runs.
+fn part_of(step: &Step) -> usize {
+    if step.graph == 0 { step.stage } else { TOWER }
+}
 
 type Hook = Arc<dyn Fn(&Step) -> Result<()> + Send + Sync>;
 
@@ -216,29 +222,16 @@ async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
     let sound = all_at_once(&requests, Arc::new(|_| Ok(()))).await;
     assert!(sound.iter().all(Result::is_ok));
 
-    // The poisoned request's one row for the head is whatever it gets when it runs alone.
-    let row = Arc::new(Mutex::new(Vec::new()));
-    let recorder = row.clone();
-    let record = move |step: &Step| {
-        if let (HEAD, [Data::Floats(rows)]) = (step.graph, step.inputs) {
-            *recorder.lock().unwrap() = rows.to_vec();
-        }
-        Ok(())
-    };
-    all_at_once(&requests[1..2], Arc::new(record)).await;
-    let row = row.lock().unwrap().clone();
-    let is_poisoned = move |step: &Step| match (step.graph, step.inputs) {
-        (BODY, [Data::Indices(tokens), ..]) => {
-            tokens.windows(2).any(|pair| pair == [POISON, POISON + 1])
-        }
-        (HEAD, [Data::Floats(rows)]) => rows.chunks(row.len()).any(|other| other == row),
+    let has_poison = |tokens: &[u32]| tokens.windows(2).any(|pair| pair == [POISON, POISON + 1]);
+    let is_poisoned = move |step: &Step| match (part_of(step), step.inputs) {
+        (BODY, [Data::Indices(tokens), ..]) => has_poison(tokens),
+        (HEAD, _) => step.sampling.iter().any(|row| has_poison(bytemuck::cast_slice(row.prompt))),
         _ => step.stage == 2 && step.spans[0].end > 80,
     };
 
     for (graph, victim) in [(BODY, 1), (HEAD, 1), (TOWER, 4)] {
         for panics in [false, true] {
-            let is_poisoned = is_poisoned.clone();
-            let hook = move |step: &Step| match step.graph == graph && is_poisoned(step) {
+            let hook = move |step: &Step| match part_of(step) == graph && is_poisoned(step) {
                 true if panics => panic!("some.node: it broke"),
                 true => Err(Error::at("some.node", "it broke")),
                 false => Ok(()),
@@ -260,7 +253,7 @@ async fn a_fault_in_a_mixed_batch_fails_only_its_cause() {
 fn saboteur(graph: usize, target: Node, panics: bool) -> Reference {
     let large = AtomicBool::new(false);
     let probe = move |step: &Step, node: &Node, rows: &mut [f32]| {
-        let row = match (step.graph, step.inputs) {
+        let row = match (part_of(step), step.inputs) {
             (BODY, [Data::Indices(tokens), _, Data::Indices(kept), ..]) => {
                 match node.shape.rows.dim.index() {
                     0 => tokens.iter().position(|&token| token == POISON),
@@ -278,7 +271,7 @@ fn saboteur(graph: usize, target: Node, panics: bool) -> Reference {
         };
         let is_target =
             node.name == target.name && discriminant(&node.op) == discriminant(&target.op);
-        if let Some(row) = row.filter(|_| step.graph == graph && is_target) {
+        if let Some(row) = row.filter(|_| part_of(step) == graph && is_target) {
             assert!(!panics, "{}: it broke", node.name);
             rows[row * node.shape.width] = f32::NAN;
         }
@@ -297,10 +290,10 @@ async fn a_panic_or_a_nan_at_any_kind_of_op_spares_the_others_and_names_the_node
     let survey = move |step: &Step, node: &Node, _: &mut [f32]| {
         let mut seen = seen.lock().unwrap();
         let known = |(graph, other): &(usize, Node)| {
-            *graph == step.graph && discriminant(&other.op) == discriminant(&node.op)
+            *graph == part_of(step) && discriminant(&other.op) == discriminant(&node.op)
         };
-        if step.graph != HEAD && node.shape.kind == Kind::Float && !seen.iter().any(known) {
-            seen.push((step.graph, node.clone()));
+        if part_of(step) != HEAD && node.shape.kind == Kind::Float && !seen.iter().any(known) {
+            seen.push((part_of(step), node.clone()));
         }
     };
     let sound = all_at_once_on(Reference { probe: Some(Arc::new(survey)) }, &requests).await;
@@ -358,7 +351,7 @@ async fn a_padded_url_draws_on_the_same_allowance() {
             attachments[0].url += &" ".repeat(padding);
         }
         let refusal = engine.generate(request).await.err().unwrap().to_string();
-        assert!(refusal.contains("the limit is 4,096"), "{refusal}");
+        assert!(refusal.contains("the limit of 4 KiB"), "{refusal}");
     }
 }
 
@@ -378,13 +371,13 @@ async fn a_step_that_fails_only_with_a_guess_is_run_without() {
     assert!(drain(guessing.generate(request).await.unwrap()).await == expected && expected.is_ok());
 }
 
-/// Which graph each step ran, and over how many rows or cells.
+/// Which part each step ran, and over how many rows or cells.
 type Log = Arc<Mutex<Vec<(usize, usize)>>>;
 
 fn recorder() -> (Log, impl Fn(&Step) -> Result<()> + Send + Sync + 'static) {
     let steps = Arc::new(Mutex::new(Vec::new()));
     (steps.clone(), move |step: &Step| {
-        steps.lock().unwrap().push((step.graph, step.spans[0].len()));
+        steps.lock().unwrap().push((part_of(step), step.spans[0].len() + step.sampling.len()));
         Ok(())
     })
 }
@@ -402,15 +395,18 @@ async fn text_keeps_flowing_between_the_slices_of_a_large_picture() {
 }
 
 #[tokio::test]
-async fn a_second_question_about_a_picture_does_not_encode_it_again() {
+async fn a_picture_is_encoded_once_for_each_cache_salt() {
     let (steps, hook) = recorder();
     let engine = start(|settings| settings.enable_prefix_caching = false, hook);
     let mut encoded = Vec::new();
-    for request in [picture(40, "What?"), picture(40, "And why?"), picture(60, "What?")] {
+    let salted = || Request { cache_salt: Some([1; 32]), ..picture(40, "What?") };
+    for request in
+        [picture(40, "What?"), picture(40, "And why?"), picture(60, "What?"), salted(), salted()]
+    {
         drain(engine.generate(request).await.unwrap()).await.unwrap();
         encoded.push(steps.lock().unwrap().drain(..).any(|(graph, _)| graph == TOWER));
     }
-    assert_eq!(encoded, [true, false, true]);
+    assert_eq!(encoded, [true, false, true, true, false]);
 }
 
 #[tokio::test]

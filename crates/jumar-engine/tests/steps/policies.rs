@@ -15,7 +15,8 @@ struct Run {
     stats: Stats,
 }
 
-/// Sends the first request, and the others while its first step is running.
+/// Sends the first request, and the others while its first step is running. Its second step has
+/// been planned by then, so they can join the third.
 async fn run(requests: &[Request], adjust: impl FnOnce(&mut Settings)) -> Run {
     run_on(requests, false, adjust).await
 }
@@ -28,7 +29,7 @@ async fn run_on(
     let (gate, steps) = (Gate::default(), Arc::new(Mutex::new(Vec::<Vec<usize>>::new())));
     let (inside, log) = (gate.clone(), steps.clone());
     let mut backend = Faked::new(move |step| {
-        if step.graph == BODY {
+        if part_of(step) == BODY {
             log.lock().unwrap().push(step.sequences.iter().map(|s| s.positions.len()).collect());
             inside.pass();
         }
@@ -128,7 +129,7 @@ async fn a_newcomer_is_answered_beside_a_request_that_took_every_place() {
     let adjust = |settings: &mut Settings| settings.max_num_seqs = 4;
     let mut shared = run(&[many.clone(), text(40, 9, 2)], adjust).await;
     let started = shared.steps.iter().position(|chunks| chunks.contains(&9));
-    assert!(shared.steps[0].len() == 4 && started.is_some_and(|step| step < 5), "{started:?}");
+    assert!(shared.steps[0].len() == 4 && started.is_some_and(|step| step < 7), "{started:?}");
 
     let mut alone = run(&[many], adjust).await;
     for run in [&mut shared, &mut alone] {
@@ -198,18 +199,18 @@ async fn the_decode_order_decides_who_is_preempted() {
 async fn prefills_are_limited_in_number_and_size_and_put_off_by_their_weight() {
     let requests = [text(30, 3, 40), text(40, 4, 1), text(50, 5, 1), text(60, 6, 1)];
     let usual = run(&requests, |_| ()).await;
-    assert_eq!(usual.steps[1], [1, 4, 5, 6]);
+    assert_eq!(usual.steps[2], [1, 4, 5, 6]);
 
     let few = run(&requests, under(Policy { max_prefills: Some(2), ..Policy::default() })).await;
-    assert_eq!(few.steps[1..3], [vec![1, 4, 5], vec![1, 6]]);
+    assert_eq!(few.steps[2..4], [vec![1, 4, 5], vec![1, 6]]);
 
     let small = run(&requests, |settings| settings.prompt_tokens_beside_streams = Some(7)).await;
-    assert_eq!(small.steps[1..3], [vec![1, 4, 3], vec![1, 2, 5]]);
+    assert_eq!(small.steps[2..4], [vec![1, 4, 3], vec![1, 2, 5]]);
 
     // Each step wastes 31 empty places, so the tenth tips the balance.
     let stage_weights = Some(StageWeights { prefill: 300, decode: 1 });
     let late = run(&requests, under(Policy { stage_weights, ..Policy::default() })).await;
-    assert_eq!(late.steps[9..11], [vec![1], vec![1, 4, 5, 6]]);
+    assert_eq!(late.steps[10..12], [vec![1], vec![1, 4, 5, 6]]);
     assert!([few, small, late].iter().all(|run| run.answers == usual.answers));
 }
 

@@ -21,7 +21,7 @@ pub struct Layout {
     /// The last attention over the KV cache. If any key or value of a chunk is not finite, in any
     /// layer, then neither is the chunk's last row here.
     pub sentinel: Option<Value>,
-    /// The outputs that a collective makes and no node reads. They never go back to the device.
+    /// The outputs that the host makes and no node reads. They never go back to the device.
     pub on_host: Vec<Value>,
     /// The size of the area of values, and of this graph's held area.
     pub values_bytes: usize,
@@ -42,9 +42,9 @@ impl Layout {
         let paged = graph.nodes().filter(|(_, node)| matches!(node.op, Op::PagedAttention { .. }));
         let (sentinel, readers) = (paged.last().map(|(value, _)| value), graph.readers());
         let is_on_host = |value: &Value| {
-            let is_shared =
-                matches!(graph.node(*value).op, Op::AllReduce { .. } | Op::AllGather { .. });
-            is_shared && readers[value.index()] == 1
+            let op = &graph.node(*value).op;
+            matches!(op, Op::AllReduce { .. } | Op::AllGather { .. } | Op::Sample { .. })
+                && readers[value.index()] == 1
         };
         let (slots, (held, buffers)) = (planner::place(&slots(graph, sentinel)), holds(graph));
         let holds = planner::place(&buffers);

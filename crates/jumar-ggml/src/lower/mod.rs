@@ -51,7 +51,7 @@ pub struct Stop {
     pub value: Value,
     /// The tensors that come before it.
     pub end: usize,
-    /// Where the node's result is, or for a collective, its operand.
+    /// Where the node's result is, or its operand if the host computes it.
     pub spot: Spot,
 }
 
@@ -114,7 +114,7 @@ impl Lowering<'_> {
     fn node(&mut self, value: Value, node: &Node) {
         (self.net.node, self.net.scratch) = (value.index(), 0);
         let shape = self.shape(value);
-        if let Op::AllReduce { x } | Op::AllGather { x, .. } = node.op {
+        if let Op::AllReduce { x } | Op::AllGather { x, .. } | Op::Sample { logits: x } = node.op {
             let operand = self.value(x);
             self.stop(value, operand);
             let result = self.net.leaf(Type::F32, &shape, self.layout.slot(value));
@@ -147,7 +147,11 @@ impl Lowering<'_> {
     /// The result of a node, as that of its last op; or nothing, if it comes from the host.
     fn compute(&mut self, value: Value, node: &Node) -> Option<Id> {
         Some(match node.op {
-            Op::Input | Op::Embed { .. } | Op::AllReduce { .. } | Op::AllGather { .. } => {
+            Op::Input
+            | Op::Embed { .. }
+            | Op::Sample { .. }
+            | Op::AllReduce { .. }
+            | Op::AllGather { .. } => {
                 return None;
             }
             Op::Linear { x, ref matrix } => self.linear(x, matrix),

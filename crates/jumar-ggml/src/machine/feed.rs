@@ -89,7 +89,12 @@ impl Feeder<'_> {
             let rows = shape.rows.within(self.step.spans);
             return &whole[rows.start * shape.width..rows.end * shape.width];
         }
-        match self.graph.inputs().zip(self.step.inputs).find(|((input, _), _)| *input == value) {
+        match self
+            .graph
+            .inputs_of(self.step.stage)
+            .zip(self.step.inputs)
+            .find(|((input, _), _)| *input == value)
+        {
             Some((_, Data::Floats(data))) => bytemuck::cast_slice(data),
             _ => unreachable!("the step was checked"),
         }

@@ -7,6 +7,7 @@ mod swap;
 use std::collections::HashMap;
 use std::time::Instant;
 
+use jumar_cpu::Sampler;
 use jumar_graph::{
     Cache, Data, Error, Graph, Kind, Node, Op, Profile, Program, Result, Step, Value, Work,
 };
@@ -15,12 +16,16 @@ use self::feed::Feeder;
 pub use self::graphs::GRAPHS_BYTES;
 use self::graphs::{Built, Graphs};
 use self::swap::Swap;
+use crate::Ggml;
 use crate::blueprint::Blueprint;
 use crate::ffi::Session;
 use crate::form::{Form, Member, bucket};
 use crate::lower::{Layout, Stop};
 use crate::net::Area;
 use crate::weights::Tables;
+
+/// More threads than this would only wait for memory while they sample.
+const SAMPLING_THREADS: usize = 8;
 
 pub struct Machine {
     blueprint: Blueprint,
@@ -34,14 +39,16 @@ pub struct Machine {
     outputs: Vec<HashMap<Value, Vec<f32>>>,
     /// The feeds of a step, as they are sent.
     staged: Vec<u32>,
-    /// Rows that are on the host for a collective or an audit.
+    /// Rows that are on the host for a collective, for sampling or for an audit.
     visiting: Vec<f32>,
+    /// One for each graph that samples.
+    samplers: Vec<Option<Sampler>>,
     profile: Option<Profile>,
     lost: Option<Error>,
 }
 
 /// What a machine keeps on the host for `graph`.
-pub fn host_bytes(graph: &Graph) -> usize {
+pub fn host_bytes(backend: &Ggml, graph: &Graph) -> usize {
     let bytes = |node: &Node, whole: bool| {
         let (rows, extent) = (node.shape.rows, graph.extents()[node.shape.rows.dim.index()]);
         4 * node.shape.width * rows.times * if whole { extent.most } else { extent.slice }
@@ -49,13 +56,30 @@ pub fn host_bytes(graph: &Graph) -> usize {
     let indices = graph.inputs().filter(|(_, node)| node.shape.kind == Kind::Index);
     let outputs = graph.outputs().iter().map(|&value| bytes(graph.node(value), false));
     let visiting = graph.nodes().map(|(_, node)| bytes(node, false)).max().unwrap_or(0);
-    indices.map(|(_, node)| bytes(node, true)).chain(outputs).sum::<usize>() + visiting
+    let sampler =
+        sampler_size(backend, graph).map_or(0, |(threads, width)| Sampler::bytes(threads, width));
+    indices.map(|(_, node)| bytes(node, true)).chain(outputs).sum::<usize>() + visiting + sampler
+}
+
+/// The threads and the vocabulary of the sampler that `graph` needs, if it needs one.
+fn sampler_size(backend: &Ggml, graph: &Graph) -> Option<(usize, usize)> {
+    Some((backend.threads.min(SAMPLING_THREADS), graph.node(graph.sampled_logits()?).shape.width))
 }
 
 impl Machine {
-    pub fn new(blueprint: Blueprint, session: Session, tables: Tables, cache: Cache) -> Self {
+    pub fn new(
+        blueprint: Blueprint,
+        session: Session,
+        tables: Tables,
+        cache: Cache,
+    ) -> Result<Self> {
         let count = blueprint.layouts.len();
-        Self {
+        let sampler = |layout: &Layout| {
+            let size = sampler_size(&blueprint.backend, &layout.graph);
+            size.map(|(threads, vocabulary)| Sampler::new(threads, vocabulary)).transpose()
+        };
+        Ok(Self {
+            samplers: blueprint.layouts.iter().map(sampler).collect::<Result<_>>()?,
             swap: Swap::new(cache, blueprint.pool_rows()),
             blueprint,
             session,
@@ -68,7 +92,7 @@ impl Machine {
             visiting: Vec::new(),
             profile: None,
             lost: None,
-        }
+        })
     }
 
     fn step(&mut self, step: &Step) -> Result<()> {
@@ -131,7 +155,10 @@ impl Machine {
         for (part, &stop) in built.script.stops.iter().enumerate() {
             let began = Instant::now();
             self.session.run(&built.runnable, part)?;
-            self.visit(step, stop)?;
+            match self.blueprint.layouts[step.graph].graph.node(stop.value).op {
+                Op::Sample { logits } => self.sample(step, logits, stop),
+                _ => self.visit(step, stop)?,
+            }
             if let Some(profile) = &mut self.profile {
                 let node = self.blueprint.layouts[step.graph].graph.node(stop.value);
                 profile.add(&node.name, crate::op_name(&node.op), 1, work(node, step, began));
@@ -147,6 +174,20 @@ impl Machine {
             self.session.read(spot, bytemuck::cast_slice_mut(rows));
         }
         Ok(())
+    }
+
+    /// Samples on the host, because ggml has no ops for it that every device can run.
+    fn sample(&mut self, step: &Step, logits: Value, Stop { value, spot, .. }: Stop) {
+        let graph = &self.blueprint.layouts[step.graph].graph;
+        // Logits that the ranks have gathered are on the host already.
+        if !matches!(graph.node(logits).op, Op::AllGather { .. }) {
+            self.visiting.resize(elements(graph.node(logits), step), 0.0);
+            self.session.read(spot, bytemuck::cast_slice_mut(&mut self.visiting));
+        }
+        let out = self.outputs[step.graph].entry(value).or_default();
+        out.resize(elements(graph.node(value), step), 0.0);
+        let sampler = self.samplers[step.graph].as_mut().expect("the graph samples");
+        sampler.sample(&self.visiting, step.sampling, out);
     }
 
     /// Brings a node's rows to the host, if they are to be shared with other ranks or audited.
@@ -178,7 +219,7 @@ impl Machine {
         }
         if layout.on_host.contains(&value) {
             self.outputs[step.graph].entry(value).or_default().clone_from(rows);
-        } else if is_shared {
+        } else if is_shared && layout.graph.sampled_logits() != Some(value) {
             session.write(layout.slot(value), bytemuck::cast_slice(rows));
         }
         Ok(())
@@ -211,10 +252,10 @@ impl Program for Machine {
     }
 }
 
-/// Later stages get no inputs, yet need those that are indices.
+/// Keeps the inputs that are indices, which later stages may need too.
 fn keep_indices(graph: &Graph, step: &Step, kept: &mut HashMap<Value, Vec<u32>>) {
-    for ((value, node), data) in graph.inputs().zip(step.inputs) {
-        if let (0, Data::Indices(data)) = (step.stage, data) {
+    for ((value, node), data) in graph.inputs_of(step.stage).zip(step.inputs) {
+        if let Data::Indices(data) = data {
             let (rows, width) = (node.shape.rows, node.shape.width);
             let whole = graph.extents()[rows.dim.index()].most * rows.times * width;
             let all = kept.entry(value).or_insert_with(|| vec![0; whole]);

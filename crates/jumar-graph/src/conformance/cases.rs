@@ -6,6 +6,7 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
+use super::sampling::OwnedRow;
 use super::weights::{RandomWeights, draw};
 use super::{Case, OwnedStep, Subject};
 use crate::{
@@ -45,6 +46,7 @@ pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> R
         Subject::PagedAttention => draft.paged_attention(),
         Subject::SegmentAttention => draft.segment_attention(),
         Subject::Experts => draft.experts(),
+        Subject::Sample => draft.sample(),
     }?;
     Ok(Case {
         graph,
@@ -141,6 +143,41 @@ impl Draft {
         let mixed = g.experts(g.floats(dim, hidden)?, g.floats(dim, count)?, mixture)?;
         let graph = b.finish(&[mixed]);
         self.step(&graph, once(0..rows), 1.0, vec![]);
+        Ok(graph)
+    }
+
+    /// The logits are an input, in steps of a sixteenth or of a quarter, so that many tie. One row
+    /// is not finite.
+    fn sample(&mut self) -> Result<Graph> {
+        let vocabulary =
+            self.size(1, 6000) + self.pick(&[0, 600]).max(30 * self.fixed_size.unwrap_or(0));
+        let (rows, most) = (self.size(2, 6), self.size(1, 20));
+        let b = Builder::default();
+        let (all, some, g) = (b.dim(rows), b.dim(most), b.at("head"));
+        let tokens = g.sample(g.select(g.floats(all, vocabulary)?, some)?)?;
+        let graph = b.finish(&[tokens]);
+
+        let (grain, bad) = (self.pick(&[4.0, 16.0]), self.pick(&[f32::NAN, f32::NEG_INFINITY]));
+        let spoilt = self.rng.random_range(0..vocabulary);
+        let logits = &mut self.step(&graph, vec![0..rows, 0..0], 1.0, vec![]).floats[0];
+        // As in a real row, few are near the top.
+        logits
+            .iter_mut()
+            .for_each(|x| *x = (-2.0 * grain * x.abs().max(1e-9).ln()).round() / grain - 9.0);
+        logits[spoilt] = bad;
+        for count in [most, 1] {
+            let indices = vec![self.indices(count, rows)];
+            let sampling =
+                (0..count).map(|_| OwnedRow::random(&mut self.rng, vocabulary)).collect();
+            let spans = vec![0..rows, 0..count];
+            self.steps.push(OwnedStep {
+                stage: 1,
+                spans,
+                indices,
+                sampling,
+                ..OwnedStep::default()
+            });
+        }
         Ok(graph)
     }
 

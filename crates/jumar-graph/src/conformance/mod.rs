@@ -1,14 +1,16 @@
 //! One table of random cases that holds any backend to the reference.
 
 mod cases;
+mod sampling;
 mod weights;
 
 use std::ops::Range;
 
 pub use weights::RandomWeights;
 
+use self::sampling::OwnedRow;
 use crate::reference::Reference;
-use crate::{Backend, Cache, Data, Graph, Kind, Result, Sequence, Step};
+use crate::{Backend, Cache, Data, Graph, Kind, Op, Result, Sampled, Sequence, Step};
 
 /// What a case exercises. Together they cover every encoding, and every op but the collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +35,13 @@ pub enum Subject {
     SegmentAttention,
     /// A mixture of experts, with float weights.
     Experts,
+    /// Sampling, from rows that a stage of its own selects.
+    Sample,
 }
 
 impl Subject {
     /// Every subject.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Embed,
         Self::Linear,
         Self::DynamicInt8,
@@ -48,6 +52,7 @@ impl Subject {
         Self::PagedAttention,
         Self::SegmentAttention,
         Self::Experts,
+        Self::Sample,
     ];
 }
 
@@ -66,6 +71,7 @@ struct OwnedStep {
     floats: Vec<Vec<f32>>,
     indices: Vec<Vec<u32>>,
     sequences: Vec<(Range<usize>, Vec<u32>)>,
+    sampling: Vec<OwnedRow>,
 }
 
 /// Each output of a case, over all its steps.
@@ -94,13 +100,15 @@ impl Case {
         let compiled = backend.compile(std::slice::from_ref(&self.graph), &self.weights)?;
         let mut program = compiled.load(&self.weights, self.cache, &|_| ())?;
         let mut outputs = vec![Vec::new(); self.graph.outputs().len()];
+        // Ids and ranks are compared apart, so that their size hides no error in the logprobs.
+        let mut whole_numbers = Vec::new();
         for step in &self.steps {
             let (mut floats, mut indices) = (step.floats.iter(), step.indices.iter());
             let input = |kind| match kind {
                 Kind::Float => floats.next().map(|data| Data::Floats(data)),
                 Kind::Index => indices.next().map(|data| Data::Indices(data)),
             };
-            let kinds = self.graph.inputs().map(|(_, node)| node.shape.kind);
+            let kinds = self.graph.inputs_of(step.stage).map(|(_, node)| node.shape.kind);
             let inputs: Vec<_> = kinds.filter_map(input).collect();
             let sequences: Vec<_> = (step.sequences.iter())
                 .map(|(positions, blocks)| Sequence { positions: positions.clone(), blocks })
@@ -108,16 +116,27 @@ impl Case {
             program.run(&Step {
                 stage: step.stage,
                 spans: &step.spans,
-                inputs: if step.stage == 0 { &inputs } else { &[] },
+                inputs: &inputs,
                 sequences: &sequences,
+                sampling: &step.sampling.iter().map(OwnedRow::borrow).collect::<Vec<_>>(),
                 ..Step::default()
             })?;
             for (&value, output) in self.graph.outputs().iter().zip(&mut outputs) {
-                if self.graph.node(value).stage == step.stage {
-                    output.extend(program.output(0, value));
+                match self.graph.node(value) {
+                    node if node.stage != step.stage => {}
+                    node if matches!(node.op, Op::Sample { .. }) => {
+                        for row in Sampled::rows(program.output(0, value)) {
+                            output.extend([row.logprob].into_iter().chain(row.top_logprobs));
+                            let ids = row.top_tokens.into_iter().chain([row.token]).map(|id| id.0);
+                            whole_numbers
+                                .extend(ids.chain([row.rank]).map(|n| n.cast_signed() as f32));
+                        }
+                    }
+                    _ => output.extend(program.output(0, value)),
                 }
             }
         }
+        outputs.push(whole_numbers);
         Ok(Outputs(outputs))
     }
 }

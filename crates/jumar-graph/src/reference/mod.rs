@@ -1,6 +1,7 @@
 //! The backend that defines what every op means. It is scalar, slow and allocates freely.
 
 mod ops;
+mod sample;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,8 +9,8 @@ use std::sync::Arc;
 pub use ops::Layer;
 
 use crate::{
-    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Matrix, Node, NormWeights,
-    Op, Program, Result, Scatter, Step, Value,
+    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, Matrix, Node,
+    NormWeights, Op, Program, Result, Scatter, Step, Value,
 };
 
 /// The reference backend. Its KV cache is in f32.
@@ -129,7 +130,7 @@ impl Program for Interpreter {
             if let Some(probe) = &self.probe {
                 probe(step, node, &mut rows);
             }
-            if step.audit && !rows.iter().all(|x| x.is_finite()) {
+            if step.audit && node.shape.kind == Kind::Float && !rows.iter().all(|x| x.is_finite()) {
                 return Err(Error::at(&node.name, "its result is not finite"));
             }
             let tensor = &mut self.values[step.graph][value.index()];
@@ -235,6 +236,12 @@ impl Interpreter {
             Op::Experts { x, logits, ref experts } => each_row(&|at| {
                 ops::mix(row(x, at), row(logits, at), experts, |matrix| &self.layers[matrix])
             }),
+            Op::Sample { logits } => {
+                let rows = step.sampling.iter().zip(span.clone());
+                let sampled: Vec<_> =
+                    rows.map(|(how, at)| sample::sample(row(logits, at), how)).collect();
+                bytemuck::cast_slice(&sampled).to_vec()
+            }
             // These two give this rank's part, which `run` has the others complete.
             Op::AllReduce { x } => each_row(&|at| row(x, at).to_vec()),
             Op::AllGather { x, ref own } => each_row(&|at| {

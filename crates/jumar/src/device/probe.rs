@@ -15,8 +15,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use jumar_ggml::{Ggml, Scale, Trial};
 use jumar_graph::conformance::{Case, Subject};
-use jumar_graph::{Extent, Share};
-use jumar_models::{Model, decoder};
+use jumar_graph::{Reach, Share};
+use jumar_models::{Capacity, Model};
 use serde::{Deserialize, Serialize};
 
 use super::Target;
@@ -73,15 +73,11 @@ impl fmt::Display for Check {
 
 /// Each distinct op in a rank's share of `model`.
 pub fn checks_of(model: &Model, share: Share, scale: Scale) -> Result<Vec<Check>> {
-    let tower = model.vision.as_ref().map(|vision| {
-        let cells = (2 * TOKENS).div_ceil(vision.cell_patches()).min(vision.most_cells());
-        vision.tower(Extent { most: cells, slice: cells })
-    });
-    let tower = tower.transpose()?;
-    let features = tower.as_ref().map_or(0, |tower| tower.outputs().len());
-    let mut graphs = vec![decoder::body(&model.text, TOKENS, features)?];
-    graphs.extend([decoder::head(&model.text, LOGIT_ROWS)?].into_iter().chain(tower));
-    let graphs = graphs.iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>, _>>()?;
+    let reach = Reach { context: model.text.context, sequences: 1 };
+    let capacity = Capacity { tokens: TOKENS, logit_rows: LOGIT_ROWS, reach, patches: 2 * TOKENS };
+    let graphs = model.graphs(capacity)?;
+    let graphs =
+        graphs.all().iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>, _>>()?;
     let trials = Trial::all(&graphs, &model.weights, scale)?;
     Ok(trials.into_iter().map(|trial| Check::Trial(Box::new(trial))).collect())
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use jumar_media::{Error, ImageDecoder, Limits, Memory};
+use jumar_models::Role;
 use jumar_models::vision::{Filler, Layout, MediaOptions, View, Vision};
 use jumar_text::{Piece, Tokenizer};
 use tokio::sync::Semaphore;
@@ -14,7 +15,6 @@ use tokio::sync::Semaphore;
 use self::load::{Content, Loader};
 use super::{Picture, Prepared};
 use crate::budget::{Lease, Pools};
-use crate::plan::TOWER;
 use crate::{Attachment, Bytes, Fault, MediaRules, Planned, Refusal};
 
 /// Files that are decoded at once. Each takes a core from the kernels.
@@ -60,7 +60,7 @@ impl MediaProcessor {
         Self {
             vision,
             rules: planned.settings.media.clone(),
-            most_cells: planned.graphs[TOWER].extents()[0].most,
+            most_cells: planned.graphs[Role::Encoder].extents()[0].most,
             grids,
             images: ImageDecoder::default(),
             decoders: Arc::new(Semaphore::new(DECODERS)),

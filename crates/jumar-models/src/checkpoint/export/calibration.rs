@@ -26,7 +26,7 @@ impl Calibration {
 
     /// An empty one for `model`.
     pub fn new(model: &Model) -> Result<Self> {
-        let graph = decoder::body(&model.text, Self::WINDOW, 0)?;
+        let graph = decoder::body(&model.text, Self::WINDOW)?;
         let (mut peaks, mut sizes) = (HashMap::new(), HashMap::new());
         for (value, node) in graph.nodes() {
             if let Op::Linear { x, .. } | Op::Experts { x, .. } = node.op {

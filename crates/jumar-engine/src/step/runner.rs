@@ -1,0 +1,227 @@
+//! The model runner: it takes a step's tokens and returns the next ones, on the device's thread.
+//!
+//! When a batch fails, its chunks are run again one by one. A chunk gives the same bits alone as
+//! in company, so only the one at fault notices.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jumar_graph::{Data, Error, Result, Sampled, SamplingRow, Sequence, Step, TokenId};
+use jumar_models::Role;
+use jumar_models::decoder::{self, BODY, HEAD};
+use jumar_scheduler::SequenceId;
+
+use super::masks::{AllowedTokens, MaskSlot};
+use super::task::Task;
+use super::{Device, Job};
+
+/// How often a step that has nothing else to do looks for its masks.
+const MASK_POLL: Duration = Duration::from_micros(50);
+
+pub struct Runner {
+    pub device: Device,
+    /// The sequences of the latest step that can go on, each with the token that it chose, if it
+    /// was to choose one. The next step takes its promised tokens from here.
+    latest: HashMap<SequenceId, Option<TokenId>>,
+    inputs: decoder::Inputs,
+}
+
+/// What became of a step.
+pub struct StepOutput {
+    /// Each task, with the tokens that it scored or chose. A task that was skipped has `None`.
+    pub results: Vec<(Task, Option<Result<Vec<Sampled>>>)>,
+    pub began: Instant,
+    pub ended: Instant,
+}
+
+/// A task that is being run.
+struct Active<'a> {
+    task: &'a mut Task,
+    job: Arc<Job>,
+    /// `None` until its mask has been collected, and after that if the mask was late.
+    allowed: Option<AllowedTokens>,
+    result: &'a mut Result<Vec<Sampled>>,
+}
+
+impl Runner {
+    pub fn new(device: Device) -> Self {
+        Self { device, latest: HashMap::new(), inputs: decoder::Inputs::default() }
+    }
+
+    pub fn step(&mut self, tasks: Vec<Task>) -> StepOutput {
+        let began = Instant::now();
+        let mut results: Vec<_> = tasks.into_iter().map(|task| (task, None)).collect();
+        let mut batch = Vec::with_capacity(results.len());
+        for (task, result) in &mut results {
+            if let Some(job) = self.resume(task) {
+                batch.push(Active {
+                    task,
+                    job,
+                    allowed: None,
+                    result: result.insert(Ok(Vec::new())),
+                });
+            }
+        }
+        self.forward(&mut batch);
+        self.latest.clear();
+        batch.into_iter().for_each(|active| self.conclude(active));
+        StepOutput { results, began, ended: Instant::now() }
+    }
+
+    /// Gives a task its promised token. `None` if it is to be skipped, because its request has
+    /// ended or because the chunk before it did not go as the scheduler expected.
+    fn resume(&self, task: &mut Task) -> Option<Arc<Job>> {
+        if task.chunk.is_chained {
+            let token = *self.latest.get(&task.chunk.id)?;
+            if task.lacks_token() {
+                task.supply(token?);
+            }
+        }
+        task.job.upgrade().filter(|job| !job.is_abandoned())
+    }
+
+    fn forward(&mut self, batch: &mut [Active]) {
+        if batch.is_empty() {
+            return;
+        }
+        let began = Instant::now();
+        match (self.body(batch, false), batch) {
+            (Ok(()), batch) => {
+                collect_masks(batch, began.elapsed());
+                self.head(batch);
+            }
+            (Err(error), [alone]) => match alone.task.drop_guesses() {
+                // A guess may be at fault, and the request is not to blame for that.
+                true => self.forward(std::slice::from_mut(alone)),
+                false => *alone.result = Err(error),
+            },
+            (Err(_), batch) => batch.chunks_mut(1).for_each(|alone| self.forward(alone)),
+        }
+    }
+
+    fn body(&mut self, batch: &[Active], audit: bool) -> Result<()> {
+        self.inputs.clear();
+        batch.iter().for_each(|active| self.inputs.append(&active.task.inputs));
+        let sequences: Vec<_> = (batch.iter())
+            .map(|Active { task, .. }| Sequence {
+                positions: task.positions(),
+                blocks: bytemuck::cast_slice(&task.blocks),
+            })
+            .collect();
+        self.device.run(
+            Role::Decoder,
+            Step {
+                stage: BODY,
+                spans: &self.inputs.spans(),
+                inputs: &self.inputs.data(),
+                sequences: &sequences,
+                audit,
+                ..Step::default()
+            },
+        )
+    }
+
+    /// Samples the rows that the body kept, but for those whose masks are late.
+    fn head(&mut self, batch: &mut [Active]) {
+        let (mut owners, mut rows, mut sampling) = (Vec::new(), Vec::new(), Vec::new());
+        let mut numbers = 0..;
+        for (owner, Active { task, job, allowed, .. }) in batch.iter().enumerate() {
+            let wanted = task.predicted().len() - usize::from(allowed.is_none());
+            let allowed = allowed.as_ref().unwrap_or(&AllowedTokens::Any);
+            for (index, (position, number)) in task.predicted().zip(&mut numbers).enumerate() {
+                if index < wanted {
+                    owners.push((owner, position));
+                    rows.push(number);
+                    sampling.push(task.sampling(position, &job.terms, allowed));
+                }
+            }
+        }
+        let (most, mut sampled) = (self.device.logit_rows(), Vec::with_capacity(rows.len()));
+        for (rows, sampling) in rows.chunks(most).zip(sampling.chunks(most)) {
+            self.sample(rows, sampling, &mut sampled);
+        }
+        for ((owner, position), row) in owners.into_iter().zip(sampled) {
+            batch[owner].record(position, row);
+        }
+    }
+
+    fn sample(&mut self, rows: &[u32], sampling: &[SamplingRow], out: &mut Vec<Result<Sampled>>) {
+        let ran = self.device.run(
+            Role::Decoder,
+            Step {
+                stage: HEAD,
+                spans: &self.inputs.head_spans(rows.len()),
+                inputs: &[Data::Indices(rows)],
+                sampling,
+                ..Step::default()
+            },
+        );
+        match ran {
+            Ok(()) => out.extend(
+                Sampled::rows(self.device.output(Role::Decoder, 0)).iter().copied().map(Ok),
+            ),
+            Err(error) if rows.len() == 1 => out.push(Err(error)),
+            Err(_) => {
+                (0..rows.len()).for_each(|at| self.sample(&rows[at..=at], &sampling[at..=at], out))
+            }
+        }
+    }
+
+    /// Finds the cause of logits that are not finite, and notes whether the sequence can go on.
+    fn conclude(&mut self, active: Active) {
+        let Ok(rows) = &*active.result else { return };
+        let last = rows.last().map(|row| row.token);
+        if rows.iter().any(|row| row.token == Sampled::NOT_FINITE) {
+            *active.result = Err(self.diagnose(&active));
+        } else if !active.task.generates() {
+            self.latest.insert(active.task.chunk.id, None);
+        } else if active.allowed.is_some()
+            && last.is_some_and(|token| !active.job.terms.stop_tokens.contains(&token.0))
+        {
+            self.latest.insert(active.task.chunk.id, last);
+        }
+    }
+
+    /// Runs a chunk again to find the first node whose result is not finite.
+    fn diagnose(&mut self, active: &Active) -> Error {
+        self.body(std::slice::from_ref(active), true).err().unwrap_or_else(|| {
+            let graph = &self.device.graphs[Role::Decoder];
+            Error::at(&graph.node(graph.outputs()[0]).name, "its result is not finite")
+        })
+    }
+}
+
+impl Active<'_> {
+    /// The slot of the mask that its last row needs, if it needs one.
+    fn mask(&self) -> Option<&MaskSlot> {
+        self.task.mask.as_ref().filter(|_| self.task.generates())
+    }
+
+    /// Takes the token at `position`, unless it follows a wrong guess and so is of no use.
+    fn record(&mut self, position: usize, row: Result<Sampled>) {
+        let Ok(rows) = self.result else { return };
+        let is_next = position == self.task.predicted().start + rows.len();
+        if is_next
+            && rows.last().is_none_or(|last| Some(last.token) == self.task.token_at(position - 1))
+        {
+            match row {
+                Ok(row) => rows.push(row),
+                Err(error) => *self.result = Err(error),
+            }
+        }
+    }
+}
+
+/// Takes the masks that are ready. If every task lacks its own, waiting holds up nobody, so it goes
+/// on for as long as it would take to run the body again.
+fn collect_masks(batch: &mut [Active], body_time: Duration) {
+    let (began, is_late) =
+        (Instant::now(), |active: &Active| active.mask().is_some_and(|slot| !slot.is_filled()));
+    while batch.iter().all(is_late) && began.elapsed() < body_time {
+        std::thread::sleep(MASK_POLL);
+    }
+    for active in batch {
+        active.allowed = active.mask().map_or(Some(AllowedTokens::Any), MaskSlot::take);
+    }
+}

@@ -1,0 +1,135 @@
+//! A chunk with all that the device's thread needs to run it, prepared while the step before runs.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use jumar_graph::{BlockId, SamplingRow, TokenId};
+use jumar_models::{TextConfig, decoder};
+use jumar_scheduler::{Chunk, Sequence};
+
+use super::masks::{AllowedTokens, MaskSlot};
+use super::{Choice, Encoder, Job};
+use crate::intake::{Prepared, Terms};
+
+pub struct Task {
+    pub chunk: Chunk,
+    /// A request that has ended is not kept in the engine by a step that is still queued.
+    pub job: Weak<Job>,
+    pub blocks: Vec<BlockId>,
+    /// The kept rows are the last of the chunk's.
+    pub inputs: decoder::Inputs,
+    /// Set if a grammar or a budget for thinking limits its next token.
+    pub mask: Option<MaskSlot>,
+    prompt: Arc<Prepared>,
+    seed: u64,
+    /// The answer up to the end of the chunk, with so many `guesses` at its end.
+    answer: Vec<TokenId>,
+    guesses: usize,
+}
+
+impl Task {
+    pub fn new(
+        chunk: Chunk,
+        (choice, sequence): (&Choice, &Sequence),
+        config: &TextConfig,
+        encoder: Option<&Encoder>,
+    ) -> Self {
+        let (prompt, positions) = (&choice.prompt, chunk.positions.clone());
+        let tokens = |range: Range<usize>| {
+            let all = sequence.tokens().iter().chain(sequence.draft()).copied();
+            all.skip(range.start).take(range.len())
+        };
+        let row = |position: usize| (position - positions.start) as u32;
+        let ids = tokens(positions.clone()).map(|token| token.0).collect();
+        let mut inputs =
+            decoder::Inputs::new(config, ids, positions.clone().map(|at| prompt.positions.at(at)));
+        inputs.kept.extend((choice.wants_from().max(positions.start)..positions.end).map(row));
+        if let Some(encoder) = encoder {
+            encoder.add_features(choice.unread(positions.start), positions.end, &mut inputs);
+        }
+        Self {
+            job: Arc::downgrade(&choice.job),
+            blocks: sequence.blocks().to_vec(),
+            inputs,
+            mask: choice.mask_slot().cloned(),
+            prompt: Arc::clone(prompt),
+            seed: choice.seed,
+            answer: tokens(prompt.tokens.len()..positions.end).collect(),
+            guesses: positions
+                .end
+                .saturating_sub(sequence.tokens().len())
+                .min(sequence.draft().len()),
+            chunk,
+        }
+    }
+
+    /// Whether its one token was only promised when it was made.
+    pub fn lacks_token(&self) -> bool {
+        self.inputs.tokens.is_empty()
+    }
+
+    /// Gives it the token that was promised.
+    pub fn supply(&mut self, token: TokenId) {
+        self.inputs.tokens.push(token.0);
+        self.answer.push(token);
+    }
+
+    /// The positions to compute.
+    pub fn positions(&self) -> Range<usize> {
+        self.chunk.positions.start..self.chunk.positions.start + self.inputs.tokens.len()
+    }
+
+    /// Leaves its guesses out. False if it has none.
+    pub fn drop_guesses(&mut self) -> bool {
+        let guesses = std::mem::take(&mut self.guesses);
+        self.inputs.truncate(self.inputs.tokens.len() - guesses);
+        self.answer.truncate(self.answer.len() - guesses);
+        guesses > 0
+    }
+
+    /// The position whose token each kept row gives.
+    pub fn predicted(&self) -> Range<usize> {
+        let end = self.positions().end + 1;
+        end - self.inputs.kept.len()..end
+    }
+
+    /// Whether its last row chooses a token of the answer.
+    pub fn generates(&self) -> bool {
+        !self.predicted().is_empty() && self.predicted().end > self.prompt.tokens.len()
+    }
+
+    /// The token that the chunk took to stand at `position`, if it reaches so far.
+    pub fn token_at(&self, position: usize) -> Option<TokenId> {
+        let prompt = TokenId::slice(&self.prompt.tokens);
+        prompt.get(position).or_else(|| self.answer.get(position - prompt.len())).copied()
+    }
+
+    /// How to sample the token at `position`, or to score it if it is in the prompt.
+    pub fn sampling<'a>(
+        &'a self,
+        position: usize,
+        terms: &'a Terms,
+        allowed: &'a AllowedTokens,
+    ) -> SamplingRow<'a> {
+        let mut row = SamplingRow::new(&terms.sampling, self.seed);
+        let (prompt, stops) =
+            (TokenId::slice(&self.prompt.tokens), TokenId::slice(&terms.stop_tokens));
+        let Some(generated) = position.checked_sub(prompt.len()) else {
+            return SamplingRow {
+                forced: Some(prompt[position]),
+                logprobs: terms.prompt_logprobs,
+                ..row
+            };
+        };
+        match allowed {
+            AllowedTokens::Any => {}
+            AllowedTokens::NotEnd => row.banned = &stops[terms.own_stop_tokens..],
+            AllowedTokens::Only(token) => row.forced = Some(*token),
+            AllowedTokens::Within(mask) => row.mask = Some(mask.words()),
+        }
+        if generated < terms.min_tokens {
+            row.banned = stops;
+        }
+        SamplingRow { prompt, answer: &self.answer[..generated], logprobs: terms.logprobs, ..row }
+    }
+}
