@@ -31,6 +31,7 @@ pub const LOGPROB_COST: u64 = 128;
 
 /// Text with more bytes than this for each token of the context is taken to be too long.
 const TEXT_BYTES_A_TOKEN: u64 = 12;
+const MOST_JSON_VALUES: u64 = 1 << 16;
 /// The state of a grammar of 2 KiB, which few schemas pass once their descriptions are gone.
 const ORDINARY_MATCHER: u64 = MATCHER_BYTES + 512 * KIB;
 /// `--media-memory`, where there is room for it.
@@ -53,6 +54,8 @@ pub struct Budget {
     pub side_connections: u64,
     /// The largest request body.
     pub body: u64,
+    /// The most values that are read from one, not counting token ids.
+    pub json_values: u64,
     /// For files that are fetched.
     pub downloads: PoolSize,
     /// For decoding pictures, and keeping them.
@@ -73,7 +76,7 @@ pub struct Pools {
     pub pixels: Pool,
     /// The longest reply that a request could get, until it has been sent, and its grammars.
     pub replies: Pool,
-    /// Rendering, tokenizing and compiling a grammar. Its holders wait for nothing else, so it
+    /// Rendering, tokenizing and compiling a grammar. Its holders wait for no other pool, so it
     /// can be taken at any stage.
     pub work: Pool,
 }
@@ -89,12 +92,14 @@ impl Budget {
             Modalities::Images => settings.media.memory.map_or(128 * MIB, |set| set.0),
             Modalities::Video => settings.media.memory.map_or(240 * MIB, |set| set.0),
         });
+        // JSON's escapes make Chinese text twice as long.
+        let body = (2 * text).max(2 * MIB).max(settings.body_room.0).next_multiple_of(MIB);
         let queue = settings.max_waiting_requests.unwrap_or(0) as u64;
         Self {
             connections: (slots + queue.max(slots)).max(64),
             side_connections: 8,
-            // JSON's escapes make Chinese text twice as long.
-            body: (2 * text).max(2 * MIB).max(settings.body_room.0).next_multiple_of(MIB),
+            body,
+            json_values: (body / JSON_VALUE_COST).min(MOST_JSON_VALUES),
             downloads,
             pixels,
             replies: PoolSize { limit: 2 * answer + 2 * ORDINARY_MATCHER, reserve: 2 * MIB },
@@ -120,6 +125,7 @@ impl Budget {
             connections: (2 * (slots + queue)).max(1024),
             side_connections: 64,
             body: ((media / MIB / 20).clamp(16, 48) * MIB).max(least.body),
+            json_values: MOST_JSON_VALUES,
             downloads,
             pixels,
             replies: PoolSize {
@@ -135,6 +141,7 @@ impl Budget {
     }
 
     /// Every limit moved the same share of the way to `full`, as far as `spare` more bytes allow.
+    /// That holds because [`bytes`](Self::bytes) is linear in each of them.
     pub(crate) fn grown(self, full: Self, spare: u64) -> Self {
         let gap = full.bytes() - self.bytes();
         if spare >= gap {
@@ -151,6 +158,7 @@ impl Budget {
             connections: between(self.connections, full.connections),
             side_connections: between(self.side_connections, full.side_connections),
             body: between(self.body / MIB, full.body / MIB) * MIB,
+            json_values: between(self.json_values, full.json_values),
             downloads: pool(self.downloads, full.downloads),
             pixels: pool(self.pixels, full.pixels),
             replies: pool(self.replies, full.replies),
@@ -164,11 +172,6 @@ impl Budget {
         let pools = [self.bodies(), self.downloads, self.pixels, self.replies, self.work];
         let decoders = if self.pixels.limit > 0 { MediaProcessor::IDLE_BYTES } else { 0 };
         decoders + connections * CONNECTION_COST + pools.map(PoolSize::total).iter().sum::<u64>()
-    }
-
-    /// The most values that are read from one body, not counting token ids.
-    pub fn json_values(&self) -> u64 {
-        (self.body / JSON_VALUE_COST).min(1 << 16)
     }
 
     /// The most bytes of text in a prompt.
@@ -197,9 +200,9 @@ impl Budget {
     }
 
     /// A body is held raw, and takes twice that and its values when parsed. Uploads that are still
-    /// arriving draw on the reserve.
+    /// arriving draw on half of the reserve.
     fn bodies(&self) -> PoolSize {
-        let values = self.json_values() * JSON_VALUE_COST;
+        let values = self.json_values * JSON_VALUE_COST;
         PoolSize { limit: 3 * self.body + values, reserve: 2 * self.body }
     }
 }

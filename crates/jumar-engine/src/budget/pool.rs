@@ -92,9 +92,10 @@ impl Pool {
         (&mut waiting.grant).await.expect("a waiter leaves the queue only with its lease")
     }
 
-    /// Takes `bytes` from the reserve, if that needs no waiting.
+    /// Takes `bytes` from the reserve, if that needs no waiting. Its holder may go on to wait in
+    /// the queue, so it leaves half of the reserve to those that overtake.
     pub fn try_lease(&self, bytes: u64) -> Option<Lease> {
-        let granted = self.update(|state| state.take_reserve(bytes));
+        let granted = self.update(|state| state.take_reserve(bytes, self.size.reserve / 2));
         granted.then(|| Lease { pool: Some(self.clone()), bytes, source: Source::Reserve })
     }
 
@@ -119,7 +120,7 @@ impl State {
                 continue;
             } else if self.queue.is_empty() && self.take_in_turn(waiter.bytes) {
                 served.push((waiter, Source::InTurn));
-            } else if self.take_reserve(waiter.bytes) {
+            } else if self.take_reserve(waiter.bytes, self.reserve) {
                 served.push((waiter, Source::Reserve));
             } else {
                 self.queue.push_back(waiter);
@@ -135,8 +136,8 @@ impl State {
         fits
     }
 
-    fn take_reserve(&mut self, bytes: u64) -> bool {
-        let fits = bytes <= self.free.min(self.reserve - self.lent) / 2;
+    fn take_reserve(&mut self, bytes: u64, reserve: u64) -> bool {
+        let fits = bytes <= self.free.min(reserve.saturating_sub(self.lent)) / 2;
         if fits {
             self.free -= bytes;
             self.lent += bytes;
@@ -221,6 +222,14 @@ mod tests {
             assert!(crowd.last().unwrap().is_err(), "{size}");
             assert!(ask(&pool, size.min(200) / 2).is_ok(), "{size}");
         }
+    }
+
+    #[test]
+    fn leases_that_do_not_wait_leave_room_for_overtaking() {
+        let pool = pool();
+        let (_held, _first) = (ask(&pool, 900), ask(&pool, 900));
+        let _uploads: Vec<_> = (1..200).rev().filter_map(|bytes| pool.try_lease(bytes)).collect();
+        assert!(pool.try_lease(1).is_none() && ask(&pool, 50).is_ok());
     }
 
     #[test]

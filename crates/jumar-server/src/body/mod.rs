@@ -2,8 +2,11 @@
 
 mod upload;
 
+use std::time::Duration;
+
 use axum::body::Body;
-use jumar_engine::{Engine, Lease, Pool};
+use jumar_engine::{Engine, Lease, Pool, Refusal};
+use tokio::time::timeout;
 
 use self::upload::Upload;
 use crate::error::ApiError;
@@ -12,6 +15,9 @@ use crate::respond::offload;
 
 /// A body up to this size is part of what its connection costs, and is parsed on the reactor.
 const SMALL_BYTES: usize = 32 << 10;
+/// A body that has waited this long for memory is turned away. Until it is parsed, its client
+/// cannot be sent anything, and proxies hang up after 60 s of silence.
+const LONGEST_WAIT: Duration = Duration::from_secs(45);
 
 pub struct BodyReader {
     pool: Pool,
@@ -26,7 +32,7 @@ impl BodyReader {
         Self {
             pool: engine.body_pool().clone(),
             max_bytes: budget.body.min(limit.unwrap_or(u64::MAX)) as usize,
-            max_values: budget.json_values() as usize,
+            max_values: budget.json_values as usize,
         }
     }
 
@@ -42,12 +48,15 @@ impl BodyReader {
         let (mut room, mut raw_leases) = (SMALL_BYTES, Vec::new());
         let mut lease = loop {
             if upload.read_beyond(room).await? {
-                break self.pool.lease(self.parsing_bytes(upload.received())).await;
+                break self
+                    .lease(self.parsing_bytes(upload.received(), upload.most_values()))
+                    .await?;
             }
             let greatest = upload.greatest_size();
             let Some(more) = self.pool.try_lease(room.min(greatest - room) as u64) else {
                 let rest = (greatest - room) as u64;
-                let mut lease = self.pool.lease(rest + self.parsing_bytes(greatest)).await;
+                let mut lease =
+                    self.lease(rest + self.parsing_bytes(greatest, greatest / 2)).await?;
                 raw_leases.push(lease.split(rest));
                 upload.read_beyond(greatest).await?;
                 break lease;
@@ -68,8 +77,13 @@ impl BodyReader {
         .await
     }
 
-    /// The most that parsing a body of `length` can take. A value needs at least two bytes.
-    fn parsing_bytes(&self, length: usize) -> u64 {
-        json::parsed_bytes(length, length.div_ceil(2).min(self.max_values))
+    /// The most that parsing a body can take. Its outer values are read several times.
+    fn parsing_bytes(&self, length: usize, values: usize) -> u64 {
+        json::parsed_bytes(length, (2 * values + 16).min(self.max_values))
+    }
+
+    async fn lease(&self, bytes: u64) -> Result<Lease, ApiError> {
+        let lease = timeout(LONGEST_WAIT, self.pool.lease(bytes)).await;
+        lease.map_err(|_| Refusal::Crowded.into())
     }
 }

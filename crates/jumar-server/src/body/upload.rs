@@ -21,6 +21,8 @@ pub struct Upload {
     declared: Option<usize>,
     limit: usize,
     bytes: Vec<u8>,
+    /// The commas and opening brackets among them.
+    separators: usize,
     /// It runs down only while we wait for the sender, not while the sender waits for us.
     time_left: Duration,
 }
@@ -36,6 +38,7 @@ impl Upload {
             declared: declared.map(|declared| declared as usize),
             limit,
             bytes: Vec::new(),
+            separators: 0,
             time_left: GRACE,
         })
     }
@@ -46,6 +49,11 @@ impl Upload {
 
     pub fn received(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// The most JSON values in what has been received. Each but the first follows a separator.
+    pub fn most_values(&self) -> usize {
+        self.separators + 1
     }
 
     /// Reads until more than `enough` bytes are in, or the body ends. True if it has ended.
@@ -64,6 +72,8 @@ impl Upload {
                 return Err(too_large(self.limit));
             }
             self.bytes.extend_from_slice(&piece);
+            self.separators +=
+                piece.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
             let earned = Duration::from_secs(piece.len() as u64) / BYTES_A_SECOND;
             self.time_left = self.time_left.saturating_sub(asked.elapsed()) + earned;
         }

@@ -239,3 +239,27 @@ fn uploads_that_pause_hold_up_no_other_large_body() {
     }
     assert_eq!(server.metric("request_failed_total"), 0., "it waited for a sender to time out");
 }
+
+#[test]
+fn more_memory_never_stops_a_model_from_fitting() {
+    for mib in (500..1400).step_by(75) {
+        let limit = format!("{mib}MiB");
+        let flags =
+            ["--threads", "2", "--kv-cache-memory-bytes", "16MiB", "--memory-limit", &limit];
+        assert_eq!(plan(fixture("qwen2_5_vl"), &flags)["fits"], true, "{limit}");
+    }
+}
+
+#[test]
+fn large_bodies_that_wait_for_memory_hold_up_no_ordinary_chat() {
+    let server = Server::start(fixture("qwen2"), &["--memory-limit", "120MiB"]);
+    // They fill the pool with what they have sent and with room for the rest, and then pause.
+    let pause = |kib: usize| {
+        let head = format!("POST {COMPLETIONS} HTTP/1.1\r\ncontent-length: 2000000\r\n\r\n");
+        server.send_raw(head + &" ".repeat(kib << 10))
+    };
+    let _paused = [1000, 1000, 500, 250, 120, 60, 60, 60, 60, 60, 60, 60].map(pause);
+    server.await_metric("request_received_total", 12.);
+    server.ask(&with(&probe(8, 0, 2), json!({"user": "Some words, and more. ".repeat(1000)})));
+    assert_eq!(server.metric("request_failed_total"), 0., "it waited for a sender to time out");
+}
