@@ -24,8 +24,8 @@ const LARGEST_FACTOR: f32 = 32.0;
 pub enum Coverage {
     /// Every other linear layer of the decoder, apart from routers.
     Full,
-    /// Those layers without `down_proj`, whose outliers move from token to token, so that smoothing
-    /// cannot remove them.
+    /// Those layers without the `down_proj` of dense MLPs, whose outliers move from token to token,
+    /// so that smoothing cannot remove them.
     WithoutDownProj,
 }
 
@@ -159,9 +159,8 @@ fn stay_float(calibration: &Calibration, coverage: Coverage) -> impl Iterator<It
     let graph = calibration.graph();
     let of_mlps = graph.nodes().flat_map(move |(value, node)| {
         let (down, all) = match &node.op {
-            Op::Experts { experts, .. } => {
-                (experts.held.iter().map(|expert| &expert.down).collect(), node.op.matrices())
-            }
+            // Other loaders fuse a layer's experts, so all their matrices keep one format.
+            Op::Experts { .. } => (Vec::new(), node.op.matrices()),
             Op::Linear { x, matrix } if is_glu(graph, *x) => {
                 let gate_and_up = graph.node(*x).op.operands().into_iter();
                 let inner = gate_and_up.flat_map(|value| graph.node(value).op.matrices());
