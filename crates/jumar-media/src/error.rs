@@ -69,6 +69,12 @@ pub enum Error {
         grouped(limit / MIB)
     )]
     DecoderFailed { what: &'static str, limit: u64 },
+    #[error(
+        "the image could not be decoded: the server's {program} did not read this {format} file \
+         within {} MiB (--media-memory); convert it to PNG or JPEG",
+        limit / MIB
+    )]
+    ConverterFailed { format: &'static str, program: &'static str, limit: u64 },
     #[error("the video runs past the limit of {} frames", grouped(*limit))]
     TooManyFrames { limit: u64 },
     #[error("the video is cut short: the last {lost:.1} s that its header declares are missing")]
@@ -96,6 +102,11 @@ impl Error {
                 | Self::System { .. }
                 | Self::BadIndices { .. }
         )
+    }
+
+    /// Whether the same call could succeed with more memory.
+    pub fn may_be_for_memory(&self) -> bool {
+        matches!(self, Self::DecoderFailed { .. } | Self::ConverterFailed { .. })
     }
 
     pub(crate) fn bad_image(reason: impl Display) -> Self {

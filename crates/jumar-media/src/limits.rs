@@ -21,6 +21,8 @@ pub struct Limits {
     pub max_pixels: u64,
     /// The memory that one call may take. The child processes that it runs are held to this.
     pub max_decode_bytes: u64,
+    /// The call will be made again with more memory if it fails, so it need not make do.
+    pub may_retry: bool,
     /// The frames of a video, before any sampling.
     pub max_source_frames: u64,
     /// The frames of a video that is sent as a list of pictures.
@@ -38,12 +40,14 @@ pub struct Limits {
 pub struct Memory {
     /// With less, the step is sure to fail.
     pub least: u64,
-    /// Enough for any file that is as large as its header says. Most take far less.
+    /// Enough for most files. More is worth waiting for only once this has failed.
+    pub usual: u64,
+    /// Enough for any file that is as large as its header says.
     pub ample: u64,
 }
 
 impl Memory {
-    /// How much to allow the step out of `available`, or a refusal if that cannot be enough.
+    /// The most to allow the step out of `available`, or a refusal if that cannot be enough.
     pub fn within(self, what: &'static str, available: u64) -> Result<u64, Error> {
         if self.least > available {
             return Err(Error::TooMuchMemory { what, needed: self.least, limit: available });
@@ -54,7 +58,17 @@ impl Memory {
     /// Enough for either step.
     #[must_use]
     pub fn max(self, other: Self) -> Self {
-        Self { least: self.least.max(other.least), ample: self.ample.max(other.ample) }
+        Self {
+            least: self.least.max(other.least),
+            usual: self.usual.max(other.usual),
+            ample: self.ample.max(other.ample),
+        }
+    }
+
+    /// The same, with `bytes` more.
+    #[must_use]
+    pub fn plus(self, bytes: u64) -> Self {
+        Self { least: self.least + bytes, usual: self.usual + bytes, ample: self.ample + bytes }
     }
 }
 
@@ -85,6 +99,7 @@ impl Default for Limits {
             // A 200-megapixel photo fits, and so do the two copies that turning it upright takes.
             max_pixels: 250_000_000,
             max_decode_bytes: 2048 * MIB,
+            may_retry: false,
             // Half an hour at 60 frames a second.
             max_source_frames: 108_000,
             max_listed_frames: 2048,

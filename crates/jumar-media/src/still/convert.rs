@@ -30,6 +30,8 @@ impl Converter {
         let converted = match self {
             Self::Ffmpeg(_) => ffmpeg(bytes, header.size, limits),
             Self::Libheif(_) => match libheif(bytes, limits) {
+                // The two programs give different pixels, and memory must not decide between them.
+                Ok(None) if limits.may_retry => Ok(None),
                 // Whether `ffmpeg` reads the file depends on its version and on how it was built.
                 failed @ (Ok(None) | Err(Error::ProgramMissing { .. }))
                     if heif::is_plain(bytes) =>
@@ -62,11 +64,7 @@ impl Converter {
             Self::Libheif(format) => (format, "heif-convert"),
             Self::Ffmpeg(format) => (format, "ffmpeg"),
         };
-        Error::bad_image(format!(
-            "the server's {program} did not read this {format} file within {} MiB \
-             (--media-memory); convert it to PNG or JPEG",
-            limits.max_decode_bytes >> 20
-        ))
+        Error::ConverterFailed { format, program, limit: limits.max_decode_bytes }
     }
 }
 

@@ -12,6 +12,7 @@ mod tiff;
 mod worker;
 
 use std::fmt;
+use std::sync::Arc;
 
 use self::convert::Converter;
 use self::decode::Header;
@@ -23,6 +24,8 @@ use crate::{Error, Filter, Frame, Limits, Memory, Size};
 
 /// What a decoder may take whatever the picture's size: tables, rows, tags and metadata.
 const FIXED_BYTES: u64 = 24 * MIB;
+/// What it takes of that for most files.
+const USUAL_FIXED_BYTES: u64 = 4 * MIB;
 /// What a decoder may take for each pixel, beside its output. The most is that of an animated WebP
 /// with transparency, or of a progressive CMYK JPEG.
 const SCRATCH_BYTES: u64 = 18;
@@ -36,7 +39,7 @@ pub struct ImageDecoder {
 
 /// An image whose header has been read and found within the limits.
 pub struct Image {
-    bytes: Vec<u8>,
+    bytes: Arc<Vec<u8>>,
     header: Header,
     /// The outside program that reads it, if our own decoders do not.
     converter: Option<Converter>,
@@ -49,7 +52,8 @@ impl ImageDecoder {
 
     /// Tells the format from the bytes, and checks the header against `limits`. It takes
     /// [`Image::opening_memory`].
-    pub fn open(&self, bytes: Vec<u8>, limits: &Limits) -> Result<Image, Error> {
+    pub fn open(&self, bytes: impl Into<Arc<Vec<u8>>>, limits: &Limits) -> Result<Image, Error> {
+        let bytes: Arc<Vec<u8>> = bytes.into();
         check_length(bytes.len() as u64, limits.max_image_bytes)?;
         let (header, converter) = match Format::of(&bytes)? {
             Format::Heif(name) => (heif::header(&bytes)?, Some(Converter::Libheif(name))),
@@ -102,8 +106,16 @@ impl Image {
         let length = bytes.len() as u64;
         match Format::of(bytes) {
             // `ffprobe` may have to decode the picture to learn its size.
-            Ok(Format::Ffmpeg(_)) => Memory { least: PROGRAM_BYTES, ample: 512 * MIB + length },
-            _ => Memory { least: length, ample: FIXED_BYTES + 4 * length },
+            Ok(Format::Ffmpeg(_)) => Memory {
+                least: PROGRAM_BYTES,
+                usual: PROGRAM_BYTES + FIXED_BYTES + length,
+                ample: 512 * MIB + length,
+            },
+            _ => Memory {
+                least: length,
+                usual: USUAL_FIXED_BYTES + 2 * length,
+                ample: FIXED_BYTES + 4 * length,
+            },
         }
     }
 
@@ -118,8 +130,13 @@ impl Image {
         let decoded = size.pixels() * self.header.pixel_bytes.max(3);
         let resizing = Frame::resize_bytes(size, to);
         let program = if self.converter.is_some() { PROGRAM_BYTES } else { 0 };
+        let least = (program + length + decoded).max(size.rgb_bytes() + resizing);
+        // A program holds its own copy of the pixels, and turning a picture upright takes another.
+        let is_copied = self.converter.is_some() || self.header.orientation >= 5;
+        let copy = if is_copied { program + 2 * decoded } else { 0 };
         Memory {
-            least: (program + length + decoded).max(size.rgb_bytes() + resizing),
+            least,
+            usual: least.max(copy) + USUAL_FIXED_BYTES + 2 * length,
             // A program's decoder may start threads, whose stacks count in full.
             ample: 3 * program
                 + FIXED_BYTES

@@ -34,7 +34,9 @@ impl Video {
     /// Decodes a clip to list its frames, which takes [`Probe::memory`].
     pub fn open(probe: &Probe, limits: &Limits) -> Result<Self, Error> {
         let Probe { ref file, packets, spare_packets, .. } = *probe;
-        let pass = Pass { file, limits, error_rate: error_rate(spare_packets, packets) };
+        let (Memory { least, ample, .. }, used) = (probe.memory(), limits.max_decode_bytes);
+        let spare = forgiven(spare_packets, limits, ample);
+        let pass = Pass { file, limits, error_rate: error_rate(spare, packets) };
         let (size, times) = pass.list()?;
         limits.check_pixels("video frame", size)?;
         Ok(Self {
@@ -42,7 +44,7 @@ impl Video {
             size,
             timeline: Timeline::measured(times, probe.fps),
             spare_packets,
-            listing: Memory { ample: limits.max_decode_bytes, ..probe.memory() },
+            listing: Memory { least, usual: used, ample: ample.max(used) },
         })
     }
 
@@ -62,6 +64,7 @@ impl Video {
         let (ours, converted) = (self.resizing_bytes(to), self.size.rgb_bytes());
         Memory {
             least: self.listing.least + ours + converted,
+            usual: self.listing.usual + ours + 2 * converted,
             ample: self.listing.ample + ours + 8 * converted,
         }
     }
@@ -79,10 +82,11 @@ impl Video {
         }
         let sent = ffmpeg::frames_to_send(indices);
         let memory = limits.max_decode_bytes.saturating_sub(self.resizing_bytes(to));
+        let spare = forgiven(self.spare_packets, limits, self.memory(to).ample);
         let pass = Pass {
             file: &self.file,
             limits: &limits.with_memory(memory),
-            error_rate: error_rate(self.spare_packets, last + 1),
+            error_rate: error_rate(spare, last + 1),
         };
         pass.extract(self.size, &sent, |output| {
             let mut frames = Vec::with_capacity(indices.len());
@@ -103,6 +107,12 @@ impl Video {
     fn resizing_bytes(&self, to: Size) -> u64 {
         self.size.rgb_bytes() + Frame::resize_bytes(self.size, to)
     }
+}
+
+/// How many packets may fail in this pass. With less than `ample` memory one may fail for want of
+/// it, and no frame is given up for that while more can be had.
+fn forgiven(spare_packets: usize, limits: &Limits, ample: u64) -> usize {
+    if limits.may_retry && limits.max_decode_bytes < ample { 0 } else { spare_packets }
 }
 
 /// A rate that `spare` errors among `packets` stay under, and that one more would pass. It is kept

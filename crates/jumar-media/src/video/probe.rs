@@ -19,6 +19,8 @@ const LENGTH_TOLERANCE: f64 = 0.07;
 const OLDEST_LIBAVFORMAT: (u32, u32) = (59, 27);
 /// A decoder keeps up to sixteen frames for reference, a few more in hand, and tables for each.
 const FRAMES_HELD: u64 = 32;
+/// Cameras and common encoders refer to four frames at most.
+const USUAL_FRAMES_HELD: u64 = 8;
 /// The most streams that are told apart. `ffprobe` itself takes no more.
 const MOST_STREAMS: usize = 1000;
 
@@ -46,15 +48,16 @@ impl Probe {
     /// What [`new`](Self::new) takes for a file of this length.
     pub fn opening_memory(file_bytes: usize) -> Memory {
         // It reads the index, the largest packet, and perhaps the first frame.
-        Memory { least: PROGRAM_BYTES, ample: PROGRAM_BYTES + 48 * MIB + file_bytes as u64 }
+        // With too little, it can stop early and report no failure, so it gets all at once.
+        let ample = PROGRAM_BYTES + 48 * MIB + file_bytes as u64;
+        Memory { least: PROGRAM_BYTES, usual: ample, ample }
     }
 
-    /// Moves `bytes` to a temporary file, and refuses a clip that is too large or is cut short.
-    pub fn new(bytes: Vec<u8>, limits: &Limits) -> Result<Self, Error> {
-        let file_bytes = bytes.len() as u64;
+    /// Writes `bytes` to a temporary file, and refuses a clip that is too large or is cut short.
+    pub fn new(bytes: impl AsRef<[u8]>, limits: &Limits) -> Result<Self, Error> {
+        let file_bytes = bytes.as_ref().len() as u64;
         check_length(file_bytes, limits.max_video_bytes)?;
-        let file = Arc::new(temporary_file(&bytes)?);
-        drop(bytes);
+        let file = Arc::new(temporary_file(bytes.as_ref())?);
 
         let arguments = [INPUT, &["-show_entries", ENTRIES, "-of", "compact"]].concat();
         let ffprobe = Program::new("ffprobe", &arguments).reading(&file)?;
@@ -91,6 +94,7 @@ impl Probe {
         let index = self.file_bytes.min(32 * MIB);
         Memory {
             least: PROGRAM_BYTES + self.frame_bytes / 2,
+            usual: PROGRAM_BYTES + 8 * MIB + index / 4 + USUAL_FRAMES_HELD * self.frame_bytes,
             ample: PROGRAM_BYTES + 8 * MIB + index + FRAMES_HELD * self.frame_bytes,
         }
     }

@@ -6,9 +6,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use image::{ColorType, DynamicImage, ImageFormat};
-use jumar_media::{Filter, Frame, Limits};
+use jumar_media::{Filter, Frame, Image, Limits};
 
-use crate::{assert_refused, decode, decode_within, encode, fixture, inputs, size};
+use crate::{DECODER, assert_refused, decode, decode_within, encode, fixture, inputs, size};
 
 thread_local! {
     /// Bytes held by this thread now, and at their most.
@@ -71,6 +71,16 @@ fn every_large_picture_decodes_in_the_memory_that_it_asks_for() {
         let frame = decode(&bytes).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!(frame.size().pixels(), 3_000_000, "{name}");
     }
+}
+
+#[test]
+fn a_phones_photo_decodes_in_a_third_of_the_smallest_pool() {
+    let file = encode(DynamicImage::new(4000, 3000, ColorType::L8), ImageFormat::Jpeg);
+    let opening = Limits::default().with_memory(Image::opening_memory(&file).usual);
+    let (image, to) = (DECODER.open(file, &opening).unwrap(), size(1024, 768));
+    let usual = image.memory(to).usual;
+    assert!(usual < 52 << 20, "{usual}");
+    DECODER.decode(&image, (to, Filter::Bicubic), &opening.with_memory(usual)).unwrap();
 }
 
 /// A TIFF of 64 x 64 whose JPEG claims 12,000 x 12,000, in a frame header that is split between the

@@ -159,6 +159,22 @@ fn rotation_metadata_is_applied() {
 }
 
 #[test]
+fn a_clip_of_1080p_decodes_in_what_is_usual() {
+    if skipped() {
+        return;
+    }
+    let file = ffmpeg(&[], "-f lavfi -i color=s=1920x1080:r=4:d=2 -c:v mpeg4 -bf 2 -f mp4");
+    let first = |memory: Memory| {
+        assert!(memory.usual < 130 << 20, "{memory:?}");
+        Limits { may_retry: true, ..Limits::default().with_memory(memory.usual) }
+    };
+    let (probe, to) = (Probe::new(file, &Limits::default()).unwrap(), size(448, 252));
+    let video = Video::open(&probe, &first(probe.memory())).unwrap();
+    let frames = video.decode(&[0, 7], (to, Filter::Bicubic), &first(video.memory(to)));
+    assert_eq!(frames.unwrap().len(), 2);
+}
+
+#[test]
 fn the_memory_allowed_follows_the_frames_and_binds() {
     if skipped() {
         return;

@@ -129,3 +129,12 @@ fn media_io_kwargs_work_on_the_command_line_and_in_a_request() {
     let guide = Server::start(fixture("qwen3_vl"), &["--media-io-kwargs", &frames(-1).to_string()]);
     assert_eq!(seconds(&server, &asking(frames(-1))), seconds(&guide, &video));
 }
+
+#[test]
+fn a_picture_that_takes_more_memory_than_usual_is_decoded() {
+    let server = Server::start(fixture("qwen2_5_vl"), &[]);
+    let file = include_bytes!("../../../jumar-media/tests/fixtures/large/progressive.jpg");
+    let url = format!("data:image/jpeg;base64,{}", BASE64_STANDARD.encode(file));
+    let part = json!({"type": "image_url", "image_url": url, "max_pixels": 3136});
+    assert!(prompt_tokens(&server, &showing(part)) > 0);
+}

@@ -7,14 +7,15 @@ use jumar_media::{Error, Frame, Image, ImageDecoder, Limits, Memory, Probe, Size
 use jumar_models::vision::{Layout, Source};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::attempts::{Attempt, Failure, Need, with_enough};
 use super::fetch::Files;
 use super::{MediaProcessor, blame};
 use crate::Refusal;
 use crate::budget::{Lease, Pool};
 use crate::intake::blocking;
 
-/// A clip's frames can grow as it goes on, as those of a recorded call do. One that fails in the
-/// memory that its first frames suggest is tried again with this many times as much.
+/// A clip's frames can grow as it goes on, as those of a recorded call do. So it may take this many
+/// times the memory that its first frames suggest.
 const GROWTH: u64 = 4;
 
 /// Does the work on one request's files. Dropping it ends the work, as when the client leaves.
@@ -40,47 +41,33 @@ impl Loader {
     }
 
     pub async fn open(&self, field: &str, files: Files, pool: &Pool) -> Result<Content, Refusal> {
-        let content = match files {
+        match files {
             Files::Image(file) => {
-                let memory = Image::opening_memory(&file);
-                let open = |images: &ImageDecoder, limits: &Limits| images.open(file, limits);
-                self.step("image", memory, pool, open).await?.map(Content::Image)
+                let (memory, file) = (Image::opening_memory(&file), Arc::new(file));
+                let open = move |images: &ImageDecoder, limits: &Limits| {
+                    images.open(Arc::clone(&file), limits)
+                };
+                self.step((field, "image"), memory, pool, open).await.map(Content::Image)
             }
             Files::Frames(files) => {
                 let each = files.iter().map(|file| Image::opening_memory(file));
                 let memory = each.fold(Memory::default(), Memory::max);
-                let open = |images: &ImageDecoder, limits: &Limits| {
-                    files.into_iter().map(|file| images.open(file, limits)).collect()
+                let files: Vec<_> = files.into_iter().map(Arc::new).collect();
+                let open = move |images: &ImageDecoder, limits: &Limits| {
+                    files.iter().map(|file| images.open(Arc::clone(file), limits)).collect()
                 };
-                self.step("video", memory, pool, open).await?.map(Content::Frames)
+                self.step((field, "video"), memory, pool, open).await.map(Content::Frames)
             }
-            Files::Video(file) => self.open_video(file, pool).await?.map(Content::Video),
-        };
-        content.map_err(|error| blame(field, error))
+            Files::Video(file) => self.open_video(field, file, pool).await.map(Content::Video),
+        }
     }
 
-    async fn open_video(
-        &self,
-        file: Vec<u8>,
-        pool: &Pool,
-    ) -> Result<Result<Video, Error>, Refusal> {
-        let _turn = self.video_turn().await;
+    async fn open_video(&self, field: &str, file: Vec<u8>, pool: &Pool) -> Result<Video, Refusal> {
+        let (_turn, place) = (self.video_turn().await, (field, "video"));
         let memory = Probe::opening_memory(file.len());
-        let probe = match self.step("video", memory, pool, |_, it| Probe::new(file, it)).await? {
-            Ok(probe) => Arc::new(probe),
-            Err(error) => return Ok(Err(error)),
-        };
-        let list = |memory| {
-            let probe = Arc::clone(&probe);
-            self.step("video", memory, pool, move |_, limits| Video::open(&probe, limits))
-        };
-        let Memory { least, ample } = probe.memory();
-        match list(Memory { least, ample }).await? {
-            Err(Error::DecoderFailed { .. }) if ample < pool.limit() => {
-                list(Memory { least, ample: GROWTH * ample }).await
-            }
-            listed => Ok(listed),
-        }
+        let probe = self.step(place, memory, pool, move |_, it| Probe::new(&file, it)).await?;
+        let memory = Memory { ample: GROWTH * probe.memory().ample, ..probe.memory() };
+        self.step(place, memory, pool, move |_, limits| Video::open(&probe, limits)).await
     }
 
     /// Waits until no other request is decoding a video file. It must be called with no lease of
@@ -89,34 +76,41 @@ impl Loader {
         Arc::clone(&self.processor.video_decoder).acquire_owned().await.ok()
     }
 
-    /// Runs a step of opening the `noun`, with as much of `memory` as the pool can ever give.
+    /// Runs a step of opening the `noun` in `field`.
     async fn step<T: Send + 'static>(
         &self,
-        noun: &'static str,
-        memory: Memory,
+        (field, noun): (&str, &'static str),
+        decoder: Memory,
         pool: &Pool,
-        work: impl FnOnce(&ImageDecoder, &Limits) -> Result<T, Error> + Send + 'static,
-    ) -> Result<Result<T, Error>, Refusal> {
-        let bytes = match memory.within(noun, pool.limit()) {
-            Ok(bytes) => bytes,
-            Err(error) => return Ok(Err(error)),
+        work: impl Fn(&ImageDecoder, &Limits) -> Result<T, Error> + Send + Sync + 'static,
+    ) -> Result<T, Refusal> {
+        decoder.within(noun, pool.limit()).map_err(|error| blame(field, error))?;
+        let field = field.to_owned();
+        let work = move |processor: &MediaProcessor, limits: &Limits, _lease: Lease| {
+            work(&processor.images, limits).map_err(|error| (field.clone(), error))
         };
-        let lease = pool.lease(bytes).await;
-        self.on_a_decoder(move |processor, limits| {
-            let _lease = lease;
-            work(&processor.images, &limits.with_memory(bytes))
-        })
-        .await
+        self.on_a_decoder(pool, Need { decoder, kept: 0 }, work).await
     }
 
-    /// Runs `work` on another thread, when one of the decoders is free.
+    /// Runs `work` on another thread, when one of the decoders is free. It is run again with a
+    /// larger lease if it runs out of memory.
     pub async fn on_a_decoder<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&MediaProcessor, &Limits) -> T + Send + 'static,
+        pool: &Pool,
+        need: Need,
+        work: impl Fn(&MediaProcessor, &Limits, Lease) -> Result<T, Failure> + Send + Sync + 'static,
     ) -> Result<T, Refusal> {
-        let (processor, limits) = (Arc::clone(&self.processor), self.limits.clone());
-        let turn = Arc::clone(&processor.decoders).acquire_owned().await;
-        blocking((turn, self.held.clone()), move || work(&processor, &limits)).await
+        let work = Arc::new(work);
+        let run = |Attempt { lease, bytes, may_retry }| {
+            let (processor, work) = (Arc::clone(&self.processor), Arc::clone(&work));
+            let limits = Limits { may_retry, ..self.limits.with_memory(bytes) };
+            let held = self.held.clone();
+            async move {
+                let turn = Arc::clone(&processor.decoders).acquire_owned().await;
+                blocking((turn, held), move || work(&processor, &limits, lease)).await
+            }
+        };
+        with_enough(pool, need, run).await
     }
 }
 
@@ -148,14 +142,14 @@ impl Content {
 
     /// The frames that `layout` asks for.
     pub fn decode(
-        self,
+        &self,
         images: &ImageDecoder,
         layout: &Layout,
         limits: &Limits,
     ) -> Result<Vec<Frame>, Error> {
         let resize = (layout.size, layout.filter);
         match self {
-            Self::Image(image) => Ok(vec![images.decode(&image, resize, limits)?]),
+            Self::Image(image) => Ok(vec![images.decode(image, resize, limits)?]),
             Self::Video(video) => video.decode(&layout.frames, resize, limits),
             Self::Frames(all) => {
                 layout.frames.iter().map(|&n| images.decode(&all[n], resize, limits)).collect()

@@ -1,5 +1,6 @@
 //! A prompt's images and videos: read, measured from their headers, and only then decoded.
 
+mod attempts;
 mod fetch;
 mod load;
 
@@ -12,6 +13,7 @@ use jumar_models::vision::{Filler, Layout, MediaOptions, View, Vision};
 use jumar_text::{Piece, Tokenizer};
 use tokio::sync::Semaphore;
 
+use self::attempts::Need;
 use self::load::{Content, Loader};
 use super::{Picture, Prepared};
 use crate::budget::{Lease, Pools};
@@ -104,13 +106,12 @@ impl MediaProcessor {
 }
 
 impl Item {
-    /// The memory to allow its decoder, out of what is `available` beside the prompt's views.
-    fn decoder_bytes(&self, available: u64) -> Result<u64, Refusal> {
+    /// What decoding it and cutting it into views take, unless that cannot fit in `available`.
+    fn memory(&self, available: u64) -> Result<Memory, Refusal> {
         let noun = if self.layout.is_video { "video" } else { "image" };
-        let Memory { least, ample } = self.content.memory(self.layout.size);
-        let cutting = self.layout.work_bytes;
-        let whole = Memory { least: least + cutting, ample: ample + cutting };
-        Ok(whole.within(noun, available).map_err(|error| blame(&self.field, error))? - cutting)
+        let memory = self.content.memory(self.layout.size).plus(self.layout.work_bytes);
+        memory.within(noun, available).map_err(|error| blame(&self.field, error))?;
+        Ok(memory)
     }
 }
 
@@ -223,31 +224,31 @@ impl Attached {
             );
             return Err(Refusal::invalid("messages", problem));
         };
-        let allowed = items.iter().map(|item| item.decoder_bytes(available));
-        let allowed = allowed.collect::<Result<Vec<_>, _>>()?;
-        let work = items.iter().zip(&allowed).map(|(item, bytes)| item.layout.work_bytes + bytes);
-        let peak = kept + work.max().unwrap_or(0);
+        let mut decoder = Memory::default();
+        for item in &items {
+            decoder = decoder.max(item.memory(available)?);
+        }
 
         let has_file = items.iter().any(|item| matches!(item.content, Content::Video(_)));
         let _turn = if has_file { Some(loader.video_turn().await) } else { None };
-        let mut lease = pool.lease(peak).await;
-        let decode = move |processor: &MediaProcessor, limits: &Limits| {
-            let mut prepared = Prepared { tokens, ..Prepared::default() };
-            for (Item { field, content, layout }, bytes) in items.into_iter().zip(allowed) {
-                let frames = content.decode(&processor.images, &layout, &limits.with_memory(bytes));
-                let views = processor.vision.views(&layout, frames.map_err(|e| blame(&field, e))?);
+        let decode = move |processor: &MediaProcessor, limits: &Limits, mut lease: Lease| {
+            let mut prepared = Prepared { tokens: tokens.clone(), ..Prepared::default() };
+            for Item { field, content, layout } in &items {
+                let limits = limits.with_memory(limits.max_decode_bytes - layout.work_bytes);
+                let frames = content.decode(&processor.images, layout, &limits);
+                let views = processor.vision.views(layout, frames.map_err(|e| (field.clone(), e))?);
                 let times = layout.fillers.iter().filter_map(|filler| match filler {
                     Filler::View { later, .. } => Some(*later),
                     _ => None,
                 });
                 for view in views.into_iter().zip(times) {
-                    place(&mut prepared, view, processor.placeholder(&layout), processor.grids);
+                    place(&mut prepared, view, processor.placeholder(layout), processor.grids);
                 }
             }
             lease.shrink(kept);
             Ok(Prepared { _pixels: Some(lease), ..prepared })
         };
-        loader.on_a_decoder(decode).await?
+        loader.on_a_decoder(pool, Need { decoder, kept }, decode).await
     }
 }
 
