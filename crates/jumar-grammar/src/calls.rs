@@ -2,12 +2,14 @@
 
 mod xml;
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
-use jumar_text::{CallFormat, Tokenizer};
+use jumar_text::{CallFormat, Tokenizer, Validator};
 use serde_json::{Value, json};
 
 use crate::Error;
+use crate::part::parse;
 use crate::schema::{self, Rigour, Totals};
 use crate::source::literal;
 
@@ -41,7 +43,25 @@ pub(crate) struct Subschema {
     pub tool: usize,
 }
 
+/// The prepared schema of each strict tool, by its name. As text, it takes less memory.
+#[derive(Debug, Default)]
+pub(crate) struct StrictSchemas(pub HashMap<String, String>);
+
+impl Validator for StrictSchemas {
+    fn is_valid(&self, tool: &str, arguments: &Value) -> bool {
+        let schema = self.0.get(tool).and_then(|text| parse(text).ok());
+        schema.is_some_and(|schema| schema::is_valid(schema, arguments))
+    }
+}
+
 impl Calls<'_> {
+    /// Keeps those of the tools' prepared `arguments` that are strict.
+    pub(crate) fn strict_schemas(&self, arguments: &[Value]) -> StrictSchemas {
+        // Of two tools with one name, the first counts.
+        let strict = self.tools.iter().zip(arguments).rev().filter(|(tool, _)| tool.strict);
+        StrictSchemas(strict.map(|(tool, schema)| (tool.name.into(), schema.to_string())).collect())
+    }
+
     pub(crate) fn needs_grammar(&self) -> bool {
         self.required || self.tools.iter().any(|tool| tool.strict)
     }

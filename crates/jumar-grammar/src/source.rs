@@ -1,6 +1,8 @@
 //! A request's wishes, as a list of grammars of which the first refers to the rest.
 
-use jumar_text::Tokenizer;
+use std::sync::Arc;
+
+use jumar_text::{Tokenizer, Validator};
 use llguidance::regex_to_lark;
 use serde_json::Value;
 
@@ -62,6 +64,7 @@ impl Room {
 /// A grammar that is small enough to be compiled.
 pub struct Source {
     pub(crate) parts: Vec<Part>,
+    validator: Option<Arc<dyn Validator>>,
     size: Size,
     tokens: usize,
 }
@@ -89,7 +92,12 @@ impl Source {
         let shape = shape.filter(|_| !calls.is_some_and(|calls| calls.required));
         let mut wanted = wanted(shape, calls)?;
         let Some(calls) = calls else {
-            return Ok(shape.map(|_| Self { size: Size::of(&wanted), parts: wanted, tokens: 0 }));
+            return Ok(shape.map(|_| Self {
+                size: Size::of(&wanted),
+                parts: wanted,
+                validator: None,
+                tokens: 0,
+            }));
         };
         // The size of the rules around the schemas is not known until they are written.
         let mut share = room.share();
@@ -104,7 +112,8 @@ impl Source {
     }
 
     fn of_calls(calls: &Calls, wanted: &[Part], tokenizer: &Tokenizer) -> Result<Self, Error> {
-        let arguments = wanted.iter().filter_map(Part::arguments).collect::<Result<_, _>>()?;
+        let arguments = wanted.iter().filter_map(Part::arguments).collect::<Result<Vec<_>, _>>()?;
+        let validator = Arc::new(calls.strict_schemas(&arguments));
         let answer = &wanted[calls.tools.len()..];
         let (lark, subschemas) = calls.grammar(arguments, !answer.is_empty(), tokenizer)?;
         let size = Size::of(wanted) + Size { bytes: lark.len(), weight: 0.0 };
@@ -114,7 +123,12 @@ impl Source {
             parts.push(Part::new(&name, text, Some(tool), calls.tools[tool].rigour()));
         }
         parts.extend_from_slice(answer);
-        Ok(Self { parts, size, tokens: 0 })
+        Ok(Self { parts, validator: Some(validator), size, tokens: 0 })
+    }
+
+    /// Checks those calls of its strict tools that are written where the grammar cannot see them.
+    pub fn validator(&self) -> Option<Arc<dyn Validator>> {
+        self.validator.clone()
     }
 
     /// The most memory that making a source takes, with this shape and any calls.

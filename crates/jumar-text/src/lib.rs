@@ -25,7 +25,7 @@ pub use settings::{CallFormat, ChatSettings, ReasoningParser};
 pub use signature::{Parameter, Signature};
 pub use stream::{
     CallDelta, CallOptions, END_THINK, Emitted, Phase, StreamOptions, THINK, TextStream,
-    ThinkingOptions,
+    ThinkingOptions, Validator,
 };
 pub use template::ChatTemplate;
 pub use tokenizer::{Piece, Tokenizer};

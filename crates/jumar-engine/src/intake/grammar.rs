@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jumar_grammar::{Calls, Error, Matcher, Room, Source};
+use jumar_text::Validator;
 
 use super::{Intake, blocking};
 use crate::{Bytes, Constraint, Lease, Refusal};
@@ -44,6 +45,11 @@ impl Wish {
     /// Makes room for answers of `tokens`, if that is longer than usual.
     pub fn for_answers_of(self, tokens: usize) -> Self {
         Self { source: self.source.for_answers_of(tokens), ..self }
+    }
+
+    /// Checks those calls of its strict tools that are written where the grammar cannot see them.
+    pub fn validator(&self) -> Option<Arc<dyn Validator>> {
+        self.source.validator()
     }
 
     /// The memory for a matcher in each of `answers`, which must be within `limit`.

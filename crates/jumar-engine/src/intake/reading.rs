@@ -8,6 +8,7 @@ use jumar_text::{
 use serde_json::Value;
 
 use super::Intake;
+use super::grammar::Wish;
 use crate::{Prompt, Refusal, Request, ToolChoice};
 
 const MAX_TOOLS: usize = 1024;
@@ -125,11 +126,12 @@ impl<'a> Reading<'a> {
 }
 
 /// `is_structured` says that the request also gives a form for the answer's text.
-pub fn call_options(calls: &Calls, is_structured: bool) -> CallOptions {
+pub fn call_options(calls: &Calls, is_structured: bool, wish: Option<&Wish>) -> CallOptions {
     let signature =
         |tool: &Tool| Signature::new(tool.name, tool.parameters, tool.strict || calls.required);
     let tools = calls.tools.iter().map(signature).collect();
-    CallOptions { format: calls.format, tools, parallel: calls.parallel, is_structured }
+    let validator = wish.and_then(Wish::validator);
+    CallOptions { format: calls.format, tools, parallel: calls.parallel, is_structured, validator }
 }
 
 fn tool(place: usize, json: &Value) -> Result<Tool<'_>, Refusal> {

@@ -107,7 +107,9 @@ impl Terms {
                 include_stop: stopping.include_stop,
                 skip_special_tokens: request.skip_special_tokens,
                 thinking: reading.and_then(|reading| reading.thinking(has_grammar)),
-                calls: calls.map(|(calls, _)| call_options(&calls, request.constraint.is_some())),
+                calls: calls.map(|(calls, _)| {
+                    call_options(&calls, request.constraint.is_some(), wish.as_ref())
+                }),
             },
             logprobs: alternatives("logprobs", request.logprobs)?,
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,

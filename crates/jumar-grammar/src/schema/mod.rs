@@ -11,6 +11,7 @@ mod numbers;
 mod pattern;
 mod rewrite;
 mod trial;
+mod validate;
 mod weight;
 
 use llguidance::api::GrammarWithLexer;
@@ -18,6 +19,7 @@ use serde_json::{Map, Value, json};
 
 pub use self::loosen::{Detail, loosen};
 pub use self::trial::Trials;
+pub use self::validate::is_valid;
 pub use self::weight::weigh;
 use crate::Error;
 

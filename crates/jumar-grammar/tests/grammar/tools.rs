@@ -112,3 +112,45 @@ fn tools_give_way_to_a_small_machine_in_any_format() {
         assert_eq!(COMPILER.compile(&source).err(), None);
     }
 }
+
+#[test]
+fn finished_arguments_are_checked_against_a_strict_schema() {
+    let _shared = ALONE.read();
+    let pair = json!({
+        "properties": {"a": {"type": "integer"}, "b": {"type": "null"}},
+        "required": ["a"], "additionalProperties": false,
+    });
+    let open = json!({"patternProperties": {"^x": {"const": 1}}, "additionalProperties": false});
+    let tuple = json!({"prefixItems": [{"const": 1}], "items": {"enum": [2, 3]}, "maxItems": 2});
+    let draft_4 = json!({"minimum": 0.5, "exclusiveMinimum": true, "maximum": 2});
+    for (schema, good, bad) in [
+        (
+            pair,
+            r#"[{"b": null, "a": 1}]"#,
+            r#"[{}, {"a": 1.5}, {"a": 1, "c": 1}, {"a": 1, "b": 1}]"#,
+        ),
+        (open, r#"[{"xy": 1}]"#, r#"[{"xy": 2}, {"y": 1}]"#),
+        (tuple, "[[1], [1, 3]]", "[[2], [1, 1], [1, 2, 3]]"),
+        (draft_4, "[0.6, 2]", "[0.5, 2.5]"),
+        (json!({"type": "integer", "multipleOf": 3}), "[-6]", r#"[7, "6", 9007199254740995]"#),
+        (json!({"minLength": 2, "maxLength": 2}), r#"["é否"]"#, r#"["é", "abc"]"#),
+        (json!({"pattern": "^(?!a)[a-c]+$"}), r#"["ba"]"#, r#"["ab", "bd"]"#),
+        (json!({"format": "date"}), r#"["2024-02-29"]"#, r#"["2023-02-29", "x2024-02-29"]"#),
+        (json!({"format": "uri"}), r#"["https://example.org/a?b"]"#, r#"["a b"]"#),
+        (json!({"not": {"type": "string"}}), "[1]", r#"["1"]"#),
+        (json!({"anyOf": [{"type": "null"}, {"$ref": "#"}]}), r#"[{"v": null}]"#, r#"[{"v": 1}]"#),
+        (json!({"anyOf": [{"$ref": "#/properties/v"}, {"$ref": "#/properties/v"}]}), "[]", "[1]"),
+    ] {
+        let (names, schemas) =
+            (["f".into()], [json!({"type": "object", "properties": {"v": schema}})]);
+        let source = Source::new(None, Some(&required(&names, &schemas, true)), &TOKENIZER);
+        let validator = source.unwrap().unwrap().validator().unwrap();
+        for (values, expected) in [(good, true), (bad, false)] {
+            for value in serde_json::from_str::<Vec<Value>>(values).unwrap() {
+                let is_valid = validator.is_valid("f", &json!({"v": value}));
+                assert_eq!(is_valid, expected, "{value} under {schema}");
+            }
+        }
+        assert!(!validator.is_valid("f", &json!([])) && !validator.is_valid("g", &json!({})));
+    }
+}

@@ -10,7 +10,7 @@ mod thinking;
 
 use std::sync::Arc;
 
-pub use self::calls::{CallDelta, CallOptions};
+pub use self::calls::{CallDelta, CallOptions, Validator};
 use self::calls::{CallReader, Found};
 use self::decoder::Decoder;
 use self::stop::StopFilter;
@@ -19,7 +19,7 @@ use self::thinking::{Split, Splitter};
 use crate::{CallFormat, Tokenizer};
 
 /// What a request asks of its reply's text.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct StreamOptions {
     /// The reply ends as soon as it holds one of these. Empty strings are ignored.
     pub stop: Vec<String>,

@@ -1,6 +1,8 @@
 //! Calls in XML, in lists, and without their markers. Each case is cut into tokens at every place.
 
-use jumar_text::{CallFormat, CallOptions, Signature, StreamOptions, ThinkingOptions};
+use std::sync::Arc;
+
+use jumar_text::{CallFormat, CallOptions, Signature, StreamOptions, ThinkingOptions, Validator};
 use serde_json::{Value, json};
 
 use crate::replies::{Reply, calling, reply_to};
@@ -176,9 +178,7 @@ fn json_that_is_not_plainly_a_call_stays_text() {
     ] {
         assert_reads(&options, text, text, "");
     }
-    // Neither a strict tool's arguments nor structured output may be anything else than promised.
-    let strict = [Signature::new("f", None, true)].into();
-    assert_reads(&edited(CallFormat::Hermes, |calls| calls.tools = strict), F, F, "");
+    // Structured output may be nothing else than was promised.
     assert_reads(&edited(CallFormat::Hermes, |calls| calls.is_structured = true), F, F, "");
 }
 
@@ -204,4 +204,47 @@ fn a_call_in_thinking_counts_only_if_the_reply_ends_with_it() {
     assert_reads(&inline, &format!("<think>use it\n{call}"), "<think>use it", f);
     let closed = format!("<think>{call}</think>\n\nNo.");
     assert_reads(&inline, &closed, &closed, "");
+}
+
+#[derive(Debug)]
+struct OnlyA;
+
+impl Validator for OnlyA {
+    fn is_valid(&self, _: &str, arguments: &Value) -> bool {
+        *arguments == json!({"v": "a"})
+    }
+}
+
+#[test]
+fn a_strict_tools_call_outside_its_grammar_counts_if_it_is_valid() {
+    let strict = |format| {
+        edited(format, |calls| {
+            let parameters = json!({"properties": {"v": {"type": "string"}}});
+            calls.tools = [Signature::new("f", Some(&parameters), true)].into();
+            calls.validator = Some(Arc::new(OnlyA));
+        })
+    };
+    let (hermes, coder) = (strict(CallFormat::Hermes), strict(CallFormat::Qwen3Coder));
+    let (json, f) = (r#"{"name": "f", "arguments": {"v": "VALUE"}}"#, r#"f({"v":"a"})"#);
+    let unmarked = "<function=f>\n<parameter=v>\nVALUE\n</parameter>";
+    for (options, text) in [
+        (&hermes, format!("```json\n{json}\n```")),
+        (&strict(CallFormat::Llama3), format!("```json\n{json}\n```")),
+        (&hermes, format!("<think><tool_call>\n{json}\n</tool_call>")),
+        (&coder, format!("<think>{}", xml("VALUE"))),
+        (&coder, format!("{unmarked}\n</function>")),
+        (&coder, unmarked.into()),
+    ] {
+        assert_reads(options, &text.replace("VALUE", "a"), "", f);
+        let invalid = text.replace("VALUE", "b");
+        let reply = reply_to("a", &invalid, options);
+        assert_eq!(reply.calls, "", "{invalid}");
+        assert_eq!(reply.reasoning + &reply.text, invalid.trim_start_matches("<think>"));
+    }
+    let marked = r#"<tool_call>{"name": "f", "arguments": {"v":"a"}}</tool_call>"#;
+    let (valid, invalid) = (json.replace("VALUE", "a"), json.replace("VALUE", "b"));
+    assert_reads(&hermes, &format!("{marked}{valid}{invalid}"), &invalid, &f.repeat(2));
+    let repeated = r#"<think><tool_call>{"name": "f", "arguments": {"v": "b", "v": "a"}}"#;
+    assert_reads(&hermes, repeated, "", f);
+    assert_reads(&coder, "<function=f>\n</function>", "<function=f>\n</function>", "");
 }

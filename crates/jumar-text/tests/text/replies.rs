@@ -82,7 +82,7 @@ fn thinking(thinking: ThinkingOptions) -> StreamOptions {
 /// The tools are `f` and `g`, which have no schemas.
 pub fn calling(format: CallFormat, parallel: bool) -> StreamOptions {
     let tools = ["f", "g"].map(|name| Signature::new(name, None, false)).into();
-    let calls = CallOptions { format, tools, parallel, is_structured: false };
+    let calls = CallOptions { format, tools, parallel, is_structured: false, validator: None };
     StreamOptions { calls: Some(calls), ..thinking(ThinkingOptions::default()) }
 }
 

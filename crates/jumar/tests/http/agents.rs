@@ -223,6 +223,18 @@ fn an_answer_that_is_a_call_in_a_fence_is_a_call() {
 }
 
 #[test]
+fn a_strict_tools_call_in_a_fence_is_a_call_if_it_is_valid() {
+    let fenced =
+        |arguments| format!("```json\n{{\"name\":\"get\",\"arguments\":{arguments}}}\n```");
+    let answer = |text: &str| reply(&saying(QWEN, &[text], &[]), offering_get(true, json!({})));
+    let valid = answer(&fenced(r#"{"n":1,"q":"a"}"#));
+    valid.assert_says("", "", "tool_calls");
+    assert_eq!(valid.calls(), [("get", r#"{"n":1,"q":"a"}"#)]);
+    let invalid = fenced(r#"{"n":"1"}"#);
+    answer(&invalid).assert_says("", &invalid, "stop");
+}
+
+#[test]
 fn a_reply_that_ends_with_a_call_in_open_thinking_makes_that_call() {
     let call = "<tool_call>\n{\"name\":\"get\",\"arguments\":{}}\n</tool_call>";
     let server = saying(QWEN, &["<think>", "\nuse it\n", call], &[]);

@@ -35,15 +35,10 @@ impl Draft {
         std::mem::replace(self, Self::new(self.options.clone())).held
     }
 
-    /// What is held, if it is whole calls of tools on offer.
+    /// What is held, if it is whole calls of tools on offer, and valid where that is promised.
     pub fn take_calls(&mut self) -> Option<Vec<CallDelta>> {
         self.finder.finish(false, &mut self.found);
         let Found { text, calls } = std::mem::take(&mut self.found);
-        let is_offered = |delta: &CallDelta| match delta {
-            CallDelta::Begin(name) => self.options.may_lack_markers(name),
-            _ => true,
-        };
-        let is_whole = text.is_empty() && calls.last() == Some(&CallDelta::End);
-        (is_whole && calls.iter().all(is_offered)).then_some(calls)
+        self.options.admit_all(&calls).filter(|calls| text.is_empty() && !calls.is_empty())
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Text is held back from a call's marker until its name is known and its arguments have opened.
 //! Whatever goes wrong until then makes it ordinary text again. After that the call has been
-//! announced, so its arguments are passed on as the model writes them.
+//! announced, so its arguments are passed on as the model writes them. Only a call of a strict tool
+//! that lacks its marker is held to its end, because no grammar has checked it.
 
 use serde_json::{Map, Value};
 
@@ -26,6 +27,8 @@ enum State {
     /// In what may be the opening tags of a call in XML.
     Heading,
     Parameters(Box<Parameters>),
+    /// In the parameters of a call that is held until it can be checked.
+    Unchecked(Box<Parameters>, Found),
     /// No call can follow.
     Prose,
     /// The one call that was allowed is over.
@@ -83,6 +86,13 @@ impl Finder {
                     self.end(State::Text, out);
                 }
             }
+            State::Unchecked(parameters, call) => {
+                if parameters.finish(is_cut_off, call) {
+                    call.calls.push(CallDelta::End);
+                }
+                let call = std::mem::take(&mut call.calls);
+                self.settle(&call, out);
+            }
             State::Text if self.after_call && closer.starts_with(&self.held) => {}
             _ => out.text.extend(self.lead.drain(..).chain(self.held.drain(..))),
         }
@@ -106,6 +116,14 @@ impl Finder {
             State::Parameters(parameters) => {
                 if parameters.push(c, out) {
                     self.end(State::Text, out);
+                }
+            }
+            State::Unchecked(parameters, call) => {
+                self.held.push(c);
+                if parameters.push(c, call) {
+                    call.calls.push(CallDelta::End);
+                    let call = std::mem::take(&mut call.calls);
+                    self.settle(&call, out);
                 }
             }
             State::Prose => out.text.push(c),
@@ -176,14 +194,20 @@ impl Finder {
         match xml::heading(&self.held[FUNCTION.len()..]) {
             Match::Partial => {}
             Match::Whole((name, Next::End)) if self.is_callable(name) => {
-                self.begin(name.into(), "{}".into(), out);
-                self.end(State::Text, out);
+                self.pass_on(name.into(), "{}".into(), out);
             }
             Match::Whole((name, _)) if self.is_callable(name) => {
                 let tool = self.options.tool(name).cloned();
                 let tool = tool.unwrap_or_else(|| Signature::new(name, None, false));
-                self.begin(name.into(), "{".into(), out);
-                self.state = State::Parameters(Parameters::new(tool).into());
+                let parameters = Parameters::new(tool).into();
+                if self.needs_check(name) {
+                    let calls =
+                        vec![CallDelta::Begin(name.into()), CallDelta::Arguments("{".into())];
+                    self.state = State::Unchecked(parameters, Found { calls, ..Found::default() });
+                } else {
+                    self.begin(name.into(), "{".into(), out);
+                    self.state = State::Parameters(parameters);
+                }
             }
             _ => {
                 self.held.pop();
@@ -211,6 +235,7 @@ impl Finder {
                 let so_far = self.call(&format!("{}}}}}", self.held));
                 if let Some((name, members)) = so_far
                     && members.keys().next_back().is_some_and(is_arguments)
+                    && !self.needs_check(&name)
                 {
                     self.begin(name, "{".into(), out);
                     self.state = State::Arguments;
@@ -218,10 +243,7 @@ impl Finder {
             }
             // The name came last, or the arguments are missing or in a string.
             Turn::Closed(0) => match self.whole_call() {
-                Some((name, arguments)) => {
-                    self.begin(name, arguments, out);
-                    self.end(State::Text, out);
-                }
+                Some((name, arguments)) => self.pass_on(name, arguments, out),
                 None => self.release(out),
             },
             _ => {}
@@ -255,11 +277,30 @@ impl Finder {
 
     /// A marked call of a tool that does not exist is for the client to answer.
     fn is_callable(&self, name: &str) -> bool {
-        match self.options.tool(name) {
-            _ if self.is_marked => !name.is_empty(),
-            Some(_) if self.is_bare() => true,
-            _ => self.options.may_lack_markers(name),
+        if self.is_marked { !name.is_empty() } else { self.options.tool(name).is_some() }
+    }
+
+    /// Whether this call's arguments are promised to be valid, though no grammar sees them.
+    fn needs_check(&self, name: &str) -> bool {
+        let is_enforced = self.options.tool(name).is_some_and(|tool| tool.is_enforced);
+        is_enforced && !self.is_marked && !self.is_bare()
+    }
+
+    /// Passes on a call that has been held to its end.
+    fn pass_on(&mut self, name: String, arguments: String, out: &mut Found) {
+        if self.needs_check(&name) {
+            return self.settle(&CallDelta::whole(&name, arguments), out);
         }
+        self.begin(name, arguments, out);
+        self.end(State::Text, out);
+    }
+
+    /// Passes on the `call` that is held if it is valid, and otherwise releases it as text.
+    fn settle(&mut self, call: &[CallDelta], out: &mut Found) {
+        let Some(call) = self.options.admit_all(call) else { return self.release(out) };
+        self.lead.clear();
+        self.held.clear();
+        self.accept(call, out);
     }
 
     fn begin(&mut self, name: String, arguments: String, out: &mut Found) {

@@ -12,6 +12,7 @@ mod nesting;
 mod unmarked;
 mod xml;
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -25,7 +26,7 @@ use crate::{CallFormat, Signature};
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 /// Which calls to look for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct CallOptions {
     /// How they are written.
     pub format: CallFormat,
@@ -35,6 +36,14 @@ pub struct CallOptions {
     pub parallel: bool,
     /// The client asked for structured output, so JSON without markers is that output.
     pub is_structured: bool,
+    /// Checks the calls that should have followed a grammar, but were written outside it.
+    pub validator: Option<Arc<dyn Validator>>,
+}
+
+/// Knows the schemas of tools whose arguments are promised to be valid.
+pub trait Validator: Debug + Send + Sync {
+    /// Whether `arguments` are certain to satisfy the schema of `tool`.
+    fn is_valid(&self, tool: &str, arguments: &Value) -> bool;
 }
 
 impl CallOptions {
@@ -42,10 +51,27 @@ impl CallOptions {
         self.tools.iter().find(|tool| tool.name == name)
     }
 
-    /// Whether a call of `name` counts outside its markers. A grammar does not see such a call, so
-    /// it cannot count where the arguments are promised to be valid.
-    fn may_lack_markers(&self, name: &str) -> bool {
-        self.tool(name).is_some_and(|tool| !tool.is_enforced)
+    /// The arguments to pass on for a call that no grammar has seen, if it counts as a call.
+    fn admit(&self, name: &str, arguments: String) -> Option<String> {
+        if !self.tool(name)?.is_enforced {
+            return Some(arguments);
+        }
+        // They are written out again, so that a repeated key cannot hide a value from the check.
+        let arguments: Value = serde_json::from_str(&arguments).ok()?;
+        self.validator.as_ref()?.is_valid(name, &arguments).then(|| arguments.to_string())
+    }
+
+    /// The same for a list of calls, of which each must be whole and must count.
+    fn admit_all(&self, calls: &[CallDelta]) -> Option<Vec<CallDelta>> {
+        let mut admitted = Vec::new();
+        for call in calls.split_inclusive(|delta| *delta == CallDelta::End) {
+            let [CallDelta::Begin(name), CallDelta::Arguments(arguments), CallDelta::End] = call
+            else {
+                return None;
+            };
+            admitted.extend(CallDelta::whole(name, self.admit(name, arguments.clone())?));
+        }
+        Some(admitted)
     }
 }
 
@@ -58,6 +84,12 @@ pub enum CallDelta {
     Arguments(String),
     /// The call is whole. This does not come if the reply was cut short.
     End,
+}
+
+impl CallDelta {
+    fn whole(name: &str, arguments: String) -> [Self; 3] {
+        [Self::Begin(name.into()), Self::Arguments(arguments), Self::End]
+    }
 }
 
 /// What a stretch of the reply released.

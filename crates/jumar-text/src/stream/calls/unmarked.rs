@@ -122,11 +122,10 @@ impl Unmarked {
         let outer: Map<String, Value> = serde_json::from_str(json).ok()?;
         let members = outer.get("function").and_then(Value::as_object).unwrap_or(&outer);
         let name = members.get("name")?.as_str()?;
-        let is_call = self.options.may_lack_markers(name)
-            && outer.keys().chain(members.keys()).all(|key| MEMBERS.contains(&key.as_str()))
+        let is_call = outer.keys().chain(members.keys()).all(|key| MEMBERS.contains(&key.as_str()))
             && ARGUMENT_KEYS.iter().any(|&key| members.contains_key(key));
         let arguments = arguments_of(members).filter(|_| is_call)?;
-        Some([CallDelta::Begin(name.into()), CallDelta::Arguments(arguments), CallDelta::End])
+        Some(CallDelta::whole(name, self.options.admit(name, arguments)?))
     }
 
     fn calls_until(&self, end: usize) -> Verdict {
