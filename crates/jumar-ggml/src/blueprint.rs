@@ -1,7 +1,7 @@
 //! Compiling: the device is asked about every op, and the memory is added up.
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, Error, Footprint, Graph, Place, Program, Reach, Result,
+    Cache, Checkpoint, Compiled, Error, Footprint, Graph, Place, Program, Reach, Result, Setting,
 };
 
 use crate::ffi::{Kind, Refusal, Session};
@@ -155,13 +155,16 @@ impl Compiled for Blueprint {
     ) -> Result<Box<dyn Program>> {
         let (backend, tokens) = (self.backend.clone(), cache.blocks * cache.block_size);
         if tokens >= i32::MAX as usize {
-            return Err(Error::at("--kv-cache-memory-bytes", "ggml cannot number so many tokens"));
+            return Err(Error::of_setting(
+                Setting::KvCacheMemoryBytes,
+                "ggml cannot number so many tokens",
+            ));
         }
         // Only now is the size of the cache known, and a device may limit that of a tensor.
         for layout in self.layouts.iter().filter(|layout| !layout.graph.kv_layers().is_empty()) {
             self.survey(layout, tokens).map_err(|(net, refusal)| {
-                let Error { place, problem } = backend.refused(&layout.graph, &net, &refusal);
-                Error::at(place, format!("{problem}; lower --kv-cache-memory-bytes"))
+                let error = backend.refused(&layout.graph, &net, &refusal);
+                error.with_advice("lower", Setting::KvCacheMemoryBytes)
             })?;
         }
         // All memory is taken before the long wait for the weights.
@@ -196,7 +199,7 @@ impl Ggml {
         };
         let operands: Vec<_> = operands.iter().map(describe).collect();
         let node = graph.nodes().nth(tensor.node).map_or("", |(_, node)| &node.name);
-        Error::at(
+        Error::unsupported(
             node,
             format!("{} cannot run {} on {}", self.device, refusal.op, operands.join(", ")),
         )

@@ -9,6 +9,7 @@ mod backend;
 mod builder;
 mod checkpoint;
 pub mod conformance;
+mod error;
 mod graph;
 mod ids;
 mod op;
@@ -16,42 +17,26 @@ pub mod planner;
 mod profile;
 pub mod reference;
 mod sampling;
+mod setting;
 mod shape;
 mod share;
 mod step;
-
-use serde::{Deserialize, Serialize};
 
 pub use backend::{Backend, Collective, Compiled, Footprint, Place, Program};
 pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
 pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
+pub use error::{Advice, Error, ErrorKind};
 pub use graph::{Graph, Node, Reach};
 pub use ids::{BlockId, TokenId};
 pub use op::{Activation, Expert, Experts, Heads, KvLayer, Matrix, Norm, NormKind, Op, Scatter};
 pub use profile::{Profile, Work};
 pub use sampling::{Sampled, SamplingParams, SamplingRow};
+pub use setting::Setting;
 pub use shape::{Dim, Extent, Kind, Rows, Shape, Value};
 pub use share::Share;
 pub use step::{Cache, Data, Sequence, Step};
-
-/// Something wrong at a named place: a node, a tensor or a file.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{place}: {problem}")]
-pub struct Error {
-    /// The node, tensor or file at fault.
-    pub place: String,
-    /// What was needed there and what was found.
-    pub problem: String,
-}
-
-impl Error {
-    /// An error at `place`.
-    pub fn at(place: impl ToString, problem: impl ToString) -> Self {
-        Self { place: place.to_string(), problem: problem.to_string() }
-    }
-}
 
 /// What a caught panic said.
 pub fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {

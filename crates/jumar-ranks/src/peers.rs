@@ -299,7 +299,8 @@ impl Failure {
 
     fn encode(&self) -> Vec<u32> {
         let short = |text: &str| text[..text.floor_char_boundary(Self::MOST_BYTES)].to_owned();
-        let error = Error::at(short(&self.error.place), short(&self.error.problem));
+        let (place, problem) = (short(&self.error.place), short(&self.error.problem));
+        let error = Error { place, problem, ..self.error.clone() };
         crate::wire::pack(&Self { error, for_good: self.for_good })
     }
 
@@ -314,7 +315,7 @@ impl Failure {
 pub fn on_rank(rank: usize, error: Error) -> Error {
     match rank {
         0 => error,
-        _ => Error::at(error.place, format!("{} (on rank {rank})", error.problem)),
+        _ => Error { problem: format!("{} (on rank {rank})", error.problem), ..error },
     }
 }
 

@@ -1,17 +1,17 @@
-//! From settings to a running engine, with everything that can fail quickly done first.
+//! From a config to a running engine, with everything that can fail quickly done first.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
-use jumar_engine::{Engine, Planned, Text};
-use jumar_graph::{Backend, Float};
+use anyhow::{Result, anyhow};
+use jumar_config::{Compute, Config, Host, Source};
+use jumar_engine::{Engine, Planned, Settings, Text};
+use jumar_graph::{Backend, Float, Setting};
 use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
 use jumar_server::{Deployment, Dialect};
 
 use crate::device::{self, Place};
-use crate::settings::{Compute, Settings};
 use crate::{pace, process, ranks};
 
 /// A model that has been checked and planned.
@@ -20,66 +20,84 @@ pub struct Launch {
     /// One for each replica.
     pub backends: Vec<Box<dyn Backend>>,
     pub planned: Planned,
-    pub settings: Settings,
+    pub config: Config,
     folder: PathBuf,
 }
 
-impl Compute {
-    /// The model in `folder` as it comes, and the backend that it gets on one rank.
-    pub fn open(&self, folder: &Path) -> Result<(Model, Box<dyn Backend>)> {
-        let model = Model::open(folder, &Options { dtype: self.float(), ..Options::default() })?;
-        let backend = device::backend(self, Place::alone(self), &model)?;
-        Ok((model, backend))
-    }
+/// The folder of the model that `config` names. An error names the key, if a file chose the model.
+pub fn fetch(config: &Config, what: Fetch) -> Result<PathBuf> {
+    let Source { model, revision } = &config.source;
+    let folder = jumar_hub::resolve_with(model, revision.as_deref(), what, &config.hub);
+    folder.map_err(|error| match config.origins.key(Setting::Model) {
+        Some(key) => anyhow!("{key}: {error}"),
+        None => error.into(),
+    })
 }
 
-impl Settings {
-    /// The model in `folder`, as these settings have it.
-    pub fn open(&self, folder: &Path, weights_optional: bool) -> Result<Model> {
-        let dtype = self.compute.float();
-        Ok(Model::open(folder, &Options { dtype, weights_optional, ..self.model.clone() })?)
-    }
+/// The folder of a model, for a command that has no flags for the hub.
+pub fn fetch_source(source: &Source, what: Fetch) -> Result<PathBuf> {
+    Ok(jumar_hub::resolve(&source.model, source.revision.as_deref(), what)?)
+}
+
+/// The model in `folder`, with the overrides of `config`.
+pub fn open(config: &Config, folder: &Path, weights_optional: bool) -> Result<Model> {
+    let dtype = config.compute.float();
+    Ok(Model::open(folder, &Options { dtype, weights_optional, ..config.model.clone() })?)
+}
+
+/// The model in `folder` as it comes, and the backend that it gets on one rank.
+pub fn open_on_one_rank(compute: &Compute, folder: &Path) -> Result<(Model, Box<dyn Backend>)> {
+    let model = Model::open(folder, &Options { dtype: compute.float(), ..Options::default() })?;
+    let backend = device::backend(compute, Place::alone(compute), &model)?;
+    Ok((model, backend))
+}
+
+/// The engine's settings for running `model` on this host.
+pub fn engine_settings(config: &Config, model: &Model) -> Result<Settings> {
+    let int8 = model.weights.is_quantized() || device::quantizes(&config.compute, model)?;
+    config.engine_settings(Host {
+        memory: ranks::host_memory(),
+        accelerated: device::is_accelerated(&config.compute),
+        prompt_tokens_beside_streams: pace::prompt_tokens(config, model.text.hidden, int8),
+    })
 }
 
 impl Launch {
     /// Plans from whatever is at hand. It downloads configs, but no weights.
-    pub fn estimate(settings: &Settings) -> Result<Self> {
-        Self::plan(settings, settings.fetch(Fetch::WithoutWeights)?, true)
+    pub fn estimate(config: &Config) -> Result<Self> {
+        Self::plan(config, fetch(config, Fetch::WithoutWeights)?, true)
     }
 
     /// Plans to start, downloading the weights only if they will fit.
-    pub fn prepare(settings: &Settings) -> Result<Self> {
+    pub fn prepare(config: &Config) -> Result<Self> {
         let fits = |launch: Self| match launch.planned.plan.fits() {
             true => Ok(launch),
             false => Err(launch.does_not_fit()),
         };
-        let folder = settings.fetch(Fetch::WithoutWeights)?;
+        let folder = fetch(config, Fetch::WithoutWeights)?;
         if !has_weights(&folder) {
-            fits(Self::plan(settings, folder, true)?)?;
+            fits(Self::plan(config, folder, true)?)?;
         }
-        fits(Self::plan(settings, settings.fetch(Fetch::Everything)?, false)?)
+        fits(Self::plan(config, fetch(config, Fetch::Everything)?, false)?)
     }
 
-    fn plan(settings: &Settings, folder: PathBuf, weights_optional: bool) -> Result<Self> {
-        let model = settings.open(&folder, weights_optional)?;
-        let mut settings = settings.clone();
+    fn plan(config: &Config, folder: PathBuf, weights_optional: bool) -> Result<Self> {
+        let model = open(config, &folder, weights_optional)?;
+        let mut config = config.clone();
         // MindIE starts with a `maxSeqLen` beyond the model's context, so its users' files have it.
-        if settings.keys.get("--max-model-len").is_some() {
-            let asked = settings.engine.max_model_len;
-            settings.engine.max_model_len = asked.map(|asked| asked.min(model.text.context));
+        if config.origins.key(Setting::MaxModelLen).is_some() {
+            let asked = config.engine.max_model_len;
+            config.engine.max_model_len = asked.map(|asked| asked.min(model.text.context));
         }
-        let int8 = model.weights.is_quantized() || device::quantizes(&settings.compute, &model)?;
-        settings.engine.prompt_tokens_beside_streams =
-            pace::prompt_tokens(&settings, model.text.hidden, int8);
-        let backends = ranks::backends(&settings, &model)?;
+        let backends = ranks::backends(&config, &model)?;
         let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
-        let planned = Planned::new(&model, &each, &settings.for_engine()?)?;
-        Ok(Self { model, backends, planned, settings, folder })
+        let planned = Planned::new(&model, &each, &engine_settings(&config, &model)?)?;
+        Ok(Self { model, backends, planned, config, folder })
     }
 
     /// What the status routes report.
     pub fn deployment(&self) -> Deployment {
-        let Settings { compute, split, memory, server, .. } = &self.settings;
+        let Config { compute, parallel, memory, server, .. } = &self.config;
         let stored = self.model.weights.tensors().iter().filter(|tensor| tensor.float().is_some());
         let stored = stored.max_by_key(|tensor| tensor.bytes()).and_then(|tensor| tensor.float());
         let dtype = match compute.float().or(stored) {
@@ -91,7 +109,7 @@ impl Launch {
             weight_path: self.folder.display().to_string(),
             dtype: dtype.into(),
             device: device::name(compute),
-            world_size: ranks::count(split),
+            world_size: ranks::count(parallel),
             npu_mem_size: memory.cache.map_or(-1, |bytes| (bytes.0 >> 30) as i64),
             ..server.deployment.clone()
         }
@@ -100,18 +118,18 @@ impl Launch {
     /// Reads the tokenizer and the weights.
     pub fn start(self) -> Result<Engine> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
-        self.settings.chat.warn_of_others(self.model.family);
-        let mut chat = self.settings.chat.of(self.model.family).clone();
-        chat.bare_join = self.settings.server.dialect == Dialect::Mindie;
+        self.config.chat.warn_of_others(self.model.family);
+        let mut chat = self.config.chat.of(self.model.family).clone();
+        chat.bare_join = self.config.server.dialect == Dialect::Mindie;
         let text = Text::open_with(&self.folder, &chat)?;
-        if self.settings.engine.max_model_len.is_none() && plan.context < self.model.text.context {
+        if self.config.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");
         }
         if let Some(limits) = plan.lowered_limits() {
             tracing::info!("{limits}");
         }
-        if let Some(asked) = self.settings.memory.limit.filter(|&asked| asked > plan.limit) {
+        if let Some(asked) = self.config.memory.limit.filter(|&asked| asked > plan.limit) {
             tracing::warn!(
                 "--memory-limit is {asked}, but there is only {}; using that",
                 plan.limit

@@ -20,16 +20,13 @@ mod accuracy;
 mod api;
 mod commands;
 mod device;
-mod flags;
 mod launch;
 mod log;
-mod mindie;
 mod output;
 mod pace;
 mod process;
 mod ranks;
 mod remedies;
-mod settings;
 
 pub use crate::api::{Error, Finish, Message, Model, Options, Piece, Reply, Request, Stream};
 #[doc(hidden)]

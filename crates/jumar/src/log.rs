@@ -5,37 +5,11 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use tracing::level_filters::LevelFilter;
+use jumar_config::{Console, Log, Rotation};
 
 use crate::output::{Queue, STDERR, STDOUT};
-
-/// Where the log goes, and how much of it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Log {
-    pub level: LevelFilter,
-    pub console: Console,
-    pub file: Option<Rotation>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Console {
-    Stderr,
-    Stdout,
-    /// Nothing, once the file is open.
-    Silent,
-}
-
-/// A file that becomes `PATH.1` when it is full, as that becomes `PATH.2`, and so on.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rotation {
-    pub path: PathBuf,
-    pub bytes: u64,
-    /// How many full ones to keep.
-    pub kept: usize,
-}
 
 /// The `file-rotate` crate would do, but it panics if somebody has deleted one of the files.
 struct OpenFile {
@@ -52,27 +26,19 @@ struct FileSink(OpenFile, Console);
 
 static FILE: OnceLock<Queue> = OnceLock::new();
 
-impl Default for Log {
-    fn default() -> Self {
-        Self { level: LevelFilter::INFO, console: Console::Stderr, file: None }
-    }
+/// Begins to log to the console. Only the first call counts.
+pub fn start(log: &Log) {
+    let (console, level) = (log.console, log.level);
+    let log = tracing_subscriber::fmt().with_writer(move || Sink(console)).with_target(false);
+    _ = log.with_max_level(level).log_internal_errors(false).try_init();
 }
 
-impl Log {
-    /// Begins to log to the console. Only the first call counts.
-    pub fn start(&self) {
-        let console = self.console;
-        let log = tracing_subscriber::fmt().with_writer(move || Sink(console)).with_target(false);
-        _ = log.with_max_level(self.level).log_internal_errors(false).try_init();
-    }
-
-    /// Adds the file, which only the process that serves may write. It can serve without.
-    pub fn open_file(&self) {
-        let Some(rotation) = &self.file else { return };
-        match OpenFile::open(rotation.clone()) {
-            Ok(file) => _ = FILE.set(Queue::new(FileSink(file, self.console))),
-            Err(error) => tracing::warn!("not logging to {}: {error}", rotation.path.display()),
-        }
+/// Adds the file, which only the process that serves may write. It can serve without.
+pub fn open_file(log: &Log) {
+    let Some(rotation) = &log.file else { return };
+    match OpenFile::open(rotation.clone()) {
+        Ok(file) => _ = FILE.set(Queue::new(FileSink(file, log.console))),
+        Err(error) => tracing::warn!("not logging to {}: {error}", rotation.path.display()),
     }
 }
 
@@ -142,7 +108,7 @@ impl OpenFile {
 
     fn append(&mut self, line: &[u8]) -> io::Result<()> {
         if self.length > 0 && self.length + line.len() as u64 > self.rotation.bytes {
-            self.rotation.shift()?;
+            shift(&self.rotation)?;
             *self = Self::open(self.rotation.clone())?;
         }
         self.length += line.len() as u64;
@@ -150,17 +116,16 @@ impl OpenFile {
     }
 }
 
-impl Rotation {
-    fn shift(&self) -> io::Result<()> {
-        let aged = |age: usize| match age {
-            0 => self.path.clone(),
-            _ => self.path.with_added_extension(age.to_string()),
-        };
-        (0..self.kept).rev().try_for_each(|age| match fs::rename(aged(age), aged(age + 1)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
-        })
-    }
+/// Renames each file to the next older name.
+fn shift(rotation: &Rotation) -> io::Result<()> {
+    let aged = |age: usize| match age {
+        0 => rotation.path.clone(),
+        _ => rotation.path.with_added_extension(age.to_string()),
+    };
+    (0..rotation.kept).rev().try_for_each(|age| match fs::rename(aged(age), aged(age + 1)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    })
 }
 
 #[cfg(test)]

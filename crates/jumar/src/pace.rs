@@ -3,10 +3,11 @@
 //! Fewer shorten the gaps between a stream's tokens, and more spread a step's fixed costs. An
 //! accelerator is fast enough to need no such limit.
 
+use jumar_config::Config;
 use jumar_cpu::Kernels;
+use jumar_graph::Setting;
 
 use crate::device;
-use crate::settings::Settings;
 
 /// For each thread, where the products use AVX-512's dot instructions.
 const FAST: usize = 64;
@@ -17,12 +18,12 @@ const SLOW: usize = 24;
 const NARROW: usize = 1536;
 
 /// The limit for a model of this `width`, whose weights are `int8` or floats.
-pub fn prompt_tokens(settings: &Settings, width: usize, int8: bool) -> Option<usize> {
-    let compute = &settings.compute;
-    if settings.step_chosen || device::is_accelerated(compute) {
+pub fn prompt_tokens(config: &Config, width: usize, int8: bool) -> Option<usize> {
+    let compute = &config.compute;
+    if config.origins.is_explicit(Setting::MaxNumBatchedTokens) || device::is_accelerated(compute) {
         return None;
     }
-    let threads = compute.threads().div_ceil(settings.split.replicas);
+    let threads = device::threads(compute).div_ceil(config.parallel.replicas);
     Some(threads * per_thread(device::likely_kernels(compute), width, int8))
 }
 
@@ -36,18 +37,24 @@ fn per_thread(kernels: Option<Kernels>, width: usize, int8: bool) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use clap::{Args, Command, FromArgMatches};
+    use jumar_config::{CommandLine, EngineFlags, Environment};
+
     use super::*;
-    use crate::launch::Launch;
-    use crate::settings::KernelSet;
+    use crate::launch::{Launch, engine_settings};
 
     #[test]
-    fn a_launch_hands_the_limit_to_the_engine() {
-        let mut settings = Settings::default();
-        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/models/llama/model");
-        settings.source.model = model.into();
-        (settings.compute.threads, settings.compute.kernels) = (Some(3), Some(KernelSet::Portable));
-        let engine = Launch::estimate(&settings).unwrap().settings.for_engine().unwrap();
-        assert_eq!(engine.prompt_tokens_beside_streams, Some(3 * 48));
+    fn the_engine_gets_the_limit_unless_the_size_of_a_step_was_chosen() {
+        let limit = |more: &[&str]| {
+            let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/models/llama/model");
+            let words = [&["run", model, "--threads=3", "--kernels=portable"], more].concat();
+            let matches = EngineFlags::augment_args(Command::new("run")).get_matches_from(words);
+            let flags = EngineFlags::from_arg_matches(&matches).unwrap();
+            let config = flags.config(&CommandLine::default(), &Environment::default()).unwrap();
+            let launch = Launch::estimate(&config).unwrap();
+            engine_settings(&launch.config, &launch.model).unwrap().prompt_tokens_beside_streams
+        };
+        assert_eq!([limit(&[]), limit(&["--max-num-batched-tokens=512"])], [Some(3 * 48), None]);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::task::Poll;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
+use jumar_config::Environment;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
@@ -47,6 +48,12 @@ fn allow_more_files() {
 pub fn runtime() -> Result<Runtime> {
     let workers = cpus().div_ceil(16).min(4);
     Ok(Builder::new_multi_thread().worker_threads(workers).enable_all().build()?)
+}
+
+/// This process's environment variables.
+pub fn environment() -> Environment {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }
 
 /// The CPUs that this process may use, under its affinity mask and its cgroup's quota.

@@ -3,20 +3,21 @@
 use std::cmp::Reverse;
 
 use anyhow::{Error, anyhow};
+use jumar_config::{Config, Origin, Quantization};
 use jumar_engine::{CacheSize, HostMemory, Planned};
+use jumar_graph::Setting;
 
-use crate::launch::Launch;
+use crate::launch::{Launch, engine_settings};
 use crate::ranks;
-use crate::settings::{Quantization, Settings};
 
 const LEAST_CONTEXT: usize = 256;
 /// No fewer than the `maxPrefillBatchSize` of most files, which may not exceed it.
 const FEW_SEQUENCES: usize = 64;
 
-/// Other settings, and the flags that lead to them.
+/// Another config, and the changes to flags or keys that lead to it.
 struct Alternative {
-    settings: Settings,
-    flags: Vec<String>,
+    config: Config,
+    changes: Vec<String>,
 }
 
 impl Launch {
@@ -33,8 +34,15 @@ impl Launch {
         parts.sort_by_key(|&(_, bytes)| Reverse(bytes));
         let largest: Vec<_> =
             parts[..3].iter().map(|(name, size)| format!("{name} {size}")).collect();
+        // Unlike a flag or a key, a variable is easily overlooked.
+        let cause = match self.config.origins.of(Setting::GpuMemoryUtilization) {
+            Origin::Variable(name) => {
+                format!("\n{name} sets the share of memory that may be used.")
+            }
+            _ => String::new(),
+        };
         anyhow!(
-            "{shortage}\n\
+            "{shortage}{cause}\n\
              The largest parts: {}. `jumar plan` shows them all.\n\
              It would fit with:\n  {}",
             largest.join(", "),
@@ -42,42 +50,45 @@ impl Launch {
         )
     }
 
-    /// Changes to the flags. Each but the last has been planned and found to fit.
+    /// Changes to flags or keys. Each but the last has been planned and found to fit.
     pub fn remedies(&self) -> Vec<String> {
-        let mut other = Alternative { settings: self.settings.clone(), flags: Vec::new() };
-        if self.settings.memory.cache.is_some() {
-            other.flags.push("no --kv-cache-memory-bytes".into());
+        let name = |setting| self.config.origins.name(setting);
+        let mut other = Alternative { config: self.config.clone(), changes: Vec::new() };
+        if self.config.memory.cache.is_some() {
+            other.changes.push(format!("no {}", name(Setting::KvCacheMemoryBytes)));
         }
         let mut found = vec![self.shortened(&other)];
         let elsewhere = self.planned.plan.shortage().is_some_and(|at| at.place.is_some());
-        if !elsewhere && other.settings.engine.swap.take().is_some() {
+        if !elsewhere && other.config.engine.swap.take().is_some() {
             // In the file, that is the key which turns it off.
-            let in_file = self.settings.keys.get("--swap-space").is_some();
-            other.flags.push(if in_file { "maxPreemptCount 0" } else { "--swap-space 0" }.into());
+            let in_file = self.config.origins.key(Setting::SwapSpace).is_some();
+            other.changes.push(if in_file { "maxPreemptCount 0" } else { "--swap-space 0" }.into());
             found.push(self.shortened(&other));
         }
-        if other.settings.engine.max_num_seqs > FEW_SEQUENCES {
-            other.settings.engine.max_num_seqs = FEW_SEQUENCES;
-            other.flags.push(format!("--max-num-seqs {FEW_SEQUENCES}"));
+        if other.config.engine.max_num_seqs > FEW_SEQUENCES {
+            other.config.engine.max_num_seqs = FEW_SEQUENCES;
+            other.changes.push(format!("{} {FEW_SEQUENCES}", name(Setting::MaxNumSeqs)));
             found.push(self.shortened(&other));
         }
-        if !elsewhere && other.settings.engine.media.memory.take().is_some() {
-            other.flags.push("no --media-memory".into());
+        if !elsewhere && other.config.engine.media.memory.take().is_some() {
+            other.changes.push("no --media-memory".into());
             found.push(self.shortened(&other));
         }
-        if self.settings.compute.quantization.is_none() && !self.model.weights.is_quantized() {
-            other.settings.compute.quantization = Some(Quantization::W8a8);
-            other.flags.push("--quantization w8a8".into());
+        if self.config.compute.quantization.is_none() && !self.model.weights.is_quantized() {
+            other.config.compute.quantization = Some(Quantization::W8a8);
+            other.changes.push("--quantization w8a8".into());
             found.push(self.shortened(&other));
         }
         let mib = self.planned.plan.total().0.div_ceil(1 << 20);
         let short_host = HostMemory::find().filter(|host| host.bytes.0 < mib << 20);
         let more = match short_host {
-            _ if elsewhere => "a larger --tensor-parallel-size, on more devices or hosts".into(),
+            _ if elsewhere => {
+                format!("a larger {}, on more devices or hosts", name(Setting::TensorParallelSize))
+            }
             None => format!("--memory-limit {mib}MiB"),
             Some(HostMemory { bytes, set_by }) => {
                 // The limit that was given may be enough, on a machine that has it.
-                let mib = self.settings.memory.limit.map_or(mib, |asked| mib.max(asked.0 >> 20));
+                let mib = self.config.memory.limit.map_or(mib, |asked| mib.max(asked.0 >> 20));
                 format!(
                     "--memory-limit {mib}MiB, where there is that much; {set_by} allows {bytes}"
                 )
@@ -85,8 +96,8 @@ impl Launch {
         };
         // Each builds on the one before, so none is needed after one that keeps the whole context.
         let mut remedies = Vec::new();
-        for (flags, context) in found.into_iter().flatten() {
-            remedies.push(flags);
+        for (changes, context) in found.into_iter().flatten() {
+            remedies.push(changes);
             if context == self.planned.plan.context {
                 break;
             }
@@ -95,12 +106,12 @@ impl Launch {
         remedies
     }
 
-    /// The flags of `other`, with the context halved as often as it takes to fit, and that context.
+    /// The changes of `other`, with the context halved as often as it takes to fit, and that context.
     fn shortened(&self, other: &Alternative) -> Option<(String, usize)> {
-        let (mut flags, asked) = (other.flags.clone(), self.planned.plan.context);
-        let backends = ranks::backends(&other.settings, &self.model).ok()?;
+        let (mut changes, asked) = (other.changes.clone(), self.planned.plan.context);
+        let backends = ranks::backends(&other.config, &self.model).ok()?;
         let backends: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
-        let mut settings = other.settings.for_engine().ok()?;
+        let mut settings = engine_settings(&other.config, &self.model).ok()?;
         settings.cache_size = CacheSize::Fill;
         let mut fits = |&context: &usize| {
             settings.max_model_len = Some(context);
@@ -112,7 +123,8 @@ impl Launch {
         let halved =
             |&context: &usize| (context > LEAST_CONTEXT).then(|| LEAST_CONTEXT.max(context / 2));
         let context = std::iter::successors(Some(asked), halved).find(fits)?;
-        flags.extend((context < asked).then(|| format!("--max-model-len {context}")));
-        Some((flags.join(" and "), context))
+        let name = self.config.origins.name(Setting::MaxModelLen);
+        changes.extend((context < asked).then(|| format!("{name} {context}")));
+        Some((changes.join(" and "), context))
     }
 }

@@ -1,6 +1,6 @@
 //! The KV cache and the swap space, and what each rank or device then holds.
 
-use jumar_graph::{Cache, Error, Footprint, Result};
+use jumar_graph::{Cache, Error, Footprint, Result, Setting};
 
 use super::{Bytes, MIB, Place, Plan};
 use crate::{CacheSize, Settings};
@@ -70,10 +70,10 @@ impl Plan {
         let token = replicas.iter().map(|r| r.swap_token).max().unwrap_or(0);
         let (block_size, block) = (self.cache.block_size, self.cache.block_size as u64 * token);
         let blocks = match swap.space.0.checked_div(block) {
-            None => return Err(Error::at("--swap-space", "this device cannot swap")),
+            None => return Err(Error::of_setting(Setting::SwapSpace, "this device cannot swap")),
             Some(0) => {
                 let problem = format!("{} is less than one block of {}", swap.space, Bytes(block));
-                return Err(Error::at("--swap-space", problem));
+                return Err(Error::of_setting(Setting::SwapSpace, problem));
             }
             Some(blocks) => blocks.min(MOST_BLOCKS),
         };

@@ -7,7 +7,7 @@ mod requests;
 
 use std::fmt;
 
-use jumar_graph::{Backend, Cache, Compiled, Error, Footprint, Graph, Reach, Result};
+use jumar_graph::{Backend, Cache, Compiled, Error, Footprint, Graph, Reach, Result, Setting};
 use jumar_models::{Capacity, Graphs, Model, Role};
 
 pub use self::bytes::Bytes;
@@ -164,13 +164,13 @@ impl Planned {
     pub fn new(model: &Model, backends: &[&dyn Backend], settings: &Settings) -> Result<Self> {
         if backends.is_empty() || backends.len() != settings.replicas {
             let problem = format!("{} backends for {} replicas", backends.len(), settings.replicas);
-            return Err(Error::at("--data-parallel-size", problem));
+            return Err(Error::of_setting(Setting::DataParallelSize, problem));
         }
         let most = model.text.context;
         let wanted = settings.max_model_len.unwrap_or(most);
         if wanted > most {
             let problem = format!("{wanted} is more than the model's context of {most}");
-            return Err(Error::at("--max-model-len", problem));
+            return Err(Error::of_setting(Setting::MaxModelLen, problem));
         }
         let plan = |context| Self::with_context(model, backends, settings, context);
         let mut whole = plan(wanted)?;
@@ -178,11 +178,10 @@ impl Planned {
             tokens if tokens >= wanted => {}
             tokens if tokens > 0 && settings.max_model_len.is_none() => whole = plan(tokens)?,
             tokens => {
-                let problem = format!(
-                    "it holds {tokens} tokens, fewer than one sequence of {wanted}; raise it or \
-                     lower --max-model-len"
-                );
-                return Err(Error::at("--kv-cache-memory-bytes", problem));
+                let problem =
+                    format!("it holds {tokens} tokens, fewer than one sequence of {wanted}");
+                let error = Error::of_setting(Setting::KvCacheMemoryBytes, problem);
+                return Err(error.with_advice("raise it or lower", Setting::MaxModelLen));
             }
         }
         let mut context = whole.plan.context;

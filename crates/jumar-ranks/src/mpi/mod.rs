@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use jumar_graph::{Error, Result};
+use jumar_graph::{Error, Result, Setting};
 use serde::{Deserialize, Serialize};
 
 pub use self::backend::Member;
@@ -33,7 +33,7 @@ const FOLLOWER_BYTES: u64 = 24 << 20;
 /// The longest that the end of a job waits for a step. One that takes longer is stuck.
 const LAST_STEP: Duration = Duration::from_secs(30);
 
-/// Named values on which all ranks must agree.
+/// Named values on which all ranks must agree. The name of a [`Setting`] is its flag.
 pub type Facts = BTreeMap<String, String>;
 
 /// This process's part in a job. It lasts as long as the process.
@@ -177,7 +177,10 @@ impl Job {
             "it is {ours} on rank 0 but {theirs} on rank {rank} ({host}); all ranks need the same \
              build, model and settings"
         );
-        Err(Error::at(name, problem))
+        Err(match Setting::from_flag(name) {
+            Some(setting) => Error::of_setting(setting, problem),
+            None => Error::at(name, problem),
+        })
     }
 }
 

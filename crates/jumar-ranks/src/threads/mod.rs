@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Builder};
 
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Program, Result, Share,
+    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Program, Result, Setting, Share,
 };
 
 use self::mailbox::Mailbox;
@@ -113,5 +113,8 @@ impl Compiled for Shares {
 }
 
 fn cannot_start(error: std::io::Error) -> Error {
-    Error::at("--tensor-parallel-size", format!("cannot start a thread for each rank: {error}"))
+    Error::of_setting(
+        Setting::TensorParallelSize,
+        format!("cannot start a thread for each rank: {error}"),
+    )
 }

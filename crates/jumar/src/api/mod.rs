@@ -7,6 +7,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
+use jumar_config::{Config, Device, Quantization};
 use jumar_engine::{Bytes, Engine, Fault, Refusal};
 use tokio::runtime::Runtime;
 
@@ -14,7 +15,6 @@ pub use self::reply::{Finish, Piece, Reply, Stream};
 pub use self::request::{Message, Request};
 use crate::launch::Launch;
 use crate::process;
-use crate::settings::{Device, Quantization, Settings};
 
 /// A loaded model. Clones share it, and requests from several threads are batched together.
 ///
@@ -28,7 +28,7 @@ pub struct Model {
 /// How to load a [`Model`]. Each method does what the flag of the same name does.
 #[derive(Clone, Default)]
 #[must_use]
-pub struct Options(Settings);
+pub struct Options(Config);
 
 /// Why a model did not load, or a request was not answered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,7 +106,8 @@ impl Options {
         self
     }
 
-    /// The bytes that the model and its requests must fit in. The KV cache takes what is left.
+    /// The bytes that the model and its requests must fit in. Requests get up to half of what the
+    /// model leaves, and the KV cache the rest.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.0.memory.limit = Some(Bytes(bytes));
         self
@@ -124,16 +125,16 @@ impl Options {
     }
 
     fn start(self, model: &Path) -> anyhow::Result<Model> {
-        let Self(mut settings) = self;
+        let Self(mut config) = self;
         anyhow::ensure!(
-            settings.compute.threads.is_none_or(|threads| (1..=1024).contains(&threads)),
+            config.compute.threads.is_none_or(|threads| (1..=1024).contains(&threads)),
             "threads: it must be from 1 to 1024"
         );
-        anyhow::ensure!(settings.engine.max_model_len != Some(0), "max_model_len: it is 0");
-        settings.source.model = model.to_string_lossy().into_owned();
+        anyhow::ensure!(config.engine.max_model_len != Some(0), "max_model_len: it is 0");
+        config.source.model = model.to_string_lossy().into_owned();
         // Any other device is tried in a child process first, which only our own binary can be.
-        settings.compute.device = Some(Device::Cpu);
-        let engine = Launch::prepare(&settings)?.start()?;
+        config.compute.device = Some(Device::Cpu);
+        let engine = Launch::prepare(&config)?.start()?;
         Ok(Model { engine, runtime: Arc::new(Background(Some(process::runtime()?))) })
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use jumar_config::{Compute, ComputeFlags, Source};
 use jumar_cpu::{Cpu, Kernels};
 use jumar_engine::{Bytes, host_memory};
 use jumar_ggml::Scale;
@@ -11,10 +12,8 @@ use jumar_models::{Model, Options};
 
 use crate::device::probe::{self, Check, Verdict};
 use crate::device::{self, Place, Target};
-use crate::flags::ComputeFlags;
 use crate::output::{out, outln};
-use crate::settings::{Compute, Environment, Source};
-use crate::{accuracy, process};
+use crate::{accuracy, launch, process};
 
 /// Random cases for each kernel.
 const CASES: u64 = 8;
@@ -31,15 +30,15 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
-        let compute = self.compute.compute(&Environment::of_process())?;
+        let compute = self.compute.compute(&process::environment())?;
         let source = self.model.map(|model| Source { model, revision: None });
         describe_machine();
         if let Some(target) = Target::of(&compute, Place::alone(&compute))? {
             return check_device(target, source, &compute);
         }
-        check_kernels(compute.threads())?;
+        check_kernels(device::threads(&compute))?;
         if let Some(source) = source {
-            let folder = source.fetch(Fetch::Everything)?;
+            let folder = launch::fetch_source(&source, Fetch::Everything)?;
             outln!();
             accuracy::report(&folder, &compute)?;
         }
@@ -115,7 +114,7 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
     if let Some(source) = source {
         let options =
             Options { dtype: compute.float(), weights_optional: true, ..Options::default() };
-        let model = Model::open(&source.fetch(Fetch::WithoutWeights)?, &options)?;
+        let model = Model::open(&launch::fetch_source(&source, Fetch::WithoutWeights)?, &options)?;
         outln!("model       {}, {}", source.model, model.family);
         target.quantize = device::quantizes(compute, &model)?;
         checks.extend(probe::checks_of(&model, Place::alone(compute).share, Scale::Real)?);

@@ -9,12 +9,11 @@ mod serve;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Error, Result, anyhow};
 use clap::{CommandFactory, Parser, Subcommand};
+use jumar_config::{CommandLine, Config, Log, ServeFlags};
 
-use crate::flags::Pasted;
-use crate::log::{self, Log};
-use crate::{output, process, ranks};
+use crate::{log, output, process, ranks};
 
 /// An inference server for language and vision-language models.
 #[derive(Parser)]
@@ -27,7 +26,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over OpenAI's, vLLM's, TGI's and MindIE's HTTP interfaces
-    Serve(serve::Serve),
+    Serve(ServeFlags),
     /// Answer one prompt, or chat in the terminal
     Run(run::Run),
     /// Show the memory that `serve` would need with the same flags, and whether it fits
@@ -46,25 +45,33 @@ enum Command {
 /// The whole of the binary. It is no part of the API.
 pub fn command_line() -> ExitCode {
     process::prepare();
-    let outcome = dispatch(&Pasted::new(std::env::args_os(), &Cli::command()));
+    let outcome = dispatch(&CommandLine::new(std::env::args_os(), &Cli::command()));
     log::flush();
     ranks::conclude(outcome.and(output::finish()))
 }
 
-fn dispatch(line: &Pasted) -> Result<()> {
+fn dispatch(line: &CommandLine) -> Result<()> {
     line.check()?;
     let command = Cli::parse_from(&line.arguments).command;
     // Only the server has settings for its log.
     if !matches!(command, Command::Serve(_)) {
-        Log::default().start();
+        log::start(&Log::default());
     }
     match command {
-        Command::Serve(flags) => flags.run(line),
+        Command::Serve(flags) => serve::run(flags, line),
         Command::Run(flags) => flags.run(line),
         Command::Plan(flags) => flags.run(line),
         Command::Quantize(flags) => flags.run(),
         Command::Doctor(flags) => flags.run(),
         Command::Completions(flags) => flags.run(),
         Command::TryDevice => crate::device::probe::child(),
+    }
+}
+
+/// Words an error about a setting with the key, variable or flag that the setting came from.
+fn with_origins(error: Error, config: &Config) -> Error {
+    match error.downcast::<jumar_graph::Error>() {
+        Ok(error) => anyhow!(config.origins.describe(&error)),
+        Err(other) => other,
     }
 }

@@ -2,15 +2,14 @@
 
 use anyhow::Result;
 use clap::Args;
+use jumar_config::{CommandLine, Config, ServeFlags};
 use jumar_engine::{Bytes, HostMemory, Place};
 use serde_json::json;
 
-use super::serve::Serve;
-use crate::flags::Pasted;
+use super::with_origins;
 use crate::launch::Launch;
 use crate::output::outln;
-use crate::ranks;
-use crate::settings::{Environment, Settings};
+use crate::{process, ranks};
 
 #[derive(Args)]
 pub struct Plan {
@@ -18,24 +17,24 @@ pub struct Plan {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    serve: Serve,
+    serve: ServeFlags,
 }
 
 impl Plan {
-    pub fn run(self, line: &Pasted) -> Result<()> {
-        let mut settings = self.serve.settings(line, &Environment::of_process())?;
-        settings.memory.for_any_machine = true;
+    pub fn run(self, line: &CommandLine) -> Result<()> {
+        let mut config = self.serve.config(line, &process::environment())?;
+        config.memory.for_any_machine = true;
         let print = if self.json { print_json } else { print_table };
-        show(&settings, print).map_err(|error| settings.keys.translate(error))
+        show(&config, print).map_err(|error| with_origins(error, &config))
     }
 }
 
-fn show(settings: &Settings, print: fn(&Launch)) -> Result<()> {
-    if ranks::lead_or_follow(settings)?.is_break() {
+fn show(config: &Config, print: fn(&Launch)) -> Result<()> {
+    if ranks::lead_or_follow(config)?.is_break() {
         return Ok(());
     }
-    settings.notes.log();
-    let launch = Launch::estimate(settings)?;
+    config.notes.log();
+    let launch = Launch::estimate(config)?;
     print(&launch);
     if launch.planned.plan.fits() { Ok(()) } else { Err(launch.does_not_fit()) }
 }
@@ -91,7 +90,6 @@ fn verdict(needed: Bytes, limit: Bytes) -> String {
 fn print_json(launch: &Launch) {
     let plan = &launch.planned.plan;
     let remedies = if plan.fits() { Vec::new() } else { launch.remedies() };
-    let remedies: Vec<_> = remedies.iter().map(|text| launch.settings.keys.reword(text)).collect();
     let place = |place: &Place| {
         json!({
             "name": place.name,

@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use jumar_config::{CommandLine, EngineFlags};
 use jumar_engine::{Attachment, Engine, MediaOptions, News, Prompt, Request, Sampling};
 use jumar_text::{Chat, Message, Part, Role};
 
-use crate::flags::{EngineFlags, Pasted};
 use crate::launch::Launch;
 use crate::output::{self, errln, out, outln};
 use crate::process;
-use crate::settings::{Environment, Settings};
 
 #[derive(Args)]
 #[command(mut_arg("model", |model| model.required(true)))]
@@ -52,10 +51,9 @@ struct Conversation {
 }
 
 impl Run {
-    pub fn run(self, line: &Pasted) -> Result<()> {
-        let mut settings = self.engine.over(Settings::default(), &Environment::of_process())?;
-        line.account(&mut settings);
-        if crate::ranks::lead_or_follow(&settings)?.is_break() {
+    pub fn run(self, line: &CommandLine) -> Result<()> {
+        let mut config = self.engine.config(line, &process::environment())?;
+        if crate::ranks::lead_or_follow(&config)?.is_break() {
             return Ok(());
         }
         let images = self.image.iter().map(|file| Ok((Part::Image, attach("--image", file)?)));
@@ -65,11 +63,11 @@ impl Run {
         let chatting = self.prompt.is_none() && stdin().is_terminal();
         let mut question = self.first_question(chatting)?;
 
-        settings.notes.log();
-        settings.engine.max_num_seqs = 1;
+        config.notes.log();
+        config.engine.max_num_seqs = 1;
         // The files are the user's own.
-        settings.engine.media.access.local_path = Some("/".into());
-        let launch = Launch::prepare(&settings)?;
+        config.engine.media.access.local_path = Some("/".into());
+        let launch = Launch::prepare(&config)?;
         let greedy = (launch.model.generation.do_sample != Some(true)).then_some(0.0);
         let mut template = Request::new(Vec::new());
         template.sampling = Sampling {

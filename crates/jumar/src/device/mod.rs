@@ -4,13 +4,14 @@ pub mod probe;
 mod target;
 
 use anyhow::{Context, Result, bail, ensure};
+use jumar_config::{CacheDtype, Compute, Dtype, KernelSet, Quantization};
 use jumar_cpu::{Cpu, Kernels};
-use jumar_ggml::Kind;
+use jumar_ggml::{Ggml, Kind};
 use jumar_graph::{Backend, Share};
 use jumar_models::Model;
 
 pub use self::target::Target;
-use crate::settings::{CacheDtype, Compute, Dtype, KernelSet, Quantization};
+use crate::process;
 
 /// Where a rank stands among those of this process.
 #[derive(Clone, Copy, Debug)]
@@ -31,18 +32,43 @@ pub struct Place {
 impl Place {
     /// That of the only rank.
     pub fn alone(compute: &Compute) -> Self {
-        let (threads, share) = (compute.threads(), Share { rank: 0, ranks: 1, expert_groups: 1 });
+        let (threads, share) = (threads(compute), Share { rank: 0, ranks: 1, expert_groups: 1 });
         Self { replica: 0, rank: 0, ranks: 1, threads, share, memory_share: None }
+    }
+}
+
+/// A rank's backend, by its kind.
+pub enum Chosen {
+    Cpu(Cpu),
+    Ggml(Ggml),
+}
+
+impl Chosen {
+    pub fn into_backend(self) -> Box<dyn Backend> {
+        match self {
+            Self::Cpu(cpu) => Box::new(cpu),
+            Self::Ggml(ggml) => Box::new(ggml),
+        }
     }
 }
 
 /// The backend of the rank at `place`. A plan that does not fit calls this several times.
 pub fn backend(compute: &Compute, place: Place, model: &Model) -> Result<Box<dyn Backend>> {
+    choose(compute, place, model).map(Chosen::into_backend)
+}
+
+/// The backend of the rank at `place`, for a caller that needs to know which kind it is.
+pub fn choose(compute: &Compute, place: Place, model: &Model) -> Result<Chosen> {
     let quantize = quantizes(compute, model)?;
     Ok(match Target::of(compute, place)? {
-        Some(target) => Box::new(Target { quantize, ..target }.prove(model, place.share)?),
-        None => Box::new(own_kernels(compute, place, quantize)?),
+        Some(target) => Chosen::Ggml(Target { quantize, ..target }.prove(model, place.share)?),
+        None => Chosen::Cpu(own_kernels(compute, place, quantize)?),
     })
+}
+
+/// The threads for all ranks and replicas of this process together.
+pub fn threads(compute: &Compute) -> usize {
+    compute.threads.unwrap_or_else(process::cpus)
 }
 
 /// What `--device` would call the first rank's device.

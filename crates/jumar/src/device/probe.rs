@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use jumar_ggml::{Ggml, Scale, Trial};
 use jumar_graph::conformance::{Case, Subject};
-use jumar_graph::{Reach, Share};
+use jumar_graph::{ErrorKind, Reach, Share};
 use jumar_models::{Capacity, Model};
 use serde::{Deserialize, Serialize};
 
@@ -168,8 +168,7 @@ pub fn child() -> Result<()> {
     for check in checks {
         let verdict = match measure(&check, &backend) {
             Ok((error, most)) => Verdict::Ran { error: error.min(f32::MAX), most },
-            // A refusal is placed at the node, and names the device as its subject.
-            Err(error) if error.problem.starts_with(&backend.device.to_string()) => {
+            Err(error) if error.kind == ErrorKind::Unsupported => {
                 Verdict::Refused(error.to_string())
             }
             Err(error) => Verdict::Failed(error.problem),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
+use jumar_config::{CacheDtype, Compute, Device};
 use jumar_ggml::{Ggml, Kind, Library, Scale};
 use jumar_graph::{Float, Share};
 use jumar_models::Model;
@@ -11,7 +12,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Place;
 use super::probe::{self, Verdict};
-use crate::settings::{CacheDtype, Compute, Device};
 
 /// A device and its settings, in a form that a child process can be given.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,12 +3,12 @@
 use std::fmt::Debug;
 
 use anyhow::Result;
-use jumar_graph::Backend;
+use jumar_config::Config;
+use jumar_graph::Setting;
 use jumar_models::Model;
 use jumar_ranks::Facts;
 
-use crate::device::Target;
-use crate::settings::Settings;
+use crate::device::Chosen;
 
 /// Bytes that stand for a tensor. Reading all of it would have every rank read the whole model.
 const SAMPLE: usize = 1024;
@@ -16,20 +16,20 @@ const SAMPLE: usize = 1024;
 /// A name and a value.
 pub type Fact = (String, String);
 
-pub fn of_settings(settings: &Settings) -> Facts {
-    let (compute, engine) = (&settings.compute, &settings.engine);
+pub fn of_config(config: &Config) -> Facts {
+    let (compute, engine) = (&config.compute, &config.engine);
     let facts = [
         ("jumar's version", Some(env!("CARGO_PKG_VERSION").into())),
         ("--dtype", Some(shown(compute.dtype))),
         ("--quantization", compute.quantization.map(shown)),
         ("--kv-cache-dtype", Some(shown(compute.kv_cache_dtype))),
-        ("--tensor-parallel-size", settings.split.ranks.map(shown)),
-        ("--enable-expert-parallel", Some(shown(settings.split.expert_parallel))),
-        ("--allow-unencrypted-ranks", Some(shown(settings.split.allow_unencrypted))),
-        ("--max-model-len", engine.max_model_len.map(shown)),
-        ("--max-num-seqs", Some(shown(engine.max_num_seqs))),
-        ("--max-num-batched-tokens", Some(shown(engine.max_num_batched_tokens))),
-        ("--block-size", Some(shown(engine.block_size))),
+        (Setting::TensorParallelSize.flag(), config.parallel.ranks.map(shown)),
+        (Setting::EnableExpertParallel.flag(), Some(shown(config.parallel.expert_parallel))),
+        ("--allow-unencrypted-ranks", Some(shown(config.parallel.allow_unencrypted))),
+        (Setting::MaxModelLen.flag(), engine.max_model_len.map(shown)),
+        (Setting::MaxNumSeqs.flag(), Some(shown(engine.max_num_seqs))),
+        (Setting::MaxNumBatchedTokens.flag(), Some(shown(engine.max_num_batched_tokens))),
+        (Setting::BlockSize.flag(), Some(shown(engine.block_size))),
     ];
     facts
         .into_iter()
@@ -53,11 +53,11 @@ pub fn of_model(model: &Model, weights_optional: bool) -> Result<Facts> {
 /// What a rank has ended up computing with, which equal flags do not settle: a host may lack the
 /// instructions, or fall back from its cards. Ranks repeat the small ops and must get the same
 /// bits from them, or they might choose different experts.
-pub fn of_backend(target: Option<Target>, backend: &dyn Backend) -> Fact {
-    let described = backend.describe();
-    let without_threads = described.rsplit_once(", ").map_or(&*described, |(kernels, _)| kernels);
-    let kind =
-        target.map_or(without_threads.into(), |target| target.kind.name(0).replace(":0", ""));
+pub fn of_backend(backend: &Chosen) -> Fact {
+    let kind = match backend {
+        Chosen::Cpu(cpu) => format!("the CPU's {} kernels", cpu.kernels),
+        Chosen::Ggml(ggml) => format!("ggml's {} backend", shown(ggml.device.kind)),
+    };
     ("--device or --kernels".into(), kind)
 }
 

@@ -6,18 +6,18 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use jumar_config::Config;
 use jumar_engine::Bytes;
-use jumar_graph::{Backend, Error};
+use jumar_graph::{Backend, Error, Setting};
 use jumar_hub::Fetch;
 use jumar_models::Model;
 use jumar_ranks::{Job, Launched, Member};
 
 use super::facts::{self, Fact};
 use super::table::Table;
-use crate::device::{self, Place, Target};
+use crate::device::{self, Place};
 use crate::output::errln;
-use crate::process;
-use crate::settings::Settings;
+use crate::{launch, process};
 
 /// A fault that all ranks share is for rank 0 to report. Any other waits this long before it
 /// speaks, by when the job is over if rank 0 had the same to say.
@@ -43,13 +43,13 @@ pub struct Rank {
 
 /// A command calls this before it has had any effect, and goes on only in the process
 /// that is to do its work. Any other follows that one here, and breaks when the job is over.
-pub fn lead_or_follow(settings: &Settings) -> Result<ControlFlow<()>> {
+pub fn lead_or_follow(config: &Config) -> Result<ControlFlow<()>> {
     let Some(launched) = Launched::detect() else {
-        if let Some(table) = table(settings)? {
-            let file = settings.split.hosts.as_ref().and_then(|hosts| hosts.rank_table.as_ref());
+        if let Some(table) = table(config)? {
+            let file = config.parallel.hosts.as_ref().and_then(|hosts| hosts.rank_table.as_ref());
             let file = file.map(|file| file.display().to_string()).unwrap_or_default();
             let variable = ["-genv".into(), "RANK_TABLE_FILE".into(), file];
-            let caution = if settings.split.allow_unencrypted { "" } else { IN_CLEAR };
+            let caution = if config.parallel.allow_unencrypted { "" } else { IN_CLEAR };
             bail!(
                 "multiNodesInferEnabled: jumar spans hosts through MPI. With the same files on \
                  each, and ssh between them, run this on the first only:\n\n  {}\n\n{caution}",
@@ -58,15 +58,15 @@ pub fn lead_or_follow(settings: &Settings) -> Result<ControlFlow<()>> {
         }
         return Ok(ControlFlow::Continue(()));
     };
-    let (cpus, job) = (process::cpus(), Job::join(launched, facts::of_settings(settings))?);
+    let (cpus, job) = (process::cpus(), Job::join(launched, facts::of_config(config))?);
     let (cards, checked) = Default::default();
     let rank = RANK.get_or_init(|| Rank { job, cpus, cards, checked });
-    rank.check(settings)?;
+    rank.check(config)?;
     if job.rank() == 0 {
         return Ok(ControlFlow::Continue(()));
     }
     let open = |weights_optional| {
-        rank.member(settings, weights_optional).map_err(|error| match error.downcast() {
+        rank.member(config, weights_optional).map_err(|error| match error.downcast() {
             Ok(error) => error,
             Err(error) => Error::at("starting", error),
         })
@@ -110,8 +110,8 @@ impl Rank {
     }
 
     /// All ranks as one backend, for rank 0.
-    pub fn backend(&self, settings: &Settings, model: &Model) -> Result<Box<dyn Backend>> {
-        let (own, kind) = self.own_backend(settings, model)?;
+    pub fn backend(&self, config: &Config, model: &Model) -> Result<Box<dyn Backend>> {
+        let (own, kind) = self.own_backend(config, model)?;
         let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
         let assumed = model.weights.is_assumed();
         if *checked != Some(assumed) {
@@ -120,27 +120,33 @@ impl Rank {
             self.job.check_model(&facts, assumed)?;
             *checked = Some(assumed);
         }
-        Ok(self.job.lead(own, super::expert_groups(&settings.split, self.job.ranks())))
+        Ok(self.job.lead(own, super::expert_groups(&config.parallel, self.job.ranks())))
     }
 
-    fn check(&self, settings: &Settings) -> Result<()> {
+    fn check(&self, config: &Config) -> Result<()> {
         self.job.check_settings()?;
-        let (split, started) = (&settings.split, self.job.ranks());
+        let (parallel, started) = (&config.parallel, self.job.ranks());
         let hosts = self.job.hosts();
         ensure!(
-            hosts == 1 || split.allow_unencrypted,
+            hosts == 1 || parallel.allow_unencrypted,
             "the ranks are on {hosts} hosts. {IN_CLEAR}"
         );
         ensure!(
-            split.replicas == 1,
-            "--data-parallel-size: an MPI job is one replica; start a job for each, behind a router"
+            parallel.replicas == 1,
+            Error::of_setting(
+                Setting::DataParallelSize,
+                "an MPI job is one replica; start a job for each, behind a router"
+            )
         );
-        let wanted = split.ranks.unwrap_or(started);
+        let wanted = parallel.ranks.unwrap_or(started);
         ensure!(
             wanted == started,
-            "--tensor-parallel-size: it is {wanted}, but mpiexec started {started} ranks"
+            Error::of_setting(
+                Setting::TensorParallelSize,
+                format!("it is {wanted}, but mpiexec started {started} ranks")
+            )
         );
-        if let Some(table) = table(settings)? {
+        if let Some(table) = table(config)? {
             let listed = self.cards.get_or_init(|| table.cards()).len();
             ensure!(
                 listed == started,
@@ -150,23 +156,23 @@ impl Rank {
         Ok(())
     }
 
-    fn member(&self, settings: &Settings, weights_optional: bool) -> Result<Member> {
+    fn member(&self, config: &Config, weights_optional: bool) -> Result<Member> {
         let fetch = if weights_optional { Fetch::WithoutWeights } else { Fetch::Everything };
-        let model = settings.open(&settings.fetch(fetch)?, weights_optional)?;
-        let (backend, kind) = self.own_backend(settings, &model)?;
+        let model = launch::open(config, &launch::fetch(config, fetch)?, weights_optional)?;
+        let (backend, kind) = self.own_backend(config, &model)?;
         let mut facts = facts::of_model(&model, weights_optional)?;
         facts.extend([kind]);
         Ok(Member {
             backend,
             model: facts,
-            memory_limit: settings.for_engine()?.memory_limit.0,
+            memory_limit: config.memory.limit(host_memory())?.0,
             checkpoint: Box::new(model.weights),
         })
     }
 
     /// This rank's backend, and its kind.
-    fn own_backend(&self, settings: &Settings, model: &Model) -> Result<(Box<dyn Backend>, Fact)> {
-        let mut compute = settings.compute.clone();
+    fn own_backend(&self, config: &Config, model: &Model) -> Result<(Box<dyn Backend>, Fact)> {
+        let mut compute = config.compute.clone();
         if let Some(cards) = self.cards.get() {
             compute.npu_ids = vec![cards.clone()];
         }
@@ -178,17 +184,17 @@ impl Rank {
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
-        let first = super::first_place(settings, self.job.ranks());
+        let first = super::first_place(config, self.job.ranks());
         let place = Place { rank, ranks, threads, ..first };
-        let backend = device::backend(&compute, place, model)?;
-        let kind = facts::of_backend(Target::of(&compute, place)?, &*backend);
-        Ok((backend, kind))
+        let chosen = device::choose(&compute, place, model)?;
+        let kind = facts::of_backend(&chosen);
+        Ok((chosen.into_backend(), kind))
     }
 }
 
 /// The rank table, if the settings span hosts.
-fn table(settings: &Settings) -> Result<Option<Table>> {
-    let Some(hosts) = &settings.split.hosts else { return Ok(None) };
+fn table(config: &Config) -> Result<Option<Table>> {
+    let Some(hosts) = &config.parallel.hosts else { return Ok(None) };
     ensure!(
         !hosts.encrypted,
         "interNodeTLSEnabled: jumar spans hosts through MPI, which does not encrypt; on a private \

@@ -5,6 +5,7 @@ mod job;
 mod table;
 
 use anyhow::Result;
+use jumar_config::{Config, Parallel};
 use jumar_graph::{Backend, Share};
 use jumar_models::Model;
 use jumar_ranks::{CpuSet, Threads};
@@ -12,20 +13,19 @@ use jumar_ranks::{CpuSet, Threads};
 use self::job::Rank;
 pub use self::job::{conclude, host_memory, lead_or_follow};
 use crate::device::{self, Place};
-use crate::settings::{Settings, Split};
 
 /// One backend for each replica. A plan that does not fit calls this several times.
-pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backend>>> {
+pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>> {
     if let Some(rank) = Rank::get() {
-        return Ok(vec![rank.backend(settings, model)?]);
+        return Ok(vec![rank.backend(config, model)?]);
     }
-    let (split, compute) = (&settings.split, &settings.compute);
-    let (ranks, replicas) = (count(split), split.replicas);
-    let first = first_place(settings, ranks);
+    let (parallel, compute) = (&config.parallel, &config.compute);
+    let (ranks, replicas) = (count(parallel), parallel.replicas);
+    let first = first_place(config, ranks);
     if ranks == 1 && replicas == 1 {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
-    let (cpu_sets, all) = (CpuSet::allowed().divide(replicas * ranks), compute.threads());
+    let (cpu_sets, all) = (CpuSet::allowed().divide(replicas * ranks), device::threads(compute));
     let rank = |replica: usize, rank: usize| {
         let index = replica * ranks + rank;
         let dealt = (all / cpu_sets.len() + usize::from(index < all % cpu_sets.len())).max(1);
@@ -35,7 +35,7 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
         Ok((backend, cpu_sets[index].clone()))
     };
     let replica = |replica| {
-        let expert_groups = expert_groups(split, ranks);
+        let expert_groups = expert_groups(parallel, ranks);
         let ranks = (0..ranks).map(|number| rank(replica, number)).collect::<Result<_>>()?;
         Ok(Box::new(Threads { ranks, expert_groups }) as Box<dyn Backend>)
     };
@@ -43,16 +43,16 @@ pub fn backends(settings: &Settings, model: &Model) -> Result<Vec<Box<dyn Backen
 }
 
 /// That of the first of `ranks`, with all the threads.
-fn first_place(settings: &Settings, ranks: usize) -> Place {
-    let share = Share { rank: 0, ranks, expert_groups: expert_groups(&settings.split, ranks) };
-    Place { ranks, share, memory_share: settings.memory.share, ..Place::alone(&settings.compute) }
+fn first_place(config: &Config, ranks: usize) -> Place {
+    let share = Share { rank: 0, ranks, expert_groups: expert_groups(&config.parallel, ranks) };
+    Place { ranks, share, memory_share: config.memory.share, ..Place::alone(&config.compute) }
 }
 
 /// The ranks of a replica, in this process or in others.
-pub fn count(split: &Split) -> usize {
-    Rank::get().map_or(split.ranks.unwrap_or(1), Rank::ranks)
+pub fn count(parallel: &Parallel) -> usize {
+    Rank::get().map_or(parallel.ranks.unwrap_or(1), Rank::ranks)
 }
 
-fn expert_groups(split: &Split, ranks: usize) -> usize {
-    if split.expert_parallel { ranks } else { 1 }
+fn expert_groups(parallel: &Parallel, ranks: usize) -> usize {
+    if parallel.expert_parallel { ranks } else { 1 }
 }

@@ -7,6 +7,7 @@ use std::slice::from_ref;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use jumar_config::{Compute, SourceFlags};
 use jumar_engine::accuracy::{Accuracy, WINDOW};
 use jumar_engine::{Bytes, Planned, Settings, host_memory};
 use jumar_graph::Backend;
@@ -14,10 +15,8 @@ use jumar_hub::Fetch;
 use jumar_models::{Calibration, Coverage, Exported, Model, Options, Recipe, export_w8a8};
 
 use self::staging::Staging;
-use crate::flags::SourceFlags;
 use crate::output::outln;
-use crate::settings::Compute;
-use crate::{accuracy, device, process};
+use crate::{accuracy, device, launch, process};
 
 /// Every layer stays int8 only if that costs at most this share of the limit in KL divergence.
 /// Perplexity on one text is noisy, and the rest of the limit is for other texts.
@@ -48,8 +47,8 @@ fn percent(text: &str) -> Result<f64> {
 impl Quantize {
     pub fn run(self) -> Result<()> {
         let (out, staging) = (self.out.display(), Staging::beside(&self.out)?);
-        let folder = self.source.source().fetch(Fetch::Everything)?;
-        let (model, backend) = Compute::default().exact().open(&folder)?;
+        let folder = launch::fetch_source(&self.source.source(), Fetch::Everything)?;
+        let (model, backend) = launch::open_on_one_rank(&Compute::default().exact(), &folder)?;
         ensure!(!model.weights.is_quantized(), "{}: it is quantized already", folder.display());
 
         let mut calibration = Calibration::new(&model)?;

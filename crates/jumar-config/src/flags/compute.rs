@@ -1,0 +1,133 @@
+//! The flags that choose a backend and its formats.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use jumar_graph::Setting;
+
+use super::values::count;
+use super::{FlagGroup, set_if_given};
+use crate::{CacheDtype, Compute, Config, Device, Dtype, Environment, KernelSet, Quantization};
+
+/// The flags that choose a device and its number formats.
+#[derive(Args)]
+#[command(next_help_heading = "Compute")]
+pub struct ComputeFlags {
+    /// Where to run: cpu, or through ggml, cann:N, cuda:N, vulkan:N or ggml-cpu [default: cpu]
+    #[arg(long, value_parser = device)]
+    device: Option<DeviceChoice>,
+    /// The folder of ggml's libraries [default: the system loader's path]
+    #[arg(long, value_name = "FOLDER")]
+    ggml_path: Option<PathBuf>,
+    /// Threads for the kernels [default: every CPU that this process may use]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    threads: Option<usize>,
+    /// The CPU instructions to use [default: the fastest]
+    #[arg(long, value_enum, value_name = "SET")]
+    kernels: Option<KernelSet>,
+    /// The least precision that products may use; float16 and float32 keep their inputs in f32
+    #[arg(long, value_enum, default_value_t)]
+    dtype: Dtype,
+    /// w8a8 quantizes a float model as it loads; W8A8 checkpoints need no flag
+    #[arg(long, short, value_enum, value_name = "NAME")]
+    quantization: Option<Quantization>,
+    /// The format of the KV cache; auto is 16 bits
+    #[arg(long, value_enum, value_name = "DTYPE", default_value_t)]
+    kv_cache_dtype: CacheDtype,
+    /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work
+    #[arg(long)]
+    profile: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Scaling")]
+pub struct ParallelFlags {
+    /// Ranks that share one copy of the model, each on a device or a NUMA node [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(512))]
+    tensor_parallel_size: Option<usize>,
+    /// Give each rank whole experts, rather than a slice of every one
+    #[arg(long)]
+    enable_expert_parallel: bool,
+    /// Copies of the model behind the one port [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(64))]
+    data_parallel_size: Option<usize>,
+    /// Let ranks on different hosts exchange prompts, pictures and activations in clear
+    #[arg(long)]
+    allow_unencrypted_ranks: bool,
+    /// vLLM's count of those on this host
+    #[arg(long, hide = true)]
+    data_parallel_size_local: Option<usize>,
+    /// vLLM's way to spell the default
+    #[arg(long, hide = true, overrides_with = "enable_expert_parallel")]
+    no_enable_expert_parallel: bool,
+}
+
+/// `--device`, where `auto` is the same as leaving it out.
+#[derive(Clone, Copy)]
+struct DeviceChoice(Option<Device>);
+
+fn device(text: &str) -> Result<DeviceChoice> {
+    Ok(DeviceChoice((text != "auto").then(|| text.parse()).transpose()?))
+}
+
+impl ParallelFlags {
+    pub fn check(&self, config: &Config) -> Result<()> {
+        let all = config.parallel.replicas;
+        if let Some(local) = self.data_parallel_size_local.filter(|&local| local != all) {
+            bail!(
+                "--data-parallel-size-local {local} is not supported, only all {all}: replicas on \
+                 several hosts are separate servers behind a router"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl ComputeFlags {
+    /// What these flags and the environment say, without the other flags.
+    pub fn compute(&self, environment: &Environment) -> Result<Compute> {
+        let mut config = Config::default();
+        environment.apply(&mut config)?;
+        self.apply(&mut config);
+        Ok(config.compute)
+    }
+}
+
+impl FlagGroup for ComputeFlags {
+    fn apply(&self, config: &mut Config) {
+        let compute = &mut config.compute;
+        set_if_given(&mut compute.device, &self.device.map(|DeviceChoice(device)| device));
+        set_if_given(&mut compute.ggml_path, &self.ggml_path);
+        set_if_given(&mut compute.threads, &self.threads);
+        set_if_given(&mut compute.kernels, &self.kernels);
+        set_if_given(&mut compute.quantization, &self.quantization);
+        (compute.dtype, compute.kv_cache_dtype) = (self.dtype, self.kv_cache_dtype);
+        config.engine.profile = self.profile;
+    }
+}
+
+impl FlagGroup for ParallelFlags {
+    fn apply(&self, config: &mut Config) {
+        let parallel = &mut config.parallel;
+        set_if_given(&mut parallel.ranks, &self.tensor_parallel_size);
+        set_if_given(&mut parallel.replicas, &self.data_parallel_size);
+        parallel.expert_parallel |= self.enable_expert_parallel;
+        parallel.expert_parallel &= !self.no_enable_expert_parallel;
+        parallel.allow_unencrypted |= self.allow_unencrypted_ranks;
+        config.origins.set_flags(&[
+            (Setting::TensorParallelSize, self.tensor_parallel_size.is_some()),
+            (Setting::DataParallelSize, self.data_parallel_size.is_some()),
+            (
+                Setting::EnableExpertParallel,
+                self.enable_expert_parallel || self.no_enable_expert_parallel,
+            ),
+        ]);
+        // The file's cards were chosen for the file's split.
+        let ids = &mut config.compute.npu_ids;
+        if ids.len() != parallel.replicas || ids.iter().any(|ids| Some(ids.len()) != parallel.ranks)
+        {
+            ids.clear();
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The flags of the server.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::{ArgAction, Args};
+use jumar_server::{Clients, Cors, Dialect, Given, Tls};
+
+use super::values::{List, list, seconds, timeout};
+use super::{FlagGroup, set_if_given};
+use crate::{Config, Environment};
+
+#[derive(Args)]
+#[command(next_help_heading = "HTTP")]
+pub struct HttpFlags {
+    /// The address to listen on [default: 127.0.0.1]
+    #[arg(long)]
+    host: Option<String>,
+    /// The port for inference [default: 8000]
+    #[arg(long)]
+    port: Option<u16>,
+    /// A port for health, status and /stopService [default: --port, without /stopService]
+    #[arg(long, value_name = "PORT")]
+    management_port: Option<u16>,
+    /// The port for /metrics [default: --port]
+    #[arg(long, value_name = "PORT")]
+    metrics_port: Option<u16>,
+    /// The names that requests may use for the model [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1.., action = ArgAction::Set)]
+    served_model_name: Option<Vec<String>>,
+    /// Whose errors and defaults to give [default: mindie with --config, else openai]
+    #[arg(long, value_name = "NAME", value_parser = dialect())]
+    dialect: Option<Dialect>,
+    /// The longest that a request may take
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    request_timeout: Option<Duration>,
+    /// The longest that it may wait for any one token
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    token_timeout: Option<Duration>,
+    /// The time that running requests get after SIGTERM [default: 120]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    drain_timeout: Option<Duration>,
+    /// Send a comment when a stream has been silent for this long; 0 sends none [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    sse_keep_alive_interval: Option<Duration>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct SecurityFlags {
+    /// Require this bearer token, except for health, metrics and the page [default: JUMAR_API_KEY]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Serve HTTPS with this PEM certificate chain
+    #[arg(long, value_name = "FILE")]
+    ssl_certfile: Option<PathBuf>,
+    /// Its key [default: in --ssl-certfile]
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_keyfile: Option<PathBuf>,
+    /// The passphrase of an encrypted key
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_keyfile_password_file: Option<PathBuf>,
+    /// The authorities that sign clients' certificates
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_ca_certs: Option<PathBuf>,
+    /// Whether clients show one: 0 no, 1 if they like, 2 always [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=2))]
+    #[arg(requires_ifs = [("1", "ssl_ca_certs"), ("2", "ssl_ca_certs")])]
+    ssl_cert_reqs: Option<u8>,
+    /// The names under which a proxy passes requests on, as in 'llm.example' or '*'
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    allowed_hosts: Option<List>,
+    /// Let pages from these origins call, as in '["https://app.example"]' or '*'
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    allowed_origins: Option<List>,
+    #[arg(long, hide = true, value_parser = list, requires = "allowed_origins")]
+    allowed_methods: Option<List>,
+    #[arg(long, hide = true, value_parser = list, requires = "allowed_origins")]
+    allowed_headers: Option<List>,
+    #[arg(long, hide = true, requires = "allowed_origins")]
+    allow_credentials: bool,
+}
+
+fn dialect() -> impl TypedValueParser<Value = Dialect> {
+    let names = PossibleValuesParser::new(["openai", "mindie"]);
+    names.map(|name| if name == "mindie" { Dialect::Mindie } else { Dialect::OpenAi })
+}
+
+fn given<T: Clone>(flag: &str, value: &Option<T>) -> Option<Given<T>> {
+    value.clone().map(|value| Given::new(value, flag))
+}
+
+impl FlagGroup for HttpFlags {
+    fn apply(&self, config: &mut Config) {
+        let (listen, server) = (&mut config.listen, &mut config.server);
+        set_if_given(&mut listen.host, &given("--host", &self.host));
+        set_if_given(&mut listen.port, &given("--port", &self.port));
+        set_if_given(
+            &mut listen.management_port,
+            &given("--management-port", &self.management_port),
+        );
+        set_if_given(&mut listen.metrics_port, &given("--metrics-port", &self.metrics_port));
+        set_if_given(&mut server.model_names, &self.served_model_name);
+        set_if_given(&mut server.dialect, &self.dialect);
+        set_if_given(&mut server.e2e_timeout, &self.request_timeout);
+        set_if_given(&mut server.token_timeout, &self.token_timeout);
+        set_if_given(&mut server.drain_timeout, &self.drain_timeout);
+        if let Some(interval) = self.sse_keep_alive_interval {
+            server.sse_keep_alive = (!interval.is_zero()).then_some(interval);
+        }
+    }
+}
+
+impl FlagGroup for SecurityFlags {
+    fn apply(&self, config: &mut Config) {
+        set_if_given(
+            &mut config.listen.tls,
+            &self.tls().map(|tls| [tls.clone(), tls.clone(), tls]),
+        );
+        set_if_given(&mut config.listen.cors, &self.cors());
+        set_if_given(
+            &mut config.listen.allowed_hosts,
+            &self.allowed_hosts.clone().map(|list| list.0),
+        );
+    }
+}
+
+impl SecurityFlags {
+    /// `--api-key`, or else its variable. An empty one is a mistake that would leave the server open.
+    pub fn api_key(&self, environment: &Environment) -> Result<Option<String>> {
+        let key = self.api_key.as_deref().or(environment.verbatim("JUMAR_API_KEY"));
+        ensure!(
+            key != Some(""),
+            "JUMAR_API_KEY is empty; give a key there or in --api-key, or unset it"
+        );
+        Ok(key.map(Into::into))
+    }
+
+    /// Refuses flags that would check clients less than they seem to.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        ensure!(
+            self.ssl_ca_certs.is_none() || self.ssl_cert_reqs.is_some_and(|demand| demand > 0),
+            "--ssl-ca-certs: no client would be asked for a certificate; add --ssl-cert-reqs 2 to \
+             require one, or leave this flag out"
+        );
+        // The flags cannot say all that the file does, so letting them override it would weaken it.
+        ensure!(
+            self.ssl_certfile.is_none() || config.listen.tls.is_none(),
+            "--ssl-certfile: the file has httpsEnabled, whose checks of clients would be lost; \
+             change its tlsCert and tlsPk instead"
+        );
+        Ok(())
+    }
+
+    fn tls(&self) -> Option<Tls> {
+        let certificate = given("--ssl-certfile", &self.ssl_certfile)?;
+        let demand = self.ssl_cert_reqs.filter(|&demand| demand > 0);
+        let clients = demand.map(|demand| Clients {
+            authorities: given("--ssl-ca-certs", &self.ssl_ca_certs).into_iter().collect(),
+            revocations: Vec::new(),
+            required: demand == 2,
+        });
+        Some(Tls {
+            key: given("--ssl-keyfile", &self.ssl_keyfile).unwrap_or_else(|| certificate.clone()),
+            certificate,
+            passphrase: given("--ssl-keyfile-password-file", &self.ssl_keyfile_password_file),
+            clients,
+            only_1_3: false,
+        })
+    }
+
+    fn cors(&self) -> Option<Cors> {
+        let or_any = |list: &Option<List>| list.clone().map_or(vec!["*".into()], |list| list.0);
+        Some(Cors {
+            origins: self.allowed_origins.clone()?.0,
+            methods: or_any(&self.allowed_methods),
+            headers: or_any(&self.allowed_headers),
+            credentials: self.allow_credentials,
+        })
+    }
+}

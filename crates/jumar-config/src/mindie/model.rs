@@ -1,0 +1,144 @@
+//! `ModelDeployConfig`, and its one `ModelConfig`.
+
+use std::path::Path;
+
+use jumar_engine::{Bytes, Speculation, Truncation};
+use jumar_graph::Setting;
+use jumar_text::{ChatSettings, ReasoningParser};
+use serde_json::{Map, Value};
+
+use super::Installation;
+use super::section::{Section, is_word, truth, whole};
+use crate::{Config, Origin};
+
+const NO_ADAPTERS: &str = "LoRA is not supported; merge the adapter into the weights";
+
+/// The two keys that have no default.
+pub fn identity(model: &Section, config: &mut Config) {
+    let required = |key, what| {
+        let named = |value: &Value| {
+            let text = value.as_str()?.trim();
+            (!text.is_empty() && !text.contains(char::is_control)).then(|| text.to_owned())
+        };
+        if !model.has(key) {
+            model.reject(key, format_args!("it must be {what}"));
+        }
+        model.get(key, what, named).unwrap_or_default()
+    };
+    config.server.model_names = vec![required("modelName", "the name that requests use")];
+    config.source.model = required("modelWeightPath", "the model's folder");
+    config.origins.set(Setting::Model, model.origin("modelWeightPath"));
+    let adapters = Path::new(&config.source.model).join("lora_adapter.json");
+    if model.has("modelWeightPath") && adapters.exists() {
+        model.reject("modelWeightPath", format_args!("it has a lora_adapter.json: {NO_ADAPTERS}"));
+    }
+}
+
+pub fn lengths(deploy: &Section, config: &mut Config) {
+    let engine = &mut config.engine;
+    engine.max_model_len = Some(deploy.number("maxSeqLen", 1..=1 << 24).unwrap_or(2560));
+    engine.max_input_tokens = Some(deploy.number("maxInputTokenLen", 1..=1 << 22).unwrap_or(2048));
+    let truncation = deploy.get("truncation", "true, false, -1, 0 or 1", |value| {
+        match (whole(value), truth(value)) {
+            (Some(1), _) => Some(Truncation::KeepLast),
+            (Some(-1), _) | (None, Some(true)) => Some(Truncation::KeepFirst),
+            (Some(0), _) | (None, Some(false)) => Some(Truncation::Refuse),
+            _ => None,
+        }
+    });
+    engine.truncation = truncation.unwrap_or(Truncation::Refuse);
+    config.origins.set(Setting::MaxModelLen, deploy.origin("maxSeqLen"));
+
+    deploy.refuse("LoraModules", |list| list.as_array().is_some_and(Vec::is_empty), NO_ADAPTERS);
+    deploy.refuse("maxLoras", |count| whole(count) == Some(0), NO_ADAPTERS);
+    deploy.harmless(&["maxLoraRank", "speculationGamma"]);
+}
+
+pub fn read(model: &Section, installation: &Installation, config: &mut Config) {
+    model.refuse("modelInstanceType", is_word(&["Standard"]), "only \"Standard\" is supported");
+    model.harmless(&[
+        "backendType",
+        "trustRemoteCode",
+        "async_scheduler_wait_time",
+        "kv_trans_timeout",
+        "kv_link_timeout",
+    ]);
+    let own_defaults = installation.switch(model, "REMOVE_GENERATION_CONFIG_DICT") != Some(true);
+    config.engine.use_generation_config = own_defaults;
+    memory(model, installation, config);
+    families(model, config);
+    let params = model.get("plugin_params", "a JSON object, or one in a string", object);
+    plugins(&model.within("plugin_params", params.as_ref()), config);
+}
+
+fn memory(model: &Section, installation: &Installation, config: &mut Config) {
+    let valid = |&size: &i64| size == -1 || (1..=1 << 20).contains(&size);
+    let size = model.get("npuMemSize", "-1, or a whole number of GB", |v| whole(v).filter(valid));
+    config.origins.set(Setting::KvCacheMemoryBytes, model.origin("npuMemSize"));
+    match size.and_then(|size| u64::try_from(size).ok()) {
+        Some(size) => config.memory.cache = Some(Bytes(size << 30)),
+        None => {
+            let share = |text: &str| text.parse().ok().filter(|&n: &f64| n > 0.0 && n <= 1.0);
+            let variable = "NPU_MEMORY_FRACTION";
+            let share = installation.variable(model, (variable, "above 0 and at most 1"), share);
+            if share.is_some() {
+                config.origins.set(Setting::GpuMemoryUtilization, Origin::Variable(variable));
+            }
+            config.memory.share = Some(share.unwrap_or(0.8));
+        }
+    }
+}
+
+/// `models`. MindIE leaves the thinking in a reply's text unless it is told otherwise.
+fn families(model: &Section, config: &mut Config) {
+    config.chat.usual.reasoning = ReasoningParser::Off;
+    let families = model.section("models");
+    for name in families.keys() {
+        let family = families.section(name);
+        family.harmless(&["kv_cache_options", "ep_level"]);
+        let reasoning = match family.switch("enable_reasoning") {
+            Some(true) => ReasoningParser::Auto,
+            _ => ReasoningParser::Off,
+        };
+        let options = family.section("tool_call_options");
+        let tool_calls = options.text("tool_call_parser").and_then(|parser| {
+            parser.parse().map_err(|error| options.reject("tool_call_parser", error)).ok()
+        });
+        let template = family.text("chat_template").map(Into::into);
+        let chat = ChatSettings { template, reasoning, tool_calls, ..ChatSettings::default() };
+        config.chat.by_family.insert(name.into(), chat);
+    }
+}
+
+fn object(value: &Value) -> Option<Map<String, Value>> {
+    match value.as_str().map(str::trim) {
+        Some("") => Some(Map::new()),
+        Some(text) => serde_json::from_str(text).ok(),
+        None => value.as_object().cloned(),
+    }
+}
+
+/// Both of MindIE's speculative plugins become prompt lookup, with drafts of the same length.
+fn plugins(params: &Section, config: &mut Config) {
+    let lookup = |tokens| Some(Speculation { tokens, shortest_match: 3, longest_match: 5 });
+    let remembered = params.number("decoding_length", 1..=16).unwrap_or(16);
+    let ahead = params.number("level", 3..=16).unwrap_or(4usize) - 1;
+    params.harmless(&["dynamic_algo", "window", "guess_set_size", "num_speculative_tokens"]);
+
+    let engine = &mut config.engine;
+    engine.enable_prefix_caching = false;
+    for name in params.text("plugin_type").into_iter().flat_map(|names| names.split(',')) {
+        match name.trim() {
+            "prefix_cache" => engine.enable_prefix_caching = true,
+            "memory_decoding" => engine.speculation = lookup(remembered),
+            "la" => engine.speculation = lookup(ahead),
+            // Prompts are always read in chunks, beside the decodes.
+            "splitfuse" | "" => {}
+            "mtp" => params.ignore("the mtp plugin"),
+            other => params.reject(
+                "plugin_type",
+                format_args!("{other} is not prefix_cache, splitfuse, memory_decoding, la or mtp"),
+            ),
+        }
+    }
+}
