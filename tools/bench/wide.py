@@ -91,7 +91,9 @@ def main() -> int:
             server.wait_until_ready()
             speeds(server, {"temperature": 0}, 8)
         for name, (sampling, least) in CASES.items():
-            rounds = [[speeds(s, sampling, args.tokens) for s in servers] for _ in range(args.rounds)]
+            rounds = [
+                [speeds(s, sampling, args.tokens) for s in servers] for _ in range(args.rounds)
+            ]
             old, new = (statistics.median(pair[side][0] for pair in rounds) for side in (0, 1))
             clock, cpu = (statistics.median(b[k] / a[k] for a, b in rounds) for k in (0, 1))
             print(

@@ -30,6 +30,8 @@ pub struct Thought {
     pub opener: Option<u32>,
     pub pause: Option<u32>,
     pub closer: Vec<u32>,
+    /// Whether the reply may end in it, as it may where a grammar allows an empty answer.
+    pub may_end: bool,
 }
 
 impl<'a> Reading<'a> {
@@ -107,6 +109,8 @@ impl<'a> Reading<'a> {
             opener: single(THINK),
             pause: single("\n\n"),
             closer: spell(END_THINK),
+            may_end: self.request.constraint.is_none()
+                && self.request.calling.choice == ToolChoice::Auto,
         }))
     }
 

@@ -88,7 +88,7 @@ impl Guide {
                 self.forced += 1;
                 AllowedTokens::Only(TokenId(id))
             }
-            _ if self.matcher.is_some() => AllowedTokens::NotEnd,
+            _ if self.matcher.is_some() && !rules.may_end => AllowedTokens::NotEnd,
             _ => AllowedTokens::Any,
         }
     }
