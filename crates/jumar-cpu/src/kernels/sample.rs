@@ -13,6 +13,8 @@ use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
 
 const RUN: usize = 16 * LANES;
+/// How many logits ahead to prefetch. Those of a large batch have left the cache.
+const AHEAD: usize = 4 * RUN;
 
 /// The floats that a thread needs: a row, a bit for each token, and two numbers for each run.
 pub fn scratch(vocabulary: usize) -> usize {
@@ -153,9 +155,9 @@ impl<'a, S: Simd> Logits<'a, S> {
                 return drawn;
             }
             floor = self.all[drawn.index()].next_up();
-            mass = self.mass(floor, scale);
-            if mass < nucleus || mass == 0.0 {
-                return drawn;
+            match self.narrow(floor, scale, mass, nucleus) {
+                Some(likelier) => mass = likelier,
+                None => return drawn,
             }
             attempt += 1;
         }
@@ -241,25 +243,41 @@ impl<'a, S: Simd> Logits<'a, S> {
         )
     }
 
+    /// Turns the latest `mass` into that above a higher `floor`, a run at a time. It gives up as soon
+    /// as what is left is below `least`, which for a usual top-p is early in the row.
+    fn narrow(&mut self, floor: f32, scale: f32, mut mass: f64, least: f64) -> Option<f64> {
+        let (s, top, mut total) = (self.s, self.top, 0.0);
+        enter!(s, {
+            for ((run, &maximum), sum) in self.all.chunks(RUN).zip(self.maxima).zip(&mut *self.sums)
+            {
+                mass -= f64::from(std::mem::take(sum));
+                if maximum >= floor {
+                    *sum = sum_of_run(
+                        s,
+                        run,
+                        floor,
+                        #[inline(always)]
+                        |x| weight(s, x, top, scale),
+                    );
+                    total += f64::from(*sum);
+                }
+                if total + mass < least {
+                    return None;
+                }
+            }
+            (total > 0.0).then_some(total)
+        })
+    }
+
     /// The sum of a `term` for each logit that reaches `floor`.
-    fn sum(&mut self, floor: f32, term: impl Fn(S::V) -> S::V) -> f64 {
+    fn sum(&mut self, floor: f32, term: impl Fn(S::V) -> S::V + Copy) -> f64 {
         let (s, mut total) = (self.s, 0.0);
         self.sums.fill(0.0);
         enter!(s, {
             for ((run, &maximum), sum) in self.all.chunks(RUN).zip(self.maxima).zip(&mut *self.sums)
             {
                 if maximum >= floor {
-                    let mut terms = s.splat(0.0);
-                    each_vector(
-                        s,
-                        run,
-                        f32::NEG_INFINITY,
-                        #[inline(always)]
-                        |x| {
-                            terms = s.add(terms, s.where_at_least(x, s.splat(floor), term(x)));
-                        },
-                    );
-                    *sum = s.total(terms);
+                    *sum = sum_of_run(s, run, floor, term);
                     total += f64::from(*sum);
                 }
             }
@@ -280,6 +298,22 @@ impl<'a, S: Simd> Logits<'a, S> {
         );
         TokenId((run * RUN + reach(weights, left).0) as u32)
     }
+}
+
+/// The sum of a `term` for each logit of `run` that reaches `floor`.
+#[inline(always)]
+fn sum_of_run<S: Simd>(s: S, run: &[f32], floor: f32, term: impl Fn(S::V) -> S::V) -> f32 {
+    let mut terms = s.splat(0.0);
+    each_vector(
+        s,
+        run,
+        f32::NEG_INFINITY,
+        #[inline(always)]
+        |x| {
+            terms = s.add(terms, s.where_at_least(x, s.splat(floor), term(x)));
+        },
+    );
+    s.total(terms)
 }
 
 /// How likely a logit is, relative to the `top` one. `scale` is `log2(e)` over the temperature.
@@ -307,6 +341,7 @@ fn reach(weights: &[f32], mut target: f64) -> (usize, f64) {
 fn each_vector<S: Simd>(s: S, run: &[f32], padding: f32, mut visit: impl FnMut(S::V)) {
     let (whole, rest) = run.as_chunks();
     for lanes in whole {
+        s.prefetch(lanes.as_ptr().wrapping_add(AHEAD).cast());
         visit(s.load(lanes));
     }
     if !rest.is_empty() {
