@@ -215,13 +215,14 @@ impl Loop {
         }
     }
 
-    fn finish(&mut self, StepOutput { results, began, ended }: StepOutput) {
-        let batch_size = results.iter().filter(|(_, result)| result.is_some()).count();
-        for (Task { chunk, .. }, result) in &results {
+    fn finish(&mut self, StepOutput { tasks, began, ended }: StepOutput) {
+        // This thread may have woken on the core of the device's, which has a step to start.
+        std::thread::yield_now();
+        let ran = || tasks.iter().filter(|task| task.has_run);
+        let batch_size = ran().count();
+        for Task { chunk, result, .. } in ran() {
             // Its request may have ended since the step was submitted.
-            let (Some(choice), Some(result)) = (self.choices.get_mut(&chunk.id), result) else {
-                continue;
-            };
+            let Some(choice) = self.choices.get_mut(&chunk.id) else { continue };
             choice.wait.record(began..ended, batch_size);
             let rows = result.as_deref().map_err(Error::clone);
             let advanced = rows.and_then(|rows| guarded("answer", || self.advance(chunk, rows)));

@@ -29,8 +29,7 @@ pub struct Runner {
 
 /// What became of a step.
 pub struct StepOutput {
-    /// Each task, with the tokens that it scored or chose. A task that was skipped has `None`.
-    pub results: Vec<(Task, Option<Result<Vec<Sampled>>>)>,
+    pub tasks: Vec<Task>,
     pub began: Instant,
     pub ended: Instant,
 }
@@ -39,9 +38,6 @@ pub struct StepOutput {
 struct Active<'a> {
     task: &'a mut Task,
     job: Arc<Job>,
-    /// `None` until its mask has been collected, and after that if the mask was late.
-    allowed: Option<AllowedTokens>,
-    result: &'a mut Result<Vec<Sampled>>,
 }
 
 impl Runner {
@@ -49,24 +45,18 @@ impl Runner {
         Self { device, latest: HashMap::new(), inputs: decoder::Inputs::default() }
     }
 
-    pub fn step(&mut self, tasks: Vec<Task>) -> StepOutput {
-        let began = Instant::now();
-        let mut results: Vec<_> = tasks.into_iter().map(|task| (task, None)).collect();
-        let mut batch = Vec::with_capacity(results.len());
-        for (task, result) in &mut results {
+    pub fn step(&mut self, mut tasks: Vec<Task>) -> StepOutput {
+        let (began, mut batch) = (Instant::now(), Vec::with_capacity(tasks.len()));
+        for task in &mut tasks {
             if let Some(job) = self.resume(task) {
-                batch.push(Active {
-                    task,
-                    job,
-                    allowed: None,
-                    result: result.insert(Ok(Vec::new())),
-                });
+                task.has_run = true;
+                batch.push(Active { task, job });
             }
         }
         self.forward(&mut batch);
         self.latest.clear();
         batch.into_iter().for_each(|active| self.conclude(active));
-        StepOutput { results, began, ended: Instant::now() }
+        StepOutput { tasks, began, ended: Instant::now() }
     }
 
     /// Gives a task its promised token. `None` if it is to be skipped, because its request has
@@ -94,7 +84,7 @@ impl Runner {
             (Err(error), [alone]) => match alone.task.drop_guesses() {
                 // A guess may be at fault, and the request is not to blame for that.
                 true => self.forward(std::slice::from_mut(alone)),
-                false => *alone.result = Err(error),
+                false => alone.task.result = Err(error),
             },
             (Err(_), batch) => batch.chunks_mut(1).for_each(|alone| self.forward(alone)),
         }
@@ -124,11 +114,12 @@ impl Runner {
 
     /// Samples the rows that the body kept, but for those whose masks are late.
     fn head(&mut self, batch: &mut [Active]) {
-        let (mut owners, mut rows, mut sampling) = (Vec::new(), Vec::new(), Vec::new());
-        let mut numbers = 0..;
-        for (owner, Active { task, job, allowed, .. }) in batch.iter().enumerate() {
-            let wanted = task.predicted().len() - usize::from(allowed.is_none());
-            let allowed = allowed.as_ref().unwrap_or(&AllowedTokens::Any);
+        let (kept, mut numbers) = (self.inputs.kept.len(), 0..);
+        let (mut owners, mut rows) = (Vec::with_capacity(kept), Vec::with_capacity(kept));
+        let mut sampling = Vec::with_capacity(kept);
+        for (owner, Active { task, job }) in batch.iter().enumerate() {
+            let wanted = task.predicted().len() - usize::from(task.allowed.is_none());
+            let allowed = task.allowed.as_ref().unwrap_or(&AllowedTokens::Any);
             for (index, (position, number)) in task.predicted().zip(&mut numbers).enumerate() {
                 if index < wanted {
                     owners.push((owner, position));
@@ -170,13 +161,13 @@ impl Runner {
 
     /// Finds the cause of logits that are not finite, and notes whether the sequence can go on.
     fn conclude(&mut self, active: Active) {
-        let Ok(rows) = &*active.result else { return };
+        let Ok(rows) = &active.task.result else { return };
         let last = rows.last().map(|row| row.token);
         if rows.iter().any(|row| row.token == Sampled::NOT_FINITE) {
-            *active.result = Err(self.diagnose(&active));
+            active.task.result = Err(self.diagnose(&active));
         } else if !active.task.generates() {
             self.latest.insert(active.task.chunk.id, None);
-        } else if active.allowed.is_some()
+        } else if active.task.allowed.is_some()
             && last.is_some_and(|token| !active.job.terms.stop_tokens.contains(&token.0))
         {
             self.latest.insert(active.task.chunk.id, last);
@@ -200,14 +191,13 @@ impl Active<'_> {
 
     /// Takes the token at `position`, unless it follows a wrong guess and so is of no use.
     fn record(&mut self, position: usize, row: Result<Sampled>) {
-        let Ok(rows) = self.result else { return };
-        let is_next = position == self.task.predicted().start + rows.len();
-        if is_next
-            && rows.last().is_none_or(|last| Some(last.token) == self.task.token_at(position - 1))
+        let (first, assumed) = (self.task.predicted().start, self.task.token_at(position - 1));
+        let Ok(rows) = &mut self.task.result else { return };
+        if position == first + rows.len() && rows.last().is_none_or(|it| Some(it.token) == assumed)
         {
             match row {
                 Ok(row) => rows.push(row),
-                Err(error) => *self.result = Err(error),
+                Err(error) => self.task.result = Err(error),
             }
         }
     }
@@ -222,6 +212,6 @@ fn collect_masks(batch: &mut [Active], body_time: Duration) {
         std::thread::sleep(MASK_POLL);
     }
     for active in batch {
-        active.allowed = active.mask().map_or(Some(AllowedTokens::Any), MaskSlot::take);
+        active.task.allowed = active.mask().map_or(Some(AllowedTokens::Any), MaskSlot::take);
     }
 }

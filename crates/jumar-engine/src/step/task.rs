@@ -1,9 +1,10 @@
 //! A chunk with all that the device's thread needs to run it, prepared while the step before runs.
+//! It comes back with its result, so that the device's thread allocates and frees little.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use jumar_graph::{BlockId, SamplingRow, TokenId};
+use jumar_graph::{BlockId, Result, Sampled, SamplingRow, TokenId};
 use jumar_models::{TextConfig, decoder};
 use jumar_scheduler::{Chunk, Sequence};
 
@@ -20,6 +21,12 @@ pub struct Task {
     pub inputs: decoder::Inputs,
     /// Set if a grammar or a budget for thinking limits its next token.
     pub mask: Option<MaskSlot>,
+    /// `None` until its mask has been collected, and after that if the mask was late.
+    pub allowed: Option<AllowedTokens>,
+    /// Whether it was run, and not skipped.
+    pub has_run: bool,
+    /// The tokens that it scored or chose.
+    pub result: Result<Vec<Sampled>>,
     prompt: Arc<Prepared>,
     seed: u64,
     /// The answer up to the end of the chunk, with so many `guesses` at its end.
@@ -40,7 +47,11 @@ impl Task {
             all.skip(range.start).take(range.len())
         };
         let row = |position: usize| (position - positions.start) as u32;
-        let ids = tokens(positions.clone()).map(|token| token.0).collect();
+        // There is room in `ids` and `answer` for a token that is only promised.
+        let mut ids = Vec::with_capacity(positions.len());
+        ids.extend(tokens(positions.clone()).map(|token| token.0));
+        let mut answer = Vec::with_capacity(positions.end.saturating_sub(prompt.tokens.len()));
+        answer.extend(tokens(prompt.tokens.len()..positions.end));
         let mut inputs =
             decoder::Inputs::new(config, ids, positions.clone().map(|at| prompt.positions.at(at)));
         inputs.kept.extend((choice.wants_from().max(positions.start)..positions.end).map(row));
@@ -50,11 +61,14 @@ impl Task {
         Self {
             job: Arc::downgrade(&choice.job),
             blocks: sequence.blocks().to_vec(),
+            allowed: None,
+            has_run: false,
+            result: Ok(Vec::with_capacity(inputs.kept.len())),
             inputs,
             mask: choice.mask_slot().cloned(),
             prompt: Arc::clone(prompt),
             seed: choice.seed,
-            answer: tokens(prompt.tokens.len()..positions.end).collect(),
+            answer,
             guesses: positions
                 .end
                 .saturating_sub(sequence.tokens().len())
