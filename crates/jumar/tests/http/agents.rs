@@ -238,9 +238,11 @@ fn a_strict_tools_call_in_a_fence_is_a_call_if_it_is_valid() {
 fn a_reply_that_ends_with_a_call_in_open_thinking_makes_that_call() {
     let call = "<tool_call>\n{\"name\":\"get\",\"arguments\":{}}\n</tool_call>";
     let server = saying(QWEN, &["<think>", "\nuse it\n", call], &[]);
-    let ended = reply(&server, offering_get(false, json!({})));
-    ended.assert_says("use it", "", "tool_calls");
-    assert_eq!(ended.calls(), [("get", "{}")]);
+    for strict in [false, true] {
+        let ended = reply(&server, offering_get(strict, json!({})));
+        ended.assert_says("use it", "", "tool_calls");
+        assert_eq!(ended.calls(), [("get", "{}")]);
+    }
     let cut = reply(&server, offering_get(false, json!({"max_tokens": 3})));
     cut.assert_says(&format!("use it\n{call}"), "", "length");
     assert_eq!(cut.calls(), []);
