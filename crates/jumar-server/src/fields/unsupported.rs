@@ -3,6 +3,7 @@
 //! Ignoring one would give a wrong answer that looks right, so each is refused by name. Clients
 //! often send them switched off, though, and that is accepted.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use serde::de::{IgnoredAny, MapAccess, Visitor};
@@ -16,12 +17,10 @@ use crate::json::{Json, lax};
 const OPENAI: u8 = 1;
 /// Inside `parameters`, on TGI's, Triton's and the native routes.
 const PARAMETERS: u8 = 2;
-/// The top of a body that has `parameters`.
-const BESIDE_PARAMETERS: u8 = 4;
-/// The top of a body that could have `parameters`, and has none.
-const WITHOUT_PARAMETERS: u8 = 8;
+/// The top of a body on those routes. No field of the table is read there.
+const OUTSIDE_PARAMETERS: u8 = 4;
 /// The top of a body in the form of vLLM's `/generate`.
-const VLLM: u8 = 16;
+const VLLM: u8 = 8;
 
 struct Field {
     name: &'static str,
@@ -47,10 +46,14 @@ const fn only(allowed: u8, name: &'static str, neutral: Neutral) -> Field {
     Field { allowed, ..never(name, neutral) }
 }
 
-/// A field that every route has. Clients that speak several protocols send it both inside
-/// `parameters` and beside them.
+/// A field that every route has, inside `parameters` on the routes that take those.
 const fn common(name: &'static str) -> Field {
-    only(OPENAI | VLLM | PARAMETERS | BESIDE_PARAMETERS, name, &[])
+    only(OPENAI | VLLM | PARAMETERS, name, &[])
+}
+
+/// A field of `parameters` that is not part of OpenAI's or vLLM's protocol, whose routes skip it.
+const fn parameter(name: &'static str, neutral: Neutral) -> Field {
+    only(OPENAI | VLLM | PARAMETERS, name, neutral)
 }
 
 /// Those of OpenAI, vLLM, llama-server, SGLang, Ollama, OpenRouter and Qwen's hosted service.
@@ -122,6 +125,7 @@ const FIELDS: &[Field] = &[
     never("custom_logit_processor", &[]),
     never("no_repeat_ngram_size", &["0"]),
     never("repetition_detection", &[]),
+    parameter("watermark", &["false"]),
     never("watermarking", &["false"]),
     never("mirostat", &["0"]),
     never("dynatemp_range", &["0"]),
@@ -147,16 +151,21 @@ const FIELDS: &[Field] = &[
     only(OPENAI, "add_special_tokens", &["true"]),
     only(OPENAI, "mm_processor_kwargs", &["{}"]),
     only(OPENAI, "media_io_kwargs", &["{}"]),
+    parameter("truncate", &[]),
     never("suffix", &[r#""""#]),
     never("chat_template", &[]),
     never("documents", &["[]"]),
     never("prompt_embeds", &[]),
     // The reply.
     common("skip_special_tokens"),
-    only(OPENAI | VLLM | BESIDE_PARAMETERS, "echo", &["false"]),
+    only(OPENAI | VLLM, "echo", &["false"]),
     only(OPENAI, "logprobs", &["false"]),
     only(OPENAI, "prompt_logprobs", &[]),
     respelt("n_probs", &["0"], "send logprobs"),
+    parameter("details", &["false"]),
+    parameter("decoder_input_details", &["false"]),
+    parameter("return_full_text", &["false"]),
+    parameter("top_n_tokens", &["0"]),
     never("modalities", &[r#"["text"]"#]),
     never("audio", &[]),
     never("moderation", &[]),
@@ -166,6 +175,9 @@ const FIELDS: &[Field] = &[
     never("return_hidden_states", &["false"]),
     // The engine. A salt changes no token, but its sender relies on a private prefix cache.
     only(OPENAI | VLLM | PARAMETERS, "cache_salt", &[]),
+    common("priority"),
+    parameter("timeout", &[]),
+    parameter("adapter_id", &[r#""None""#]),
     never("lora", &["[]"]),
     never("lora_path", &[]),
     never("kv_transfer_params", &["{}"]),
@@ -180,6 +192,15 @@ pub fn refuse_unsupported(json: &Json) -> Result<(), ApiError> {
 
 /// Checks a body in the form of vLLM's `/generate`.
 pub fn refuse_unsupported_by_vllm(json: &Json) -> Result<(), ApiError> {
+    #[derive(Deserialize)]
+    struct Nest {
+        parameters: Option<HashMap<String, Option<IgnoredAny>>>,
+    }
+
+    if json.read::<Nest>()?.parameters.iter().flatten().any(|(_, value)| value.is_some()) {
+        let problem = "goes with inputs; with prompt, put its fields at the top of the body";
+        return Err(unsupported("parameters", problem));
+    }
     json.read::<Offender<VLLM>>()?.refuse("")
 }
 
@@ -197,15 +218,10 @@ pub fn refuse_unsupported_parameters(json: &Json, has_tensors: bool) -> Result<(
 
     let inner = if has_tensors { json.read::<Tensors>()?.inputs } else { Vec::new() };
     let nests = inner.into_iter().map(|nest| ("inputs[0].parameters.", nest));
-    let mut has_parameters = false;
     for (prefix, Nest { parameters }) in nests.chain([("parameters.", json.read()?)]) {
-        has_parameters |= parameters.is_some();
         parameters.map_or(Ok(()), |offender| offender.refuse(prefix))?;
     }
-    match has_parameters {
-        true => json.read::<Offender<BESIDE_PARAMETERS>>()?.refuse(""),
-        false => json.read::<Offender<WITHOUT_PARAMETERS>>()?.refuse(""),
-    }
+    json.read::<Offender<OUTSIDE_PARAMETERS>>()?.refuse("")
 }
 
 pub fn unsupported(field: &str, problem: impl fmt::Display) -> ApiError {
@@ -286,7 +302,7 @@ mod tests {
     fn blamed(place: u8, name: &str, value: &str) -> Option<String> {
         let mut body = match place {
             PARAMETERS => format!(r#"{{"parameters": {{"{name}": {value}}}}}"#),
-            BESIDE_PARAMETERS => format!(r#"{{"parameters": {{}}, "{name}": {value}}}"#),
+            OUTSIDE_PARAMETERS => format!(r#"{{"parameters": {{}}, "{name}": {value}}}"#),
             _ => format!(r#"{{"{name}": {value}}}"#),
         }
         .into_bytes();
@@ -302,7 +318,7 @@ mod tests {
     #[test]
     fn each_field_is_refused_by_name_where_it_does_not_work_unless_it_is_off() {
         for Field { name, neutral, allowed, .. } in FIELDS {
-            for place in [OPENAI, VLLM, PARAMETERS, BESIDE_PARAMETERS, WITHOUT_PARAMETERS] {
+            for place in [OPENAI, VLLM, PARAMETERS, OUTSIDE_PARAMETERS] {
                 let prefix = if place == PARAMETERS { "parameters." } else { "" };
                 let expected = (allowed & place == 0).then(|| format!("{prefix}{name}"));
                 assert_eq!(blamed(place, name, r#"["on"]"#), expected);
@@ -323,8 +339,7 @@ mod tests {
     /// Otherwise a field that is added to OpenAI's routes would be dropped by the others.
     #[test]
     fn each_field_of_openais_routes_has_a_fate_on_the_others() {
-        let harmless =
-            ["model", "stream", "stream_options", "priority", "return_tokens_as_token_ids"];
+        let harmless = ["model", "stream", "stream_options", "return_tokens_as_token_ids"];
         for schema in [Options::schema(), Constraints::schema()] {
             for name in serde_json::json!(schema)["properties"].as_object().unwrap().keys() {
                 let is_listed =
@@ -336,8 +351,11 @@ mod tests {
 
     #[test]
     fn each_field_is_documented() {
-        let pages =
-            [include_str!("../../../../docs/api.md"), include_str!("../../../../docs/agents.md")];
+        let pages = [
+            include_str!("../../../../docs/api.md"),
+            include_str!("../../../../docs/agents.md"),
+            include_str!("../../../../docs/mindie-routes.md"),
+        ];
         for Field { name, .. } in FIELDS {
             assert!(pages.concat().contains(&format!("`{name}`")), "docs/api.md lacks {name}");
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{PROMPT, TRITON, TRITON_INFER, TRITON_STREAM, asking, configured, speaking};
+use super::{PROMPT, TRITON, TRITON_INFER, TRITON_STREAM, asking, configured, for_route, speaking};
 use crate::support::{CHAT, COMPLETIONS, Server, call, fixture, variant, with};
 use crate::{chat, completion, list, llama, says, text};
 
@@ -23,7 +23,7 @@ fn streamed(sampling: Value) -> Value {
 }
 
 fn pieces(server: &Server, (path, place): (&str, &str), body: &Value) -> Vec<String> {
-    let events = server.post(path, body).values();
+    let events = server.post(path, &for_route(path, body)).values();
     let pieces = events.iter().filter_map(|event| event.pointer(place)?.as_str());
     pieces.map(String::from).collect()
 }
@@ -40,11 +40,12 @@ fn every_route_gives_the_same_answer_whole_or_streamed() {
     let expected = text(&server.ask(&whole)).to_owned();
     let tgi = with(&whole, json!({"prompt": null}));
 
-    assert_eq!(server.post("/generate", &whole).ok()["text"][0], format!("{PROMPT} {expected}"));
-    assert_eq!(server.post("/generate", &tgi).ok()["generated_text"], expected);
-    assert_eq!(server.post("/", &tgi).ok()[0]["generated_text"], expected);
-    assert_eq!(server.post(TRITON, &whole).ok()["text_output"], expected);
-    assert_eq!(server.post("/infer", &whole).ok()["generated_text"], expected);
+    let post = |path, body: &Value| server.post(path, &for_route(path, body));
+    assert_eq!(post("/generate", &whole).ok()["text"][0], format!("{PROMPT} {expected}"));
+    assert_eq!(post("/generate", &tgi).ok()["generated_text"], expected);
+    assert_eq!(post("/", &tgi).ok()[0]["generated_text"], expected);
+    assert_eq!(post(TRITON, &whole).ok()["text_output"], expected);
+    assert_eq!(post("/infer", &whole).ok()["generated_text"], expected);
     for stream in &STREAMS[..4] {
         assert_eq!(pieces(&server, *stream, &body).concat(), expected, "{stream:?}");
     }
@@ -197,13 +198,14 @@ fn a_prompt_with_a_picture_is_a_users_turn() {
 
     let body = asking(url);
     let expected = text(&server.ask(&body)).to_owned();
-    assert_eq!(server.post("/generate", &body).ok()["generated_text"], expected);
-    assert_eq!(server.post("/infer", &body).ok()["generated_text"], expected);
-    assert_eq!(server.post(TRITON, &body).ok()["text_output"], expected);
+    let post = |path, body: &Value| server.post(path, &for_route(path, body));
+    assert_eq!(post("/generate", &body).ok()["generated_text"], expected);
+    assert_eq!(post("/infer", &body).ok()["generated_text"], expected);
+    assert_eq!(post(TRITON, &body).ok()["text_output"], expected);
     let vllm = with(&body, json!({"prompt": body["inputs"]}));
-    assert_eq!(server.post("/generate", &vllm).ok()["text"][0], format!("? {expected}"));
+    assert_eq!(post("/generate", &vllm).ok()["text"][0], format!("? {expected}"));
 
-    let broken = server.post(TRITON, &asking(&json!("data:image/png;base64,AAAA")));
+    let broken = post(TRITON, &asking(&json!("data:image/png;base64,AAAA")));
     let message = broken.flat_error(422, "Input Validation Error");
     assert!(message.starts_with("text_input[0].image_url: "), "{message}");
 }

@@ -4,14 +4,14 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use super::{Management, STOP_INFER, TRITON, TRITON_STREAM, asking, speaking};
+use super::{Management, STOP_INFER, TRITON, TRITON_STREAM, asking, for_route, speaking};
 use crate::support::{COMPLETIONS, Server, call, eventually, with};
 use crate::{completion, list, llama, roomy};
 
-/// A request for any route, which would take minutes.
-fn endless(parameters: Value) -> Value {
+/// A request for the route at `path`, which would take minutes.
+fn endless(path: &str, parameters: Value) -> Value {
     let parameters = with(&json!({"max_new_tokens": 190_000, "ignore_eos": true}), parameters);
-    with(&completion(json!({"max_tokens": 190_000})), asking(parameters))
+    for_route(path, &with(&completion(json!({"max_tokens": 190_000})), asking(parameters)))
 }
 
 fn await_tokens(server: &Server) {
@@ -23,13 +23,12 @@ fn await_tokens(server: &Server) {
 #[test]
 fn a_request_that_outlasts_the_servers_limit_is_ended() {
     let server = roomy(&speaking("mindie", &["--request-timeout", "0.3"]));
-    let body = endless(json!({}));
-    let reply = server.post(COMPLETIONS, &body);
+    let reply = server.post(COMPLETIONS, &endless(COMPLETIONS, json!({})));
     let message = reply.flat_error(500, "Incomplete Generation");
     assert_eq!(reply.headers["x-should-retry"], "false");
     assert!(message.starts_with("Engine callback timeout: server e2eTimeout"), "{message}");
     for path in [COMPLETIONS, "/generate", "/generate_stream", TRITON_STREAM, "/infer"] {
-        let reply = server.post(path, &with(&body, json!({"stream": true})));
+        let reply = server.post(path, &with(&endless(path, json!({})), json!({"stream": true})));
         // On a busy machine the time can pass before the stream has begun.
         let last = match reply.status {
             200 => reply.values().pop().unwrap(),
@@ -55,7 +54,7 @@ fn a_request_that_waits_too_long_for_a_token_is_ended() {
 #[test]
 fn a_request_that_outlasts_its_own_timeout_is_ended() {
     let server = roomy(&speaking("mindie", &["--request-timeout", "600"]));
-    let reply = server.post("/infer", &endless(json!({"timeout": 1})));
+    let reply = server.post("/infer", &endless("/infer", json!({"timeout": 1})));
     let message = reply.flat_error(500, "Incomplete Generation");
     assert!(message.starts_with("Engine callback timeout: client timeout"), "{message}");
 }
@@ -65,12 +64,12 @@ fn stop_infer_ends_the_one_request_with_its_text_so_far() {
     let server = roomy(&speaking("mindie", &[]));
     let stop = |id: &str| server.post(STOP_INFER, &json!({"id": id}));
     thread::scope(|scope| {
-        let body = with(&endless(json!({"details": true})), json!({"id": "first"}));
+        let body = with(&endless(TRITON, json!({"details": true})), json!({"id": "first"}));
         let server = &server;
         let first = scope.spawn(move || server.post(TRITON, &body).ok());
         await_tokens(server);
         let second = scope.spawn(|| {
-            let body = endless(json!({})).to_string();
+            let body = endless(COMPLETIONS, json!({})).to_string();
             call(&server.address, "POST", COMPLETIONS, &[["req-id", "second"]], body.as_bytes())
         });
         server.await_metric("num_requests_running", 2.);
@@ -92,7 +91,7 @@ fn stop_infer_ends_the_one_request_with_its_text_so_far() {
 #[test]
 fn stop_infer_ends_neither_of_two_requests_that_share_an_id() {
     let server = roomy(&speaking("mindie", &[]));
-    let body = with(&endless(json!({})), json!({"id": "42"})).to_string();
+    let body = with(&endless(TRITON, json!({})), json!({"id": "42"})).to_string();
     let head = format!("POST {TRITON} HTTP/1.1\r\ncontent-length: {}", body.len());
     let [_kept, dropped] = [(); 2].map(|()| server.send_raw(format!("{head}\r\n\r\n{body}")));
     server.await_metric("num_requests_running", 2.);
@@ -106,7 +105,7 @@ fn stop_infer_ends_neither_of_two_requests_that_share_an_id() {
 fn stop_service_refuses_new_work_and_waits_for_the_old() {
     let management = Management::new();
     let mut server = roomy(&speaking("mindie", &["--management-port", &management.0]));
-    let client = server.send(&endless(json!({})));
+    let client = server.send(&endless(COMPLETIONS, json!({})));
     await_tokens(&server);
     thread::scope(|scope| {
         let stopping = scope.spawn(|| management.get("/stopService", &[]).status);
@@ -127,7 +126,7 @@ fn a_forced_stop_tells_the_requests_that_it_ends() {
     let management = Management::new();
     let mut server = roomy(&speaking("mindie", &["--management-port", &management.0]));
     thread::scope(|scope| {
-        let running = scope.spawn(|| server.post("/infer", &endless(json!({}))));
+        let running = scope.spawn(|| server.post("/infer", &endless("/infer", json!({}))));
         await_tokens(&server);
         assert_eq!(management.get("/stopService?mode=Force", &[]).status, 200);
         running.join().unwrap().flat_error(503, "Service Unavailable");
@@ -162,7 +161,7 @@ fn after_sigterm_readiness_fails_while_liveness_and_metrics_answer() {
     let management = Management::new();
     for flags in [&[][..], &["--management-port", &management.0]] {
         let mut server = roomy(flags);
-        let client = server.send(&endless(json!({})));
+        let client = server.send(&endless(COMPLETIONS, json!({})));
         await_tokens(&server);
         server.terminate();
         server.await_log("stopping; 1 requests in progress");

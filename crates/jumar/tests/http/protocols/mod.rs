@@ -28,6 +28,17 @@ fn asking(parameters: Value) -> Value {
     json!({"inputs": PROMPT, "text_input": PROMPT, "parameters": parameters})
 }
 
+/// The part of a `body` for several protocols that the route at `path` takes.
+fn for_route(path: &str, body: &Value) -> Value {
+    let is_flat = path.starts_with("/v1/") || path == "/generate" && !body["prompt"].is_null();
+    let mut members = body.as_object().unwrap().clone();
+    members.retain(|name, _| match is_flat {
+        true => name != "parameters",
+        false => ["inputs", "text_input", "parameters", "stream", "id"].contains(&name.as_str()),
+    });
+    members.into()
+}
+
 /// The tiny Llama under a MindIE file that has these members in its `ServerConfig`.
 fn configured(server: Value) -> Server {
     ConfigFile::new(fixture("llama"), json!({"server": server})).serve(&[])

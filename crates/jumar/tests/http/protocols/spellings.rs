@@ -187,3 +187,35 @@ fn no_route_drops_a_field_that_another_honours_or_refuses() {
     let misplaced = server.post("/infer", &json!({"inputs": PROMPT, "max_new_tokens": 99}));
     assert!(misplaced.refused("max_new_tokens").ends_with("belongs in parameters"));
 }
+
+#[test]
+fn a_field_in_the_wrong_place_is_refused_with_the_right_one() {
+    let server = llama(&speaking("mindie", &[]));
+    let refusal =
+        |path, body: &Value| server.post(path, body).flat_error(422, "Input Validation Error");
+    let short = json!({"max_new_tokens": 2});
+    let tensor = json!({"shape": [1], "datatype": "UINT32", "data": [5]});
+    let tensors = json!({"inputs": [tensor], "parameters": short});
+    let texts = ["/", "/generate", "/generate_stream", "/infer", TRITON];
+    let routes = texts.map(|path| (path, asking(short.clone())));
+    for (path, body) in routes.into_iter().chain([(TRITON_INFER, tensors)]) {
+        let misplaced = json!({
+            "temperature": 0, "seed": 1, "max_tokens": 9, "stop": "a", "ignore_eos": true,
+            "details": true, "return_full_text": true, "truncate": 1, "timeout": 5, "priority": 1,
+        });
+        for (name, value) in misplaced.as_object().unwrap() {
+            let message = refusal(path, &with(&body, json!({name: value})));
+            assert_eq!(message, format!("{name}: belongs in parameters"), "{path}");
+        }
+        assert!(refusal(path, &with(&body, json!({"echo": true}))).starts_with("echo: "));
+
+        let harmless = json!({
+            "id": "r1", "model": "tiny", "stream": false, "echo": false, "seed": null, "user": "me",
+        });
+        assert_eq!(server.post(path, &with(&body, harmless)).status, 200, "{path}");
+    }
+
+    let message = refusal("/generate", &completion(json!({"parameters": short})));
+    assert!(message.starts_with("parameters: ") && message.contains("top of the body"));
+    server.post("/generate", &completion(json!({"parameters": {}}))).ok();
+}
