@@ -88,6 +88,14 @@ pub enum Refusal {
         /// What is wrong with it.
         problem: String,
     },
+    /// The model cannot take the prompt, for a reason other than its length.
+    #[error("{field}: {problem}")]
+    InvalidPrompt {
+        /// `prompt` or `messages`.
+        field: String,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// The prompt is too long.
     #[error("{field}: the prompt has {size}, but {limit}")]
     TooLong {
@@ -187,5 +195,13 @@ impl Fault {
 impl Refusal {
     pub(crate) fn invalid(field: impl ToString, problem: impl ToString) -> Self {
         Self::Invalid { field: field.to_string(), problem: problem.to_string() }
+    }
+
+    /// Says of an invalid field that it is the prompt.
+    pub(crate) fn of_prompt(self) -> Self {
+        match self {
+            Self::Invalid { field, problem } => Self::InvalidPrompt { field, problem },
+            other => other,
+        }
     }
 }

@@ -1,29 +1,33 @@
 //! What all requests share.
 
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
+use axum::extract::{FromRequestParts, Path};
+use axum::http::request::Parts;
 use jumar_engine::Engine;
 use tokio::sync::{Mutex, SetOnce};
 
 use crate::auth::Key;
 use crate::body::BodyReader;
+use crate::call::metrics::Metrics;
+use crate::call::{ActiveCalls, Call};
+use crate::dialect::Conventions;
 use crate::error::ApiError;
-use crate::metrics::Metrics;
-use crate::roster::Roster;
-use crate::{Error, Settings};
+use crate::settings::Settings;
 
 /// The part of a route's path that names a model.
 pub type PathName = Result<Path<String>, PathRejection>;
 
 pub struct App {
     pub engine: Engine,
-    pub intake: BodyReader,
+    pub bodies: BodyReader,
     pub key: Option<Key>,
-    pub metrics: Metrics,
-    pub roster: Roster,
-    /// Held by the health probe whose turn it is to generate.
+    pub conventions: &'static Conventions,
+    pub metrics: Arc<Metrics>,
+    pub active: ActiveCalls,
+    /// Held by a health probe while it generates, so that only one does at a time.
     pub probing: Mutex<()>,
     /// Set when `/stopService` has drained the server.
     pub stopped: SetOnce<()>,
@@ -34,13 +38,15 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(engine: Engine, mut settings: Settings) -> Result<Self, Error> {
-        Ok(Self {
-            intake: BodyReader::new(&engine, settings.max_body_bytes),
+    /// `None` if the model has no name.
+    pub fn new(engine: Engine, mut settings: Settings) -> Option<Self> {
+        Some(Self {
+            bodies: BodyReader::new(&engine, settings.max_body_bytes),
             engine,
             key: settings.api_key.take().as_deref().map(Key::new),
-            metrics: Metrics::new(settings.model_names.first().ok_or(Error::Unnamed)?),
-            roster: Roster::default(),
+            conventions: settings.dialect.conventions(),
+            metrics: Arc::new(Metrics::new(settings.model_names.first()?)),
+            active: ActiveCalls::default(),
             probing: Mutex::default(),
             stopped: SetOnce::new(),
             settings,
@@ -51,7 +57,7 @@ impl App {
     /// Whether new requests are being taken.
     pub fn check_ready(&self) -> Result<(), ApiError> {
         self.engine.health()?;
-        self.roster.check_open()
+        self.active.check_open()
     }
 
     /// The name to answer under. A request that gives none gets the first.
@@ -61,13 +67,21 @@ impl App {
         found.map(String::as_str).ok_or_else(|| ApiError::unknown_model(asked, names))
     }
 
-    /// The same for a name in a route's path, which is a plain 404 in every dialect.
+    /// The model that a route's path names. An unknown one is a plain 404 in every dialect.
     pub fn model_in_path(&self, name: PathName) -> Result<&str, ApiError> {
         let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
         self.model_name(Some(&name)).map_err(|mut error| {
             error.cause = None;
             error
         })
+    }
+}
+
+impl FromRequestParts<Arc<App>> for Call {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
+        Self::begin(head, &app.settings, &app.metrics, &app.active)
     }
 }
 

@@ -1,16 +1,14 @@
 //! The API key.
 
-use std::sync::Arc;
-
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use crate::app::App;
 use crate::error::ApiError;
 
 /// Only the hash is kept. Hashes compare in constant time, and hide the key's length as well.
+#[derive(Clone, Copy)]
 pub struct Key(blake3::Hash);
 
 impl Key {
@@ -27,16 +25,16 @@ impl Key {
 }
 
 pub async fn guard(
-    State(app): State<Arc<App>>,
+    State(key): State<Option<Key>>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    check(&app, request.headers())?;
+    check(key, request.headers())?;
     Ok(next.run(request).await)
 }
 
-pub fn check(app: &App, headers: &HeaderMap) -> Result<(), ApiError> {
-    if app.key.as_ref().is_some_and(|key| !key.opens(headers)) {
+pub fn check(key: Option<Key>, headers: &HeaderMap) -> Result<(), ApiError> {
+    if key.is_some_and(|key| !key.opens(headers)) {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
         return Err(ApiError::unread(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"));
     }

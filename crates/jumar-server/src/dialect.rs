@@ -28,34 +28,69 @@ pub enum ErrorFormat {
     Tgi,
 }
 
-impl Dialect {
-    pub(crate) fn error_format(self) -> ErrorFormat {
-        match self {
-            Self::OpenAi => ErrorFormat::OpenAi,
-            Self::Mindie => ErrorFormat::Mindie,
-        }
-    }
-
-    /// The format of errors on TGI's routes.
-    pub(crate) fn tgi_error_format(self) -> ErrorFormat {
-        match self {
-            Self::OpenAi => ErrorFormat::Tgi,
-            Self::Mindie => ErrorFormat::Mindie,
-        }
-    }
-
+/// All that depends on the dialect. No other code asks which one is in use.
+pub struct Conventions {
     /// What the server calls itself. Gateways pick their adapter by it.
-    pub(crate) fn server_name(self) -> &'static str {
+    pub server_name: &'static str,
+    pub error_format: ErrorFormat,
+    /// The format of errors on TGI's routes, and on vLLM's, which shares a path with them.
+    pub tgi_error_format: ErrorFormat,
+    /// A request that says nothing of sampling is greedy, unless the model's own defaults sample.
+    pub greedy_unless_asked: bool,
+    /// The `max_tokens` of a `/v1/completions` request that gives none.
+    pub completion_max_tokens: Option<u64>,
+    /// Usage is sent beside each finish reason, and never in a chunk that has no choice.
+    pub usage_with_finish: bool,
+    /// A chat message has its role, content and list of calls even when it need not, since clients
+    /// read them without looking first.
+    pub full_messages: bool,
+    /// A model's card has `parent` and `root`.
+    pub model_lineage: bool,
+    /// TGI's routes and `/info` have TGI's own defaults and shapes, and not MindIE's version of them.
+    pub follows_tgi: bool,
+    /// What stands between a repeated prompt and its answer. MindIE's clients cut a space off.
+    pub echo_separator: &'static str,
+    /// `typical_p` and `watermark` are accepted. They have no effect in MindIE either, and its own
+    /// sample requests set them.
+    pub accepts_inert_parameters: bool,
+}
+
+impl Dialect {
+    pub(crate) fn conventions(self) -> &'static Conventions {
         match self {
-            Self::OpenAi => "jumar",
-            Self::Mindie => "MindIE Server",
+            Self::OpenAi => &Conventions {
+                server_name: "jumar",
+                error_format: ErrorFormat::OpenAi,
+                tgi_error_format: ErrorFormat::Tgi,
+                greedy_unless_asked: false,
+                completion_max_tokens: Some(16),
+                usage_with_finish: false,
+                full_messages: false,
+                model_lineage: false,
+                follows_tgi: true,
+                echo_separator: "",
+                accepts_inert_parameters: false,
+            },
+            Self::Mindie => &Conventions {
+                server_name: "MindIE Server",
+                error_format: ErrorFormat::Mindie,
+                tgi_error_format: ErrorFormat::Mindie,
+                greedy_unless_asked: true,
+                completion_max_tokens: None,
+                usage_with_finish: true,
+                full_messages: true,
+                model_lineage: true,
+                follows_tgi: false,
+                echo_separator: " ",
+                accepts_inert_parameters: true,
+            },
         }
     }
 }
 
 impl ErrorFormat {
     /// The status of `error`, and the JSON for a body or an event.
-    pub fn tell(self, error: &ApiError) -> (StatusCode, Value) {
+    pub fn render(self, error: &ApiError) -> (StatusCode, Value) {
         match self {
             Self::OpenAi => (error.status, error.to_json()),
             Self::Mindie => mindie(error),
@@ -65,11 +100,11 @@ impl ErrorFormat {
 }
 
 /// The layer that rewrites an error in `error_format`.
-pub async fn retell(State(error_format): State<ErrorFormat>, mut response: Response) -> Response {
+pub async fn reformat(State(error_format): State<ErrorFormat>, mut response: Response) -> Response {
     if error_format != ErrorFormat::OpenAi
         && let Some(error) = response.extensions().get::<ApiError>()
     {
-        let (status, json) = error_format.tell(error);
+        let (status, json) = error_format.render(error);
         (*response.status_mut(), *response.body_mut()) = (status, json.to_string().into());
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }

@@ -8,8 +8,6 @@ use axum::response::{IntoResponse, Response};
 use jumar_engine::{Fault, Limit, PromptSize, Refusal};
 use serde_json::{Value, json};
 
-use crate::respond;
-
 /// An error can quote the request, whose strings may be megabytes long.
 const LONGEST_QUOTE: usize = 200;
 
@@ -133,8 +131,10 @@ impl From<Refusal> for ApiError {
         let message = refusal.to_string();
         match refusal {
             Refusal::Invalid { field, .. } => {
-                let cause = (field == "prompt").then_some(Cause::Prompt);
-                Self { cause, ..Self::new(StatusCode::BAD_REQUEST, message).about(field) }
+                Self::new(StatusCode::BAD_REQUEST, message).about(field)
+            }
+            Refusal::InvalidPrompt { field, .. } => {
+                Self::new(StatusCode::BAD_REQUEST, message).about(field).because(Cause::Prompt)
             }
             Refusal::TooLong { field, size, limit } => Self::new(StatusCode::BAD_REQUEST, message)
                 .about(field)
@@ -161,7 +161,8 @@ impl From<Fault> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, respond::json(self.to_json().to_string())).into_response();
+        let head = [(header::CONTENT_TYPE, "application/json")];
+        let mut response = (self.status, head, self.to_json().to_string()).into_response();
         let mut set =
             |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
         match self.status {

@@ -3,32 +3,27 @@
 //! This crate is internal to jumar and makes no promise of a stable API.
 //!
 //! A request comes in through `net`, which bounds what a connection can cost. `body` receives it
-//! within the memory plan, and `json` reads it into a protocol's types. A protocol, in `openai` or
-//! `generate`, starts a `job` and writes its events out. Every failure is an `ApiError`, which
-//! `dialect` puts in the words that the client expects.
+//! within the memory plan, and one of the `protocols` parses it with `json`. `reply` starts it as a
+//! `call`, builds an `answer` for each choice from the engine's events, and has the protocol write
+//! those out. Every failure is an `ApiError`, which `dialect` puts in the form that clients expect.
 
+mod answer;
 mod app;
 mod auth;
 mod body;
-mod deadlines;
+mod call;
 mod dialect;
 mod error;
-mod fields;
-mod generate;
-mod job;
 mod json;
 mod management;
-mod metrics;
 mod net;
-mod openai;
 mod openapi;
 mod page;
-mod record;
+mod protocols;
+mod reply;
 mod respond;
-mod roster;
 mod routes;
 mod settings;
-mod spelling;
 
 use std::io;
 use std::sync::Arc;
@@ -39,7 +34,7 @@ use self::app::App;
 pub use self::dialect::Dialect;
 pub use self::net::{Clients, Cors, Endpoint, Endpoints, Given, ListenError, Listeners, Tls};
 #[doc(hidden)]
-pub use self::openai::parse_both_ways;
+pub use self::protocols::parse_both_ways;
 pub use self::settings::{Deployment, Settings};
 
 /// Why the server could not start.
@@ -66,17 +61,17 @@ pub async fn serve(
         side_connections: engine.max_side_connections(),
         has_key: settings.api_key.is_some(),
         drain: settings.drain_timeout,
-        error_format: settings.dialect.error_format(),
+        error_format: settings.dialect.conventions().error_format,
     };
-    let app = Arc::new(App::new(engine, settings)?);
-    let routes = |site: net::Site| routes::router(&app, site);
+    let app = Arc::new(App::new(engine, settings).ok_or(Error::Unnamed)?);
+    let routes = |listener: net::ListenerInfo| routes::router(&app, listener);
     let shutdown = async {
         tokio::select! {
             () = shutdown => {}
             _ = app.stopped.wait() => {}
         }
-        if app.roster.close() {
-            let (count, seconds) = (app.roster.count(), app.settings.drain_timeout.as_secs_f32());
+        if app.active.close() {
+            let (count, seconds) = (app.active.count(), app.settings.drain_timeout.as_secs_f32());
             tracing::info!("stopping; {count} requests in progress get {seconds} s to finish");
         }
     };

@@ -24,6 +24,10 @@ pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
     serde_json::to_vec(value).map_err(ApiError::internal)
 }
 
+pub fn encode_into(bytes: &mut Vec<u8>, value: &impl Serialize) -> Result<(), ApiError> {
+    serde_json::to_writer(bytes, value).map_err(ApiError::internal)
+}
+
 /// Keeps `reservation` alive until the last of `bytes` has left for the socket, so that the reply
 /// to a slow reader stays on the memory plan's books.
 pub fn holding(bytes: Vec<u8>, reservation: impl Send + 'static) -> Bytes {
@@ -50,29 +54,6 @@ pub fn echo_bytes(text: impl AsRef<[u8]>, n: usize) -> u64 {
     escaped.sum::<u64>().saturating_mul(2).saturating_mul((n as u64).saturating_add(1))
 }
 
-/// How the values of a stream are set apart.
-pub struct Frame {
-    before: &'static [u8],
-    after: &'static [u8],
-}
-
-impl Frame {
-    /// A server-sent event.
-    pub const EVENT: Self = Self { before: b"data: ", after: b"\n\n" };
-    /// The same without the optional space. Triton's clients cut off five bytes.
-    pub const TIGHT_EVENT: Self = Self { before: b"data:", after: b"\n\n" };
-    pub const NUL_TERMINATED: Self = Self { before: b"", after: b"\0" };
-
-    pub fn around(&self, value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
-        // One allocation holds the event of an ordinary token.
-        let mut bytes = Vec::with_capacity(384);
-        bytes.extend(self.before);
-        serde_json::to_writer(&mut bytes, value).map_err(ApiError::internal)?;
-        bytes.extend(self.after);
-        Ok(bytes)
-    }
-}
-
 /// The connection pulls each event from `events` when it has room for it, and drops the stream
 /// when the client goes. No task or queue stands between them.
 pub fn events(events: impl Stream<Item = Result<Vec<u8>, ApiError>> + Send + 'static) -> Response {
@@ -91,10 +72,6 @@ pub fn keep_alive(
         let next = timeout(interval, events.next()).await;
         Some((next.unwrap_or_else(|_| Some(Ok(KEEP_ALIVE.into())))?, events))
     })
-}
-
-pub fn event(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
-    Frame::EVENT.around(value)
 }
 
 /// Does `work` on a blocking thread if it is `heavy`: on the reactor it would delay every stream.

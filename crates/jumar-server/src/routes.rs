@@ -10,21 +10,22 @@ use axum::middleware::{from_fn, from_fn_with_state, map_response_with_state};
 use axum::response::IntoResponse;
 
 use crate::app::App;
+use crate::call::{log, metrics};
 use crate::error::{ApiError, shorten};
 use crate::management::{discovery, health, metadata, refused, status, stop};
-use crate::net::{HostCheck, Plane, Site};
+use crate::net::{HostCheck, ListenerInfo, Plane};
 use crate::openapi::{Routes, about};
-use crate::{auth, dialect, generate, metrics, openai, page, record};
+use crate::{auth, dialect, page, protocols};
 
-pub fn router(app: &Arc<App>, site: Site) -> Router {
-    let Site { planes, is_loopback, host_check } = site;
+pub fn router(app: &Arc<App>, listener: ListenerInfo) -> Router {
+    let ListenerInfo { planes, is_loopback, host_check } = listener;
     let (mut open, mut guarded) = (Routes::new(), Routes::new());
     let [infers, manages] = [Plane::Inference, Plane::Management].map(|of| planes.contains(&of));
     if infers {
-        guarded = guarded.merge(openai::routes()).merge(page::routes());
+        guarded = guarded.merge(protocols::routes(app.conventions)).merge(page::routes());
         guarded = guarded.merge(discovery::routes());
         open = open.map(page::assets);
-        guarded = guarded.merge(generate::routes(app.settings.dialect)).merge(metadata::triton());
+        guarded = guarded.merge(metadata::triton());
         guarded = guarded.merge(refused::routes(refused::ON_INFERENCE));
     }
     if manages {
@@ -44,9 +45,7 @@ pub fn router(app: &Arc<App>, site: Site) -> Router {
         open = open.get("/metrics", scrape, about("Metrics for Prometheus").text());
     }
     let router = guarded
-        .map(|router| {
-            router.fallback(not_found).layer(from_fn_with_state(app.clone(), auth::guard))
-        })
+        .map(|router| router.fallback(not_found).layer(from_fn_with_state(app.key, auth::guard)))
         .keyed()
         .merge(open)
         .finish()
@@ -56,8 +55,8 @@ pub fn router(app: &Arc<App>, site: Site) -> Router {
         None => router,
     };
     router
-        .layer(map_response_with_state(app.settings.dialect.error_format(), dialect::retell))
-        .layer(from_fn(record::keep))
+        .layer(map_response_with_state(app.conventions.error_format, dialect::reformat))
+        .layer(from_fn(log::attach))
         .with_state(app.clone())
 }
 
@@ -76,5 +75,5 @@ async fn wrong_method(State(app): State<Arc<App>>, head: Parts) -> ApiError {
     let Parts { method, uri, headers, .. } = head;
     let message = format!("{}: method {method} is not allowed", shorten(uri.path()));
     let wrong = ApiError::unread(StatusCode::METHOD_NOT_ALLOWED, message);
-    auth::check(&app, &headers).err().unwrap_or(wrong)
+    auth::check(app.key, &headers).err().unwrap_or(wrong)
 }

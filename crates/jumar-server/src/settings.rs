@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Dialect;
+use crate::dialect::Dialect;
 
 /// How the server presents itself.
 #[derive(Clone)]

@@ -119,7 +119,8 @@ impl Intake {
             Prompt::Text { text, add_special_tokens } => {
                 let (tokenizer, bytes) = (Arc::clone(&self.text.tokenizer), text.len());
                 let encode = move || tokenizer.encode(&text, add_special_tokens);
-                self.work_on_text(field, (bytes, TOKENIZING_COST), encode).await?
+                let tokens = self.work_on_text(field, (bytes, TOKENIZING_COST), encode).await;
+                tokens.map_err(Refusal::of_prompt)?
             }
         };
         Ok(Draft { tokens, field, attached: None })
@@ -129,14 +130,15 @@ impl Intake {
     pub async fn complete(&self, draft: Draft, terms: &Terms) -> Result<Prepared, Refusal> {
         let Draft { mut tokens, field, mut attached } = draft;
         if tokens.is_empty() {
-            return Err(Refusal::invalid(field, "it has no tokens"));
+            return Err(Refusal::invalid(field, "it has no tokens").of_prompt());
         }
         let kept = self.kept(field, tokens.len(), terms)?;
         if kept.len() < tokens.len() {
             attached.iter_mut().try_for_each(|attached| attached.truncate(&tokens, &kept))?;
             tokens = tokens[kept].to_vec();
         }
-        terms::check_tokens(field, tokens.iter().copied(), self.vocabulary)?;
+        terms::check_tokens(field, tokens.iter().copied(), self.vocabulary)
+            .map_err(Refusal::of_prompt)?;
         match attached {
             Some(attached) => attached.decode(tokens, &self.pools).await,
             None => Ok(Prepared { tokens, ..Prepared::default() }),

@@ -66,8 +66,8 @@ async fn timed(State(app): State<Arc<App>>, uri: Uri) -> Result<Response, ApiErr
 }
 
 async fn one_token(app: &App) -> Result<(), ApiError> {
-    // Anybody may probe, so all probes together get one place in the engine.
-    let _turn = app.probing.lock().await;
+    // Anybody may probe, so all probes together run one request at a time.
+    let _only_probe = app.probing.lock().await;
     let mut request = Request { priority: 1, ..Request::new(vec![Prompt::Tokens(vec![0])]) };
     // With a seed of its own, a probe leaves the series of other requests' seeds as it was.
     (request.stopping.max_tokens, request.sampling.seed) = (Some(1), Some(0));

@@ -9,7 +9,6 @@ use jumar_engine::{MAX_CHOICES, MAX_STOPS};
 use serde_json::json;
 
 use super::{VERSION, report};
-use crate::Dialect;
 use crate::app::{App, PathName};
 use crate::error::ApiError;
 use crate::openapi::{Routes, about};
@@ -39,8 +38,8 @@ async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
     let (engine, deployment) = (&app.engine, &app.settings.deployment);
     let (name, settings) = (app.model_name(None)?, engine.settings());
     let longest_prompt = engine.prompt_limit().tokens();
-    report(match app.settings.dialect {
-        Dialect::OpenAi => json!({
+    report(match app.conventions.follows_tgi {
+        true => json!({
             "model_id": name,
             "model_sha": null,
             "model_dtype": deployment.dtype,
@@ -58,7 +57,7 @@ async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
             "sha": null,
             "docker_label": null,
         }),
-        Dialect::Mindie => json!({
+        false => json!({
             "docker_label": null,
             "max_batch_total_tokens": settings.max_num_batched_tokens,
             "max_best_of": 1,
@@ -87,7 +86,7 @@ async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
     let [prefill_policy, decode_policy] = deployment.policy_types;
     let prefills = settings.policy.max_prefills.unwrap_or(settings.max_num_seqs);
     report(json!({
-        "name": app.settings.dialect.server_name(),
+        "name": app.conventions.server_name,
         "version": VERSION,
         "extensions": {
             "max_iter_times": longest_answer(&app),
@@ -103,7 +102,7 @@ async fn tensors(State(app): State<Arc<App>>, model: PathName) -> Result<Respons
     let ids = |name| json!([{"name": name, "shape": [-1], "datatype": "UINT32"}]);
     report(json!({
         "name": app.model_in_path(model)?,
-        "platform": app.settings.dialect.server_name(),
+        "platform": app.conventions.server_name,
         "inputs": ids("input0"),
         "outputs": ids("output0"),
     }))

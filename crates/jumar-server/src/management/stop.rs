@@ -35,7 +35,7 @@ async fn stop(State(app): State<Arc<App>>, head: Parts, is_loopback: bool) -> Re
     let mut query = head.uri.query().unwrap_or_default().split('&');
     let forced = query.any(|pair| pair.eq_ignore_ascii_case("mode=force"));
     let limit = if forced { FORCED_DRAIN } else { app.settings.drain_timeout };
-    if !app.roster.close() {
+    if !app.active.close() {
         return Err(ApiError::internal("the server is stopping already"));
     }
     tracing::info!("stopping, as /stopService asked");
@@ -64,8 +64,8 @@ fn is_from_a_browser(headers: &HeaderMap) -> bool {
 }
 
 async fn drain(app: Arc<App>, limit: Duration) {
-    if timeout(limit, app.roster.emptied()).await.is_err() {
-        let (left, seconds) = (app.roster.abort(), limit.as_secs_f32());
+    if timeout(limit, app.active.emptied()).await.is_err() {
+        let (left, seconds) = (app.active.abort(), limit.as_secs_f32());
         tracing::warn!("ending {left} requests that were still in progress after {seconds} s");
     }
     _ = app.stopped.set(());

@@ -19,7 +19,7 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 /// How many connections one listener holds. Each has its own, so that a crowd on one port leaves
 /// the others reachable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Places {
+pub struct Capacity {
     pub served: usize,
     /// These are not read from, so they have no buffers.
     pub waiting: usize,
@@ -27,7 +27,7 @@ pub struct Places {
     pub refused: usize,
 }
 
-impl Places {
+impl Capacity {
     /// The plan has `room` for so many plain connections, and for so many `refusals`. Those of
     /// `max_links` that do not fit wait with the rest, so that a listener holds as many as MindIE's.
     pub fn new(room: usize, refusals: usize, max_links: Option<usize>, tls: bool) -> Self {
@@ -55,8 +55,8 @@ impl Places {
 }
 
 /// Serves on `listener`. Dropping the future closes it and all its connections.
-pub async fn accept(listener: TcpListener, service: Service, places: Places, drain: Drain) {
-    let open = places.served + places.waiting;
+pub async fn accept(listener: TcpListener, service: Service, capacity: Capacity, drain: Drain) {
+    let open = capacity.served + capacity.waiting;
     let full = format!("{open} connections are open already; try again shortly");
     let router = refusing(StatusCode::SERVICE_UNAVAILABLE, &full, service.error_format);
     let refusal = Service { router, ..service.clone() };
@@ -73,13 +73,13 @@ pub async fn accept(listener: TcpListener, service: Service, places: Places, dra
             stream = next_stream(&listener) => {
                 if served.len() + waiting.len() < open {
                     waiting.push_back(stream);
-                } else if refused.len() < places.refused {
+                } else if refused.len() < capacity.refused {
                     let telling = refusal.clone().attend(stream, signals());
                     refused.spawn(timeout(REFUSAL_TIME, telling));
                 }
             }
         }
-        let next = if served.len() < places.served { waiting.pop_front() } else { None };
+        let next = if served.len() < capacity.served { waiting.pop_front() } else { None };
         let any_wait = !waiting.is_empty();
         if *crowded.borrow() != any_wait {
             crowded.send_replace(any_wait);

@@ -19,14 +19,13 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 
-use super::drain::Hold;
+use super::BUFFER_BYTES;
+use super::drain::DrainGuard;
+use super::idle::IdleTracker;
 use super::tls::{Acceptor, Greeting};
-use super::turns::Turn;
-use crate::dialect::{ErrorFormat, retell};
+use crate::dialect::{ErrorFormat, reformat};
 use crate::error::ApiError;
 
-/// The most that a connection buffers in each direction, and so the limit on headers.
-pub const BUFFER_BYTES: usize = 32 << 10;
 /// How long input is discarded before closing, in all and with none arriving.
 const LINGER_TIME: Duration = Duration::from_secs(30);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
@@ -37,7 +36,7 @@ pub struct Limits {
     pub handshake: Duration,
     /// To send a request's headers, counted from connecting or from the reply before.
     pub headers: Duration,
-    /// To send the next request, while other connections wait for a place.
+    /// To send the next request, while other connections wait to be served.
     pub idle: Duration,
     /// For a reader to accept any part of its reply.
     pub stall: Duration,
@@ -68,8 +67,8 @@ pub struct Service {
 
 /// What a listener tells its connections.
 pub struct Signals {
-    pub hold: Hold,
-    /// Whether others wait for a place.
+    pub hold: DrainGuard,
+    /// Whether others wait to be served.
     pub crowded: watch::Receiver<bool>,
 }
 
@@ -84,7 +83,7 @@ pub struct Peer {
 pub fn refusing(status: StatusCode, message: &str, error_format: ErrorFormat) -> Router {
     let error = ApiError::unread(status, message);
     let router = Router::new().fallback(move || std::future::ready(error.clone()));
-    router.layer(map_response_with_state(error_format, retell))
+    router.layer(map_response_with_state(error_format, reformat))
 }
 
 impl Service {
@@ -136,8 +135,8 @@ async fn converse(
     Signals { mut hold, crowded }: Signals,
 ) {
     {
-        let (turn, routes) = (Turn::new(crowded), TowerToHyperService::new(router));
-        let held = turn.clone();
+        let (idle, routes) = (IdleTracker::new(crowded), TowerToHyperService::new(router));
+        let held = idle.clone();
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer);
             let exchange = held.begin();
@@ -157,7 +156,7 @@ async fn converse(
         let must_go = async {
             tokio::select! {
                 () = hold.wanted() => {}
-                () = turn.over(limits.idle) => {}
+                () = idle.should_close(limits.idle) => {}
             }
         };
         let ended = tokio::select! {

@@ -13,12 +13,12 @@ use tokio::time::timeout;
 pub struct Drain(watch::Sender<bool>);
 
 /// Shutdown waits until this is dropped, unless it was taken after shutdown began.
-pub struct Hold(Option<watch::Receiver<bool>>);
+pub struct DrainGuard(Option<watch::Receiver<bool>>);
 
 impl Drain {
     /// For a new connection. If latecomers counted, a steady flow of probes would never let go.
-    pub fn hold(&self) -> Hold {
-        Hold(Some(self.0.subscribe()).filter(|has_begun| !*has_begun.borrow()))
+    pub fn hold(&self) -> DrainGuard {
+        DrainGuard(Some(self.0.subscribe()).filter(|has_begun| !*has_begun.borrow()))
     }
 
     /// Tells the open connections to finish, and waits for them for at most `limit`.
@@ -31,7 +31,7 @@ impl Drain {
     }
 }
 
-impl Hold {
+impl DrainGuard {
     /// Resolves when shutdown begins to wait for this hold.
     pub async fn wanted(&mut self) {
         match &mut self.0 {

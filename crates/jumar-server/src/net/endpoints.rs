@@ -1,39 +1,6 @@
 //! Where the operator asks the server to listen.
 
-use std::fmt::Display;
-
-use super::{Cors, Tls};
-
-/// A setting, with the name under which the operator knows it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Given<T> {
-    /// The setting.
-    pub value: T,
-    /// The flag, config key or variable that an error should blame.
-    pub by: String,
-}
-
-impl<T> Given<T> {
-    /// `value`, as chosen `by` a flag, key or variable.
-    pub fn new(value: T, by: impl Into<String>) -> Self {
-        Self { value, by: by.into() }
-    }
-}
-
-/// Why a listener could not be opened.
-#[derive(Debug, thiserror::Error)]
-#[error("{by} {value}: {problem}")]
-pub struct ListenError {
-    by: String,
-    value: String,
-    problem: String,
-}
-
-impl ListenError {
-    pub(super) fn new(by: &str, value: impl Display, problem: impl Display) -> Self {
-        Self { by: by.into(), value: value.to_string(), problem: problem.to_string() }
-    }
-}
+use super::{Cors, Given, Tls};
 
 /// One address to listen on.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 use tower_http::cors::CorsLayer;
 
-use super::admission::{Places, accept};
+use super::admission::{Capacity, accept};
 use super::connections::{Limits, Service};
 use super::drain::Drain;
 use super::hosts::{self, HostCheck};
@@ -56,7 +56,7 @@ struct Listener {
 pub struct ListenerOptions {
     /// Connections to inference that the memory plan has room for.
     pub connections: usize,
-    /// The same for any other listener, and on each listener for telling clients that it is full.
+    /// Connections to any other listener, and on each listener those that are told it is full.
     pub side_connections: usize,
     /// Whether requests must show an API key.
     pub has_key: bool,
@@ -67,7 +67,7 @@ pub struct ListenerOptions {
 }
 
 /// What the routes need to know of the listener in front of them.
-pub struct Site<'a> {
+pub struct ListenerInfo<'a> {
     pub planes: &'a [Plane],
     /// Only this machine can connect.
     pub is_loopback: bool,
@@ -130,23 +130,23 @@ impl Listeners {
     pub(crate) async fn serve(
         self,
         options: ListenerOptions,
-        routes: impl Fn(Site) -> Router,
+        routes: impl Fn(ListenerInfo) -> Router,
         shutdown: impl Future<Output = ()>,
     ) -> io::Result<()> {
-        let places = self.places(&options);
+        let capacity = self.capacity(&options);
         let checks: Vec<_> = self.all.iter().map(|it| self.host_check(it, &options)).collect();
         let (drain, mut serving) = (Drain::default(), Vec::new());
-        for ((listener, places), host_check) in self.all.into_iter().zip(places).zip(checks) {
+        for ((listener, capacity), host_check) in self.all.into_iter().zip(capacity).zip(checks) {
             let (is_loopback, infers) = (listener.is_loopback(), listener.infers());
             let Listener { socket, tls, planes, .. } = listener;
-            let router = routes(Site { planes: &planes, is_loopback, host_check });
+            let router = routes(ListenerInfo { planes: &planes, is_loopback, host_check });
             let router = match &self.cors {
                 Some(cors) if infers => router.layer(cors.clone()),
                 _ => router,
             };
             let (error_format, limits) = (options.error_format, Limits::default());
             let service = Service { router, tls, error_format, limits };
-            serving.push(accept(socket.try_into()?, service, places, drain.clone()));
+            serving.push(accept(socket.try_into()?, service, capacity, drain.clone()));
         }
         let drained = async {
             shutdown.await;
@@ -161,20 +161,20 @@ impl Listeners {
 
     /// The connections that each listener may hold. File descriptors are divided beforehand, or a
     /// crowd on one port would take those of the other ports, of files and of child processes.
-    fn places(&self, options: &ListenerOptions) -> Vec<Places> {
+    fn capacity(&self, options: &ListenerOptions) -> Vec<Capacity> {
         let ListenerOptions { connections, side_connections, .. } = *options;
         let wanted = |listener: &Listener| {
             let room = if listener.infers() { connections } else { side_connections };
-            Places::new(room, side_connections, self.max_links, listener.tls.is_some())
+            Capacity::new(room, side_connections, self.max_links, listener.tls.is_some())
         };
         let wanted: Vec<_> = self.all.iter().map(wanted).collect();
         let files = self.max_files - (self.max_files / 4).clamp(MIN_FILES / 2, 1024);
-        if wanted.iter().map(|places| places.total()).sum::<usize>() <= files {
+        if wanted.iter().map(|capacity| capacity.total()).sum::<usize>() <= files {
             return wanted;
         }
 
-        let sides: Vec<_> = wanted[1..].iter().map(|places| places.within(files / 8)).collect();
-        let taken: usize = sides.iter().map(|places| places.total()).sum();
+        let sides: Vec<_> = wanted[1..].iter().map(|capacity| capacity.within(files / 8)).collect();
+        let taken: usize = sides.iter().map(|capacity| capacity.total()).sum();
         let inference = wanted[0].within(files - taken);
         if inference.served < wanted[0].served {
             let (limit, served) = (self.max_files, inference.served);

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::admission::{Places, accept};
+use super::admission::{Capacity, accept};
 use super::connections::{Limits, Service};
 use super::drain::Drain;
 use super::tls::Acceptor;
@@ -28,7 +28,7 @@ const BRIEF: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_secs(20);
 const FOREVER: Duration = Duration::from_secs(3600);
 const LAX: Limits = Limits { handshake: FOREVER, headers: FOREVER, idle: FOREVER, stall: FOREVER };
-const ROOMY: Places = Places { served: 8, waiting: 0, refused: 8 };
+const ROOMY: Capacity = Capacity { served: 8, waiting: 0, refused: 8 };
 const HELLO: &str = "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
 
 fn at(host: &str, port: u16) -> Endpoint {
@@ -52,11 +52,11 @@ impl Drop for Tell {
 }
 
 impl Server {
-    async fn start(limits: Limits, places: Places) -> Self {
-        Self::start_with(None, limits, places).await
+    async fn start(limits: Limits, capacity: Capacity) -> Self {
+        Self::start_with(None, limits, capacity).await
     }
 
-    async fn start_with(tls: Option<Acceptor>, limits: Limits, places: Places) -> Self {
+    async fn start_with(tls: Option<Acceptor>, limits: Limits, capacity: Capacity) -> Self {
         let dropped = Arc::new(Notify::new());
         let told = dropped.clone();
         let endless = async move || {
@@ -71,7 +71,7 @@ impl Server {
             Service { router, tls, error_format: ErrorFormat::OpenAi, limits },
         );
         let drain = Drain::default();
-        let task = tokio::spawn(accept(listener, service, places, drain.clone()));
+        let task = tokio::spawn(accept(listener, service, capacity, drain.clone()));
         Self { address, drain, task, dropped }
     }
 
@@ -135,17 +135,20 @@ fn an_address_that_cannot_be_had_is_named_with_its_setting() {
 
 #[test]
 fn links_beyond_the_plan_wait() {
-    let places = |max_links, tls| {
-        let Places { served, waiting, .. } = Places::new(1200, 64, max_links, tls);
+    let capacity = |max_links, tls| {
+        let Capacity { served, waiting, .. } = Capacity::new(1200, 64, max_links, tls);
         (served, waiting)
     };
-    assert_eq!([places(None, false), places(None, true)], [(1200, 0), (800, 0)]);
-    assert_eq!([places(Some(1000), false), places(Some(1000), true)], [(1000, 2000), (800, 2200)]);
+    assert_eq!([capacity(None, false), capacity(None, true)], [(1200, 0), (800, 0)]);
+    assert_eq!(
+        [capacity(Some(1000), false), capacity(Some(1000), true)],
+        [(1000, 2000), (800, 2200)]
+    );
 }
 
 #[tokio::test]
 async fn those_who_wait_are_served_in_turn() {
-    let server = Server::start(LAX, Places::new(8, 8, Some(1), false)).await;
+    let server = Server::start(LAX, Capacity::new(8, 8, Some(1), false)).await;
     let mut holder = server.send("").await;
     let waiting = [server.send(HELLO).await, server.send(HELLO).await];
     assert!(server.ask(HELLO).await.contains("3 connections are open"));
@@ -162,7 +165,7 @@ async fn those_who_wait_are_served_in_turn() {
 #[tokio::test]
 async fn an_idle_connection_makes_way_only_when_another_waits() {
     let server =
-        Server::start(Limits { idle: BRIEF, ..LAX }, Places::new(8, 8, Some(1), false)).await;
+        Server::start(Limits { idle: BRIEF, ..LAX }, Capacity::new(8, 8, Some(1), false)).await;
     let mut idler = server.send("GET / HTTP/1.1\r\n\r\n").await;
     await_hello(&mut idler).await;
     tokio::time::sleep(3 * BRIEF).await;
@@ -175,7 +178,7 @@ async fn an_idle_connection_makes_way_only_when_another_waits() {
 
 #[tokio::test]
 async fn a_connection_beyond_the_limit_is_told_to_retry() {
-    let server = Server::start(LAX, Places { served: 1, ..ROOMY }).await;
+    let server = Server::start(LAX, Capacity { served: 1, ..ROOMY }).await;
     let holder = server.send("").await;
     let reply = server.ask(HELLO).await;
     assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("retry-after: 1"), "{reply}");
@@ -200,8 +203,8 @@ async fn a_handshake_that_is_not_finished_gives_up_its_place() {
         ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let tls = Acceptor::new(config.with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new())));
-    let places = Places { served: 1, waiting: 1, refused: 0 };
-    let server = Server::start_with(Some(tls), Limits { handshake: BRIEF, ..LAX }, places).await;
+    let capacity = Capacity { served: 1, waiting: 1, refused: 0 };
+    let server = Server::start_with(Some(tls), Limits { handshake: BRIEF, ..LAX }, capacity).await;
     for stream in [server.send("").await, server.send("").await] {
         assert_eq!(rest_of(stream).await, "");
     }

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::net::connections::BUFFER_BYTES;
+use crate::net::BUFFER_BYTES;
 
 /// Handshakes that one listener signs at once. The kernels want the other cores.
 const SIGNERS: usize = 2;

@@ -89,6 +89,25 @@ fn stop_infer_ends_the_one_request_with_its_text_so_far() {
 }
 
 #[test]
+fn a_stream_that_stop_infer_ends_has_a_last_frame_with_all_its_text() {
+    let server = roomy(&speaking("mindie", &[]));
+    let path = "/generate_stream";
+    let body = endless(path, json!({"details": true})).to_string();
+    let frames = thread::scope(|scope| {
+        let send = || call(&server.address, "POST", path, &[["req-id", "r1"]], body.as_bytes());
+        let streaming = scope.spawn(send);
+        await_tokens(&server);
+        server.post(STOP_INFER, &json!({"id": "r1"})).ok();
+        streaming.join().unwrap().values()
+    });
+    let (last, tokens) = frames.split_last().unwrap();
+    let text: String = tokens.iter().map(|it| it["token"]["text"].as_str().unwrap()).collect();
+    assert_eq!((&last["generated_text"], &last["token"]["id"]), (&json!(text), &json!([])));
+    assert_eq!(last["details"]["finish_reason"], "stop_sequence");
+    assert_eq!(last["details"]["generated_tokens"], tokens.len());
+}
+
+#[test]
 fn stop_infer_ends_neither_of_two_requests_that_share_an_id() {
     let server = roomy(&speaking("mindie", &[]));
     let body = with(&endless(TRITON, json!({})), json!({"id": "42"})).to_string();
