@@ -16,7 +16,7 @@ from tools.server import Reply, Server
 CONTEXT = 1024
 KINDS = ("text", "logprobs", "prompt_logprobs", "image")
 STAGES = ("connected", "in headers", "in body", "once sent", "while running", "in reply")
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 class Lost(Exception):
@@ -86,7 +86,7 @@ def _events(body: bytes) -> list[Json]:
 
 def _admitted(server: Server, path: str, body: Json | bytes) -> Reply:
     """Tries again after a 429, so that a request which is shed must still be answered."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (reply := server.call(path, body)).status == 429 and time.monotonic() < deadline:
         time.sleep(0.05)
     return reply

@@ -12,7 +12,7 @@ from playwright.sync_api import Browser, Page, expect, sync_playwright
 from tools.server import Server
 
 # Only a hang should fail a check, not a busy machine.
-PATIENCE_MILLISECONDS = 120_000
+TIMEOUT_MILLISECONDS = 120_000
 
 _DROP = """async ([name, type, data]) => {
     const dataTransfer = new DataTransfer();
@@ -34,7 +34,7 @@ def chromium() -> Iterator[Browser]:
     program = os.environ.get("CHROMIUM") or shutil.which("chromium")
     if not program:
         raise SystemExit("install chromium, or set CHROMIUM to its path")
-    expect.set_options(timeout=PATIENCE_MILLISECONDS)
+    expect.set_options(timeout=TIMEOUT_MILLISECONDS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
@@ -55,7 +55,7 @@ def tab(browser: Browser, server: Server, **options: Any) -> Iterator[Page]:
             faults.append(message.text)
 
     with browser.new_context(**options) as context:
-        context.set_default_timeout(PATIENCE_MILLISECONDS)
+        context.set_default_timeout(TIMEOUT_MILLISECONDS)
         context.route(lambda url: not url.startswith(origin), refuse)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(str(error)))

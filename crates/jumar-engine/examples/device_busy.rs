@@ -8,7 +8,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use jumar_engine::{Bytes, Constraint, Engine, Planned, Prompt, Request, Settings, Shape, Text};
+use jumar_engine::{
+    Bytes, Constraint, Engine, OutputFormat, Planned, Prompt, Request, Settings, Text,
+};
 use jumar_graph::{
     Backend, Cache, Checkpoint, Compiled, Footprint, Graph, Program, Result, Sampled, SamplingRow,
     Step, TokenId, Value,
@@ -102,7 +104,8 @@ async fn client(engine: Engine, number: usize) {
     let mut request = Request::new(vec![Prompt::Tokens(vec![100 + number as u32; 16])]);
     (request.stopping.max_tokens, request.stopping.ignore_eos) = (Some(200 + number as u64), true);
     request.stopping.strings = vec!["\n\nUser:".into()];
-    let schema = || Constraint { shape: Shape::JsonText(SCHEMA.into()), field: "schema".into() };
+    let schema =
+        || Constraint { shape: OutputFormat::JsonText(SCHEMA.into()), field: "schema".into() };
     request.constraint = number.is_multiple_of(4).then(schema);
     loop {
         let mut generation = engine.generate(request.clone()).await.expect("it is accepted");

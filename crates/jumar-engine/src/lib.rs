@@ -16,7 +16,7 @@ mod settings;
 mod status;
 mod step;
 
-pub use jumar_grammar::Shape;
+pub use jumar_grammar::OutputFormat;
 pub use jumar_models::vision::{Edges, MediaIo, MediaOptions};
 pub use jumar_scheduler::{Order, Policy, StageWeights};
 
@@ -24,7 +24,7 @@ pub use crate::budget::{Budget, JSON_VALUE_COST, Lease, Pool, PoolSize};
 pub use crate::engine::{Engine, Generation, Text};
 pub use crate::event::{Event, Fault, Finish, Limit, Logprobs, News, PromptSize, Refusal, Turn};
 pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS};
-pub use crate::plan::{Bytes, HostMemory, Part, Place, Plan, Planned, Shortage, host_memory};
+pub use crate::plan::{Bytes, DevicePlan, HostMemory, Part, Plan, Planned, Shortage, host_memory};
 pub use crate::request::{
     Attachment, Calling, Constraint, Prompt, Request, Sampling, Stopping, Thinking, ToolChoice,
 };

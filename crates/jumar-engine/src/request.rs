@@ -1,6 +1,6 @@
 //! The one request type that every protocol translates to. Nothing here has been checked yet.
 
-use jumar_grammar::Shape;
+use jumar_grammar::OutputFormat;
 use jumar_models::MediaOptions;
 use jumar_text::Chat;
 
@@ -43,7 +43,7 @@ pub struct Request {
 #[derive(Clone, Debug)]
 pub struct Constraint {
     /// The form.
-    pub shape: Shape,
+    pub shape: OutputFormat,
     /// The request field that a refusal should name.
     pub field: String,
 }

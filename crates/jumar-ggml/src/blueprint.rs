@@ -1,14 +1,15 @@
 //! Compiling: the device is asked about every op, and the memory is added up.
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, Error, Footprint, Graph, Place, Program, Reach, Result, Setting,
+    Cache, Checkpoint, Compiled, DeviceFootprint, Error, Footprint, Graph, Program, Reach, Result,
+    Setting,
 };
 
 use crate::ffi::{Kind, Refusal, Session};
 use crate::form::{Form, Member, Method};
 use crate::lower::{Choices, Layout};
 use crate::machine::Machine;
-use crate::net::{Area, Make, Net};
+use crate::net::{Area, Net, Origin};
 use crate::weights::Catalogue;
 use crate::{Ggml, machine, size};
 
@@ -136,7 +137,7 @@ impl Compiled for Blueprint {
             size(reserve)
         ));
         let [free, total] = device.memory();
-        footprint.places.push(Place {
+        footprint.devices.push(DeviceFootprint {
             name: device.to_string(),
             weights: catalogue.device_bytes() as u64,
             working: (working + self.layouts.iter().map(held).sum::<usize>() + reserve) as u64,
@@ -189,7 +190,7 @@ impl Ggml {
     pub(crate) fn refused(&self, graph: &Graph, net: &Net, refusal: &Refusal) -> Error {
         let tensor = &net[refusal.tensor];
         let operands = match &tensor.make {
-            Make::Compute(_, operands, _) => &operands[..],
+            Origin::Compute(_, operands, _) => &operands[..],
             _ => &[],
         };
         let describe = |&operand| {

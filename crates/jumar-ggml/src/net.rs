@@ -39,7 +39,7 @@ pub enum Area {
 
 /// A place on the device.
 #[derive(Clone, Copy, Debug)]
-pub struct Spot {
+pub struct Address {
     pub area: Area,
     pub offset: usize,
 }
@@ -79,9 +79,9 @@ pub enum Kernel {
 
 /// How a tensor comes about.
 #[derive(Clone, Debug)]
-pub enum Make {
+pub enum Origin {
     /// It is whatever lies there.
-    Leaf(Spot),
+    Leaf(Address),
     /// It is this one of the weights.
     Weight(usize),
     Reshape(Id),
@@ -89,7 +89,7 @@ pub enum Make {
     Permute(Id, [usize; 4]),
     /// A box within the operand, starting at this byte.
     View(Id, usize),
-    Compute(Kernel, Vec<Id>, Spot),
+    Compute(Kernel, Vec<Id>, Address),
 }
 
 /// Sizes and strides run from the fastest axis to the slowest, as in ggml.
@@ -98,7 +98,7 @@ pub struct Tensor {
     pub ty: Type,
     pub shape: [usize; 4],
     pub strides: [usize; 4],
-    pub make: Make,
+    pub make: Origin,
     /// The node of the model's graph that it is for.
     pub node: usize,
     /// Something reads it other than an op, so a device must not fuse it away.
@@ -141,8 +141,8 @@ impl fmt::Display for Type {
 }
 
 impl Area {
-    pub fn at(self, offset: usize) -> Spot {
-        Spot { area: self, offset }
+    pub fn at(self, offset: usize) -> Address {
+        Address { area: self, offset }
     }
 }
 
@@ -163,12 +163,12 @@ impl std::ops::Index<Id> for Net {
 
 /// Tensors that cost nothing.
 impl Net {
-    pub fn leaf(&mut self, ty: Type, shape: &[usize], spot: Spot) -> Id {
-        self.dense(ty, shape, Make::Leaf(spot))
+    pub fn leaf(&mut self, ty: Type, shape: &[usize], spot: Address) -> Id {
+        self.dense(ty, shape, Origin::Leaf(spot))
     }
 
     pub fn weight(&mut self, ty: Type, shape: &[usize], number: usize) -> Id {
-        self.dense(ty, shape, Make::Weight(number))
+        self.dense(ty, shape, Origin::Weight(number))
     }
 
     /// `x` must be contiguous.
@@ -176,11 +176,11 @@ impl Net {
         if self[x].shape == padded(shape) {
             return x;
         }
-        self.dense(self[x].ty, shape, Make::Reshape(x))
+        self.dense(self[x].ty, shape, Origin::Reshape(x))
     }
 
     pub fn permute(&mut self, x: Id, axes: [usize; 4]) -> Id {
-        let mut moved = Tensor { make: Make::Permute(x, axes), ..self[x] };
+        let mut moved = Tensor { make: Origin::Permute(x, axes), ..self[x] };
         for (from, to) in axes.into_iter().enumerate() {
             (moved.shape[to], moved.strides[to]) = (self[x].shape[from], self[x].strides[from]);
         }
@@ -189,7 +189,7 @@ impl Net {
 
     /// The part of `x` that has `range` along `axis`.
     pub fn narrow(&mut self, x: Id, axis: usize, range: Range<usize>) -> Id {
-        let make = Make::View(x, range.start * self[x].strides[axis]);
+        let make = Origin::View(x, range.start * self[x].strides[axis]);
         let mut part = Tensor { make, ..self[x] };
         part.shape[axis] = range.len();
         self.push(part)
@@ -202,26 +202,26 @@ impl Net {
     }
 
     /// Where a contiguous tensor lies, for reading it behind ggml's back.
-    pub fn expose(&mut self, x: Id) -> Spot {
+    pub fn expose(&mut self, x: Id) -> Address {
         let root = self.root(x);
         self.tensors[root.0].exposed = true;
         match self[root].make {
-            Make::Leaf(spot) | Make::Compute(.., spot) => spot,
+            Origin::Leaf(spot) | Origin::Compute(.., spot) => spot,
             _ => unreachable!("only contiguous tensors are exposed"),
         }
     }
 
     /// Has the op that has just made `x` write it to `spot`, and not to scratch space.
-    pub fn settle(&mut self, x: Id, to: Spot) {
+    pub fn settle(&mut self, x: Id, to: Address) {
         let root = self.root(x);
         match &mut self.tensors[root.0].make {
-            Make::Compute(.., spot) => *spot = to,
+            Origin::Compute(.., spot) => *spot = to,
             _ => unreachable!("only the result of an op is settled"),
         }
     }
 
     /// Takes scratch space.
-    pub fn reserve(&mut self, bytes: usize) -> Spot {
+    pub fn reserve(&mut self, bytes: usize) -> Address {
         let spot = Area::Scratch.at(self.scratch);
         self.scratch += bytes.next_multiple_of(ALIGNMENT);
         spot
@@ -230,7 +230,7 @@ impl Net {
     /// How large `area` must be.
     pub fn need(&self, area: Area) -> usize {
         let end = |tensor: &Tensor| match tensor.make {
-            Make::Leaf(spot) | Make::Compute(.., spot) if spot.area == area => {
+            Origin::Leaf(spot) | Origin::Compute(.., spot) if spot.area == area => {
                 spot.offset + tensor.room()
             }
             _ => 0,
@@ -239,10 +239,10 @@ impl Net {
     }
 
     fn root(&self, x: Id) -> Id {
-        if let Make::Reshape(source) = self[x].make { self.root(source) } else { x }
+        if let Origin::Reshape(source) = self[x].make { self.root(source) } else { x }
     }
 
-    fn dense(&mut self, ty: Type, shape: &[usize], make: Make) -> Id {
+    fn dense(&mut self, ty: Type, shape: &[usize], make: Origin) -> Id {
         let shape = padded(shape);
         let row = ty.bytes(shape[0]);
         let strides = [ty.bytes(1), row, row * shape[1], row * shape[1] * shape[2]];
@@ -259,7 +259,7 @@ impl Net {
 impl Net {
     pub fn compute(&mut self, kernel: Kernel, operands: &[Id], ty: Type, shape: &[usize]) -> Id {
         let spot = self.reserve(ty.bytes(shape.iter().product()));
-        self.dense(ty, shape, Make::Compute(kernel, operands.to_vec(), spot))
+        self.dense(ty, shape, Origin::Compute(kernel, operands.to_vec(), spot))
     }
 
     /// An op whose result is like its first operand. A second is repeated to that shape.
@@ -298,7 +298,7 @@ impl Net {
     }
 
     fn overwrite(&mut self, target: Id, kernel: Kernel, operands: &[Id]) -> Id {
-        let make = Make::Compute(kernel, operands.to_vec(), self.expose(target));
+        let make = Origin::Compute(kernel, operands.to_vec(), self.expose(target));
         self.push(Tensor { make, ..self[target] })
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::Error;
 use crate::part::parse;
-use crate::schema::{self, Rigour, Totals};
+use crate::schema::{self, Strictness, Totals};
 use crate::source::literal;
 
 /// The calls that an answer may make.
@@ -132,8 +132,8 @@ impl Calls<'_> {
 }
 
 impl Tool<'_> {
-    pub(crate) fn rigour(&self) -> Rigour {
-        if self.strict { Rigour::Exact } else { Rigour::Lenient }
+    pub(crate) fn rigour(&self) -> Strictness {
+        if self.strict { Strictness::Exact } else { Strictness::Lenient }
     }
 
     /// The schema to enforce. A tool that is not strict was not written with that in mind, so its

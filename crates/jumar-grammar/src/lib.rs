@@ -18,7 +18,7 @@ mod source;
 pub use crate::calls::{Calls, Tool};
 pub use crate::compiler::{Compiler, VOCABULARY_BYTES};
 pub use crate::matcher::{Mask, Matcher, STEP_BYTES};
-pub use crate::source::{COMPILING_BYTES, MATCHER_BYTES, Room, Shape, Source};
+pub use crate::source::{COMPILING_BYTES, MATCHER_BYTES, MemoryLimits, OutputFormat, Source};
 
 /// Why a grammar cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::Error;
 use crate::patterns::lark_weight;
-use crate::schema::{self, Detail, Rigour, Trials, Work};
+use crate::schema::{self, Detail, Strictness, Trials, Work};
 
 /// Of all the grammars of a request, after annotations have been taken out.
 pub const MAX_BYTES: usize = 128 << 10;
@@ -20,7 +20,7 @@ pub struct Part {
     text: Text,
     /// The tool that it stands for, if any.
     tool: Option<usize>,
-    rigour: Rigour,
+    rigour: Strictness,
     pub size: Size,
 }
 
@@ -77,7 +77,7 @@ impl Size {
 
 impl Part {
     /// It has no size until it is measured.
-    pub fn new(name: &str, text: Text, tool: Option<usize>, rigour: Rigour) -> Self {
+    pub fn new(name: &str, text: Text, tool: Option<usize>, rigour: Strictness) -> Self {
         Self { name: name.into(), text, tool, rigour, size: Size::default() }
     }
 
@@ -96,7 +96,7 @@ impl Part {
     }
 
     pub fn is_lenient(&self) -> bool {
-        self.rigour == Rigour::Lenient
+        self.rigour == Strictness::Lenient
     }
 
     /// Takes out of a lenient schema what the library refuses, or says where an exact one has that.

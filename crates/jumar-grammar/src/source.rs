@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::calls::Subschema;
 use crate::part::{self, MAX_BYTES, Part, Size, Text, check_size, parse};
 use crate::patterns::regex_weight;
-use crate::schema::{self, Rigour, Totals};
+use crate::schema::{self, Strictness, Totals};
 use crate::{Calls, Error, gbnf};
 
 /// The memory of a matcher for a small grammar, with room for what it learns along an answer.
@@ -30,7 +30,7 @@ const CHECKING_COST: usize = 140;
 
 /// The form that an answer must take.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Shape {
+pub enum OutputFormat {
     /// JSON that is valid under this schema.
     Json(Value),
     /// The same, with the schema still as text.
@@ -45,14 +45,14 @@ pub enum Shape {
 
 /// The memory that there is for a source.
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct MemoryLimits {
     /// For each of its matchers.
     pub matcher_bytes: u64,
     /// For compiling it.
     pub compiling_bytes: u64,
 }
 
-impl Room {
+impl MemoryLimits {
     /// The share of the limits that a source may take.
     fn share(self) -> f64 {
         let matching = self.matcher_bytes.saturating_sub(MATCHER_BYTES) as f64 / SOURCE_BYTES;
@@ -72,18 +72,18 @@ pub struct Source {
 impl Source {
     /// The grammar of an answer that has `shape` or is made of `calls`. `None` if any text will do.
     pub fn new(
-        shape: Option<&Shape>,
+        shape: Option<&OutputFormat>,
         calls: Option<&Calls>,
         tokenizer: &Tokenizer,
     ) -> Result<Option<Self>, Error> {
-        let room = Room { matcher_bytes: u64::MAX, compiling_bytes: u64::MAX };
+        let room = MemoryLimits { matcher_bytes: u64::MAX, compiling_bytes: u64::MAX };
         Self::within(room, shape, calls, tokenizer)
     }
 
     /// The same, with less of the tools that are not strict enforced if they would outgrow `room`.
     pub fn within(
-        room: Room,
-        shape: Option<&Shape>,
+        room: MemoryLimits,
+        shape: Option<&OutputFormat>,
         calls: Option<&Calls>,
         tokenizer: &Tokenizer,
     ) -> Result<Option<Self>, Error> {
@@ -117,7 +117,7 @@ impl Source {
         let answer = &wanted[calls.tools.len()..];
         let (lark, subschemas) = calls.grammar(arguments, !answer.is_empty(), tokenizer)?;
         let size = Size::of(wanted) + Size { bytes: lark.len(), weight: 0.0 };
-        let mut parts = vec![Part::new("calls", Text::Lark(lark), None, Rigour::Exact)];
+        let mut parts = vec![Part::new("calls", Text::Lark(lark), None, Strictness::Exact)];
         for Subschema { name, schema, tool } in subschemas {
             let text = Text::Schema(schema.to_string());
             parts.push(Part::new(&name, text, Some(tool), calls.tools[tool].rigour()));
@@ -132,9 +132,11 @@ impl Source {
     }
 
     /// The most memory that making a source takes, with this shape and any calls.
-    pub fn preparing_bytes(shape: Option<&Shape>) -> u64 {
+    pub fn preparing_bytes(shape: Option<&OutputFormat>) -> u64 {
         let bytes = match shape {
-            Some(Shape::Regex(text) | Shape::Grammar(text)) => text.len().min(MAX_BYTES),
+            Some(OutputFormat::Regex(text) | OutputFormat::Grammar(text)) => {
+                text.len().min(MAX_BYTES)
+            }
             _ => 0,
         };
         LEAST_COMPILING_BYTES + (CHECKING_COST * bytes) as u64
@@ -163,7 +165,7 @@ impl Source {
 }
 
 /// The arguments of each tool, and then the answer. The exact ones are within the limits.
-fn wanted(shape: Option<&Shape>, calls: Option<&Calls>) -> Result<Vec<Part>, Error> {
+fn wanted(shape: Option<&OutputFormat>, calls: Option<&Calls>) -> Result<Vec<Part>, Error> {
     let (mut preparing, mut weighing) = (Totals::default(), Totals::default());
     let (mut parts, mut exact) = (Vec::new(), Size::default());
     let mut add = |name, text, tool, rigour| {
@@ -182,15 +184,15 @@ fn wanted(shape: Option<&Shape>, calls: Option<&Calls>) -> Result<Vec<Part>, Err
             .map_err(|error| error.of_tool(Some(place)))?;
     }
     if let Some(shape) = shape {
-        add("answer", shape.text(&mut preparing)?, None, Rigour::Exact)?;
+        add("answer", shape.text(&mut preparing)?, None, Strictness::Exact)?;
     }
     Ok(parts)
 }
 
-impl Shape {
+impl OutputFormat {
     fn text(&self, totals: &mut Totals) -> Result<Text, Error> {
         let mut exactly = |json: &Value| {
-            Ok(Text::Schema(schema::prepare(json, Rigour::Exact, totals)?.to_string()))
+            Ok(Text::Schema(schema::prepare(json, Strictness::Exact, totals)?.to_string()))
         };
         let text = match self {
             Self::Json(json) => return exactly(json),

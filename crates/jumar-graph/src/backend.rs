@@ -72,7 +72,7 @@ pub trait Collective: Debug {
     fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()>;
 }
 
-/// Upper bounds on memory, in bytes. Outside `places`, only this process's host memory counts.
+/// Upper bounds on memory, in bytes. Outside `devices`, only this process's host memory counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Footprint {
     /// The weights as the backend keeps them.
@@ -88,7 +88,7 @@ pub struct Footprint {
     /// A cache block must hold a multiple of this many tokens.
     pub block_multiple: usize,
     /// Each rank or device, unless all runs in one rank on the CPU.
-    pub places: Vec<Place>,
+    pub devices: Vec<DeviceFootprint>,
     /// What else a plan should say, a line each.
     pub notes: Vec<String>,
     /// The figures are estimates, so each graph should run at its largest step before serving.
@@ -97,7 +97,7 @@ pub struct Footprint {
 
 /// What one rank or device holds, in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct DeviceFootprint {
     /// Such as `rank 1 (NUMA node 1)` or `CANN0`.
     pub name: String,
     /// Its weights.

@@ -22,7 +22,7 @@ mod shape;
 mod share;
 mod step;
 
-pub use backend::{Backend, Collective, Compiled, Footprint, Place, Program};
+pub use backend::{Backend, Collective, Compiled, DeviceFootprint, Footprint, Program};
 pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
 pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,

@@ -11,7 +11,7 @@ use crate::json::Json;
 /// What `generation_config.json` says.
 #[derive(Clone, Debug, Default)]
 #[expect(missing_docs, reason = "these are the file's own keys")]
-pub struct Generation {
+pub struct GenerationConfig {
     /// From both `generation_config.json` and `config.json`.
     pub end_tokens: Vec<u32>,
     pub do_sample: Option<bool>,
@@ -31,7 +31,7 @@ enum Tokens {
     Several(Vec<u32>),
 }
 
-impl Generation {
+impl GenerationConfig {
     /// The keys that give sampling defaults.
     pub const KEYS: [&str; 8] = [
         "do_sample",

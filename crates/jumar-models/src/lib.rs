@@ -19,7 +19,7 @@ pub use crate::checkpoint::{
     Calibration, Coverage, Exported, Recipe, Tensor, Tensors, Weights, export_w8a8,
 };
 pub use crate::config::TextConfig;
-pub use crate::generation::Generation;
+pub use crate::generation::GenerationConfig;
 pub use crate::graphs::{Capacity, Graphs, Role};
 use crate::json::Json;
 pub use crate::rope::Rope;
@@ -35,9 +35,9 @@ pub struct Model {
     /// Its tower and its processor, if it can see.
     pub vision: Option<Box<dyn Vision>>,
     /// Its sampling defaults and end tokens.
-    pub generation: Generation,
+    pub generation: GenerationConfig,
     /// The same without the folder's sampling defaults, so with only [`Options::generation`].
-    pub neutral_generation: Generation,
+    pub neutral_generation: GenerationConfig,
     /// Its tensors.
     pub weights: Weights,
 }
@@ -55,7 +55,7 @@ pub struct Options {
     /// Replaces keys of `config.json`. They apply to its `text_config` too, and an object given
     /// for that or for `vision_config` replaces only the keys that it has.
     pub overrides: serde_json::Map<String, serde_json::Value>,
-    /// Replaces the sampling defaults of `generation_config.json`, by [`Generation::KEYS`].
+    /// Replaces the sampling defaults of `generation_config.json`, by [`GenerationConfig::KEYS`].
     pub generation: serde_json::Map<String, serde_json::Value>,
 }
 
@@ -100,8 +100,9 @@ impl Model {
         let sources =
             vision::Sources { folder, config: &config, text: &text_config, weights: &weights };
         let vision = family.vision.map(|open| open(&sources, &options.media)).transpose()?;
-        let own = Generation::read(folder, &text)?;
-        let neutral = Generation { end_tokens: own.end_tokens.clone(), ..Generation::default() };
+        let own = GenerationConfig::read(folder, &text)?;
+        let neutral =
+            GenerationConfig { end_tokens: own.end_tokens.clone(), ..GenerationConfig::default() };
         Ok(Self {
             family: family.name,
             text: text_config,

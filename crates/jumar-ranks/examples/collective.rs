@@ -8,7 +8,7 @@ use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
     Backend, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Program, Result, Step, Value,
 };
-use jumar_ranks::{CpuSet, Facts, Job, Launched, Member, Threads};
+use jumar_ranks::{CpuSet, Fingerprint, Launched, Member, Threads, World};
 
 /// One float, a token of a 1.5B model, and steps of 16 and of 512 such tokens.
 const LENGTHS: [usize; 4] = [1, 1536, 16 * 1536, 512 * 1536];
@@ -86,14 +86,14 @@ fn main() -> Result<()> {
         let ranks = homes.into_iter().map(|home| (sums(), home)).collect();
         return measure(&Threads { ranks, expert_groups: 1 });
     };
-    let job = Job::join(launched, Facts::new())?;
+    let job = World::join(launched, Fingerprint::new())?;
     if job.rank() == 0 {
-        job.check_model(&Facts::new(), false)?;
+        job.check_model(&Fingerprint::new(), false)?;
         measure(&*job.lead(sums(), 1))?;
     } else {
         job.follow(&|_| {
             let (backend, checkpoint) = (sums(), Box::new(WEIGHTS));
-            Ok(Member { backend, checkpoint, model: Facts::new(), memory_limit: u64::MAX })
+            Ok(Member { backend, checkpoint, model: Fingerprint::new(), memory_limit: u64::MAX })
         });
     }
     job.finish();

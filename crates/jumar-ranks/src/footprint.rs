@@ -1,10 +1,10 @@
 //! The memory of all the ranks, from that of each.
 
-use jumar_graph::{Footprint, Graph, Place};
+use jumar_graph::{DeviceFootprint, Footprint, Graph};
 
 use crate::link::link_bytes;
 
-/// What being one of `ranks` adds to a backend's memory: its link, and the largest order.
+/// What being one of `ranks` adds to a backend's memory: its link, and the largest command.
 pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
     let inputs = |graph: &Graph| {
         let words = graph.inputs().map(|(_, node)| {
@@ -21,11 +21,11 @@ pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
 /// Gives a rank its lines in the plan: one for each device, and one for host memory if it has no
 /// device or has a `limit` of its own.
 pub fn name(own: &mut Footprint, rank: usize, whereabouts: &str, limit: Option<u64>) {
-    for device in &mut own.places {
+    for device in &mut own.devices {
         device.name = format!("rank {rank} ({})", device.name);
     }
-    if own.places.is_empty() || limit.is_some() {
-        own.places.push(Place {
+    if own.devices.is_empty() || limit.is_some() {
+        own.devices.push(DeviceFootprint {
             name: format!("rank {rank} ({whereabouts})"),
             weights: own.weights,
             working: own.scratch + own.activations.iter().sum::<u64>(),
@@ -53,7 +53,7 @@ pub fn add_process(all: &mut Footprint, rank: Footprint) {
         .map(|times| times * ours)
         .find(|both| both.is_multiple_of(theirs))
         .unwrap_or(ours * theirs);
-    all.places.extend(rank.places);
+    all.devices.extend(rank.devices);
     all.warm_up |= rank.warm_up;
     for note in rank.notes {
         if !all.notes.contains(&note) {

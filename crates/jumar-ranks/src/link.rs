@@ -11,7 +11,7 @@ pub const PIECE: usize = 1 << 15;
 pub enum Tag {
     /// A rank's part in one round of a collective.
     Data,
-    /// How a rank's work on an order has ended.
+    /// How a rank's work on a command has ended.
     Verdict,
     /// A piece of a long message, with more to come.
     More,

@@ -1,4 +1,4 @@
-//! A loaded rank: rank 0 leads, and the others follow its orders.
+//! A loaded rank: rank 0 leads, and the others follow its commands.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,7 +8,7 @@ use jumar_graph::{Error, Graph, Op, Profile, Program, Result, Share, Step, Value
 
 use crate::CpuSet;
 use crate::peers::{Audience, Failure, Peers};
-use crate::wire::{self, Order, QUIT};
+use crate::wire::{self, Command, QUIT};
 
 /// What rank 0 keeps of each graph.
 pub type Outputs = Vec<GraphOutputs>;
@@ -25,7 +25,7 @@ pub struct Leader {
     /// Under MPI the job has them too, to say goodbye with.
     peers: Arc<Mutex<Peers>>,
     outputs: Outputs,
-    order: Vec<u32>,
+    command: Vec<u32>,
     home: CpuSet,
     /// The latest caller, which has been moved to `home`. A thread of rank 0's own would cost two
     /// more handovers in each step, and a core to wait on.
@@ -58,8 +58,8 @@ pub fn shares(graphs: &[Graph], share: Share) -> Result<(Vec<Graph>, Outputs)> {
 
 impl Leader {
     pub fn new(program: Box<dyn Program>, outputs: Outputs, peers: Arc<Mutex<Peers>>) -> Self {
-        let (order, home, _threads) = Default::default();
-        Self { program, peers, outputs, order, home, settled: None, _threads }
+        let (command, home, _threads) = Default::default();
+        Self { program, peers, outputs, command, home, settled: None, _threads }
     }
 
     /// The same, at `home` and with these followers.
@@ -67,15 +67,15 @@ impl Leader {
         Self { home, _threads: followers, ..self }
     }
 
-    fn give(&mut self, order: Order) -> Result<()> {
+    fn give(&mut self, command: Command) -> Result<()> {
         let caller = thread::current().id();
         if self.settled.replace(caller) != Some(caller) {
             self.home.settle();
         }
         let peers = lock(&self.peers);
-        order.encode(&mut self.order);
-        peers.tell_followers(&self.order)?;
-        obey(order, &mut *self.program, &peers)
+        command.encode(&mut self.command);
+        peers.tell_followers(&self.command)?;
+        obey(command, &mut *self.program, &peers)
     }
 }
 
@@ -83,7 +83,7 @@ impl Program for Leader {
     fn run(&mut self, step: &Step) -> Result<()> {
         // An audit reads every result, on every rank.
         let graph = self.outputs.get(step.graph).filter(|_| !step.audit);
-        self.give(Order::Run(*step, graph.map_or(Audience::All, |graph| graph.audience)))
+        self.give(Command::Run(*step, graph.map_or(Audience::All, |graph| graph.audience)))
     }
 
     fn output(&self, graph: usize, value: Value) -> &[f32] {
@@ -92,7 +92,7 @@ impl Program for Leader {
     }
 
     fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
-        self.give(Order::CopyBlocks(copies))
+        self.give(Command::CopyBlocks(copies))
     }
 
     fn is_lost(&mut self) -> Option<Error> {
@@ -121,18 +121,18 @@ pub fn follow(program: &mut dyn Program, peers: &Peers) -> Result<()> {
             return Ok(());
         }
         // Rank 0 has the same outcome, and it is for rank 0 to act on it.
-        let _ =
-            Order::decode(&words, |order| obey(order, program, peers)).ok_or_else(wire::garbled)?;
+        let _ = Command::decode(&words, |command| obey(command, program, peers))
+            .ok_or_else(wire::garbled)?;
     }
 }
 
-fn obey(order: Order, program: &mut dyn Program, peers: &Peers) -> Result<()> {
-    let outcome = guarded(|| match order {
-        Order::Run(step, audience) => {
+fn obey(command: Command, program: &mut dyn Program, peers: &Peers) -> Result<()> {
+    let outcome = guarded(|| match command {
+        Command::Run(step, audience) => {
             peers.gather_for(audience);
             program.run(&Step { peers: Some(peers), ..step })
         }
-        Order::CopyBlocks(copies) => program.copy_blocks(copies),
+        Command::CopyBlocks(copies) => program.copy_blocks(copies),
     });
     let failure = |error| Failure { error, for_good: program.is_lost().is_some() };
     peers.conclude(outcome.err().map(failure))

@@ -19,12 +19,12 @@ pub const QUIT: &[u32] = &[];
 
 /// What rank 0 asks of a loaded program.
 #[derive(Clone, Copy)]
-pub enum Order<'a> {
+pub enum Command<'a> {
     Run(Step<'a>, Audience),
     CopyBlocks(&'a [(u32, u32)]),
 }
 
-impl Order<'_> {
+impl Command<'_> {
     /// Only rank 0 samples, so the rows for that are not sent.
     ///
     /// A number beyond 32 bits is cut short here, but rank 0 then refuses the step itself.
@@ -56,8 +56,8 @@ impl Order<'_> {
         }
     }
 
-    /// Lends the order in `words` to `obey`, unless they are not one.
-    pub fn decode<T>(words: &[u32], obey: impl FnOnce(Order) -> T) -> Option<T> {
+    /// Decodes `words`, and calls `obey` with the command. `None` if they are not a command.
+    pub fn decode<T>(words: &[u32], obey: impl FnOnce(Command) -> T) -> Option<T> {
         let mut reader = Reader(words);
         match reader.word()? {
             RUN => {
@@ -73,11 +73,11 @@ impl Order<'_> {
                 })?;
                 let step =
                     Step { graph, stage, spans, inputs, sequences, audit, ..Step::default() };
-                Some(obey(Order::Run(step, audience)))
+                Some(obey(Command::Run(step, audience)))
             }
             COPY => {
                 let copies = reader.list(|reader| Some((reader.word()?, reader.word()?)))?;
-                Some(obey(Order::CopyBlocks(&copies)))
+                Some(obey(Command::CopyBlocks(&copies)))
             }
             _ => None,
         }
@@ -150,14 +150,14 @@ mod tests {
             ..Step::default()
         };
         let mut words = Vec::new();
-        Order::Run(step, Audience::Leader).encode(&mut words);
-        let shown = |order: Order| match order {
-            Order::Run(step, audience) => format!("{step:?} {audience:?}"),
-            Order::CopyBlocks(copies) => format!("{copies:?}"),
+        Command::Run(step, Audience::Leader).encode(&mut words);
+        let shown = |command: Command| match command {
+            Command::Run(step, audience) => format!("{step:?} {audience:?}"),
+            Command::CopyBlocks(copies) => format!("{copies:?}"),
         };
-        assert_eq!(Order::decode(&words, shown), Some(format!("{step:?} Leader")));
-        assert!((0..words.len()).all(|len| Order::decode(&words[..len], shown).is_none()));
-        Order::CopyBlocks(&[(1, 2), (3, 4)]).encode(&mut words);
-        assert_eq!(Order::decode(&words, shown).unwrap(), "[(1, 2), (3, 4)]");
+        assert_eq!(Command::decode(&words, shown), Some(format!("{step:?} Leader")));
+        assert!((0..words.len()).all(|len| Command::decode(&words[..len], shown).is_none()));
+        Command::CopyBlocks(&[(1, 2), (3, 4)]).encode(&mut words);
+        assert_eq!(Command::decode(&words, shown).unwrap(), "[(1, 2), (3, 4)]");
     }
 }

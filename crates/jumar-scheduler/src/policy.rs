@@ -6,7 +6,7 @@ use crate::Sequence;
 
 /// A sequence rises a level for each this many requests that arrive after it. So only so many can
 /// ever pass it, however busy the server is.
-const PATIENCE: u64 = 256;
+const AGING_ARRIVALS: u64 = 256;
 /// The tokens that the top level of the feedback queue allows. Each further level allows twice as
 /// many as the one before.
 const QUANTUM: usize = 32;
@@ -74,7 +74,7 @@ impl Policy {
             Order::Priority => sequence.prompt.priority.saturating_sub(1).into(),
             Order::Feedback => (1 + service / QUANTUM).ilog2().min(FEEDBACK_LEVELS - 1),
         };
-        u64::from(level).saturating_sub(newer / PATIENCE)
+        u64::from(level).saturating_sub(newer / AGING_ARRIVALS)
     }
 
     /// When the queue may start, given when its oldest arrived, how many are `waiting`, and the

@@ -11,7 +11,7 @@ use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
 use jumar_server::{Deployment, Dialect};
 
-use crate::device::{self, Place};
+use crate::device::{self, Placement};
 use crate::{pace, process, ranks};
 
 /// A model that has been checked and planned.
@@ -48,7 +48,7 @@ pub fn open(config: &Config, folder: &Path, weights_optional: bool) -> Result<Mo
 /// The model in `folder` as it comes, and the backend that it gets on one rank.
 pub fn open_on_one_rank(compute: &Compute, folder: &Path) -> Result<(Model, Box<dyn Backend>)> {
     let model = Model::open(folder, &Options { dtype: compute.float(), ..Options::default() })?;
-    let backend = device::backend(compute, Place::alone(compute), &model)?;
+    let backend = device::backend(compute, Placement::alone(compute), &model)?;
     Ok((model, backend))
 }
 

@@ -25,7 +25,7 @@ impl Launch {
     pub fn does_not_fit(&self) -> Error {
         let plan = &self.planned.plan;
         let shortage = plan.shortage().expect("it is called only when there is one");
-        let mut parts = match shortage.place {
+        let mut parts = match shortage.device {
             Some(at) => {
                 vec![("weights", at.weights), ("working", at.working), ("kv_cache", at.kv_cache)]
             }
@@ -58,7 +58,7 @@ impl Launch {
             other.changes.push(format!("no {}", name(Setting::KvCacheMemoryBytes)));
         }
         let mut found = vec![self.shortened(&other)];
-        let elsewhere = self.planned.plan.shortage().is_some_and(|at| at.place.is_some());
+        let elsewhere = self.planned.plan.shortage().is_some_and(|at| at.device.is_some());
         if !elsewhere && other.config.engine.swap.take().is_some() {
             // In the file, that is the key which turns it off.
             let in_file = self.config.origins.key(Setting::SwapSpace).is_some();

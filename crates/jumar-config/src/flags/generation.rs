@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use jumar_models::Generation;
+use jumar_models::GenerationConfig;
 use serde_json::{Map, Value};
 
 use super::values::json;
@@ -35,8 +35,11 @@ fn overrides(text: &str) -> Result<Overrides> {
     let most: Option<NonZeroUsize> = serde_json::from_value(most)
         .ok()
         .context("max_new_tokens must be a whole number above 0")?;
-    if let Some(key) = sampling.keys().find(|key| !Generation::KEYS.contains(&key.as_str())) {
-        bail!("{key} is not supported; these are: max_new_tokens, {}", Generation::KEYS.join(", "));
+    if let Some(key) = sampling.keys().find(|key| !GenerationConfig::KEYS.contains(&key.as_str())) {
+        bail!(
+            "{key} is not supported; these are: max_new_tokens, {}",
+            GenerationConfig::KEYS.join(", ")
+        );
     }
     Ok(Overrides { sampling, max_new_tokens: most.map(usize::from) })
 }

@@ -1,4 +1,4 @@
-//! Gives each buffer of a routine its place in one arena.
+//! Gives each buffer of a routine its location in one arena.
 
 use std::ops::Range;
 
@@ -10,11 +10,11 @@ use crate::simd::LANES;
 /// Where a routine's buffers lie, in 32-bit words.
 pub struct Arena {
     pub words: usize,
-    places: Vec<Place>,
+    locations: Vec<Location>,
 }
 
 #[derive(Clone, Default)]
-struct Place {
+struct Location {
     words: Range<usize>,
     /// It outlives its stage, so it holds the rows of a whole pass and not just of one slice.
     whole: bool,
@@ -67,23 +67,23 @@ impl Arena {
         let requests: Vec<_> = uses.iter().flatten().map(request).collect();
         let placement = planner::place(&requests);
 
-        let mut places = vec![Place::default(); buffers];
+        let mut locations = vec![Location::default(); buffers];
         for ((uses, request), start) in uses.iter().flatten().zip(requests).zip(placement.offsets) {
             let words = start..start + request.size;
-            places[uses.slot.buffer] = Place { words, whole: whole(uses) };
+            locations[uses.slot.buffer] = Location { words, whole: whole(uses) };
         }
-        Self { words: placement.size, places }
+        Self { words: placement.size, locations }
     }
 
     /// The rows of `slot` that a step with these spans covers.
     pub fn spanned(&self, slot: Slot, spans: &[Range<usize>]) -> Range<usize> {
-        let (place, rows) = (&self.places[slot.buffer], slot.rows.within(spans));
-        let start = place.words.start + if place.whole { rows.start * slot.width } else { 0 };
+        let (location, rows) = (&self.locations[slot.buffer], slot.rows.within(spans));
+        let start = location.words.start + if location.whole { rows.start * slot.width } else { 0 };
         start..start + rows.len() * slot.width
     }
 
     /// All of `slot`.
     pub fn whole(&self, slot: Slot) -> Range<usize> {
-        self.places[slot.buffer].words.clone()
+        self.locations[slot.buffer].words.clone()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use jumar_grammar::{Calls, Error, Matcher, Room, Source};
+use jumar_grammar::{Calls, Error, Matcher, MemoryLimits, Source};
 use jumar_text::Validator;
 
 use super::{Intake, blocking};
@@ -31,7 +31,7 @@ impl Wish {
     ) -> Result<Option<Self>, Refusal> {
         let (calls, first_tool) = calls.map_or((None, 0), |(calls, first)| (Some(calls), *first));
         let field = constraint.map_or("tools", |constraint| &constraint.field);
-        let room = Room {
+        let room = MemoryLimits {
             // The rest is for the answers themselves, and what they add to their matchers.
             matcher_bytes: intake.pools.replies.limit() / 2 / answers as u64,
             compiling_bytes: intake.pools.work.limit(),

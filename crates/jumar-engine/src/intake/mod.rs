@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use jumar_grammar::{Compiler, Source};
-use jumar_models::Generation;
+use jumar_models::GenerationConfig;
 use jumar_models::vision::{Positions, View};
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -39,7 +39,7 @@ pub struct Intake {
     pub compilers: Arc<Semaphore>,
     /// Turns at rendering or tokenizing a prompt.
     pub tokenizers: Arc<Semaphore>,
-    pub defaults: Generation,
+    pub defaults: GenerationConfig,
     pub settings: Settings,
     /// For requests that bring none.
     pub seeds: Mutex<SmallRng>,

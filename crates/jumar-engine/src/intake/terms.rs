@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use jumar_graph::{Sampled, SamplingParams};
-use jumar_models::Generation;
+use jumar_models::GenerationConfig;
 use jumar_text::StreamOptions;
 
 use super::Intake;
@@ -138,7 +138,7 @@ impl Terms {
 /// The request's parameters over the model's.
 pub fn sampling_rules(
     asked: &Sampling,
-    model: &Generation,
+    model: &GenerationConfig,
     vocabulary: usize,
 ) -> Result<SamplingParams, Refusal> {
     let temperature = asked.temperature.or(model.temperature).unwrap_or(1.0);
@@ -178,7 +178,7 @@ pub fn sampling_rules(
 }
 
 /// Whether tokens are drawn at random, given a temperature above 0.
-fn samples(asked: &Sampling, model: &Generation) -> bool {
+fn samples(asked: &Sampling, model: &GenerationConfig) -> bool {
     let filters = asked.top_k.is_some() || asked.top_p.is_some();
     asked.do_sample.unwrap_or(match asked.greedy_unless_asked {
         _ if asked.temperature.is_some() => true,

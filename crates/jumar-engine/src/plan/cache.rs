@@ -2,7 +2,7 @@
 
 use jumar_graph::{Cache, Error, Footprint, Result, Setting};
 
-use super::{Bytes, MIB, Place, Plan};
+use super::{Bytes, DevicePlan, MIB, Plan};
 use crate::{CacheSize, Settings};
 
 /// A scheduler's records of a block. The router of several replicas keeps as much again.
@@ -19,22 +19,22 @@ impl Plan {
         self.cache.block_size = block_size;
         self.add_swap(replicas, settings)?;
 
-        let (count, places) = (replicas.len() as u64, places(replicas, self.cache));
+        let (count, devices) = (replicas.len() as u64, devices(replicas, self.cache));
         let block = |token: u64| (block_size as u64 * token).max(1);
         let records = count * BLOCK_BYTES * count.min(2);
         let on_host =
             block_size as u64 * replicas.iter().map(|r| r.kv_token).sum::<u64>() + records;
-        let room_in = |(place, token): &(Place, u64)| {
-            Some(place.limit?.0.saturating_sub(place.total().0) / block(*token))
+        let room_in = |(device, token): &(DevicePlan, u64)| {
+            Some(device.limit?.0.saturating_sub(device.total().0) / block(*token))
         };
         let room = self.limit.0.saturating_sub(self.total().0) / on_host;
-        let room = places.iter().filter_map(room_in).fold(room, u64::min);
+        let room = devices.iter().filter_map(room_in).fold(room, u64::min);
 
         let one_sequence = self.context.div_ceil(block_size) as u64;
         let (weights, whole_token) = whole(&replicas[0]);
         let blocks = match settings.cache_size {
             CacheSize::Exactly(Bytes(bytes)) => {
-                let ranks = replicas.iter().flat_map(|r| &r.places).map(|place| place.kv_token);
+                let ranks = replicas.iter().flat_map(|r| &r.devices).map(|device| device.kv_token);
                 bytes / block(ranks.max().unwrap_or(whole_token))
             }
             CacheSize::Fill => room.max(one_sequence),
@@ -55,11 +55,11 @@ impl Plan {
             purpose += "; only their records are here";
         }
         self.add("kv_cache", blocks.saturating_mul(on_host), purpose);
-        let with_cache = |(place, token)| Place {
+        let with_cache = |(device, token)| DevicePlan {
             kv_cache: Bytes((blocks * block_size as u64).saturating_mul(token)),
-            ..place
+            ..device
         };
-        self.places = places.into_iter().map(with_cache).collect();
+        self.devices = devices.into_iter().map(with_cache).collect();
         Ok(())
     }
 
@@ -92,40 +92,40 @@ pub(super) fn repeated(replicas: &[Footprint]) -> &'static str {
 
 /// A replica's weights and its KV cache of one token, wherever they are.
 fn whole(replica: &Footprint) -> (u64, u64) {
-    let elsewhere = replica.places.iter().filter(|place| place.limit.is_some());
-    elsewhere.fold((replica.weights, replica.kv_token), |(weights, token), place| {
-        (weights + place.weights, token + place.kv_token)
+    let elsewhere = replica.devices.iter().filter(|device| device.limit.is_some());
+    elsewhere.fold((replica.weights, replica.kv_token), |(weights, token), device| {
+        (weights + device.weights, token + device.kv_token)
     })
 }
 
-/// Each place, as yet without its cache, and what a token takes there.
-fn places(replicas: &[Footprint], cache: Cache) -> Vec<(Place, u64)> {
-    let mut all: Vec<(Place, u64)> = Vec::new();
+/// Each device, as yet without its cache, and what a token takes there.
+fn devices(replicas: &[Footprint], cache: Cache) -> Vec<(DevicePlan, u64)> {
+    let mut all: Vec<(DevicePlan, u64)> = Vec::new();
     for (replica, footprint) in replicas.iter().enumerate() {
-        let only = jumar_graph::Place {
+        let only = jumar_graph::DeviceFootprint {
             name: "CPU".into(),
             weights: footprint.weights,
             working: footprint.scratch + footprint.activations.iter().sum::<u64>(),
             kv_token: footprint.kv_token,
-            ..jumar_graph::Place::default()
+            ..jumar_graph::DeviceFootprint::default()
         };
-        let only = (replicas.len() > 1 && footprint.places.is_empty()).then_some(&only);
-        for part in footprint.places.iter().chain(only) {
+        let only = (replicas.len() > 1 && footprint.devices.is_empty()).then_some(&only);
+        for part in footprint.devices.iter().chain(only) {
             // Replicas that are given the same device share its memory.
-            let shared = |(place, _): &(Place, u64)| {
+            let shared = |(device, _): &(DevicePlan, u64)| {
                 part.limit.is_some()
-                    && place.name == part.name
-                    && !place.replicas.contains(&replica)
+                    && device.name == part.name
+                    && !device.replicas.contains(&replica)
             };
             let index = all.iter().position(shared).unwrap_or_else(|| {
                 let (name, limit) = (part.name.clone(), part.limit.map(Bytes));
-                all.push((Place { name, limit, ..Place::default() }, 0));
+                all.push((DevicePlan { name, limit, ..DevicePlan::default() }, 0));
                 all.len() - 1
             });
-            let (place, token) = &mut all[index];
-            place.replicas.extend((replicas.len() > 1).then_some(replica));
-            place.weights.0 += part.weights;
-            place.working.0 +=
+            let (device, token) = &mut all[index];
+            device.replicas.extend((replicas.len() > 1).then_some(replica));
+            device.weights.0 += part.weights;
+            device.working.0 +=
                 part.working + (cache.swap_blocks * cache.block_size) as u64 * part.swap_token;
             *token += part.kv_token;
         }

@@ -43,14 +43,14 @@ pub struct Plan {
     /// What they would be with more memory.
     full_budget: Budget,
     /// Each rank, device or replica, unless all runs in one rank on the CPU.
-    pub places: Vec<Place>,
+    pub devices: Vec<DevicePlan>,
     /// What else the backends have to say, a line each.
     pub notes: Vec<String>,
 }
 
 /// What one rank or device holds. It is displayed as its name and its replicas.
 #[derive(Clone, Debug, Default)]
-pub struct Place {
+pub struct DevicePlan {
     /// What the backend calls it.
     pub name: String,
     /// The replicas that use it, if there is more than one in all.
@@ -69,7 +69,7 @@ pub struct Place {
 #[derive(Clone, Copy, Debug)]
 pub struct Shortage<'a> {
     /// Where, if not in this process.
-    pub place: Option<&'a Place>,
+    pub device: Option<&'a DevicePlan>,
     /// What is needed there.
     pub needed: Bytes,
     /// What there is.
@@ -105,18 +105,18 @@ impl Plan {
         Bytes(self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.bytes.0)))
     }
 
-    /// Whether that is within the limit, and each place within its own.
+    /// Whether that is within the limit, and each device within its own.
     pub fn fits(&self) -> bool {
         self.shortage().is_none()
     }
 
-    /// The first place that is over its limit, or else this process if it is.
+    /// The first device that is over its limit, or else this process if it is.
     pub fn shortage(&self) -> Option<Shortage<'_>> {
-        let places = self.places.iter().filter_map(|place| {
-            Some(Shortage { place: Some(place), needed: place.total(), limit: place.limit? })
+        let devices = self.devices.iter().filter_map(|device| {
+            Some(Shortage { device: Some(device), needed: device.total(), limit: device.limit? })
         });
-        let here = Shortage { place: None, needed: self.total(), limit: self.limit };
-        places.chain([here]).find(|memory| memory.needed > memory.limit)
+        let here = Shortage { device: None, needed: self.total(), limit: self.limit };
+        devices.chain([here]).find(|memory| memory.needed > memory.limit)
     }
 
     /// Tokens that a replica's KV cache holds.
@@ -129,14 +129,14 @@ impl Plan {
     }
 }
 
-impl Place {
+impl DevicePlan {
     /// All that it holds.
     pub fn total(&self) -> Bytes {
         Bytes((self.weights.0 + self.working.0).saturating_add(self.kv_cache.0))
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for DevicePlan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (name, numbers) = (&self.name, self.replicas.iter().map(usize::to_string));
         let numbers = numbers.collect::<Vec<_>>().join(", ");
@@ -150,8 +150,8 @@ impl fmt::Display for Place {
 
 impl fmt::Display for Shortage<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { place, needed, limit } = self;
-        let on = place.map_or(String::new(), |place| format!(" on {place}"));
+        let Self { device, needed, limit } = self;
+        let on = device.map_or(String::new(), |device| format!(" on {device}"));
         let exact = |bytes: &Bytes| format!("{bytes} ({} bytes)", bytes.0);
         let (needed, limit) = (exact(needed), exact(limit));
         write!(f, "not enough memory{on}: it needs {needed}, and the limit is {limit}")
@@ -219,9 +219,9 @@ impl Planned {
             |role: Role| sum(&|r| r.activations[role.number()] + input_bytes(&graphs[role]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
         let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
-        let (parts, budget, full_budget, places, notes) = Default::default();
+        let (parts, budget, full_budget, devices, notes) = Default::default();
         let limit = settings.memory_limit;
-        let mut plan = Plan { parts, limit, context, cache, budget, full_budget, places, notes };
+        let mut plan = Plan { parts, limit, context, cache, budget, full_budget, devices, notes };
         for note in replicas.iter().flat_map(|replica| &replica.notes) {
             if !plan.notes.contains(note) {
                 plan.notes.push(note.clone());

@@ -119,7 +119,7 @@ impl Encoder {
         device: &mut Device,
         tokens: usize,
         queues: &[Unread],
-    ) -> Result<(), (Key, Error)> {
+    ) -> Result<(), (Key, Box<Error>)> {
         let mut budget = self.token_cost * tokens as u64;
         while budget > 0 {
             let Some(mut pass) = self.pass.take().or_else(|| self.next_pass(queues)) else { break };
@@ -128,7 +128,7 @@ impl Encoder {
             while budget > 0 && pass.stage < stages {
                 let cost = guarded("tower", || self.slice(device, &mut pass, budget))
                     .flatten()
-                    .map_err(|error| (key, error))?;
+                    .map_err(|error| (key, Box::new(error)))?;
                 budget = budget.saturating_sub(cost);
             }
             if pass.stage < stages {

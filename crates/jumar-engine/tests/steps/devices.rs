@@ -1,9 +1,9 @@
-//! Replicas, places with memory of their own, the warm-up, and a device that is lost.
+//! Replicas, devices with memory of their own, the warm-up, and a device that is lost.
 
 use std::cell::Cell;
 
 use jumar_engine::{CacheSize, Plan, Swap};
-use jumar_graph::{Place, Profile};
+use jumar_graph::{DeviceFootprint, Profile};
 
 use super::*;
 
@@ -18,7 +18,7 @@ pub struct Faked<T> {
 #[derive(Clone, Default)]
 pub struct Fakes {
     /// If there are any, the weights and the cache are there, and not on the host.
-    places: Vec<Place>,
+    devices: Vec<DeviceFootprint>,
     warm_up: bool,
     pub cannot_copy: bool,
     lost: Arc<AtomicBool>,
@@ -44,9 +44,9 @@ impl<B: Backend> Backend for Faked<B> {
 
 impl Compiled for Faked<Box<dyn Compiled>> {
     fn footprint(&self) -> Footprint {
-        let Fakes { places, warm_up, .. } = self.fakes.clone();
-        let mut footprint = Footprint { places, warm_up, ..self.real.footprint() };
-        if !footprint.places.is_empty() {
+        let Fakes { devices, warm_up, .. } = self.fakes.clone();
+        let mut footprint = Footprint { devices, warm_up, ..self.real.footprint() };
+        if !footprint.devices.is_empty() {
             (footprint.weights, footprint.kv_token) = (0, 0);
             footprint.notes = vec!["a note".into()];
         }
@@ -95,7 +95,7 @@ fn sound() -> Faked<Hooked<Cpu>> {
 
 /// Cards of these names and MiB, each with 100 MiB of weights, 28 of work, and 1 KiB a token.
 fn cards(limits: &[(&str, u64)]) -> Faked<Hooked<Cpu>> {
-    let card = |&(name, limit): &(&str, u64)| Place {
+    let card = |&(name, limit): &(&str, u64)| DeviceFootprint {
         name: name.into(),
         weights: 100 * MIB,
         working: 28 * MIB,
@@ -104,7 +104,7 @@ fn cards(limits: &[(&str, u64)]) -> Faked<Hooked<Cpu>> {
         limit: Some(limit * MIB),
     };
     let mut backend = sound();
-    backend.fakes.places = limits.iter().map(card).collect();
+    backend.fakes.devices = limits.iter().map(card).collect();
     backend
 }
 
@@ -121,7 +121,7 @@ fn the_tightest_place_sizes_the_cache_and_is_named_if_it_is_short() {
     let uneven = cards(&[("card0", 256), ("card1", 144)]);
     let filled = sized(&[&uneven], CacheSize::Fill);
     assert!(filled.fits() && filled.notes == ["a note"]);
-    assert_eq!((filled.cache_tokens(), filled.places[1].total()), (16 << 10, Bytes(144 * MIB)));
+    assert_eq!((filled.cache_tokens(), filled.devices[1].total()), (16 << 10, Bytes(144 * MIB)));
     assert!(part(&filled, "kv_cache") < Some(MIB), "the host holds none of it");
     assert_eq!(sized(&[&uneven], CacheSize::Modest).cache_tokens(), 16 << 10);
 
@@ -138,9 +138,9 @@ fn replicas_and_swap_space_are_in_the_plan() {
     for name in ["weights", "activations", "logits", "vision", "features", "scratch", "kv_cache"] {
         assert!(part(&two, name).unwrap() >= 2 * part(&one, name).unwrap(), "{name}");
     }
-    let names = |plan: &Plan| plan.places.iter().map(ToString::to_string).collect::<Vec<_>>();
+    let names = |plan: &Plan| plan.devices.iter().map(ToString::to_string).collect::<Vec<_>>();
     assert_eq!(names(&two), ["CPU of replica 0", "CPU of replica 1"]);
-    assert!(one.places.is_empty() && part(&one, "swap").is_none());
+    assert!(one.devices.is_empty() && part(&one, "swap").is_none());
 
     let card = cards(&[("card0", 288)]);
     let shared = sized(&[&card, &card], CacheSize::Fill);
@@ -155,9 +155,9 @@ fn replicas_and_swap_space_are_in_the_plan() {
     assert_eq!(swapping(1).unwrap_err().place, "--swap-space");
 
     let swap = Some(Swap { space: Bytes(8 * MIB), max_preempt_count: 1 });
-    let Plan { places, cache, .. } = plan(VISION, &[&card], |s| s.swap = swap).unwrap().2.plan;
+    let Plan { devices, cache, .. } = plan(VISION, &[&card], |s| s.swap = swap).unwrap().2.plan;
     let swapped = 1024 * (cache.swap_blocks * cache.block_size) as u64;
-    assert!(swapped > 0 && places[0].working.0 == 28 * MIB + swapped);
+    assert!(swapped > 0 && devices[0].working.0 == 28 * MIB + swapped);
 }
 
 #[tokio::test]

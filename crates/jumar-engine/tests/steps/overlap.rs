@@ -1,6 +1,6 @@
 //! Two steps are in flight, and what the host does between tokens holds up nobody else.
 
-use jumar_engine::{Constraint, Finish, Shape};
+use jumar_engine::{Constraint, Finish, OutputFormat};
 
 use super::*;
 
@@ -9,7 +9,7 @@ fn ids(events: &[Event]) -> Vec<u32> {
     events.iter().filter_map(id).collect()
 }
 
-fn constrained(shape: Shape, tokens: u64) -> Request {
+fn constrained(shape: OutputFormat, tokens: u64) -> Request {
     Request {
         constraint: Some(Constraint { shape, field: "grammar".into() }),
         ..text(30, 5, tokens)
@@ -57,7 +57,7 @@ async fn nothing_is_computed_after_a_stop_token_or_the_last_token() {
 #[tokio::test]
 async fn the_token_that_is_in_flight_at_a_stop_string_is_dropped() {
     let engine = start(|_| (), |_| Ok(()));
-    let mut request = constrained(Shape::Regex("abcdefghij".into()), 20);
+    let mut request = constrained(OutputFormat::Regex("abcdefghij".into()), 20);
     request.stopping.strings = vec!["d".into()];
     let mut generation = engine.generate(request).await.unwrap();
     let (mut shown, mut count) = (String::new(), 0);
@@ -76,7 +76,7 @@ const AMBIGUOUS: &str = "root ::= s \"!\"\ns ::= s s | s s s | [a-z ]";
 
 #[tokio::test]
 async fn a_costly_grammar_sits_steps_out_and_slows_no_bystander() {
-    let mut costly = constrained(Shape::Grammar(AMBIGUOUS.into()), 40);
+    let mut costly = constrained(OutputFormat::Grammar(AMBIGUOUS.into()), 40);
     costly.stopping.min_tokens = 40;
     let requests = [text(40, 5, 2000), costly];
     let steps = Arc::new(Mutex::new(Vec::new()));

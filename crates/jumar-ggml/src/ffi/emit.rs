@@ -8,7 +8,7 @@ use jumar_graph::{Activation, NormKind};
 use super::api::{Api, Handle, InitParams, string};
 use super::device::{Device, Shared};
 use super::session::Session;
-use crate::net::{Id, Kernel, Make, Net, Spot, Type};
+use crate::net::{Address, Id, Kernel, Net, Origin, Type};
 
 /// `GGML_PREC_F32`.
 const EXACT: c_int = 10;
@@ -91,7 +91,7 @@ pub(super) fn emit(
     for &end in ends {
         let mut graphs = Vec::new();
         for id in (start..end).map(Id) {
-            if let Make::Compute(kernel, ref operands, spot) = net[id].make {
+            if let Origin::Compute(kernel, ref operands, spot) = net[id].make {
                 emitter.compute(id, kernel, operands, spot)?;
                 graphs.extend(one_by_one.then(|| emitter.finish()).flatten());
             }
@@ -110,7 +110,7 @@ impl Emitter<'_> {
         id: Id,
         kernel: Kernel,
         operands: &[Id],
-        spot: Spot,
+        spot: Address,
     ) -> Result<(), Refusal> {
         let mut handles = [null_mut(); 5];
         for (handle, &operand) in handles.iter_mut().zip(operands) {
@@ -143,38 +143,39 @@ impl Emitter<'_> {
         match self.handles[id.0] {
             Some((handle, graph)) if graph == self.graph => return Ok(handle),
             // SAFETY: it is a live tensor. Its own graph does not know that a later one reads it.
-            Some((handle, _)) if matches!(tensor.make, Make::Compute(..)) => unsafe {
+            Some((handle, _)) if matches!(tensor.make, Origin::Compute(..)) => unsafe {
                 (api.set_output)(handle);
             },
             _ => {}
         }
         let source = match (&tensor.make, self.session) {
-            (&Make::Weight(number), Some(session)) => {
+            (&Origin::Weight(number), Some(session)) => {
                 self.tensors += 1;
                 return Ok(session.weights[number].0);
             }
-            (Make::Weight(_), None) => {
+            (Origin::Weight(_), None) => {
                 let leaf = self.records.tensor(tensor.ty, tensor.shape);
                 return self.adopt(id, leaf, None);
             }
-            (&Make::Leaf(spot) | &Make::Compute(.., spot), _) => {
+            (&Origin::Leaf(spot) | &Origin::Compute(.., spot), _) => {
                 let leaf = self.records.tensor(tensor.ty, tensor.shape);
                 return self.adopt(id, leaf, Some(spot));
             }
-            (&Make::Reshape(source) | &Make::Permute(source, _) | &Make::View(source, _), _) => {
-                self.operand(source)?
-            }
+            (
+                &Origin::Reshape(source) | &Origin::Permute(source, _) | &Origin::View(source, _),
+                _,
+            ) => self.operand(source)?,
         };
         let context = self.records.room_for_tensor();
         let ([a, b, c, d], [_, row, plane, cube]) = (tensor.shape.map(signed), tensor.strides);
         // SAFETY: the context has room, the source is a live tensor, and ggml checks the rest.
         let view = unsafe {
             match tensor.make {
-                Make::Permute(_, axes) => {
+                Origin::Permute(_, axes) => {
                     let [a, b, c, d] = axes.map(|axis| axis as c_int);
                     (api.permute)(context, source, a, b, c, d)
                 }
-                Make::View(_, offset) => {
+                Origin::View(_, offset) => {
                     (api.view_4d)(context, source, a, b, c, d, row, plane, cube, offset)
                 }
                 _ => (api.reshape_4d)(context, source, a, b, c, d),
@@ -184,7 +185,7 @@ impl Emitter<'_> {
     }
 
     /// Gives a new tensor its memory, and counts it into the graph.
-    fn adopt(&mut self, id: Id, tensor: Handle, spot: Option<Spot>) -> Result<Handle, Refusal> {
+    fn adopt(&mut self, id: Id, tensor: Handle, spot: Option<Address>) -> Result<Handle, Refusal> {
         let api = self.device.api;
         // SAFETY: the tensor is new, and only a view has an address yet. It runs only under the
         // session's present stamp.

@@ -9,7 +9,7 @@ use jumar_graph::Result;
 use super::api::Handle;
 use super::device::{Device, Kind, Shared, Stream};
 use super::emit::{self, Records, Refusal, Runnable};
-use crate::net::{ALIGNMENT, Area, Net, Spot, Type};
+use crate::net::{ALIGNMENT, Address, Area, Net, Type};
 use crate::{Observer, size};
 
 /// `GGML_BACKEND_BUFFER_USAGE_WEIGHTS`.
@@ -151,12 +151,12 @@ impl Session {
         self.set(self.weights[number], offset, bytes);
     }
 
-    pub fn write(&mut self, to: Spot, bytes: &[u8]) {
+    pub fn write(&mut self, to: Address, bytes: &[u8]) {
         self.observer.iter().for_each(|tell| tell("copying to the device"));
         self.set(self.areas[&to.area].whole, to.offset, bytes);
     }
 
-    pub fn read(&mut self, from: Spot, out: &mut [u8]) {
+    pub fn read(&mut self, from: Address, out: &mut [u8]) {
         self.observer.iter().for_each(|tell| tell("copying from the device"));
         let (get, tensor) = (self.device.api.backend_tensor_get, self.areas[&from.area].whole.0);
         // SAFETY: `out` has that many bytes, and ggml checks that the tensor has.
@@ -190,7 +190,7 @@ impl Session {
 
     /// # Safety
     /// `tensor` must have no memory yet, and must not be used once the stamp has changed.
-    pub(super) unsafe fn place(&self, tensor: Handle, spot: Spot) -> bool {
+    pub(super) unsafe fn place(&self, tensor: Handle, spot: Address) -> bool {
         // SAFETY: as the caller says.
         unsafe { self.areas[&spot.area].place(tensor, spot.offset) }
     }

@@ -4,7 +4,7 @@ use jumar_graph::{Heads, Value};
 
 use super::{Feed, Lowering};
 use crate::form::{Group, Method};
-use crate::net::{Area, Id, Kernel, Net, Spot, Type};
+use crate::net::{Address, Area, Id, Kernel, Net, Type};
 
 /// From `[size, heads, rows, members]`, as rows are stored, to `[size, rows, heads, members]`, as
 /// they are multiplied; and back.
@@ -60,7 +60,7 @@ impl Lowering<'_> {
         let spread = self.net.get_rows(q, order);
         let (queries, results) =
             (self.net.expose(spread), self.net.reserve(self.net[spread].room()));
-        let row = |spot: Spot, row: usize| spot.area.at(spot.offset + 4 * width * row);
+        let row = |spot: Address, row: usize| spot.area.at(spot.offset + 4 * width * row);
         let free = self.net.scratch;
         for (number, group) in form.groups.iter().enumerate() {
             self.net.scratch = free;

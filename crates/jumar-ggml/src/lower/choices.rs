@@ -2,7 +2,7 @@
 //! gives one up whenever the device refuses it.
 
 use crate::form::Method;
-use crate::net::{Kernel, Make, Tensor, Type};
+use crate::net::{Kernel, Origin, Tensor, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Choices {
@@ -25,7 +25,7 @@ impl Choices {
 
     /// The next best, if there is a way to do without `refused`.
     pub fn without(self, refused: &Tensor) -> Option<Self> {
-        let Make::Compute(kernel, ..) = refused.make else { return None };
+        let Origin::Compute(kernel, ..) = refused.make else { return None };
         Some(match kernel {
             Kernel::FlashRows(_) => Self { method: Method::Flash, ..self },
             Kernel::Flash(_) => Self { method: Method::Softmax, ..self },

@@ -7,7 +7,7 @@ use jumar_graph::{Error, Graph, Kind, Node, Op, Result, Value};
 
 use super::Choices;
 use crate::form::Attention;
-use crate::net::{ALIGNMENT, Area, Spot, Type};
+use crate::net::{ALIGNMENT, Address, Area, Type};
 
 /// A device may run this many nodes as one op, which writes its result while it still reads the
 /// operands of the first. So a value outlives its last reader by as many.
@@ -63,12 +63,12 @@ impl Layout {
     }
 
     /// Where a step's rows of `value` go. There is room for one more.
-    pub fn slot(&self, value: Value) -> Spot {
+    pub fn slot(&self, value: Value) -> Address {
         Area::Values.at(self.slots[value.index()])
     }
 
     /// Where all the rows of `value` are kept in `ty` for later stages, and their shape.
-    pub fn hold(&self, value: Value, ty: Type) -> Option<(Spot, [usize; 2])> {
+    pub fn hold(&self, value: Value, ty: Type) -> Option<(Address, [usize; 2])> {
         let offset = *self.holds.get(&(value, ty))?;
         Some((Area::Held(self.number).at(offset), whole(&self.graph, value)))
     }

@@ -17,7 +17,7 @@ use jumar_graph::{Node, Op, Rows, Scatter, Value};
 pub use self::choices::Choices;
 pub use self::layout::Layout;
 use crate::form::Form;
-use crate::net::{ALIGNMENT, Area, Id, Kernel, Net, Spot, Type};
+use crate::net::{ALIGNMENT, Address, Area, Id, Kernel, Net, Type};
 use crate::weights::Catalogue;
 
 /// Something that the host works out for each step. [`crate::machine`] says how.
@@ -52,7 +52,7 @@ pub struct Stop {
     /// The tensors that come before it.
     pub end: usize,
     /// Where the node's result is, or its operand if the host computes it.
-    pub spot: Spot,
+    pub spot: Address,
 }
 
 /// A net, and the host's part in running it.
@@ -67,7 +67,7 @@ pub struct Script {
     pub feeds: Vec<(Feed, std::ops::Range<usize>)>,
     pub stops: Vec<Stop>,
     /// The outputs on the device that have any rows.
-    pub outputs: Vec<(Value, Spot)>,
+    pub outputs: Vec<(Value, Address)>,
 }
 
 pub struct Lowering<'a> {

@@ -34,7 +34,7 @@ type Keywords = Map<String, Value>;
 
 /// What to do with a keyword that cannot be enforced.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Rigour {
+pub enum Strictness {
     /// Refuse the schema.
     Exact,
     /// Pass over the keyword.
@@ -63,18 +63,18 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub fn work(&mut self, rigour: Rigour) -> &mut Work {
+    pub fn work(&mut self, rigour: Strictness) -> &mut Work {
         match rigour {
-            Rigour::Exact => &mut self.exact,
-            Rigour::Lenient => &mut self.lenient,
+            Strictness::Exact => &mut self.exact,
+            Strictness::Lenient => &mut self.lenient,
         }
     }
 }
 
 /// The result is always an object. A lenient schema never fails.
-pub fn prepare(schema: &Value, rigour: Rigour, totals: &mut Totals) -> Result<Value, Error> {
+pub fn prepare(schema: &Value, rigour: Strictness, totals: &mut Totals) -> Result<Value, Error> {
     let prepared = rewrite::rewrite(schema, rigour, totals.work(rigour));
-    if rigour == Rigour::Exact {
+    if rigour == Strictness::Exact {
         return prepared;
     }
     let outline = || loosen(schema, Detail::Outline);

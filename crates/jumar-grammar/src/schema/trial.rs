@@ -6,7 +6,8 @@ use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use serde_json::{Value, json};
 
 use super::{
-    Detail, Keywords, Rigour, Work, fault_at, grammar, loosen, pass_over, step, subschemas, weigh,
+    Detail, Keywords, Strictness, Work, fault_at, grammar, loosen, pass_over, step, subschemas,
+    weigh,
 };
 use crate::Error;
 use crate::part::MAX_WEIGHT;
@@ -27,11 +28,11 @@ impl Trials {
     }
 
     /// `schema` without what the library refuses, if it is lenient. If not, says where that is.
-    pub fn mend(&mut self, mut schema: Value, rigour: Rigour) -> Result<Value, Error> {
+    pub fn mend(&mut self, mut schema: Value, rigour: Strictness) -> Result<Value, Error> {
         let Err(refusal) = self.compile(&schema) else { return Ok(schema) };
         let mut refused = schema.clone();
         self.examine(&mut schema, "", rigour)?;
-        if rigour == Rigour::Exact {
+        if rigour == Strictness::Exact {
             return Err(Error::new(format!("{refusal}; change or simplify the schema")));
         }
         for detail in Detail::DECREASING {
@@ -43,19 +44,24 @@ impl Trials {
         Ok(schema)
     }
 
-    fn examine(&mut self, schema: &mut Value, place: &str, rigour: Rigour) -> Result<(), Error> {
+    fn examine(
+        &mut self,
+        schema: &mut Value,
+        place: &str,
+        rigour: Strictness,
+    ) -> Result<(), Error> {
         let Some(keywords) = schema.as_object_mut() else { return Ok(()) };
         while let Some((key, refusal)) = self.culprit(keywords) {
             match (key, rigour) {
-                (Some(key), Rigour::Lenient) => pass_over(keywords, &key),
-                (None, Rigour::Lenient) => {
+                (Some(key), Strictness::Lenient) => pass_over(keywords, &key),
+                (None, Strictness::Lenient) => {
                     keywords.retain(|key, _| key == "type" || key == "$defs")
                 }
-                (Some(key), Rigour::Exact) => {
+                (Some(key), Strictness::Exact) => {
                     let problem = format!("change or remove `{key}`: {refusal}");
                     return Err(fault_at(&format!("{place}{}", step(&key)), problem));
                 }
-                (None, Rigour::Exact) => {
+                (None, Strictness::Exact) => {
                     return Err(fault_at(place, format!("change this schema: {refusal}")));
                 }
             }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
-use jumar_grammar::{COMPILING_BYTES, Calls, STEP_BYTES, Shape, Source, VOCABULARY_BYTES};
+use jumar_grammar::{COMPILING_BYTES, Calls, OutputFormat, STEP_BYTES, Source, VOCABULARY_BYTES};
 use serde_json::{Value, json};
 
 use crate::schemas::builtin_types;
@@ -18,28 +18,32 @@ use crate::{COMPILER, TOKENIZER, VOCABULARY, compiler, grammar, members, numbere
 const LONGEST_COMPILING: Duration = Duration::from_secs(3);
 
 /// Each is within the limit on size. It may be compiled or refused, but not overrun the plan.
-fn costly() -> Vec<(&'static str, Shape)> {
+fn costly() -> Vec<(&'static str, OutputFormat)> {
     let cases = |key: &str| json!({"anyOf": numbered(150, |n| json!({key: n}))});
     let long = json!({"properties": {"a": {"const": "a".repeat(50_000)}}});
     let next = |n: usize| json!({"$ref": format!("#/$defs/m{}", n + 1)});
     let chain = |count, link: &dyn Fn(usize) -> Value| {
         let links = members(count + 1, |n| if n < count { link(n) } else { json!({}) });
-        Shape::Json(json!({"$defs": links, "$ref": "#/$defs/m0"}))
+        OutputFormat::Json(json!({"$defs": links, "$ref": "#/$defs/m0"}))
     };
     let rules = |count, rule: &dyn Fn(usize) -> String| {
-        Shape::Grammar(format!("start: R0\n{}R{count}: \"a\"", numbered(count, rule).concat()))
+        OutputFormat::Grammar(format!(
+            "start: R0\n{}R{count}: \"a\"",
+            numbered(count, rule).concat()
+        ))
     };
     let range = |n| json!({"type": "number", "minimum": -1e15 + n as f64, "maximum": 0.123456789});
     let wide = |_| json!({"properties": members(512, |_| json!({}))});
     let by_pattern = |count| {
         let patterns = (0..count).map(|n| (format!("^k{n}_[a-z]+$"), json!({"type": "string"})));
-        Shape::Json(json!({"patternProperties": patterns.collect::<Value>()}))
+        OutputFormat::Json(json!({"patternProperties": patterns.collect::<Value>()}))
     };
-    let all_of =
-        |count, one: &dyn Fn(usize) -> Value| Shape::Json(json!({"allOf": numbered(count, one)}));
+    let all_of = |count, one: &dyn Fn(usize) -> Value| {
+        OutputFormat::Json(json!({"allOf": numbered(count, one)}))
+    };
     let each = |count, one: &dyn Fn(usize) -> Value| {
         let required = numbered(count, |n| format!("m{n}"));
-        Shape::Json(
+        OutputFormat::Json(
             json!({"type": "object", "properties": members(count, one), "required": required}),
         )
     };
@@ -48,10 +52,13 @@ fn costly() -> Vec<(&'static str, Shape)> {
         (0..count).filter_map(|n| char::from_u32(0x800 + n * 7919 % 50_021)).collect()
     };
     vec![
-        ("product", Shape::Json(json!({"allOf": [long, cases("minItems"), cases("minLength")]}))),
+        (
+            "product",
+            OutputFormat::Json(json!({"allOf": [long, cases("minItems"), cases("minLength")]})),
+        ),
         (
             "wide and deep",
-            Shape::Json(json!({
+            OutputFormat::Json(json!({
                 "type": "integer",
                 "$defs": {"m1": {"enum": vec![0; 30_000]}, "m2": {"anyOf": vec![next(0); 8]}},
                 "anyOf": vec![next(1); 1000],
@@ -59,17 +66,17 @@ fn costly() -> Vec<(&'static str, Shape)> {
         ),
         ("doubling", chain(60, &|n| json!({"allOf": [next(n), next(n)]}))),
         ("chain", chain(1000, &|n| json!({"items": next(n)}))),
-        ("optional members", Shape::Json(json!({"properties": members(7, wide)}))),
-        ("more of them", Shape::Json(json!({"properties": members(20, wide)}))),
-        ("enum", Shape::Json(json!({"enum": numbered(12_000, |n| format!("v{n}"))}))),
-        ("ranges", Shape::Json(json!({"properties": members(500, range)}))),
-        ("items", Shape::Json(json!({"type": "array", "minItems": 100_000_000}))),
-        ("multiple", Shape::Json(json!({"type": "integer", "multipleOf": 999_999_937}))),
-        ("classes", Shape::Regex(r"(?i:\p{L})".repeat(256))),
-        ("spaces", Shape::Regex(format!("(?i){}", r"\S".repeat(60_000)))),
-        ("powers", Shape::Regex("((((a?){999}){999}){999}){999}".into())),
-        ("choices", Shape::Choice(numbered(10_000, |n| format!("{n:x}z")))),
-        ("optional parts", Shape::Regex("a?".repeat(1024))),
+        ("optional members", OutputFormat::Json(json!({"properties": members(7, wide)}))),
+        ("more of them", OutputFormat::Json(json!({"properties": members(20, wide)}))),
+        ("enum", OutputFormat::Json(json!({"enum": numbered(12_000, |n| format!("v{n}"))}))),
+        ("ranges", OutputFormat::Json(json!({"properties": members(500, range)}))),
+        ("items", OutputFormat::Json(json!({"type": "array", "minItems": 100_000_000}))),
+        ("multiple", OutputFormat::Json(json!({"type": "integer", "multipleOf": 999_999_937}))),
+        ("classes", OutputFormat::Regex(r"(?i:\p{L})".repeat(256))),
+        ("spaces", OutputFormat::Regex(format!("(?i){}", r"\S".repeat(60_000)))),
+        ("powers", OutputFormat::Regex("((((a?){999}){999}){999}){999}".into())),
+        ("choices", OutputFormat::Choice(numbered(10_000, |n| format!("{n:x}z")))),
+        ("optional parts", OutputFormat::Regex("a?".repeat(1024))),
         ("long chain", rules(2000, &|n| format!("R{n}: (R{}?)* \"b\"\n", n + 1))),
         ("short chain", rules(500, &|n| format!("R{n}: R{}* \"b\"\n", n + 1))),
         ("terminal doubling", rules(60, &|n| format!("R{n}: R{0} R{0}\n", n + 1))),
@@ -81,40 +88,45 @@ fn costly() -> Vec<(&'static str, Shape)> {
         ),
         (
             "long name",
-            Shape::Json(
+            OutputFormat::Json(
                 json!({"properties": {"ab".repeat(9000): {}}, "patternProperties": {"a.{200}$": {}}}),
             ),
         ),
         (
             "copied members",
-            Shape::Json(json!({"allOf": [wide(0), {"additionalProperties": many(3000)}]})),
+            OutputFormat::Json(json!({"allOf": [wide(0), {"additionalProperties": many(3000)}]})),
         ),
-        ("copied items", Shape::Json(json!({"const": vec![0; 2000], "items": many(3000)}))),
+        ("copied items", OutputFormat::Json(json!({"const": vec![0; 2000], "items": many(3000)}))),
         (
             "required",
-            Shape::Json(
+            OutputFormat::Json(
                 json!({"required": numbered(512, |n| n.to_string()), "additionalProperties": many(3000)}),
             ),
         ),
         (
             "one of many",
-            Shape::Json(
+            OutputFormat::Json(
                 json!({"properties": members(88, |_| json!({})), "minProperties": 1, "additionalProperties": false}),
             ),
         ),
         (
             "types",
-            Shape::Json(
+            OutputFormat::Json(
                 (0..20)
                     .fold(json!({}), |inner, _| json!({"type": vec!["array"; 9], "items": inner})),
             ),
         ),
-        ("cases", Shape::Json(json!({"oneOf": numbered(8000, |n| json!({"const": n}))}))),
+        ("cases", OutputFormat::Json(json!({"oneOf": numbered(8000, |n| json!({"const": n}))}))),
         (
             "overlaps",
-            Shape::Json(json!({"oneOf": numbered(300, |n| json!({"required": [n.to_string()]}))})),
+            OutputFormat::Json(
+                json!({"oneOf": numbered(300, |n| json!({"required": [n.to_string()]}))}),
+            ),
         ),
-        ("dependencies", Shape::Json(json!({"dependentRequired": members(40, |_| json!(["a"]))}))),
+        (
+            "dependencies",
+            OutputFormat::Json(json!({"dependentRequired": members(40, |_| json!(["a"]))})),
+        ),
         ("formats", each(300, &|n| json!({"format": "uri", "maxLength": 100 + n}))),
         (
             "searches",
@@ -157,76 +169,79 @@ fn costly() -> Vec<(&'static str, Shape)> {
             "fewer letters ahead",
             each(1, &|_| json!({"pattern": format!("(?=a){}", r"\pL".repeat(80))})),
         ),
-        ("constants", Shape::Json(json!({"const": vec![json!([[]]); 4500]}))),
+        ("constants", OutputFormat::Json(json!({"const": vec![json!([[]]); 4500]}))),
         ("late fault", each(400, &|n| json!({"type": "integer", "minimum": n, "maximum": 398}))),
-        ("folding", Shape::Regex(format!("(?i){}", r"[\s\S]".repeat(1000)))),
-        ("less folding", Shape::Regex(format!("(?i){}", r"[\s\S]".repeat(20)))),
+        ("folding", OutputFormat::Regex(format!("(?i){}", r"[\s\S]".repeat(1000)))),
+        ("less folding", OutputFormat::Regex(format!("(?i){}", r"[\s\S]".repeat(20)))),
         (
             "folding in a rule",
-            Shape::Grammar(format!("start: /{}/i", r"[\x00-\x{10FFFF}]".repeat(1000))),
+            OutputFormat::Grammar(format!("start: /{}/i", r"[\x00-\x{10FFFF}]".repeat(1000))),
         ),
         (
             "letters",
-            Shape::Regex(numbered(300, |n| format!(r"[\p{{L}}--\x{{{:x}}}]", 0x4e00 + n)).concat()),
+            OutputFormat::Regex(
+                numbered(300, |n| format!(r"[\p{{L}}--\x{{{:x}}}]", 0x4e00 + n)).concat(),
+            ),
         ),
-        ("long class", Shape::Regex(format!("[{}]", scattered(40_000)))),
-        ("shorter class", Shape::Regex(format!("[{}]", scattered(13_000)))),
-        ("dots", Shape::Regex(".".repeat(130_000))),
-        ("fewer dots", Shape::Regex(".".repeat(10_000))),
-        ("alternatives", Shape::Regex(numbered(16_000, |n| format!(".{n:x}")).join("|"))),
-        ("digits", Shape::Grammar(format!("start: /{}/", r"\d".repeat(5000)))),
+        ("long class", OutputFormat::Regex(format!("[{}]", scattered(40_000)))),
+        ("shorter class", OutputFormat::Regex(format!("[{}]", scattered(13_000)))),
+        ("dots", OutputFormat::Regex(".".repeat(130_000))),
+        ("fewer dots", OutputFormat::Regex(".".repeat(10_000))),
+        ("alternatives", OutputFormat::Regex(numbered(16_000, |n| format!(".{n:x}")).join("|"))),
+        ("digits", OutputFormat::Grammar(format!("start: /{}/", r"\d".repeat(5000)))),
         (
             "many symbols",
-            Shape::Grammar(format!("start: {}\na: \"a\" | start", "a? ".repeat(40_000))),
+            OutputFormat::Grammar(format!("start: {}\na: \"a\" | start", "a? ".repeat(40_000))),
         ),
         (
             "many repetitions",
-            Shape::Grammar(format!(
+            OutputFormat::Grammar(format!(
                 "start: {}\na: \"a\" | start",
                 numbered(9000, |n| format!("a{{{n},99999}}")).concat()
             )),
         ),
         (
             "many literals",
-            Shape::Grammar(format!(
+            OutputFormat::Grammar(format!(
                 "start: {}",
                 numbered(14_000, |n| format!("\"{n:x}\"i")).join("|")
             )),
         ),
         (
             "many terminals",
-            Shape::Grammar(format!(
+            OutputFormat::Grammar(format!(
                 "start: {}",
                 numbered(16_000, |n| format!("\"{n:x}\"")).join(" ")
             )),
         ),
         (
             "complements",
-            Shape::Grammar("start: A\nA: /.*a.{40}/ & ~/.*a.{40}|b/ & /.*b.{39}/".into()),
+            OutputFormat::Grammar("start: A\nA: /.*a.{40}/ & ~/.*a.{40}|b/ & /.*b.{39}/".into()),
         ),
         (
             "fewer symbols",
-            Shape::Grammar(format!("start: {}\na: \"a\" | start", "a? ".repeat(1900))),
+            OutputFormat::Grammar(format!("start: {}\na: \"a\" | start", "a? ".repeat(1900))),
         ),
         (
             "empty symbols",
-            Shape::Grammar(format!("start: {}\na: \"a\" | start |", "a ".repeat(3900))),
+            OutputFormat::Grammar(format!("start: {}\na: \"a\" | start |", "a ".repeat(3900))),
         ),
         (
             "fewer repetitions",
-            Shape::Grammar(format!(
+            OutputFormat::Grammar(format!(
                 "start: {}\na: \"a\" | start",
                 numbered(80, |n| format!("a{{{n},999999999}}")).concat()
             )),
         ),
-        ("repetition", Shape::Grammar("start: a{999999999}\na: \"a\"".into())),
+        ("repetition", OutputFormat::Grammar("start: a{999999999}\na: \"a\"".into())),
     ]
 }
 
 #[test]
 fn compiling_stays_within_the_plan() {
     let _alone = ALONE.write().unwrap_or_else(PoisonError::into_inner);
-    let plain = Source::new(Some(&Shape::Json(json!({}))), None, &TOKENIZER).unwrap().unwrap();
+    let plain =
+        Source::new(Some(&OutputFormat::Json(json!({}))), None, &TOKENIZER).unwrap().unwrap();
     let (_, peak, _) = measured(|| compiler().compile(&plain).unwrap());
     println!("the tries: {} bytes a token", peak / VOCABULARY as u64);
     assert!(peak <= VOCABULARY as u64 * VOCABULARY_BYTES);
@@ -235,7 +250,7 @@ fn compiling_stays_within_the_plan() {
     let mut overruns = Vec::new();
     for (name, shape) in costly() {
         overruns.extend(overrun(name, Some(&shape), None).err());
-        if let Shape::Json(schema) = shape {
+        if let OutputFormat::Json(schema) = shape {
             let (names, schemas) = (["f".into()], [json!({"properties": {"a": schema}})]);
             let calls = required(&names, &schemas, false);
             let compiled = overrun("  in a tool", None, Some(&calls));
@@ -248,7 +263,7 @@ fn compiling_stays_within_the_plan() {
 /// Whether the source compiles, or its name if that takes too much time or memory.
 fn overrun<'a>(
     name: &'a str,
-    shape: Option<&Shape>,
+    shape: Option<&OutputFormat>,
     calls: Option<&Calls>,
 ) -> Result<bool, &'a str> {
     let began = processor_time();
@@ -284,7 +299,7 @@ fn an_ordinary_schema_takes_little_memory_to_compile() {
     let _alone = ALONE.write().unwrap_or_else(PoisonError::into_inner);
     grammar("start: \"the tries are built\"").unwrap();
     for (name, schema) in builtin_types() {
-        let shape = Shape::Json(schema);
+        let shape = OutputFormat::Json(schema);
         let source = Source::new(Some(&shape), None, &TOKENIZER).unwrap().unwrap();
         let (_, peak, _) = measured(|| COMPILER.compile(&source).unwrap());
         let planned = source.compiling_bytes();
@@ -307,14 +322,14 @@ fn following_stays_within_the_plan_or_gives_up() {
     let records = json!(numbered(260, |n| json!({"id": n, "note": &prose[..60]}))).to_string();
     let noise: String = (0..4000u32).map(|n| ['a', 'b'][(n * n / 7 % 2) as usize]).collect();
     let bounded = json!({"type": "string", "maxLength": 4000});
-    let gbnf = |text: &str| Shape::Grammar(text.into());
+    let gbnf = |text: &str| OutputFormat::Grammar(text.into());
     let mut wrong = Vec::new();
     for (name, shape, text, is_followed) in [
-        ("records", Shape::Json(json!({"type": "array"})), records, true),
-        ("bounded string", Shape::Json(bounded), json!(prose).to_string(), true),
-        ("bounded pattern", Shape::Regex("[^\n]{1,2500}".into()), prose.clone(), true),
-        ("many states", Shape::Regex("(?s:.*[a-m].{200}x)".into()), prose.clone(), false),
-        ("ambiguous", Shape::Grammar("start: s\ns: s s | /[ab]/".into()), noise, false),
+        ("records", OutputFormat::Json(json!({"type": "array"})), records, true),
+        ("bounded string", OutputFormat::Json(bounded), json!(prose).to_string(), true),
+        ("bounded pattern", OutputFormat::Regex("[^\n]{1,2500}".into()), prose.clone(), true),
+        ("many states", OutputFormat::Regex("(?s:.*[a-m].{200}x)".into()), prose.clone(), false),
+        ("ambiguous", OutputFormat::Grammar("start: s\ns: s s | /[ab]/".into()), noise, false),
         ("brackets", gbnf(r#"root ::= ([^()] | "(" root ")")*"#), prose[..200].into(), true),
         ("right recursion", gbnf("root ::= [^\\n] root | [^\\n]"), prose.clone(), false),
         ("left recursion", gbnf("root ::= root [^\\n] | [^\\n]"), prose[..200].into(), true),

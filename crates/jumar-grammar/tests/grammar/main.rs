@@ -6,7 +6,7 @@ mod tools;
 
 use std::sync::{Arc, LazyLock};
 
-use jumar_grammar::{Calls, Compiler, Error, Matcher, Shape, Source, Tool};
+use jumar_grammar::{Calls, Compiler, Error, Matcher, OutputFormat, Source, Tool};
 use jumar_hub::Fetch;
 use jumar_text::{CallFormat, Tokenizer};
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ fn compiler() -> Compiler {
     Compiler::new(Arc::clone(&TOKENIZER), VOCABULARY, &[END])
 }
 
-fn compile(shape: Option<&Shape>, calls: Option<&Calls>) -> Result<Matcher, Error> {
+fn compile(shape: Option<&OutputFormat>, calls: Option<&Calls>) -> Result<Matcher, Error> {
     COMPILER.compile(&Source::new(shape, calls, &TOKENIZER)?.unwrap())
 }
 
@@ -51,16 +51,16 @@ fn assert_language(matcher: Result<Matcher, Error>, good: &[&str], bad: &[&str])
     bad.iter().for_each(|text| assert_eq!(accepts(&matcher, text), Ok(false), "{text}"));
 }
 
-fn shaped(shape: Shape) -> Result<Matcher, Error> {
+fn shaped(shape: OutputFormat) -> Result<Matcher, Error> {
     compile(Some(&shape), None)
 }
 
 fn schema(json: Value) -> Result<Matcher, Error> {
-    shaped(Shape::Json(json))
+    shaped(OutputFormat::Json(json))
 }
 
 fn grammar(text: &str) -> Result<Matcher, Error> {
-    shaped(Shape::Grammar(text.into()))
+    shaped(OutputFormat::Grammar(text.into()))
 }
 
 fn numbered<T>(count: usize, item: impl Fn(usize) -> T) -> Vec<T> {
@@ -97,15 +97,23 @@ fn schemas() {
     assert_language(schema(tagged), &[r#"{"kind": "dog"}"#], &[r#"{"kind": "eel"}"#]);
     let tree = json!({"type": "array", "items": {"$ref": "#"}, "maxItems": 2});
     assert_language(schema(tree), &["[[], [[]]]"], &["[[], [], []]", "[1]"]);
-    assert_language(shaped(Shape::JsonText(r#"{"type": "number"}"#.into())), &["1.5"], &["1."]);
+    assert_language(
+        shaped(OutputFormat::JsonText(r#"{"type": "number"}"#.into())),
+        &["1.5"],
+        &["1."],
+    );
 }
 
 #[test]
 fn choices_and_patterns() {
     let _shared = ALONE.read();
     let choices = ["yes", "yes, but", "\"否\"\n\x7f"];
-    assert_language(shaped(Shape::Choice(choices.map(Into::into).into())), &choices, &["yes,", ""]);
-    let regex = |text: &str| shaped(Shape::Regex(text.into()));
+    assert_language(
+        shaped(OutputFormat::Choice(choices.map(Into::into).into())),
+        &choices,
+        &["yes,", ""],
+    );
+    let regex = |text: &str| shaped(OutputFormat::Regex(text.into()));
     assert_language(regex(r"^\d{2}/\w+$"), &["12/a_b"], &["1/a", "12/a b", "१२/a"]);
     assert_language(regex("a\nb?"), &["a\n", "a\nb"], &["a"]);
 }
@@ -131,7 +139,7 @@ fn grammars_in_both_notations() {
 fn calls() {
     let _shared = ALONE.read();
     let parameters = json!({"properties": {"n": {"type": "integer"}}, "required": ["n"]});
-    let with = |format, required, strict, shape: Option<Shape>| {
+    let with = |format, required, strict, shape: Option<OutputFormat>| {
         let tools = [("f", Some(&parameters)), ("g", None)];
         let tools = tools.map(|(name, parameters)| Tool { name, parameters, strict }).into();
         compile(shape.as_ref(), Some(&Calls { format, tools, required, parallel: true }))
@@ -159,7 +167,7 @@ fn calls() {
         &["Hi", &f, &prefaced],
         &[&bad, &format!("Hi {bad}"), &format!("{f}{bad}")],
     );
-    let yes = Some(Shape::Choice(vec!["yes".into()]));
+    let yes = Some(OutputFormat::Choice(vec!["yes".into()]));
     assert_language(with(CallFormat::Hermes, false, false, yes), &["yes", &both, &bad], &["no"]);
 
     let (f, bad) =
@@ -178,8 +186,8 @@ fn a_refusal_says_what_is_wrong() {
         (schema(json!({"$ref": "other.json"})), "other.json"),
         (schema(json!({"$ref": "#"})), "further references"),
         (schema(json!({"type": "string", "pattern": "("})), "unclosed group"),
-        (shaped(Shape::JsonText("{".into())), "not valid JSON"),
-        (shaped(Shape::Regex("a(?=b)".into())), "look-around"),
+        (shaped(OutputFormat::JsonText("{".into())), "not valid JSON"),
+        (shaped(OutputFormat::Regex("a(?=b)".into())), "look-around"),
         (grammar("root ::= \"a\" rest"), "`rest` is not defined"),
         (grammar("root ::= \"a"), "never closed"),
         (grammar("start: %json {}"), "%json"),

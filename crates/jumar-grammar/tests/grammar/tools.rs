@@ -1,6 +1,6 @@
 //! Tools that are not strict: all that can be enforced is, and nothing in them fails a request.
 
-use jumar_grammar::{Calls, Error, Matcher, Room, Source, Tool};
+use jumar_grammar::{Calls, Error, Matcher, MemoryLimits, Source, Tool};
 use jumar_text::CallFormat;
 use serde_json::{Value, json};
 
@@ -103,7 +103,7 @@ fn tools_give_way_to_a_small_machine_in_any_format() {
     let member = |n| json!({"type": "array", "items": {"enum": numbered(20, |word| word + n)}});
     let schemas = numbered(200, |tool| json!({"properties": members(8, |n| member(8 * tool + n))}));
     let names = numbered(200, |n| format!("f{n}"));
-    let room = Room { matcher_bytes: 12 << 20, compiling_bytes: 16 << 20 };
+    let room = MemoryLimits { matcher_bytes: 12 << 20, compiling_bytes: 16 << 20 };
     for format in [CallFormat::Hermes, CallFormat::Qwen3Coder] {
         let calls = Calls { format, ..required(&names, &schemas, false) };
         let source = Source::within(room, None, Some(&calls), &TOKENIZER).unwrap().unwrap();

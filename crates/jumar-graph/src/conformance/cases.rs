@@ -19,7 +19,7 @@ const FLOATS: [Float; 3] = [Float::Bf16, Float::F16, Float::F32];
 const BLOCK_SIZE: usize = 32;
 
 /// A case in the making.
-struct Draft {
+struct CaseBuilder {
     rng: SmallRng,
     fixed_size: Option<usize>,
     encoding: Encoding,
@@ -31,7 +31,7 @@ pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> R
     let mut rng = SmallRng::seed_from_u64(seed);
     let drawn = FLOATS[rng.random_range(0..FLOATS.len())];
     let encoding = Encoding::Float(if fixed_size.is_some() { Float::Bf16 } else { drawn });
-    let mut draft = Draft { rng, fixed_size, encoding, steps: Vec::new(), blocks: 0 };
+    let mut draft = CaseBuilder { rng, fixed_size, encoding, steps: Vec::new(), blocks: 0 };
     let graph = match subject {
         Subject::Embed => draft.embed(),
         Subject::Linear => draft.linear(|_, _| encoding),
@@ -56,7 +56,7 @@ pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> R
     })
 }
 
-impl Draft {
+impl CaseBuilder {
     fn pick<T: Copy>(&mut self, options: &[T]) -> T {
         *options.choose(&mut self.rng).expect("there are options")
     }

@@ -11,7 +11,7 @@ use jumar_graph::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Facts, Job};
+use super::{Fingerprint, World};
 use crate::footprint;
 use crate::peers::{Peers, on_rank};
 use crate::rank::{self, Leader, Outputs, guarded, lock};
@@ -24,7 +24,7 @@ pub struct Member {
     /// Its host's copy of the weights.
     pub checkpoint: Box<dyn Checkpoint>,
     /// What identifies that copy, and the kind of backend.
-    pub model: Facts,
+    pub model: Fingerprint,
     /// The bytes that its process may hold.
     pub memory_limit: u64,
 }
@@ -35,7 +35,7 @@ enum Request {
     Open { weights_optional: bool },
     /// Give the footprint of your share.
     Compile(Division),
-    /// Load it, and then follow orders.
+    /// Load it, and then follow commands.
     Load(Division, Cache),
 }
 
@@ -47,24 +47,24 @@ struct Division {
 
 /// All the ranks of a job, as one backend.
 struct Processes {
-    job: &'static Job,
+    job: &'static World,
     own: Box<dyn Backend>,
     expert_groups: usize,
 }
 
 struct Shares {
-    job: &'static Job,
+    job: &'static World,
     own: Box<dyn Compiled>,
     division: Division,
     outputs: Outputs,
     footprint: Footprint,
 }
 
-impl Job {
+impl World {
     /// Rank 0 has the others open their model, and checks that it is the one that `model` tells of.
-    pub fn check_model(&self, model: &Facts, weights_optional: bool) -> Result<()> {
+    pub fn check_model(&self, model: &Fingerprint, weights_optional: bool) -> Result<()> {
         self.ask(&Request::Open { weights_optional })?;
-        let theirs: Vec<Facts> = self.answers()?;
+        let theirs: Vec<Fingerprint> = self.answers()?;
         (1..).zip(&theirs).try_for_each(|(rank, theirs)| self.compare(model, rank, theirs))
     }
 

@@ -50,7 +50,8 @@ fn keep() -> io::Result<i32> {
     };
     if is_loss(status) && !launcher::was_told_to_stop() {
         // In short sleeps, as the others count, so that a busy host delays this no less than them.
-        let glances = (SILENCE + 2 * GRACE + launcher::PATIENCE).div_duration_f32(GLANCE) as usize;
+        let glances =
+            (SILENCE + 2 * GRACE + launcher::EXIT_TIMEOUT).div_duration_f32(GLANCE) as usize;
         (0..glances).for_each(|_| sleep(GLANCE));
     }
     Ok((!status.success()).into())

@@ -14,7 +14,7 @@ use super::library::Mpi;
 /// When it ends a job, the launcher drops any output that it has not yet passed on.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 /// How long a busy launcher may take even to read the output.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The status of a rank that has itself ended the job.
 pub const ABORTED: c_int = 70;
@@ -78,7 +78,7 @@ fn request_end() {
     const ABORT: &[u8] = b"cmd=abort exitcode=1\n";
     // Ranks speak in turn, so any wait beyond what is needed lets the next repeat the message.
     const GLANCE: Duration = Duration::from_millis(5);
-    let glances = PATIENCE.div_duration_f32(GLANCE) as usize;
+    let glances = EXIT_TIMEOUT.div_duration_f32(GLANCE) as usize;
     (0..glances).take_while(|_| has_unread_output()).for_each(|_| sleep(GLANCE));
     sleep(LAST_WORDS);
     if let Some(socket) = socket() {

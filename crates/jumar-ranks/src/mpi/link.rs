@@ -9,8 +9,8 @@ use jumar_graph::{Error, Result};
 
 use super::library::{Mpi, Slot};
 use super::watch::Watch;
+use crate::backoff::Backoff;
 use crate::link::{Link, PIECE, Tag};
-use crate::wait::Wait;
 use crate::wire::garbled;
 
 /// MPI has no way to sleep until a message comes, so an idle rank looks this often. It is also
@@ -74,7 +74,7 @@ fn complete(
     watch: &Watch,
     then: impl FnOnce(c_int, &[u32]) -> Result<()>,
 ) -> Result<()> {
-    let mut wait = Wait::default();
+    let mut wait = Backoff::default();
     loop {
         if let Some((tag, words)) = slot.poll().map_err(|why| watch.lose(peer, &why))? {
             return then(tag, words);
@@ -82,7 +82,7 @@ fn complete(
         if let Some(loss) = watch.lost() {
             return Err(loss);
         }
-        if !wait.a_little() {
+        if !wait.snooze() {
             // Oversleeping then adds only a few percent to any wait.
             std::thread::sleep((wait.so_far() / 32).min(LONGEST_NAP));
         }

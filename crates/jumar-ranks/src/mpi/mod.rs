@@ -34,36 +34,36 @@ const FOLLOWER_BYTES: u64 = 24 << 20;
 const LAST_STEP: Duration = Duration::from_secs(30);
 
 /// Named values on which all ranks must agree. The name of a [`Setting`] is its flag.
-pub type Facts = BTreeMap<String, String>;
+pub type Fingerprint = BTreeMap<String, String>;
 
 /// This process's part in a job. It lasts as long as the process.
-pub struct Job {
+pub struct World {
     mpi: &'static Mpi,
     peers: Arc<Mutex<Peers>>,
     watch: Arc<Watch>,
     watcher: Mutex<Option<JoinHandle<()>>>,
-    cards: Vec<Card>,
+    cards: Vec<RankInfo>,
     cpu_set: CpuSet,
     sharing: usize,
 }
 
 /// What each rank tells all the others at the start.
 #[derive(Clone, Serialize, Deserialize)]
-struct Card {
+struct RankInfo {
     /// The host's name, for messages. Several hosts may have the same one.
     host: String,
     /// The first rank on the host, which identifies it.
     first_on_host: usize,
     cpus: String,
-    settings: Facts,
+    settings: Fingerprint,
 }
 
-impl Job {
+impl World {
     /// Waits for the other ranks, and moves the calling thread to this rank's share of the host.
     ///
     /// The program is first started again as a child, in which alone this returns. So it must
     /// come before anything that should not be done twice.
-    pub fn join(launched: Launched, settings: Facts) -> Result<&'static Self> {
+    pub fn join(launched: Launched, settings: Fingerprint) -> Result<&'static Self> {
         launched.check()?;
         keeper::become_child()?;
         let mpi: &Mpi = Box::leak(Box::new(Mpi::start(Calls::load(&NAMES)?)?));
@@ -75,12 +75,13 @@ impl Job {
 
         let allowed = CpuSet::allowed();
         let (host, first_on_host) = (host_name(), mpi.first_on_host);
-        let own = Card { host, first_on_host, cpus: allowed.to_string(), settings };
+        let own = RankInfo { host, first_on_host, cpus: allowed.to_string(), settings };
         let cards = exchange(&peers, mpi, &own)?;
         watch.hosts.get_or_init(|| cards.iter().map(|card| card.host.clone()).collect());
         // Ranks that the launcher has bound to different CPUs have nothing to divide.
-        let shares = |card: &&Card| card.first_on_host == first_on_host && card.cpus == own.cpus;
-        let sharing = |cards: &[Card]| cards.iter().filter(shares).count();
+        let shares =
+            |card: &&RankInfo| card.first_on_host == first_on_host && card.cpus == own.cpus;
+        let sharing = |cards: &[RankInfo]| cards.iter().filter(shares).count();
         let (before, sharing) = (sharing(&cards[..mpi.rank]), sharing(&cards));
         let cpu_set = allowed.divide(sharing).swap_remove(before);
         cpu_set.settle();
@@ -91,8 +92,9 @@ impl Job {
 
     /// Checks that every rank joined with the same settings.
     pub fn check_settings(&self) -> Result<()> {
-        let same =
-            |(rank, card): (_, &Card)| self.compare(&self.cards[0].settings, rank, &card.settings);
+        let same = |(rank, card): (_, &RankInfo)| {
+            self.compare(&self.cards[0].settings, rank, &card.settings)
+        };
         self.cards.iter().enumerate().try_for_each(same)
     }
 
@@ -168,7 +170,7 @@ impl Job {
     }
 
     /// Names a fact on which `rank` differs from rank 0.
-    fn compare(&self, ours: &Facts, rank: usize, theirs: &Facts) -> Result<()> {
+    fn compare(&self, ours: &Fingerprint, rank: usize, theirs: &Fingerprint) -> Result<()> {
         let differs = |name: &&String| ours.get(*name) != theirs.get(*name);
         let Some(name) = ours.keys().chain(theirs.keys()).find(differs) else { return Ok(()) };
         let [ours, theirs] = [ours, theirs].map(|facts| facts.get(name).map_or("missing", |v| v));
@@ -185,7 +187,7 @@ impl Job {
 }
 
 /// Every rank's card, by way of rank 0.
-fn exchange(peers: &Peers, mpi: &Mpi, own: &Card) -> Result<Vec<Card>> {
+fn exchange(peers: &Peers, mpi: &Mpi, own: &RankInfo) -> Result<Vec<RankInfo>> {
     let mut words = Vec::new();
     if mpi.rank > 0 {
         peers.tell(0..1, &pack(own))?;

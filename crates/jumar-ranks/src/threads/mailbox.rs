@@ -5,8 +5,8 @@ use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
 use jumar_graph::{Error, Result};
 
+use crate::backoff::Backoff;
 use crate::link::{Link, Tag};
-use crate::wait::Wait;
 
 /// With two, a rank can begin a round while another is still reading the last.
 const BUFFERS: usize = 2;
@@ -14,11 +14,11 @@ const BUFFERS: usize = 2;
 #[derive(Default)]
 pub struct Mailbox {
     /// For each rank, the ends that send to it.
-    outboxes: Vec<Ends<Letter, Vec<u32>>>,
-    inboxes: Vec<Ends<Vec<u32>, Letter>>,
+    outboxes: Vec<Ends<Message, Vec<u32>>>,
+    inboxes: Vec<Ends<Vec<u32>, Message>>,
 }
 
-type Letter = (Tag, Vec<u32>);
+type Message = (Tag, Vec<u32>);
 
 /// One thread's ends of the two channels that buffers go round in.
 struct Ends<Out, In> {
@@ -65,11 +65,11 @@ impl Link for Mailbox {
 
 impl<Out, In> Ends<Out, In> {
     fn next(&self) -> Option<In> {
-        let mut wait = Wait::default();
+        let mut wait = Backoff::default();
         loop {
             match self.take.try_recv() {
                 Ok(next) => return Some(next),
-                Err(TryRecvError::Empty) if wait.a_little() => {}
+                Err(TryRecvError::Empty) if wait.snooze() => {}
                 Err(_) => return self.take.recv().ok(),
             }
         }

@@ -225,8 +225,8 @@ fn every_rank_is_planned_copies_its_blocks_and_ends_with_the_program() -> Result
     let copied = Arc::default();
     let (footprint, mut program) = scripted(&[], &copied)?;
     assert_eq!((footprint.weights, footprint.kv_token, footprint.block_multiple), (30, 3, 12));
-    assert_eq!(footprint.places[2].name, "rank 2 (any CPU)");
-    // An order of several messages, to followers that have gone to sleep.
+    assert_eq!(footprint.devices[2].name, "rank 2 (any CPU)");
+    // A command of several messages, to followers that have gone to sleep.
     thread::sleep(std::time::Duration::from_millis(20));
     program.copy_blocks(&vec![(0, 1); 2 * PIECE])?;
     assert_eq!(copied.load(SeqCst), 6 * PIECE);

@@ -22,7 +22,7 @@ use tokio_io_timeout::TimeoutWriter;
 use super::BUFFER_BYTES;
 use super::drain::DrainGuard;
 use super::idle::IdleTracker;
-use super::tls::{Acceptor, Greeting};
+use super::tls::{Acceptor, HandshakeOutcome};
 use crate::dialect::{ErrorFormat, reformat};
 use crate::error::ApiError;
 
@@ -103,22 +103,22 @@ impl Service {
             () = signals.hold.wanted() => return,
         };
         match greeting {
-            Ok(Greeting::Secure(stream)) => {
+            Ok(HandshakeOutcome::Secure(stream)) => {
                 let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                 let peer = Peer { certificate: own.map(|own| blake3::hash(own).into()) };
                 converse(*stream, peer, router, limits, signals).await;
             }
-            Ok(Greeting::Plain(stream)) => {
+            Ok(HandshakeOutcome::Plain(stream)) => {
                 let advice = "this port has TLS; use https://";
                 let router = refusing(StatusCode::BAD_REQUEST, advice, error_format);
                 let advising = converse(stream, anonymous, router, limits, signals);
                 _ = timeout(limits.handshake, advising).await;
             }
-            Ok(Greeting::Refused(stream)) => {
+            Ok(HandshakeOutcome::Refused(stream)) => {
                 drop(signals);
                 _ = timeout(limits.handshake, discard_input(stream)).await;
             }
-            Ok(Greeting::Gone) | Err(_) => {}
+            Ok(HandshakeOutcome::Gone) | Err(_) => {}
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use jumar_engine::{Constraint, Prompt, Request, Sampling, Shape, Stopping};
+use jumar_engine::{Constraint, OutputFormat, Prompt, Request, Sampling, Stopping};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -97,10 +97,10 @@ impl Grammar {
         let field = "parameters.grammar.value";
         let shape = match (self.r#type, self.value) {
             (GrammarType::Json, Value::String(text)) => {
-                Shape::JsonText(surrogates::mend_text(text))
+                OutputFormat::JsonText(surrogates::mend_text(text))
             }
-            (GrammarType::Json, schema) => Shape::Json(schema),
-            (GrammarType::Regex, Value::String(pattern)) => Shape::Regex(pattern),
+            (GrammarType::Json, schema) => OutputFormat::Json(schema),
+            (GrammarType::Regex, Value::String(pattern)) => OutputFormat::Regex(pattern),
             (GrammarType::Regex, _) => return Err(ApiError::invalid(field, "must be a string")),
         };
         Ok(Constraint { shape, field: field.into() })

@@ -7,34 +7,36 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::dialect::{CallDialect, Dialect};
+use super::capabilities::{CallSyntax, Capabilities};
 use super::plain_tools::spell_out;
 use crate::{Chat, Message, Part, Role};
 
 pub const CALLS: &str = "tool_calls";
 
-pub fn fit<'a>(chat: &'a Chat, dialect: &Dialect) -> Cow<'a, Chat> {
+pub fn fit<'a>(chat: &'a Chat, capabilities: &Capabilities) -> Cow<'a, Chat> {
     let mut chat = Cow::Borrowed(chat);
     let uses_tools = |message: &Message| message.role == Role::Tool || has_calls(message);
     if !chat.tools.is_empty() || chat.messages.iter().any(uses_tools) {
-        fit_tools(chat.to_mut(), dialect);
+        fit_tools(chat.to_mut(), capabilities);
     }
     let is_hidden = |(place, message): (usize, &Message)| {
-        let shown = if place == 0 { dialect.shows_system } else { dialect.shows_late_system };
-        is_system(message, dialect) && !shown
+        let shown =
+            if place == 0 { capabilities.shows_system } else { capabilities.shows_late_system };
+        is_system(message, capabilities) && !shown
     };
     if chat.messages.iter().enumerate().any(is_hidden) {
-        fit_system_turns(&mut chat.to_mut().messages, dialect);
+        fit_system_turns(&mut chat.to_mut().messages, capabilities);
     }
     let repeats = |pair: &[Message]| can_join(&pair[0], &pair[1]);
-    if dialect.alternates && chat.messages.windows(2).any(repeats) {
+    if capabilities.alternates && chat.messages.windows(2).any(repeats) {
         join_where(&mut chat.to_mut().messages, can_join);
     }
     chat
 }
 
-fn fit_tools(chat: &mut Chat, dialect: &Dialect) {
-    let history = dialect.history.filter(|_| dialect.shows_tools || chat.tools.is_empty());
+fn fit_tools(chat: &mut Chat, capabilities: &Capabilities) {
+    let history =
+        capabilities.history.filter(|_| capabilities.shows_tools || chat.tools.is_empty());
     let lists = chat.messages.iter_mut().filter_map(|it| it.extra.get_mut(CALLS)?.as_array_mut());
     for function in lists.flatten().filter_map(|call| call.get_mut("function")?.as_object_mut()) {
         fit_arguments(function.entry("arguments").or_insert(Value::Null), history);
@@ -42,13 +44,13 @@ fn fit_tools(chat: &mut Chat, dialect: &Dialect) {
     match history {
         Some(history) if history.parallel => {}
         Some(_) => one_call_a_turn(&mut chat.messages),
-        None => spell_out(chat, dialect),
+        None => spell_out(chat, capabilities),
     }
 }
 
 /// Clients send arguments as text, and most templates want an object. Text that is no object, as of
 /// a call that was cut short, stays if the template takes text.
-fn fit_arguments(arguments: &mut Value, history: Option<CallDialect>) {
+fn fit_arguments(arguments: &mut Value, history: Option<CallSyntax>) {
     let (takes_object, takes_text) =
         history.map_or((true, true), |it| (it.takes_object, it.takes_text));
     if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
@@ -94,13 +96,13 @@ fn one_call_a_turn(messages: &mut Vec<Message>) {
 }
 
 /// The system messages that open the chat become one. Any that cannot be shown becomes the user's.
-fn fit_system_turns(messages: &mut Vec<Message>, dialect: &Dialect) {
-    let opening = messages.iter().take_while(|message| is_system(message, dialect)).count();
+fn fit_system_turns(messages: &mut Vec<Message>, capabilities: &Capabilities) {
+    let opening = messages.iter().take_while(|message| is_system(message, capabilities)).count();
     let later = messages.split_off(opening);
     join_where(messages, |_, _| true);
-    let kept = if dialect.shows_system { messages.len() } else { 0 };
+    let kept = if capabilities.shows_system { messages.len() } else { 0 };
     messages.extend(later);
-    let hidden = messages[kept..].iter_mut().filter(|message| is_system(message, dialect));
+    let hidden = messages[kept..].iter_mut().filter(|message| is_system(message, capabilities));
     hidden.for_each(|message| message.role = Role::User);
 }
 
@@ -121,8 +123,9 @@ fn can_join(a: &Message, b: &Message) -> bool {
     a.role == b.role && a.role != Role::Tool && !has_calls(a) && !has_calls(b)
 }
 
-pub fn is_system(message: &Message, dialect: &Dialect) -> bool {
-    message.role == Role::System || (message.role == Role::Developer && !dialect.knows_developer)
+pub fn is_system(message: &Message, capabilities: &Capabilities) -> bool {
+    message.role == Role::System
+        || (message.role == Role::Developer && !capabilities.knows_developer)
 }
 
 fn has_calls(message: &Message) -> bool {

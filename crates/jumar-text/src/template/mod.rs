@@ -1,6 +1,6 @@
 //! A chat to a prompt, by the model's own Jinja template.
 
-mod dialect;
+mod capabilities;
 mod history;
 mod jinja;
 mod media;
@@ -17,7 +17,7 @@ use std::path::Path;
 use minijinja::Value;
 use serde_json::{Map, Value as Json};
 
-use self::dialect::Dialect;
+use self::capabilities::Capabilities;
 use self::jinja::{Jinja, describe};
 use self::reasoning::{EFFORT, LEVELS, SWITCHES};
 use self::shield::{CUT, Shield};
@@ -90,7 +90,7 @@ impl ChatTemplate {
 
     /// Whether replies may open with thinking.
     pub fn thinks(&self) -> bool {
-        self.default.dialect.mentions_thinking || self.reasoning == ReasoningParser::ThinkTags
+        self.default.capabilities.mentions_thinking || self.reasoning == ReasoningParser::ThinkTags
     }
 
     /// Whether the operator wants thinking left in the text.
@@ -101,12 +101,12 @@ impl ChatTemplate {
     /// Whether `chat` asks for no thinking at all, of a template that has no switch for it.
     pub fn cannot_stop_thinking(&self, chat: &Chat) -> bool {
         self.variable(chat, EFFORT).is_some_and(|effort| effort == LEVELS[0])
-            && self.for_chat(chat).dialect.reasoning.switch.is_none()
+            && self.for_chat(chat).capabilities.reasoning.switch.is_none()
     }
 
     /// The form in which a prompt with tools asks for calls. `None` if that cannot be read.
     pub fn call_format(&self) -> Option<CallFormat> {
-        self.tool_use.as_ref().unwrap_or(&self.default).dialect.calls
+        self.tool_use.as_ref().unwrap_or(&self.default).capabilities.calls
     }
 
     /// A variable as the template would see it: the chat's own, or else the operator's.
@@ -120,10 +120,10 @@ impl ChatTemplate {
     /// [`Piece::Text`], even if it spells a special token.
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<Piece>, Error> {
         let (template, specials) = (self.for_chat(chat), tokenizer.specials());
-        let (dialect, separator) = (&template.dialect, self.separator);
-        let chat = history::fit(chat, dialect);
+        let (capabilities, separator) = (&template.capabilities, self.separator);
+        let chat = history::fit(chat, capabilities);
         let render = |shield| {
-            let variables = Variables { dialect, tokenizer, shield, separator };
+            let variables = Variables { capabilities, tokenizer, shield, separator };
             template.render(variables.of(&chat, &self.kwargs), chat.ending)
         };
 
@@ -148,7 +148,7 @@ impl ChatTemplate {
         spelling.contains(char::is_alphanumeric)
             && spelling.contains(is_punctuation)
             && ![THINK, END_THINK, call, end_call].contains(&spelling)
-            && templates.any(|template| template.dialect.turn_sample.contains(spelling))
+            && templates.any(|template| template.capabilities.turn_sample.contains(spelling))
     }
 
     fn for_chat(&self, chat: &Chat) -> &Template {
@@ -159,7 +159,7 @@ impl ChatTemplate {
 struct Template {
     source: String,
     jinja: Jinja,
-    dialect: Dialect,
+    capabilities: Capabilities,
     named_tokens: Vec<(String, Value)>,
 }
 
@@ -173,8 +173,8 @@ impl Template {
             let given = variables.map(|(name, json)| (name.clone(), Value::from_serialize(json)));
             jinja.render(named_tokens.iter().cloned().chain(given).collect()).ok()
         };
-        let dialect = Dialect::probe(source, &render, settings.tool_calls);
-        Ok(Self { source: source.into(), jinja, dialect, named_tokens })
+        let capabilities = Capabilities::probe(source, &render, settings.tool_calls);
+        Ok(Self { source: source.into(), jinja, capabilities, named_tokens })
     }
 
     fn render(&self, variables: Vec<(String, Value)>, ending: Ending) -> Result<String, Error> {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::dialect::Dialect;
+use super::capabilities::Capabilities;
 use super::history::{CALLS, add_text, append, is_system, join_where, take_calls};
 use crate::{CallFormat, Chat, Message, Part, Role};
 
@@ -17,9 +17,9 @@ const AFTER_RESULTS: &str = "Do not repeat that call. Tell me the answer in plai
 const AFTER_A_REPEAT: &str = "Now answer my question in plain words, using this result.";
 
 /// Writes as plain text whichever of tools, calls and results the template has no place for.
-pub fn spell_out(chat: &mut Chat, dialect: &Dialect) {
-    let format = dialect.calls.unwrap_or(CallFormat::Hermes);
-    if !(dialect.shows_tools && dialect.shows_results) {
+pub fn spell_out(chat: &mut Chat, capabilities: &Capabilities) {
+    let format = capabilities.calls.unwrap_or(CallFormat::Hermes);
+    if !(capabilities.shows_tools && capabilities.shows_results) {
         retell_results(&mut chat.messages);
     }
     for message in &mut chat.messages {
@@ -28,7 +28,7 @@ pub fn spell_out(chat: &mut Chat, dialect: &Dialect) {
             add_text(message, "\n", &write_call(format, &function["name"], &function["arguments"]));
         }
     }
-    if chat.tools.is_empty() || dialect.shows_tools {
+    if chat.tools.is_empty() || capabilities.shows_tools {
         return;
     }
     let tools: String = chat.tools.drain(..).map(|tool| format!("{tool}\n")).collect();
@@ -37,7 +37,7 @@ pub fn spell_out(chat: &mut Chat, dialect: &Dialect) {
         "You can call these tools:\n<tools>\n{tools}</tools>\n\nWrite each call in this form:\n\
          {example}"
     );
-    match chat.messages.first_mut().filter(|first| is_system(first, dialect)) {
+    match chat.messages.first_mut().filter(|first| is_system(first, capabilities)) {
         Some(system) => add_text(system, "\n\n", &offer),
         None => chat.messages.insert(0, Message::text(Role::System, offer)),
     }

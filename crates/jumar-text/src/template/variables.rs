@@ -3,7 +3,7 @@
 use minijinja::{Value, context};
 use serde_json::{Map, Value as Json};
 
-use super::dialect::Dialect;
+use super::capabilities::Capabilities;
 use super::media;
 use super::shield::{CUT, Shield};
 use crate::{Chat, Ending, Message, Part, Role, Tokenizer};
@@ -13,7 +13,7 @@ const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning
 
 /// Every string that comes from the client, keys included, passes through `shield` here.
 pub struct Variables<'a> {
-    pub dialect: &'a Dialect,
+    pub capabilities: &'a Capabilities,
     pub tokenizer: &'a Tokenizer,
     pub shield: Shield<'a>,
     /// What goes between two text parts, for a template that takes only text.
@@ -40,7 +40,7 @@ impl Variables<'_> {
         let tools = (!chat.tools.is_empty()).then(|| self.list(&chat.tools));
 
         let mut variables = vec![("documents".into(), Value::from(()))];
-        let reasoning = self.dialect.reasoning.translate([&chat.template_kwargs, defaults]);
+        let reasoning = self.capabilities.reasoning.translate([&chat.template_kwargs, defaults]);
         let given = defaults.iter().chain(&chat.template_kwargs).chain(&reasoning);
         variables.extend(given.map(|field| self.field(field)));
         variables.extend([
@@ -53,7 +53,7 @@ impl Variables<'_> {
 
     fn message(&self, message: &Message, continued: bool) -> Value {
         let role = match message.role {
-            Role::Developer if !self.dialect.knows_developer => Role::System,
+            Role::Developer if !self.capabilities.knows_developer => Role::System,
             role => role,
         };
         let mut fields = vec![
@@ -76,7 +76,7 @@ impl Variables<'_> {
 
     /// A list of parts where the template needs or walks one, and otherwise a string.
     fn content(&self, message: &Message, continued: bool) -> Value {
-        let walks = self.dialect.walks_parts(message.role);
+        let walks = self.capabilities.walks_parts(message.role);
         let mut items: Vec<_> = message.content.iter().map(|it| self.item(it, walks)).collect();
         let has_media = items.iter().any(|item| matches!(item, Item::Medium(_)));
         let is_list = has_media || (walks && items.len() > 1);
@@ -94,7 +94,7 @@ impl Variables<'_> {
             Item::Medium(kind) => context! { type => kind },
         };
         match &items[..] {
-            [Item::Text(text)] if !self.dialect.needs_parts => text.into(),
+            [Item::Text(text)] if !self.capabilities.needs_parts => text.into(),
             items => items.iter().map(part).collect(),
         }
     }
@@ -105,7 +105,8 @@ impl Variables<'_> {
             Part::Image => "image",
             Part::Video => "video",
         };
-        let is_written = |placeholder| walks && self.dialect.media_sample.contains(placeholder);
+        let is_written =
+            |placeholder| walks && self.capabilities.media_sample.contains(placeholder);
         match media::marker(part, self.tokenizer) {
             Some(marker) if !is_written(marker.placeholder) => Item::Marker(marker.text),
             _ => Item::Medium(kind),

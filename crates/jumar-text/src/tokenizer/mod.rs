@@ -38,7 +38,6 @@ pub struct Tokenizer {
     spelling: Spelling,
     named_tokens: Vec<(String, String)>,
     eos_token: Option<u32>,
-    longest_token_bytes: usize,
 }
 
 impl Tokenizer {
@@ -54,12 +53,6 @@ impl Tokenizer {
         })?;
         let mut plain_added = pipeline.get_added_vocabulary().clone();
         plain_added.set_encode_special_tokens(true);
-        let longest_token_bytes = (0..)
-            .take(pipeline.get_vocab_size(false))
-            .chain(plain_added.get_added_tokens_decoder().keys().copied())
-            .filter_map(|id| pipeline.id_to_token(id))
-            .map(|token| spelling.bytes(token).len())
-            .fold(1, usize::max);
         let eos = config.named_token("eos_token");
 
         Ok(Self {
@@ -70,7 +63,6 @@ impl Tokenizer {
             pipeline,
             plain_added,
             spelling,
-            longest_token_bytes,
         })
     }
 
@@ -175,13 +167,6 @@ impl Tokenizer {
     /// The tokenizer's `eos_token`. A model's generation config may list more.
     pub fn eos_token(&self) -> Option<u32> {
         self.eos_token
-    }
-
-    /// The most bytes that any token stands for, and at least 1. A text much longer than this many
-    /// times the context can be refused without tokenizing it. Leave a margin: normalization
-    /// shortens some text.
-    pub fn longest_token_bytes(&self) -> usize {
-        self.longest_token_bytes
     }
 
     /// Whether a token is one of those that frame a text, and are no part of it.

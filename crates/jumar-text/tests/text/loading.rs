@@ -188,7 +188,6 @@ fn tokens_have_bytes_and_ids_past_the_vocabulary_have_none() {
     let tiny = Model::tiny();
     assert_eq!(tiny.tokenizer.token_bytes(tiny.id("▁hi")), b" hi");
     assert_eq!(tiny.tokenizer.token_bytes(tiny.id("<0xE9>")), [0xe9]);
-    assert_eq!(tiny.tokenizer.longest_token_bytes(), "<|assistant|>".len());
     assert_eq!(SMOLLM.tokenizer.token_bytes(SMOLLM.id("é")), [0xe9]);
     assert_eq!(SMOLLM.tokenizer.eos_token(), Some(SMOLLM.id("<|im_end|>")));
     assert_eq!(SMOLLM.tokenizer.token_bytes(49152), b"");

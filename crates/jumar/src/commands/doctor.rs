@@ -11,7 +11,7 @@ use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
 
 use crate::device::probe::{self, Check, Verdict};
-use crate::device::{self, Place, Target};
+use crate::device::{self, Placement, Target};
 use crate::output::{out, outln};
 use crate::{accuracy, launch, process};
 
@@ -33,7 +33,7 @@ impl Doctor {
         let compute = self.compute.compute(&process::environment())?;
         let source = self.model.map(|model| Source { model, revision: None });
         describe_machine();
-        if let Some(target) = Target::of(&compute, Place::alone(&compute))? {
+        if let Some(target) = Target::of(&compute, Placement::alone(&compute))? {
             return check_device(target, source, &compute);
         }
         check_kernels(device::threads(&compute))?;
@@ -117,7 +117,7 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
         let model = Model::open(&launch::fetch_source(&source, Fetch::WithoutWeights)?, &options)?;
         outln!("model       {}, {}", source.model, model.family);
         target.quantize = device::quantizes(compute, &model)?;
-        checks.extend(probe::checks_of(&model, Place::alone(compute).share, Scale::Real)?);
+        checks.extend(probe::checks_of(&model, Placement::alone(compute).share, Scale::Real)?);
     }
     outln!("\nThe worst error on {}, against the reference:", target.name());
     let mut failures = 0;

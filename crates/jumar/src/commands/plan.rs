@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use jumar_config::{CommandLine, Config, ServeFlags};
-use jumar_engine::{Bytes, HostMemory, Place};
+use jumar_engine::{Bytes, DevicePlan, HostMemory};
 use serde_json::json;
 
 use super::with_origins;
@@ -47,7 +47,7 @@ fn print_table(launch: &Launch) {
         outln!("  {:<12}{:>12}  {}", part.name, part.bytes, part.purpose);
     }
     outln!("  {:<12}{:>12}  {}", "total", plan.total(), verdict(plan.total(), plan.limit));
-    print_places(&plan.places);
+    print_devices(&plan.devices);
     let notes = notes(plan);
     if !notes.is_empty() {
         outln!("\n{}", notes.join("\n"));
@@ -70,16 +70,17 @@ fn notes(plan: &jumar_engine::Plan) -> Vec<String> {
 }
 
 /// A row for each rank or device.
-fn print_places(places: &[Place]) {
-    let Some(width) = places.iter().map(|place| place.to_string().len()).max() else { return };
+fn print_devices(devices: &[DevicePlan]) {
+    let Some(width) = devices.iter().map(|device| device.to_string().len()).max() else { return };
     let columns = |cells: [String; 4]| cells.map(|cell| format!("{cell:>12}")).concat();
     let heading = columns(["weights", "working", "kv_cache", "total"].map(Into::into));
     outln!("\n  {:width$}{heading}", "");
-    for place in places {
-        let sizes = [place.weights, place.working, place.kv_cache, place.total()];
+    for device in devices {
+        let sizes = [device.weights, device.working, device.kv_cache, device.total()];
         let sizes = columns(sizes.map(|size| size.to_string()));
-        let fit = place.limit.map_or("counted above".into(), |limit| verdict(place.total(), limit));
-        outln!("  {:width$}{sizes}  {fit}", place.to_string());
+        let fit =
+            device.limit.map_or("counted above".into(), |limit| verdict(device.total(), limit));
+        outln!("  {:width$}{sizes}  {fit}", device.to_string());
     }
 }
 
@@ -90,15 +91,15 @@ fn verdict(needed: Bytes, limit: Bytes) -> String {
 fn print_json(launch: &Launch) {
     let plan = &launch.planned.plan;
     let remedies = if plan.fits() { Vec::new() } else { launch.remedies() };
-    let place = |place: &Place| {
+    let device = |device: &DevicePlan| {
         json!({
-            "name": place.name,
-            "replicas": place.replicas,
-            "weights_bytes": place.weights.0,
-            "working_bytes": place.working.0,
-            "kv_cache_bytes": place.kv_cache.0,
-            "total_bytes": place.total().0,
-            "limit_bytes": place.limit.map(|limit| limit.0),
+            "name": device.name,
+            "replicas": device.replicas,
+            "weights_bytes": device.weights.0,
+            "working_bytes": device.working.0,
+            "kv_cache_bytes": device.kv_cache.0,
+            "total_bytes": device.total().0,
+            "limit_bytes": device.limit.map(|limit| limit.0),
         })
     };
     let mut report = json!({
@@ -115,7 +116,7 @@ fn print_json(launch: &Launch) {
     for part in &plan.parts {
         report[format!("{}_bytes", part.name)] = part.bytes.0.into();
     }
-    report["places"] = plan.places.iter().map(place).collect();
+    report["places"] = plan.devices.iter().map(device).collect();
     report["notes"] = notes(plan).into();
     outln!("{report:#}");
 }

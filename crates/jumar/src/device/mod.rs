@@ -15,7 +15,7 @@ use crate::process;
 
 /// Where a rank stands among those of this process.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct Placement {
     pub replica: usize,
     /// Its number within the replica.
     pub rank: usize,
@@ -29,7 +29,7 @@ pub struct Place {
     pub memory_share: Option<f64>,
 }
 
-impl Place {
+impl Placement {
     /// That of the only rank.
     pub fn alone(compute: &Compute) -> Self {
         let (threads, share) = (threads(compute), Share { rank: 0, ranks: 1, expert_groups: 1 });
@@ -52,17 +52,17 @@ impl Chosen {
     }
 }
 
-/// The backend of the rank at `place`. A plan that does not fit calls this several times.
-pub fn backend(compute: &Compute, place: Place, model: &Model) -> Result<Box<dyn Backend>> {
-    choose(compute, place, model).map(Chosen::into_backend)
+/// The backend of the rank at `placement`. A plan that does not fit calls this several times.
+pub fn backend(compute: &Compute, placement: Placement, model: &Model) -> Result<Box<dyn Backend>> {
+    choose(compute, placement, model).map(Chosen::into_backend)
 }
 
-/// The backend of the rank at `place`, for a caller that needs to know which kind it is.
-pub fn choose(compute: &Compute, place: Place, model: &Model) -> Result<Chosen> {
+/// The backend of the rank at `placement`, for a caller that needs to know which kind it is.
+pub fn choose(compute: &Compute, placement: Placement, model: &Model) -> Result<Chosen> {
     let quantize = quantizes(compute, model)?;
-    Ok(match Target::of(compute, place)? {
-        Some(target) => Chosen::Ggml(Target { quantize, ..target }.prove(model, place.share)?),
-        None => Chosen::Cpu(own_kernels(compute, place, quantize)?),
+    Ok(match Target::of(compute, placement)? {
+        Some(target) => Chosen::Ggml(Target { quantize, ..target }.prove(model, placement.share)?),
+        None => Chosen::Cpu(own_kernels(compute, placement, quantize)?),
     })
 }
 
@@ -88,7 +88,7 @@ pub fn likely_kernels(compute: &Compute) -> Option<Kernels> {
 
 /// Whatever is wrong with the settings, [`backend`] reports.
 fn first(compute: &Compute) -> Option<Target> {
-    Target::of(compute, Place::alone(compute)).ok().flatten()
+    Target::of(compute, Placement::alone(compute)).ok().flatten()
 }
 
 /// Whether float weights become int8 as they load.
@@ -121,10 +121,10 @@ fn allowed_kernels(compute: &Compute) -> impl Iterator<Item = Kernels> {
         .filter(move |&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
 }
 
-fn own_kernels(compute: &Compute, place: Place, quantize: bool) -> Result<Cpu> {
+fn own_kernels(compute: &Compute, placement: Placement, quantize: bool) -> Result<Cpu> {
     let int8_cache = compute.kv_cache_dtype == CacheDtype::Int8;
     let candidates: Vec<_> = allowed_kernels(compute)
-        .map(|kernels| Cpu { kernels, threads: place.threads, quantize, int8_cache })
+        .map(|kernels| Cpu { kernels, threads: placement.threads, quantize, int8_cache })
         .collect();
     ensure!(!candidates.is_empty(), "--kernels: this CPU cannot run those");
     let sound = |cpu: &Cpu| {

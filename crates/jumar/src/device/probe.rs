@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use super::Target;
 
 /// Silence for this long is a hang. CANN may compile a kernel on its first use, which is slow.
-const PATIENCE: Duration = Duration::from_secs(600);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
 /// Rows in the model's graphs: those of a usual step.
 const TOKENS: usize = 512;
 const LOGIT_ROWS: usize = 16;
@@ -91,14 +91,14 @@ pub fn run(target: &Target, checks: &[Check]) -> impl Iterator<Item = Result<Ver
             worker.take().map_or_else(|| Worker::start(target, &checks[next..]), Ok)?;
         let mut doing = None;
         let ending = loop {
-            match current.reports.recv_timeout(PATIENCE) {
+            match current.reports.recv_timeout(PROBE_TIMEOUT) {
                 Ok(Report::Doing(what)) => doing = Some(what),
                 Ok(Report::Done(verdict)) => {
                     worker = Some(current);
                     return Ok(verdict);
                 }
                 Err(RecvTimeoutError::Timeout) => {
-                    break format!("it hung for {} seconds", PATIENCE.as_secs());
+                    break format!("it hung for {} seconds", PROBE_TIMEOUT.as_secs());
                 }
                 Err(RecvTimeoutError::Disconnected) => break current.last_words()?,
             }

@@ -10,7 +10,7 @@ use jumar_graph::{Float, Share};
 use jumar_models::Model;
 use serde::{Deserialize, Serialize};
 
-use super::Place;
+use super::Placement;
 use super::probe::{self, Verdict};
 
 /// A device and its settings, in a form that a child process can be given.
@@ -27,8 +27,8 @@ pub struct Target {
 
 impl Target {
     /// `None` for our own kernels. Ranks take the devices that follow the one in `--device`.
-    pub fn of(compute: &Compute, place: Place) -> Result<Option<Self>> {
-        let nth = place.replica * place.ranks + place.rank;
+    pub fn of(compute: &Compute, placement: Placement) -> Result<Option<Self>> {
+        let nth = placement.replica * placement.ranks + placement.rank;
         let wants_npus = !compute.npu_ids.is_empty() || !compute.visible_npus.is_empty();
         let (kind, index) = match compute.device {
             Some(Device::GgmlCpu) => (Kind::Cpu, 0),
@@ -37,7 +37,8 @@ impl Target {
             Some(Device::Vulkan(first)) => (Kind::Vulkan, first + nth),
             None if wants_npus => {
                 require_npus(compute)?;
-                let listed = compute.npu_ids.get(place.replica).and_then(|ids| ids.get(place.rank));
+                let listed =
+                    compute.npu_ids.get(placement.replica).and_then(|ids| ids.get(placement.rank));
                 (Kind::Cann, listed.copied().unwrap_or(nth))
             }
             None | Some(Device::Cpu) => {
@@ -58,10 +59,10 @@ impl Target {
             kind,
             index,
             ggml_path: compute.ggml_path.clone(),
-            threads: place.threads,
+            threads: placement.threads,
             quantize: false,
             float: compute.float(),
-            memory_share: place.memory_share,
+            memory_share: placement.memory_share,
         }))
     }
 

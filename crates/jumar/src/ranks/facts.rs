@@ -6,7 +6,7 @@ use anyhow::Result;
 use jumar_config::Config;
 use jumar_graph::Setting;
 use jumar_models::Model;
-use jumar_ranks::Facts;
+use jumar_ranks::Fingerprint;
 
 use crate::device::Chosen;
 
@@ -16,7 +16,7 @@ const SAMPLE: usize = 1024;
 /// A name and a value.
 pub type Fact = (String, String);
 
-pub fn of_config(config: &Config) -> Facts {
+pub fn of_config(config: &Config) -> Fingerprint {
     let (compute, engine) = (&config.compute, &config.engine);
     let facts = [
         ("jumar's version", Some(env!("CARGO_PKG_VERSION").into())),
@@ -38,9 +38,10 @@ pub fn of_config(config: &Config) -> Facts {
 }
 
 /// Its config and, unless `weights_optional`, the shape and a sample of each tensor.
-pub fn of_model(model: &Model, weights_optional: bool) -> Result<Facts> {
+pub fn of_model(model: &Model, weights_optional: bool) -> Result<Fingerprint> {
     let config = digest(format!("{:?}", model.text).as_bytes());
-    let mut facts = Facts::from([("config.json".into(), format!("{} {config}", model.family))]);
+    let mut facts =
+        Fingerprint::from([("config.json".into(), format!("{} {config}", model.family))]);
     for tensor in model.weights.tensors().iter().filter(|_| !weights_optional) {
         let mut sample = vec![0; tensor.bytes().min(SAMPLE)];
         tensor.read((tensor.bytes() - sample.len()) / 2, &mut sample)?;

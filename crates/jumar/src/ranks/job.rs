@@ -11,11 +11,11 @@ use jumar_engine::Bytes;
 use jumar_graph::{Backend, Error, Setting};
 use jumar_hub::Fetch;
 use jumar_models::Model;
-use jumar_ranks::{Job, Launched, Member};
+use jumar_ranks::{Launched, Member, World};
 
 use super::facts::{self, Fact};
 use super::table::Table;
-use crate::device::{self, Place};
+use crate::device::{self, Placement};
 use crate::output::errln;
 use crate::{launch, process};
 
@@ -32,7 +32,7 @@ const IN_CLEAR: &str = "MPI does not encrypt, so prompts, picture patches and ac
 static RANK: OnceLock<Rank> = OnceLock::new();
 
 pub struct Rank {
-    job: &'static Job,
+    job: &'static World,
     /// The host's CPUs, as counted before this rank moved to its share of them.
     cpus: usize,
     /// The card of each rank, if a rank table gave them.
@@ -58,7 +58,7 @@ pub fn lead_or_follow(config: &Config) -> Result<ControlFlow<()>> {
         }
         return Ok(ControlFlow::Continue(()));
     };
-    let (cpus, job) = (process::cpus(), Job::join(launched, facts::of_config(config))?);
+    let (cpus, job) = (process::cpus(), World::join(launched, facts::of_config(config))?);
     let (cards, checked) = Default::default();
     let rank = RANK.get_or_init(|| Rank { job, cpus, cards, checked });
     rank.check(config)?;
@@ -184,8 +184,8 @@ impl Rank {
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
-        let first = super::first_place(config, self.job.ranks());
-        let place = Place { rank, ranks, threads, ..first };
+        let first = super::first_placement(config, self.job.ranks());
+        let place = Placement { rank, ranks, threads, ..first };
         let chosen = device::choose(&compute, place, model)?;
         let kind = facts::of_backend(&chosen);
         Ok((chosen.into_backend(), kind))

@@ -12,7 +12,7 @@ use jumar_ranks::{CpuSet, Threads};
 
 use self::job::Rank;
 pub use self::job::{conclude, host_memory, lead_or_follow};
-use crate::device::{self, Place};
+use crate::device::{self, Placement};
 
 /// One backend for each replica. A plan that does not fit calls this several times.
 pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>> {
@@ -21,7 +21,7 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
     }
     let (parallel, compute) = (&config.parallel, &config.compute);
     let (ranks, replicas) = (count(parallel), parallel.replicas);
-    let first = first_place(config, ranks);
+    let first = first_placement(config, ranks);
     if ranks == 1 && replicas == 1 {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
@@ -31,7 +31,8 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
         let dealt = (all / cpu_sets.len() + usize::from(index < all % cpu_sets.len())).max(1);
         let room = cpu_sets[index].cpus().filter(|_| compute.threads.is_none());
         let threads = room.map_or(dealt, |cpus| cpus.min(dealt));
-        let backend = device::backend(compute, Place { replica, rank, threads, ..first }, model)?;
+        let backend =
+            device::backend(compute, Placement { replica, rank, threads, ..first }, model)?;
         Ok((backend, cpu_sets[index].clone()))
     };
     let replica = |replica| {
@@ -43,9 +44,14 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
 }
 
 /// That of the first of `ranks`, with all the threads.
-fn first_place(config: &Config, ranks: usize) -> Place {
+fn first_placement(config: &Config, ranks: usize) -> Placement {
     let share = Share { rank: 0, ranks, expert_groups: expert_groups(&config.parallel, ranks) };
-    Place { ranks, share, memory_share: config.memory.share, ..Place::alone(&config.compute) }
+    Placement {
+        ranks,
+        share,
+        memory_share: config.memory.share,
+        ..Placement::alone(&config.compute)
+    }
 }
 
 /// The ranks of a replica, in this process or in others.

@@ -25,7 +25,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 
 /// How long anything may take before it counts as hung. It is no target for speed.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The binary, out of reach of any variable that would change its settings.
 pub fn jumar() -> Command {
@@ -78,7 +78,7 @@ pub fn with(base: &Value, edits: Value) -> Value {
 /// Waits until `found` gives something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(value) = found() {
             return value;
@@ -188,8 +188,8 @@ impl Server {
     /// A socket on which `bytes` have been sent.
     pub fn send_raw(&self, bytes: impl AsRef<[u8]>) -> TcpStream {
         let mut socket = TcpStream::connect(&self.address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        socket.set_write_timeout(Some(TIMEOUT)).unwrap();
         socket.write_all(bytes.as_ref()).unwrap();
         socket
     }
@@ -229,7 +229,7 @@ impl Drop for Server {
 /// One request on a connection of its own.
 pub fn call(address: &str, method: &str, path: &str, headers: &[[&str; 2]], body: &[u8]) -> Reply {
     let config = Agent::config_builder().proxy(None).http_status_as_error(false);
-    let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
+    let agent = config.timeout_global(Some(TIMEOUT)).build().new_agent();
     let request = Request::builder().method(method).uri(format!("http://{address}{path}"));
     let request =
         headers.iter().fold(request, |request, &[name, value]| request.header(name, value));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::logic::{Logic, is_type};
 use super::{
-    Keywords, Rigour, Work, fault_at, formats, listed, numbers, pass_over, pattern, require,
+    Keywords, Strictness, Work, fault_at, formats, listed, numbers, pass_over, pattern, require,
     resolve, step,
 };
 use crate::Error;
@@ -40,11 +40,11 @@ const MAX_MEMBERS: usize = 512;
 /// The work of rewriting one subschema, besides its text.
 const SCHEMA_WORK: usize = 16;
 
-pub fn rewrite(root: &Value, rigour: Rigour, work: &mut Work) -> Result<Value, Error> {
+pub fn rewrite(root: &Value, rigour: Strictness, work: &mut Work) -> Result<Value, Error> {
     let (place, definitions) = (String::new(), Vec::new());
     let mut rewriter = Rewriter { root, rigour, work, place, definitions, bytes: 0 };
     let mut rewritten = match rewriter.schema(root)? {
-        Value::Bool(false) if rigour == Rigour::Exact => {
+        Value::Bool(false) if rigour == Strictness::Exact => {
             return Err(Error::new("it allows nothing"));
         }
         Value::Bool(_) => json!({}),
@@ -64,7 +64,7 @@ pub fn rewrite(root: &Value, rigour: Rigour, work: &mut Work) -> Result<Value, E
 
 struct Rewriter<'a> {
     root: &'a Value,
-    rigour: Rigour,
+    rigour: Strictness,
     work: &'a mut Work,
     /// The JSON pointer of the subschema that is being rewritten.
     place: String,
@@ -105,8 +105,10 @@ impl Rewriter<'_> {
         let keywords = match (schema, self.rigour) {
             (Value::Object(keywords), _) => keywords,
             (Value::Bool(_), _) => return Ok(schema.clone()),
-            (_, Rigour::Lenient) => return Ok(json!({})),
-            (_, Rigour::Exact) => return Err(fault_at(&self.place, "a schema must be an object")),
+            (_, Strictness::Lenient) => return Ok(json!({})),
+            (_, Strictness::Exact) => {
+                return Err(fault_at(&self.place, "a schema must be an object"));
+            }
         };
         let (mut out, mut passed) = (Keywords::new(), Vec::new());
         // Names are restricted last, as that changes the keywords which describe members.
@@ -117,8 +119,8 @@ impl Rewriter<'_> {
             match (self.keyword(key, value, keywords, &mut out), self.rigour) {
                 (Ok(()), _) => {}
                 (Err(Fault::Schema(error)), _) => return Err(error),
-                (Err(Fault::Keyword(_)), Rigour::Lenient) => passed.push(key),
-                (Err(Fault::Keyword(problem)), Rigour::Exact) => {
+                (Err(Fault::Keyword(_)), Strictness::Lenient) => passed.push(key),
+                (Err(Fault::Keyword(problem)), Strictness::Exact) => {
                     let place = self.place.clone() + &step(key);
                     return Err(fault_at(&place, format!("{problem}; change or remove `{key}`")));
                 }
@@ -144,7 +146,9 @@ impl Rewriter<'_> {
         let is_tuple = keywords.get("items").is_some_and(Value::is_array);
         let (name, rewritten) = match key {
             "type" => (key, types(value)?),
-            "enum" if list(value)?.is_empty() && self.rigour == Rigour::Lenient => return Ok(()),
+            "enum" if list(value)?.is_empty() && self.rigour == Strictness::Lenient => {
+                return Ok(());
+            }
             "const" | "enum" => {
                 numbers::check_constant(value)?;
                 (key, self.copy(value)?)
@@ -312,8 +316,8 @@ impl Rewriter<'_> {
                 self.work.spend(0).map_err(Fault::Schema)?;
                 let opposite = match (opposite, self.rigour) {
                     (Some(opposite), _) => self.within(&format!("/oneOf/{other}"), &opposite)?,
-                    (None, Rigour::Lenient) => return Ok(rewritten),
-                    (None, Rigour::Exact) => {
+                    (None, Strictness::Lenient) => return Ok(rewritten),
+                    (None, Strictness::Exact) => {
                         return Err(fault(format!(
                             "its cases {earlier} and {later} may overlap, which only `anyOf` or a \
                              `discriminator` allows"

@@ -17,7 +17,7 @@ use std::{env, fs};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{GREETING, Job, Task, read_line, write_line};
+use super::{DecodeRequest, GREETING, Task, read_line, write_line};
 use crate::error::brief;
 use crate::still::decode;
 
@@ -79,7 +79,7 @@ fn serve() -> io::Result<()> {
     let (at_rest, Rlimit { maximum, .. }) = (data_bytes()?, getrlimit(Resource::Data));
     write_line(&mut output, &GREETING)?;
     loop {
-        let Job { task, file_bytes, memory, seconds } = read_line(&mut input)?;
+        let DecodeRequest { task, file_bytes, memory, seconds } = read_line(&mut input)?;
         let current = at_rest.saturating_add(memory).min(maximum.unwrap_or(u64::MAX));
         setrlimit(Resource::Data, Rlimit { current: Some(current), maximum })?;
         set_alarm(seconds);

@@ -2,7 +2,7 @@
 //!
 //! A worker is this same executable, started afresh so that it shares none of a model's memory.
 //! It is kept for the next image, because starting one costs more than decoding a small picture.
-//! Over a socket, it is sent a [`Job`] as a line of JSON and then the file. It answers with a line
+//! Over a socket, it is sent a [`DecodeRequest`] as a line of JSON and then the file. It answers with a line
 //! of JSON and then any pixels.
 
 mod child;
@@ -28,7 +28,7 @@ const GREETING: &str = "jumar image decoder";
 const LINE_BYTES: u64 = 1 << 12;
 
 #[derive(Serialize, Deserialize)]
-struct Job {
+struct DecodeRequest {
     task: Task,
     file_bytes: usize,
     /// What the worker may allocate. It dies if it asks for more.
@@ -90,8 +90,12 @@ impl Workers {
         })?;
         let memory = limits.max_decode_bytes;
         let seconds = limits.decode_timeout.as_secs().saturating_add(2);
-        let job =
-            Job { task, file_bytes: file.len(), memory, seconds: seconds.min(1 << 20) as u32 };
+        let job = DecodeRequest {
+            task,
+            file_bytes: file.len(),
+            memory,
+            seconds: seconds.min(1 << 20) as u32,
+        };
 
         let mut link = Link { socket: &worker.socket, deadline: &deadline };
         let sent = write_line(&mut link, &job).and_then(|()| link.write_all(file));

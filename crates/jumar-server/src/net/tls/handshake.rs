@@ -24,7 +24,7 @@ pub struct Acceptor {
 }
 
 /// How a handshake ended.
-pub enum Greeting {
+pub enum HandshakeOutcome {
     Secure(Box<TlsStream<TcpStream>>),
     /// The client does not speak TLS. Nothing has been read from it.
     Plain(TcpStream),
@@ -39,19 +39,19 @@ impl Acceptor {
     }
 
     /// The caller sets the time limit.
-    pub async fn greet(self, stream: TcpStream) -> Greeting {
+    pub async fn greet(self, stream: TcpStream) -> HandshakeOutcome {
         let mut first = [0];
         let (Ok(peer), Ok(1..)) = (stream.peer_addr(), stream.peek(&mut first).await) else {
-            return Greeting::Gone;
+            return HandshakeOutcome::Gone;
         };
         if first != [HANDSHAKE_RECORD] {
-            return Greeting::Plain(stream);
+            return HandshakeOutcome::Plain(stream);
         }
         let hello = match LazyConfigAcceptor::new(Default::default(), stream).await {
             Ok(hello) => hello,
             Err(error) => {
                 report(peer, &error);
-                return Greeting::Gone;
+                return HandshakeOutcome::Gone;
             }
         };
 
@@ -62,12 +62,12 @@ impl Acceptor {
             let _signer = signer;
             hello.into_stream_with(self.config, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES)))
         });
-        let Ok(rest) = answered.await else { return Greeting::Gone };
+        let Ok(rest) = answered.await else { return HandshakeOutcome::Gone };
         match rest.into_fallible().await {
-            Ok(stream) => Greeting::Secure(Box::new(stream)),
+            Ok(stream) => HandshakeOutcome::Secure(Box::new(stream)),
             Err((error, stream)) => {
                 report(peer, &error);
-                Greeting::Refused(stream)
+                HandshakeOutcome::Refused(stream)
             }
         }
     }

@@ -20,7 +20,7 @@ use x509_cert::crl::CertificateList;
 use x509_cert::der::{Decode, Encode};
 use x509_cert::name::Name;
 
-pub use self::handshake::{Acceptor, Greeting};
+pub use self::handshake::{Acceptor, HandshakeOutcome};
 use super::{Given, ListenError};
 
 type File = Given<PathBuf>;

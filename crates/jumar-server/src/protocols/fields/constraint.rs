@@ -1,7 +1,7 @@
 //! The fields that give an answer a form: OpenAI's `response_format`, and those of vLLM,
 //! llama-server and SGLang.
 
-use jumar_engine::{Constraint, Shape};
+use jumar_engine::{Constraint, OutputFormat};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
@@ -90,7 +90,7 @@ struct StructuredOutputs {
 /// A JSON schema, which vLLM also takes as text.
 #[derive(Deserialize)]
 #[serde(from = "Map<String, Value>")]
-struct Schema(Shape);
+struct Schema(OutputFormat);
 
 impl Constraints {
     pub fn into_engine(self) -> Result<Option<Constraint>, ApiError> {
@@ -105,18 +105,18 @@ impl Constraints {
                 "structured_outputs.json_object",
                 (outputs.json_object == Some(true)).then(any_object),
             ),
-            ("structured_outputs.regex", outputs.regex.map(Shape::Regex)),
-            ("structured_outputs.choice", outputs.choice.map(Shape::Choice)),
-            ("structured_outputs.grammar", outputs.grammar.map(Shape::Grammar)),
+            ("structured_outputs.regex", outputs.regex.map(OutputFormat::Regex)),
+            ("structured_outputs.choice", outputs.choice.map(OutputFormat::Choice)),
+            ("structured_outputs.grammar", outputs.grammar.map(OutputFormat::Grammar)),
             ("guided_json", json(self.guided_json)),
-            ("guided_regex", self.guided_regex.map(Shape::Regex)),
-            ("guided_choice", self.guided_choice.map(Shape::Choice)),
-            ("guided_grammar", self.guided_grammar.map(Shape::Grammar)),
+            ("guided_regex", self.guided_regex.map(OutputFormat::Regex)),
+            ("guided_choice", self.guided_choice.map(OutputFormat::Choice)),
+            ("guided_grammar", self.guided_grammar.map(OutputFormat::Grammar)),
             ("json_schema", json(self.json_schema)),
-            ("regex", self.regex.map(Shape::Regex)),
+            ("regex", self.regex.map(OutputFormat::Regex)),
             // llama-server's clients send an empty grammar for none.
-            ("grammar", self.grammar.filter(|text| !text.is_empty()).map(Shape::Grammar)),
-            ("ebnf", self.ebnf.map(Shape::Grammar)),
+            ("grammar", self.grammar.filter(|text| !text.is_empty()).map(OutputFormat::Grammar)),
+            ("ebnf", self.ebnf.map(OutputFormat::Grammar)),
         ];
         let mut given = forms.into_iter().filter_map(|(field, shape)| Some((field, shape?)));
         let Some((field, shape)) = given.next() else { return Ok(None) };
@@ -127,12 +127,12 @@ impl Constraints {
     }
 }
 
-fn any_object() -> Shape {
-    Shape::Json(json!({"type": "object"}))
+fn any_object() -> OutputFormat {
+    OutputFormat::Json(json!({"type": "object"}))
 }
 
 impl ResponseFormat {
-    fn into_shape(self) -> Result<Option<Shape>, ApiError> {
+    fn into_shape(self) -> Result<Option<OutputFormat>, ApiError> {
         let schema = match (self.json_schema, self.schema) {
             (Some(_), Some(_)) => {
                 let problem = "cannot be given with response_format.json_schema";
@@ -170,12 +170,12 @@ impl StructuredOutputs {
 
 impl From<Map<String, Value>> for Schema {
     fn from(keywords: Map<String, Value>) -> Self {
-        Self(Shape::Json(keywords.into()))
+        Self(OutputFormat::Json(keywords.into()))
     }
 }
 
 impl From<String> for Schema {
     fn from(text: String) -> Self {
-        Self(Shape::JsonText(surrogates::mend_text(text)))
+        Self(OutputFormat::JsonText(surrogates::mend_text(text)))
     }
 }

@@ -7,7 +7,7 @@
 
 use serde_json::{Map, Value};
 
-use super::nesting::{Nesting, Turn};
+use super::nesting::{DepthChange, Nesting};
 use super::xml::{self, FUNCTION, Match, Next, Parameters};
 use super::{ARGUMENT_KEYS, CallDelta, CallOptions, Found, arguments_of};
 use crate::{CallFormat, Signature};
@@ -105,8 +105,8 @@ impl Finder {
             &mut State::Object { nested } => self.object(c, nested, out),
             State::Arguments => self.arguments(c, out),
             State::Rest => match self.nesting.push(c) {
-                Turn::Closed(0) => self.state = State::Text,
-                Turn::Tag => {
+                DepthChange::Closed(0) => self.state = State::Text,
+                DepthChange::Tag => {
                     self.state = State::Text;
                     self.text(c, out);
                 }
@@ -224,12 +224,12 @@ impl Finder {
 
     fn object(&mut self, c: char, nested: bool, out: &mut Found) {
         let turn = self.nesting.push(c);
-        if turn == Turn::Tag {
+        if turn == DepthChange::Tag {
             return self.reread(c, out);
         }
         self.held.push(c);
         match turn {
-            Turn::Opened(2) if !nested => {
+            DepthChange::Opened(2) if !nested => {
                 self.state = State::Object { nested: true };
                 let is_arguments = |key: &String| ARGUMENT_KEYS.contains(&key.as_str());
                 let so_far = self.call(&format!("{}}}}}", self.held));
@@ -242,7 +242,7 @@ impl Finder {
                 }
             }
             // The name came last, or the arguments are missing or in a string.
-            Turn::Closed(0) => match self.whole_call() {
+            DepthChange::Closed(0) => match self.whole_call() {
                 Some((name, arguments)) => self.pass_on(name, arguments, out),
                 None => self.release(out),
             },
@@ -252,12 +252,12 @@ impl Finder {
 
     fn arguments(&mut self, c: char, out: &mut Found) {
         let turn = self.nesting.push(c);
-        if turn == Turn::Tag {
+        if turn == DepthChange::Tag {
             self.end(State::Text, out);
             return self.push(c, out);
         }
         out.add_arguments(c.encode_utf8(&mut [0; 4]));
-        if turn == Turn::Closed(1) {
+        if turn == DepthChange::Closed(1) {
             self.end(State::Rest, out);
         }
     }

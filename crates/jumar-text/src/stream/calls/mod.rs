@@ -6,8 +6,8 @@
 //!
 //! Every part reads a character at a time, so the result cannot depend on where tokens end.
 
-mod draft;
 mod finder;
+mod in_thinking;
 mod nesting;
 mod unmarked;
 mod xml;
@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use self::draft::Draft;
 use self::finder::Finder;
+use self::in_thinking::CallInThinking;
 use self::unmarked::{Unmarked, Verdict};
 use crate::{CallFormat, Signature};
 
@@ -110,7 +110,7 @@ impl Found {
 }
 
 pub struct CallReader {
-    draft: Draft,
+    in_thinking: CallInThinking,
     /// Present for as long as the whole answer may be calls without their markers.
     unmarked: Option<Unmarked>,
     finder: Finder,
@@ -119,7 +119,7 @@ pub struct CallReader {
 impl CallReader {
     pub fn new(options: CallOptions) -> Self {
         Self {
-            draft: Draft::new(options.clone()),
+            in_thinking: CallInThinking::new(options.clone()),
             unmarked: (!options.is_structured).then(|| Unmarked::new(options.clone())),
             finder: Finder::new(options),
         }
@@ -134,17 +134,18 @@ impl CallReader {
     /// in `text` up to which the thinking is known to have been closed.
     pub fn push_thinking(&mut self, text: &str, closed_at: Option<usize>) -> String {
         let (closed, open) = text.split_at(closed_at.unwrap_or(0));
-        let mut released = closed_at.map_or_else(String::new, |_| self.draft.release()) + closed;
-        open.chars().for_each(|c| self.draft.push(c, &mut released));
+        let mut released =
+            closed_at.map_or_else(String::new, |_| self.in_thinking.release()) + closed;
+        open.chars().for_each(|c| self.in_thinking.push(c, &mut released));
         released
     }
 
     /// Ends the reply's thinking. Returns what was held back of it, or else the calls that it held.
     pub fn finish_thinking(&mut self, is_cut_off: bool) -> Found {
         let mut out = Found::default();
-        match self.draft.take_calls().filter(|_| !is_cut_off) {
+        match self.in_thinking.take_calls().filter(|_| !is_cut_off) {
             Some(calls) => self.finder.accept(calls, &mut out),
-            None => out.text = self.draft.release(),
+            None => out.text = self.in_thinking.release(),
         }
         out
     }

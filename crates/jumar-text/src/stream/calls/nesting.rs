@@ -9,7 +9,7 @@ pub struct Nesting {
 
 /// What a character did.
 #[derive(PartialEq, Eq)]
-pub enum Turn {
+pub enum DepthChange {
     /// It opened an object or a list, whose members are at this depth.
     Opened(usize),
     /// It closed one, and left this many open.
@@ -20,25 +20,25 @@ pub enum Turn {
 }
 
 impl Nesting {
-    pub fn push(&mut self, c: char) -> Turn {
+    pub fn push(&mut self, c: char) -> DepthChange {
         if self.in_string {
             self.in_string = self.escaped || c != '"';
             self.escaped = !self.escaped && c == '\\';
-            return Turn::Other;
+            return DepthChange::Other;
         }
         match c {
             '{' | '[' => {
                 self.depth += 1;
-                Turn::Opened(self.depth)
+                DepthChange::Opened(self.depth)
             }
             '}' | ']' => {
                 self.depth = self.depth.saturating_sub(1);
-                Turn::Closed(self.depth)
+                DepthChange::Closed(self.depth)
             }
-            '<' => Turn::Tag,
+            '<' => DepthChange::Tag,
             _ => {
                 self.in_string = c == '"';
-                Turn::Other
+                DepthChange::Other
             }
         }
     }

@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value};
 
-use super::nesting::{Nesting, Turn};
+use super::nesting::{DepthChange, Nesting};
 use super::{ARGUMENT_KEYS, CallDelta, CallOptions, arguments_of};
 use crate::CallFormat;
 
@@ -99,8 +99,8 @@ impl Unmarked {
     fn object(&mut self, c: char, has_key: bool) -> Verdict {
         let json = &self.text[self.start..];
         match self.nesting.push(c) {
-            Turn::Tag => Verdict::Text,
-            Turn::Closed(0) => match self.call(json) {
+            DepthChange::Tag => Verdict::Text,
+            DepthChange::Closed(0) => match self.call(json) {
                 Some(call) => {
                     self.calls.extend(call);
                     self.enter(State::Between)

@@ -95,7 +95,7 @@ impl Quantize {
             let exported = write(coverage)?;
             let weights = exported.weights()?;
             let model = Model { weights, ..Model::open(source, &Options::default())? };
-            let backend = device::backend(&compute, device::Place::alone(&compute), &model)?;
+            let backend = device::backend(&compute, device::Placement::alone(&compute), &model)?;
             anyhow::Ok((exported, accuracy::measure(&baseline, (&model, &*backend))?))
         };
         let (exported, found) = attempt(Coverage::Full)?;

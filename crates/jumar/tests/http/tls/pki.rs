@@ -15,7 +15,7 @@ use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion,
 };
 
-use crate::support::PATIENCE;
+use crate::support::TIMEOUT;
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -106,7 +106,7 @@ impl Client<'_> {
         };
         let session = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
         let socket = TcpStream::connect(address)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         let mut stream = StreamOwned::new(session.unwrap(), socket);
 
         let method = if body.is_empty() { "GET" } else { "POST" };

@@ -6,7 +6,7 @@ use super::reasoning::Controls;
 use super::trials::{Render, Trials, WORD};
 use crate::{CallFormat, END_THINK, Role, THINK};
 
-pub struct Dialect {
+pub struct Capabilities {
     /// It understands content only as a list of parts, even when all of it is text.
     pub needs_parts: bool,
     /// The roles in whose messages it goes through a list of parts itself.
@@ -27,7 +27,7 @@ pub struct Dialect {
     /// It shows the results of calls.
     pub shows_results: bool,
     /// `None` if it does not show the calls of earlier turns.
-    pub history: Option<CallDialect>,
+    pub history: Option<CallSyntax>,
     /// What it writes for a user's image, and for a video.
     pub media_sample: String,
     /// What it writes around the turns of every role.
@@ -35,7 +35,7 @@ pub struct Dialect {
 }
 
 #[derive(Clone, Copy)]
-pub struct CallDialect {
+pub struct CallSyntax {
     /// The forms in which it takes a call's arguments. At least one is true.
     pub takes_object: bool,
     pub takes_text: bool,
@@ -43,7 +43,7 @@ pub struct CallDialect {
     pub parallel: bool,
 }
 
-impl Dialect {
+impl Capabilities {
     /// `named` is the format of calls that the operator named, if any.
     pub fn probe(source: &str, render: Render, named: Option<CallFormat>) -> Self {
         let trials = Trials::new(render);
@@ -82,7 +82,7 @@ impl Dialect {
             calls: named.or(own).or(offer.is_none().then_some(CallFormat::Hermes)),
             shows_tools: offer.is_some(),
             shows_results: trials.showing(&to_result, Some("f")).is_some(),
-            history: written.map(|_| CallDialect {
+            history: written.map(|_| CallSyntax {
                 takes_object: of_object.is_some(),
                 takes_text: of_text.is_some(),
                 parallel: with_calls(&[("f", arguments), (WORD, arguments)]).is_some(),

@@ -6,7 +6,7 @@
 use super::finder::Finder;
 use super::{CallDelta, CallOptions, Found};
 
-pub struct Draft {
+pub struct CallInThinking {
     options: CallOptions,
     finder: Finder,
     /// The thinking that is held back, and the calls that have been found in it.
@@ -14,7 +14,7 @@ pub struct Draft {
     found: Found,
 }
 
-impl Draft {
+impl CallInThinking {
     pub fn new(options: CallOptions) -> Self {
         let finder = Finder::new(CallOptions { parallel: true, ..options.clone() });
         Self { options, finder, held: String::new(), found: Found::default() }
