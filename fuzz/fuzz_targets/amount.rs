@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use jumar_engine::Bytes;
+use jumar_frontend::Bytes;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(amount) = text.parse::<Bytes>() else { return };

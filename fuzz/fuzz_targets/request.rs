@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use jumar_engine::Prompt;
+use jumar_frontend::Prompt;
 use jumar_text::Part;
 use serde_json::Value;
 

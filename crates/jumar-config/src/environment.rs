@@ -36,7 +36,7 @@ impl Environment {
                 parsed.map_err(|_| anyhow!("{VISIBLE}: {ids:?} is not a list such as 0,1"))?;
         }
         if let Some(hosts) = self.get("ALLOWED_MEDIA_DOMAINS_ENV") {
-            let access = &mut config.engine.media.access;
+            let access = &mut config.requests.media.access;
             access.domains = hosts.split(',').map(|host| host.trim().to_owned()).collect();
         }
         // Whoever set this for vLLM does not expect an open server.

@@ -1,32 +1,36 @@
-//! The step loop: schedule, run, sample, emit. Internal to jumar.
+//! The memory plan and the step loop: tokens in, tokens out. Internal to jumar.
 //!
-//! A [`Plan`] says what a model will need before anything is read. [`Engine::start`] then loads
-//! it and gives each replica a thread, with a program and a scheduler. Requests are checked,
-//! tokenized and decoded on other threads, so that these see only work that can run.
+//! [`Plan::new`] says what a model will need before any weight is read. [`Engine::start`] then
+//! loads it, and gives each replica a step loop with a program and a scheduler. The engine takes
+//! only requests that have been checked and tokenized, and hands each token to the
+//! [`OutputProcessor`] that came with the request. It knows nothing of text or of HTTP.
 
 pub mod accuracy;
-mod budget;
+mod bytes;
 mod engine;
-mod event;
-mod intake;
+mod fault;
+mod host_memory;
+mod output;
 mod plan;
-mod replicas;
 mod request;
 mod settings;
 mod status;
 mod step;
 
-pub use jumar_grammar::OutputFormat;
-pub use jumar_models::vision::{Edges, MediaIo, MediaOptions};
 pub use jumar_scheduler::{Order, Policy, StageWeights};
 
-pub use crate::budget::{Budget, JSON_VALUE_COST, Lease, Pool, PoolSize};
-pub use crate::engine::{Engine, Generation, Text};
-pub use crate::event::{Event, Fault, Finish, Limit, Logprobs, News, PromptSize, Refusal, Turn};
-pub use crate::intake::{MAX_CHOICES, MAX_LOGPROBS, MAX_N, MAX_STOPS};
-pub use crate::plan::{Bytes, DevicePlan, HostMemory, Part, Plan, Planned, Shortage, host_memory};
-pub use crate::request::{
-    Attachment, Calling, Constraint, Prompt, Request, Sampling, Stopping, Thinking, ToolChoice,
+pub use crate::bytes::Bytes;
+pub use crate::engine::Engine;
+pub use crate::fault::Fault;
+pub use crate::host_memory::{HostMemory, host_memory};
+pub use crate::output::{
+    AllowedTokens, End, Logprobs, MaskWork, NextMask, OutputProcessor, PromptOutput, StepStats,
+    TokenOutput,
 };
-pub use crate::settings::{CacheSize, MediaRules, Settings, Speculation, Swap, Truncation};
-pub use crate::status::Stats;
+pub use crate::plan::{CompiledModel, DevicePlan, Overhead, Part, Plan, Shortage};
+pub use crate::request::{
+    Client, EngineRequest, GenerationParams, NewSequence, Picture, ProcessedPrompt,
+};
+pub use crate::settings::{CacheSize, EngineSettings, Resources, Speculation, Swap};
+pub use crate::status::{Stats, Status};
+pub use crate::step::MASK_THREADS;

@@ -4,7 +4,7 @@ use std::ops::Add;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::Fault;
+use crate::fault::Fault;
 
 /// The load and the running totals of an engine, or of one replica.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,7 +44,7 @@ pub struct Stats {
     pub generated_tokens: u64,
 }
 
-/// One replica's.
+/// The figures and the health of one replica.
 pub struct Status {
     state: Mutex<State>,
     /// Why the engine stopped. The replicas share it, so that they stop together.
@@ -87,10 +87,11 @@ impl Add for Stats {
 }
 
 impl Status {
-    pub fn new(ending: &Arc<OnceLock<Fault>>, step_timeout: Duration) -> Arc<Self> {
+    pub(crate) fn new(ending: &Arc<OnceLock<Fault>>, step_timeout: Duration) -> Arc<Self> {
         Arc::new(Self { state: Mutex::default(), ending: Arc::clone(ending), step_timeout })
     }
 
+    /// An error if the engine has stopped, or if this replica's step is stuck.
     pub fn health(&self) -> Result<(), Fault> {
         match (self.ending.get(), self.lock().step_began) {
             (Some(fault), _) => Err(fault.clone()),
@@ -101,34 +102,34 @@ impl Status {
         }
     }
 
-    pub fn stats(&self) -> Stats {
+    pub(crate) fn stats(&self) -> Stats {
         self.lock().stats
     }
 
     /// How many unfinished sequences it has been sent, if it can take more.
-    pub fn load(&self) -> Option<usize> {
+    pub(crate) fn load(&self) -> Option<usize> {
         self.health().ok()?;
         let state = self.lock();
         Some(state.assigned - state.ended)
     }
 
-    pub fn assign(&self, sequences: usize) {
+    pub(crate) fn assign(&self, sequences: usize) {
         self.lock().assigned += sequences;
     }
 
     /// Publishes `stats` and how many sequences have `ended`, as a step begins or as the loop goes
     /// idle.
-    pub fn report(&self, stats: Stats, ended: usize, working: bool) {
+    pub(crate) fn report(&self, stats: Stats, ended: usize, working: bool) {
         let mut state = self.lock();
         (state.stats, state.ended, state.step_began) = (stats, ended, working.then(Instant::now));
     }
 
     /// Ends the whole engine. The first reason given is the one that everybody is told.
-    pub fn stop(&self, reason: Fault) {
+    pub(crate) fn stop(&self, reason: Fault) {
         self.ending.get_or_init(|| reason);
     }
 
-    pub fn has_stopped(&self) -> bool {
+    pub(crate) fn has_stopped(&self) -> bool {
         self.ending.get().is_some()
     }
 

@@ -155,26 +155,12 @@ impl Mask {
     }
 
     /// Bit `id % 32` of word `id / 32` is set if that token may come next.
-    pub fn words(&self) -> &[u32] {
-        self.0.as_slice()
+    pub fn into_words(self) -> Vec<u32> {
+        self.0.into()
     }
 
     /// Adds a token that the grammar will not be given.
     pub fn allow(&mut self, id: u32) {
         self.0.allow_token(id);
-    }
-
-    /// Sets the logits of all other tokens to minus infinity.
-    pub fn apply(&self, logits: &mut [f32]) {
-        for (run, &bits) in logits.chunks_mut(32).zip(self.0.as_slice()) {
-            match bits {
-                u32::MAX => {}
-                0 => run.fill(f32::NEG_INFINITY),
-                _ => {
-                    let others = run.iter_mut().enumerate().filter(|(at, _)| bits >> at & 1 == 0);
-                    others.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
-                }
-            }
-        }
     }
 }

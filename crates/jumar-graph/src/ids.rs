@@ -21,6 +21,11 @@ macro_rules! id {
             pub fn slice(numbers: &[u32]) -> &[Self] {
                 bytemuck::cast_slice(numbers)
             }
+
+            /// Reads ids as plain numbers, without copying them.
+            pub fn numbers(ids: &[Self]) -> &[u32] {
+                bytemuck::cast_slice(ids)
+            }
         }
 
         impl fmt::Display for $name {

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use jumar_engine::{Event, Finish, Logprobs, News, Turn};
+use jumar_frontend::{Event, EventKind, Finish, Logprobs, StepStats};
 use jumar_text::CallDelta;
 
 /// About how much JSON the logprobs of one token become, with some alternatives.
@@ -54,7 +54,7 @@ pub enum BlockKind {
 pub struct Token {
     pub id: u32,
     /// The load on the engine in the step that generated it.
-    pub step: Turn,
+    pub step: StepStats,
     /// If they were asked for. They are dropped once sent.
     pub logprobs: Option<Box<Logprobs>>,
 }
@@ -74,13 +74,13 @@ impl Answer {
     /// Adds an event of this choice, and returns the bytes of text that it brought.
     pub fn add(&mut self, event: Event) -> usize {
         self.finish = event.finish;
-        match event.news {
-            News::Prompt { logprobs, .. } => {
+        match event.kind {
+            EventKind::Prompt { logprobs, .. } => {
                 self.prompt_logprobs = logprobs;
                 0
             }
-            News::Token { id, text, reasoning, calls, logprobs } => {
-                self.tokens.push(Token { id, step: event.turn, logprobs });
+            EventKind::Token { id, text, reasoning, calls, logprobs } => {
+                self.tokens.push(Token { id, step: event.step, logprobs });
                 self.thinking_tokens += usize::from(reasoning.is_some());
                 let mut bytes = self.append(BlockKind::Thinking, reasoning.unwrap_or_default());
                 // A token's text comes after the call that it ends, and before one that it begins.
@@ -203,8 +203,8 @@ mod tests {
 
     fn token(thinking: Option<&str>, text: &str, calls: &[CallDelta]) -> Event {
         let (text, reasoning) = (text.into(), thinking.map(String::from));
-        let news = News::Token { id: 7, text, reasoning, calls: calls.into(), logprobs: None };
-        Event { choice: 0, news, finish: None, turn: Turn::default() }
+        let kind = EventKind::Token { id: 7, text, reasoning, calls: calls.into(), logprobs: None };
+        Event { choice: 0, kind, finish: None, step: StepStats::default() }
     }
 
     /// The name, novelty and new text of each changed block.

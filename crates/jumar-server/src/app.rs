@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
-use jumar_engine::Engine;
+use jumar_frontend::EngineClient;
 use tokio::sync::{Mutex, SetOnce};
 
 use crate::auth::Key;
@@ -21,7 +21,7 @@ use crate::settings::Settings;
 pub type PathName = Result<Path<String>, PathRejection>;
 
 pub struct App {
-    pub engine: Engine,
+    pub engine: EngineClient,
     pub bodies: BodyReader,
     pub key: Option<Key>,
     pub conventions: &'static Conventions,
@@ -39,7 +39,7 @@ pub struct App {
 
 impl App {
     /// `None` if the model has no name.
-    pub fn new(engine: Engine, mut settings: Settings) -> Option<Self> {
+    pub fn new(engine: EngineClient, mut settings: Settings) -> Option<Self> {
         Some(Self {
             bodies: BodyReader::new(&engine, settings.max_body_bytes),
             engine,

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use jumar_engine::{Fault, Limit, PromptSize, Refusal};
+use jumar_frontend::{Fault, Limit, PromptSize, Refusal};
 use serde_json::{Value, json};
 
 /// An error can quote the request, whose strings may be megabytes long.

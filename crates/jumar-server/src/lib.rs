@@ -28,7 +28,7 @@ mod settings;
 use std::io;
 use std::sync::Arc;
 
-use jumar_engine::Engine;
+use jumar_frontend::EngineClient;
 
 use self::app::App;
 pub use self::dialect::Dialect;
@@ -52,7 +52,7 @@ pub enum Error {
 /// requests in progress have ended or [`Settings::drain_timeout`] has passed.
 pub async fn serve(
     listeners: Listeners,
-    engine: Engine,
+    engine: EngineClient,
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<(), Error> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use jumar_config::{Compute, Config, Host, Source};
-use jumar_engine::{Engine, Planned, Settings, Text};
+use jumar_frontend::{ChatTokenizer, EngineClient, Planned, Settings};
 use jumar_graph::{Backend, Float, Setting};
 use jumar_hub::Fetch;
 use jumar_models::{Model, Options};
@@ -116,17 +116,17 @@ impl Launch {
     }
 
     /// Reads the tokenizer and the weights.
-    pub fn start(self) -> Result<Engine> {
+    pub fn start(self) -> Result<EngineClient> {
         let (began, plan) = (Instant::now(), self.planned.plan.clone());
         self.config.chat.warn_of_others(self.model.family);
         let mut chat = self.config.chat.of(self.model.family).clone();
         chat.bare_join = self.config.server.dialect == Dialect::Mindie;
-        let text = Text::open_with(&self.folder, &chat)?;
+        let text = ChatTokenizer::open_with(&self.folder, &chat)?;
         if self.config.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");
         }
-        if let Some(limits) = plan.lowered_limits() {
+        if let Some(limits) = self.planned.lowered_limits() {
             tracing::info!("{limits}");
         }
         if let Some(asked) = self.config.memory.limit.filter(|&asked| asked > plan.limit) {
@@ -137,7 +137,7 @@ impl Launch {
         }
         let (family, bar) =
             (self.model.family, process::progress("loading", plan.parts[0].bytes.0));
-        let engine = Engine::start(self.model, text, self.planned, &|bytes| bar.inc(bytes))?;
+        let engine = EngineClient::start(self.model, text, self.planned, &|bytes| bar.inc(bytes))?;
         bar.finish_and_clear();
         tracing::info!(
             "loaded {family} in {:.2} s on {}; context {}, cache {} tokens, at most {}",

@@ -52,7 +52,10 @@ mod tests {
             let flags = EngineFlags::from_arg_matches(&matches).unwrap();
             let config = flags.config(&CommandLine::default(), &Environment::default()).unwrap();
             let launch = Launch::estimate(&config).unwrap();
-            engine_settings(&launch.config, &launch.model).unwrap().prompt_tokens_beside_streams
+            engine_settings(&launch.config, &launch.model)
+                .unwrap()
+                .resources
+                .prompt_tokens_beside_streams
         };
         assert_eq!([limit(&[]), limit(&["--max-num-batched-tokens=512"])], [Some(3 * 48), None]);
     }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use anyhow::{Error, anyhow};
 use jumar_config::{Config, Origin, Quantization};
-use jumar_engine::{CacheSize, HostMemory, Planned};
+use jumar_engine::{CacheSize, HostMemory};
+use jumar_frontend::Planned;
 use jumar_graph::Setting;
 
 use crate::launch::{Launch, engine_settings};
@@ -70,7 +71,7 @@ impl Launch {
             other.changes.push(format!("{} {FEW_SEQUENCES}", name(Setting::MaxNumSeqs)));
             found.push(self.shortened(&other));
         }
-        if !elsewhere && other.config.engine.media.memory.take().is_some() {
+        if !elsewhere && other.config.requests.media.memory.take().is_some() {
             other.changes.push("no --media-memory".into());
             found.push(self.shortened(&other));
         }
@@ -112,9 +113,9 @@ impl Launch {
         let backends = ranks::backends(&other.config, &self.model).ok()?;
         let backends: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
         let mut settings = engine_settings(&other.config, &self.model).ok()?;
-        settings.cache_size = CacheSize::Fill;
+        settings.resources.cache_size = CacheSize::Fill;
         let mut fits = |&context: &usize| {
-            settings.max_model_len = Some(context);
+            settings.engine.max_model_len = Some(context);
             Planned::new(&self.model, &backends, &settings).is_ok_and(|planned| planned.plan.fits())
         };
         if !fits(&asked.min(LEAST_CONTEXT)) {

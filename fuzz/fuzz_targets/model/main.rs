@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use jumar_cpu::{Cpu, Kernels};
-use jumar_engine::{Bytes, Planned, Settings};
+use jumar_frontend::{Bytes, Planned, Settings};
 use jumar_fuzz::{model_folders, pick};
 use jumar_models::{Model, Options};
 

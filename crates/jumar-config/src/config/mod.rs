@@ -10,10 +10,12 @@ mod parallel;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use jumar_engine::EngineSettings;
+use jumar_frontend::RequestSettings;
 use jumar_text::ChatSettings;
 
 pub use self::compute::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization};
-pub use self::engine::{EngineConfig, Host};
+pub use self::engine::Host;
 pub use self::listen::Listen;
 pub use self::log::{Console, Log, Rotation};
 pub use self::memory::Memory;
@@ -38,7 +40,9 @@ pub struct Config {
     /// How much memory to take.
     pub memory: Memory,
     /// Batching, scheduling and the limits on requests.
-    pub engine: EngineConfig,
+    pub engine: EngineSettings,
+    /// Limits on requests, and their defaults.
+    pub requests: RequestSettings,
     /// How the HTTP server answers.
     pub server: jumar_server::Settings,
     /// Where it listens.
@@ -90,7 +94,8 @@ impl Default for Config {
             compute: Compute::default(),
             parallel: Parallel::default(),
             memory: Memory::default(),
-            engine: EngineConfig::default(),
+            engine: EngineSettings::default(),
+            requests: RequestSettings::default(),
             server: jumar_server::Settings::new(Vec::new()),
             listen: Listen::default(),
             log: Log::default(),

@@ -73,15 +73,15 @@ enum Scheduling {
 
 impl FlagGroup for CapacityFlags {
     fn apply(&self, config: &mut Config) {
-        let (engine, memory) = (&mut config.engine, &mut config.memory);
+        let Config { engine, requests, memory, .. } = config;
         set_if_given(
             &mut engine.max_model_len,
             &self.max_model_len.map(|MaxModelLen(tokens)| tokens),
         );
-        set_if_given(&mut engine.max_input_tokens, &self.max_input_tokens);
+        set_if_given(&mut requests.max_input_tokens, &self.max_input_tokens);
         set_if_given(&mut engine.max_num_seqs, &self.max_num_seqs);
         set_if_given(&mut engine.max_num_batched_tokens, &self.max_num_batched_tokens);
-        set_if_given(&mut engine.max_waiting_requests, &self.max_waiting_requests);
+        set_if_given(&mut requests.max_waiting_requests, &self.max_waiting_requests);
         set_if_given(&mut engine.block_size, &self.block_size);
         set_if_given(&mut engine.step_timeout, &self.step_timeout);
         engine.enable_prefix_caching |= self.enable_prefix_caching;

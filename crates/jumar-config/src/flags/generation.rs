@@ -56,7 +56,7 @@ impl FlagGroup for GenerationFlags {
     fn apply(&self, config: &mut Config) {
         if let Some(overrides) = &self.override_generation_config {
             config.model.generation.clone_from(&overrides.sampling);
-            set_if_given(&mut config.engine.max_output_tokens, &overrides.max_new_tokens);
+            set_if_given(&mut config.requests.max_output_tokens, &overrides.max_new_tokens);
         }
         if self.structured_outputs_config.is_some() {
             config.notes.ignored.push("--structured-outputs-config".into());

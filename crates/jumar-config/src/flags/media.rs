@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use jumar_engine::{Bytes, MediaIo, MediaOptions};
+use jumar_frontend::{Bytes, MediaIo, MediaOptions};
 use serde::Deserialize;
 
 use super::values::{folder, json};
@@ -72,7 +72,7 @@ impl FlagGroup for MediaFlags {
         if let Some(io) = &self.media_io_kwargs {
             config.model.media.io = io.clone().into();
         }
-        let rules = &mut config.engine.media;
+        let rules = &mut config.requests.media;
         if let Some(counts) = &self.limit_mm_per_prompt {
             set_if_given(&mut rules.images, &counts.image);
             set_if_given(&mut rules.videos, &counts.video);

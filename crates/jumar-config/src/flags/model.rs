@@ -86,7 +86,7 @@ impl FlagGroup for ModelFlags {
         overrides
             .extend(self.rope_scaling.clone().map(|rope| ("rope_scaling".into(), rope.into())));
         let own = self.generation_config.map(|whose| whose == Defaults::Auto);
-        set_if_given(&mut config.engine.use_generation_config, &own);
+        set_if_given(&mut config.requests.use_generation_config, &own);
     }
 }
 

@@ -69,7 +69,7 @@ impl ServeFlags {
             );
             config.notes.warnings.push(warning);
         }
-        config.engine.seed = self.seed;
+        config.requests.seed = self.seed;
         config.log.level = self.log_level.unwrap_or(config.log.level);
         if config.server.model_names.is_empty() {
             config.server.model_names.push(config.source.model.clone());

@@ -11,7 +11,7 @@ use super::{Installation, model, schedule};
 use crate::{Config, Hosts};
 
 pub fn read(backend: &Section, installation: &Installation, config: &mut Config) {
-    config.engine.tokenizers = backend.number("tokenizerProcessNumber", 1..=32).unwrap_or(8);
+    config.requests.tokenizers = backend.number("tokenizerProcessNumber", 1..=32).unwrap_or(8);
     let no_store = |pool: &Value| pool.get("backend").is_none_or(|name| name == "");
     backend.refuse("kvPoolConfig", no_store, "an outside KV store is not supported; leave it out");
     backend.harmless(&[

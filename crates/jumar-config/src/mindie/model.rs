@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use jumar_engine::{Bytes, Speculation, Truncation};
+use jumar_engine::{Bytes, Speculation};
+use jumar_frontend::Truncation;
 use jumar_graph::Setting;
 use jumar_text::{ChatSettings, ReasoningParser};
 use serde_json::{Map, Value};
@@ -35,9 +36,10 @@ pub fn identity(model: &Section, config: &mut Config) {
 }
 
 pub fn lengths(deploy: &Section, config: &mut Config) {
-    let engine = &mut config.engine;
+    let Config { engine, requests, .. } = config;
     engine.max_model_len = Some(deploy.number("maxSeqLen", 1..=1 << 24).unwrap_or(2560));
-    engine.max_input_tokens = Some(deploy.number("maxInputTokenLen", 1..=1 << 22).unwrap_or(2048));
+    requests.max_input_tokens =
+        Some(deploy.number("maxInputTokenLen", 1..=1 << 22).unwrap_or(2048));
     let truncation = deploy.get("truncation", "true, false, -1, 0 or 1", |value| {
         match (whole(value), truth(value)) {
             (Some(1), _) => Some(Truncation::KeepLast),
@@ -46,7 +48,7 @@ pub fn lengths(deploy: &Section, config: &mut Config) {
             _ => None,
         }
     });
-    engine.truncation = truncation.unwrap_or(Truncation::Refuse);
+    requests.truncation = truncation.unwrap_or(Truncation::Refuse);
     config.origins.set(Setting::MaxModelLen, deploy.origin("maxSeqLen"));
 
     deploy.refuse("LoraModules", |list| list.as_array().is_some_and(Vec::is_empty), NO_ADAPTERS);
@@ -64,7 +66,7 @@ pub fn read(model: &Section, installation: &Installation, config: &mut Config) {
         "kv_link_timeout",
     ]);
     let own_defaults = installation.switch(model, "REMOVE_GENERATION_CONFIG_DICT") != Some(true);
-    config.engine.use_generation_config = own_defaults;
+    config.requests.use_generation_config = own_defaults;
     memory(model, installation, config);
     families(model, config);
     let params = model.get("plugin_params", "a JSON object, or one in a string", object);

@@ -12,7 +12,7 @@ use crate::Config;
 const ORDERS: [Order; 4] = [Order::FirstCome, Order::State, Order::Priority, Order::Feedback];
 
 pub fn read(schedule: &Section, model: &Section, config: &mut Config) {
-    let engine = &mut config.engine;
+    let Config { engine, requests, .. } = config;
     let batch = schedule.number("maxBatchSize", 1..=819_200);
     // Beside a wrong batch size, only that is worth reporting.
     let most = batch.unwrap_or(if schedule.has("maxBatchSize") { usize::MAX } else { 200 });
@@ -25,13 +25,13 @@ pub fn read(schedule: &Section, model: &Section, config: &mut Config) {
     };
     engine.max_num_seqs = batch.unwrap_or(200);
     engine.block_size = schedule.number("cacheBlockSize", 1..=128).unwrap_or(128);
-    engine.max_output_tokens = Some(schedule.number("maxIterTimes", 1..=1 << 31).unwrap_or(512));
-    engine.max_n = within_batch("maxN", 1..=8192).unwrap_or(most.min(128));
+    requests.max_output_tokens = Some(schedule.number("maxIterTimes", 1..=1 << 31).unwrap_or(512));
+    requests.max_n = within_batch("maxN", 1..=8192).unwrap_or(most.min(128));
 
     let mixed = schedule.word("templateType", &[("Standard", false), ("Mix", true)]) == Some(true);
     let tokens = schedule.number("maxPrefillTokens", 1..=1 << 22);
     engine.max_num_batched_tokens = tokens.unwrap_or(8192);
-    let longest = engine.max_input_tokens.unwrap_or(0);
+    let longest = requests.max_input_tokens.unwrap_or(0);
     if tokens.is_some_and(|tokens| tokens < longest) && !mixed {
         let least = format!("maxInputTokenLen, which is {longest}");
         let why = format!("it must be at least {least}, unless templateType is \"Mix\"");

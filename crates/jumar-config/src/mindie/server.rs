@@ -25,7 +25,7 @@ pub fn read(server: &Section, installation: &Installation, config: &mut Config) 
     let body = server.number("maxRequestLength", 1..=100).unwrap_or(40u64) << 20;
     ours.max_body_bytes = Some(body);
 
-    let access = &mut config.engine.media.access;
+    let access = &mut config.requests.media.access;
     access.local_path = Some(PathBuf::from(MEDIA_FOLDER)).filter(|folder| folder.is_dir());
 
     let standard = "only \"standard\" is supported: one server does both prefill and decode";

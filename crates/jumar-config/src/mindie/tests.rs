@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use jumar_engine::{Bytes, CacheSize, Order, Policy, StageWeights, Swap, Truncation};
+use jumar_engine::{Bytes, CacheSize, Order, Policy, StageWeights, Swap};
+use jumar_frontend::Truncation;
 use jumar_graph::Setting;
 use jumar_text::{CallFormat, ReasoningParser};
 use serde_json::json;
@@ -91,10 +92,10 @@ fn the_schedule_reaches_the_engine() {
     });
     let backend = json!({"tokenizerProcessNumber": 3});
     let parts = json!({"schedule": schedule, "backend": backend, "model": {"cpuMemSize": 7}});
-    let engine = config(parts).engine;
+    let Config { engine, requests, .. } = config(parts);
     let sizes = [engine.max_num_seqs, engine.max_num_batched_tokens, engine.block_size];
-    assert_eq!((sizes, engine.max_n, engine.tokenizers), ([9, 3000, 48], 4, 3));
-    assert_eq!(engine.max_output_tokens, Some(77));
+    assert_eq!((sizes, requests.max_n, requests.tokenizers), ([9, 3000, 48], 4, 3));
+    assert_eq!(requests.max_output_tokens, Some(77));
     assert_eq!(engine.swap, Some(Swap { space: Bytes(7 << 30), max_preempt_count: 2 }));
     let policy = Policy {
         max_prefills: Some(3),
@@ -132,18 +133,18 @@ fn the_servers_limits_reach_it() {
         "fullTextEnabled": true,
     });
     let config = config(json!({"server": server}));
-    let (server, listen, engine) =
-        (&config.server, &config.listen, config.engine_settings(HOST).unwrap());
+    let (server, listen, requests) =
+        (&config.server, &config.listen, config.engine_settings(HOST).unwrap().requests);
     let seconds = |count| Some(Duration::from_secs(count));
     assert_eq!((server.token_timeout, server.e2e_timeout), (seconds(8), seconds(9)));
-    assert_eq!((server.max_body_bytes, engine.body_room), (Some(60 << 20), Bytes(60 << 20)));
+    assert_eq!((server.max_body_bytes, requests.body_room), (Some(60 << 20), Bytes(60 << 20)));
     assert_eq!((listen.endpoints().max_links, server.full_text), (Some(7), true));
 }
 
 #[test]
 fn truncation_tells_true_from_one() {
     let found = [json!(true), json!(-1), json!(1), json!("1"), json!(0), json!("False")]
-        .map(|value| config(json!({"deploy": {"truncation": value}})).engine.truncation);
+        .map(|value| config(json!({"deploy": {"truncation": value}})).requests.truncation);
     use Truncation::{KeepFirst, KeepLast, Refuse};
     assert_eq!(found, [KeepFirst, KeepFirst, KeepLast, KeepLast, Refuse, Refuse]);
 }
@@ -168,7 +169,10 @@ fn a_world_divides_into_replicas_and_ranks() {
     let split = &found.parallel;
     assert_eq!((split.replicas, split.ranks, split.expert_parallel), (4, Some(2), true));
     assert_eq!(found.compute.npu_ids, [[0, 1], [2, 3], [7, 6], [5, 4]]);
-    assert_eq!(found.engine_settings(HOST).unwrap().cache_size, CacheSize::Exactly(Bytes(3 << 30)));
+    assert_eq!(
+        found.engine_settings(HOST).unwrap().resources.cache_size,
+        CacheSize::Exactly(Bytes(3 << 30))
+    );
 
     let backend = json!({"multiNodesInferEnabled": true, "npuDeviceIds": [[0]]});
     let parts = json!({"backend": backend, "model": {"worldSize": 16}});
@@ -232,8 +236,8 @@ fn the_environment_overrides_the_file() {
         ("ALLOWED_MEDIA_DOMAINS_ENV", "a.example, b.example"),
         ("REMOVE_GENERATION_CONFIG_DICT", "1"),
     ];
-    let Config { log, listen, memory, engine, .. } = under(&variables, parts);
-    let (endpoints, access) = (listen.endpoints(), engine.media.access);
+    let Config { log, listen, memory, requests, .. } = under(&variables, parts);
+    let (endpoints, access) = (listen.endpoints(), requests.media.access);
     assert_eq!(
         [endpoints.inference.host.value, endpoints.metrics.host.value],
         ["127.0.0.3", "::1"]
@@ -243,7 +247,7 @@ fn the_environment_overrides_the_file() {
         (log.level, log.console, log.file),
         (LevelFilter::WARN, Console::Stdout, Some(file))
     );
-    assert_eq!((memory.share, engine.use_generation_config), (Some(0.5), false));
+    assert_eq!((memory.share, requests.use_generation_config), (Some(0.5), false));
     assert_eq!(access.domains, ["a.example", "b.example"]);
 }
 

@@ -2,8 +2,9 @@
 
 use jumar_graph::{Cache, Error, Footprint, Result, Setting};
 
-use super::{Bytes, DevicePlan, MIB, Plan};
-use crate::{CacheSize, Settings};
+use super::{DevicePlan, Plan};
+use crate::bytes::{Bytes, MIB};
+use crate::settings::{CacheSize, EngineSettings};
 
 /// A scheduler's records of a block. The router of several replicas keeps as much again.
 const BLOCK_BYTES: u64 = 192;
@@ -13,7 +14,12 @@ const MOST_BLOCKS: u64 = u32::MAX as u64 / 2;
 impl Plan {
     /// Adds the swap space, and then the cache, which comes last because it can take what is left.
     /// Every rank of every replica has the same number of blocks, so the tightest decides.
-    pub(super) fn add_cache(&mut self, replicas: &[Footprint], settings: &Settings) -> Result<()> {
+    pub(super) fn add_cache(
+        &mut self,
+        replicas: &[Footprint],
+        settings: &EngineSettings,
+        size: CacheSize,
+    ) -> Result<()> {
         let divides = |size: &usize| replicas.iter().all(|r| size.is_multiple_of(r.block_multiple));
         let block_size = (settings.block_size..).find(divides).expect("there is a common multiple");
         self.cache.block_size = block_size;
@@ -32,7 +38,7 @@ impl Plan {
 
         let one_sequence = self.context.div_ceil(block_size) as u64;
         let (weights, whole_token) = whole(&replicas[0]);
-        let blocks = match settings.cache_size {
+        let blocks = match size {
             CacheSize::Exactly(Bytes(bytes)) => {
                 let ranks = replicas.iter().flat_map(|r| &r.devices).map(|device| device.kv_token);
                 bytes / block(ranks.max().unwrap_or(whole_token))
@@ -63,7 +69,7 @@ impl Plan {
         Ok(())
     }
 
-    fn add_swap(&mut self, replicas: &[Footprint], settings: &Settings) -> Result<()> {
+    fn add_swap(&mut self, replicas: &[Footprint], settings: &EngineSettings) -> Result<()> {
         let Some(swap) = settings.swap.filter(|swap| swap.max_preempt_count > 0) else {
             return Ok(());
         };

@@ -1,27 +1,19 @@
 //! Where every byte will go, worked out from configs and tensor headers alone.
 
-mod bytes;
 mod cache;
-mod host;
-mod requests;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use jumar_graph::{Backend, Cache, Compiled, Error, Footprint, Graph, Reach, Result, Setting};
 use jumar_models::{Capacity, Graphs, Model, Role};
 
-pub use self::bytes::Bytes;
 use self::cache::repeated;
-pub use self::host::{HostMemory, host_memory};
-use crate::Settings;
-use crate::budget::Budget;
-use crate::step::{MaskBuilder, STEPS_IN_FLIGHT};
+use crate::bytes::Bytes;
+use crate::settings::{EngineSettings, Resources};
 
-const MIB: u64 = 1 << 20;
-/// The program itself, its stacks and the allocator's slack.
-const RUNTIME_BYTES: u64 = 24 * MIB;
-/// A tokenizer's peak while it loads, for each token of its vocabulary.
-const TOKENIZER_BYTES: u64 = 420;
+/// The device runs one step while the next is ready, and the plan has room for the inputs of both.
+pub const STEPS_IN_FLIGHT: usize = 2;
 /// Patches in a slice of a tower: enough for full speed, few enough to stay in the CPU's cache.
 const SLICE_PATCHES: usize = 1024;
 /// A default context is not halved below this.
@@ -38,10 +30,6 @@ pub struct Plan {
     pub context: usize,
     /// The KV cache of each replica.
     pub cache: Cache,
-    /// The limits on requests.
-    pub budget: Budget,
-    /// What they would be with more memory.
-    full_budget: Budget,
     /// Each rank, device or replica, unless all runs in one rank on the CPU.
     pub devices: Vec<DevicePlan>,
     /// What else the backends have to say, a line each.
@@ -87,15 +75,21 @@ pub struct Part {
     pub purpose: String,
 }
 
-/// A plan, and what it takes to carry it out.
-pub struct Planned {
-    /// The plan.
-    pub plan: Plan,
-    pub(crate) settings: Settings,
+/// The memory that the rest of the process needs beside the engine's.
+pub struct Overhead {
+    /// For the program itself and the tokenizer.
+    pub runtime: u64,
+    /// For requests: the least that will serve, and the most that is of use.
+    pub requests: RangeInclusive<u64>,
+}
+
+/// A model's graphs, checked by each replica's backend and ready to load.
+pub struct CompiledModel {
+    pub(crate) settings: EngineSettings,
+    pub(crate) resources: Resources,
     pub(crate) graphs: Graphs,
-    /// One for each replica.
-    pub(crate) compiled: Vec<Box<dyn Compiled>>,
-    /// Cells that the feature cache holds.
+    pub(crate) replicas: Vec<Box<dyn Compiled>>,
+    /// Tokens of encoded pictures that the encoder's cache holds.
     pub(crate) feature_cells: usize,
 }
 
@@ -122,6 +116,11 @@ impl Plan {
     /// Tokens that a replica's KV cache holds.
     pub fn cache_tokens(&self) -> usize {
         self.cache.blocks * self.cache.block_size
+    }
+
+    /// The memory that is set aside for requests.
+    pub fn requests(&mut self) -> &mut Part {
+        self.parts.iter_mut().find(|part| part.name == "request").expect("every plan has it")
     }
 
     fn add(&mut self, name: &'static str, bytes: u64, purpose: impl ToString) {
@@ -158,12 +157,32 @@ impl fmt::Display for Shortage<'_> {
     }
 }
 
-impl Planned {
-    /// Builds the model's graphs, has each replica's backend check them, and adds up the memory. A
-    /// plan that does not fit is not an error here, so that it can be shown.
-    pub fn new(model: &Model, backends: &[&dyn Backend], settings: &Settings) -> Result<Self> {
-        if backends.is_empty() || backends.len() != settings.replicas {
-            let problem = format!("{} backends for {} replicas", backends.len(), settings.replicas);
+impl CompiledModel {
+    /// The settings in force. A step is no larger than its sequences could fill.
+    pub fn settings(&self) -> &EngineSettings {
+        &self.settings
+    }
+
+    /// The most tokens in one picture, if the model has a vision tower.
+    pub fn max_picture_tokens(&self) -> Option<usize> {
+        self.graphs.get(Role::Encoder).map(|tower| tower.extents()[0].most)
+    }
+}
+
+impl Plan {
+    /// Builds the model's graphs, has each replica's backend check them, and adds up the memory,
+    /// with the `overhead` for the context that it settles on. A plan that does not fit is not an
+    /// error here, so that it can be shown.
+    pub fn new(
+        model: &Model,
+        backends: &[&dyn Backend],
+        settings: &EngineSettings,
+        resources: Resources,
+        overhead: impl Fn(usize) -> Overhead,
+    ) -> Result<(Self, CompiledModel)> {
+        if backends.is_empty() || backends.len() != resources.replicas {
+            let problem =
+                format!("{} backends for {} replicas", backends.len(), resources.replicas);
             return Err(Error::of_setting(Setting::DataParallelSize, problem));
         }
         let most = model.text.context;
@@ -172,9 +191,11 @@ impl Planned {
             let problem = format!("{wanted} is more than the model's context of {most}");
             return Err(Error::of_setting(Setting::MaxModelLen, problem));
         }
-        let plan = |context| Self::with_context(model, backends, settings, context);
+        let plan = |context| {
+            Self::with_context(model, backends, settings, resources, context, overhead(context))
+        };
         let mut whole = plan(wanted)?;
-        match whole.plan.cache_tokens() {
+        match whole.0.cache_tokens() {
             tokens if tokens >= wanted => {}
             tokens if tokens > 0 && settings.max_model_len.is_none() => whole = plan(tokens)?,
             tokens => {
@@ -184,11 +205,11 @@ impl Planned {
                 return Err(error.with_advice("raise it or lower", Setting::MaxModelLen));
             }
         }
-        let mut context = whole.plan.context;
-        while !whole.plan.fits() && settings.max_model_len.is_none() && context > LEAST_CONTEXT {
+        let mut context = whole.0.context;
+        while !whole.0.fits() && settings.max_model_len.is_none() && context > LEAST_CONTEXT {
             context = LEAST_CONTEXT.max(context / 2);
             let shorter = plan(context)?;
-            if shorter.plan.fits() {
+            if shorter.0.fits() {
                 return Ok(shorter);
             }
         }
@@ -199,12 +220,14 @@ impl Planned {
     fn with_context(
         model: &Model,
         backends: &[&dyn Backend],
-        settings: &Settings,
+        settings: &EngineSettings,
+        resources: Resources,
         context: usize,
-    ) -> Result<Self> {
+        overhead: Overhead,
+    ) -> Result<(Self, CompiledModel)> {
         let (text, sequences) = (&model.text, settings.max_num_seqs);
         let tokens = settings.max_num_batched_tokens.min(context.saturating_mul(sequences));
-        let rows = logit_rows(settings, text.vocabulary);
+        let rows = logit_rows(sequences, resources, text.vocabulary);
         let reach = Reach { context, sequences };
         let graphs =
             model.graphs(Capacity { tokens, logit_rows: rows, reach, patches: SLICE_PATCHES })?;
@@ -219,9 +242,9 @@ impl Planned {
             |role: Role| sum(&|r| r.activations[role.number()] + input_bytes(&graphs[role]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
         let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
-        let (parts, budget, full_budget, devices, notes) = Default::default();
-        let limit = settings.memory_limit;
-        let mut plan = Plan { parts, limit, context, cache, budget, full_budget, devices, notes };
+        let (parts, devices, notes) = Default::default();
+        let limit = resources.memory_limit;
+        let mut plan = Plan { parts, limit, context, cache, devices, notes };
         for note in replicas.iter().flat_map(|replica| &replica.notes) {
             if !plan.notes.contains(note) {
                 plan.notes.push(note.clone());
@@ -242,22 +265,44 @@ impl Planned {
             let bytes = count * (feature_cells * graphs.features()) as u64 * hidden;
             plan.add("features", bytes, format!("{feature_cells} tokens of encoded pictures"));
         }
-        let scratch = sum(&|r| r.scratch + MaskBuilder::THREADS as u64 * jumar_grammar::STEP_BYTES);
-        plan.add("scratch", scratch, "loading, and each thread's working space");
-        let runtime = RUNTIME_BYTES + vocabulary * TOKENIZER_BYTES;
-        plan.add("runtime", runtime, "the program and the tokenizer");
-        plan.add_requests_and_cache(model, &replicas, settings)?;
+        plan.add("scratch", sum(&|r| r.scratch), "loading, and each thread's working space");
+        plan.add("runtime", overhead.runtime, "the program and the tokenizer");
+        plan.add_requests_and_cache(overhead.requests, &replicas, settings, resources)?;
 
-        let settings = Settings { max_num_batched_tokens: tokens, ..settings.clone() };
-        Ok(Self { plan, settings, graphs, compiled, feature_cells })
+        let settings = EngineSettings { max_num_batched_tokens: tokens, ..settings.clone() };
+        Ok((plan, CompiledModel { settings, resources, graphs, replicas: compiled, feature_cells }))
+    }
+
+    /// Shares what the model leaves between requests and the KV cache. Each first gets its least.
+    /// Requests then take up to half of what is spare, the cache takes what it wants of the rest,
+    /// and requests what is left.
+    fn add_requests_and_cache(
+        &mut self,
+        requests: RangeInclusive<u64>,
+        replicas: &[Footprint],
+        settings: &EngineSettings,
+        resources: Resources,
+    ) -> Result<()> {
+        let spare = |plan: &Self| resources.memory_limit.0.saturating_sub(plan.total().0);
+        let grow = |plan: &mut Self, more: u64| {
+            let Bytes(bytes) = &mut plan.requests().bytes;
+            *bytes = bytes.saturating_add(more).min(*requests.end());
+        };
+        self.add("request", *requests.start(), "");
+        let mut tightest = Self { limit: Bytes(0), ..self.clone() };
+        tightest.add_cache(replicas, settings, resources.cache_size)?;
+        grow(self, spare(&tightest) / 2);
+        self.add_cache(replicas, settings, resources.cache_size)?;
+        grow(self, spare(self));
+        Ok(())
     }
 }
 
 /// The rows that the head takes at once. With one for each sequence, a step reads the head's weights
 /// once, but logits get no more than a 64th of the memory.
-fn logit_rows(settings: &Settings, vocabulary: usize) -> usize {
-    let affordable = settings.memory_limit.0 / 64 / (4 * vocabulary * settings.replicas) as u64;
-    (settings.max_num_seqs as u64).min(affordable).clamp(8, 256) as usize
+fn logit_rows(sequences: usize, resources: Resources, vocabulary: usize) -> usize {
+    let affordable = resources.memory_limit.0 / 64 / (4 * vocabulary * resources.replicas) as u64;
+    (sequences as u64).min(affordable).clamp(8, 256) as usize
 }
 
 fn input_bytes(graph: &Graph) -> u64 {

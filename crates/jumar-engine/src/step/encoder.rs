@@ -9,7 +9,7 @@ use jumar_models::decoder::{self, BODY};
 use jumar_models::vision::{Buffers, Cell, View, Vision};
 
 use super::device::{Device, guarded};
-use crate::intake::{Picture, Prepared};
+use crate::request::{Picture, ProcessedPrompt};
 
 /// Below this many patches, a slice spends its time reading weights.
 const LEAST_PATCHES: usize = 64;
@@ -19,8 +19,8 @@ const LEAST_PATCHES: usize = 64;
 pub type Key = ([u8; 32], Option<[u8; 32]>);
 
 /// The pictures that a sequence has still to read.
-pub struct Unread {
-    pub prompt: Arc<Prepared>,
+pub struct PendingPictures {
+    pub prompt: Arc<ProcessedPrompt>,
     pub position: usize,
     pub salt: Option<[u8; 32]>,
 }
@@ -60,7 +60,7 @@ struct Pass {
     audit: bool,
 }
 
-impl Unread {
+impl PendingPictures {
     pub fn shows(&self, wanted: Key) -> bool {
         self.pictures().any(|(key, _)| key == wanted)
     }
@@ -81,17 +81,17 @@ impl Encoder {
     }
 
     /// The first unread position whose features are not at hand.
-    pub fn first_missing(&self, unread: Unread) -> Option<usize> {
+    pub fn first_missing(&self, unread: PendingPictures) -> Option<usize> {
         let (_, picture) = unread.pictures().find(|(key, _)| !self.cache.contains_key(key))?;
         Some(picture.tokens.start.max(unread.position))
     }
 
-    pub fn has_work(&self, mut queues: impl Iterator<Item = Unread>) -> bool {
+    pub fn has_work(&self, mut queues: impl Iterator<Item = PendingPictures>) -> bool {
         self.pass.is_some() || queues.any(|unread| self.first_missing(unread).is_some())
     }
 
     /// Gives `inputs`, whose rows are the unread positions up to `end`, the features that they show.
-    pub fn add_features(&self, unread: Unread, end: usize, inputs: &mut decoder::Inputs) {
+    pub fn add_features(&self, unread: PendingPictures, end: usize, inputs: &mut decoder::Inputs) {
         inputs.features.resize_with(self.widths.len(), Vec::new);
         for (key, Picture { tokens, .. }) in
             unread.pictures().take_while(|(_, it)| it.tokens.start < end)
@@ -118,7 +118,7 @@ impl Encoder {
         &mut self,
         device: &mut Device,
         tokens: usize,
-        queues: &[Unread],
+        queues: &[PendingPictures],
     ) -> Result<(), (Key, Box<Error>)> {
         let mut budget = self.token_cost * tokens as u64;
         while budget > 0 {
@@ -142,7 +142,7 @@ impl Encoder {
     }
 
     /// A pass for the first picture that is missing, if there is room for its features.
-    fn next_pass(&mut self, queues: &[Unread]) -> Option<Pass> {
+    fn next_pass(&mut self, queues: &[PendingPictures]) -> Option<Pass> {
         self.clock += 1;
         // What a sequence can read next is not evicted. Reading it frees it, so room always comes.
         let (mut pinned, mut missing) = (HashSet::new(), None);

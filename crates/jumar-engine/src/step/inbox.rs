@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use super::Choice;
+use super::choice::Choice;
 
 pub enum Message {
     /// The answers to one request.
@@ -22,8 +22,10 @@ impl Inbox {
         (Self(sender), messages)
     }
 
-    pub(super) fn sender(&self) -> Sender<Message> {
-        self.0.clone()
+    /// A function that wakes the loop when a mask is ready.
+    pub(super) fn mask_waker(&self) -> impl Fn() + Clone + Send + use<> {
+        let sender = self.0.clone();
+        move || _ = sender.send(Message::MaskReady)
     }
 
     /// False if the loop has ended.

@@ -1,20 +1,19 @@
 //! The step loop. One thread owns the scheduler and every answer in progress, and another owns the
 //! device.
 //!
-//! The loop keeps two steps in flight. While the device runs one, the loop turns the tokens of the
-//! one before into events, and plans the one after. So the device finds its next step waiting.
+//! The loop keeps two steps in flight. While the device runs one, the loop hands out the tokens of
+//! the one before, and plans the one after. So the device finds its next step waiting.
 
+mod active_request;
 mod choice;
 mod device;
 mod encoder;
-mod guide;
 mod inbox;
-mod job;
-mod lookup;
 mod masks;
+mod ngram;
+mod queue_timer;
 mod runner;
 mod task;
-mod wait;
 mod warm_up;
 mod worker;
 
@@ -33,21 +32,21 @@ use self::device::guarded;
 pub use self::encoder::Encoder;
 pub use self::inbox::Inbox;
 use self::inbox::Message;
-pub use self::job::Job;
-pub use self::masks::MaskBuilder;
+pub use self::masks::MASK_THREADS;
+use self::masks::MaskBuilder;
 use self::runner::{Runner, StepOutput};
 use self::task::Task;
 pub use self::warm_up::WarmUp;
 use self::worker::{Pending, Worker};
-use crate::status::Status;
-use crate::{Fault, Settings, Speculation, Stats};
+use crate::fault::Fault;
+use crate::plan::STEPS_IN_FLIGHT;
+use crate::settings::{EngineSettings, Speculation};
+use crate::status::{Stats, Status};
 
-/// One step runs, and the next is ready.
-pub const STEPS_IN_FLIGHT: usize = 2;
 /// How often an idle loop asks whether its device is still there.
 const WATCH: Duration = Duration::from_secs(1);
 
-pub struct Loop {
+pub struct StepLoop {
     runner: Worker<Runner>,
     in_flight: VecDeque<Pending<StepOutput>>,
     scheduler: Scheduler,
@@ -68,13 +67,13 @@ pub struct Loop {
     epoch: Instant,
 }
 
-impl Loop {
+impl StepLoop {
     /// Starts the loop's threads.
     pub fn start(
         mut device: Device,
         encoder: Option<Encoder>,
         config: TextConfig,
-        settings: &Settings,
+        settings: &EngineSettings,
         limits: Limits,
         status: Arc<Status>,
     ) -> Result<Inbox> {
@@ -95,7 +94,7 @@ impl Loop {
             in_flight: VecDeque::new(),
             scheduler: Scheduler::new(limits, settings.policy),
             choices: BTreeMap::new(),
-            masks: MaskBuilder::start(&inbox.sender())?,
+            masks: MaskBuilder::start(inbox.mask_waker())?,
             paused: Vec::new(),
             encoder,
             config,
@@ -118,7 +117,7 @@ impl Loop {
         let mut rest = Duration::ZERO;
         while !(self.status.has_stopped() || self.is_closed && self.choices.is_empty()) {
             self.receive(rest);
-            self.remove_where(|choice| choice.job.is_abandoned());
+            self.remove_where(|choice| choice.request.is_abandoned());
             self.resume_paused();
             rest = Duration::ZERO;
             while self.in_flight.len() < self.depth() && rest.is_zero() {
@@ -157,7 +156,7 @@ impl Loop {
     }
 
     fn add(&mut self, choice: Choice) {
-        let arrived = choice.wait.since().saturating_duration_since(self.epoch);
+        let arrived = choice.timer.since().saturating_duration_since(self.epoch);
         self.choices.insert(self.scheduler.add(choice.sequence(), arrived), choice);
         self.received += 1;
     }
@@ -178,7 +177,8 @@ impl Loop {
     fn submit(&mut self) -> Duration {
         let (now, encoder) = (self.epoch.elapsed(), self.encoder.as_ref());
         let mut batch = self.scheduler.schedule(now, |id, from| {
-            let missing = encoder.and_then(|it| it.first_missing(self.choices[&id].unread(from)));
+            let missing =
+                encoder.and_then(|it| it.first_missing(self.choices[&id].pictures_from(from)));
             missing.unwrap_or(usize::MAX)
         });
         if batch.chunks.is_empty() && batch.preempted.is_empty() && batch.copies.is_empty() {
@@ -223,7 +223,7 @@ impl Loop {
         for Task { chunk, result, .. } in ran() {
             // Its request may have ended since the step was submitted.
             let Some(choice) = self.choices.get_mut(&chunk.id) else { continue };
-            choice.wait.record(began..ended, batch_size);
+            choice.timer.record(began..ended, batch_size);
             let rows = result.as_deref().map_err(Error::clone);
             let advanced = rows.and_then(|rows| guarded("answer", || self.advance(chunk, rows)));
             if let Err(error) = advanced {
@@ -232,7 +232,7 @@ impl Loop {
         }
     }
 
-    /// Sends the events of a chunk's `rows`, and prepares the sequence for its next token.
+    /// Hands out the tokens of a chunk's `rows`, and prepares the sequence for its next token.
     fn advance(&mut self, chunk: &Chunk, rows: &[Sampled]) {
         let (id, sequence) = (chunk.id, &self.scheduler[chunk.id]);
         let choice = self.choices.get_mut(&id).expect("it is running");
@@ -261,8 +261,8 @@ impl Loop {
         } else if !chosen.is_empty() {
             choice.prepare_mask(&self.masks);
             if let Some(rules) = self.speculation {
-                let was_right = (chunk.positions.end > known).then_some(chosen.len() > 1);
-                let draft = choice.guess(rules, self.scheduler[id].tokens(), was_right);
+                let was_accepted = (chunk.positions.end > known).then_some(chosen.len() > 1);
+                let draft = choice.draft(rules, self.scheduler[id].tokens(), was_accepted);
                 self.scheduler.propose(id, draft);
             }
         } else if chunk.positions.end >= known {
@@ -272,7 +272,7 @@ impl Loop {
     }
 
     fn tower_has_work(&self) -> bool {
-        let unread = |id| self.choices[&id].unread(self.scheduler[id].computed());
+        let unread = |id| self.choices[&id].pictures_from(self.scheduler[id].computed());
         let encoder = self.encoder.as_ref();
         encoder.is_some_and(|encoder| encoder.has_work(self.scheduler.running().map(unread)))
     }
@@ -282,7 +282,8 @@ impl Loop {
     fn encode(&mut self) {
         self.report(true);
         let Some(mut encoder) = self.encoder.take() else { return };
-        let unread = |id: SequenceId| self.choices[&id].unread(self.scheduler[id].computed());
+        let unread =
+            |id: SequenceId| self.choices[&id].pictures_from(self.scheduler[id].computed());
         encoder.keep_pass_if(|key| self.choices.keys().any(|&id| unread(id).shows(key)));
         let queues: Vec<_> = self.scheduler.prefill_order().into_iter().map(unread).collect();
         let tokens = self.scheduler.prompt_tokens();
@@ -317,11 +318,11 @@ impl Loop {
         if self.status.has_stopped() {
             return;
         }
-        let Some(Choice { job, .. }) = self.choices.remove(&id) else { return };
+        let Some(Choice { request, .. }) = self.choices.remove(&id) else { return };
         tracing::error!("a request failed at {error}");
         self.scheduler.discard(id);
-        self.remove_where(|choice| Arc::ptr_eq(&choice.job, &job));
-        job.fail(Fault::Failed(error.to_string()));
+        self.remove_where(|choice| Arc::ptr_eq(&choice.request, &request));
+        request.fail(Fault::Failed(error.to_string()));
     }
 
     fn remove_where(&mut self, doomed: impl Fn(&Choice) -> bool) {
@@ -332,9 +333,9 @@ impl Loop {
 
     fn report(&mut self, working: bool) {
         // A request counts once, in the most advanced state that any of its choices is in.
-        let mut jobs = HashSet::new();
+        let mut requests = HashSet::new();
         let mut count = |ids: &mut dyn Iterator<Item = SequenceId>| {
-            ids.filter(|id| jobs.insert(Arc::as_ptr(&self.choices[id].job))).count() as u64
+            ids.filter(|id| requests.insert(Arc::as_ptr(&self.choices[id].request))).count() as u64
         };
         self.stats.running = count(&mut self.scheduler.running());
         self.stats.swapped = count(&mut self.scheduler.swapped());
@@ -346,7 +347,7 @@ impl Loop {
     }
 }
 
-impl Drop for Loop {
+impl Drop for StepLoop {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.status.stop(Fault::Stopped);

@@ -12,9 +12,11 @@ use jumar_models::Role;
 use jumar_models::decoder::{self, BODY, HEAD};
 use jumar_scheduler::SequenceId;
 
-use super::masks::{AllowedTokens, MaskSlot};
+use super::active_request::ActiveRequest;
+use super::device::Device;
+use super::masks::MaskSlot;
 use super::task::Task;
-use super::{Device, Job};
+use crate::output::AllowedTokens;
 
 /// How often a step that has nothing else to do looks for its masks.
 const MASK_POLL: Duration = Duration::from_micros(50);
@@ -37,7 +39,7 @@ pub struct StepOutput {
 /// A task that is being run.
 struct Active<'a> {
     task: &'a mut Task,
-    job: Arc<Job>,
+    request: Arc<ActiveRequest>,
 }
 
 impl Runner {
@@ -48,9 +50,9 @@ impl Runner {
     pub fn step(&mut self, mut tasks: Vec<Task>) -> StepOutput {
         let (began, mut batch) = (Instant::now(), Vec::with_capacity(tasks.len()));
         for task in &mut tasks {
-            if let Some(job) = self.resume(task) {
+            if let Some(request) = self.resume(task) {
                 task.has_run = true;
-                batch.push(Active { task, job });
+                batch.push(Active { task, request });
             }
         }
         self.forward(&mut batch);
@@ -61,14 +63,14 @@ impl Runner {
 
     /// Gives a task its promised token. `None` if it is to be skipped, because its request has
     /// ended or because the chunk before it did not go as the scheduler expected.
-    fn resume(&self, task: &mut Task) -> Option<Arc<Job>> {
+    fn resume(&self, task: &mut Task) -> Option<Arc<ActiveRequest>> {
         if task.chunk.is_chained {
             let token = *self.latest.get(&task.chunk.id)?;
             if task.lacks_token() {
                 task.supply(token?);
             }
         }
-        task.job.upgrade().filter(|job| !job.is_abandoned())
+        task.request.upgrade().filter(|request| !request.is_abandoned())
     }
 
     fn forward(&mut self, batch: &mut [Active]) {
@@ -117,14 +119,14 @@ impl Runner {
         let (kept, mut numbers) = (self.inputs.kept.len(), 0..);
         let (mut owners, mut rows) = (Vec::with_capacity(kept), Vec::with_capacity(kept));
         let mut sampling = Vec::with_capacity(kept);
-        for (owner, Active { task, job }) in batch.iter().enumerate() {
+        for (owner, Active { task, request }) in batch.iter().enumerate() {
             let wanted = task.predicted().len() - usize::from(task.allowed.is_none());
             let allowed = task.allowed.as_ref().unwrap_or(&AllowedTokens::Any);
             for (index, (position, number)) in task.predicted().zip(&mut numbers).enumerate() {
                 if index < wanted {
                     owners.push((owner, position));
                     rows.push(number);
-                    sampling.push(task.sampling(position, &job.terms, allowed));
+                    sampling.push(task.sampling(position, &request.params, allowed));
                 }
             }
         }
@@ -168,7 +170,7 @@ impl Runner {
         } else if !active.task.generates() {
             self.latest.insert(active.task.chunk.id, None);
         } else if active.task.allowed.is_some()
-            && last.is_some_and(|token| !active.job.terms.stop_tokens.contains(&token.0))
+            && last.is_some_and(|token| active.request.params.end_at(token).is_none())
         {
             self.latest.insert(active.task.chunk.id, last);
         }

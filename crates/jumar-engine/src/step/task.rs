@@ -8,14 +8,17 @@ use jumar_graph::{BlockId, Result, Sampled, SamplingRow, TokenId};
 use jumar_models::{TextConfig, decoder};
 use jumar_scheduler::{Chunk, Sequence};
 
-use super::masks::{AllowedTokens, MaskSlot};
-use super::{Choice, Encoder, Job};
-use crate::intake::{Prepared, Terms};
+use super::active_request::ActiveRequest;
+use super::choice::Choice;
+use super::encoder::Encoder;
+use super::masks::MaskSlot;
+use crate::output::AllowedTokens;
+use crate::request::{GenerationParams, ProcessedPrompt};
 
 pub struct Task {
     pub chunk: Chunk,
     /// A request that has ended is not kept in the engine by a step that is still queued.
-    pub job: Weak<Job>,
+    pub request: Weak<ActiveRequest>,
     pub blocks: Vec<BlockId>,
     /// The kept rows are the last of the chunk's.
     pub inputs: decoder::Inputs,
@@ -27,7 +30,7 @@ pub struct Task {
     pub has_run: bool,
     /// The tokens that it scored or chose.
     pub result: Result<Vec<Sampled>>,
-    prompt: Arc<Prepared>,
+    prompt: Arc<ProcessedPrompt>,
     seed: u64,
     /// The answer up to the end of the chunk, with so many `guesses` at its end.
     answer: Vec<TokenId>,
@@ -54,18 +57,20 @@ impl Task {
         answer.extend(tokens(prompt.tokens.len()..positions.end));
         let mut inputs =
             decoder::Inputs::new(config, ids, positions.clone().map(|at| prompt.positions.at(at)));
-        inputs.kept.extend((choice.wants_from().max(positions.start)..positions.end).map(row));
+        inputs
+            .kept
+            .extend((choice.first_logits_needed().max(positions.start)..positions.end).map(row));
         if let Some(encoder) = encoder {
-            encoder.add_features(choice.unread(positions.start), positions.end, &mut inputs);
+            encoder.add_features(choice.pictures_from(positions.start), positions.end, &mut inputs);
         }
         Self {
-            job: Arc::downgrade(&choice.job),
+            request: Arc::downgrade(&choice.request),
             blocks: sequence.blocks().to_vec(),
             allowed: None,
             has_run: false,
             result: Ok(Vec::with_capacity(inputs.kept.len())),
             inputs,
-            mask: choice.mask_slot().cloned(),
+            mask: choice.mask.clone(),
             prompt: Arc::clone(prompt),
             seed: choice.seed,
             answer,
@@ -114,7 +119,7 @@ impl Task {
 
     /// The token that the chunk took to stand at `position`, if it reaches so far.
     pub fn token_at(&self, position: usize) -> Option<TokenId> {
-        let prompt = TokenId::slice(&self.prompt.tokens);
+        let prompt = &self.prompt.tokens;
         prompt.get(position).or_else(|| self.answer.get(position - prompt.len())).copied()
     }
 
@@ -122,28 +127,27 @@ impl Task {
     pub fn sampling<'a>(
         &'a self,
         position: usize,
-        terms: &'a Terms,
+        params: &'a GenerationParams,
         allowed: &'a AllowedTokens,
     ) -> SamplingRow<'a> {
-        let mut row = SamplingRow::new(&terms.sampling, self.seed);
-        let (prompt, stops) =
-            (TokenId::slice(&self.prompt.tokens), TokenId::slice(&terms.stop_tokens));
+        let mut row = SamplingRow::new(&params.sampling, self.seed);
+        let (prompt, stops) = (&self.prompt.tokens[..], &params.stop_tokens[..]);
         let Some(generated) = position.checked_sub(prompt.len()) else {
             return SamplingRow {
                 forced: Some(prompt[position]),
-                logprobs: terms.prompt_logprobs,
+                logprobs: params.prompt_logprobs,
                 ..row
             };
         };
         match allowed {
             AllowedTokens::Any => {}
-            AllowedTokens::NotEnd => row.banned = &stops[terms.own_stop_tokens..],
+            AllowedTokens::NotEnd => row.banned = &stops[params.own_stop_tokens..],
             AllowedTokens::Only(token) => row.forced = Some(*token),
-            AllowedTokens::Within(mask) => row.mask = Some(mask.words()),
+            AllowedTokens::Within(mask) => row.mask = Some(mask),
         }
-        if generated < terms.min_tokens {
+        if generated < params.min_tokens {
             row.banned = stops;
         }
-        SamplingRow { prompt, answer: &self.answer[..generated], logprobs: terms.logprobs, ..row }
+        SamplingRow { prompt, answer: &self.answer[..generated], logprobs: params.logprobs, ..row }
     }
 }

@@ -9,8 +9,9 @@ use jumar_models::decoder::{self, BODY, HEAD};
 use jumar_models::vision::{Buffers, MediaOptions, Source, View, Vision};
 use jumar_models::{Role, TextConfig};
 
-use super::Device;
-use crate::{Plan, Settings};
+use super::device::Device;
+use crate::plan::Plan;
+use crate::settings::EngineSettings;
 
 /// No model takes a picture with a longer side than this whole.
 const LONGEST_SIDE: u32 = 16384;
@@ -19,18 +20,18 @@ pub struct WarmUp<'a> {
     pub config: &'a TextConfig,
     pub vision: Option<&'a dyn Vision>,
     pub plan: &'a Plan,
-    pub settings: &'a Settings,
+    pub settings: &'a EngineSettings,
 }
 
 impl WarmUp<'_> {
     pub fn run(&self, device: &mut Device) -> Result<()> {
         let settings = self.settings;
-        let sees = settings.media.images + settings.media.videos > 0;
+        let vision = self.vision.filter(|_| !settings.text_only);
         let widest = settings.max_num_seqs.min(settings.max_num_batched_tokens);
         self.body(device, 1)
             .and_then(|_| self.body(device, widest.min(self.plan.cache.blocks)))
             .and_then(|inputs| head(device, &inputs))
-            .and_then(|()| self.vision.filter(|_| sees).map_or(Ok(()), |v| tower(device, v)))
+            .and_then(|()| vision.map_or(Ok(()), |v| tower(device, v)))
             .map_err(|error| Error::at("the warm-up at the largest shapes", error))
     }
 

@@ -5,7 +5,7 @@ mod upload;
 use std::time::Duration;
 
 use axum::body::Body;
-use jumar_engine::{Engine, Lease, Pool, Refusal};
+use jumar_frontend::{EngineClient, Lease, MemoryPool, Refusal};
 use tokio::time::timeout;
 
 use self::upload::Upload;
@@ -20,15 +20,15 @@ const SMALL_BYTES: usize = 32 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(45);
 
 pub struct BodyReader {
-    pool: Pool,
+    pool: MemoryPool,
     max_bytes: usize,
     max_values: usize,
 }
 
 impl BodyReader {
     /// `limit` is the operator's own, which the plan has made room for.
-    pub fn new(engine: &Engine, limit: Option<u64>) -> Self {
-        let budget = engine.plan().budget;
+    pub fn new(engine: &EngineClient, limit: Option<u64>) -> Self {
+        let budget = engine.budget();
         Self {
             pool: engine.body_pool().clone(),
             max_bytes: budget.body.min(limit.unwrap_or(u64::MAX)) as usize,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::request::Parts;
-use jumar_engine::{Engine, Event, Generation, Lease, News, Request};
+use jumar_frontend::{EngineClient, Event, EventKind, Generation, Lease, Request};
 
 use super::active::{ActiveCalls, Registration};
 use super::deadlines::Deadlines;
@@ -71,7 +71,7 @@ impl Call {
     /// `body` is the lease on the memory of `request`.
     pub async fn start(
         self,
-        engine: &Engine,
+        engine: &EngineClient,
         mut request: Request,
         body: Lease,
     ) -> Result<Job, ApiError> {
@@ -127,15 +127,15 @@ impl Job {
 
     fn count(&mut self, event: &Event) {
         let (choice, metrics) = (&mut self.choices[event.choice], &self.metrics);
-        match event.news {
-            News::Prompt { cached_tokens, .. } => {
+        match event.kind {
+            EventKind::Prompt { cached_tokens, .. } => {
                 choice.cached = cached_tokens;
                 // The later choices find their prompt in the cache because the first put it there.
                 if event.choice.is_multiple_of(self.n) {
                     self.summary.tokens.cached += cached_tokens;
                 }
             }
-            News::Token { .. } => {
+            EventKind::Token { .. } => {
                 let now = Instant::now();
                 self.deadlines.note_token();
                 choice.generated += 1;

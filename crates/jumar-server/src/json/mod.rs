@@ -13,7 +13,7 @@ pub mod surrogates;
 mod tests;
 
 use axum::http::StatusCode;
-use jumar_engine::JSON_VALUE_COST;
+use jumar_frontend::JSON_VALUE_COST;
 use serde::de::DeserializeOwned;
 
 pub use self::lazy::{List, Object};

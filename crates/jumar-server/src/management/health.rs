@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::post;
-use jumar_engine::{Prompt, Request};
+use jumar_frontend::{Prompt, Request};
 use serde_json::json;
 use tokio::time::timeout;
 

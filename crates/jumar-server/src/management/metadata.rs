@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use jumar_engine::{MAX_CHOICES, MAX_STOPS};
+use jumar_frontend::{MAX_CHOICES, MAX_STOPS};
 use serde_json::json;
 
 use super::{VERSION, report};
@@ -31,7 +31,7 @@ pub fn mindie() -> Routes {
 
 /// MindIE's `maxIterTimes`.
 fn longest_answer(app: &App) -> usize {
-    app.engine.settings().max_output_tokens.unwrap_or(app.engine.context())
+    app.engine.settings().requests.max_output_tokens.unwrap_or(app.engine.context())
 }
 
 async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
@@ -51,7 +51,7 @@ async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
             "max_input_tokens": longest_prompt,
             "max_total_tokens": engine.context(),
             "max_client_batch_size": MAX_CHOICES,
-            "validation_workers": settings.tokenizers,
+            "validation_workers": settings.requests.tokenizers,
             "router": "jumar",
             "version": VERSION,
             "sha": null,
@@ -59,7 +59,7 @@ async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
         }),
         false => json!({
             "docker_label": null,
-            "max_batch_total_tokens": settings.max_num_batched_tokens,
+            "max_batch_total_tokens": settings.engine.max_num_batched_tokens,
             "max_best_of": 1,
             "max_concurrent_requests": engine.stats().slots,
             "max_stop_sequences": null,
@@ -84,7 +84,7 @@ async fn info(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
 async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
     let (settings, deployment) = (app.engine.settings(), &app.settings.deployment);
     let [prefill_policy, decode_policy] = deployment.policy_types;
-    let prefills = settings.policy.max_prefills.unwrap_or(settings.max_num_seqs);
+    let prefills = settings.engine.policy.max_prefills.unwrap_or(settings.engine.max_num_seqs);
     report(json!({
         "name": app.conventions.server_name,
         "version": VERSION,
@@ -93,7 +93,7 @@ async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
             "prefill_policy_type": prefill_policy,
             "decode_policy_type": decode_policy,
             "max_prefill_batch_size": prefills,
-            "max_prefill_tokens": settings.max_num_batched_tokens,
+            "max_prefill_tokens": settings.engine.max_num_batched_tokens,
         },
     }))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::Response;
-use jumar_engine::Stats;
+use jumar_frontend::Stats;
 use serde_json::{Value, json};
 
 use super::report;

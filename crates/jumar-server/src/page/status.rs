@@ -64,7 +64,7 @@ async fn status(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
         model: app.model_name(None)?,
         fault: engine.health().err().map(|fault| fault.to_string()),
         context_tokens: engine.context(),
-        max_images: if has_tower { engine.settings().media.images } else { 0 },
+        max_images: if has_tower { engine.settings().requests.media.images } else { 0 },
         max_body_bytes: engine.max_body_bytes().min(settings.max_body_bytes.unwrap_or(u64::MAX)),
         full_text: settings.full_text,
         running: stats.running,

@@ -1,6 +1,6 @@
 //! What the replies of TGI, Triton and MindIE's own routes say of an answer besides its text.
 
-use jumar_engine::Finish;
+use jumar_frontend::Finish;
 use serde::Serialize;
 use utoipa::ToSchema;
 

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use jumar_engine::{Constraint, OutputFormat, Prompt, Request, Sampling, Stopping};
+use jumar_frontend::{Constraint, OutputFormat, Prompt, Request, Sampling, Stopping};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;

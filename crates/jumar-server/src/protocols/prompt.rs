@@ -1,6 +1,6 @@
 //! A prompt that is a string, or a list of text and pictures.
 
-use jumar_engine::Prompt;
+use jumar_frontend::Prompt;
 use jumar_text::{Chat, Message, Part, Role};
 
 use crate::error::ApiError;

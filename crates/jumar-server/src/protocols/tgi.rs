@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::middleware::map_response_with_state;
 use axum::response::Response;
-use jumar_engine::{Logprobs, Sampling};
+use jumar_frontend::{Logprobs, Sampling};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

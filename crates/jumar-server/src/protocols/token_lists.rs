@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use jumar_engine::{Engine, Lease};
+use jumar_frontend::{EngineClient, Lease};
 
 use crate::app::App;
 use crate::error::ApiError;
@@ -40,7 +40,7 @@ pub async fn measure(app: &Arc<App>, tokens: Vec<u32>) -> Result<(Vec<u32>, usiz
 /// Leases memory for the reply and frees that of the `body`, so that a client who reads slowly does
 /// not hold memory that other uploads need.
 pub async fn reserve(
-    engine: &Engine,
+    engine: &EngineClient,
     body: Arc<Lease>,
     tokens: usize,
     text: usize,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::body::{Body, Bytes};
 use axum::response::Response;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
-use jumar_engine::{Lease, Request};
+use jumar_frontend::{Lease, Request};
 use tokio::time::timeout;
 
 use super::frames::Frames;

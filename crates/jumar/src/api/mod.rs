@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use jumar_config::{Config, Device, Quantization};
-use jumar_engine::{Bytes, Engine, Fault, Refusal};
+use jumar_frontend::{Bytes, EngineClient, Fault, Refusal};
 use tokio::runtime::Runtime;
 
 pub use self::reply::{Finish, Piece, Reply, Stream};
@@ -21,7 +21,7 @@ use crate::process;
 /// Its calls block. From async code, make them where blocking is allowed.
 #[derive(Clone)]
 pub struct Model {
-    engine: Engine,
+    engine: EngineClient,
     runtime: Arc<Background>,
 }
 

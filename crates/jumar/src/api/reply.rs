@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::Receiver;
 
-use jumar_engine::{Event, Fault, News};
+use jumar_frontend::{Event, EventKind, Fault};
 use tokio::task::JoinHandle;
 
 use super::{Error, Model};
@@ -77,10 +77,10 @@ impl Stream {
     /// Takes in an event, and gives the text that it adds.
     fn record(&mut self, event: Event) -> String {
         self.ended = event.finish.as_ref().map(|_| Ok(()));
-        if event.finish == Some(jumar_engine::Finish::Length) {
+        if event.finish == Some(jumar_frontend::Finish::Length) {
             self.so_far.finish = Finish::Length;
         }
-        let News::Token { text, .. } = event.news else { return String::new() };
+        let EventKind::Token { text, .. } = event.kind else { return String::new() };
         self.so_far.completion_tokens += 1;
         self.so_far.text += &text;
         text

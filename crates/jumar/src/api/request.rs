@@ -1,14 +1,14 @@
 //! What to ask.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use jumar_engine::{Attachment, MediaOptions, Prompt};
+use jumar_frontend::{Attachment, MediaOptions, Prompt};
 use jumar_text::{Chat, Part, Role};
 
 /// A prompt, and how to answer it. Sampling that is not set here is as the model's
 /// `generation_config.json` has it.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Request(jumar_engine::Request);
+pub struct Request(jumar_frontend::Request);
 
 /// One turn of a chat.
 #[derive(Clone, Debug)]
@@ -38,13 +38,13 @@ impl Request {
             }
             chat.messages.push(message);
         }
-        Self(jumar_engine::Request::new(vec![Prompt::Chat { chat, attachments }]))
+        Self(jumar_frontend::Request::new(vec![Prompt::Chat { chat, attachments }]))
     }
 
     /// The continuation of `text`, with no template.
     pub fn completion(text: impl Into<String>) -> Self {
         let prompt = Prompt::Text { text: text.into(), add_special_tokens: true };
-        Self(jumar_engine::Request::new(vec![prompt]))
+        Self(jumar_frontend::Request::new(vec![prompt]))
     }
 
     /// The longest answer. Without this, it may fill the context.
@@ -77,7 +77,7 @@ impl Request {
         self
     }
 
-    pub(super) fn into_inner(self) -> jumar_engine::Request {
+    pub(super) fn into_inner(self) -> jumar_frontend::Request {
         self.0
     }
 }

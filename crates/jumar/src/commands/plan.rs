@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use jumar_config::{CommandLine, Config, ServeFlags};
 use jumar_engine::{Bytes, DevicePlan, HostMemory};
+use jumar_frontend::Planned;
 use serde_json::json;
 
 use super::with_origins;
@@ -48,7 +49,7 @@ fn print_table(launch: &Launch) {
     }
     outln!("  {:<12}{:>12}  {}", "total", plan.total(), verdict(plan.total(), plan.limit));
     print_devices(&plan.devices);
-    let notes = notes(plan);
+    let notes = notes(&launch.planned);
     if !notes.is_empty() {
         outln!("\n{}", notes.join("\n"));
     }
@@ -57,7 +58,8 @@ fn print_table(launch: &Launch) {
     }
 }
 
-fn notes(plan: &jumar_engine::Plan) -> Vec<String> {
+fn notes(planned: &Planned) -> Vec<String> {
+    let plan = &planned.plan;
     let smaller = HostMemory::find().filter(|host| host.bytes < plan.limit);
     let smaller = smaller.map(|HostMemory { bytes, set_by }| {
         format!(
@@ -66,7 +68,7 @@ fn notes(plan: &jumar_engine::Plan) -> Vec<String> {
             plan.limit
         )
     });
-    plan.notes.iter().cloned().chain(plan.lowered_limits()).chain(smaller).collect()
+    plan.notes.iter().cloned().chain(planned.lowered_limits()).chain(smaller).collect()
 }
 
 /// A row for each rank or device.
@@ -108,8 +110,8 @@ fn print_json(launch: &Launch) {
         "limit_bytes": plan.limit.0,
         "max_model_len": plan.context,
         "kv_cache_tokens": plan.cache_tokens(),
-        "max_body_size": plan.budget.body,
-        "max_connections": plan.budget.connections,
+        "max_body_size": launch.planned.budget.body,
+        "max_connections": launch.planned.budget.connections,
         "weights_assumed": launch.model.weights.is_assumed(),
         "would_fit_with": remedies,
     });
@@ -117,6 +119,6 @@ fn print_json(launch: &Launch) {
         report[format!("{}_bytes", part.name)] = part.bytes.0.into();
     }
     report["places"] = plan.devices.iter().map(device).collect();
-    report["notes"] = notes(plan).into();
+    report["notes"] = notes(&launch.planned).into();
     outln!("{report:#}");
 }

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use jumar_config::{CommandLine, EngineFlags};
-use jumar_engine::{Attachment, Engine, MediaOptions, News, Prompt, Request, Sampling};
+use jumar_frontend::{
+    Attachment, EngineClient, EventKind, MediaOptions, Prompt, Request, Sampling,
+};
 use jumar_text::{Chat, Message, Part, Role};
 
 use crate::launch::Launch;
@@ -44,7 +46,7 @@ pub struct Run {
 
 /// The turns so far.
 struct Conversation {
-    engine: Engine,
+    engine: EngineClient,
     chat: Chat,
     attachments: Vec<Attachment>,
     template: Request,
@@ -66,7 +68,7 @@ impl Run {
         config.notes.log();
         config.engine.max_num_seqs = 1;
         // The files are the user's own.
-        config.engine.media.access.local_path = Some("/".into());
+        config.requests.media.access.local_path = Some("/".into());
         let launch = Launch::prepare(&config)?;
         let greedy = (launch.model.generation.do_sample != Some(true)).then_some(0.0);
         let mut template = Request::new(Vec::new());
@@ -129,9 +131,9 @@ impl Conversation {
         let (mut answer, mut times, mut read) =
             (String::new(), Vec::new(), generation.prompts()[0].len());
         while let Some(event) = generation.next().await {
-            match event?.news {
-                News::Prompt { cached_tokens, .. } => read -= cached_tokens,
-                News::Token { text, .. } => {
+            match event?.kind {
+                EventKind::Prompt { cached_tokens, .. } => read -= cached_tokens,
+                EventKind::Token { text, .. } => {
                     times.push(began.elapsed().as_secs_f64());
                     out!("{text}");
                     if !output::is_open() {

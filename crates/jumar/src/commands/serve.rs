@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jumar_config::{CommandLine, Config, ServeFlags};
-use jumar_engine::{Engine, Fault};
+use jumar_frontend::{EngineClient, Fault};
 use jumar_server::Listeners;
 
 use super::with_origins;
@@ -56,11 +56,11 @@ fn serve(config: &Config) -> Result<()> {
     served
 }
 
-fn final_fault(engine: &Engine) -> Option<Fault> {
+fn final_fault(engine: &EngineClient) -> Option<Fault> {
     engine.health().err().filter(Fault::is_final)
 }
 
-async fn death_of(engine: &Engine) {
+async fn death_of(engine: &EngineClient) {
     while final_fault(engine).is_none() {
         tokio::time::sleep(Duration::from_millis(250)).await;
     }

@@ -1,7 +1,7 @@
 //! The fields that give an answer a form: OpenAI's `response_format`, and those of vLLM,
 //! llama-server and SGLang.
 
-use jumar_engine::{Constraint, OutputFormat};
+use jumar_frontend::{Constraint, OutputFormat};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use jumar_engine::{Attachment, Edges, MediaOptions};
+use jumar_frontend::{Attachment, Edges, MediaOptions};
 use jumar_text::Part;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{Error, IgnoredAny, SeqAccess, Visitor};

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use jumar_engine::{Request, Sampling, Stopping};
+use jumar_frontend::{Request, Sampling, Stopping};
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use utoipa::ToSchema;

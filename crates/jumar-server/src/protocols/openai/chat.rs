@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use jumar_engine::{Calling, MAX_LOGPROBS, Request, Thinking};
+use jumar_frontend::{Calling, MAX_LOGPROBS, Request, Thinking};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

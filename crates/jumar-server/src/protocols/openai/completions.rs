@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use jumar_engine::{MAX_LOGPROBS, Prompt, Request};
+use jumar_frontend::{MAX_LOGPROBS, Prompt, Request};
 use jumar_text::Tokenizer;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

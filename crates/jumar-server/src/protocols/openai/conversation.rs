@@ -1,6 +1,6 @@
 //! `messages`, and the fields that say how they become a prompt.
 
-use jumar_engine::{Attachment, MediaIo, MediaOptions, Prompt, ToolChoice};
+use jumar_frontend::{Attachment, MediaIo, MediaOptions, Prompt, ToolChoice};
 use jumar_text::{Chat, Ending, Message, Role};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};

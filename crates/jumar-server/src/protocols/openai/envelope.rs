@@ -1,6 +1,6 @@
 //! What chat and completions share: the object around `choices`, whole or as chunks.
 
-use jumar_engine::Request;
+use jumar_frontend::Request;
 use jumar_text::Tokenizer;
 use serde::Serialize;
 use utoipa::ToSchema;

@@ -2,7 +2,7 @@
 
 use std::iter::once;
 
-use jumar_engine::Logprobs;
+use jumar_frontend::Logprobs;
 use serde::Serialize;
 
 use super::token_names::TokenNamer;

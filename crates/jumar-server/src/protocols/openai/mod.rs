@@ -17,7 +17,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
-use jumar_engine::Request;
+use jumar_frontend::Request;
 
 use self::chat::Chat;
 use self::completions::Completions;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use jumar_engine::Prompt;
+use jumar_frontend::Prompt;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};

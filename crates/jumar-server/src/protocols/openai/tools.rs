@@ -1,6 +1,6 @@
 //! `tool_choice`, and the calls in a reply.
 
-use jumar_engine::ToolChoice;
+use jumar_frontend::ToolChoice;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use jumar_engine::Finish;
+use jumar_frontend::Finish;
 use serde::Serialize;
 use utoipa::ToSchema;
 

@@ -9,7 +9,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use jumar_config::{Compute, SourceFlags};
 use jumar_engine::accuracy::{Accuracy, WINDOW};
-use jumar_engine::{Bytes, Planned, Settings, host_memory};
+use jumar_engine::{Bytes, host_memory};
+use jumar_frontend::{Planned, Settings};
 use jumar_graph::Backend;
 use jumar_hub::Fetch;
 use jumar_models::{Calibration, Coverage, Exported, Model, Options, Recipe, export_w8a8};
@@ -133,7 +134,7 @@ fn memory_to_run(
 ) -> Result<(Bytes, Bytes)> {
     let memory = host_memory().unwrap_or(Bytes(u64::MAX));
     let mut settings = Settings::new(memory);
-    settings.max_model_len = Some(WINDOW.min(model.text.context));
+    settings.engine.max_model_len = Some(WINDOW.min(model.text.context));
     let weights = Planned::new(model, &[backend], &settings)?.plan.parts[0].bytes;
     let footprint = backend.compile(from_ref(calibration.graph()), &model.weights)?.footprint();
     let working = footprint.scratch + footprint.activations.iter().sum::<u64>();

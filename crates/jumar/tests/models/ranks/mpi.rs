@@ -171,7 +171,7 @@ fn nothing_outlives_sigterm_sigkill_or_a_killed_rank() {
     signal(job.rank(1), "STOP");
     let client = job.send_and_hold();
     job.server.terminate();
-    eventually("the port to close", || TcpStream::connect(&job.server.address).err());
+    job.server.await_log("stopping");
     signal(job.rank(1), "CONT");
     assert!(reply(client).starts_with("HTTP/1.1 200"), "a running request is drained");
     assert!(job.ends());
@@ -245,7 +245,7 @@ fn mindies_file_for_two_hosts_is_served() {
         return;
     }
     let (config, table) = super::two_hosts(false);
-    let (serve, mut command) = (config.command(&[]), Command::new(MPIEXEC));
+    let (serve, mut command) = (config.command(&["--device", "cpu"]), Command::new(MPIEXEC));
     command.args(["-n", "2", "-genv", "RANK_TABLE_FILE"]).arg(table);
     command.arg(serve.get_program()).args(serve.get_args()).env("HOME", config.home());
     let mut job = Job::spawn(command);
