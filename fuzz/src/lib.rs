@@ -44,7 +44,7 @@ impl Language {
     fn open(folder: &Path) -> Self {
         let template = ChatTemplate::open(folder).unwrap().unwrap();
         let mut tokenizer = Tokenizer::open(folder).unwrap();
-        tokenizer.reserve_turn_markers(&template).unwrap();
+        tokenizer.reserve_turn_markers(|token| template.marks_turns_with(token)).unwrap();
         let hidden = |&id: &u32| tokenizer.decode(&[id], true) != tokenizer.decode(&[id], false);
         let specials = (0..Self::IDS).filter(hidden).collect();
         Self { template, tokenizer: tokenizer.into(), specials }

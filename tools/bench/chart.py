@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Prints the results of `compare.py --json` as a Markdown table, and draws them as an SVG."""
 
 import argparse

@@ -20,17 +20,6 @@ class Timing:
     prompt_tokens: int
 
 
-def served_model(port: int) -> str | None:
-    """The model's name once the server is ready."""
-    try:
-        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
-            connection.request("GET", "/v1/models")
-            response = connection.getresponse()
-            return json.load(response)["data"][0]["id"] if response.status == 200 else None
-    except (OSError, http.client.HTTPException):
-        return None
-
-
 def complete(port: int, request: dict[str, Any]) -> int:
     """Sends a batch of prompts without streaming, and returns how many tokens were generated."""
     body = json.dumps(request | {"ignore_eos": True}).encode()

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Run jumar ($JUMAR) and its peers side by side. See README.md."""
 
 import argparse
@@ -13,11 +12,11 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
-from client import BenchError
-from engines import PEERS, THREADS, Case, Server, default_peers
-from layout import MODELS
-from roofline import best_possible, measure_limits
-from workloads import WORKLOADS, Figures, Workload, warm_up
+from .client import BenchError
+from .engines import PEERS, THREADS, Case, Server, default_peers
+from .layout import MODELS
+from .roofline import best_possible, measure_limits
+from .workloads import WORKLOADS, Figures, Workload, warm_up
 
 METRICS = ("tok_s", "ttft_ms", "p99_gap_ms", "start_s", "peak_rss_mib")
 

@@ -3,16 +3,15 @@
 import os
 import re
 import signal
-import socket
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from client import BenchError, Timing, generate, served_model
-from layout import HERE, LLAMA_BIN, ROOT, TOOLS_ENV, VLLM_ENV, model_file
+from ..server import Client, Process, ServerError, free_ports
+from .client import BenchError, Timing, generate
+from .layout import HERE, LLAMA_BIN, ROOT, TOOLS_ENV, VLLM_ENV, model_file
 
 CPUS = sorted(os.sched_getaffinity(0))
 THREADS = len(CPUS)
@@ -33,12 +32,6 @@ class Launch:
     command: list[object]
     weights: list[Path]
     env: dict[str, str] = field(default_factory=dict)
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [s.getsockname()[1] for s in held]
 
 
 def jumar(case: Case, ports: list[int]) -> Launch:
@@ -108,8 +101,8 @@ def load_into_page_cache(path: Path) -> None:
                 pass
 
 
-class Server:
-    """An engine in a process group of its own, frozen except during its turns."""
+class Server(Process):
+    """An engine that is frozen except during its turns."""
 
     def __init__(self, name: str, case: Case, flags: Sequence[str] = ()) -> None:
         ports = free_ports(3)
@@ -117,47 +110,33 @@ class Server:
         for path in launch.weights:
             load_into_page_cache(path)
         self.name, self.port, self.model = name, ports[0], ""
-        self.log = ROOT / f"{name}.log"
         self.started = time.perf_counter()
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [str(word) for word in [*launch.command, *flags]],
-                env=os.environ | launch.env | {"HF_HUB_OFFLINE": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        env = launch.env | {"HF_HUB_OFFLINE": "1"}
+        super().__init__([*launch.command, *flags], ROOT / f"{name}.log", env)
 
     def wait_until_ready(self) -> None:
-        while (model := served_model(self.port)) is None:
-            if self.process.poll() is not None or time.perf_counter() > self.started + 600:
-                raise BenchError("did not start")
-            time.sleep(0.01)
-        self.model = model
+        client = Client(self.port)
+        self.await_route(client, "/v1/models", seconds=600)
+        self.model = client.served_model()
 
     def request(self, path: str, **fields: object) -> Timing:
         return generate(self.port, path, {"model": self.model} | fields)
 
-    def send(self, number: signal.Signals) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
     @contextmanager
     def turn(self) -> Iterator[None]:
-        self.send(signal.SIGCONT)
+        self.signal_group(signal.SIGCONT)
         try:
             yield
-        except BenchError as error:
+        except (BenchError, ServerError) as error:
             raise BenchError(f"{self.name}: {error} (see {self.log})") from error
         finally:
-            self.send(signal.SIGSTOP)
+            self.signal_group(signal.SIGSTOP)
 
     def read_processes(self, name: str) -> Iterator[str]:
         """A /proc file of every process in the group."""
         for file in Path("/proc").glob(f"[0-9]*/{name}"):
             with suppress(OSError):
-                if os.getpgid(int(file.parent.name)) == self.process.pid:
+                if os.getpgid(int(file.parent.name)) == self.pid:
                     yield file.read_text()
 
     def peak_rss_mib(self) -> float:
@@ -179,5 +158,5 @@ class Server:
         return ticks / os.sysconf("SC_CLK_TCK") - self.cpu_seconds() - time.process_time()
 
     def close(self) -> None:
-        self.send(signal.SIGKILL)
+        self.signal_group(signal.SIGKILL)
         self.process.wait()

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from layout import LLAMA_BIN, LLAMA_SOURCE, TOOLS_ENV, model_file
+from .layout import LLAMA_BIN, LLAMA_SOURCE, TOOLS_ENV, model_file
 
 HUB = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "vlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 QWEN_SHAPE: dict[str, Any] = {

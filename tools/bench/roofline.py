@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from client import BenchError
-from engines import THREADS
-from layout import LIMITS, ROOT, model_file
-from workloads import TILES, Workload, decode, image, prefill, serve
+from .client import BenchError
+from .engines import THREADS
+from .layout import LIMITS, ROOT, model_file
+from .workloads import TILES, Workload, decode, image, prefill, serve
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Decode speed of jumar ($JUMAR) with n-gram speculation, as a ratio to its speed without."""
 
 import argparse
@@ -7,8 +6,8 @@ import statistics
 import sys
 from contextlib import ExitStack, closing
 
-from engines import Case, Server
-from layout import HERE
+from .engines import Case, Server
+from .layout import HERE
 
 TOKENS = 160
 PASSAGE = (HERE.parents[1] / "crates/jumar/assets/prose.txt").read_text()[:1000]

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Fails if the compiler keeps vectors on the stack in any form of the tile's inner loop.
 
 Such a loop gives the right bits at as little as half the speed, perhaps only on another CPU.

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Tokens a second of jumar ($JUMAR) against another build, where the host's work is the cost.
 
 The model is one narrow random layer with Qwen's vocabulary, and 192 sequences run at once.
@@ -16,9 +15,9 @@ from contextlib import ExitStack, closing
 from math import prod
 from pathlib import Path
 
-from client import complete
-from engines import Case, Server
-from layout import model_file
+from .client import complete
+from .engines import Case, Server
+from .layout import model_file
 
 SEQUENCES, VOCABULARY, WIDTH = 192, 151_936, 64
 QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}

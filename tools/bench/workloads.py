@@ -11,8 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from client import BenchError, Timing
-from engines import Server
+from .client import BenchError, Timing
+from .engines import Server
 
 Figures = dict[str, float]
 WIDTH, HEIGHT, TILES = 1024, 512, 3  # two tiles and the overview; llama.cpp cannot do just one

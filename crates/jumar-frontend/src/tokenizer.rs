@@ -22,7 +22,7 @@ impl ChatTokenizer {
         let template = ChatTemplate::open_with(folder, settings)?.map(Arc::new);
         let mut tokenizer = Tokenizer::open(folder)?;
         if let Some(template) = &template {
-            tokenizer.reserve_turn_markers(template)?;
+            tokenizer.reserve_turn_markers(|token| template.marks_turns_with(token))?;
         }
         Ok(Self { tokenizer: Arc::new(tokenizer), template })
     }

@@ -9,9 +9,9 @@ use jumar_text::{CallFormat, Tokenizer, Validator};
 use serde_json::{Value, json};
 
 use crate::Error;
+use crate::lark::literal;
 use crate::part::parse;
 use crate::schema::{self, Strictness, Totals};
-use crate::source::literal;
 
 /// The calls that an answer may make.
 pub struct Calls<'a> {

@@ -9,6 +9,8 @@
 mod calls;
 mod compiler;
 mod gbnf;
+mod lark;
+mod limits;
 mod matcher;
 mod part;
 mod patterns;

@@ -6,13 +6,9 @@ use llguidance::api::GrammarWithLexer;
 use serde_json::Value;
 
 use crate::Error;
+use crate::limits::{MAX_BYTES, MAX_WEIGHT, check_size};
 use crate::patterns::lark_weight;
 use crate::schema::{self, Detail, Strictness, Trials, Work};
-
-/// Of all the grammars of a request, after annotations have been taken out.
-pub const MAX_BYTES: usize = 128 << 10;
-/// The same, once all that is costly in them has been counted as further bytes.
-pub const MAX_WEIGHT: f64 = 512.0 * 1024.0;
 
 #[derive(Clone)]
 pub struct Part {
@@ -146,14 +142,6 @@ pub fn fit(parts: &mut [Part], share: f64) -> Result<bool, Error> {
         }
     }
     Ok(size.share() <= share)
-}
-
-pub fn check_size(bytes: usize) -> Result<(), Error> {
-    if bytes > MAX_BYTES {
-        let limit = MAX_BYTES >> 10;
-        return Err(Error::new(format!("it is over the limit of {limit} KiB for a grammar")));
-    }
-    Ok(())
 }
 
 pub fn parse(text: &str) -> Result<Value, Error> {

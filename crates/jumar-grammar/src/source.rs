@@ -7,7 +7,9 @@ use llguidance::regex_to_lark;
 use serde_json::Value;
 
 use crate::calls::Subschema;
-use crate::part::{self, MAX_BYTES, Part, Size, Text, check_size, parse};
+use crate::lark::literal;
+use crate::limits::{MAX_BYTES, check_size};
+use crate::part::{self, Part, Size, Text, parse};
 use crate::patterns::regex_weight;
 use crate::schema::{self, Strictness, Totals};
 use crate::{Calls, Error, gbnf};
@@ -224,9 +226,4 @@ impl OutputFormat {
         };
         Ok(Text::Lark(text))
     }
-}
-
-/// `text` as a string of Lark's, which is JSON's but for one character.
-pub fn literal(text: &str) -> String {
-    Value::from(text).to_string().replace('\x7f', r"\u007f")
 }

@@ -15,7 +15,8 @@ use ureq::{Agent, Body};
 
 use crate::Error;
 use crate::repo::Repo;
-use crate::settings::{Settings, Site};
+use crate::settings::Settings;
+use crate::site::Site;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 

@@ -2,7 +2,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::settings::Site;
+use crate::site::Site;
 
 /// Why a model could not be found or fetched. Each message says what to do about it.
 #[derive(Debug, thiserror::Error)]

@@ -22,6 +22,7 @@ mod progress;
 mod proxy;
 mod repo;
 mod settings;
+mod site;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -35,7 +36,8 @@ use self::listing::{File, Listing};
 use self::modelscope::ModelScope;
 use self::progress::Progress;
 use self::repo::Repo;
-use self::settings::{Settings, Site};
+use self::settings::Settings;
+use self::site::Site;
 use self::snapshot::Snapshot;
 
 /// Which of a model's files are wanted.

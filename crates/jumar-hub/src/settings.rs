@@ -6,14 +6,8 @@ use std::time::Duration;
 
 use ureq::Proxy;
 
+use crate::site::Site;
 use crate::{Error, Options, proxy};
-
-/// Where models come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Site {
-    HuggingFace,
-    ModelScope,
-}
 
 pub struct Settings {
     pub site: Site,
@@ -32,22 +26,6 @@ pub struct Settings {
 
 /// Looks up the variables that are set and not empty.
 struct Variables<F>(F);
-
-impl Site {
-    pub fn endpoint_variable(self) -> &'static str {
-        match self {
-            Self::HuggingFace => "HF_ENDPOINT",
-            Self::ModelScope => "MODELSCOPE_ENDPOINT",
-        }
-    }
-
-    pub fn token_variable(self) -> &'static str {
-        match self {
-            Self::HuggingFace => "HF_TOKEN",
-            Self::ModelScope => "MODELSCOPE_API_TOKEN",
-        }
-    }
-}
 
 impl Settings {
     pub fn read(options: &Options, env: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
+use crate::MIB;
 use crate::Size;
-use crate::limits::MIB;
 
 /// Why an image or video was not served. No message repeats the URL, which may be megabytes long or
 /// carry a signature.

@@ -20,3 +20,5 @@ pub use limits::{Limits, Memory};
 pub use source::{Access, is_inline, read, read_frames};
 pub use still::{Image, ImageDecoder};
 pub use video::{Probe, Timeline, Video, ffmpeg_version};
+
+const MIB: u64 = 1 << 20;

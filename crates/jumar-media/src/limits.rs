@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::MIB;
 use crate::{Error, Size};
 
-pub(crate) const MIB: u64 = 1 << 20;
 /// How often a wait for a child process looks at its [`Deadline`].
 pub(crate) const POLL: Duration = Duration::from_millis(20);
 

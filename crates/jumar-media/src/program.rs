@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
-use crate::limits::{MIB, POLL};
+use crate::MIB;
+use crate::limits::POLL;
 use crate::{Error, Limits};
 
 /// What a program takes before it has decoded anything. Debian's `ffmpeg`, which loads over 200

@@ -9,7 +9,7 @@ use jumar_models::Calibration;
 use jumar_text::Tokenizer;
 
 use crate::output::outln;
-use crate::{launch, process};
+use crate::{model, process};
 
 /// About 3,000 tokens of ordinary English, written by a language model for this purpose.
 const PROSE: &str = include_str!("../assets/prose.txt");
@@ -19,8 +19,8 @@ const CALIBRATION: &str = include_str!("../assets/calibration.txt");
 
 /// Prints how the model in `folder`, run as `compute` says, compares with itself in f32.
 pub fn report(folder: &Path, compute: &Compute) -> Result<()> {
-    let reference = launch::open_on_one_rank(&compute.exact(), folder)?;
-    let candidate = launch::open_on_one_rank(compute, folder)?;
+    let reference = model::open_on_one_rank(&compute.exact(), folder)?;
+    let candidate = model::open_on_one_rank(compute, folder)?;
     let baseline = baseline(folder, (&reference.0, &*reference.1))?;
     print(&measure(&baseline, (&candidate.0, &*candidate.1))?);
     Ok(())

@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use jumar_config::{Compute, Config, Host, Source};
+use anyhow::Result;
+use jumar_config::{Config, Host};
 use jumar_frontend::{ChatTokenizer, EngineClient, Planned, Settings};
 use jumar_graph::{Backend, Float, Setting};
 use jumar_hub::Fetch;
-use jumar_models::{Model, Options};
+use jumar_models::Model;
 use jumar_server::{Deployment, Dialect};
 
-use crate::device::{self, Placement};
-use crate::{pace, process, ranks};
+use crate::model::{fetch, open};
+use crate::{device, pace, process, ranks};
 
 /// A model that has been checked and planned.
 pub struct Launch {
@@ -22,34 +22,6 @@ pub struct Launch {
     pub planned: Planned,
     pub config: Config,
     folder: PathBuf,
-}
-
-/// The folder of the model that `config` names. An error names the key, if a file chose the model.
-pub fn fetch(config: &Config, what: Fetch) -> Result<PathBuf> {
-    let Source { model, revision } = &config.source;
-    let folder = jumar_hub::resolve_with(model, revision.as_deref(), what, &config.hub);
-    folder.map_err(|error| match config.origins.key(Setting::Model) {
-        Some(key) => anyhow!("{key}: {error}"),
-        None => error.into(),
-    })
-}
-
-/// The folder of a model, for a command that has no flags for the hub.
-pub fn fetch_source(source: &Source, what: Fetch) -> Result<PathBuf> {
-    Ok(jumar_hub::resolve(&source.model, source.revision.as_deref(), what)?)
-}
-
-/// The model in `folder`, with the overrides of `config`.
-pub fn open(config: &Config, folder: &Path, weights_optional: bool) -> Result<Model> {
-    let dtype = config.compute.float();
-    Ok(Model::open(folder, &Options { dtype, weights_optional, ..config.model.clone() })?)
-}
-
-/// The model in `folder` as it comes, and the backend that it gets on one rank.
-pub fn open_on_one_rank(compute: &Compute, folder: &Path) -> Result<(Model, Box<dyn Backend>)> {
-    let model = Model::open(folder, &Options { dtype: compute.float(), ..Options::default() })?;
-    let backend = device::backend(compute, Placement::alone(compute), &model)?;
-    Ok((model, backend))
 }
 
 /// The engine's settings for running `model` on this host.

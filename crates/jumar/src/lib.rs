@@ -22,6 +22,7 @@ mod commands;
 mod device;
 mod launch;
 mod log;
+mod model;
 mod output;
 mod pace;
 mod process;

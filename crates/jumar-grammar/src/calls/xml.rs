@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::{Subschema, Tool};
 use crate::Error;
-use crate::part::check_size;
-use crate::source::literal;
+use crate::lark::literal;
+use crate::limits::check_size;
 
 /// The rules that all tools share. A lazy rule ends at the first closing tag.
 pub const SHARED: &str = r#"END: "\n</parameter>"

@@ -5,8 +5,22 @@
 
 use serde_json::{Value, json};
 
-use super::rewrite::ASSERTIONS;
 use super::{Keywords, Work, listed, pattern, resolve};
+
+/// The keywords that bear on validity. Any other is an annotation, or belongs to one of these.
+///
+/// `uniqueItems` is left out. No grammar can enforce it, and the schema of every set has it.
+#[rustfmt::skip]
+pub const ASSERTIONS: [&str; 39] = [
+    "type", "const", "enum", "$ref", "$dynamicRef", "$recursiveRef",
+    "allOf", "anyOf", "oneOf", "not", "if",
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
+    "minLength", "maxLength", "pattern", "format", "contentEncoding",
+    "items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "contains",
+    "properties", "patternProperties", "additionalProperties", "unevaluatedProperties",
+    "propertyNames", "required", "minProperties", "maxProperties",
+    "dependencies", "dependentRequired", "dependentSchemas",
+];
 
 const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
 /// Each bound, the type that it applies to, the opposite bound, and the step from one to the other.

@@ -10,7 +10,7 @@ use super::{
     weigh,
 };
 use crate::Error;
-use crate::part::MAX_WEIGHT;
+use crate::limits::MAX_WEIGHT;
 
 /// What a trial weighs besides its schema.
 const TRIAL_WEIGHT: f64 = 1024.0;

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::{Keywords, Work, formats, listed, numbers, resolve};
-use crate::part::MAX_WEIGHT;
+use crate::limits::MAX_WEIGHT;
 use crate::patterns::{regex_weight, step_weight};
 
 /// The compiler makes several rules of each member, and a few of each item of a tuple.

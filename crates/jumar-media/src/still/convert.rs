@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, Read};
 
-use super::decode::Header;
+use super::header::Header;
 use super::heif;
 use crate::program::{Program, temporary_file, temporary_file_error};
 use crate::{Error, Limits, Size};

@@ -2,7 +2,7 @@
 
 use image::ImageFormat::{self, Bmp, Gif, Ico, Jpeg, Png, Pnm, Tiff, WebP};
 
-use super::decode::CUT_SHORT;
+use super::header::CUT_SHORT;
 use crate::Error;
 
 /// A format, by what reads it. The names are for errors.

@@ -1,6 +1,6 @@
 //! What the boxes of a HEIC or AVIF file say about its main picture.
 
-use super::decode::Header;
+use super::header::Header;
 use crate::{Error, Size};
 
 /// The main picture's size as it is shown. The programs that decode it turn it upright too.

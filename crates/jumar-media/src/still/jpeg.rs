@@ -9,7 +9,7 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::colour;
-use super::decode::{CUT_SHORT, Header};
+use super::header::{CUT_SHORT, Header};
 use crate::Size;
 
 type Decoder<'a> = JpegDecoder<ZCursor<&'a [u8]>>;

@@ -4,6 +4,7 @@ mod colour;
 mod convert;
 mod decode;
 mod format;
+mod header;
 mod heif;
 mod jpeg;
 mod png;
@@ -15,10 +16,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use self::convert::Converter;
-use self::decode::Header;
 use self::format::Format;
+use self::header::Header;
 use self::worker::Workers;
-use crate::limits::{MIB, check_length};
+use crate::MIB;
+use crate::limits::check_length;
 use crate::program::PROGRAM_BYTES;
 use crate::{Error, Filter, Frame, Limits, Memory, Size};
 

@@ -6,7 +6,7 @@ use image::metadata::Orientation;
 use image::{ImageDecoder, ImageError, ImageFormat, ImageReader};
 
 use super::colour;
-use super::decode::{CUT_SHORT, Header};
+use super::header::{CUT_SHORT, Header};
 use crate::Size;
 
 pub(super) fn header(bytes: &[u8], format: ImageFormat) -> Result<Header, String> {

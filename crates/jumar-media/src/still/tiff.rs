@@ -10,7 +10,7 @@ use tiff::decoder::{DecodingResult, Limits};
 use tiff::tags::Tag;
 
 use super::colour::{lab_to_rgb, on_white};
-use super::decode::{CUT_SHORT, Header};
+use super::header::{CUT_SHORT, Header};
 use super::jpeg;
 use crate::Size;
 

@@ -7,7 +7,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use super::ffmpeg::INPUT;
-use crate::limits::{MIB, check_length};
+use crate::MIB;
+use crate::limits::check_length;
 use crate::program::{PROGRAM_BYTES, Program, temporary_file};
 use crate::{Error, Limits, Memory, Size};
 

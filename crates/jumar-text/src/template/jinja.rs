@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, Value};
 use regex::Regex;
 
-use super::python;
+use super::python::{self, invalid};
 
 const NAME: &str = "chat template";
 
@@ -63,10 +63,6 @@ pub fn describe(error: &Error) -> String {
         Some(line) => format!("{NAME}, line {line}: {problem}"),
         None => format!("{NAME}: {problem}"),
     }
-}
-
-pub fn invalid(problem: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, problem.into())
 }
 
 fn raise_exception(message: &Value) -> Result<Value, Error> {

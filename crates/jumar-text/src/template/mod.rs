@@ -4,6 +4,7 @@ mod capabilities;
 mod history;
 mod jinja;
 mod media;
+mod messages;
 mod plain_tools;
 mod python;
 mod reasoning;
@@ -141,7 +142,7 @@ impl ChatTemplate {
     ///
     /// A word or white space marks nothing, though it may be an added token. Nor do the tags of
     /// thinking and of calls, which are the model's own words and come back in its messages.
-    pub(crate) fn marks_turns_with(&self, spelling: &str) -> bool {
+    pub fn marks_turns_with(&self, spelling: &str) -> bool {
         let (call, end_call) = CallFormat::Hermes.markers();
         let is_punctuation = |c: char| !c.is_alphanumeric() && !c.is_whitespace();
         let mut templates = self.tool_use.iter().chain([&self.default]);

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use serde_json::{Value, json};
 
 use super::capabilities::Capabilities;
-use super::history::{CALLS, add_text, append, is_system, join_where, take_calls};
+use super::messages::{CALLS, add_text, append, is_system, join_where, take_calls};
 use crate::{CallFormat, Chat, Message, Part, Role};
 
 /// Follows the results of calls. Without it, SmolLM2-1.7B makes the same call for ever, and so it

@@ -4,9 +4,8 @@ use std::borrow::Cow;
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, Value};
+use minijinja::{Error, ErrorKind, Value};
 
-use super::jinja::invalid;
 use super::shield;
 
 /// Deeper than any JSON that serde_json parses, but a namespace can hold itself.
@@ -166,4 +165,8 @@ fn python_string(out: &mut String, text: &str) -> std::fmt::Result {
         }
     }
     out.write_char(quote)
+}
+
+pub fn invalid(problem: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, problem.into())
 }

@@ -18,8 +18,7 @@ use tokenizers::{
     PreTokenizerWrapper, Tokenizer as Pipeline, TokenizerImpl,
 };
 
-use super::config::{self, Config};
-use super::vocab;
+use super::config::Config;
 use crate::Error;
 use crate::files::read_text;
 
@@ -35,15 +34,11 @@ type BpePipeline = TokenizerImpl<
 
 pub const FILE: &str = "tokenizer.json";
 
-pub fn pipeline(folder: &Path, config: &Config) -> Result<Pipeline, Error> {
+/// The pipeline in the folder's `tokenizer.json`, if it has one.
+pub fn from_json(folder: &Path) -> Result<Option<Pipeline>, Error> {
     let path = folder.join(FILE);
-    let mut pipeline = match read_text(&path)? {
-        Some(json) => build(|| Ok(parse(&json)?)).map_err(|error| Error::in_file(&path, error))?,
-        None => vocab::pipeline(folder, config)?,
-    };
-    configure(&mut pipeline, config)
-        .map_err(|error| Error::in_file(&folder.join(config::FILE), error))?;
-    Ok(pipeline)
+    let pipeline = read_text(&path)?.map(|json| build(|| Ok(parse(&json)?)));
+    pipeline.transpose().map_err(|error| Error::in_file(&path, error))
 }
 
 /// Runs a builder of the library's. It panics, rather than fails, on a merge longer than every token.
@@ -53,7 +48,8 @@ pub fn build<T>(
     catch_unwind(builder).map_err(|_| "the merges do not match the vocabulary")?
 }
 
-fn configure(pipeline: &mut Pipeline, config: &Config) -> tokenizers::Result<()> {
+/// Applies what `tokenizer_config.json` says.
+pub fn configure(pipeline: &mut Pipeline, config: &Config) -> tokenizers::Result<()> {
     // Left over from training. Here they would silently cut or pad a prompt.
     pipeline.with_truncation(None)?.with_padding(None);
     follow_llama_class(pipeline, config)?;

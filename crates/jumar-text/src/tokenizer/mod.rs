@@ -16,7 +16,7 @@ use tokenizers::{
 use self::config::Config;
 pub(crate) use self::specials::Specials;
 use self::spelling::Spelling;
-use crate::{ChatTemplate, Error};
+use crate::Error;
 
 /// A stretch of a prompt.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,12 @@ impl Tokenizer {
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let path = folder.join(load::FILE);
         let config = Config::open(folder)?;
-        let pipeline = load::pipeline(folder, &config)?;
+        let mut pipeline = match load::from_json(folder)? {
+            Some(pipeline) => pipeline,
+            None => vocab::pipeline(folder, &config)?,
+        };
+        load::configure(&mut pipeline, &config)
+            .map_err(|error| Error::in_file(&folder.join(config::FILE), error))?;
 
         let spelling = Spelling::of(pipeline.get_decoder()).ok_or_else(|| {
             Error::in_file(&path, "decoder: only byte-level and SentencePiece kinds are supported")
@@ -66,11 +71,11 @@ impl Tokenizer {
         })
     }
 
-    /// Reserves for `template` the added tokens with which it marks roles and turns. In a chat's
+    /// Reserves the added tokens with which a chat template marks roles and turns. In a chat's
     /// text they then stay text, as special tokens do. DeepSeek's are not declared special.
-    pub fn reserve_turn_markers(&mut self, template: &ChatTemplate) -> Result<(), Error> {
+    pub fn reserve_turn_markers(&mut self, is_marker: impl Fn(&str) -> bool) -> Result<(), Error> {
         let markers: Vec<_> = (self.plain_added.get_added_tokens_decoder().values())
-            .filter(|token| !token.special && template.marks_turns_with(&token.content))
+            .filter(|token| !token.special && is_marker(&token.content))
             .map(|token| token.clone().special(true))
             .collect();
         let failed = |error: &dyn Display| {

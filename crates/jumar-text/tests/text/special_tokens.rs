@@ -93,7 +93,7 @@ fn added_tokens_that_mark_turns_stay_text_though_they_are_not_special() {
     let model = Model::tiny_with(&json!({"added_tokens_decoder": added}));
     let template = ChatTemplate::from_source(SOURCE, &model.folder).unwrap();
     let mut tokenizer = Tokenizer::open(&model.folder).unwrap();
-    tokenizer.reserve_turn_markers(&template).unwrap();
+    tokenizer.reserve_turn_markers(|token| template.marks_turns_with(token)).unwrap();
 
     let ids = |text: &str| {
         tokenizer.encode_pieces(&template.render(&user_says(text), &tokenizer).unwrap()).unwrap()

@@ -13,7 +13,7 @@ use jumar_models::{Model, Options};
 use crate::device::probe::{self, Check, Verdict};
 use crate::device::{self, Placement, Target};
 use crate::output::{out, outln};
-use crate::{accuracy, launch, process};
+use crate::{accuracy, model, process};
 
 /// Random cases for each kernel.
 const CASES: u64 = 8;
@@ -38,7 +38,7 @@ impl Doctor {
         }
         check_kernels(device::threads(&compute))?;
         if let Some(source) = source {
-            let folder = launch::fetch_source(&source, Fetch::Everything)?;
+            let folder = model::fetch_source(&source, Fetch::Everything)?;
             outln!();
             accuracy::report(&folder, &compute)?;
         }
@@ -114,7 +114,7 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
     if let Some(source) = source {
         let options =
             Options { dtype: compute.float(), weights_optional: true, ..Options::default() };
-        let model = Model::open(&launch::fetch_source(&source, Fetch::WithoutWeights)?, &options)?;
+        let model = Model::open(&model::fetch_source(&source, Fetch::WithoutWeights)?, &options)?;
         outln!("model       {}, {}", source.model, model.family);
         target.quantize = device::quantizes(compute, &model)?;
         checks.extend(probe::checks_of(&model, Placement::alone(compute).share, Scale::Real)?);

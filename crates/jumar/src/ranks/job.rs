@@ -17,7 +17,7 @@ use super::facts::{self, Fact};
 use super::table::Table;
 use crate::device::{self, Placement};
 use crate::output::errln;
-use crate::{launch, process};
+use crate::{model, process};
 
 /// A fault that all ranks share is for rank 0 to report. Any other waits this long before it
 /// speaks, by when the job is over if rank 0 had the same to say.
@@ -158,7 +158,7 @@ impl Rank {
 
     fn member(&self, config: &Config, weights_optional: bool) -> Result<Member> {
         let fetch = if weights_optional { Fetch::WithoutWeights } else { Fetch::Everything };
-        let model = launch::open(config, &launch::fetch(config, fetch)?, weights_optional)?;
+        let model = model::open(config, &model::fetch(config, fetch)?, weights_optional)?;
         let (backend, kind) = self.own_backend(config, &model)?;
         let mut facts = facts::of_model(&model, weights_optional)?;
         facts.extend([kind]);

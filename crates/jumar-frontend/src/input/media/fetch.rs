@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use jumar_engine::Bytes;
 use jumar_media::{Access, Error, Limits, is_inline};
 
-use super::load::Loader;
+use super::load::{Files, Loader};
 use super::{Medium, blame};
 use crate::budget::{Lease, MemoryPool};
 use crate::input::blocking;
@@ -17,14 +17,6 @@ use crate::refusal::Refusal;
 const USUAL_FILE: u64 = 8 << 20;
 /// The time for all of a request's fetches together.
 const FETCHING_TIME: Duration = Duration::from_secs(60);
-
-/// The bytes of an attachment.
-pub(super) enum Files {
-    Image(Vec<u8>),
-    Video(Vec<u8>),
-    /// A video that was sent as a list of at least one picture.
-    Frames(Vec<Vec<u8>>),
-}
 
 impl Loader {
     /// Reads each attachment. What it fetches stays leased from `pool` until the loader is dropped.

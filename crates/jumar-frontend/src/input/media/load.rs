@@ -8,7 +8,6 @@ use jumar_models::vision::{Layout, Source};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::attempts::{Attempt, Failure, Need, with_enough};
-use super::fetch::Files;
 use super::{MediaProcessor, blame};
 use crate::budget::{Lease, MemoryPool};
 use crate::input::blocking;
@@ -24,6 +23,14 @@ pub(super) struct Loader {
     pub limits: Limits,
     /// The memory of the files: that of the request's body, and of what was fetched.
     pub held: Vec<Arc<Lease>>,
+}
+
+/// The bytes of an attachment.
+pub(super) enum Files {
+    Image(Vec<u8>),
+    Video(Vec<u8>),
+    /// A video that was sent as a list of at least one picture.
+    Frames(Vec<Vec<u8>>),
 }
 
 /// An attachment whose header has been read.

@@ -8,28 +8,14 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::logic::{Logic, is_type};
+use super::logic::{ASSERTIONS, Logic, is_type};
 use super::{
     Keywords, Strictness, Work, fault_at, formats, listed, numbers, pass_over, pattern, require,
     resolve, step,
 };
 use crate::Error;
-use crate::part::check_size;
+use crate::limits::check_size;
 
-/// The keywords that bear on validity. Any other is an annotation, or belongs to one of these.
-///
-/// `uniqueItems` is left out. No grammar can enforce it, and the schema of every set has it.
-#[rustfmt::skip]
-pub const ASSERTIONS: [&str; 39] = [
-    "type", "const", "enum", "$ref", "$dynamicRef", "$recursiveRef",
-    "allOf", "anyOf", "oneOf", "not", "if",
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
-    "minLength", "maxLength", "pattern", "format", "contentEncoding",
-    "items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "contains",
-    "properties", "patternProperties", "additionalProperties", "unevaluatedProperties",
-    "propertyNames", "required", "minProperties", "maxProperties",
-    "dependencies", "dependentRequired", "dependentSchemas",
-];
 /// The keywords that apply further schemas to the same value.
 const APPLICATORS: [&str; 7] =
     ["$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"];

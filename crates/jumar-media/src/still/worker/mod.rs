@@ -17,7 +17,7 @@ use std::sync::{Mutex, PoisonError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::decode::Header;
+use super::header::Header;
 use crate::limits::{Deadline, POLL};
 use crate::program::Reaped;
 use crate::{Error, Filter, Frame, Limits, Size};

@@ -17,7 +17,7 @@ use jumar_models::{Calibration, Coverage, Exported, Model, Options, Recipe, expo
 
 use self::staging::Staging;
 use crate::output::outln;
-use crate::{accuracy, device, launch, process};
+use crate::{accuracy, device, model, process};
 
 /// Every layer stays int8 only if that costs at most this share of the limit in KL divergence.
 /// Perplexity on one text is noisy, and the rest of the limit is for other texts.
@@ -48,8 +48,8 @@ fn percent(text: &str) -> Result<f64> {
 impl Quantize {
     pub fn run(self) -> Result<()> {
         let (out, staging) = (self.out.display(), Staging::beside(&self.out)?);
-        let folder = launch::fetch_source(&self.source.source(), Fetch::Everything)?;
-        let (model, backend) = launch::open_on_one_rank(&Compute::default().exact(), &folder)?;
+        let folder = model::fetch_source(&self.source.source(), Fetch::Everything)?;
+        let (model, backend) = model::open_on_one_rank(&Compute::default().exact(), &folder)?;
         ensure!(!model.weights.is_quantized(), "{}: it is quantized already", folder.display());
 
         let mut calibration = Calibration::new(&model)?;

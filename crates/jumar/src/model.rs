@@ -1,0 +1,39 @@
+//! Finds the model that a configuration names, and opens it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use jumar_config::{Compute, Config, Source};
+use jumar_graph::{Backend, Setting};
+use jumar_hub::Fetch;
+use jumar_models::{Model, Options};
+
+use crate::device::{self, Placement};
+
+/// The folder of the model that `config` names. An error names the key, if a file chose the model.
+pub fn fetch(config: &Config, what: Fetch) -> Result<PathBuf> {
+    let Source { model, revision } = &config.source;
+    let folder = jumar_hub::resolve_with(model, revision.as_deref(), what, &config.hub);
+    folder.map_err(|error| match config.origins.key(Setting::Model) {
+        Some(key) => anyhow!("{key}: {error}"),
+        None => error.into(),
+    })
+}
+
+/// The folder of a model, for a command that has no flags for the hub.
+pub fn fetch_source(source: &Source, what: Fetch) -> Result<PathBuf> {
+    Ok(jumar_hub::resolve(&source.model, source.revision.as_deref(), what)?)
+}
+
+/// The model in `folder`, with the overrides of `config`.
+pub fn open(config: &Config, folder: &Path, weights_optional: bool) -> Result<Model> {
+    let dtype = config.compute.float();
+    Ok(Model::open(folder, &Options { dtype, weights_optional, ..config.model.clone() })?)
+}
+
+/// The model in `folder` as it comes, and the backend that it gets on one rank.
+pub fn open_on_one_rank(compute: &Compute, folder: &Path) -> Result<(Model, Box<dyn Backend>)> {
+    let model = Model::open(folder, &Options { dtype: compute.float(), ..Options::default() })?;
+    let backend = device::backend(compute, Placement::alone(compute), &model)?;
+    Ok((model, backend))
+}

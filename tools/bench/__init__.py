@@ -1,0 +1,1 @@
+"""Measures jumar beside other engines, and against the machine's limits."""
