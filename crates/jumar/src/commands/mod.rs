@@ -4,6 +4,8 @@ mod completions;
 mod doctor;
 mod plan;
 mod quantize;
+#[cfg(test)]
+mod reference;
 mod run;
 mod serve;
 

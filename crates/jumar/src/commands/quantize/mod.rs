@@ -26,8 +26,6 @@ const SHARE_FOR_FULL_COVERAGE: f64 = 0.5;
 #[derive(Args)]
 #[command(mut_arg("model", |model| model.required(true)))]
 pub struct Quantize {
-    #[command(flatten)]
-    source: SourceFlags,
     /// The folder to create
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -37,6 +35,8 @@ pub struct Quantize {
     /// Write the folder without measuring what it loses
     #[arg(long, conflicts_with = "max_perplexity_increase")]
     skip_accuracy: bool,
+    #[command(flatten)]
+    source: SourceFlags,
 }
 
 fn percent(text: &str) -> Result<f64> {
