@@ -1,0 +1,9 @@
+#include "core/descriptors.h"
+
+namespace standin {
+
+Handles<aclTensor> &acl_tensors = *new Handles<aclTensor>("aclTensor", ACLNN_NULL_ARGUMENT);
+Handles<aclTensorList> &acl_tensor_lists =
+    *new Handles<aclTensorList>("aclTensorList", ACLNN_NULL_ARGUMENT);
+
+}  // namespace standin

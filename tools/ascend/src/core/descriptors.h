@@ -1,0 +1,21 @@
+// aclnn's descriptors, which one library makes and another reads.
+#pragma once
+
+#include "core/handles.h"
+#include "core/tensor.h"
+
+struct aclTensor {
+    standin::Tensor view;  // Its address includes the offset.
+    standin::Dims strides, stored_dims;
+};
+
+struct aclTensorList {
+    std::vector<const aclTensor *> tensors;
+};
+
+namespace standin {
+
+extern Handles<aclTensor> &acl_tensors;
+extern Handles<aclTensorList> &acl_tensor_lists;
+
+}  // namespace standin

@@ -1,0 +1,36 @@
+// Element types, and conversion between them and f32.
+#pragma once
+
+#include <cstdint>
+
+namespace standin {
+
+enum Type : int32_t {
+    UNDEFINED = -1,
+    F32 = 0,
+    F16 = 1,
+    I8 = 2,
+    I32 = 3,
+    U32 = 8,
+    I64 = 9,
+    U64 = 10,
+    BF16 = 27,
+};
+
+// Zero for a type that the stand-in does not have.
+int64_t size_of(Type type);
+const char *name_of(Type type);
+
+inline bool is_half(Type type) { return type == F16 || type == BF16; }
+inline bool is_float(Type type) { return is_half(type) || type == F32; }
+
+// From a float type or i8.
+void widen(Type type, const void *from, int64_t count, float *to);
+
+// To a float type, or to i8 with saturation. Both round to the nearest, and ties to even.
+void narrow(Type type, const float *from, int64_t count, void *to);
+
+inline int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+inline int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+}  // namespace standin
