@@ -11,8 +11,8 @@ use divan::counter::{BytesCount, ItemsCount};
 use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
-    Activation, Backend, Builder, Cache, Data, Encoding, Float, Graph, Heads, Kind, Mixture,
-    Program, Projection, Qkv, Result, Sequence, Step,
+    Activation, Backend, BlockTables, Builder, Cache, Data, Encoding, Float, Graph, Heads, Kind,
+    Mixture, Program, Projection, Qkv, Result, SequenceRows, Step,
 };
 
 const BLOCK_SIZE: usize = 32;
@@ -29,7 +29,7 @@ struct Rig {
     graph: Graph,
     floats: Vec<f32>,
     segments: Vec<u32>,
-    blocks: Vec<u32>,
+    tables: BlockTables,
 }
 
 impl Rig {
@@ -43,14 +43,14 @@ impl Rig {
         let weights =
             RandomWeights { seed: 0, encoding: Encoding::Float(Float::Bf16), kv_scales: false };
         let blocks = context.div_ceil(BLOCK_SIZE);
-        let cache = Cache { blocks, block_size: BLOCK_SIZE, swap_blocks: 0 };
+        let cache = Cache::of(blocks, BLOCK_SIZE);
         let compiled = cpu.compile(std::slice::from_ref(&graph), &weights)?;
         let program = compiled.load(&weights, cache, &|_| ())?;
         let rows = graph.extents()[0].most;
         let widest = graph.inputs().map(|(_, node)| node.shape.width).max().unwrap_or(0);
         let floats = (0..rows * widest).map(|i| (i as f32 * 0.37).sin()).collect();
         let segments = [0, rows as u32].repeat(rows);
-        Ok(Self { program, graph, floats, segments, blocks: (0..blocks as u32).collect() })
+        Ok(Self { program, graph, floats, segments, tables: BlockTables::of(0..blocks as u32) })
     }
 
     fn run(&mut self, positions: Range<usize>) {
@@ -60,7 +60,7 @@ impl Rig {
             Kind::Index => Data::Indices(&self.segments),
         };
         let inputs: Vec<_> = self.graph.inputs().map(|(_, node)| input(node.shape)).collect();
-        let sequences = &[Sequence { positions, blocks: &self.blocks }];
+        let sequences = &[SequenceRows { positions, tables: &self.tables }];
         for stage in 0..self.graph.stages() {
             let (spans, inputs) = (std::slice::from_ref(&(0..rows)).to_vec(), &inputs);
             let step = Step { stage, spans: &spans, inputs, sequences, ..Step::default() };

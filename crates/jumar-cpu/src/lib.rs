@@ -9,9 +9,9 @@ mod kernels;
 mod lower;
 mod machine;
 mod memory;
-mod pool;
 mod sampler;
 mod simd;
+mod thread_pool;
 mod weights;
 
 use std::fmt;
@@ -44,9 +44,9 @@ impl Cpu {
             Subject::Embed | Subject::Linear | Subject::Experts if self.kernels.rounds_inputs() => {
                 1e-2
             }
-            Subject::PagedAttention if self.int8_cache => 2e-2,
+            Subject::PagedAttention | Subject::WindowAttention if self.int8_cache => 2e-2,
             // Keys and values are kept in 16 bits.
-            Subject::PagedAttention | Subject::SegmentAttention => 2e-3,
+            Subject::PagedAttention | Subject::WindowAttention | Subject::SegmentAttention => 2e-3,
             _ => 2e-5,
         }
     }

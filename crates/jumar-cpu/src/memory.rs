@@ -76,6 +76,16 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: the range is inside the slice, and the caller keeps it unshared.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
+
+    /// # Safety
+    ///
+    /// No [`part`](Self::part) that is still in use may overlap this one.
+    #[inline(always)]
+    pub unsafe fn shared_part(&self, start: usize, len: usize) -> &'a [T] {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: the range is inside the slice, and the caller keeps writers out of it.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
+    }
 }
 
 /// Lends parts of an arena for one instruction, checking as `RefCell` would that what is written

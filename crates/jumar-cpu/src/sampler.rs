@@ -3,13 +3,13 @@
 use jumar_graph::{Result, SamplingRow};
 
 use crate::kernels::sample;
-use crate::pool::{Pool, THREAD_BYTES};
 use crate::simd::Simd;
+use crate::thread_pool::{THREAD_BYTES, ThreadPool};
 use crate::{Kernels, WithSimd};
 
 /// Runs [`Op::Sample`](jumar_graph::Op::Sample) on logits that are in host memory.
 pub struct Sampler {
-    pool: Pool,
+    pool: ThreadPool,
     vocabulary: usize,
 }
 
@@ -21,7 +21,7 @@ impl Sampler {
 
     /// Its threads sleep between calls, because the backend's own may need the cores.
     pub fn new(threads: usize, vocabulary: usize) -> Result<Self> {
-        Ok(Self { pool: Pool::sleeping(threads, sample::scratch(vocabulary))?, vocabulary })
+        Ok(Self { pool: ThreadPool::sleeping(threads, sample::scratch(vocabulary))?, vocabulary })
     }
 
     /// Writes a [`Sampled`](jumar_graph::Sampled) to `out` for each of `rows`.

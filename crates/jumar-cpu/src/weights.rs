@@ -4,24 +4,27 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
-use jumar_graph::{Checkpoint, Graph, Matrix, Norm, NormWeights, Op, Result, StaticInput};
+use jumar_graph::{
+    Checkpoint, Graph, Matrix, Norm, NormWeights, Op, Parameter, Result, StaticInput,
+};
 
 use crate::kernels::panels::{self, Layout, Packed};
 use crate::memory::Region;
-use crate::pool::Pool;
 use crate::simd::Simd;
+use crate::thread_pool::ThreadPool;
 
 /// What the checkpoint, the graphs and the catalogue keep about one matrix. With experts there are
 /// tens of thousands.
 const RECORD_BYTES: usize = 2048;
 
-/// Every matrix and norm, checked against the checkpoint and numbered.
+/// Every matrix, norm and parameter, checked against the checkpoint and numbered.
 #[derive(Default)]
 pub struct Catalogue {
     matrices: Vec<(Matrix, Layout)>,
     matrix_numbers: HashMap<Matrix, usize>,
     norms: Vec<Norm>,
     norm_numbers: HashMap<String, usize>,
+    parameters: Vec<Parameter>,
 }
 
 /// The same, in memory.
@@ -30,11 +33,13 @@ pub struct Weights {
     /// Each matrix's layout, start and static input scale.
     matrices: Vec<(Layout, usize, StaticInput)>,
     pub norms: Vec<(Norm, NormWeights)>,
+    /// Each is transposed, so that a kernel can take its rows sixteen at a time.
+    pub parameters: Vec<Vec<f32>>,
 }
 
 impl Catalogue {
     /// With `quantize`, what is multiplied becomes int8. Tables that are only looked up stay, and
-    /// so do routers, whose smallest error can send a token to another expert.
+    /// so do the [`Graph::float_matrices`].
     pub fn new<S: Simd>(
         graphs: &[Graph],
         checkpoint: &dyn Checkpoint,
@@ -43,8 +48,8 @@ impl Catalogue {
         let ops = || graphs.iter().flat_map(Graph::nodes).map(|(_, node)| &node.op);
         let products = ops().filter(|op| quantize && !matches!(op, Op::Embed { .. }));
         let mut quantized: HashSet<&Matrix> = products.flat_map(Op::matrices).collect();
-        for router in graphs.iter().flat_map(Graph::routers) {
-            quantized.remove(router);
+        for matrix in graphs.iter().flat_map(Graph::float_matrices) {
+            quantized.remove(matrix);
         }
         let mut all = Self::default();
         for op in ops() {
@@ -63,6 +68,10 @@ impl Catalogue {
                 all.norm_numbers.insert(norm.path.clone(), all.norms.len());
                 all.norms.push(norm.clone());
             }
+            for parameter in op.parameters() {
+                checkpoint.check_parameter(parameter)?;
+                all.parameters.push(parameter.clone());
+            }
         }
         Ok(all)
     }
@@ -76,6 +85,10 @@ impl Catalogue {
         self.norm_numbers[&norm.path]
     }
 
+    pub fn parameter(&self, parameter: &Parameter) -> usize {
+        self.parameters.iter().position(|other| other == parameter).expect("it is in a graph")
+    }
+
     pub fn layouts(&self) -> impl Iterator<Item = Layout> {
         self.matrices.iter().map(|&(_, layout)| layout)
     }
@@ -87,14 +100,16 @@ impl Catalogue {
 
     pub fn resident_bytes(&self) -> u64 {
         let norms: usize = self.norms.iter().map(|norm| 2 * 4 * norm.width).sum();
+        let parameters: usize = self.parameters.iter().map(|it| 4 * it.rows.len() * it.width).sum();
         let records = self.matrices.len() * RECORD_BYTES;
-        Region::resident(self.layouts().map(Layout::bytes).sum()) + (norms + records) as u64
+        Region::resident(self.layouts().map(Layout::bytes).sum())
+            + (norms + parameters + records) as u64
     }
 
     pub fn load<S: Simd>(
         self,
         s: S,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         checkpoint: &dyn Checkpoint,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Weights> {
@@ -129,7 +144,12 @@ impl Catalogue {
 
         let read = |norm: Norm| checkpoint.read_norm(&norm).map(|weights| (norm, weights));
         let norms = self.norms.into_iter().map(read).collect::<Result<_>>()?;
-        Ok(Weights { region, matrices, norms })
+        let transposed = |parameter: &Parameter| {
+            let (all, width) = (checkpoint.read_parameter(parameter)?, parameter.width);
+            Ok((0..width).flat_map(|first| all[first..].iter().step_by(width)).copied().collect())
+        };
+        let parameters = self.parameters.iter().map(transposed).collect::<Result<_>>()?;
+        Ok(Weights { region, matrices, norms, parameters })
     }
 }
 

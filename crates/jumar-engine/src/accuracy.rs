@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 
-use jumar_graph::{Backend, Cache, Data, Error, Graph, Program, Reach, Result, Sequence, Step};
+use jumar_graph::{
+    Backend, BlockTables, Cache, Data, Error, Graph, Program, Reach, Result, SequenceRows, Step,
+};
 use jumar_models::decoder::{self, BODY, HEAD, Output, Sizes};
 use jumar_models::{Calibration, Model, TextConfig};
 
@@ -103,7 +105,7 @@ pub fn calibrate(
 }
 
 fn load((model, backend): Subject, graphs: &[Graph]) -> Result<Box<dyn Program>> {
-    let cache = Cache { blocks: 1, block_size: WINDOW, swap_blocks: 0 };
+    let cache = Cache::of(1, WINDOW);
     backend.compile(graphs, &model.weights)?.load(&model.weights, cache, &|_| ())
 }
 
@@ -116,7 +118,7 @@ fn run_body(
     let length = window.len() as u32;
     let mut inputs = decoder::Inputs::new(config, window.to_vec(), (0..length).map(|at| [at; 3]));
     inputs.kept.extend(0..length - 1);
-    let sequences = &[Sequence { positions: 0..window.len(), blocks: &[0] }];
+    let sequences = &[SequenceRows { positions: 0..window.len(), tables: &BlockTables::of([0]) }];
     let (spans, data) = (&inputs.spans(), &inputs.data());
     program.run(&Step { stage: BODY, spans, inputs: data, sequences, ..Step::default() })?;
     Ok(inputs)

@@ -109,12 +109,12 @@ impl Engine {
 fn limits(cache: Cache, settings: &EngineSettings, resources: Resources) -> Limits {
     Limits {
         block_size: cache.block_size,
-        blocks: cache.blocks as u32,
+        blocks: cache.blocks.full as u32,
         max_sequences: settings.max_num_seqs,
         max_tokens: settings.max_num_batched_tokens,
         max_tokens_beside_decodes: resources.prompt_tokens_beside_streams.unwrap_or(usize::MAX),
         prefix_cache: settings.enable_prefix_caching,
-        swap_blocks: cache.swap_blocks as u32,
+        swap_blocks: cache.swap_blocks.full as u32,
         max_swaps: settings.swap.map_or(0, |swap| swap.max_preempt_count),
     }
 }

@@ -51,7 +51,12 @@ impl Backend for Sleeper {
 impl Compiled for Sleeper {
     fn footprint(&self) -> Footprint {
         let activations = vec![0; self.graphs];
-        Footprint { activations, kv_token: 64, block_multiple: 1, ..Footprint::default() }
+        Footprint {
+            activations,
+            cache_bytes: jumar_graph::ByPool::only_full(64),
+            block_multiple: 1,
+            ..Footprint::default()
+        }
     }
 
     fn load(
@@ -83,7 +88,7 @@ impl Program for Sleeper {
         bytemuck::cast_slice(&self.sampled)
     }
 
-    fn copy_blocks(&mut self, _: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, _: &[jumar_graph::BlockCopy]) -> Result<()> {
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! Compiling: the device is asked about every op, and the memory is added up.
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, DeviceFootprint, Error, Footprint, Graph, Program, Reach, Result,
-    Setting,
+    ByPool, Cache, CachePool, Checkpoint, Compiled, DeviceFootprint, Error, Footprint, Graph,
+    Program, Reach, Result, Setting,
 };
 
 use crate::ffi::{Kind, Refusal, Session};
@@ -45,7 +45,7 @@ impl Blueprint {
             };
             let mut layout = Layout::new(number, graph, choices)?;
             let needs = loop {
-                match all.survey(&layout, reach(graph).context) {
+                match all.survey(&layout, ByPool::from_fn(|_| reach(graph).context)) {
                     Ok(needs) => break needs,
                     Err((net, refusal)) => match layout.choices.without(&net[refusal.tensor]) {
                         Some(others) => layout.choices = others,
@@ -60,7 +60,11 @@ impl Blueprint {
     }
 
     /// Shows the device each stage at its extremes, and measures them.
-    fn survey(&self, layout: &Layout, cache_tokens: usize) -> Result<Needs, (Net, Refusal)> {
+    fn survey(
+        &self,
+        layout: &Layout,
+        cache_tokens: ByPool<usize>,
+    ) -> Result<Needs, (Net, Refusal)> {
         let mut needs = Needs::default();
         for form in (0..layout.graph.stages()).flat_map(|stage| extremes(layout, stage)) {
             let net = layout.lower(&self.catalogue, &form, cache_tokens).net;
@@ -83,10 +87,10 @@ impl Blueprint {
         ]
     }
 
-    /// The bytes of a token in each pool of the KV cache.
-    pub fn pool_rows(&self) -> impl Iterator<Item = usize> {
+    /// The pool of each tensor of the KV cache, and the bytes of a token in it.
+    pub fn pool_rows(&self) -> impl Iterator<Item = (CachePool, usize)> {
         let layers = self.layouts.iter().flat_map(|layout| layout.graph.kv_layers());
-        layers.flat_map(|layer| [2 * layer.heads.kv * layer.heads.size; 2])
+        layers.flat_map(|layer| [(layer.pool(), 2 * layer.heads.kv * layer.heads.size); 2])
     }
 
     fn attention_note(&self) -> Option<&'static str> {
@@ -104,7 +108,8 @@ impl Compiled for Blueprint {
         let (Ggml { device, .. }, catalogue) = (&self.backend, &self.catalogue);
         let [(_, inputs), (_, scratch), (_, values)] = self.shared();
         let held = |layout: &Layout| layout.held_bytes;
-        let kv_token = self.pool_rows().sum::<usize>() as u64;
+        let mut cache_bytes = ByPool::default();
+        self.pool_rows().for_each(|(pool, row)| cache_bytes[pool] += row as u64);
         let notes = [catalogue.note()].into_iter().chain(self.attention_note().map(String::from));
         let graphs =
             self.layouts.iter().map(|layout| machine::host_bytes(&self.backend, &layout.graph));
@@ -113,7 +118,7 @@ impl Compiled for Blueprint {
             scratch: (catalogue.loading_bytes(&self.backend) + inputs + machine::GRAPHS_BYTES)
                 as u64,
             activations: graphs.map(|bytes| bytes as u64).collect(),
-            swap_token: kv_token,
+            swap_bytes: cache_bytes,
             block_multiple: 1,
             notes: notes.map(|note| format!("On {}, {note}.", device.name)).collect(),
             warm_up: true,
@@ -126,7 +131,7 @@ impl Compiled for Blueprint {
             footprint.scratch += (working + scratch + CPU_LIBRARY) as u64;
             let pairs = footprint.activations.iter_mut().zip(&self.layouts);
             pairs.for_each(|(bytes, layout)| *bytes += held(layout) as u64);
-            return Footprint { kv_token, ..footprint };
+            return Footprint { cache_bytes, ..footprint };
         }
         // Vendors' libraries convert operands and results in memory that they do not report.
         let reserve = DEVICE_RESERVE + scratch + catalogue.largest();
@@ -141,8 +146,8 @@ impl Compiled for Blueprint {
             name: device.to_string(),
             weights: catalogue.device_bytes() as u64,
             working: (working + self.layouts.iter().map(held).sum::<usize>() + reserve) as u64,
-            kv_token,
-            swap_token: 0,
+            cache_bytes,
+            swap_bytes: ByPool::default(),
             limit: Some(free.min((total as f64 * self.backend.memory_share.unwrap_or(1.0)) as u64)),
         });
         footprint
@@ -154,8 +159,9 @@ impl Compiled for Blueprint {
         cache: Cache,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
-        let (backend, tokens) = (self.backend.clone(), cache.blocks * cache.block_size);
-        if tokens >= i32::MAX as usize {
+        let backend = self.backend.clone();
+        let tokens = ByPool::from_fn(|pool| cache.blocks[pool] * cache.block_size);
+        if tokens.full.max(tokens.window) >= i32::MAX as usize {
             return Err(Error::of_setting(
                 Setting::KvCacheMemoryBytes,
                 "ggml cannot number so many tokens",
@@ -171,7 +177,7 @@ impl Compiled for Blueprint {
         // All memory is taken before the long wait for the weights.
         let mut session = Session::new(backend.device, backend.threads, backend.observer)?;
         let held = self.layouts.iter().map(|layout| layout.held_bytes).enumerate();
-        let pools = self.pool_rows().map(|row| row * (tokens + 1)).enumerate();
+        let pools = self.pool_rows().map(|(pool, row)| row * (tokens[pool] + 1)).enumerate();
         (self.shared().into_iter())
             .chain(held.map(|(number, bytes)| (Area::Held(number), bytes)))
             .chain(pools.map(|(number, bytes)| (Area::Pool(number), bytes)))
@@ -220,26 +226,29 @@ pub fn with_slack(bytes: usize) -> usize {
 
 /// The smallest step of a stage, and the largest: with long chunks, and with many sequences.
 fn extremes(layout: &Layout, stage: usize) -> Vec<Form> {
-    let (graph, attention) = (&layout.graph, layout.attention[stage]);
+    let graph = &layout.graph;
+    let attentions = CachePool::ALL.map(|pool| layout.attention[stage][pool]).into_iter().flatten();
     let Reach { context, sequences } = reach(graph);
     let form = |most_units: usize, decodes: usize| {
         let units = graph.extents().iter().map(|extent| extent.slice.min(most_units)).collect();
         let mut form = Form { stage, units, ..Form::default() };
-        let Some(attention) = attention else { return form };
-        let (rows, whole) =
-            (form.rows(attention.rows), graph.extents()[attention.rows.dim.index()]);
-        let keys = if attention.paged { context } else { whole.most * attention.rows.times };
-        let (mut members, mut start) = (Vec::new(), 0);
-        while start < rows {
-            let end = rows.min(start + if members.len() < decodes { 1 } else { keys });
-            members.push(Member { rows: start..end, keys, source: 0 });
-            start = end;
+        for attention in attentions.clone() {
+            let (rows, whole) =
+                (form.rows(attention.rows), graph.extents()[attention.rows.dim.index()]);
+            let longest = if attention.paged { context } else { whole.most * attention.rows.times };
+            let (mut members, mut start) = (Vec::new(), 0);
+            while start < rows {
+                let end = rows.min(start + if members.len() < decodes { 1 } else { longest });
+                let seen = attention.window.map_or(longest, |window| window + end - start - 1);
+                members.push(Member { rows: start..end, keys: seen.min(longest), source: 0 });
+                start = end;
+            }
+            form.group(attention, layout.choices.method, members);
         }
-        form.group(attention, layout.choices.method, members);
         form
     };
     let mut forms = vec![form(1, 0), form(usize::MAX, 0)];
-    if attention.is_some_and(|attention| attention.paged) {
+    if attentions.clone().any(|attention| attention.paged) {
         forms.extend([form(usize::MAX, sequences), form(sequences, sequences)]);
     }
     forms

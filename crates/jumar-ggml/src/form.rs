@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use jumar_graph::{Heads, Rows};
+use jumar_graph::{ByPool, CachePool, Heads, Rows};
 
 use crate::net::ALIGNMENT;
 
@@ -31,14 +31,16 @@ pub enum Method {
     Softmax,
 }
 
-/// The attention in one stage of a graph.
-#[derive(Clone, Copy, Debug)]
+/// The attention of the layers in one stage of a graph that use one pool. Segments count as the
+/// full pool.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     pub heads: Heads,
     /// Its rows of queries.
     pub rows: Rows,
     /// It reads the KV cache, and is causal.
     pub paged: bool,
+    pub window: Option<usize>,
 }
 
 /// Consecutive queries that see the same keys: a sequence's chunk, or a part of a segment.
@@ -46,7 +48,7 @@ pub struct Attention {
 pub struct Member {
     /// Its rows within the step.
     pub rows: Range<usize>,
-    /// The keys that its last query sees.
+    /// The keys that its queries see between them, which end with that of the last.
     pub keys: usize,
     /// Which of the step's sequences it is, or where its segment starts.
     pub source: usize,
@@ -58,11 +60,17 @@ pub struct Form {
     pub stage: usize,
     /// The rounded span of each dimension.
     pub units: Vec<usize>,
+    pub groupings: ByPool<Grouping>,
+    /// The graph stops after every node, for an audit or a profile.
+    pub stepwise: bool,
+}
+
+/// How the members of one [`Attention`] are divided into calls.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Grouping {
     pub groups: Vec<Group>,
     /// There is one piece, and its queries are the step's rows as they come.
     pub in_order: bool,
-    /// The graph stops after every node, for an audit or a profile.
-    pub stepwise: bool,
 }
 
 /// Members that are padded to one size. Padding repeats real members, queries and keys, so it
@@ -92,6 +100,20 @@ impl Form {
         self.units[rows.dim.index()] * rows.times
     }
 
+    /// Divides `members` into groups, and returns those of each.
+    pub fn group(
+        &mut self,
+        attention: Attention,
+        method: Method,
+        members: Vec<Member>,
+    ) -> Vec<Vec<Member>> {
+        let rows = self.rows(attention.rows);
+        self.groupings[CachePool::of_window(attention.window)]
+            .fill(attention, method, rows, members)
+    }
+}
+
+impl Grouping {
     /// The rows of all pieces, laid end to end.
     pub fn spread_rows(&self) -> usize {
         let end = |group: &Group| {
@@ -100,11 +122,11 @@ impl Form {
         self.groups.last().and_then(end).unwrap_or(0)
     }
 
-    /// Divides `members` into groups, and returns those of each.
-    pub fn group(
+    fn fill(
         &mut self,
         attention: Attention,
         method: Method,
+        rows: usize,
         mut members: Vec<Member>,
     ) -> Vec<Vec<Member>> {
         let Attention { heads, paged, .. } = attention;
@@ -145,7 +167,7 @@ impl Form {
         self.in_order = match (&self.groups[..], &grouped[..]) {
             ([Group { pieces, .. }], [members]) if pieces.len() == 1 => {
                 let starts = (0..).step_by(pieces[0].queries.len());
-                self.spread_rows() == self.rows(attention.rows)
+                self.spread_rows() == rows
                     && members.iter().zip(starts).all(|(member, at)| member.rows.start == at)
             }
             _ => false,
@@ -173,7 +195,7 @@ mod tests {
     use super::*;
 
     /// A step of sequences, each given as its new rows and its length.
-    fn form(method: Method, sequences: &[(usize, usize)]) -> Form {
+    fn form(method: Method, sequences: &[(usize, usize)]) -> Grouping {
         let mut end = 0;
         let member = |(source, &(rows, keys))| {
             end += rows;
@@ -182,8 +204,12 @@ mod tests {
         let members = sequences.iter().enumerate().map(member).collect();
         let (heads, rows) = (Heads { query: 28, kv: 4, size: 128 }, Builder::default().dim(end));
         let mut form = Form { units: vec![bucket(end)], ..Form::default() };
-        form.group(Attention { heads, rows: rows.into(), paged: true }, method, members);
-        form
+        form.group(
+            Attention { heads, rows: rows.into(), paged: true, window: None },
+            method,
+            members,
+        );
+        form.groupings.full
     }
 
     #[test]

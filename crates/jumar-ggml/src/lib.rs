@@ -52,6 +52,11 @@ impl Ggml {
         Self { device, threads, quantize: false, float: None, memory_share: None, observer: None }
     }
 
+    /// Whether the ops of `subject` can be lowered to ggml's. Compiling refuses any others by name.
+    pub fn lowers(subject: Subject) -> bool {
+        subject != Subject::GatedDelta
+    }
+
     /// The error, as conformance measures it, that a device's rounding can explain.
     pub fn tolerance(&self, subject: Subject) -> f32 {
         match subject {
@@ -59,9 +64,9 @@ impl Ggml {
             // It runs on the host.
             Subject::Sample => 2e-5,
             // GELU comes from a table in f16.
-            Subject::Elementwise => 2e-3,
+            Subject::Elementwise | Subject::Columns => 2e-3,
             // Keys, values and often queries are in f16, and on some devices so are the sums.
-            Subject::PagedAttention | Subject::SegmentAttention => 1e-2,
+            Subject::PagedAttention | Subject::WindowAttention | Subject::SegmentAttention => 1e-2,
             // Inputs are rounded to the type of the weights.
             Subject::Embed | Subject::Linear | Subject::Experts if !self.quantize => 2e-2,
             // Inputs are quantized in the device's way, if at all, and not in the checkpoint's.
@@ -94,7 +99,11 @@ fn op_name(op: &Op) -> &'static str {
         Op::Add { .. } => "add",
         Op::Activate { .. } => "activate",
         Op::Glu { .. } => "glu",
+        Op::Scale { .. } => "scale",
+        Op::Slice { .. } => "slice",
         Op::Rope { .. } => "rope",
+        Op::Convolution { .. } => "convolution",
+        Op::GatedDelta { .. } => "delta rule",
         Op::PagedAttention { .. } | Op::SegmentAttention { .. } => "attention",
         Op::Gather { .. } => "gather",
         Op::Scatter { .. } => "scatter",

@@ -7,8 +7,8 @@ use std::ops::Range;
 use jumar_graph::conformance::{RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Backend, Builder, Cache, Checkpoint, Collective, Data, Encoding, Float, Graph, Heads, Kind,
-    Mixture, Node, Op, Projection, Qkv, Result, Sequence, Share, Step,
+    Attention, Backend, BlockTables, Builder, Cache, Checkpoint, Collective, Data, Encoding, Float,
+    Graph, Heads, Kind, Mixture, Node, Op, Projection, Qkv, Result, SequenceRows, Share, Step,
 };
 use serde::{Deserialize, Serialize};
 
@@ -89,7 +89,7 @@ impl Trial {
         Ok((found.iter().zip(&expected).map(error).fold(0.0, f32::max), backend.tolerance(subject)))
     }
 
-    /// `None` for what runs on the host.
+    /// `None` for what runs on the host, and for what compiling refuses.
     fn of(
         graph: &Graph,
         node: &Node,
@@ -120,7 +120,9 @@ impl Trial {
             | Op::Embed { .. }
             | Op::Sample { .. }
             | Op::AllReduce { .. }
-            | Op::AllGather { .. } => {
+            | Op::AllGather { .. }
+            | Op::Convolution { .. }
+            | Op::GatedDelta { .. } => {
                 return Ok(None);
             }
             Op::Linear { matrix, .. } => {
@@ -145,19 +147,37 @@ impl Trial {
             &Op::Glu { activation, .. } => {
                 (g.glu(activation, x(width)?, x(width)?), format!("{activation:?}, {width}"))
             }
-            &Op::Rope { angles, .. } => {
-                let size = graph.node(angles).shape.width;
-                let sizes = format!("{} heads of {size}", heads_of(size) / size);
-                (g.rope(x(heads_of(size))?, x(size)?), sizes)
+            &Op::Scale { factor, .. } => (g.scale(x(width)?, factor), format!("{width}")),
+            Op::Slice { run, taken, .. } => {
+                let runs = heads_of(taken.len()) / taken.len();
+                let sizes = format!("{taken:?} of {runs} runs of {run}");
+                (g.slice(x(runs * run)?, *run, taken.clone()), sizes)
             }
-            &Op::PagedAttention { heads, .. } | &Op::SegmentAttention { heads, .. } => {
+            &Op::Rope { angles, head, .. } => {
+                let turned = graph.node(angles).shape.width;
+                let mut sizes = format!("{} heads of {head}", heads_of(head) / head);
+                if turned < head {
+                    sizes += &format!(", {turned} turned");
+                }
+                (g.partial_rope(x(heads_of(head))?, x(turned)?, head), sizes)
+            }
+            &Op::PagedAttention { attention: Attention { heads, .. }, .. }
+            | &Op::SegmentAttention { heads, .. } => {
                 let kv = if scale == Scale::Real { heads.kv } else { heads.kv.min(2) };
                 let heads = Heads { query: kv * heads.group(), kv, size: heads.size };
                 let [q, k, v] = [heads.query, kv, kv].map(|count| x(count * heads.size));
                 let qkv = Qkv { q: q?, k: k?, v: v? };
                 let sizes = format!("{} heads of {} over {kv}", heads.query, heads.size);
                 match node.op {
-                    Op::PagedAttention { .. } => (g.paged_attention(qkv, heads), sizes + ", paged"),
+                    Op::PagedAttention { attention, .. } => {
+                        // The window must be shorter than the trial's sequences to have any effect.
+                        let window = attention.window.map(|window| window.min(rows / 2));
+                        let kind = if window.is_some() { ", in a window" } else { ", paged" };
+                        (
+                            g.paged_attention(qkv, Attention { heads, window, ..attention }),
+                            sizes + kind,
+                        )
+                    }
                     _ => (g.segment_attention(qkv, heads, g.indices(dim, 2)?), sizes),
                 }
             }
@@ -212,8 +232,8 @@ impl Trial {
         let weights = RandomWeights { seed: 0, encoding, kv_scales: false };
         // Two sequences start, in blocks that are far apart, and then both decode.
         let each = (rows + 1).div_ceil(BLOCK_SIZE) as u32;
-        let blocks = [0, 1].map(|odd| (0..each).rev().map(|b| 2 * b + odd).collect::<Vec<_>>());
-        let cache = Cache { blocks: 2 * each as usize, block_size: BLOCK_SIZE, swap_blocks: 0 };
+        let tables = [0, 1].map(|odd| BlockTables::of((0..each).rev().map(|b| 2 * b + odd)));
+        let cache = Cache::of(2 * each as usize, BLOCK_SIZE);
         let compiled = backend.compile(std::slice::from_ref(&self.graph), &weights)?;
         let mut program = compiled.load(&weights, cache, &|_| ())?;
 
@@ -228,12 +248,12 @@ impl Trial {
                     Kind::Float => Data::Floats(bytemuck::cast_slice(bits)),
                     Kind::Index => Data::Indices(bits),
                 });
-            let sequences = positions.into_iter().zip(&blocks);
+            let sequences = positions.into_iter().zip(&tables);
             let step = Step {
                 spans: &[Range { start: 0, end: rows }],
                 inputs: &data.collect::<Vec<_>>(),
                 sequences: &sequences
-                    .map(|(positions, blocks)| Sequence { positions, blocks })
+                    .map(|(positions, tables)| SequenceRows { positions, tables })
                     .collect::<Vec<_>>(),
                 peers: Some(&Alone),
                 ..Step::default()
@@ -258,7 +278,8 @@ impl Trial {
                 Op::Linear { .. } => next().iter_mut().for_each(|x| *x *= BEYOND_F16),
                 // A gate multiplies two products of `x`, so it is their product that gets large.
                 Op::Experts { .. } => next().iter_mut().for_each(|x| *x *= 2.0 * BEYOND_F16.sqrt()),
-                Op::PagedAttention { heads, .. } | Op::SegmentAttention { heads, .. } => {
+                Op::PagedAttention { attention: Attention { heads, .. }, .. }
+                | Op::SegmentAttention { heads, .. } => {
                     next().iter_mut().step_by(heads.size).for_each(|q| *q = LONG_KEY);
                     // Scores differ by so much that rounding cannot change which key wins.
                     for (row, keys) in next().chunks_mut(heads.kv * heads.size).enumerate() {

@@ -12,8 +12,9 @@ use jumar_ggml::{Alone, Ggml, Kind, Library, Scale, Trial};
 use jumar_graph::conformance::{Case, RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Activation, Backend, Builder, Cache, Data, Encoding, Float, Graph, Heads, Mixture, Program,
-    Projection, Qkv, Result, Sequence, Share, Step,
+    Activation, Backend, BlockCopy, BlockId, BlockTables, Builder, ByPool, Cache, CachePool, Data,
+    Encoding, ErrorKind, Float, Graph, Heads, Mixture, Program, Projection, Qkv, Result,
+    SequenceRows, Share, Step,
 };
 
 const CARDS: [&str; 4] =
@@ -57,6 +58,10 @@ fn check(subject: Subject, backends: &[Ggml]) {
         let case = Case::new(subject, seed).unwrap();
         let expected = case.expected().unwrap();
         for backend in backends {
+            if !Ggml::lowers(subject) {
+                assert_eq!(case.run(backend).unwrap_err().kind, ErrorKind::Unsupported);
+                continue;
+            }
             let (device, error) = (backend.device, case.run(backend).unwrap().error(&expected));
             assert!(error <= backend.tolerance(subject), "{device} is off by {error} at {seed}");
         }
@@ -84,8 +89,11 @@ subjects! {
     static_int8: StaticInt8,
     weight_only_int8: WeightOnlyInt8,
     elementwise: Elementwise,
+    columns: Columns,
     move_rows: MoveRows,
     paged_attention: PagedAttention,
+    window_attention: WindowAttention,
+    gated_delta: GatedDelta,
     segment_attention: SegmentAttention,
     experts: Experts,
     sample: Sample,
@@ -97,7 +105,7 @@ fn weights(encoding: Encoding) -> RandomWeights {
 
 fn load(backend: &dyn Backend, graph: &Graph, encoding: Encoding) -> Box<dyn Program> {
     let compiled = backend.compile(std::slice::from_ref(graph), &weights(encoding)).unwrap();
-    let cache = Cache { blocks: 8, block_size: 16, swap_blocks: 3 };
+    let cache = Cache { swap_blocks: ByPool::only_full(3), ..Cache::of(8, 16) };
     compiled.load(&weights(encoding), cache, &|_| ()).unwrap()
 }
 
@@ -260,9 +268,11 @@ fn a_first_generation_910_is_not_taken_at_its_word() {
 fn a_sequence_survives_a_swap_and_never_reads_what_another_left() {
     let (graph, x) = (attention(), wave(21 * 64));
     let step = |program: &mut dyn Program, x: &[f32], positions, blocks: &[u32]| {
-        let sequences = &[Sequence { positions, blocks }];
+        let sequences = &[SequenceRows { positions, tables: &BlockTables::of(blocks.to_vec()) }];
         run(program, &graph, x, Step { sequences, ..Step::default() }).unwrap()
     };
+    let copy =
+        |(from, to)| BlockCopy { pool: CachePool::Full, from: BlockId(from), to: BlockId(to) };
     for backend in backends() {
         let mut reference = load(&Reference::default(), &graph, Encoding::Dynamic);
         let expected = step(&mut *reference, &x, 0..21, &[0, 1]);
@@ -270,7 +280,8 @@ fn a_sequence_survives_a_swap_and_never_reads_what_another_left() {
         let program = &mut *load(&backend, &graph, Encoding::Dynamic);
         let spoil = |program: &mut dyn Program| {
             for blocks in [[0, 1, 2, 3], [4, 5, 6, 7]] {
-                let sequences = &[Sequence { positions: 0..64, blocks: &blocks }];
+                let sequences =
+                    &[SequenceRows { positions: 0..64, tables: &BlockTables::of(blocks) }];
                 _ = run(
                     program,
                     &graph,
@@ -281,9 +292,9 @@ fn a_sequence_survives_a_swap_and_never_reads_what_another_left() {
         };
         spoil(program);
         assert_close(&step(program, &x[..20 * 64], 0..20, &[2, 3]), &expected[..20 * 64], &backend);
-        program.copy_blocks(&[(2, 8), (3, 9), (9, 10)]).unwrap();
+        program.copy_blocks(&[(2, 8), (3, 9), (9, 10)].map(copy)).unwrap();
         spoil(program);
-        program.copy_blocks(&[(8, 6), (10, 0), (0, 1)]).unwrap();
+        program.copy_blocks(&[(8, 6), (10, 0), (0, 1)].map(copy)).unwrap();
         assert_close(
             &step(program, &x[20 * 64..], 20..21, &[6, 1]),
             &expected[20 * 64..],
@@ -311,8 +322,8 @@ fn an_audit_names_the_first_node_that_is_not_finite() {
 #[test]
 fn a_chunk_with_a_token_that_is_not_finite_fails_its_step() {
     let (graph, mut x) = (attention(), wave(9 * 64));
-    let chunks = [(0..6, &[0]), (0..3, &[1])];
-    let sequences = &chunks.map(|(positions, blocks)| Sequence { positions, blocks });
+    let chunks = [(0..6, &BlockTables::of([0])), (0..3, &BlockTables::of([1]))];
+    let sequences = &chunks.map(|(positions, tables)| SequenceRows { positions, tables });
     x[5 * 64] = f32::NAN;
     for backend in backends().into_iter().filter(|backend| backend.device.kind != Kind::Vulkan) {
         let program = &mut *load(&backend, &graph, Encoding::Dynamic);

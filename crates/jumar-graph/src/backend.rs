@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cache, Checkpoint, Error, Graph, Profile, Result, Step, Value};
+use crate::{BlockCopy, ByPool, Cache, Checkpoint, Error, Graph, Profile, Result, Step, Value};
 
 /// A device, with its settings.
 pub trait Backend: Send + Sync {
@@ -14,7 +14,8 @@ pub trait Backend: Send + Sync {
 
     /// Checks that every node can run and that every weight is there, without reading any.
     ///
-    /// The graphs share weights of the same name. At most one of them uses the KV cache.
+    /// The graphs share weights of the same name. At most one of them uses the cache. What the
+    /// backend cannot run is refused here, with [`Error::unsupported`].
     fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>>;
 }
 
@@ -33,7 +34,7 @@ pub trait Compiled: Send {
     ) -> Result<Box<dyn Program>>;
 }
 
-/// Loaded graphs and their KV cache.
+/// Loaded graphs and their cache.
 pub trait Program: Send {
     /// Runs one step. After an error or a panic the program can still be used, and running the
     /// same rows again is harmless.
@@ -42,9 +43,9 @@ pub trait Program: Send {
     /// The rows of an output that the latest step of `graph` computed.
     fn output(&self, graph: usize, value: Value) -> &[f32];
 
-    /// Copies whole cache blocks, each pair as `(from, to)` and in order. With the blocks of
-    /// [`Cache::swap_blocks`], this swaps a sequence out and back in.
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()>;
+    /// Copies whole cache blocks, in order. With the blocks of [`Cache::swap_blocks`], this swaps
+    /// a sequence out and back in.
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()>;
 
     /// Why no step can succeed any more, if that is so: a rank or a device has gone. It is cheap
     /// to ask.
@@ -81,10 +82,10 @@ pub struct Footprint {
     pub scratch: u64,
     /// The values of each graph at its largest step.
     pub activations: Vec<u64>,
-    /// The KV cache of one token.
-    pub kv_token: u64,
-    /// One token in the swap space.
-    pub swap_token: u64,
+    /// The keys and values of one token in each of their pools, and one slot in the state pool.
+    pub cache_bytes: ByPool<u64>,
+    /// The same in the swap space.
+    pub swap_bytes: ByPool<u64>,
     /// A cache block must hold a multiple of this many tokens.
     pub block_multiple: usize,
     /// Each rank or device, unless all runs in one rank on the CPU.
@@ -104,10 +105,10 @@ pub struct DeviceFootprint {
     pub weights: u64,
     /// Its activations, its scratch space and any reserve.
     pub working: u64,
-    /// Its KV cache of one token.
-    pub kv_token: u64,
-    /// Its swap space of one token, if it is another process. That of a device is on its host.
-    pub swap_token: u64,
+    /// Its part of [`Footprint::cache_bytes`].
+    pub cache_bytes: ByPool<u64>,
+    /// Its swap space, if it is another process. That of a device is on its host.
+    pub swap_bytes: ByPool<u64>,
     /// The memory that it may use, if it has its own, as an accelerator or another process does.
     /// Otherwise it is part of what the [`Footprint`] counts.
     pub limit: Option<u64>,

@@ -2,10 +2,12 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
+use std::ops::Range;
 
 use crate::{
-    Activation, Dim, Error, Expert, Experts, Extent, Graph, Heads, Kind, KvLayer, Matrix, Node,
-    Norm, NormKind, Op, Result, Rows, Sampled, Scatter, Shape, Value,
+    Activation, Attention, DeltaHeads, DeltaRule, Dim, Error, Expert, Experts, Extent, Graph,
+    Heads, Kind, KvLayer, Matrix, Node, Norm, NormKind, Op, Parameter, Result, Rows, Sampled,
+    Scatter, Shape, Value,
 };
 
 /// A graph under construction. Nodes are added through its [`Scope`]s.
@@ -23,8 +25,9 @@ pub struct Scope<'a> {
 pub struct Projection {
     width: usize,
     needs_bias: bool,
-    part: usize,
-    parts: usize,
+    /// Where they begin in their tensor, and how many that has.
+    first: usize,
+    stored: usize,
 }
 
 /// The operands of attention.
@@ -36,6 +39,17 @@ pub struct Qkv {
     pub k: Value,
     /// Values.
     pub v: Value,
+}
+
+/// The operands of the gated delta rule.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaInputs {
+    /// Queries, keys and values.
+    pub qkv: Qkv,
+    /// Sets how fast each head's state decays.
+    pub a: Value,
+    /// Sets how strongly the token is written to it.
+    pub b: Value,
 }
 
 /// The form of a mixture of experts.
@@ -54,7 +68,7 @@ pub struct Mixture {
 impl Projection {
     /// A layer with `width` outputs.
     pub fn to(width: usize) -> Self {
-        Self { width, needs_bias: false, part: 0, parts: 1 }
+        Self { width, needs_bias: false, first: 0, stored: width }
     }
 
     /// The same, with a bias that the checkpoint must have if `needs_bias`.
@@ -64,7 +78,12 @@ impl Projection {
 
     /// The same, stored as number `part` of `parts` equal layers that share one tensor.
     pub fn part(self, part: usize, parts: usize) -> Self {
-        Self { part, parts, ..self }
+        Self { first: part * self.width, stored: parts * self.width, ..self }
+    }
+
+    /// A layer that is the `rows` of a tensor with `stored` in all.
+    pub fn rows(rows: Range<usize>, stored: usize) -> Self {
+        Self { first: rows.start, stored, ..Self::to(rows.len()) }
     }
 }
 
@@ -148,10 +167,32 @@ impl<'a> Scope<'a> {
 
     /// Normalisation of each run of `width` elements, all with the same weight.
     pub fn norm(&self, x: Value, kind: NormKind, width: usize, epsilon: f32) -> Result<Value> {
+        self.push_norm(
+            x,
+            Norm { path: self.path.clone(), kind, width, epsilon, zero_centered: false },
+        )
+    }
+
+    /// RMS normalisation of each run of `width` elements, with a gain of 1 plus the weight.
+    pub fn zero_centered_norm(&self, x: Value, width: usize, epsilon: f32) -> Result<Value> {
+        let (path, kind) = (self.path.clone(), NormKind::Rms);
+        self.push_norm(x, Norm { path, kind, width, epsilon, zero_centered: true })
+    }
+
+    /// `x * factor`.
+    pub fn scale(&self, x: Value, factor: f32) -> Result<Value> {
+        self.push(Op::Scale { x, factor }, self.float_shape("the input", x)?)
+    }
+
+    /// The columns `taken` of each run of `run` columns.
+    pub fn slice(&self, x: Value, run: usize, taken: Range<usize>) -> Result<Value> {
         let shape = self.float_shape("the input", x)?;
-        self.divides(width, shape.width)?;
-        let norm = Norm { path: self.path.clone(), kind, width, epsilon };
-        self.push(Op::Norm { x, norm }, shape)
+        self.divides(run, shape.width)?;
+        if taken.end > run {
+            return Err(self.error(format!("the columns {taken:?} are not in a run of {run}")));
+        }
+        let width = shape.width / run * taken.len();
+        self.push(Op::Slice { x, run, taken }, Shape { width, ..shape })
     }
 
     /// `a + b`.
@@ -195,24 +236,67 @@ impl<'a> Scope<'a> {
         self.push(Op::Experts { x, logits, experts }, shape)
     }
 
-    /// Rotary position embedding; see [`Op::Rope`].
+    /// Rotary position embedding of whole heads; see [`Op::Rope`].
     pub fn rope(&self, x: Value, angles: Value) -> Result<Value> {
-        let (shape, head) = (self.float_shape("the input", x)?, self.width(angles));
-        self.expect("the angles", angles, Shape { width: head, ..shape })?;
-        self.divides(2, head)?;
+        self.partial_rope(x, angles, self.width(angles))
+    }
+
+    /// Rotary position embedding of the start of each run of `head` elements.
+    pub fn partial_rope(&self, x: Value, angles: Value, head: usize) -> Result<Value> {
+        let (shape, turned) = (self.float_shape("the input", x)?, self.width(angles));
+        self.expect("the angles", angles, Shape { width: turned.min(head), ..shape })?;
+        self.divides(2, turned)?;
         self.divides(head, shape.width)?;
-        self.push(Op::Rope { x, angles }, shape)
+        self.push(Op::Rope { x, angles, head }, shape)
     }
 
     /// Causal attention over a new layer of the KV cache.
-    pub fn paged_attention(&self, qkv: Qkv, heads: Heads) -> Result<Value> {
+    pub fn paged_attention(&self, qkv: Qkv, attention: impl Into<Attention>) -> Result<Value> {
+        let attention @ Attention { heads, window, .. } = attention.into();
         let shape = self.attention_shape(qkv, heads)?;
         self.unsliced(qkv.q)?;
-        let layer = self.graph.borrow().kv_layers.len();
-        let cached = KvLayer { path: self.path.clone(), heads, first_kv: 0, stored_kv: heads.kv };
+        if window == Some(0) {
+            return Err(self.error("its window is empty"));
+        }
+        let (layer, path) = (self.graph.borrow().kv_layers.len(), self.path.clone());
+        let cached = KvLayer { path, heads, window, first_kv: 0, stored_kv: heads.kv };
         self.graph.borrow_mut().kv_layers.push(cached);
         let Qkv { q, k, v } = qkv;
-        self.push(Op::PagedAttention { q, k, v, heads, layer }, shape)
+        self.push(Op::PagedAttention { q, k, v, attention, layer }, shape)
+    }
+
+    /// A causal convolution over `taps` tokens; see [`Op::Convolution`]. The columns of `x` take
+    /// the rows of the weight from `first` on, of `stored` in all.
+    pub fn convolution(&self, x: Value, taps: usize, first: usize, stored: usize) -> Result<Value> {
+        let shape = self.float_shape("the input", x)?;
+        self.unsliced(x)?;
+        let rows = first..first + shape.width;
+        if taps == 0 || rows.end > stored {
+            return Err(self.error("its weight does not cover its input"));
+        }
+        let kernel = Parameter { rows, ..self.parameter("weight", stored, taps) };
+        self.push(Op::Convolution { x, kernel, layer: self.state_layer() }, shape)
+    }
+
+    /// The gated delta rule, with the parameters `A_log` and `dt_bias`; see [`DeltaRule`].
+    pub fn gated_delta(&self, inputs: DeltaInputs, heads: DeltaHeads) -> Result<Value> {
+        let DeltaInputs { qkv: Qkv { q, k, v }, a, b } = inputs;
+        self.divides(heads.key, heads.value)?;
+        self.unsliced(v)?;
+        let shape = Shape { width: heads.value * heads.value_size, ..self.float_shape("v", v)? };
+        let (keys, gates) = (heads.key * heads.key_size, heads.value);
+        for (role, value, width) in [
+            ("q", q, keys),
+            ("k", k, keys),
+            ("v", v, shape.width),
+            ("a", a, gates),
+            ("b", b, gates),
+        ] {
+            self.expect(role, value, Shape { width, ..shape })?;
+        }
+        let [a_log, dt_bias] = ["A_log", "dt_bias"].map(|name| self.parameter(name, gates, 1));
+        let (rule, layer) = (DeltaRule { heads, a_log, dt_bias }, self.state_layer());
+        self.push(Op::GatedDelta { q, k, v, a, b, rule, layer }, shape)
     }
 
     /// Attention within the ranges of rows that `segments` gives. It begins a stage.
@@ -258,6 +342,21 @@ impl<'a> Scope<'a> {
         self.push(Op::Join { x }, Shape { rows, width: width * count, kind })
     }
 
+    fn push_norm(&self, x: Value, norm: Norm) -> Result<Value> {
+        let shape = self.float_shape("the input", x)?;
+        self.divides(norm.width, shape.width)?;
+        self.push(Op::Norm { x, norm }, shape)
+    }
+
+    fn parameter(&self, name: &str, rows: usize, width: usize) -> Parameter {
+        Parameter { name: format!("{}.{name}", self.path), rows: 0..rows, stored_rows: rows, width }
+    }
+
+    /// The number of the next recurrent layer.
+    fn state_layer(&self) -> usize {
+        self.graph.borrow().nodes.iter().filter(|node| node.op.state_size().is_some()).count()
+    }
+
     fn input(&self, shape: Shape) -> Result<Value> {
         if self.graph.borrow().stages() > 1 {
             return Err(self.error("an input must be declared in the first stage"));
@@ -279,13 +378,13 @@ impl<'a> Scope<'a> {
     }
 
     fn matrix(&self, inputs: usize, to: Projection) -> Result<Matrix> {
-        if to.width == 0 || to.part >= to.parts {
+        if to.width == 0 || to.first + to.width > to.stored {
             return Err(self.error("its weight has no rows"));
         }
         Ok(Matrix {
             path: self.path.clone(),
-            rows: to.part * to.width..(to.part + 1) * to.width,
-            stored_rows: to.parts * to.width,
+            rows: to.first..to.first + to.width,
+            stored_rows: to.stored,
             columns: 0..inputs,
             stored_columns: inputs,
             needs_bias: to.needs_bias,

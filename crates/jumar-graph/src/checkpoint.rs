@@ -5,9 +5,9 @@ use std::ops::Range;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::{KvLayer, Matrix, Norm, Result};
+use crate::{KvLayer, Matrix, Norm, Parameter, Result};
 
-/// A source of weights. The first two methods need only headers, so that every tensor is checked,
+/// A source of weights. The first three methods need only headers, so that every tensor is checked,
 /// and memory is planned, before any is read.
 pub trait Checkpoint: Sync {
     /// How `matrix` is stored, after checking all the tensors that belong to it.
@@ -15,6 +15,9 @@ pub trait Checkpoint: Sync {
 
     /// Checks the tensors of `norm`.
     fn check_norm(&self, norm: &Norm) -> Result<()>;
+
+    /// Checks the tensor of `parameter`.
+    fn check_parameter(&self, parameter: &Parameter) -> Result<()>;
 
     /// Fills `out` with the little-endian bytes of `rows`, counted from the first of `matrix`.
     /// Each has only the columns of `matrix`.
@@ -25,6 +28,9 @@ pub trait Checkpoint: Sync {
 
     /// The weights of `norm`.
     fn read_norm(&self, norm: &Norm) -> Result<NormWeights>;
+
+    /// The rows of `parameter`.
+    fn read_parameter(&self, parameter: &Parameter) -> Result<Vec<f32>>;
 
     /// The scales calibrated for an int8 cache of `layer`, if there are any.
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>>;

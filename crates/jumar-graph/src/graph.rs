@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Extent, KvLayer, Matrix, Op, Shape, Value};
+use crate::{CachePool, Extent, KvLayer, Matrix, Op, Shape, Value};
 
 /// An op, its result's shape and its name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -95,10 +95,14 @@ impl Graph {
         readers
     }
 
-    /// The matrices whose products choose experts.
-    pub fn routers(&self) -> impl Iterator<Item = &Matrix> {
+    /// The matrices that are never quantized while loading or exporting. They are small, and the
+    /// least error in one can send a token to another expert, or compound in a state.
+    pub fn float_matrices(&self) -> impl Iterator<Item = &Matrix> {
         self.nodes.iter().flat_map(|node| match node.op {
             Op::Experts { logits, .. } => self.node(logits).op.matrices(),
+            Op::GatedDelta { a, b, .. } => {
+                [a, b].into_iter().flat_map(|gate| self.node(gate).op.matrices()).collect()
+            }
             _ => vec![],
         })
     }
@@ -106,6 +110,16 @@ impl Graph {
     /// The layers that it keeps in the KV cache.
     pub fn kv_layers(&self) -> &[KvLayer] {
         &self.kv_layers
+    }
+
+    /// Whether any of its layers keeps something in `pool`.
+    pub fn uses(&self, pool: CachePool) -> bool {
+        self.nodes.iter().any(|node| node.op.pool() == Some(pool))
+    }
+
+    /// The longest of its sliding windows, if it has any.
+    pub fn window(&self) -> Option<usize> {
+        self.kv_layers.iter().filter_map(|layer| layer.window).max()
     }
 
     /// How many stages a pass has. Each segment attention begins one, and so does each
@@ -126,7 +140,11 @@ impl Graph {
             Op::Experts { experts, .. } => {
                 3 * experts.chosen * experts.held[0].gate.outputs() * node.shape.width
             }
-            Op::PagedAttention { .. } | Op::SegmentAttention { .. } => 2 * keys * node.shape.width,
+            Op::PagedAttention { attention, .. } => {
+                2 * keys.min(attention.window.unwrap_or(keys)) * node.shape.width
+            }
+            Op::SegmentAttention { .. } => 2 * keys * node.shape.width,
+            Op::GatedDelta { rule, .. } => 4 * rule.heads.key_size * node.shape.width,
             _ => 0,
         };
         let nodes = self.nodes.iter().filter(|node| node.stage == stage);

@@ -3,11 +3,13 @@
 use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+        #[derive(Serialize, Deserialize)]
         #[repr(transparent)]
         pub struct $name(pub u32);
 
@@ -42,6 +44,6 @@ id! {
 }
 
 id! {
-    /// A block's number in the KV cache, or in the swap space that follows it.
+    /// A block's number in its pool of the cache, or in the swap space that follows it.
     BlockId
 }

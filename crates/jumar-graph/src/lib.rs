@@ -7,6 +7,7 @@
 
 mod backend;
 mod builder;
+mod cache;
 mod checkpoint;
 pub mod conformance;
 mod error;
@@ -20,23 +21,28 @@ mod sampling;
 mod setting;
 mod shape;
 mod share;
+mod split;
 mod step;
 
 pub use backend::{Backend, Collective, Compiled, DeviceFootprint, Footprint, Program};
-pub use builder::{Builder, Mixture, Projection, Qkv, Scope};
+pub use builder::{Builder, DeltaInputs, Mixture, Projection, Qkv, Scope};
+pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, Save};
 pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
 pub use error::{Advice, Error, ErrorKind};
 pub use graph::{Graph, Node, Reach};
 pub use ids::{BlockId, TokenId};
-pub use op::{Activation, Expert, Experts, Heads, KvLayer, Matrix, Norm, NormKind, Op, Scatter};
+pub use op::{
+    Activation, Attention, DeltaHeads, DeltaRule, Expert, Experts, Heads, KvLayer, Matrix, Norm,
+    NormKind, Op, Parameter, Scatter,
+};
 pub use profile::{Profile, Work};
 pub use sampling::{Sampled, SamplingParams, SamplingRow};
 pub use setting::Setting;
 pub use shape::{Dim, Extent, Kind, Rows, Shape, Value};
 pub use share::Share;
-pub use step::{Cache, Data, Sequence, Step};
+pub use step::{Data, SequenceRows, Step};
 
 /// What a caught panic said.
 pub fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Value;
+use crate::{CachePool, Value};
 
 /// A linear layer or an embedding table: the tensor `{path}.weight`, or a part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,6 +35,19 @@ impl Matrix {
     pub fn inputs(&self) -> usize {
         self.columns.len()
     }
+}
+
+/// A small tensor that is read as f32 and is never quantized, or some of its rows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Parameter {
+    /// The tensor's whole name in the checkpoint.
+    pub name: String,
+    /// The rows used.
+    pub rows: Range<usize>,
+    /// The rows that the tensor must have.
+    pub stored_rows: usize,
+    /// The elements in each.
+    pub width: usize,
 }
 
 /// Gated MLPs, of which each row goes through a few.
@@ -84,6 +97,9 @@ pub struct Norm {
     pub width: usize,
     /// Added to the mean square.
     pub epsilon: f32,
+    /// Whether the checkpoint stores the gain less 1. Reading it adds the 1, so a backend need not
+    /// look at this.
+    pub zero_centered: bool,
 }
 
 /// A function applied to each element.
@@ -95,6 +111,8 @@ pub enum Activation {
     Gelu,
     /// GELU by its `tanh` approximation.
     GeluTanh,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
 }
 
 /// How attention divides its rows. Query head `h` reads KV head `h / group()`.
@@ -115,6 +133,80 @@ impl Heads {
     }
 }
 
+/// The form of causal attention over the KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attention {
+    /// Its heads.
+    pub heads: Heads,
+    /// Multiplies each product of a query and a key.
+    pub scale: f64,
+    /// With a sliding window, the most keys that a query sees, its own among them.
+    pub window: Option<usize>,
+}
+
+impl From<Heads> for Attention {
+    /// The usual form: no window, and a scale of one over the root of a head's size.
+    fn from(heads: Heads) -> Self {
+        Self { heads, scale: (heads.size as f64).sqrt().recip(), window: None }
+    }
+}
+
+impl Attention {
+    /// The pool that holds its keys and values.
+    pub fn pool(self) -> CachePool {
+        CachePool::of_window(self.window)
+    }
+
+    /// The positions that the query at `position` sees.
+    pub fn seen(self, position: usize) -> Range<usize> {
+        (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..position + 1
+    }
+}
+
+/// How the gated delta rule divides its rows. Value head `h` reads the query and the key of head
+/// `h / group()`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeltaHeads {
+    /// Heads of queries and keys.
+    pub key: usize,
+    /// Heads of values, each of which has a state.
+    pub value: usize,
+    /// Elements in a query or a key.
+    pub key_size: usize,
+    /// Elements in a value.
+    pub value_size: usize,
+}
+
+impl DeltaHeads {
+    /// Value heads per key head.
+    pub fn group(self) -> usize {
+        self.value / self.key
+    }
+}
+
+/// The gated delta rule. Each value head has a state `S` of `[key_size, value_size]`, in f32, which
+/// takes in the tokens one at a time, so that no cut between steps can change a result:
+///
+/// ```text
+/// k = k / sqrt(k·k + EPSILON)
+/// q = q / sqrt(q·q + EPSILON) / sqrt(key_size)
+/// S = S * exp(-exp(a_log) * softplus(a + dt_bias))
+/// S = S + k (sigmoid(b) * (v - Sᵀk))ᵀ
+/// y = Sᵀq
+/// ```
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the formula covers the fields")]
+pub struct DeltaRule {
+    pub heads: DeltaHeads,
+    pub a_log: Parameter,
+    pub dt_bias: Parameter,
+}
+
+impl DeltaRule {
+    /// Added to the squared length of a query or a key.
+    pub const EPSILON: f32 = 1e-6;
+}
+
 /// One layer's share of the KV cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KvLayer {
@@ -122,6 +214,8 @@ pub struct KvLayer {
     pub path: String,
     /// Its heads.
     pub heads: Heads,
+    /// See [`Attention::window`].
+    pub window: Option<usize>,
     /// Which of the checkpoint's KV heads is its first: 0, unless ranks share them.
     pub first_kv: usize,
     /// The KV heads that the checkpoint has.
@@ -129,6 +223,11 @@ pub struct KvLayer {
 }
 
 impl KvLayer {
+    /// The pool that it is in.
+    pub fn pool(&self) -> CachePool {
+        CachePool::of_window(self.window)
+    }
+
     /// Which of the checkpoint's key or value channels it has.
     pub fn channels(&self) -> Range<usize> {
         self.first_kv * self.heads.size..(self.first_kv + self.heads.kv) * self.heads.size
@@ -146,8 +245,8 @@ pub enum Scatter {
 
 /// An operation. [`reference`](mod@crate::reference) defines each one.
 ///
-/// Ops are coarse, so that a vendor's library can stand behind each. Apart from attention,
-/// gather and scatter, a row of the result depends only on the same row of the operands.
+/// Ops are coarse, so that a vendor's library can stand behind each. Apart from attention, the
+/// recurrent ops, gather and scatter, a row of the result depends only on the same row of the operands.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's description covers its fields")]
 pub enum Op {
@@ -163,16 +262,26 @@ pub enum Op {
     Norm { x: Value, norm: Norm },
     /// `a + b`.
     Add { a: Value, b: Value },
+    /// `x * factor`.
+    Scale { x: Value, factor: f32 },
+    /// The columns `taken` of each run of `run` columns.
+    Slice { x: Value, run: usize, taken: Range<usize> },
     /// `activation(x)`.
     Activate { x: Value, activation: Activation },
     /// `activation(gate) * up`.
     Glu { gate: Value, up: Value, activation: Activation },
-    /// Turns element `i` of each head with element `i + size / 2`. A row of `angles` is as wide
-    /// as a head: all the cosines, then all the sines.
-    Rope { x: Value, angles: Value },
+    /// A row of `angles` has `n` cosines and then `n` sines. In each run of `head` elements, it
+    /// turns element `i` with element `i + n`, and leaves any beyond the first `2 * n` as they are.
+    Rope { x: Value, angles: Value, head: usize },
     /// Writes `k` and `v` to layer `layer` of the cache, then attends causally over each
     /// sequence of the step.
-    PagedAttention { q: Value, k: Value, v: Value, heads: Heads, layer: usize },
+    PagedAttention { q: Value, k: Value, v: Value, attention: Attention, layer: usize },
+    /// The SiLU of a causal convolution along each sequence, column by column. A row of `kernel`
+    /// has one column's weights, the oldest token's first. Its state is the rows of `x` that later
+    /// tokens will need.
+    Convolution { x: Value, kernel: Parameter, layer: usize },
+    /// The gated delta rule along each sequence. `a` and `b` have a column for each value head.
+    GatedDelta { q: Value, k: Value, v: Value, a: Value, b: Value, rule: DeltaRule, layer: usize },
     /// Each row attends to the rows `start..end` given by its row of `segments`.
     SegmentAttention { q: Value, k: Value, v: Value, heads: Heads, segments: Value },
     /// The rows of `x` that `rows` name.
@@ -200,6 +309,9 @@ macro_rules! operands {
             Op::Embed { ids, mix, .. } => std::iter::once(ids).chain(mix).collect(),
             Op::Linear { x, .. }
             | Op::Norm { x, .. }
+            | Op::Scale { x, .. }
+            | Op::Slice { x, .. }
+            | Op::Convolution { x, .. }
             | Op::Activate { x, .. }
             | Op::Join { x }
             | Op::Sample { logits: x }
@@ -207,7 +319,8 @@ macro_rules! operands {
             | Op::AllGather { x, .. } => vec![x],
             Op::Add { a, b } => vec![a, b],
             Op::Glu { gate, up, .. } => vec![gate, up],
-            Op::Rope { x, angles } => vec![x, angles],
+            Op::Rope { x, angles, .. } => vec![x, angles],
+            Op::GatedDelta { q, k, v, a, b, .. } => vec![q, k, v, a, b],
             Op::PagedAttention { q, k, v, .. } => vec![q, k, v],
             Op::SegmentAttention { q, k, v, segments, .. } => vec![q, k, v, segments],
             Op::Gather { x, rows } => vec![x, rows],
@@ -226,6 +339,35 @@ impl Op {
 
     pub(crate) fn operands_mut(&mut self) -> Vec<&mut Value> {
         operands!(self)
+    }
+
+    /// The pool of the cache that it uses, if it uses one.
+    pub fn pool(&self) -> Option<CachePool> {
+        match self {
+            Self::PagedAttention { attention, .. } => Some(attention.pool()),
+            Self::Convolution { .. } | Self::GatedDelta { .. } => Some(CachePool::State),
+            _ => None,
+        }
+    }
+
+    /// The floats in its state, if it is recurrent. Such ops number their `layer`s in order.
+    pub fn state_size(&self) -> Option<usize> {
+        match self {
+            Self::Convolution { kernel, .. } => Some(kernel.rows.len() * (kernel.width - 1)),
+            Self::GatedDelta { rule: DeltaRule { heads, .. }, .. } => {
+                Some(heads.value * heads.key_size * heads.value_size)
+            }
+            _ => None,
+        }
+    }
+
+    /// The small tensors that it reads, apart from those of a norm.
+    pub fn parameters(&self) -> Vec<&Parameter> {
+        match self {
+            Self::Convolution { kernel, .. } => vec![kernel],
+            Self::GatedDelta { rule, .. } => vec![&rule.a_log, &rule.dt_bias],
+            _ => vec![],
+        }
     }
 
     /// The matrices that it multiplies by or looks up.

@@ -1,17 +1,19 @@
 //! Divides a graph among ranks. Builders know nothing of this, because the graph shows how.
 //!
-//! A *block* is some projections, then attention or an activation, then one more projection. Each
-//! rank takes some of the heads or inner columns: those rows of the first projections, and those
-//! columns of the last. The last then gives partial sums, which an all-reduce adds up. Embedding
-//! tables and the head are divided by vocabulary. All else is small, and every rank repeats it, as
-//! it does any block with fewer heads or columns than there are ranks.
+//! A *block* is some projections, then ops that keep heads or columns apart, then one more
+//! projection. Each rank takes some of the heads or inner columns: those rows of the first
+//! projections, and those columns of the last. The last then gives partial sums, which an all-reduce
+//! adds up. Embedding tables and the head are divided by vocabulary. Every rank repeats the ops whose
+//! [rule](Split) says so, and any block with fewer heads or columns than there are ranks. Heads that
+//! cannot be divided for another reason are an error.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Experts, Graph, Heads, Matrix, Node, Op, Result, Value};
+use crate::split::{Split, keep_rows};
+use crate::{Error, Experts, Graph, Node, Op, Result, Value};
 
 /// One rank's place among all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,8 +32,6 @@ pub struct Share {
 enum Part {
     /// These columns, for the next node of a block.
     Columns(Range<usize>),
-    /// Attention by these query heads, over these KV heads.
-    Heads(Range<usize>, Range<usize>),
     /// The terms of each sum that come from these columns of a product's input, or these rows of
     /// a table.
     Terms(Range<usize>),
@@ -39,6 +39,13 @@ enum Part {
     Experts(Range<usize>, Range<usize>),
     /// These columns, which are then gathered.
     Gathered(Range<usize>),
+}
+
+/// A rank's part of a value: the runs `own`, if its columns are cut into `of` equal runs.
+#[derive(Clone, PartialEq)]
+struct Portion {
+    own: Range<usize>,
+    of: usize,
 }
 
 struct Division<'a> {
@@ -60,7 +67,8 @@ impl Graph {
         let mut division =
             Division { graph: self, share, readers: self.readers(), parts: HashMap::new() };
         if ranks > 1 {
-            self.nodes().for_each(|(value, node)| division.divide(value, node));
+            self.nodes().for_each(|(value, _)| division.divide(value));
+            division.check()?;
         }
 
         let mut own = Self { nodes: Vec::new(), ..self.clone() };
@@ -81,30 +89,17 @@ impl Graph {
         let collective = match part {
             None => None,
             Some(Part::Columns(own)) => {
-                keep_columns(&mut node, &own);
+                self.keep_columns(&mut node, &own);
                 None
             }
             Some(Part::Gathered(own)) => {
-                keep_columns(&mut node, &own);
+                self.keep_columns(&mut node, &own);
                 Some(Op::AllGather { x, own })
-            }
-            Some(Part::Heads(query, kv)) => {
-                if let Op::PagedAttention { heads, .. } | Op::SegmentAttention { heads, .. } =
-                    &mut node.op
-                {
-                    *heads = Heads { query: query.len(), kv: kv.len(), size: heads.size };
-                    node.shape.width = heads.query * heads.size;
-                }
-                if let Op::PagedAttention { heads, layer, .. } = node.op {
-                    self.kv_layers[layer].heads = heads;
-                    self.kv_layers[layer].first_kv = kv.start;
-                }
-                None
             }
             Some(Part::Terms(own)) => {
                 match &mut node.op {
                     Op::Linear { matrix, .. } => matrix.columns = own,
-                    Op::Embed { table, .. } => keep_rows(table, &own),
+                    Op::Embed { table, .. } => keep_rows(&mut table.rows, &own),
                     _ => unreachable!("only products and look-ups are divided by terms"),
                 }
                 Some(Op::AllReduce { x })
@@ -123,77 +118,112 @@ impl Graph {
 }
 
 impl Division<'_> {
-    fn divide(&mut self, value: Value, node: &Node) {
+    fn divide(&mut self, value: Value) {
         let Share { rank, ranks, expert_groups } = self.share;
-        let part = match &node.op {
-            Op::Embed { mix: None, table, .. } => {
-                cut(table.outputs(), rank, ranks).map(Part::Terms)
-            }
-            Op::Linear { x, matrix } => self.block(*x).map(Part::Terms).or_else(|| {
+        let part = match self.graph.split(value) {
+            Split::Table(table) => cut(table.outputs(), rank, ranks).map(Part::Terms),
+            Split::Product(x, matrix) => self.block(x).map(Part::Terms).or_else(|| {
                 let is_head = self.graph.outputs.contains(&value)
                     || self.graph.sampled_logits() == Some(value);
                 cut(matrix.outputs(), rank, ranks).filter(|_| is_head).map(Part::Gathered)
             }),
-            Op::Experts { experts, .. } => {
+            Split::Experts(experts) => {
                 let (group, width) = (ranks / expert_groups, experts.held[0].up.outputs());
                 let numbers = deal(experts.held.len(), rank / group, expert_groups);
                 numbers.zip(cut(width, rank % group, group)).map(|(n, i)| Part::Experts(n, i))
             }
-            _ => None,
+            // Runs and heads are divided with the product that ends their block.
+            Split::Whole | Split::Runs(_) | Split::Heads(..) => None,
         };
         self.parts.extend(part.map(|part| (value, part)));
     }
 
+    /// Refuses heads that are enough for all ranks, and were projected, but are in no block.
+    fn check(&self) -> Result<()> {
+        let is_input = |&(x, _): &(Value, usize)| matches!(self.graph.node(x).op, Op::Input);
+        for (value, node) in self.graph.nodes() {
+            if let Split::Heads(runs, groups) = self.graph.split(value)
+                && share_heads(runs.count, groups, self.share).is_some()
+                && !self.parts.contains_key(&value)
+                && !runs.operands.iter().any(is_input)
+            {
+                let problem =
+                    format!("its heads cannot be divided among {} ranks", self.share.ranks);
+                let error = Error::unsupported(&node.name, problem);
+                return Err(error.with_advice("lower", crate::Setting::TensorParallelSize));
+            }
+        }
+        Ok(())
+    }
+
     /// If `middle` is the middle of a block, divides all up to there and gives this rank's columns.
     fn block(&mut self, middle: Value) -> Option<Range<usize>> {
-        let (node, mut parts) = (self.graph.node(middle), Vec::new());
-        let own = match node.op {
-            Op::PagedAttention { q, k, v, heads, .. }
-            | Op::SegmentAttention { q, k, v, heads, .. }
-                if self.readers[middle.0] == 1 =>
-            {
-                let (query, kv) = share_heads(heads, self.share)?;
-                let columns = |of: &Range<usize>| of.start * heads.size..of.end * heads.size;
-                for (value, own) in [(q, &query), (k, &kv), (v, &kv)] {
-                    self.trace(value, &columns(own), heads.size, &mut parts)?;
-                }
-                parts.push((middle, Part::Heads(query.clone(), kv)));
-                columns(&query)
+        let (Share { rank, ranks, .. }, node) = (self.share, self.graph.node(middle));
+        let portion = match (self.heads_behind(middle), &node.op) {
+            (Some((heads, groups)), _) => share_heads(heads, groups, self.share)?,
+            (None, Op::Activate { .. } | Op::Glu { .. }) => {
+                Portion { own: cut(node.shape.width, rank, ranks)?, of: node.shape.width }
             }
-            Op::Activate { .. } | Op::Glu { .. } => {
-                let own = cut(node.shape.width, self.share.rank, self.share.ranks)?;
-                self.trace(middle, &own, 1, &mut parts)?;
-                own
-            }
-            _ => return None,
+            (None, _) => return None,
         };
-        self.parts.extend(parts);
+        let own = portion.columns(node.shape.width);
+        self.parts.extend(self.trace(middle, portion)?);
         Some(own)
     }
 
-    /// Follows the columns `own` of `value`, which are whole runs of `run`, back to projections.
-    /// It fails if anything on the way needs the other columns.
-    fn trace(
-        &self,
-        value: Value,
-        own: &Range<usize>,
-        run: usize,
-        parts: &mut Vec<(Value, Part)>,
-    ) -> Option<()> {
-        if self.readers[value.0] != 1 || self.parts.contains_key(&value) {
-            return None;
+    /// The heads, and their groups, that `value` is computed from with no product in between.
+    fn heads_behind(&self, value: Value) -> Option<(usize, usize)> {
+        match self.graph.split(value) {
+            Split::Heads(runs, groups) => Some((runs.count, groups)),
+            Split::Runs(runs) => runs.operands.iter().find_map(|&(x, _)| self.heads_behind(x)),
+            _ => None,
         }
-        let width = |value| self.graph.node(value).shape.width;
-        let sources = match self.graph.node(value).op {
-            Op::Linear { .. } => vec![],
-            Op::Activate { x, .. } => vec![x],
-            Op::Glu { gate, up, .. } => vec![gate, up],
-            Op::Rope { x, angles } if run.is_multiple_of(width(angles)) => vec![x],
-            Op::Norm { x, ref norm } if run.is_multiple_of(norm.width) => vec![x],
-            _ => return None,
-        };
-        parts.push((value, Part::Columns(own.clone())));
-        sources.into_iter().try_for_each(|source| self.trace(source, own, run, parts))
+    }
+
+    /// Follows a `portion` of `middle` back to projections. It fails if anything on the way needs
+    /// the other columns.
+    fn trace(&self, middle: Value, portion: Portion) -> Option<Vec<(Value, Part)>> {
+        // What is wanted of each node, and by how many of its readers. The latest comes first, so
+        // that all its readers in the block have been seen.
+        let (mut wanted, mut parts) = (BTreeMap::from([(middle.0, (portion, 1))]), Vec::new());
+        while let Some((index, (portion, readers))) = wanted.pop_last() {
+            let value = Value(index);
+            if readers != self.readers[index] || self.parts.contains_key(&value) {
+                return None;
+            }
+            let operands = match self.graph.split(value) {
+                Split::Product(..) => Vec::new(),
+                Split::Runs(runs) | Split::Heads(runs, _)
+                    if runs.count.is_multiple_of(portion.of) =>
+                {
+                    runs.operands
+                }
+                _ => return None,
+            };
+            parts.push((value, Part::Columns(portion.columns(self.graph.node(value).shape.width))));
+            // Every rank needs the whole of an operand that is a single run.
+            for (operand, runs) in operands.into_iter().filter(|&(_, runs)| runs > 1) {
+                let portion = portion.among(runs);
+                let (earlier, readers) = wanted.entry(operand.0).or_insert((portion.clone(), 0));
+                *readers += usize::from(*earlier == portion);
+            }
+        }
+        Some(parts)
+    }
+}
+
+impl Portion {
+    fn columns(&self, width: usize) -> Range<usize> {
+        self.own.start * width / self.of..self.own.end * width / self.of
+    }
+
+    /// The least that covers it, if a value can only be cut into so many `runs`.
+    fn among(&self, runs: usize) -> Self {
+        if runs.is_multiple_of(self.of) {
+            return self.clone();
+        }
+        let own = self.own.start * runs / self.of..(self.own.end * runs).div_ceil(self.of);
+        Self { own, of: runs }
     }
 }
 
@@ -211,36 +241,25 @@ fn cut(width: usize, part: usize, parts: usize) -> Option<Range<usize>> {
     Some(units.start * unit..width.min(units.end * unit))
 }
 
-/// A rank's query heads and KV heads. It takes whole groups if there are enough. Otherwise several
-/// ranks each keep a copy of one KV head, and divide its group.
-fn share_heads(heads: Heads, share: Share) -> Option<(Range<usize>, Range<usize>)> {
-    let (Share { rank, ranks, .. }, group) = (share, heads.group());
-    if let Some(kv) = deal(heads.kv, rank, ranks) {
-        return Some((kv.start * group..kv.end * group, kv));
+/// A rank's heads. It takes whole groups if there are enough. Otherwise several ranks each keep a
+/// copy of one group's keys, and divide its heads.
+fn share_heads(heads: usize, groups: usize, share: Share) -> Option<Portion> {
+    let (Share { rank, ranks, .. }, size) = (share, heads / groups);
+    if let Some(own) = deal(groups, rank, ranks) {
+        return Some(Portion { own, of: groups });
     }
-    let kv = rank * heads.kv / ranks;
-    let keepers = deal(ranks, kv, heads.kv).filter(|_| ranks.div_ceil(heads.kv) <= group)?;
-    let query = deal(group, rank - keepers.start, keepers.len())?;
-    Some((kv * group + query.start..kv * group + query.end, kv..kv + 1))
-}
-
-fn keep_columns(node: &mut Node, own: &Range<usize>) {
-    node.shape.width = own.len();
-    if let Op::Linear { matrix, .. } = &mut node.op {
-        keep_rows(matrix, own);
-    }
-}
-
-fn keep_rows(matrix: &mut Matrix, own: &Range<usize>) {
-    matrix.rows = matrix.rows.start + own.start..matrix.rows.start + own.end;
+    let group = rank * groups / ranks;
+    let keepers = deal(ranks, group, groups).filter(|_| ranks.div_ceil(groups) <= size)?;
+    let own = deal(size, rank - keepers.start, keepers.len())?;
+    Some(Portion { own: group * size + own.start..group * size + own.end, of: heads })
 }
 
 fn keep_experts(experts: &mut Experts, numbers: Range<usize>, inner: &Range<usize>) {
     experts.first = numbers.start;
     experts.held = experts.held[numbers].to_vec();
     for expert in &mut experts.held {
-        keep_rows(&mut expert.gate, inner);
-        keep_rows(&mut expert.up, inner);
+        keep_rows(&mut expert.gate.rows, inner);
+        keep_rows(&mut expert.up.rows, inner);
         expert.down.columns = inner.clone();
     }
 }

@@ -2,21 +2,9 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Collective, Error, Graph, Kind, Op, Result, SamplingRow, Value};
-
-/// The size of the KV cache.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Cache {
-    /// How many blocks it has.
-    pub blocks: usize,
-    /// How many tokens each holds.
-    pub block_size: usize,
-    /// Further blocks in host memory, numbered from `blocks` on, which no step can use. See
-    /// [`Program::copy_blocks`](crate::Program::copy_blocks).
-    pub swap_blocks: usize,
-}
+use crate::{
+    BlockTables, Cache, CachePool, Collective, Error, Graph, Kind, Op, Result, SamplingRow, Value,
+};
 
 /// The rows of an input.
 #[derive(Clone, Copy, Debug)]
@@ -29,11 +17,11 @@ pub enum Data<'a> {
 
 /// Consecutive rows of a step that continue one sequence.
 #[derive(Clone, Debug)]
-pub struct Sequence<'a> {
+pub struct SequenceRows<'a> {
     /// Where those rows stand in the sequence. All earlier positions are in the cache.
     pub positions: Range<usize>,
-    /// The cache block of each `block_size` positions, from the first.
-    pub blocks: &'a [u32],
+    /// Where in the cache.
+    pub tables: &'a BlockTables,
 }
 
 /// One run of one stage of a graph.
@@ -47,8 +35,8 @@ pub struct Step<'a> {
     pub spans: &'a [Range<usize>],
     /// The spanned rows of each [input of that stage](Graph::inputs_of).
     pub inputs: &'a [Data<'a>],
-    /// How the rows divide among sequences, for paged attention.
-    pub sequences: &'a [Sequence<'a>],
+    /// How the rows divide among sequences, for the ops that use the cache.
+    pub sequences: &'a [SequenceRows<'a>],
     /// How each row is sampled, if the stage samples. Of several ranks, only the first is told.
     pub sampling: &'a [SamplingRow<'a>],
     /// Fail at the first node whose result is not finite. This is slow; it is for finding the
@@ -56,17 +44,6 @@ pub struct Step<'a> {
     pub audit: bool,
     /// The other ranks, if the graph is a share.
     pub peers: Option<&'a dyn Collective>,
-}
-
-impl Cache {
-    /// Checks that every block in `copies` exists.
-    pub fn check_copies(self, copies: &[(u32, u32)]) -> Result<()> {
-        let all = self.blocks + self.swap_blocks;
-        match copies.iter().map(|&(from, to)| from.max(to)).find(|&block| block as usize >= all) {
-            Some(block) => Err(Error::at("KV cache", format!("block {block} is not below {all}"))),
-            None => Ok(()),
-        }
-    }
 }
 
 impl<'a> Step<'a> {
@@ -153,28 +130,59 @@ impl<'a> Step<'a> {
     }
 
     fn check_sequences(&self, graph: &Graph, cache: Cache) -> Result<()> {
-        let mut nodes = graph.nodes.iter().filter(|node| node.stage == self.stage);
-        let paged = nodes.find(|node| matches!(node.op, Op::PagedAttention { .. }));
-        let Some(node) = paged else { return Ok(()) };
         let rows: usize = self.sequences.iter().map(|sequence| sequence.positions.len()).sum();
-        if rows != node.shape.rows.within(self.spans).len() {
-            return Err(Error::at(&node.name, "the sequences do not add up to the step's rows"));
-        }
-        let housed = |sequence: &Sequence| {
-            sequence.positions.end <= sequence.blocks.len() * cache.block_size
-                && sequence.blocks.iter().all(|&block| (block as usize) < cache.blocks)
-        };
-        if !self.sequences.iter().all(housed) {
-            return Err(Error::at(&node.name, "a sequence lies outside the cache"));
+        for pool in CachePool::ALL {
+            let mut nodes = graph.nodes.iter().filter(|node| node.stage == self.stage);
+            let Some(node) = nodes.find(|node| node.op.pool() == Some(pool)) else { continue };
+            let problem = if rows != node.shape.rows.within(self.spans).len() {
+                "the sequences do not add up to the step's rows"
+            } else if !self.sequences.iter().all(|sequence| sequence.lies_in(pool, cache)) {
+                "a sequence lies outside the cache"
+            } else if pool == CachePool::State && self.has_clashing_slots() {
+                "a slot of the state pool is written and also used for something else"
+            } else {
+                continue;
+            };
+            return Err(Error::at(&node.name, problem));
         }
         Ok(())
+    }
+
+    fn has_clashing_slots(&self) -> bool {
+        let tables = self.sequences.iter().map(|sequence| sequence.tables);
+        let saves = tables.clone().flat_map(|tables| &tables.saves);
+        let mut written: Vec<_> = saves.map(|save| save.slot).collect();
+        written.sort_unstable();
+        written.windows(2).any(|pair| pair[0] == pair[1])
+            || tables
+                .filter_map(|tables| tables.state)
+                .any(|read| written.binary_search(&read).is_ok())
+    }
+}
+
+impl SequenceRows<'_> {
+    /// Whether `pool` has all that it reads and writes there.
+    fn lies_in(&self, pool: CachePool, cache: Cache) -> bool {
+        let Self { positions, tables } = self;
+        let (blocks, saves) = (tables.blocks(pool), &tables.saves);
+        let is_covered = if pool == CachePool::State {
+            let is_inside = |tokens| positions.start < tokens && tokens <= positions.end;
+            tables.state.is_some() == (positions.start > 0)
+                && saves.is_sorted_by(|a, b| a.tokens < b.tokens)
+                && saves
+                    .iter()
+                    .all(|it| is_inside(it.tokens) && it.slot.index() < cache.blocks.state)
+        } else {
+            positions.end <= blocks.len() * cache.block_size
+        };
+        is_covered && blocks.iter().all(|block| block.index() < cache.blocks[pool])
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Builder, Heads, Qkv, SamplingParams, TokenId};
+    use crate::{BlockId, Builder, Heads, Qkv, SamplingParams, Save, TokenId};
 
     #[test]
     fn nothing_out_of_range_reaches_a_kernel() -> Result<()> {
@@ -189,10 +197,10 @@ mod tests {
             let step = Step {
                 spans: std::slice::from_ref(&(0..rows)),
                 inputs: &[Data::Indices(ids)],
-                sequences: &[Sequence { positions, blocks }],
+                sequences: &[SequenceRows { positions, tables: &BlockTables::of(blocks.to_vec()) }],
                 ..Step::default()
             }
-            .check(&graph, Cache { blocks: 2, block_size: 16, swap_blocks: 0 });
+            .check(&graph, Cache::of(2, 16));
             step.map_err(|error| error.place)
         };
         assert_eq!(verdict(2, &[0, 9], 15..17, &[1, 0]), Ok(()));
@@ -202,6 +210,35 @@ mod tests {
         assert_eq!(verdict(2, &[0, 9], 0..3, &[0]), Err("attention".into()));
         assert_eq!(verdict(2, &[0, 9], 15..17, &[1]), Err("attention".into()));
         assert_eq!(verdict(2, &[0, 9], 0..2, &[2]), Err("attention".into()));
+        Ok(())
+    }
+
+    #[test]
+    fn no_slot_is_both_read_and_written() -> Result<()> {
+        let builder = Builder::default();
+        let g = builder.at("conv");
+        let y = g.convolution(g.floats(builder.dim(4), 1)?, 2, 0, 1)?;
+        let graph = builder.finish(&[y]);
+
+        let passes = |start: usize, state: Option<u32>, saves: &[(usize, u32)]| {
+            let save = |&(tokens, slot)| Save { tokens, slot: BlockId(slot) };
+            let (state, saves) = (state.map(BlockId), saves.iter().map(save).collect());
+            let tables = &BlockTables { state, saves, ..BlockTables::default() };
+            let step = Step {
+                spans: std::slice::from_ref(&(0..3)),
+                inputs: &[Data::Floats(&[0.0; 3])],
+                sequences: &[SequenceRows { positions: start..start + 3, tables }],
+                ..Step::default()
+            };
+            step.check(&graph, Cache::of(3, 16)).is_ok()
+        };
+        assert!(passes(0, None, &[]) && passes(5, Some(0), &[(6, 2), (8, 1)]));
+        assert!(!passes(5, None, &[]) && !passes(0, Some(0), &[]) && !passes(5, Some(3), &[]));
+        for saves in
+            [&[(8, 0)][..], &[(8, 3)], &[(5, 1)], &[(9, 1)], &[(6, 1), (7, 1)], &[(7, 1), (6, 2)]]
+        {
+            assert!(!passes(5, Some(0), saves), "{saves:?}");
+        }
         Ok(())
     }
 

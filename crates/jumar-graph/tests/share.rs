@@ -55,6 +55,26 @@ fn model(heads: Heads) -> Result<Graph> {
     let mixed = g.paged_attention(Qkv { q, k: g.rope(kv(0)?, angles)?, v: kv(1)? }, heads)?;
     let x = g.add(x, linear("o", mixed, HIDDEN)?)?;
 
+    let both = linear("gated_q", x, 2 * heads.query * heads.size)?;
+    let [q, gate] = [0, 1]
+        .map(|half| g.slice(both, 2 * heads.size, half * heads.size..(half + 1) * heads.size));
+    let kv = linear("gated_kv", x, heads.kv * heads.size)?;
+    let window = Attention { window: Some(2), ..heads.into() };
+    let mixed = g.paged_attention(Qkv { q: q?, k: kv, v: kv }, window)?;
+    let x = g.add(x, linear("gated_o", g.glu(Activation::Sigmoid, gate?, mixed)?, HIDDEN)?)?;
+
+    let heads = DeltaHeads { key: heads.kv, value: heads.query, key_size: 4, value_size: 8 };
+    let (keys, values) = (4 * heads.key, 8 * heads.value);
+    let [q, k, v] = [0..keys, keys..2 * keys, 2 * keys..2 * keys + values].map(|rows| {
+        let u = g.at("qkv").linear(x, Projection::rows(rows.clone(), 2 * keys + values))?;
+        g.at("conv").convolution(u, 3, rows.start, 2 * keys + values)
+    });
+    let [a, strength] = ["a", "b"].map(|name| linear(name, x, heads.value));
+    let inputs = DeltaInputs { qkv: Qkv { q: q?, k: k?, v: v? }, a: a?, b: strength? };
+    let y = g.at("y_norm").norm(g.gated_delta(inputs, heads)?, NormKind::Rms, 8, 0.1)?;
+    let x =
+        g.add(x, linear("out", g.glu(Activation::Silu, linear("z", x, values)?, y)?, HIDDEN)?)?;
+
     let gated = g.glu(Activation::Silu, linear("gate", x, 44)?, linear("up", x, 44)?)?;
     let x = g.add(x, linear("down", gated, HIDDEN)?)?;
     let inner = g.activate(Activation::Gelu, linear("fc1", x, 200)?)?;
@@ -68,13 +88,13 @@ fn model(heads: Heads) -> Result<Graph> {
 
 fn run(graph: &Graph, weights: &RandomWeights, peers: Option<&dyn Collective>) -> Vec<f32> {
     let compiled = Reference::default().compile(std::slice::from_ref(graph), weights).unwrap();
-    let cache = Cache { blocks: 1, block_size: ROWS, swap_blocks: 0 };
+    let cache = Cache::of(1, ROWS);
     let mut program = compiled.load(weights, cache, &|_| ()).unwrap();
     let angles: Vec<f32> = (0..ROWS * 4).map(|i| (i as f32).cos()).collect();
     let step = Step {
         spans: std::slice::from_ref(&(0..ROWS)),
         inputs: &[Data::Indices(&[0, 100, 50, 51, 17]), Data::Floats(&angles)],
-        sequences: &[Sequence { positions: 0..ROWS, blocks: &[0] }],
+        sequences: &[SequenceRows { positions: 0..ROWS, tables: &BlockTables::of([0]) }],
         peers,
         ..Step::default()
     };
@@ -127,11 +147,25 @@ fn only_routers_and_outnumbered_kv_heads_are_held_twice() {
     for (ranks, expert_groups, repeated) in [
         (2, 1, &["model.router"][..]),
         (2, 2, &["model.router"]),
-        (6, 3, &["model.kv", "model.router"]),
+        (6, 3, &["model.gated_kv", "model.kv", "model.qkv", "model.router"]),
     ] {
         let shared = held(&shares(&graph, ranks, expert_groups));
         let mut found: Vec<_> = whole.keys().filter(|path| shared[*path] != whole[*path]).collect();
         found.sort();
         assert_eq!(found, repeated);
     }
+}
+
+#[test]
+fn heads_that_cannot_be_divided_are_refused_and_not_repeated() -> Result<()> {
+    let b = Builder::default();
+    let g = b.at("attention");
+    let projected = g.at("qkv").linear(g.floats(b.dim(ROWS), 8)?, Projection::to(8))?;
+    // A norm over all heads at once needs the other ranks' columns.
+    let x = g.rms_norm(projected, 1e-6)?;
+    let mixed = g.paged_attention(Qkv { q: x, k: x, v: x }, Heads { query: 2, kv: 2, size: 4 })?;
+    let y = g.at("o").linear(mixed, Projection::to(8))?;
+    let error = b.finish(&[y]).share(Share { rank: 0, ranks: 2, expert_groups: 1 }).unwrap_err();
+    assert_eq!((error.kind, &*error.place), (ErrorKind::Unsupported, "attention"));
+    Ok(())
 }

@@ -62,9 +62,7 @@ impl Fixture {
         let (vision, weights, width) = (self.vision(), &self.model.weights, self.model.text.hidden);
         let tower = vision.tower(Extent { most: views[0].cells(), slice: 3 }).unwrap();
         let compiled = backend.compile(from_ref(&tower), weights).unwrap();
-        let mut program = compiled
-            .load(weights, Cache { blocks: 0, block_size: 16, swap_blocks: 0 }, &|_| ())
-            .unwrap();
+        let mut program = compiled.load(weights, Cache::of(0, 16), &|_| ()).unwrap();
         let mut all =
             vec![vec![0.0; views.len() * views[0].cells() * width]; tower.outputs().len()];
         for (view, first) in views.iter().zip((0..).step_by(views[0].cells())) {

@@ -67,9 +67,7 @@ fn assert_gives(scheme: Value, parts: Vec<Part>, expected: [f32; 2]) {
         Kernels::available().map(cpu).chain([Box::new(Reference::default()) as Box<dyn Backend>])
     {
         let compiled = backend.compile(from_ref(&graph), &weights).unwrap();
-        let mut program = compiled
-            .load(&weights, Cache { blocks: 0, block_size: 16, swap_blocks: 0 }, &|_| ())
-            .unwrap();
+        let mut program = compiled.load(&weights, Cache::of(0, 16), &|_| ()).unwrap();
         let inputs = &[Data::Floats(&X)];
         program.run(&Step { spans: from_ref(&(0..1)), inputs, ..Step::default() }).unwrap();
         let found = program.output(0, y);

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Program, Result, Step, Value,
+    Backend, BlockCopy, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Program, Result,
+    Step, Value,
 };
 use jumar_ranks::{CpuSet, Fingerprint, Launched, Member, Threads, World};
 
@@ -57,7 +58,7 @@ impl Program for Sums {
         &self.0
     }
 
-    fn copy_blocks(&mut self, _: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, _: &[BlockCopy]) -> Result<()> {
         Ok(())
     }
 }

@@ -1,19 +1,20 @@
 //! The memory of all the ranks, from that of each.
 
-use jumar_graph::{DeviceFootprint, Footprint, Graph};
+use jumar_graph::{ByPool, DeviceFootprint, Footprint, Graph};
 
 use crate::link::link_bytes;
 
-/// What being one of `ranks` adds to a backend's memory: its link, and the largest command.
+/// What being one of `ranks` adds to a backend's memory: its link, and the largest command
+/// as it is sent and as it is decoded.
 pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
     let inputs = |graph: &Graph| {
         let words = graph.inputs().map(|(_, node)| {
             let rows = node.shape.rows;
             graph.extents()[rows.dim.index()].slice * rows.times * node.shape.width
         });
-        // Each sequence comes with its positions, and its blocks of sixteen tokens or more.
-        let tables = graph.reach().map_or(0, |reach| reach.sequences * (reach.context / 16 + 4));
-        4 * (words.sum::<usize>() + tables) as u64
+        // Each sequence comes with its positions, and two tables of blocks of sixteen tokens or more.
+        let tables = graph.reach().map_or(0, |reach| reach.sequences * (reach.context / 8 + 64));
+        2 * 4 * (words.sum::<usize>() + tables) as u64
     };
     link_bytes(ranks) + graphs.iter().map(inputs).max().unwrap_or(0)
 }
@@ -29,8 +30,8 @@ pub fn name(own: &mut Footprint, rank: usize, whereabouts: &str, limit: Option<u
             name: format!("rank {rank} ({whereabouts})"),
             weights: own.weights,
             working: own.scratch + own.activations.iter().sum::<u64>(),
-            kv_token: own.kv_token,
-            swap_token: if limit.is_some() { own.swap_token } else { 0 },
+            cache_bytes: own.cache_bytes,
+            swap_bytes: if limit.is_some() { own.swap_bytes } else { ByPool::default() },
             limit,
         });
     }
@@ -41,8 +42,8 @@ pub fn add_thread(all: &mut Footprint, rank: Footprint) {
     all.weights += rank.weights;
     all.scratch += rank.scratch;
     all.activations.iter_mut().zip(&rank.activations).for_each(|(all, own)| *all += own);
-    all.kv_token += rank.kv_token;
-    all.swap_token += rank.swap_token;
+    all.cache_bytes = all.cache_bytes + rank.cache_bytes;
+    all.swap_bytes = all.swap_bytes + rank.swap_bytes;
     add_process(all, rank);
 }
 

@@ -26,7 +26,7 @@ pub struct Peers {
 }
 
 /// Who needs what is gathered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {
     All,
     /// No node reads it, so the others would only throw it away. For the logits of a batch on eight

@@ -4,11 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, ThreadId};
 
-use jumar_graph::{Error, Graph, Op, Profile, Program, Result, Share, Step, Value, panic_message};
+use jumar_graph::{
+    BlockCopy, Error, Graph, Op, Profile, Program, Result, Share, Step, Value, panic_message,
+};
 
 use crate::CpuSet;
 use crate::peers::{Audience, Failure, Peers};
-use crate::wire::{self, Command, QUIT};
+use crate::wire::{Command, QUIT};
 
 /// What rank 0 keeps of each graph.
 pub type Outputs = Vec<GraphOutputs>;
@@ -91,7 +93,7 @@ impl Program for Leader {
         self.program.output(graph, pair.expect("it is an output of that graph").1)
     }
 
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.give(Command::CopyBlocks(copies))
     }
 
@@ -121,8 +123,7 @@ pub fn follow(program: &mut dyn Program, peers: &Peers) -> Result<()> {
             return Ok(());
         }
         // Rank 0 has the same outcome, and it is for rank 0 to act on it.
-        let _ = Command::decode(&words, |command| obey(command, program, peers))
-            .ok_or_else(wire::garbled)?;
+        let _ = Command::decode(&words, |command| obey(command, program, peers))?;
     }
 }
 

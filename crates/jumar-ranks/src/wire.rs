@@ -1,18 +1,15 @@
-//! Messages as 32-bit words. What is sent at every step has a plain form; the rest is JSON.
+//! Messages between ranks. Each is in postcard's format, padded to whole 32-bit words.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use bytemuck::cast_slice;
-use jumar_graph::{Data, Error, Result, Sequence, Step};
-use serde::Serialize;
+use bytemuck::{cast_slice, cast_slice_mut};
+use jumar_graph::{BlockCopy, BlockTables, Data, Error, Result, SequenceRows, Step};
+use postcard::experimental::serialized_size;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::peers::Audience;
-
-const RUN: u32 = 1;
-const COPY: u32 = 2;
-const FLOATS: u32 = 0;
-const INDICES: u32 = 1;
 
 /// Sent in place of any message, it tells a rank that the job is over.
 pub const QUIT: &[u32] = &[];
@@ -21,113 +18,104 @@ pub const QUIT: &[u32] = &[];
 #[derive(Clone, Copy)]
 pub enum Command<'a> {
     Run(Step<'a>, Audience),
-    CopyBlocks(&'a [(u32, u32)]),
+    CopyBlocks(&'a [BlockCopy]),
 }
 
-impl Command<'_> {
+/// A command that can own its data, as it must once it has arrived.
+#[derive(Serialize, Deserialize)]
+enum Message<'a> {
+    Run {
+        graph: usize,
+        stage: usize,
+        spans: Cow<'a, [Range<usize>]>,
+        inputs: Vec<Input<'a>>,
+        sequences: Vec<(Range<usize>, Cow<'a, BlockTables>)>,
+        audit: bool,
+        audience: Audience,
+    },
+    CopyBlocks(Cow<'a, [BlockCopy]>),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Input<'a> {
+    Floats(Cow<'a, [f32]>),
+    Indices(Cow<'a, [u32]>),
+}
+
+impl<'a> Command<'a> {
     /// Only rank 0 samples, so the rows for that are not sent.
-    ///
-    /// A number beyond 32 bits is cut short here, but rank 0 then refuses the step itself.
-    pub fn encode(&self, words: &mut Vec<u32>) {
-        let bounds = |range: &Range<usize>| [range.start as u32, range.end as u32];
-        words.clear();
-        match self {
+    pub fn encode(self, words: &mut Vec<u32>) {
+        let message = match self {
             Self::Run(step, audience) => {
-                words.extend([RUN, step.graph as u32, step.stage as u32, step.audit.into()]);
-                words.push((*audience == Audience::All).into());
-                put_list(words, step.spans, |words, span| words.extend(bounds(span)));
-                put_list(words, step.inputs, |words, input| {
-                    let (kind, data) = match *input {
-                        Data::Floats(data) => (FLOATS, cast_slice(data)),
-                        Data::Indices(data) => (INDICES, data),
-                    };
-                    words.push(kind);
-                    put_run(words, data);
+                let Step { graph, stage, spans, inputs, sequences, audit, sampling: _, peers: _ } =
+                    step;
+                let input = |data: &Data<'a>| match *data {
+                    Data::Floats(data) => Input::Floats(data.into()),
+                    Data::Indices(data) => Input::Indices(data.into()),
+                };
+                let sequence =
+                    |it: &SequenceRows<'a>| (it.positions.clone(), Cow::Borrowed(it.tables));
+                let (inputs, sequences) =
+                    (inputs.iter().map(input).collect(), sequences.iter().map(sequence).collect());
+                Message::Run {
+                    graph,
+                    stage,
+                    spans: spans.into(),
+                    inputs,
+                    sequences,
+                    audit,
+                    audience,
+                }
+            }
+            Self::CopyBlocks(copies) => Message::CopyBlocks(copies.into()),
+        };
+        pack_into(&message, words);
+    }
+
+    /// Decodes `words`, and calls `obey` with the command.
+    pub fn decode<T>(words: &[u32], obey: impl FnOnce(Command) -> T) -> Result<T> {
+        Ok(match unpack(words)? {
+            Message::Run { graph, stage, spans, inputs, sequences, audit, audience } => {
+                let inputs = inputs.iter().map(|input| match input {
+                    Input::Floats(data) => Data::Floats(data),
+                    Input::Indices(data) => Data::Indices(data),
                 });
-                put_list(words, step.sequences, |words, sequence| {
-                    words.extend(bounds(&sequence.positions));
-                    put_run(words, sequence.blocks);
+                let sequences = (sequences.iter()).map(|(positions, tables)| SequenceRows {
+                    positions: positions.clone(),
+                    tables,
                 });
+                let (inputs, sequences) =
+                    (&inputs.collect::<Vec<_>>(), &sequences.collect::<Vec<_>>());
+                let step = Step {
+                    graph,
+                    stage,
+                    spans: &spans,
+                    inputs,
+                    sequences,
+                    audit,
+                    ..Step::default()
+                };
+                obey(Command::Run(step, audience))
             }
-            Self::CopyBlocks(copies) => {
-                words.push(COPY);
-                put_list(words, copies, |words, &(from, to)| words.extend([from, to]));
-            }
-        }
-    }
-
-    /// Decodes `words`, and calls `obey` with the command. `None` if they are not a command.
-    pub fn decode<T>(words: &[u32], obey: impl FnOnce(Command) -> T) -> Option<T> {
-        let mut reader = Reader(words);
-        match reader.word()? {
-            RUN => {
-                let (graph, stage, audit) = (reader.size()?, reader.size()?, reader.word()? != 0);
-                let audience = if reader.word()? != 0 { Audience::All } else { Audience::Leader };
-                let spans = &reader.list(Reader::range)?;
-                let inputs = &reader.list(|reader| match reader.word()? {
-                    FLOATS => Some(Data::Floats(cast_slice(reader.run()?))),
-                    _ => Some(Data::Indices(reader.run()?)),
-                })?;
-                let sequences = &reader.list(|reader| {
-                    Some(Sequence { positions: reader.range()?, blocks: reader.run()? })
-                })?;
-                let step =
-                    Step { graph, stage, spans, inputs, sequences, audit, ..Step::default() };
-                Some(obey(Command::Run(step, audience)))
-            }
-            COPY => {
-                let copies = reader.list(|reader| Some((reader.word()?, reader.word()?)))?;
-                Some(obey(Command::CopyBlocks(&copies)))
-            }
-            _ => None,
-        }
+            Message::CopyBlocks(copies) => obey(Command::CopyBlocks(&copies)),
+        })
     }
 }
 
-fn put_list<T>(words: &mut Vec<u32>, items: &[T], put: impl Fn(&mut Vec<u32>, &T)) {
-    words.push(items.len() as u32);
-    items.iter().for_each(|item| put(words, item));
-}
-
-fn put_run(words: &mut Vec<u32>, run: &[u32]) {
-    words.push(run.len() as u32);
-    words.extend(run);
-}
-
-struct Reader<'a>(&'a [u32]);
-
-impl<'a> Reader<'a> {
-    fn word(&mut self) -> Option<u32> {
-        self.0.split_off_first().copied()
-    }
-
-    fn size(&mut self) -> Option<usize> {
-        Some(self.word()? as usize)
-    }
-
-    fn range(&mut self) -> Option<Range<usize>> {
-        Some(self.size()?..self.size()?)
-    }
-
-    fn run(&mut self) -> Option<&'a [u32]> {
-        let len = self.size()?;
-        self.0.split_off(..len)
-    }
-
-    fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
-        (0..self.size()?).map(|_| item(self)).collect()
-    }
-}
-
-/// JSON, with spaces to fill its last word.
 pub fn pack(message: &impl Serialize) -> Vec<u32> {
-    let mut bytes = serde_json::to_vec(message).expect("messages are plain data");
-    bytes.resize(bytes.len().next_multiple_of(4), b' ');
-    bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)).collect()
+    let mut words = Vec::new();
+    pack_into(message, &mut words);
+    words
+}
+
+fn pack_into(message: &impl Serialize, words: &mut Vec<u32>) {
+    let bytes = serialized_size(message).expect("messages are plain data");
+    words.resize(bytes.div_ceil(4), 0);
+    postcard::to_slice(message, cast_slice_mut(words)).expect("its size was just measured");
 }
 
 pub fn unpack<T: DeserializeOwned>(words: &[u32]) -> Result<T> {
-    serde_json::from_slice(cast_slice(words)).map_err(|_| garbled())
+    postcard::from_bytes(cast_slice(words)).map_err(|_| garbled())
 }
 
 pub fn garbled() -> Error {
@@ -136,16 +124,20 @@ pub fn garbled() -> Error {
 
 #[cfg(test)]
 mod tests {
+    use jumar_graph::{BlockId, CachePool, Save};
+
     use super::*;
 
     #[test]
     fn a_step_arrives_whole_or_not_at_all() {
+        let (state, saves) = (Some(BlockId(4)), vec![Save { tokens: 17, slot: BlockId(300) }]);
+        let tables = &BlockTables { state, saves, ..BlockTables::of([1, 0]) };
         let step = Step {
             graph: 2,
             stage: 3,
             spans: &[4..9, 0..0],
             inputs: &[Data::Floats(&[-0.0, 1.5]), Data::Indices(&[]), Data::Indices(&[7])],
-            sequences: &[Sequence { positions: 15..17, blocks: &[1, 0] }],
+            sequences: &[SequenceRows { positions: 15..17, tables }],
             audit: true,
             ..Step::default()
         };
@@ -155,9 +147,10 @@ mod tests {
             Command::Run(step, audience) => format!("{step:?} {audience:?}"),
             Command::CopyBlocks(copies) => format!("{copies:?}"),
         };
-        assert_eq!(Command::decode(&words, shown), Some(format!("{step:?} Leader")));
-        assert!((0..words.len()).all(|len| Command::decode(&words[..len], shown).is_none()));
-        Command::CopyBlocks(&[(1, 2), (3, 4)]).encode(&mut words);
-        assert_eq!(Command::decode(&words, shown).unwrap(), "[(1, 2), (3, 4)]");
+        assert_eq!(Command::decode(&words, shown), Ok(format!("{step:?} Leader")));
+        assert!((0..words.len()).all(|len| Command::decode(&words[..len], shown).is_err()));
+        let copies = &[BlockCopy { pool: CachePool::Window, from: BlockId(1), to: BlockId(2) }];
+        Command::CopyBlocks(copies).encode(&mut words);
+        assert_eq!(Command::decode(&words, shown), Ok(format!("{copies:?}")));
     }
 }

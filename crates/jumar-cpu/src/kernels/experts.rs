@@ -11,8 +11,8 @@ use super::panels::{Layout, Packed};
 use super::rows;
 use super::staging::{self, Form};
 use crate::memory::Disjoint;
-use crate::pool::Pool;
 use crate::simd::Simd;
+use crate::thread_pool::ThreadPool;
 
 /// An [`Experts`], with its matrices numbered.
 #[derive(Clone, Debug)]
@@ -99,7 +99,7 @@ impl Mixture {
     pub fn run<S: Simd>(
         &self,
         s: S,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         Operands { x, logits, matrix }: Operands,
         Work { picks, staged, staged_apart, products }: Work<&mut [f32]>,
         out: &mut [f32],
@@ -112,7 +112,7 @@ impl Mixture {
 
         let stride = self.widths.staged;
         // Gives each pick its row of `source`, in the form that its expert's `factor` multiplies.
-        let stage = |pool: &mut Pool, factor: Which, source: Source, out: &mut [f32]| {
+        let stage = |pool: &mut ThreadPool, factor: Which, source: Source, out: &mut [f32]| {
             rows::each(
                 s,
                 pool,
@@ -175,7 +175,13 @@ impl Mixture {
     }
 
     /// Gives each row its picks, the likeliest first.
-    fn route<S: Simd>(&self, s: S, pool: &mut Pool, logits: (&[f32], usize), picks: &mut [f32]) {
+    fn route<S: Simd>(
+        &self,
+        s: S,
+        pool: &mut ThreadPool,
+        logits: (&[f32], usize),
+        picks: &mut [f32],
+    ) {
         let ((logits, count), width) = (logits, self.chosen * size_of::<Pick>() / 4);
         rows::each(s, pool, (picks, width), |row, picks, _| {
             let (logits, picks) = (&logits[row * count..][..count], cast_slice_mut(picks));
@@ -235,7 +241,7 @@ enum Source<'a> {
 /// Computes products, each of so many rows, into one buffer, one after another.
 fn multiply<'a, S: Simd>(
     s: S,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     products: impl Iterator<Item = (usize, Term<'a>, Finish<Term<'a>, &'a [f32]>)>,
     mut out: &'a mut [f32],
 ) {

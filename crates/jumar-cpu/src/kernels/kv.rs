@@ -13,14 +13,14 @@
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice_mut};
-use jumar_graph::{Heads, Sequence};
+use jumar_graph::{BlockId, CachePool, Heads, SequenceRows};
 
 use super::attention::MAX_HEAD;
 use super::kv_format::Scaling;
 use super::tile::Shorts;
 use crate::memory::Disjoint;
-use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
+use crate::thread_pool::ThreadPool;
 
 /// Rows times heads below which writing is not worth sharing out.
 const GRAIN: usize = 16;
@@ -81,11 +81,12 @@ impl Tile {
     }
 }
 
-/// Where one layer's tiles lie. A block holds all layers, so that a cache fills from its start
+/// Where one layer's tiles lie. A block holds all the layers of its pool, so that a pool fills from its start
 /// and untouched blocks take no memory.
 #[derive(Clone, Copy)]
 pub struct Layer<'a> {
     pub tile: Tile,
+    pub pool: CachePool,
     pub block_bytes: usize,
     pub block_tiles: usize,
     /// Where this layer begins in a block.
@@ -97,8 +98,8 @@ pub struct Layer<'a> {
 impl Layer<'_> {
     /// The start of the tile with positions from `16 * index`.
     #[inline(always)]
-    pub fn locate(&self, blocks: &[u32], head: usize, index: usize) -> usize {
-        let block = blocks[index / self.block_tiles] as usize * self.block_bytes;
+    pub fn locate(&self, blocks: &[BlockId], head: usize, index: usize) -> usize {
+        let block = blocks[index / self.block_tiles].index() * self.block_bytes;
         block + self.start + head * self.head_bytes() + index % self.block_tiles * self.tile.bytes()
     }
 
@@ -113,7 +114,7 @@ impl Layer<'_> {
 pub struct NewRows<'a> {
     pub k: &'a [f32],
     pub v: &'a [f32],
-    pub sequences: &'a [Sequence<'a>],
+    pub sequences: &'a [SequenceRows<'a>],
 }
 
 /// New rows that go to the same tile of each head.
@@ -126,7 +127,7 @@ struct Span {
 }
 
 /// Puts new rows in the cache. Threads share out the tiles.
-pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: &mut [u8]) {
+pub fn write<S: Simd>(s: S, pool: &mut ThreadPool, new: NewRows, layer: Layer, cache: &mut [u8]) {
     let Heads { kv: heads, size, .. } = layer.tile.heads;
     let (spans, cache) = (spans(new.sequences, layer), Disjoint::new(cache));
     let mut items: Vec<_> = match new.k.len() / size < GRAIN {
@@ -155,9 +156,10 @@ pub fn write<S: Simd>(s: S, pool: &mut Pool, new: NewRows, layer: Layer, cache: 
 
 /// Cuts the new rows at the edges of tiles. No scheduler gives two sequences one tile to write, but
 /// soundness must not rest on that, so the spans of a tile are put together, in their own order.
-fn spans(sequences: &[Sequence], layer: Layer) -> Vec<Span> {
+fn spans(sequences: &[SequenceRows], layer: Layer) -> Vec<Span> {
     let mut spans: Vec<Span> = Vec::new();
-    for Sequence { positions, blocks } in sequences {
+    for SequenceRows { positions, tables } in sequences {
+        let blocks = tables.blocks(layer.pool);
         for index in positions.start / LANES..positions.end.div_ceil(LANES) {
             let own = positions.start.max(index * LANES)..positions.end.min((index + 1) * LANES);
             let row = spans.last().map_or(0, |last| last.rows.end);

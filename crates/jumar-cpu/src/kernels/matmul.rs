@@ -9,8 +9,8 @@ use jumar_graph::{Activation, Encoding, Float};
 use super::panels::{Layout, Packed, Trailer};
 use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS, widened};
 use crate::memory::Disjoint;
-use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
+use crate::thread_pool::ThreadPool;
 
 /// An item of work is this many panels by at most `BLOCK_ROWS` rows.
 const PANELS: usize = 4;
@@ -62,7 +62,7 @@ pub struct Target<'a> {
 ///
 /// Items go block by block. A thread then works on the rows that it also had in the ops before
 /// and will have in those after, and they stay in its own cache.
-pub fn matmul<S: Simd>(s: S, pool: &mut Pool, targets: &[Target]) {
+pub fn matmul<S: Simd>(s: S, pool: &mut ThreadPool, targets: &[Target]) {
     let plenty = targets.iter().all(|target| target.rows >= OWN_ROWS * pool.threads());
     let multiple = if plenty { pool.threads() } else { 1 };
     let blocks = |target: &Target| target.rows.div_ceil(BLOCK_ROWS).next_multiple_of(multiple);

@@ -6,6 +6,7 @@ pub mod kv;
 pub mod kv_format;
 pub mod matmul;
 pub mod panels;
+pub mod recurrent;
 pub mod rows;
 pub mod sample;
 pub mod staging;

@@ -2,8 +2,8 @@
 
 use jumar_graph::{Norm, NormKind, NormWeights};
 
-use crate::pool::Pool;
 use crate::simd::{Simd, enter, math};
+use crate::thread_pool::ThreadPool;
 
 /// Elements in an item: enough to be worth handing to another thread.
 const GRAIN: usize = 8192;
@@ -11,7 +11,7 @@ const GRAIN: usize = 8192;
 /// Calls `op` with the number of each row of `out`, the row, and scratch space.
 pub fn each<S: Simd>(
     s: S,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     (out, width): (&mut [f32], usize),
     op: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
 ) {
@@ -43,9 +43,12 @@ pub fn norm<S: Simd>(s: S, norm: &Norm, weights: &NormWeights, x: &[f32], out: &
 }
 
 #[inline(always)]
-pub fn rope<S: Simd>(s: S, x: &[f32], angles: &[f32], out: &mut [f32]) {
+pub fn rope<S: Simd>(s: S, x: &[f32], angles: &[f32], head: usize, out: &mut [f32]) {
     let (cos, sin) = angles.split_at(angles.len() / 2);
-    for (x, out) in x.chunks_exact(angles.len()).zip(out.chunks_exact_mut(angles.len())) {
+    for (x, out) in x.chunks_exact(head).zip(out.chunks_exact_mut(head)) {
+        let ((x, rest), (out, unturned)) =
+            (x.split_at(angles.len()), out.split_at_mut(angles.len()));
+        math::copy_row(s, rest, unturned);
         let ((a, b), (first, second)) = (x.split_at(cos.len()), out.split_at_mut(cos.len()));
         math::zip!(s, [a, b, cos, sin], first, |[a, b, cos, sin]| s
             .sub(s.mul(a, cos), s.mul(b, sin)));

@@ -9,8 +9,8 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{cast_slice, cast_slice_mut};
 use jumar_graph::{Sampled, SamplingRow, TokenId};
 
-use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
+use crate::thread_pool::ThreadPool;
 
 const RUN: usize = 16 * LANES;
 /// How many logits ahead to prefetch. Those of a large batch have left the cache.
@@ -24,7 +24,7 @@ pub fn scratch(vocabulary: usize) -> usize {
 /// Writes a [`Sampled`] to `out` for each of `rows`.
 pub fn sample<S: Simd>(
     s: S,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     (logits, vocabulary): (&[f32], usize),
     rows: &[SamplingRow],
     out: &mut [f32],

@@ -1,6 +1,8 @@
 //! What the machine executes: a graph's ops after fusion, over buffers rather than values.
 
-use jumar_graph::{Activation, Rows, Scatter};
+use std::ops::Range;
+
+use jumar_graph::{Activation, Attention, DeltaHeads, Rows, Scatter};
 
 use crate::kernels::experts::{Mixture, Work};
 use crate::kernels::kv::Tile;
@@ -54,6 +56,17 @@ pub enum Instruction {
         b: Slot,
         out: Slot,
     },
+    Scale {
+        x: Slot,
+        factor: f32,
+        out: Slot,
+    },
+    Slice {
+        x: Slot,
+        run: usize,
+        taken: Range<usize>,
+        out: Slot,
+    },
     Activate {
         x: Slot,
         activation: Activation,
@@ -68,6 +81,7 @@ pub enum Instruction {
     Rope {
         x: Slot,
         angles: Slot,
+        head: usize,
         out: Slot,
     },
     Stage {
@@ -81,7 +95,24 @@ pub enum Instruction {
         q: Slot,
         k: Slot,
         v: Slot,
+        attention: Attention,
         layer: usize,
+        out: Slot,
+    },
+    Convolution {
+        x: Slot,
+        kernel: usize,
+        layer: usize,
+        out: Slot,
+    },
+    GatedDelta {
+        /// The slots of q, k, v, a and b.
+        inputs: [Slot; 5],
+        heads: DeltaHeads,
+        a_log: usize,
+        dt_bias: usize,
+        layer: usize,
+        prepared: Slot,
         out: Slot,
     },
     /// The half of segment attention that ends a stage: keys and values become tiles.
@@ -144,10 +175,13 @@ impl Instruction {
             Self::Add { .. } => "add",
             Self::Activate { .. } | Self::Glu { .. } => "activate",
             Self::Rope { .. } => "rope",
+            Self::Scale { .. } => "scale",
+            Self::Convolution { .. } => "conv",
+            Self::GatedDelta { .. } => "delta",
             Self::Stage { .. } | Self::StoreTiles { .. } => "convert",
             Self::MatMul(_) => "linear",
             Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
-            Self::Gather { .. } | Self::Scatter { .. } => "move",
+            Self::Gather { .. } | Self::Scatter { .. } | Self::Slice { .. } => "move",
             Self::Experts { .. } => "experts",
             Self::Sample { .. } => "sample",
             Self::AllReduce { .. } | Self::AllGather { .. } => "collective",
@@ -161,13 +195,16 @@ impl Instruction {
             Self::Embed { ids, mix, out, .. } => (vec![ids, mix.unwrap_or(ids)], out),
             Self::Norm { x, out, .. }
             | Self::Activate { x, out, .. }
+            | Self::Scale { x, out, .. }
+            | Self::Slice { x, out, .. }
+            | Self::Convolution { x, out, .. }
             | Self::Sample { logits: x, out }
             | Self::AllReduce { x, out }
             | Self::AllGather { x, out, .. }
             | Self::Stage { x, out, .. } => (vec![x], out),
             Self::Add { a, b, out }
             | Self::Glu { gate: a, up: b, out, .. }
-            | Self::Rope { x: a, angles: b, out }
+            | Self::Rope { x: a, angles: b, out, .. }
             | Self::StoreTiles { k: a, v: b, out, .. }
             | Self::Gather { x: a, rows: b, out } => (vec![a, b], out),
             Self::PagedAttention { q, k, v, out, .. } => (vec![q, k, v], out),
@@ -175,6 +212,9 @@ impl Instruction {
                 (vec![q, tiles, segments], out)
             }
             Self::Scatter { x, rows, source, out, .. } => (vec![x, rows, source], out),
+            Self::GatedDelta { inputs, prepared, out, .. } => {
+                return (inputs.into(), vec![out, prepared]);
+            }
             Self::Experts { x, logits, work, out, .. } => {
                 return (vec![x, logits], std::iter::once(out).chain(work.all()).collect());
             }

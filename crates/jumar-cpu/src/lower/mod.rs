@@ -12,6 +12,7 @@ pub use self::instruction::{Instruction, Slot, Target, Term};
 use crate::kernels::experts::Mixture;
 use crate::kernels::kv::Tile;
 use crate::kernels::matmul::Finish;
+use crate::kernels::recurrent;
 use crate::kernels::staging::Form;
 use crate::simd::Simd;
 use crate::weights::Catalogue;
@@ -111,9 +112,28 @@ impl Lowering<'_> {
             Op::Glu { gate, up, activation } => {
                 Instruction::Glu { gate: at(gate), up: at(up), activation, out }
             }
-            Op::Rope { x, angles } => Instruction::Rope { x: at(x), angles: at(angles), out },
-            Op::PagedAttention { q, k, v, layer, .. } => {
-                Instruction::PagedAttention { q: at(q), k: at(k), v: at(v), layer, out }
+            Op::Scale { x, factor } => Instruction::Scale { x: at(x), factor, out },
+            Op::Slice { x, run, ref taken } => {
+                Instruction::Slice { x: at(x), run, taken: taken.clone(), out }
+            }
+            Op::Rope { x, angles, head } => {
+                Instruction::Rope { x: at(x), angles: at(angles), head, out }
+            }
+            Op::PagedAttention { q, k, v, attention, layer } => {
+                Instruction::PagedAttention { q: at(q), k: at(k), v: at(v), attention, layer, out }
+            }
+            Op::Convolution { x, ref kernel, layer } => Instruction::Convolution {
+                x: at(x),
+                kernel: self.catalogue.parameter(kernel),
+                layer,
+                out,
+            },
+            Op::GatedDelta { q, k, v, a, b, ref rule, layer } => {
+                let (inputs, heads) = ([q, k, v, a, b].map(at), rule.heads);
+                let [a_log, dt_bias] =
+                    [&rule.a_log, &rule.dt_bias].map(|it| self.catalogue.parameter(it));
+                let prepared = self.buffer(shape.rows, recurrent::prepared_len(heads), None);
+                Instruction::GatedDelta { inputs, heads, a_log, dt_bias, layer, prepared, out }
             }
             Op::SegmentAttention { q, k, v, heads, segments } => {
                 let (q, k, v, segments) = (at(q), at(k), at(v), at(segments));

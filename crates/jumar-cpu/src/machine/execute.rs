@@ -1,23 +1,27 @@
 //! Runs one instruction: finds its operands and calls its kernel.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use jumar_graph::{Collective, Data, Result, Scatter, Sequence, StaticInput, Step};
+use jumar_graph::{
+    Attention, BlockId, BlockTables, CachePool, Collective, Data, Result, Scatter, SequenceRows,
+    StaticInput, Step,
+};
 
-use super::KvCache;
+use super::cache::Pools;
 use crate::kernels::attention::{self, Operands, Run};
 use crate::kernels::experts;
 use crate::kernels::kv::{self, NewRows, Tile};
 use crate::kernels::matmul::{self, Finish};
+use crate::kernels::recurrent::{self, Delta};
 use crate::kernels::staging::{self, Form};
 use crate::kernels::{rows, sample};
 use crate::lower::{Instruction, Routine, Slot, Target, Term};
 use crate::memory::{Disjoint, Lender};
-use crate::pool::Pool;
 use crate::simd::{LANES, Simd, math};
+use crate::thread_pool::ThreadPool;
 use crate::weights::Weights;
 
 /// The tiles of segment attention are one block.
-const ONLY_BLOCK: &[u32] = &[0];
+const ONLY_BLOCK: &[BlockId] = &[BlockId(0)];
 
 pub struct Execution<'a, S> {
     pub s: S,
@@ -63,8 +67,8 @@ impl<'a, S: Simd> Execution<'a, S> {
     pub fn run(
         &self,
         what: &Instruction,
-        pool: &mut Pool,
-        cache: &mut KvCache,
+        pool: &mut ThreadPool,
+        cache: &mut Pools,
         shared: &mut [f32],
     ) -> Result<()> {
         let s = self.s;
@@ -97,6 +101,20 @@ impl<'a, S: Simd> Execution<'a, S> {
                 let (a, b) = (self.read(a), self.read(b));
                 each_row!(self, pool, |row, out, _| math::add_rows(s, a.row(row), b.row(row), out));
             }
+            Instruction::Scale { x, factor, out } => {
+                let x = self.read(x);
+                each_row!(self, pool, |row, out, _| {
+                    math::zip!(s, [x.row(row)], out, |[x]| s.mul(x, s.splat(factor)));
+                });
+            }
+            Instruction::Slice { x, run, ref taken, out } => {
+                let x = self.read(x);
+                each_row!(self, pool, |row, out, _| {
+                    for (x, out) in x.row(row).chunks(run).zip(out.chunks_mut(taken.len())) {
+                        out.copy_from_slice(&x[taken.clone()]);
+                    }
+                });
+            }
             Instruction::Activate { x, activation, out } => {
                 let x = self.read(x);
                 each_row!(self, pool, |row, out, _| {
@@ -109,14 +127,11 @@ impl<'a, S: Simd> Execution<'a, S> {
                     math::gate_row(s, activation, gate.row(row), up.row(row), out);
                 });
             }
-            Instruction::Rope { x, angles, out } => {
+            Instruction::Rope { x, angles, head, out } => {
                 let (x, angles) = (self.read(x), self.read(angles));
-                each_row!(self, pool, |row, out, _| rows::rope(
-                    s,
-                    x.row(row),
-                    angles.row(row),
-                    out
-                ));
+                each_row!(self, pool, |row, out, _| {
+                    rows::rope(s, x.row(row), angles.row(row), head, out);
+                });
             }
             Instruction::Stage { x, form, out } => {
                 let input = match form {
@@ -129,31 +144,44 @@ impl<'a, S: Simd> Execution<'a, S> {
                 });
             }
             Instruction::MatMul(ref targets) => self.matmul(pool, targets),
-            Instruction::PagedAttention { q, k, v, layer, out } => {
-                let ((layer, cache), sequences) = (cache.layer(layer), self.step.sequences);
+            Instruction::PagedAttention { q, k, v, attention, layer, out } => {
+                let ((layer, cache), sequences) = (cache.kv_layer(layer), self.step.sequences);
                 let (k, v) = (self.read(k).all, self.read(v).all);
                 kv::write(s, pool, NewRows { k, v, sequences }, layer, cache);
-                let operands = Operands { q: self.read(q).all, layer, cache };
+                let operands =
+                    Operands { q: self.read(q).all, scale: attention.scale, layer, cache };
                 attention::attend(
                     s,
                     pool,
                     operands,
-                    &causal_runs(sequences),
+                    &causal_runs(sequences, attention),
                     self.write(out),
                     shared,
                 );
             }
+            Instruction::Convolution { x, kernel, layer, out } => {
+                let states = cache.states(layer, self.step.sequences);
+                let operands = (self.read(x).all, &self.weights.parameters[kernel][..]);
+                recurrent::convolve(s, pool, &states, operands, (self.write(out), out.width));
+            }
+            Instruction::GatedDelta { inputs, heads, a_log, dt_bias, layer, prepared, out } => {
+                let [a_log, dt_bias] = [a_log, dt_bias].map(|it| &self.weights.parameters[it][..]);
+                let states = cache.states(layer, self.step.sequences);
+                let inputs = inputs.map(|slot| self.read(slot).all);
+                let written = [prepared, out].map(|slot| self.write(slot));
+                Delta { heads, a_log, dt_bias }.run(s, pool, &states, inputs, written);
+            }
             Instruction::StoreTiles { k, v, tile, out } => {
                 let tiles = cast_slice_mut(self.lender.write(self.routine.arena.whole(out)));
                 let positions = out.rows.within(self.step.spans);
-                let sequences = &[Sequence { positions, blocks: ONLY_BLOCK }];
+                let sequences = &[SequenceRows { positions, tables: &BlockTables::of([0]) }];
                 let (k, v) = (self.read(k).all, self.read(v).all);
                 kv::write(s, pool, NewRows { k, v, sequences }, one_block(tile, tiles), tiles);
             }
             Instruction::SegmentAttention { q, tiles, segments, tile, out } => {
                 let cache = cast_slice(self.lender.read(self.routine.arena.whole(tiles)));
-                let operands =
-                    Operands { q: self.read(q).all, layer: one_block(tile, cache), cache };
+                let (scale, layer) = (Attention::from(tile.heads).scale, one_block(tile, cache));
+                let operands = Operands { q: self.read(q).all, scale, layer, cache };
                 let runs = segment_runs(cast_slice(self.read(segments).all));
                 attention::attend(s, pool, operands, &runs, self.write(out), shared);
             }
@@ -204,7 +232,7 @@ impl<'a, S: Simd> Execution<'a, S> {
         self.step.peers("collective")
     }
 
-    fn matmul(&self, pool: &mut Pool, targets: &[Target]) {
+    fn matmul(&self, pool: &mut ThreadPool, targets: &[Target]) {
         let term = |Term { matrix, staged }| matmul::Term {
             matrix: self.weights.matrix(matrix),
             inputs: self.read(staged).all,
@@ -236,14 +264,27 @@ impl<'a, S: Simd> Execution<'a, S> {
 
 fn one_block(tile: Tile, tiles: &[u8]) -> kv::Layer<'static> {
     let block_tiles = tiles.len() / (LANES * tile.token_bytes());
-    kv::Layer { tile, block_bytes: tiles.len(), block_tiles, start: 0, scales: None }
+    kv::Layer {
+        tile,
+        pool: CachePool::Full,
+        block_bytes: tiles.len(),
+        block_tiles,
+        start: 0,
+        scales: None,
+    }
 }
 
-fn causal_runs<'a>(sequences: &[Sequence<'a>]) -> Vec<Run<'a>> {
+fn causal_runs<'a>(sequences: &[SequenceRows<'a>], attention: Attention) -> Vec<Run<'a>> {
     let mut rows = 0..0;
-    let run = |Sequence { positions, blocks }: &Sequence<'a>| {
+    let run = |SequenceRows { positions, tables }: &SequenceRows<'a>| {
         rows = rows.end..rows.end + positions.len();
-        Run { rows: rows.clone(), keys: 0..positions.start + 1, causal: true, blocks }
+        Run {
+            rows: rows.clone(),
+            keys: attention.seen(positions.start),
+            causal: true,
+            window: attention.window.unwrap_or(usize::MAX),
+            blocks: tables.blocks(attention.pool()),
+        }
     };
     sequences.iter().map(run).collect()
 }
@@ -253,7 +294,7 @@ fn segment_runs(segments: &[[u32; 2]]) -> Vec<Run<'static>> {
     let run = |alike: &[[u32; 2]]| {
         rows = rows.end..rows.end + alike.len();
         let keys = alike[0][0] as usize..alike[0][1] as usize;
-        Run { rows: rows.clone(), keys, causal: false, blocks: ONLY_BLOCK }
+        Run { rows: rows.clone(), keys, causal: false, window: usize::MAX, blocks: ONLY_BLOCK }
     };
     segments.chunk_by(|a, b| a == b).map(run).collect()
 }

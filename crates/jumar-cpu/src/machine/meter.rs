@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use jumar_graph::{Profile, Sequence, Work};
+use jumar_graph::{Profile, Work};
 
+use super::Loaded;
+use super::cache::Pools;
 use super::execute::Execution;
-use super::{KvCache, Loaded};
 use crate::kernels::matmul::Finish;
+use crate::kernels::recurrent;
 use crate::lower::Instruction;
 use crate::simd::Simd;
 
@@ -37,7 +39,7 @@ impl Meter {
 
 impl<S: Simd> Execution<'_, S> {
     /// The bytes that an instruction must move, and its multiplications.
-    pub fn work(&self, instruction: &Instruction, cache: &KvCache) -> (usize, usize) {
+    pub fn work(&self, instruction: &Instruction, cache: &Pools) -> (usize, usize) {
         let rows = |slot: crate::lower::Slot| slot.rows.within(self.step.spans).len();
         let (mut slots, written) = instruction.slots();
         slots.dedup();
@@ -55,16 +57,21 @@ impl<S: Simd> Execution<'_, S> {
                     layouts.iter().map(|layout| layout.inputs * layout.outputs).sum();
                 (layouts.iter().map(|layout| layout.bytes()).sum(), rows(written[0]) * weights)
             }
-            Instruction::PagedAttention { q, layer, .. } => {
-                let sequences = self.step.sequences.iter();
-                let keys = |Sequence { positions, .. }: &Sequence| {
-                    positions.len() * (positions.start + positions.end + 1) / 2
-                };
-                let cached: usize = sequences.clone().map(|sequence| sequence.positions.end).sum();
+            Instruction::PagedAttention { q, attention, layer, .. } => {
+                let chunks = self.step.sequences.iter().map(|sequence| sequence.positions.clone());
+                let cached =
+                    chunks.clone().map(|chunk| chunk.end - attention.seen(chunk.start).start);
+                let keys = chunks.flatten().map(|position| attention.seen(position).len());
                 (
-                    cached * cache.layers[layer].0.token_bytes(),
-                    2 * q.width * sequences.map(keys).sum::<usize>(),
+                    cached.sum::<usize>() * cache.tile(layer).token_bytes(),
+                    2 * q.width * keys.sum::<usize>(),
                 )
+            }
+            Instruction::GatedDelta { heads, out, .. } => {
+                let slots =
+                    self.step.sequences.iter().map(|sequence| 1 + sequence.tables.saves.len());
+                let state = recurrent::state_len(heads);
+                (4 * state * slots.sum::<usize>(), 4 * state * rows(out))
             }
             Instruction::SegmentAttention { q, segments, .. } => {
                 let segments = self.read(segments);

@@ -1,5 +1,6 @@
 //! Compiled graphs: the memory that they need, and then the machine that holds it.
 
+mod cache;
 mod execute;
 mod meter;
 
@@ -8,21 +9,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, Error, Footprint, Graph, KvLayer, Op, Profile, Program, Result,
+    BlockCopy, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Op, Profile, Program, Result,
     Step, Value, panic_message,
 };
 
+use self::cache::{CacheLayout, Pools};
 use self::execute::Execution;
 use self::meter::Meter;
 use crate::Cpu;
-use crate::kernels::kv::{self, Tile};
-use crate::kernels::kv_format::{self, Scaling};
-use crate::kernels::{attention, matmul, sample};
+use crate::kernels::kv::Tile;
+use crate::kernels::{attention, matmul, recurrent, sample};
 use crate::lower::{Routine, lower};
 use crate::memory::{Lender, Region};
-use crate::pool::{Pool, THREAD_BYTES};
 use crate::simd::math::ROTATION;
 use crate::simd::{LANES, Simd};
+use crate::thread_pool::{THREAD_BYTES, ThreadPool};
 use crate::weights::{Catalogue, Weights};
 
 pub struct Blueprint<S> {
@@ -30,16 +31,16 @@ pub struct Blueprint<S> {
     settings: Cpu,
     catalogue: Catalogue,
     routines: Vec<Routine>,
-    kv_layers: Vec<(Tile, Option<Scaling>)>,
+    cache: CacheLayout,
     /// Floats for each thread.
     scratch: usize,
 }
 
 struct Machine<S> {
     simd: S,
-    pool: Pool,
+    pool: ThreadPool,
     weights: Weights,
-    cache: KvCache,
+    cache: Pools,
     shared_scratch: Vec<f32>,
     graphs: Vec<Loaded>,
     meter: Option<Meter>,
@@ -52,52 +53,34 @@ struct Loaded {
     spans: Vec<Range<usize>>,
 }
 
-struct KvCache {
-    size: Cache,
-    region: Region,
-    /// Each layer's tile, the bytes per token of those before it, and its scaling.
-    layers: Vec<(Tile, usize, Option<Scaling>)>,
-    token_bytes: usize,
-}
-
 impl<S: Simd> Blueprint<S> {
     pub fn new(simd: S, settings: Cpu, graphs: &[Graph], weights: &dyn Checkpoint) -> Result<Self> {
         let catalogue = Catalogue::new::<S>(graphs, weights, settings.quantize)?;
         let longest_row = catalogue.layouts().map(|layout| layout.inputs).max().unwrap_or(0);
         let mut scratch = matmul::SCRATCH.max(2 * longest_row.next_multiple_of(ROTATION));
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
-            if let Op::PagedAttention { heads, .. } | Op::SegmentAttention { heads, .. } = node.op {
-                if heads.size > attention::MAX_HEAD {
-                    let (size, most) = (heads.size, attention::MAX_HEAD);
-                    let problem = format!("its heads have {size} elements; the limit is {most}");
-                    return Err(Error::at(&node.name, problem));
+            let heads = match &node.op {
+                Op::PagedAttention { attention, .. } => attention.heads,
+                Op::SegmentAttention { heads, .. } => *heads,
+                Op::GatedDelta { rule, .. } => {
+                    scratch = scratch.max(recurrent::scratch(rule.heads));
+                    continue;
                 }
-                scratch = scratch.max(attention::scratch(Tile { heads, int8: false }));
+                _ => continue,
+            };
+            if heads.size > attention::MAX_HEAD {
+                let (size, most) = (heads.size, attention::MAX_HEAD);
+                let problem = format!("its heads have {size} elements; the limit is {most}");
+                return Err(Error::at(&node.name, problem));
             }
+            scratch = scratch.max(attention::scratch(Tile { heads, int8: false }));
         }
         for logits in graphs.iter().filter_map(|graph| Some(graph.node(graph.sampled_logits()?))) {
             scratch = scratch.max(sample::scratch(logits.shape.width));
         }
         let routines = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
-        // Scales are small, and a fault in them should show in a plan.
-        let kv_layer = |layer: &KvLayer| kv_format::choose(layer, settings.int8_cache, weights);
-        let kv_layers =
-            graphs.iter().flat_map(Graph::kv_layers).map(kv_layer).collect::<Result<_>>()?;
-        Ok(Self { simd, settings, catalogue, routines, kv_layers, scratch })
-    }
-
-    fn allocate_cache(&self, size: Cache) -> Result<KvCache> {
-        if size.block_size == 0 || !size.block_size.is_multiple_of(LANES) {
-            return Err(Error::at("KV cache", format!("a block must be a multiple of {LANES}")));
-        }
-        let (mut layers, mut token_bytes) = (Vec::new(), 0);
-        for (tile, scales) in &self.kv_layers {
-            layers.push((*tile, token_bytes, scales.clone()));
-            token_bytes += tile.token_bytes();
-        }
-        let tokens = (size.blocks + size.swap_blocks) * size.block_size;
-        let region = Region::new("KV cache", tokens * token_bytes)?;
-        Ok(KvCache { size, region, layers, token_bytes })
+        let cache = CacheLayout::new(graphs, settings.int8_cache, weights)?;
+        Ok(Self { simd, settings, catalogue, routines, cache, scratch })
     }
 }
 
@@ -105,16 +88,14 @@ impl<S: Simd> Compiled for Blueprint<S> {
     fn footprint(&self) -> Footprint {
         let packing = self.catalogue.packing_bytes();
         let per_thread = packing + 4 * (self.scratch + attention::SHARED_SCRATCH) + THREAD_BYTES;
-        // The cache's last huge page is resident as a whole.
-        let scratch = (self.settings.threads * per_thread) as u64 + Region::resident(1);
+        let scratch = (self.settings.threads * per_thread) as u64 + self.cache.slack();
         let arena = |routine: &Routine| Region::resident(4 * routine.arena.words);
-        let kv_token = self.kv_layers.iter().map(|(tile, _)| tile.token_bytes() as u64).sum();
         Footprint {
             weights: self.catalogue.resident_bytes(),
             scratch,
             activations: self.routines.iter().map(arena).collect(),
-            kv_token,
-            swap_token: kv_token,
+            cache_bytes: self.cache.bytes,
+            swap_bytes: self.cache.bytes,
             block_multiple: LANES,
             ..Footprint::default()
         }
@@ -126,8 +107,8 @@ impl<S: Simd> Compiled for Blueprint<S> {
         cache: Cache,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
-        let cache = self.allocate_cache(cache)?;
-        let mut pool = Pool::new(self.settings.threads, self.scratch)?;
+        let cache = self.cache.allocate(cache)?;
+        let mut pool = ThreadPool::new(self.settings.threads, self.scratch)?;
         let loaded = |routine: Routine| {
             let arena = Region::new("activations", 4 * routine.arena.words)?;
             Ok(Loaded { spans: vec![0..0; routine.graph.extents().len()], routine, arena })
@@ -137,20 +118,6 @@ impl<S: Simd> Compiled for Blueprint<S> {
         let shared_scratch = vec![0.0; pool.threads() * attention::SHARED_SCRATCH];
         let simd = self.simd;
         Ok(Box::new(Machine { simd, pool, weights, cache, shared_scratch, graphs, meter: None }))
-    }
-}
-
-impl KvCache {
-    fn layer(&mut self, layer: usize) -> (kv::Layer<'_>, &mut [u8]) {
-        let ((tile, before, scales), tokens) = (&self.layers[layer], self.size.block_size);
-        let layer = kv::Layer {
-            tile: *tile,
-            block_bytes: tokens * self.token_bytes,
-            block_tiles: tokens / LANES,
-            start: tokens * before,
-            scales: scales.as_ref(),
-        };
-        (layer, self.region.bytes_mut())
     }
 }
 
@@ -195,14 +162,8 @@ impl<S: Simd> Program for Machine<S> {
         Ok(())
     }
 
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
-        let KvCache { size, region, token_bytes, .. } = &mut self.cache;
-        size.check_copies(copies)?;
-        let start = |block: u32| block as usize * size.block_size * *token_bytes;
-        for &(from, to) in copies {
-            region.bytes_mut().copy_within(start(from)..start(from) + start(1), start(to));
-        }
-        Ok(())
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
+        self.cache.copy(copies)
     }
 
     fn profile(&mut self) -> Profile {

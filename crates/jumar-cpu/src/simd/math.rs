@@ -47,9 +47,10 @@ fn power_of_two<S: Simd, const N: usize>(s: S, x: S::V, fit: &[f32; N]) -> S::V 
 }
 
 #[inline(always)]
-fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
+pub fn activate<S: Simd>(s: S, activation: Activation, x: S::V) -> S::V {
     let y = match activation {
         Activation::Silu => times_sigmoid(s, x, x),
+        Activation::Sigmoid => times_sigmoid(s, s.splat(1.0), x),
         // (1 + tanh z) / 2 is the sigmoid of 2z.
         Activation::GeluTanh => {
             let slope = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;

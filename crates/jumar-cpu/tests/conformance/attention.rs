@@ -6,7 +6,10 @@ use std::ops::Range;
 use jumar_cpu::Cpu;
 use jumar_graph::conformance::{RandomWeights, Subject};
 use jumar_graph::reference::Reference;
-use jumar_graph::{Backend, Builder, Cache, Data, Encoding, Float, Heads, Qkv, Sequence, Step};
+use jumar_graph::{
+    Attention, Backend, BlockTables, Builder, Cache, Data, Encoding, Float, Heads, Qkv,
+    SequenceRows, Step,
+};
 
 use crate::{plain, sets};
 
@@ -18,20 +21,21 @@ type Element<'a> = &'a dyn Fn(usize, usize, usize) -> f32;
 /// The output of each chunk in turn. All use the same blocks, so one from position 0 reuses them.
 fn attend(
     backend: &dyn Backend,
-    heads: Heads,
+    attention: impl Into<Attention>,
     chunks: &[(Range<usize>, Element)],
 ) -> Vec<Vec<f32>> {
+    let attention @ Attention { heads, .. } = attention.into();
     let widths = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
     let context = chunks.iter().map(|(positions, _)| positions.end).max().unwrap();
     let b = Builder::default();
     let (dim, g) = (b.dim(context), b.at("attention"));
     let [q, k, v] = widths.map(|width| g.floats(dim, width).unwrap());
-    let y = g.paged_attention(Qkv { q, k, v }, heads).unwrap();
+    let y = g.paged_attention(Qkv { q, k, v }, attention).unwrap();
 
     let weights =
         RandomWeights { seed: 0, encoding: Encoding::Float(Float::F32), kv_scales: false };
-    let blocks: Vec<_> = (0..context.div_ceil(BLOCK_SIZE) as u32).collect();
-    let cache = Cache { blocks: blocks.len(), block_size: BLOCK_SIZE, swap_blocks: 0 };
+    let tables = &BlockTables::of(0..context.div_ceil(BLOCK_SIZE) as u32);
+    let cache = Cache::of(tables.full.len(), BLOCK_SIZE);
     let compiled = backend.compile(&[b.finish(&[y])], &weights).unwrap();
     let mut program = compiled.load(&weights, cache, &|_| ()).unwrap();
     let run = |(positions, element): &(Range<usize>, Element)| {
@@ -43,7 +47,7 @@ fn attend(
         let step = Step {
             spans: std::slice::from_ref(&span),
             inputs: &inputs.each_ref().map(|rows| Data::Floats(rows)),
-            sequences: &[Sequence { positions: positions.clone(), blocks: &blocks }],
+            sequences: &[SequenceRows { positions: positions.clone(), tables }],
             ..Step::default()
         };
         program.run(&step).unwrap();
@@ -116,5 +120,28 @@ fn a_long_context_gives_the_same_bits_on_any_threads() {
     let alone = attend(&fastest, heads, &chunks);
     for threads in 2..5 {
         assert!(attend(&Cpu { threads, ..fastest }, heads, &chunks) == alone, "{threads} threads");
+    }
+}
+
+/// The windows begin on both sides of the cuts between pieces of keys.
+#[test]
+fn a_window_gives_the_same_bits_in_any_chunks() {
+    let heads = Heads { query: 2, kv: 1, size: 24 };
+    for (window, kernels) in
+        [5, 256, 300].into_iter().flat_map(|w| sets().into_iter().map(move |k| (w, k)))
+    {
+        let attention = Attention { window: Some(window), ..heads.into() };
+        let in_chunks = |size: usize, threads, int8_cache| {
+            let chunk = |start: usize| (start..600.min(start + size), &noise as Element);
+            let chunks: Vec<_> = (0..600).step_by(size).map(chunk).collect();
+            attend(&Cpu { threads, int8_cache, ..plain(kernels) }, attention, &chunks).concat()
+        };
+        for int8 in [false, true] {
+            let whole = in_chunks(600, 1, int8);
+            assert!(
+                whole == in_chunks(1, 1, int8) && whole == in_chunks(37, 2, int8),
+                "{kernels}, {window}"
+            );
+        }
     }
 }

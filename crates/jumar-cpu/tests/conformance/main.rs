@@ -1,6 +1,7 @@
 //! Every set of kernels that this CPU can run, against the reference, at random awkward sizes.
 
 mod attention;
+mod recurrent;
 mod rows;
 
 use jumar_cpu::{Cpu, Kernels};
@@ -70,8 +71,11 @@ subjects! {
     static_int8: StaticInt8,
     weight_only_int8: WeightOnlyInt8,
     elementwise: Elementwise,
+    columns: Columns,
     move_rows: MoveRows,
     paged_attention: PagedAttention,
+    window_attention: WindowAttention,
+    gated_delta: GatedDelta,
     segment_attention: SegmentAttention,
     experts: Experts,
     sample: Sample,
@@ -86,7 +90,9 @@ fn quantizing_while_loading() {
 
 #[test]
 fn int8_cache() {
-    check(Subject::PagedAttention, |kernels| Cpu { int8_cache: true, ..plain(kernels) });
+    for subject in [Subject::PagedAttention, Subject::WindowAttention] {
+        check(subject, |kernels| Cpu { int8_cache: true, ..plain(kernels) });
+    }
 }
 
 #[test]

@@ -9,8 +9,6 @@ use jumar_graph::{
 
 use crate::{plain, sets};
 
-const NO_CACHE: Cache = Cache { blocks: 0, block_size: 16, swap_blocks: 0 };
-
 /// The outputs of a linear layer for the rows of `x`, taken `at_once` in a step.
 fn project(cpu: &Cpu, encoding: Encoding, x: &[f32], inputs: usize, at_once: usize) -> Vec<u32> {
     let b = Builder::default();
@@ -18,7 +16,7 @@ fn project(cpu: &Cpu, encoding: Encoding, x: &[f32], inputs: usize, at_once: usi
     let y = g.linear(g.floats(dim, inputs).unwrap(), Projection::to(90)).unwrap();
     let weights = RandomWeights { seed: 0, encoding, kv_scales: false };
     let compiled = cpu.compile(&[b.finish(&[y])], &weights).unwrap();
-    let mut program = compiled.load(&weights, NO_CACHE, &|_| ()).unwrap();
+    let mut program = compiled.load(&weights, Cache::of(0, 16), &|_| ()).unwrap();
     let run = |x: &[f32]| {
         let (span, inputs) = (0..x.len() / inputs, &[Data::Floats(x)]);
         program.run(&Step { spans: &[span], inputs, ..Step::default() }).unwrap();
@@ -51,7 +49,7 @@ fn activate(kernels: Kernels, activation: Activation, x: &[f32]) -> Result<Vec<f
     let weights =
         RandomWeights { seed: 0, encoding: Encoding::Float(Float::F32), kv_scales: false };
     let compiled = plain(kernels).compile(&[b.finish(&[y])], &weights)?;
-    let mut program = compiled.load(&weights, NO_CACHE, &|_| ())?;
+    let mut program = compiled.load(&weights, Cache::of(0, 16), &|_| ())?;
     let (span, inputs) = (0..1, &[Data::Floats(x)]);
     program.run(&Step { spans: &[span], inputs, ..Step::default() })?;
     Ok(program.output(0, y).to_vec())

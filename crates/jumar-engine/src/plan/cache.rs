@@ -29,7 +29,7 @@ impl Plan {
         let block = |token: u64| (block_size as u64 * token).max(1);
         let records = count * BLOCK_BYTES * count.min(2);
         let on_host =
-            block_size as u64 * replicas.iter().map(|r| r.kv_token).sum::<u64>() + records;
+            block_size as u64 * replicas.iter().map(|r| r.cache_bytes.full).sum::<u64>() + records;
         let room_in = |(device, token): &(DevicePlan, u64)| {
             Some(device.limit?.0.saturating_sub(device.total().0) / block(*token))
         };
@@ -40,7 +40,8 @@ impl Plan {
         let (weights, whole_token) = whole(&replicas[0]);
         let blocks = match size {
             CacheSize::Exactly(Bytes(bytes)) => {
-                let ranks = replicas.iter().flat_map(|r| &r.devices).map(|device| device.kv_token);
+                let ranks =
+                    replicas.iter().flat_map(|r| &r.devices).map(|device| device.cache_bytes.full);
                 bytes / block(ranks.max().unwrap_or(whole_token))
             }
             CacheSize::Fill => room.max(one_sequence),
@@ -52,12 +53,12 @@ impl Plan {
             }
         };
         let blocks = blocks.min(MOST_BLOCKS);
-        self.cache = Cache { blocks: blocks as usize, ..self.cache };
+        self.cache.blocks.full = blocks as usize;
 
         let (tokens, each) = (self.cache_tokens(), Bytes(whole_token));
         let mut purpose = format!("{tokens} tokens of {each}, in blocks of {block_size}");
         purpose += repeated(replicas);
-        if replicas.iter().all(|r| r.kv_token == 0) {
+        if replicas.iter().all(|r| r.cache_bytes.full == 0) {
             purpose += "; only their records are here";
         }
         self.add("kv_cache", blocks.saturating_mul(on_host), purpose);
@@ -73,7 +74,7 @@ impl Plan {
         let Some(swap) = settings.swap.filter(|swap| swap.max_preempt_count > 0) else {
             return Ok(());
         };
-        let token = replicas.iter().map(|r| r.swap_token).max().unwrap_or(0);
+        let token = replicas.iter().map(|r| r.swap_bytes.full).max().unwrap_or(0);
         let (block_size, block) = (self.cache.block_size, self.cache.block_size as u64 * token);
         let blocks = match swap.space.0.checked_div(block) {
             None => return Err(Error::of_setting(Setting::SwapSpace, "this device cannot swap")),
@@ -83,8 +84,8 @@ impl Plan {
             }
             Some(blocks) => blocks.min(MOST_BLOCKS),
         };
-        self.cache.swap_blocks = blocks as usize;
-        let tokens = self.cache.swap_blocks * block_size;
+        self.cache.swap_blocks.full = blocks as usize;
+        let tokens = self.cache.swap_blocks.full * block_size;
         let purpose = format!("{tokens} tokens of preempted sequences{}", repeated(replicas));
         let bytes = (blocks * replicas.len() as u64).saturating_mul(block + BLOCK_BYTES);
         self.add("swap", bytes, purpose);
@@ -99,8 +100,8 @@ pub(super) fn repeated(replicas: &[Footprint]) -> &'static str {
 /// A replica's weights and its KV cache of one token, wherever they are.
 fn whole(replica: &Footprint) -> (u64, u64) {
     let elsewhere = replica.devices.iter().filter(|device| device.limit.is_some());
-    elsewhere.fold((replica.weights, replica.kv_token), |(weights, token), device| {
-        (weights + device.weights, token + device.kv_token)
+    elsewhere.fold((replica.weights, replica.cache_bytes.full), |(weights, token), device| {
+        (weights + device.weights, token + device.cache_bytes.full)
     })
 }
 
@@ -112,7 +113,7 @@ fn devices(replicas: &[Footprint], cache: Cache) -> Vec<(DevicePlan, u64)> {
             name: "CPU".into(),
             weights: footprint.weights,
             working: footprint.scratch + footprint.activations.iter().sum::<u64>(),
-            kv_token: footprint.kv_token,
+            cache_bytes: footprint.cache_bytes,
             ..jumar_graph::DeviceFootprint::default()
         };
         let only = (replicas.len() > 1 && footprint.devices.is_empty()).then_some(&only);
@@ -131,9 +132,9 @@ fn devices(replicas: &[Footprint], cache: Cache) -> Vec<(DevicePlan, u64)> {
             let (device, token) = &mut all[index];
             device.replicas.extend((replicas.len() > 1).then_some(replica));
             device.weights.0 += part.weights;
-            device.working.0 +=
-                part.working + (cache.swap_blocks * cache.block_size) as u64 * part.swap_token;
-            *token += part.kv_token;
+            device.working.0 += part.working
+                + (cache.swap_blocks.full * cache.block_size) as u64 * part.swap_bytes.full;
+            *token += part.cache_bytes.full;
         }
     }
     all

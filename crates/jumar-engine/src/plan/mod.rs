@@ -115,7 +115,7 @@ impl Plan {
 
     /// Tokens that a replica's KV cache holds.
     pub fn cache_tokens(&self) -> usize {
-        self.cache.blocks * self.cache.block_size
+        self.cache.blocks.full * self.cache.block_size
     }
 
     /// The memory that is set aside for requests.
@@ -241,7 +241,7 @@ impl Plan {
         let graph =
             |role: Role| sum(&|r| r.activations[role.number()] + input_bytes(&graphs[role]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
-        let cache = Cache { blocks: 0, block_size: 0, swap_blocks: 0 };
+        let cache = Cache::default();
         let (parts, devices, notes) = Default::default();
         let limit = resources.memory_limit;
         let mut plan = Plan { parts, limit, context, cache, devices, notes };

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use jumar_graph::{BlockId, Error, Program, Result, Step};
+use jumar_graph::{BlockCopy, BlockId, CachePool, Error, Program, Result, Step};
 use jumar_models::{Graphs, Role};
 
 pub struct Device {
@@ -41,7 +41,8 @@ impl Device {
     }
 
     pub fn copy_blocks(&mut self, copies: &[(BlockId, BlockId)]) -> Result<()> {
-        let copies: Vec<_> = copies.iter().map(|(from, to)| (from.0, to.0)).collect();
+        let copy = |&(from, to)| BlockCopy { pool: CachePool::Full, from, to };
+        let copies: Vec<_> = copies.iter().map(copy).collect();
         self.call(|program| program.copy_blocks(&copies))
     }
 

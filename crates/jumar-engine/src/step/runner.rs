@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jumar_graph::{Data, Error, Result, Sampled, SamplingRow, Sequence, Step, TokenId};
+use jumar_graph::{Data, Error, Result, Sampled, SamplingRow, SequenceRows, Step, TokenId};
 use jumar_models::Role;
 use jumar_models::decoder::{self, BODY, HEAD};
 use jumar_scheduler::SequenceId;
@@ -96,9 +96,9 @@ impl Runner {
         self.inputs.clear();
         batch.iter().for_each(|active| self.inputs.append(&active.task.inputs));
         let sequences: Vec<_> = (batch.iter())
-            .map(|Active { task, .. }| Sequence {
+            .map(|Active { task, .. }| SequenceRows {
                 positions: task.positions(),
-                blocks: bytemuck::cast_slice(&task.blocks),
+                tables: &task.tables,
             })
             .collect();
         self.device.run(

@@ -3,7 +3,9 @@
 
 use std::slice::from_ref;
 
-use jumar_graph::{Cache, Data, Error, Result, SamplingParams, SamplingRow, Sequence, Step};
+use jumar_graph::{
+    BlockTables, Data, Error, Result, SamplingParams, SamplingRow, SequenceRows, Step,
+};
 use jumar_media::{Frame, Size};
 use jumar_models::decoder::{self, BODY, HEAD};
 use jumar_models::vision::{Buffers, MediaOptions, Source, View, Vision};
@@ -29,7 +31,7 @@ impl WarmUp<'_> {
         let vision = self.vision.filter(|_| !settings.text_only);
         let widest = settings.max_num_seqs.min(settings.max_num_batched_tokens);
         self.body(device, 1)
-            .and_then(|_| self.body(device, widest.min(self.plan.cache.blocks)))
+            .and_then(|_| self.body(device, widest.min(self.plan.cache.blocks.full)))
             .and_then(|inputs| head(device, &inputs))
             .and_then(|()| vision.map_or(Ok(()), |v| tower(device, v)))
             .map_err(|error| Error::at("the warm-up at the largest shapes", error))
@@ -37,15 +39,16 @@ impl WarmUp<'_> {
 
     /// A full step, divided among `count` sequences that are as long as they can be.
     fn body(&self, device: &mut Device, count: usize) -> Result<decoder::Inputs> {
-        let Cache { blocks, block_size, .. } = self.plan.cache;
+        let (blocks, block_size) = (self.plan.cache.blocks.full, self.plan.cache.block_size);
         let length = self.plan.context.min(blocks / count * block_size);
         let (each, most) = (length.div_ceil(block_size), self.settings.max_num_batched_tokens);
         let blocks: Vec<u32> = (0..(count * each) as u32).collect();
-        let sequence = |(index, blocks)| {
+        let tables: Vec<_> = blocks.chunks(each).map(|own| BlockTables::of(own.to_vec())).collect();
+        let sequence = |(index, tables)| {
             let share = (most + index) / count;
-            Sequence { positions: length.saturating_sub(share)..length, blocks }
+            SequenceRows { positions: length.saturating_sub(share)..length, tables }
         };
-        let sequences: Vec<_> = blocks.chunks(each).enumerate().map(sequence).collect();
+        let sequences: Vec<_> = tables.iter().enumerate().map(sequence).collect();
 
         let rows: usize = sequences.iter().map(|sequence| sequence.positions.len()).sum();
         let features = device.graphs.features();

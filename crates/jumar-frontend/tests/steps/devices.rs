@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use jumar_engine::{CacheSize, Plan, Swap};
-use jumar_graph::{DeviceFootprint, Profile};
+use jumar_graph::{ByPool, DeviceFootprint, Profile};
 
 use super::*;
 
@@ -47,7 +47,7 @@ impl Compiled for Faked<Box<dyn Compiled>> {
         let Fakes { devices, warm_up, .. } = self.fakes.clone();
         let mut footprint = Footprint { devices, warm_up, ..self.real.footprint() };
         if !footprint.devices.is_empty() {
-            (footprint.weights, footprint.kv_token) = (0, 0);
+            (footprint.weights, footprint.cache_bytes) = Default::default();
             footprint.notes = vec!["a note".into()];
         }
         footprint
@@ -72,7 +72,7 @@ impl Program for Faked<Box<dyn Program>> {
         self.real.output(graph, value)
     }
 
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         match self.fakes.cannot_copy {
             true => Err(Error::at("copy", "no")),
             false => self.real.copy_blocks(copies),
@@ -99,8 +99,8 @@ fn cards(limits: &[(&str, u64)]) -> Faked<Hooked<Cpu>> {
         name: name.into(),
         weights: 100 * MIB,
         working: 28 * MIB,
-        kv_token: 1024,
-        swap_token: 1024,
+        cache_bytes: ByPool::only_full(1024),
+        swap_bytes: ByPool::only_full(1024),
         limit: Some(limit * MIB),
     };
     let mut backend = sound();
@@ -160,7 +160,7 @@ fn replicas_and_swap_space_are_in_the_plan() {
     let swap = Some(Swap { space: Bytes(8 * MIB), max_preempt_count: 1 });
     let Plan { devices, cache, .. } =
         plan(VISION, &[&card], |s| s.engine.swap = swap).unwrap().2.plan;
-    let swapped = 1024 * (cache.swap_blocks * cache.block_size) as u64;
+    let swapped = 1024 * (cache.swap_blocks.full * cache.block_size) as u64;
     assert!(swapped > 0 && devices[0].working.0 == 28 * MIB + swapped);
 }
 

@@ -19,8 +19,8 @@ use jumar_frontend::{
 };
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, Node, Program,
-    Result, Step, Value,
+    Backend, BlockCopy, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, Node,
+    Program, Result, Step, Value,
 };
 use jumar_models::{Model, Options};
 use jumar_text::{Chat, Message, Part, Role};
@@ -67,7 +67,7 @@ impl Compiled for Hooked<Box<dyn Compiled>> {
 }
 
 impl Program for Hooked<Box<dyn Program>> {
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<(), Error> {
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<(), Error> {
         self.0.copy_blocks(copies)
     }
 

@@ -110,6 +110,7 @@ api! {
         norm(Handle, Handle, f32) -> Handle;
         rms_norm(Handle, Handle, f32) -> Handle;
         silu(Handle, Handle) -> Handle;
+        sigmoid(Handle, Handle) -> Handle;
         gelu(Handle, Handle) -> Handle;
         gelu_erf(Handle, Handle) -> Handle;
         swiglu_split(Handle, Handle, Handle) -> Handle;

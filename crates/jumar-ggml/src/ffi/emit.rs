@@ -252,6 +252,8 @@ unsafe fn construct(
             Kernel::Activate(Activation::Silu) => (api.silu)(context, a),
             Kernel::Activate(Activation::Gelu) => (api.gelu_erf)(context, a),
             Kernel::Activate(Activation::GeluTanh) => (api.gelu)(context, a),
+            Kernel::Activate(Activation::Sigmoid) => (api.sigmoid)(context, a),
+            Kernel::Glu(Activation::Sigmoid) => unreachable!("it is lowered as two ops"),
             Kernel::Glu(Activation::Silu) => (api.swiglu_split)(context, a, b),
             Kernel::Glu(Activation::Gelu) => (api.geglu_erf_split)(context, a, b),
             Kernel::Glu(Activation::GeluTanh) => (api.geglu_split)(context, a, b),

@@ -1,6 +1,6 @@
 //! Attention, over the KV cache or within segments. [`crate::form`] says how a step is divided.
 
-use jumar_graph::{Heads, Value};
+use jumar_graph::{Attention, Heads, Value};
 
 use super::{Feed, Lowering};
 use crate::form::{Group, Method};
@@ -12,7 +12,7 @@ const BY_HEAD: [usize; 4] = [0, 2, 1, 3];
 /// From the same to `[rows, size, heads, members]`.
 const TRANSPOSED: [usize; 4] = [1, 2, 0, 3];
 
-/// Queries are divided by this as well as by the root of their size, and the softmax undoes it.
+/// Queries are divided by this as well as scaled, and the softmax undoes it.
 /// A device may form the scores in f16, and Qwen2's queries and keys both reach lengths of hundreds.
 const HEADROOM: f32 = 16.0;
 
@@ -25,38 +25,44 @@ struct Seen {
 }
 
 impl Lowering<'_> {
-    pub(super) fn paged(&mut self, [q, k, v]: [Value; 3], heads: Heads, layer: usize) -> Id {
-        let [width, rows] = self.shape(k);
-        let slots = self.feed(Feed::Slots, Type::I32, &[rows]);
+    pub(super) fn paged(
+        &mut self,
+        [q, k, v]: [Value; 3],
+        attention: Attention,
+        layer: usize,
+    ) -> Id {
+        let ([width, rows], tokens) = (self.shape(k), self.cache_tokens[attention.pool()]);
+        let slots = self.feed(Feed::Slots(attention.pool()), Type::I32, &[rows]);
         let pools = [(k, 2 * layer), (v, 2 * layer + 1)].map(|(new, pool)| {
-            let pool = self.net.leaf(Type::F16, &[width, self.pool_rows], Area::Pool(pool).at(0));
+            let pool = self.net.leaf(Type::F16, &[width, tokens + 1], Area::Pool(pool).at(0));
             let new = self.value(new);
             self.net.set_rows(pool, new, slots);
             pool
         });
-        self.attend(q, pools, heads, true)
+        self.attend(q, pools, attention, true)
     }
 
     pub(super) fn segmented(&mut self, [q, k, v]: [Value; 3], heads: Heads) -> Id {
         let pools = [k, v].map(|all| self.held(all, Type::F16).expect("keys and values are held"));
-        self.attend(q, pools, heads, false)
+        self.attend(q, pools, heads.into(), false)
     }
 
-    fn attend(&mut self, q: Value, pools: [Id; 2], heads: Heads, causal: bool) -> Id {
-        let (form, [width, rows], q) = (self.form, self.shape(q), self.value(q));
+    fn attend(&mut self, q: Value, pools: [Id; 2], attention: Attention, causal: bool) -> Id {
+        let (heads, pool, scale) = (attention.heads, attention.pool(), attention.scale as f32);
+        let (form, [width, rows], q) = (&self.form.groupings[pool], self.shape(q), self.value(q));
         let mask = |this: &mut Self, group: usize, piece: usize| {
             let Group { members, keys, ref pieces } = form.groups[group];
             let shape = [keys, pieces[piece].queries.len(), 1, members];
-            causal.then(|| this.feed(Feed::Mask(group, piece), Type::F16, &shape))
+            causal.then(|| this.feed(Feed::Mask(pool, group, piece), Type::F16, &shape))
         };
         if let (true, [group]) = (form.in_order, &form.groups[..]) {
-            let (seen, mask) = (self.seen(0, pools, heads), mask(self, 0, 0));
+            let (seen, mask) = (self.seen(0, pools, attention), mask(self, 0, 0));
             let shape = [heads.size, heads.query, rows / group.members, group.members];
             let q = self.net.reshape(q, &shape);
-            return self.piece(q, seen, mask);
+            return self.piece(q, scale, seen, mask);
         }
 
-        let order = self.feed(Feed::Spread, Type::I32, &[form.spread_rows()]);
+        let order = self.feed(Feed::Spread(pool), Type::I32, &[form.spread_rows()]);
         let spread = self.net.get_rows(q, order);
         let (queries, results) =
             (self.net.expose(spread), self.net.reserve(self.net[spread].room()));
@@ -64,27 +70,28 @@ impl Lowering<'_> {
         let free = self.net.scratch;
         for (number, group) in form.groups.iter().enumerate() {
             self.net.scratch = free;
-            let (seen, free) = (self.seen(number, pools, heads), self.net.scratch);
+            let (seen, free) = (self.seen(number, pools, attention), self.net.scratch);
             for (index, piece) in group.pieces.iter().enumerate() {
                 self.net.scratch = free;
                 let shape = [heads.size, heads.query, piece.queries.len(), group.members];
                 let q = self.net.leaf(Type::F32, &shape, row(queries, piece.row));
                 let mask = mask(self, number, index);
-                let mixed = self.piece(q, seen, mask);
+                let mixed = self.piece(q, scale, seen, mask);
                 self.net.settle(mixed, row(results, piece.row));
                 self.net.expose(mixed);
             }
         }
         let results = self.net.leaf(Type::F32, &[width, form.spread_rows()], results);
-        let order = self.feed(Feed::Collect, Type::I32, &[rows]);
+        let order = self.feed(Feed::Collect(pool), Type::I32, &[rows]);
         self.net.get_rows(results, order)
     }
 
     /// A group's keys and values, in the form that the method takes.
-    fn seen(&mut self, group: usize, pools: [Id; 2], heads: Heads) -> Seen {
+    fn seen(&mut self, group: usize, pools: [Id; 2], attention: Attention) -> Seen {
+        let (heads, pool) = (attention.heads, attention.pool());
         let (Group { members, keys, .. }, choices) =
-            (&self.form.groups[group], self.layout.choices);
-        let list = self.feed(Feed::Keys(group), Type::I32, &[keys * members]);
+            (&self.form.groupings[pool].groups[group], self.layout.choices);
+        let list = self.feed(Feed::Keys(pool, group), Type::I32, &[keys * members]);
         let net = &mut self.net;
         let [k, v] = pools.map(|pool| {
             let [width, rows, ..] = net[pool].shape;
@@ -108,9 +115,9 @@ impl Lowering<'_> {
     }
 
     /// Both `q` and the result are `[size, heads, queries, members]`.
-    fn piece(&mut self, q: Id, seen: Seen, mask: Option<Id>) -> Id {
+    fn piece(&mut self, q: Id, scale: f32, seen: Seen, mask: Option<Id>) -> Id {
         let (net, Seen { keys, values, list }) = (&mut self.net, seen);
-        let (shape, scale) = (net[q].shape, (net[q].shape[0] as f32).sqrt().recip());
+        let shape = net[q].shape;
         let q = net.map(Kernel::Scale(scale / HEADROOM), &[q]);
         let (kernel, list) = match self.layout.choices.method {
             Method::Listed => (Kernel::FlashRows(HEADROOM), Some(list)),

@@ -1,5 +1,7 @@
 //! The ops that work row by row.
 
+use std::ops::Range;
+
 use jumar_graph::{Activation, Matrix, Norm, NormKind, Op, Value};
 
 use super::Lowering;
@@ -55,20 +57,39 @@ impl Lowering<'_> {
     }
 
     pub(super) fn glu(&mut self, activation: Activation, gate: Id, up: Id) -> Id {
-        if self.layout.choices.fused_glu {
+        if self.layout.choices.fused_glu && activation != Activation::Sigmoid {
             return self.net.map(Kernel::Glu(activation), &[gate, up]);
         }
         let gate = self.net.map(Kernel::Activate(activation), &[gate]);
         self.net.map(Kernel::Mul, &[gate, up])
     }
 
+    /// The result is `[taken, runs, rows]`.
+    pub(super) fn slice(&mut self, x: Value, run: usize, taken: Range<usize>) -> Id {
+        let ([width, rows], x) = (self.shape(x), self.value(x));
+        let runs = self.net.reshape(x, &[run, width / run, rows]);
+        let part = self.net.narrow(runs, 0, taken);
+        self.net.copy(part)
+    }
+
+    pub(super) fn rope(&mut self, x: Value, angles: Value, head: usize) -> Id {
+        let ([width, rows], [size, _]) = (self.shape(x), self.shape(angles));
+        if size == head {
+            let x = self.value(x);
+            return self.turn(x, angles, width / head);
+        }
+        let [start, rest] = [0..size, size..head].map(|taken| self.slice(x, head, taken));
+        let turned = self.turn(start, angles, width / head);
+        self.net.compute(Kernel::Concat, &[turned, rest], Type::F32, &[head, width / head, rows])
+    }
+
     /// ggml's own RoPE works out its angles from positions, in a few fixed ways, not all of which
     /// every device has. Products and sums take any angles, anywhere.
-    pub(super) fn rope(&mut self, x: Value, angles: Value) -> Id {
-        let ([width, rows], [size, _]) = (self.shape(x), self.shape(angles));
-        let (x, angles, half) = (self.value(x), self.value(angles), size / 2);
+    fn turn(&mut self, x: Id, angles: Value, heads: usize) -> Id {
+        let [size, rows] = self.shape(angles);
+        let (angles, half) = (self.value(angles), size / 2);
         let net = &mut self.net;
-        let x = net.reshape(x, &[half, 2, width / size, rows]);
+        let x = net.reshape(x, &[half, 2, heads, rows]);
         let angles = net.reshape(angles, &[half, 2, 1, rows]);
         let [[a_cos, b_cos], [a_sin, b_sin]] = [0..1, 1..2].map(|which| {
             let factor = net.narrow(angles, 1, which);
@@ -79,9 +100,9 @@ impl Lowering<'_> {
         // CUDA concatenates with one launch for each step along a fourth axis.
         let halves = halves.map(|(kernel, terms)| {
             let turned = net.map(kernel, &terms);
-            net.reshape(turned, &[half, width / size, rows])
+            net.reshape(turned, &[half, heads, rows])
         });
-        net.compute(Kernel::Concat, &halves, net[x].ty, &[size, width / size, rows])
+        net.compute(Kernel::Concat, &halves, net[x].ty, &[size, heads, rows])
     }
 
     pub(super) fn weight(&mut self, number: usize) -> Id {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use jumar_graph::planner::{self, Buffer};
-use jumar_graph::{Error, Graph, Kind, Node, Op, Result, Value};
+use jumar_graph::{ByPool, CachePool, Error, Graph, Kind, Node, Op, Result, Value};
 
 use super::Choices;
 use crate::form::Attention;
@@ -17,7 +17,7 @@ pub struct Layout {
     pub graph: Graph,
     pub choices: Choices,
     /// That of each stage.
-    pub attention: Vec<Option<Attention>>,
+    pub attention: Vec<ByPool<Option<Attention>>>,
     /// The last attention over the KV cache. If any key or value of a chunk is not finite, in any
     /// layer, then neither is the chunk's last row here.
     pub sentinel: Option<Value>,
@@ -34,8 +34,12 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(number: usize, graph: &Graph, choices: Choices) -> Result<Self> {
-        let mut attention = vec![None; graph.stages()];
+        let mut attention = vec![ByPool::default(); graph.stages()];
         for (_, node) in graph.nodes() {
+            if node.op.pool() == Some(CachePool::State) {
+                let problem = format!("the ggml backend has no {} yet", crate::op_name(&node.op));
+                return Err(Error::unsupported(&node.name, problem + "; use --device cpu"));
+            }
             check(graph, node, &mut attention[node.stage])
                 .map_err(|problem| Error::at(&node.name, format!("on ggml, {problem}")))?;
         }
@@ -75,22 +79,26 @@ impl Layout {
 }
 
 /// Refuses what no model does and this lowering counts on, and notes the stage's attention.
-fn check(graph: &Graph, node: &Node, stage: &mut Option<Attention>) -> Result<(), &'static str> {
+fn check(
+    graph: &Graph,
+    node: &Node,
+    stage: &mut ByPool<Option<Attention>>,
+) -> Result<(), &'static str> {
     let is_fed = |value| node.stage == 0 && matches!(graph.node(value).op, Op::Input);
-    let (heads, paged) = match node.op {
+    let (heads, paged, window) = match node.op {
         Op::Embed { ids, mix, .. } if !is_fed(mix.unwrap_or(ids)) => {
             return Err("a look-up must be made from inputs, in the first stage");
         }
         Op::Scatter { source, .. } if !is_fed(source) => {
             return Err("what is scattered must be an input, in the first stage");
         }
-        Op::PagedAttention { heads, .. } => (heads, true),
-        Op::SegmentAttention { heads, .. } => (heads, false),
+        Op::PagedAttention { attention, .. } => (attention.heads, true, attention.window),
+        Op::SegmentAttention { heads, .. } => (heads, false, None),
         _ => return Ok(()),
     };
-    let first = stage.get_or_insert(Attention { heads, rows: node.shape.rows, paged });
-    match (first.heads, first.rows, first.paged) == (heads, node.shape.rows, paged) {
-        false => Err("all attention in a stage must have one shape"),
+    let own = Attention { heads, rows: node.shape.rows, paged, window };
+    match *stage[CachePool::of_window(window)].get_or_insert(own) == own {
+        false => Err("all attention over one pool must have one shape"),
         true if heads.size % 2 == 1 => Err("the size of a head must be even"),
         true => Ok(()),
     }

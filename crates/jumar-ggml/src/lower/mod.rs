@@ -12,7 +12,7 @@ mod layout;
 
 use std::collections::HashMap;
 
-use jumar_graph::{Node, Op, Rows, Scatter, Value};
+use jumar_graph::{ByPool, CachePool, Node, Op, Rows, Scatter, Value};
 
 pub use self::choices::Choices;
 pub use self::layout::Layout;
@@ -35,14 +35,14 @@ pub enum Feed {
     Targets(Value),
     Sources(Value),
     /// The cache row of each token.
-    Slots,
+    Slots(CachePool),
     /// The row of each query in the step, piece after piece; and the inverse of that.
-    Spread,
-    Collect,
+    Spread(CachePool),
+    Collect(CachePool),
     /// The lists of keys of a group.
-    Keys(usize),
+    Keys(CachePool, usize),
     /// The causal mask of a group's piece.
-    Mask(usize, usize),
+    Mask(CachePool, usize, usize),
 }
 
 /// A place where the host steps in, once a node has run.
@@ -74,8 +74,8 @@ pub struct Lowering<'a> {
     layout: &'a Layout,
     catalogue: &'a Catalogue,
     form: &'a Form,
-    /// The rows of each pool of the KV cache. The last takes what padding writes.
-    pool_rows: usize,
+    /// The tokens in each pool of the cache. A tensor there has one row more, for what padding writes.
+    cache_tokens: ByPool<usize>,
     net: Net,
     script: Script,
     values: HashMap<Value, Id>,
@@ -90,12 +90,17 @@ impl Script {
 }
 
 impl Layout {
-    pub fn lower(&self, catalogue: &Catalogue, form: &Form, cache_tokens: usize) -> Lowered {
+    pub fn lower(
+        &self,
+        catalogue: &Catalogue,
+        form: &Form,
+        cache_tokens: ByPool<usize>,
+    ) -> Lowered {
         let mut lowering = Lowering {
             layout: self,
             catalogue,
             form,
-            pool_rows: cache_tokens + 1,
+            cache_tokens,
             net: Net::default(),
             script: Script::default(),
             values: HashMap::new(),
@@ -162,8 +167,13 @@ impl Lowering<'_> {
                 let [gate, up] = [gate, up].map(|operand| self.value(operand));
                 self.glu(activation, gate, up)
             }
-            Op::Rope { x, angles } => self.rope(x, angles),
-            Op::PagedAttention { q, k, v, heads, layer } => self.paged([q, k, v], heads, layer),
+            Op::Scale { x, factor } => self.map(Kernel::Scale(factor), [x]),
+            Op::Slice { x, run, ref taken } => self.slice(x, run, taken.clone()),
+            Op::Rope { x, angles, head } => self.rope(x, angles, head),
+            Op::PagedAttention { q, k, v, attention, layer } => {
+                self.paged([q, k, v], attention, layer)
+            }
+            Op::Convolution { .. } | Op::GatedDelta { .. } => unreachable!("a layout refuses them"),
             Op::SegmentAttention { q, k, v, heads, .. } => self.segmented([q, k, v], heads),
             Op::Experts { x, logits, ref experts } => self.experts(x, logits, experts),
             Op::Gather { x, rows } => {

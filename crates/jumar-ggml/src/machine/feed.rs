@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use half::f16;
-use jumar_graph::{Cache, Data, Graph, Op, Scatter, Step, Value};
+use jumar_graph::{BlockId, ByPool, Cache, CachePool, Data, Graph, Op, Scatter, Step, Value};
 
 use crate::form::{Form, Group, Member};
 use crate::lower::Feed;
@@ -17,7 +17,7 @@ pub struct Feeder<'a> {
     pub step: &'a Step<'a>,
     pub form: &'a Form,
     /// The real members of each group.
-    pub members: &'a [Vec<Member>],
+    pub members: &'a ByPool<Vec<Vec<Member>>>,
     pub indices: &'a HashMap<Value, Vec<u32>>,
     pub tables: &'a Tables,
     pub cache: Cache,
@@ -33,26 +33,29 @@ impl Feeder<'_> {
                 write(out, span.start * times..span.end * times, padding);
             }
             Feed::Targets(value) | Feed::Sources(value) => self.scatter(value, feed, out),
-            Feed::Slots => {
+            Feed::Slots(pool) => {
                 let slots = (self.step.sequences.iter()).flat_map(|sequence| {
-                    sequence.positions.clone().map(|position| self.slot(sequence.blocks, position))
+                    let blocks = sequence.tables.blocks(pool);
+                    sequence.positions.clone().map(|position| self.slot(blocks, position))
                 });
-                write(out, slots, self.cache.blocks * self.cache.block_size);
+                write(out, slots, self.cache.blocks[pool] * self.cache.block_size);
             }
-            Feed::Spread => {
+            Feed::Spread(pool) => {
                 out.fill(0);
-                self.each_query(|spread, row, _| out[spread] = row as u32);
+                self.each_query(pool, |spread, row, _| out[spread] = row as u32);
             }
-            Feed::Collect => {
+            Feed::Collect(pool) => {
                 out.fill(0);
-                self.each_query(|spread, row, is_real| {
+                self.each_query(pool, |spread, row, is_real| {
                     if is_real {
                         out[row] = spread as u32;
                     }
                 });
             }
-            Feed::Keys(group) => self.keys(group, out),
-            Feed::Mask(group, piece) => self.mask(group, piece, bytemuck::cast_slice_mut(out)),
+            Feed::Keys(pool, group) => self.keys(pool, group, out),
+            Feed::Mask(pool, group, piece) => {
+                self.mask(pool, group, piece, bytemuck::cast_slice_mut(out))
+            }
         }
     }
 
@@ -121,27 +124,29 @@ impl Feeder<'_> {
         }
     }
 
-    fn slot(&self, blocks: &[u32], position: usize) -> usize {
+    fn slot(&self, blocks: &[BlockId], position: usize) -> usize {
         let size = self.cache.block_size;
-        blocks[position / size] as usize * size + position % size
+        blocks[position / size].index() * size + position % size
     }
 
     /// The members of a group, with the first again for each that is padding.
-    fn padded(&self, group: usize) -> impl Iterator<Item = &Member> {
-        let real = &self.members[group];
-        real.iter().chain(std::iter::repeat(&real[0])).take(self.form.groups[group].members)
+    fn padded(&self, pool: CachePool, group: usize) -> impl Iterator<Item = &Member> {
+        let real = &self.members[pool][group];
+        real.iter()
+            .chain(std::iter::repeat(&real[0]))
+            .take(self.form.groupings[pool].groups[group].members)
     }
 
     /// Tells of each query's row among all pieces, its row in the step, and whether it is real.
-    fn each_query(&self, mut visit: impl FnMut(usize, usize, bool)) {
-        for (group, Group { pieces, .. }) in self.form.groups.iter().enumerate() {
+    fn each_query(&self, pool: CachePool, mut visit: impl FnMut(usize, usize, bool)) {
+        for (group, Group { pieces, .. }) in self.form.groupings[pool].groups.iter().enumerate() {
             for piece in pieces {
-                for (index, member) in self.padded(group).enumerate() {
+                for (index, member) in self.padded(pool, group).enumerate() {
                     let spread = piece.row + index * piece.queries.len()..;
                     for (spread, query) in spread.zip(piece.queries.clone()) {
                         let row = (member.rows.start + query).min(member.rows.end - 1);
                         let is_real =
-                            index < self.members[group].len() && query < member.rows.len();
+                            index < self.members[pool][group].len() && query < member.rows.len();
                         visit(spread, row, is_real);
                     }
                 }
@@ -149,29 +154,36 @@ impl Feeder<'_> {
         }
     }
 
-    fn keys(&self, group: usize, out: &mut [u32]) {
-        for (member, out) in self.padded(group).zip(out.chunks_mut(self.form.groups[group].keys)) {
+    fn keys(&self, pool: CachePool, group: usize, out: &mut [u32]) {
+        for (member, out) in self
+            .padded(pool, group)
+            .zip(out.chunks_mut(self.form.groupings[pool].groups[group].keys))
+        {
             // A graph with sequences has no segments.
             if self.graph.kv_layers().is_empty() {
                 write(out, member.source..member.source + member.keys, member.source);
             } else {
-                let (blocks, size) =
-                    (self.step.sequences[member.source].blocks, self.cache.block_size);
-                let slots = blocks.iter().flat_map(|&b| b as usize * size..(b as usize + 1) * size);
-                write(out, slots.take(member.keys), self.slot(blocks, 0));
+                let (sequence, size) = (&self.step.sequences[member.source], self.cache.block_size);
+                let (blocks, first) =
+                    (sequence.tables.blocks(pool), sequence.positions.end - member.keys);
+                let rows = |block: &BlockId| block.index() * size..(block.index() + 1) * size;
+                let slots = blocks[first / size..].iter().flat_map(rows).skip(first % size);
+                write(out, slots.take(member.keys), self.slot(blocks, first));
             }
         }
     }
 
-    fn mask(&self, group: usize, piece: usize, out: &mut [f16]) {
-        let Group { keys, pieces, .. } = &self.form.groups[group];
-        let seen = self.padded(group).flat_map(|member| {
+    fn mask(&self, pool: CachePool, group: usize, piece: usize, out: &mut [f16]) {
+        let Group { keys, pieces, .. } = &self.form.groupings[pool].groups[group];
+        let seen = self.padded(pool, group).flat_map(|member| {
             let before = member.keys - member.rows.len();
             pieces[piece].queries.clone().map(move |query| member.keys.min(before + query + 1))
         });
+        let window =
+            self.graph.window().filter(|_| pool == CachePool::Window).unwrap_or(usize::MAX);
         for (row, seen) in out.chunks_mut(*keys).zip(seen) {
-            row[..seen].fill(f16::ZERO);
-            row[seen..].fill(f16::NEG_INFINITY);
+            row.fill(f16::NEG_INFINITY);
+            row[seen.saturating_sub(window)..seen].fill(f16::ZERO);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use jumar_graph::Result;
+use jumar_graph::{ByPool, Result};
 
 use crate::blueprint::{Blueprint, with_slack};
 use crate::ffi::{Runnable, Session};
@@ -33,7 +33,7 @@ impl Graphs {
         blueprint: &Blueprint,
         session: &mut Session,
         (number, form): (usize, &Form),
-        cache_tokens: usize,
+        cache_tokens: ByPool<usize>,
     ) -> Result<Arc<Built>> {
         self.clock += 1;
         let key = (number, form.clone());

@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use jumar_cpu::Sampler;
 use jumar_graph::{
-    Cache, Data, Error, Graph, Kind, Node, Op, Profile, Program, Result, Step, Value, Work,
+    BlockCopy, ByPool, Cache, Data, Error, Graph, Kind, Node, Op, Profile, Program, Result, Step,
+    Value, Work,
 };
 
 use self::feed::Feeder;
@@ -105,10 +106,13 @@ impl Machine {
         let units = extents.map(|(span, extent)| bucket(span.len()).min(extent.slice)).collect();
         let stepwise = step.audit || self.profile.is_some();
         let mut form = Form { stage: step.stage, units, stepwise, ..Form::default() };
-        let members = layout.attention[step.stage].map_or_else(Vec::new, |attention| {
-            form.group(attention, layout.choices.method, members(layout, step, indices))
+        let members = ByPool::from_fn(|pool| {
+            layout.attention[step.stage][pool].map_or_else(Vec::new, |attention| {
+                let members = members(layout, step, indices, attention.window);
+                form.group(attention, layout.choices.method, members)
+            })
         });
-        let tokens = self.cache.blocks * self.cache.block_size;
+        let tokens = ByPool::from_fn(|pool| self.cache.blocks[pool] * self.cache.block_size);
         let built =
             self.graphs.get(&self.blueprint, &mut self.session, (step.graph, &form), tokens)?;
 
@@ -237,7 +241,7 @@ impl Program for Machine {
         self.outputs[graph].get(&value).map_or(&[], Vec::as_slice)
     }
 
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.cache.check_copies(copies)?;
         self.swap.copy(&mut self.session, copies);
         Ok(())
@@ -265,7 +269,12 @@ fn keep_indices(graph: &Graph, step: &Step, kept: &mut HashMap<Value, Vec<u32>>)
 }
 
 /// The step's sequences, or its runs of rows that are in one segment.
-fn members(layout: &Layout, step: &Step, indices: &HashMap<Value, Vec<u32>>) -> Vec<Member> {
+fn members(
+    layout: &Layout,
+    step: &Step,
+    indices: &HashMap<Value, Vec<u32>>,
+    window: Option<usize>,
+) -> Vec<Member> {
     let mut end = 0;
     let mut member = |rows: usize, keys: usize, source: usize| {
         end += rows;
@@ -282,7 +291,10 @@ fn members(layout: &Layout, step: &Step, indices: &HashMap<Value, Vec<u32>>) -> 
             .collect()
         }
         _ => (step.sequences.iter().enumerate())
-            .map(|(index, each)| member(each.positions.len(), each.positions.end, index))
+            .map(|(index, each)| {
+                let first = (each.positions.start + 1).saturating_sub(window.unwrap_or(usize::MAX));
+                member(each.positions.len(), each.positions.end - first, index)
+            })
             .collect(),
     }
 }

@@ -59,7 +59,7 @@ pub struct Scaling {
 
 impl Catalogue {
     pub fn new(backend: &Ggml, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Self> {
-        let routers: HashSet<_> = graphs.iter().flat_map(Graph::routers).collect();
+        let routers: HashSet<_> = graphs.iter().flat_map(Graph::float_matrices).collect();
         let mut all = Self::default();
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
             let stacks: Vec<Vec<&Matrix>> = match &node.op {

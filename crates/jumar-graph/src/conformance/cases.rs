@@ -10,8 +10,9 @@ use super::sampling::OwnedRow;
 use super::weights::{RandomWeights, draw};
 use super::{Case, OwnedStep, Subject};
 use crate::{
-    Activation, Builder, Cache, Encoding, Extent, Float, Graph, Heads, Kind, Mixture, NormKind,
-    Projection, Qkv, Result, Scatter, Value,
+    Activation, Attention, BlockId, BlockTables, Builder, Cache, DeltaHeads, DeltaInputs, Encoding,
+    Extent, Float, Graph, Heads, Kind, Mixture, NormKind, Projection, Qkv, Result, Save, Scatter,
+    Value,
 };
 
 const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
@@ -43,7 +44,10 @@ pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> R
         }),
         Subject::Elementwise => draft.elementwise(),
         Subject::MoveRows => draft.move_rows(),
-        Subject::PagedAttention => draft.paged_attention(),
+        Subject::Columns => draft.columns(),
+        Subject::PagedAttention => draft.paged_attention(false),
+        Subject::WindowAttention => draft.paged_attention(true),
+        Subject::GatedDelta => draft.gated_delta(),
         Subject::SegmentAttention => draft.segment_attention(),
         Subject::Experts => draft.experts(),
         Subject::Sample => draft.sample(),
@@ -51,7 +55,7 @@ pub(super) fn build(subject: Subject, seed: u64, fixed_size: Option<usize>) -> R
     Ok(Case {
         graph,
         weights: RandomWeights { seed, encoding: draft.encoding, kv_scales: draft.rng.random() },
-        cache: Cache { blocks: draft.blocks, block_size: BLOCK_SIZE, swap_blocks: 0 },
+        cache: Cache::of(draft.blocks, BLOCK_SIZE),
         steps: draft.steps,
     })
 }
@@ -201,6 +205,25 @@ impl CaseBuilder {
         Ok(graph)
     }
 
+    fn columns(&mut self) -> Result<Graph> {
+        let (rows, heads, turned) = (self.size(0, 100), self.size(1, 5), 2 * self.size(1, 40));
+        let size = turned + self.size(1, 100);
+        let b = Builder::default();
+        let (dim, g) = (b.dim(rows), b.at("rows"));
+        let (x, y) = (g.floats(dim, heads * size)?, g.floats(dim, heads * size)?);
+        let outputs = [
+            g.scale(x, 33.9)?,
+            g.slice(x, size, 0..turned)?,
+            g.slice(y, size, turned..size)?,
+            g.activate(Activation::Sigmoid, x)?,
+            g.glu(Activation::Sigmoid, x, y)?,
+            g.partial_rope(x, g.floats(dim, turned)?, size)?,
+        ];
+        let (graph, reach) = (b.finish(&outputs), self.pick(&[1.0, 6.0, 200.0]));
+        self.step(&graph, once(0..rows), reach, vec![]);
+        Ok(graph)
+    }
+
     fn move_rows(&mut self) -> Result<Graph> {
         let (cells, picked, width) = (self.size(1, 40), self.size(0, 40), self.size(1, 100));
         let b = Builder::default();
@@ -223,17 +246,23 @@ impl CaseBuilder {
         Heads { query: kv * group, kv, size: self.pick(&[2, 8, 24, 64, 72, 80, 128]) }
     }
 
-    /// Two layers, over sequences that arrive in random chunks and live in shuffled blocks.
-    fn paged_attention(&mut self) -> Result<Graph> {
+    /// Two layers, over sequences that arrive in random chunks and live in shuffled blocks. If the
+    /// first is `windowed`, a block that has left its window goes to another position.
+    fn paged_attention(&mut self, windowed: bool) -> Result<Graph> {
         let (heads, b) = (self.heads(), Builder::default());
         let longest = 150_000 / (heads.query * heads.size + 200);
         let lengths: Vec<_> = (0..self.size(1, 3)).map(|_| self.size(1, longest)).collect();
         let (dim, g) = (b.dim(lengths.iter().sum()), b.at("attention"));
+        let mut first = Attention::from(heads);
+        if windowed {
+            first.window = Some(self.fixed_size.map_or(self.pick(&[1, 7, 32, 45, 260]), |_| 7));
+            first.scale *= 0.7;
+        }
         let mut outputs: Vec<Value> = Vec::new();
-        for layer in 0..2 {
+        for (layer, attention) in [first, heads.into()].into_iter().enumerate() {
             let [q, k, v] =
                 [heads.query, heads.kv, heads.kv].map(|n| g.floats(dim, n * heads.size));
-            outputs.push(g.at(layer).paged_attention(Qkv { q: q?, k: k?, v: v? }, heads)?);
+            outputs.push(g.at(layer).paged_attention(Qkv { q: q?, k: k?, v: v? }, attention)?);
         }
         let graph = b.finish(&outputs);
 
@@ -241,14 +270,64 @@ impl CaseBuilder {
         let mut free: Vec<u32> = (0..self.blocks as u32).collect();
         free.shuffle(&mut self.rng);
         let mut house = |length: usize| free.split_off(free.len() - length.div_ceil(BLOCK_SIZE));
-        let mut sequences: Vec<_> = lengths.iter().map(|&length| (0..0, house(length))).collect();
+        let mut sequences: Vec<_> =
+            lengths.iter().map(|&length| (0..0, BlockTables::of(house(length)))).collect();
+        sequences.iter_mut().for_each(|(_, tables)| tables.window.reverse());
         while sequences.iter().zip(&lengths).any(|((done, _), &length)| done.end < length) {
-            for ((positions, _), &length) in sequences.iter_mut().zip(&lengths) {
+            for ((positions, tables), &length) in sequences.iter_mut().zip(&lengths) {
                 let chunk = self.pick(&[1, 1, 5, 37, 300]);
                 *positions = positions.end..length.min(positions.end + chunk);
+                let (used, unused) =
+                    tables.window.split_at_mut(positions.start.div_ceil(BLOCK_SIZE));
+                let left = used[..first.seen(positions.start).start / BLOCK_SIZE].last_mut();
+                left.zip(unused.first_mut()).into_iter().for_each(|(a, b)| std::mem::swap(a, b));
             }
             let rows = sequences.iter().map(|(positions, _)| positions.len()).sum();
             self.step(&graph, once(0..rows), 1.0, vec![]).sequences = sequences.clone();
+        }
+        Ok(graph)
+    }
+
+    /// Sequences that arrive in random chunks. Some chunks save a second state before their end,
+    /// and the next goes on from that one, as it does after a wrong guess.
+    fn gated_delta(&mut self) -> Result<Graph> {
+        let (key, group) = (self.pick(&[1, 2]), self.pick(&[1, 2, 3]));
+        let sizes = if self.fixed_size.is_some() { &[24, 40][..] } else { &[2, 16, 24, 40, 128] };
+        let (key_size, value_size) = (self.pick(sizes), self.pick(sizes));
+        let heads = DeltaHeads { key, value: key * group, key_size, value_size };
+        let (count, taps, longest) = (self.size(1, 3), self.size(1, 4), self.size(1, 20));
+        let b = Builder::default();
+        let (dim, g) = (b.dim(count * longest), b.at("linear_attn"));
+        let (keys, values) = (key * key_size, heads.value * value_size);
+        let [q, k, v, a, gate] =
+            [keys, keys, values, heads.value, heads.value].map(|width| g.floats(dim, width));
+        let v = g.at("conv1d").convolution(v?, taps, 3, values + 5)?;
+        let inputs = DeltaInputs { qkv: Qkv { q: q?, k: k?, v }, a: a?, b: gate? };
+        let outputs = [v, g.gated_delta(inputs, heads)?];
+        let graph = b.finish(&outputs);
+
+        self.blocks = 3 * count;
+        let mut latest: Vec<Option<Save>> = vec![None; count];
+        for _ in 0..4 {
+            let mut sequences = Vec::new();
+            for (first_slot, latest) in (0..).step_by(3).zip(&mut latest) {
+                let (start, state) = (latest.map_or(0, |it| it.tokens), latest.map(|it| it.slot));
+                let end = start + self.pick(&[1, 2, longest]).min(longest);
+                let free =
+                    (first_slot..first_slot + 3).map(BlockId).filter(|&it| Some(it) != state);
+                let mut ends = vec![self.rng.random_range(start + 1..=end), end];
+                ends.dedup();
+                let saves: Vec<_> = ends
+                    .into_iter()
+                    .zip(free)
+                    .map(|(tokens, slot)| Save { tokens, slot })
+                    .collect();
+                *latest = Some(self.pick(&saves));
+                sequences
+                    .push((start..end, BlockTables { state, saves, ..BlockTables::default() }));
+            }
+            let rows = sequences.iter().map(|(positions, _)| positions.len()).sum();
+            self.step(&graph, once(0..rows), 3.0, vec![]).sequences = sequences;
         }
         Ok(graph)
     }

@@ -10,7 +10,9 @@ pub use weights::RandomWeights;
 
 use self::sampling::OwnedRow;
 use crate::reference::Reference;
-use crate::{Backend, Cache, Data, Graph, Kind, Op, Result, Sampled, Sequence, Step};
+use crate::{
+    Backend, BlockTables, Cache, Data, Graph, Kind, Op, Result, Sampled, SequenceRows, Step,
+};
 
 /// What a case exercises. Together they cover every encoding, and every op but the collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +29,16 @@ pub enum Subject {
     WeightOnlyInt8,
     /// Norms, sums, activations and RoPE.
     Elementwise,
+    /// Scaling, slices, the sigmoid, and RoPE on part of a head.
+    Columns,
     /// Gather, scatter and join.
     MoveRows,
     /// Causal attention through the KV cache.
     PagedAttention,
+    /// The same with sliding windows and other scales, beside a layer without.
+    WindowAttention,
+    /// The convolution and the gated delta rule, which go on from saved states.
+    GatedDelta,
     /// Attention within segments, run in slices.
     SegmentAttention,
     /// A mixture of experts, with float weights.
@@ -41,15 +49,18 @@ pub enum Subject {
 
 impl Subject {
     /// Every subject.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 14] = [
         Self::Embed,
         Self::Linear,
         Self::DynamicInt8,
         Self::StaticInt8,
         Self::WeightOnlyInt8,
         Self::Elementwise,
+        Self::Columns,
         Self::MoveRows,
         Self::PagedAttention,
+        Self::WindowAttention,
+        Self::GatedDelta,
         Self::SegmentAttention,
         Self::Experts,
         Self::Sample,
@@ -70,7 +81,7 @@ struct OwnedStep {
     spans: Vec<Range<usize>>,
     floats: Vec<Vec<f32>>,
     indices: Vec<Vec<u32>>,
-    sequences: Vec<(Range<usize>, Vec<u32>)>,
+    sequences: Vec<(Range<usize>, BlockTables)>,
     sampling: Vec<OwnedRow>,
 }
 
@@ -111,7 +122,7 @@ impl Case {
             let kinds = self.graph.inputs_of(step.stage).map(|(_, node)| node.shape.kind);
             let inputs: Vec<_> = kinds.filter_map(input).collect();
             let sequences: Vec<_> = (step.sequences.iter())
-                .map(|(positions, blocks)| Sequence { positions: positions.clone(), blocks })
+                .map(|(positions, tables)| SequenceRows { positions: positions.clone(), tables })
                 .collect();
             program.run(&Step {
                 stage: step.stage,

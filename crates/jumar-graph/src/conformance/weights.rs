@@ -7,7 +7,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::{
-    Affine, Checkpoint, Encoding, KvLayer, KvScales, Matrix, Norm, NormWeights, Result, StaticInput,
+    Affine, Checkpoint, Encoding, KvLayer, KvScales, Matrix, Norm, NormWeights, Parameter, Result,
+    StaticInput,
 };
 
 /// Random weights that keep values near 1, all in one encoding.
@@ -41,6 +42,16 @@ impl Checkpoint for RandomWeights {
 
     fn check_norm(&self, _: &Norm) -> Result<()> {
         Ok(())
+    }
+
+    fn check_parameter(&self, _: &Parameter) -> Result<()> {
+        Ok(())
+    }
+
+    fn read_parameter(&self, parameter: &Parameter) -> Result<Vec<f32>> {
+        let Parameter { name, rows, stored_rows, width } = parameter;
+        let all = draw(&mut self.rng(name), stored_rows * width, -2.0..1.0);
+        Ok(all[rows.start * width..rows.end * width].to_vec())
     }
 
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {

@@ -9,11 +9,12 @@ use std::sync::Arc;
 pub use ops::Layer;
 
 use crate::{
-    Backend, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, Matrix, Node,
-    NormWeights, Op, Program, Result, Scatter, Step, Value,
+    Backend, BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Compiled, Data, Error,
+    Footprint, Graph, Kind, Matrix, Node, NormWeights, Op, Parameter, Program, Result, Scatter,
+    Step, Value,
 };
 
-/// The reference backend. Its KV cache is in f32.
+/// The reference backend. Its cache is in f32.
 #[derive(Clone, Default)]
 pub struct Reference {
     /// Sees, and may change, the rows that each node computes: for tracing and for fault drills.
@@ -31,11 +32,14 @@ struct Interpreter {
     cache: Cache,
     layers: HashMap<Matrix, Layer>,
     norms: HashMap<String, NormWeights>,
-    /// Keys and values by layer, block and place in the block.
-    kv: HashMap<(usize, u32, usize), [Vec<f32>; 2]>,
+    parameters: HashMap<Parameter, Vec<f32>>,
+    blocks: HashMap<(CachePool, BlockId), Block>,
     /// The result of each node of each graph.
     values: Vec<Vec<Tensor>>,
 }
+
+/// By layer and place in the block: keys followed by values, or a state.
+type Block = HashMap<(usize, usize), Vec<f32>>;
 
 /// All the rows computed so far in a pass. Indices are kept as their bits.
 #[derive(Clone, Default)]
@@ -58,6 +62,7 @@ impl Backend for Reference {
             if let Op::Norm { norm, .. } = &node.op {
                 checkpoint.check_norm(norm)?;
             }
+            node.op.parameters().into_iter().try_for_each(|it| checkpoint.check_parameter(it))?;
         }
         Ok(Box::new(Checked(graphs.to_vec(), self.probe.clone())))
     }
@@ -66,11 +71,16 @@ impl Backend for Reference {
 impl Compiled for Checked {
     /// The reference makes no promise about memory, and sizes only its cache.
     fn footprint(&self) -> Footprint {
-        let layers = self.0.iter().flat_map(Graph::kv_layers);
-        let kv_token = layers.map(|layer| 2 * 4 * (layer.heads.kv * layer.heads.size) as u64).sum();
+        let mut cache_bytes = ByPool::default();
+        for layer in self.0.iter().flat_map(Graph::kv_layers) {
+            cache_bytes[layer.pool()] += 2 * 4 * (layer.heads.kv * layer.heads.size) as u64;
+        }
+        let states =
+            self.0.iter().flat_map(Graph::nodes).flat_map(|(_, node)| node.op.state_size());
+        cache_bytes.state = 4 * states.sum::<usize>() as u64;
         Footprint {
-            kv_token,
-            swap_token: kv_token,
+            cache_bytes,
+            swap_bytes: cache_bytes,
             activations: vec![0; self.0.len()],
             block_multiple: 1,
             ..Footprint::default()
@@ -84,13 +94,17 @@ impl Compiled for Checked {
         _progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
         let Self(graphs, probe) = *self;
-        let (mut layers, mut norms) = (HashMap::new(), HashMap::new());
+        let (mut layers, mut norms, mut parameters) =
+            (HashMap::new(), HashMap::new(), HashMap::new());
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
             for matrix in node.op.matrices() {
                 layers.insert(matrix.clone(), Layer::read(checkpoint, matrix)?);
             }
             if let Op::Norm { norm, .. } = &node.op {
                 norms.insert(norm.path.clone(), checkpoint.read_norm(norm)?);
+            }
+            for parameter in node.op.parameters() {
+                parameters.insert(parameter.clone(), checkpoint.read_parameter(parameter)?);
             }
         }
         let values = graphs.iter().map(|g| vec![Tensor::default(); g.nodes().len()]).collect();
@@ -100,7 +114,8 @@ impl Compiled for Checked {
             cache,
             layers,
             norms,
-            kv: HashMap::new(),
+            parameters,
+            blocks: HashMap::new(),
             values,
         }))
     }
@@ -141,13 +156,11 @@ impl Program for Interpreter {
         Ok(())
     }
 
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.cache.check_copies(copies)?;
-        for &(from, to) in copies {
-            let held = self.kv.iter().filter(|((_, block, _), _)| *block == from);
-            let copied: Vec<_> =
-                held.map(|(&(layer, _, place), kv)| ((layer, to, place), kv.clone())).collect();
-            self.kv.extend(copied);
+        for &BlockCopy { pool, from, to } in copies {
+            let copied = self.blocks.get(&(pool, from)).cloned().unwrap_or_default();
+            self.blocks.insert((pool, to), copied);
         }
         Ok(())
     }
@@ -192,31 +205,51 @@ impl Interpreter {
                 runs.flat_map(|run| ops::normalise(run, norm, &self.norms[&norm.path])).collect()
             }),
             Op::Add { a, b } => each_pair(a, b, &|a, b| a + b),
+            Op::Scale { x, factor } => each_pair(x, x, &|x, _| x * factor),
+            Op::Slice { x, run, ref taken } => each_row(&|at| {
+                row(x, at).chunks(run).flat_map(|run| run[taken.clone()].to_vec()).collect()
+            }),
             Op::Activate { x, activation } => each_pair(x, x, &|x, _| ops::activate(activation, x)),
             Op::Glu { gate, up, activation } => {
                 each_pair(gate, up, &|gate, up| ops::activate(activation, gate) * up)
             }
-            Op::Rope { x, angles } => each_row(&|at| {
-                let heads = row(x, at).chunks(width(angles));
+            Op::Rope { x, angles, head } => each_row(&|at| {
+                let heads = row(x, at).chunks(head);
                 heads.flat_map(|head| ops::rope(head, row(angles, at))).collect()
             }),
-            Op::PagedAttention { q, k, v, heads, layer } => {
+            Op::PagedAttention { q, k, v, attention, layer } => {
                 let (mut out, mut rows, size) = (Vec::new(), span.clone(), self.cache.block_size);
                 for sequence in step.sequences {
-                    let home = |at: usize| (layer, sequence.blocks[at / size], at % size);
+                    let pool = attention.pool();
+                    let block =
+                        |position: usize| (pool, sequence.tables.blocks(pool)[position / size]);
                     for (position, at) in sequence.positions.clone().zip(&mut rows) {
-                        self.kv.insert(home(position), [row(k, at).into(), row(v, at).into()]);
-                        let cached = (0..=position).map(|earlier| &self.kv[&home(earlier)]);
-                        let seen: Vec<_> = cached.map(|[k, v]| (&k[..], &v[..])).collect();
-                        out.extend(ops::attend(row(q, at), &seen, heads));
+                        let own = self.blocks.entry(block(position)).or_default();
+                        own.insert((layer, position % size), [row(k, at), row(v, at)].concat());
+                        let cached =
+                            |at| self.blocks[&block(at)][&(layer, at % size)].split_at(width(k));
+                        let seen: Vec<_> = attention.seen(position).map(cached).collect();
+                        out.extend(ops::attend(row(q, at), &seen, attention));
                     }
                 }
                 out
             }
+            Op::Convolution { x, ref kernel, layer } => {
+                let kernel = &self.parameters[kernel];
+                recur(&mut self.blocks, step, node, layer, |state, at| {
+                    ops::convolve(state, row(x, at), kernel)
+                })
+            }
+            Op::GatedDelta { q, k, v, a, b, ref rule, layer } => {
+                let weights = [&rule.a_log, &rule.dt_bias].map(|it| &self.parameters[it][..]);
+                recur(&mut self.blocks, step, node, layer, |state, at| {
+                    ops::delta(state, [q, k, v, a, b].map(|x| row(x, at)), weights, rule.heads)
+                })
+            }
             Op::SegmentAttention { q, k, v, heads, segments } => each_row(&|at| {
                 let segment = index(segments, at, 0)..index(segments, at, 1);
                 let seen: Vec<_> = segment.map(|other| (row(k, other), row(v, other))).collect();
-                ops::attend(row(q, at), &seen, heads)
+                ops::attend(row(q, at), &seen, heads.into())
             }),
             Op::Gather { x, rows } => each_row(&|at| row(x, index(rows, at, 0)).to_vec()),
             Op::Scatter { x, rows, source, mode } => {
@@ -251,4 +284,30 @@ impl Interpreter {
             }),
         }
     }
+}
+
+/// Runs a recurrent op along each sequence. `advance` takes a row's number into the state, and
+/// returns that row's result.
+fn recur(
+    blocks: &mut HashMap<(CachePool, BlockId), Block>,
+    step: &Step,
+    node: &Node,
+    layer: usize,
+    advance: impl Fn(&mut [f32], usize) -> Vec<f32>,
+) -> Vec<f32> {
+    let (mut out, mut rows) = (Vec::new(), node.shape.rows.within(step.spans));
+    for sequence in step.sequences {
+        let mut state = match sequence.tables.state {
+            Some(slot) => blocks[&(CachePool::State, slot)][&(layer, 0)].clone(),
+            None => vec![0.0; node.op.state_size().expect("the op is recurrent")],
+        };
+        for (position, at) in sequence.positions.clone().zip(&mut rows) {
+            out.extend(advance(&mut state, at));
+            for save in sequence.tables.saves.iter().filter(|save| save.tokens == position + 1) {
+                let slot = blocks.entry((CachePool::State, save.slot)).or_default();
+                slot.insert((layer, 0), state.clone());
+            }
+        }
+    }
+    out
 }

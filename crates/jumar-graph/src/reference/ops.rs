@@ -3,8 +3,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use crate::{
-    Activation, Affine, Checkpoint, Encoding, Experts, Heads, Matrix, Norm, NormKind, NormWeights,
-    Result,
+    Activation, Affine, Attention, Checkpoint, DeltaHeads, DeltaRule, Encoding, Experts, Matrix,
+    Norm, NormKind, NormWeights, Result,
 };
 
 /// A linear layer or an embedding table.
@@ -91,6 +91,7 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
     let x = f64::from(x);
     let gate = match activation {
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),
+        Activation::Sigmoid => return (1.0 / (1.0 + (-x).exp())) as f32,
         Activation::Gelu => 0.5 * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
         Activation::GeluTanh => {
             0.5 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
@@ -128,18 +129,19 @@ pub fn mix<'a>(
 
 /// Turns one head.
 pub fn rope(head: &[f32], angles: &[f32]) -> Vec<f32> {
-    let half = head.len() / 2;
+    let (half, (head, rest)) = (angles.len() / 2, head.split_at(angles.len()));
     let ((a, b), (cos, sin)) = (head.split_at(half), angles.split_at(half));
     let first = (0..half).map(|i| a[i] * cos[i] - b[i] * sin[i]);
-    first.chain((0..half).map(|i| b[i] * cos[i] + a[i] * sin[i])).collect()
+    let second = (0..half).map(|i| b[i] * cos[i] + a[i] * sin[i]);
+    first.chain(second).chain(rest.iter().copied()).collect()
 }
 
 /// Attention of one row of queries over rows of keys and of values.
-pub fn attend(q: &[f32], seen: &[(&[f32], &[f32])], heads: Heads) -> Vec<f32> {
-    let mut out = Vec::with_capacity(q.len());
+pub fn attend(q: &[f32], seen: &[(&[f32], &[f32])], attention: Attention) -> Vec<f32> {
+    let (Attention { heads, scale, .. }, mut out) = (attention, Vec::with_capacity(q.len()));
     for (head, q) in q.chunks(heads.size).enumerate() {
         let first = head / heads.group() * heads.size;
-        let score = |(key, _): &(&[f32], _)| dot(q, &key[first..]) / (heads.size as f64).sqrt();
+        let score = |(key, _): &(&[f32], _)| dot(q, &key[first..]) * scale;
         let scores: Vec<f64> = seen.iter().map(score).collect();
         let most = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let shares: Vec<f64> = scores.iter().map(|score| (score - most).exp()).collect();
@@ -150,4 +152,62 @@ pub fn attend(q: &[f32], seen: &[(&[f32], &[f32])], heads: Heads) -> Vec<f32> {
         }));
     }
     out
+}
+
+/// One token of a causal convolution. `history` is the rows before `x`, the oldest first.
+pub fn convolve(history: &mut [f32], x: &[f32], kernel: &[f32]) -> Vec<f32> {
+    let rows = [history, x].concat();
+    history.copy_from_slice(&rows[x.len()..]);
+    let column = |(column, weights): (usize, &[f32])| {
+        let seen: Vec<f32> = rows[column..].iter().step_by(x.len()).copied().collect();
+        activate(Activation::Silu, dot(weights, &seen) as f32)
+    };
+    kernel.chunks(rows.len() / x.len()).enumerate().map(column).collect()
+}
+
+/// One token of the gated delta rule. Each head's state is kept a column at a time.
+pub fn delta(
+    states: &mut [f32],
+    [q, k, v, a, b]: [&[f32]; 5],
+    [a_log, dt_bias]: [&[f32]; 2],
+    heads: DeltaHeads,
+) -> Vec<f32> {
+    let size = heads.key_size;
+    let mut out = Vec::with_capacity(v.len());
+    for (head, state) in states.chunks_mut(size * heads.value_size).enumerate() {
+        let [q, k] = [q, k].map(|all| {
+            let own = &all[head / heads.group() * size..][..size];
+            let length = (dot(own, own) as f32 + DeltaRule::EPSILON).sqrt();
+            own.iter().map(|x| x / length).collect::<Vec<_>>()
+        });
+        let softplus = f64::from(a[head] + dt_bias[head]).exp().ln_1p();
+        let decay = (-f64::from(a_log[head]).exp() * softplus).exp() as f32;
+        let strength = activate(Activation::Sigmoid, b[head]);
+        for (column, v) in state.chunks_mut(size).zip(&v[head * heads.value_size..]) {
+            column.iter_mut().for_each(|s| *s *= decay);
+            let correction = strength * (v - dot(column, &k) as f32);
+            column.iter_mut().zip(&k).for_each(|(s, k)| *s += k * correction);
+            out.push((dot(column, &q) / (size as f64).sqrt()) as f32);
+        }
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_delta_rule_gives_a_worked_example() {
+        let heads = DeltaHeads { key: 1, value: 1, key_size: 2, value_size: 2 };
+        // With `a` at 0 the state halves, and a `b` of 0 or 50 is a strength of 0.5 or 1.
+        let (mut state, zero) = ([0.0; 4], &[0.0][..]);
+        let first =
+            delta(&mut state, [&[1., 0.], &[3., 4.], &[1., 2.], zero, zero], [zero; 2], heads);
+        let second =
+            delta(&mut state, [&[0., 1.], &[1., 0.], &[2., 0.], zero, &[50.]], [zero; 2], heads);
+        let expected = [0.2121, 0.4243, 0.1414, 0.2828, 2.0, 0.2, 0.0, 0.4];
+        let found = [&first[..], &second, &state].concat();
+        assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-4), "{found:?}");
+    }
 }

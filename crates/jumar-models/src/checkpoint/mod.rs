@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use jumar_graph::{
     Affine, Checkpoint, Encoding, Error, Float, KeySizes, KvLayer, KvScales, Matrix, Norm,
-    NormKind, NormWeights, Result,
+    NormKind, NormWeights, Parameter, Result,
 };
 use safetensors::Dtype;
 
@@ -88,6 +88,10 @@ impl Weights {
 
     fn optional_numbers(&self, name: &str, count: usize) -> Result<Option<Numbers<'_>>> {
         self.tensors.get(name).map(|tensor| Numbers::of(tensor, count)).transpose()
+    }
+
+    fn parameter(&self, parameter: &Parameter) -> Result<Numbers<'_>> {
+        self.numbers(&parameter.name, parameter.stored_rows * parameter.width)
     }
 
     /// The gain and the bias of a norm.
@@ -187,6 +191,10 @@ impl Checkpoint for Weights {
         if self.is_assumed() { Ok(()) } else { self.norm(norm).map(drop) }
     }
 
+    fn check_parameter(&self, parameter: &Parameter) -> Result<()> {
+        if self.is_assumed() { Ok(()) } else { self.parameter(parameter).map(drop) }
+    }
+
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         let weight = self.need(&format!("{}.weight", matrix.path))?;
         let element =
@@ -205,7 +213,16 @@ impl Checkpoint for Weights {
     fn read_norm(&self, norm: &Norm) -> Result<NormWeights> {
         let (gain, bias) = self.norm(norm)?;
         let bias = bias.map_or_else(|| Ok(vec![0.0; norm.width]), |bias| bias.read())?;
-        Ok(NormWeights { gain: gain.read()?, bias })
+        let mut gain = gain.read()?;
+        if norm.zero_centered {
+            gain.iter_mut().for_each(|gain| *gain += 1.0);
+        }
+        Ok(NormWeights { gain, bias })
+    }
+
+    fn read_parameter(&self, parameter: &Parameter) -> Result<Vec<f32>> {
+        let Parameter { rows, width, .. } = parameter;
+        Ok(self.parameter(parameter)?.read()?[rows.start * width..rows.end * width].to_vec())
     }
 
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {

@@ -3,7 +3,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use jumar_graph::conformance::{Case, RandomWeights, Subject};
 use jumar_graph::reference::Reference;
-use jumar_graph::{Builder, Collective, Encoding, Step, Value};
+use jumar_graph::{
+    BlockCopy, BlockId, Builder, ByPool, CachePool, Collective, Encoding, Step, Value,
+};
 
 use super::*;
 use crate::link::PIECE;
@@ -115,7 +117,12 @@ impl Backend for Scripted {
 impl Compiled for Scripted {
     fn footprint(&self) -> Footprint {
         let block_multiple = [4, 6, 1][self.rank];
-        Footprint { weights: 10, kv_token: 1, block_multiple, ..Footprint::default() }
+        Footprint {
+            weights: 10,
+            cache_bytes: ByPool::only_full(1),
+            block_multiple,
+            ..Footprint::default()
+        }
     }
 
     fn load(
@@ -157,7 +164,7 @@ impl Program for Scripted {
         &[]
     }
 
-    fn copy_blocks(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+    fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.copied.fetch_add(copies.len(), SeqCst);
         Ok(())
     }
@@ -224,11 +231,15 @@ fn a_lost_device_is_lost_for_all() -> Result<()> {
 fn every_rank_is_planned_copies_its_blocks_and_ends_with_the_program() -> Result<()> {
     let copied = Arc::default();
     let (footprint, mut program) = scripted(&[], &copied)?;
-    assert_eq!((footprint.weights, footprint.kv_token, footprint.block_multiple), (30, 3, 12));
+    assert_eq!(
+        (footprint.weights, footprint.cache_bytes.full, footprint.block_multiple),
+        (30, 3, 12)
+    );
     assert_eq!(footprint.devices[2].name, "rank 2 (any CPU)");
     // A command of several messages, to followers that have gone to sleep.
     thread::sleep(std::time::Duration::from_millis(20));
-    program.copy_blocks(&vec![(0, 1); 2 * PIECE])?;
+    let copy = BlockCopy { pool: CachePool::Full, from: BlockId(0), to: BlockId(1) };
+    program.copy_blocks(&vec![copy; 2 * PIECE])?;
     assert_eq!(copied.load(SeqCst), 6 * PIECE);
     drop(program);
     assert_eq!(Arc::strong_count(&copied), 1);

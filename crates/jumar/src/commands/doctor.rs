@@ -110,7 +110,8 @@ fn check_device(mut target: Target, source: Option<Source>, compute: &Compute) -
         }
     }
 
-    let mut checks: Vec<_> = (0..Subject::ALL.len()).map(Check::Table).collect();
+    let subjects = (0..Subject::ALL.len()).filter(|&at| jumar_ggml::Ggml::lowers(Subject::ALL[at]));
+    let mut checks: Vec<_> = subjects.map(Check::Table).collect();
     if let Some(source) = source {
         let options =
             Options { dtype: compute.float(), weights_optional: true, ..Options::default() };

@@ -104,7 +104,9 @@ impl Batch<'_> {
     /// The keys that row `row` sees, counted from the first tile.
     #[inline(always)]
     fn seen(&self, row: usize) -> Range<usize> {
-        let start = self.bundle.run.keys.start.saturating_sub(self.keys.start);
+        let run = &self.bundle.run;
+        let start = run.keys.start.max(self.ends[row].saturating_sub(run.window));
+        let start = start.saturating_sub(self.keys.start);
         start..self.ends[row].min(self.keys.end) - self.keys.start
     }
 

@@ -13,15 +13,15 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use jumar_graph::Heads;
+use jumar_graph::{BlockId, Heads};
 
 use self::batch::Batch;
 use super::kv::{Layer, Tile};
 use super::kv_format::Scaling;
 use super::tile::{self, TILE_ROWS};
 use crate::memory::Disjoint;
-use crate::pool::Pool;
 use crate::simd::{LANES, Simd, enter, math};
+use crate::thread_pool::ThreadPool;
 
 /// Keys in a piece. Changing it changes the bits of every answer.
 const PIECE: usize = 256;
@@ -61,13 +61,17 @@ pub struct Run<'a> {
     pub keys: Range<usize>,
     /// Whether each further row sees one key more.
     pub causal: bool,
-    pub blocks: &'a [u32],
+    /// The most keys that a row sees. Once it has so many, each further row loses the oldest.
+    pub window: usize,
+    pub blocks: &'a [BlockId],
 }
 
 /// What a call attends with and to.
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
     pub q: &'a [f32],
+    /// Multiplies each product of a query and a key.
+    pub scale: f64,
     pub layer: Layer<'a>,
     pub cache: &'a [u8],
 }
@@ -76,7 +80,7 @@ pub struct Operands<'a> {
 /// scratch space for all threads.
 pub fn attend<S: Simd>(
     s: S,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     operands: Operands,
     runs: &[Run],
     out: &mut [f32],
@@ -111,7 +115,7 @@ pub fn attend<S: Simd>(
 /// there. Waves overlap by one piece, whose slot carries over all that its bundle has merged.
 fn share_pieces<S: Simd>(
     s: S,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     bundles: &[Bundle],
     slot: usize,
     shared: &mut [f32],
@@ -151,7 +155,8 @@ fn share_pieces<S: Simd>(
     }
 }
 
-/// A few rows of one run, with all the query heads that share one KV head.
+/// A few rows of one run, with all the query heads that share one KV head. Their windows all begin
+/// in the same piece, so each merges the same pieces as it would alone.
 struct Bundle<'a> {
     operands: Operands<'a>,
     run: Run<'a>,
@@ -164,12 +169,15 @@ fn bundle<'a>(operands: Operands<'a>, runs: &[Run<'a>]) -> Vec<Bundle<'a>> {
     let mut bundles = Vec::new();
     for run in runs {
         for head in 0..heads.kv {
-            bundles.extend(run.rows.clone().step_by(rows).map(|first| {
-                let gained = if run.causal { first - run.rows.start } else { 0 };
-                let keys = run.keys.start..run.keys.end + gained;
-                let run = Run { rows: first..run.rows.end.min(first + rows), keys, ..*run };
-                Bundle { operands, run, head }
-            }));
+            let mut first = run.rows.start;
+            while first < run.rows.end {
+                let end = run.keys.end + if run.causal { first - run.rows.start } else { 0 };
+                let keys = run.keys.start.max(end.saturating_sub(run.window))..end;
+                let in_piece = run.window.saturating_add((keys.start / PIECE + 1) * PIECE) - end;
+                let own = first..run.rows.end.min(first + rows.min(in_piece));
+                first = own.end;
+                bundles.push(Bundle { operands, run: Run { rows: own, keys, ..*run }, head });
+            }
         }
     }
     bundles
@@ -216,7 +224,7 @@ impl Bundle<'_> {
             for (query, out) in rows {
                 let q = &self.operands.q[self.place(query)..][..size];
                 let (words, figures) = out.split_at_mut(tile.padded());
-                figures[STEP] = LOG2_E / (size as f32).sqrt();
+                figures[STEP] = LOG2_E / self.operands.scale.recip() as f32;
                 if tile.multiplies_shorts::<S>() {
                     let (own_step, inverse) = math::unit_step(s, q);
                     for (q, out) in q.chunks(LANES).zip(cast_slice_mut(words)) {

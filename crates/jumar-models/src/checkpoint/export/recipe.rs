@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use jumar_graph::{Graph, Matrix, Op, Result, Value};
+use jumar_graph::{Attention, Graph, Matrix, Op, Result, Value};
 
 use super::calibration::{Calibration, is_glu};
 use super::for_each_row;
@@ -128,7 +128,7 @@ impl<'a> Source<'a> {
                 Some(Self { path: &matrix.path, rows: channels.collect() })
             }
             Op::Glu { up, .. } => Self::of(graph, up),
-            Op::PagedAttention { v, heads, .. } => {
+            Op::PagedAttention { v, attention: Attention { heads, .. }, .. } => {
                 let row = |at| at / heads.size / heads.group() * heads.size + at % heads.size;
                 Some(Self { rows: channels.map(row).collect(), ..Self::of(graph, v)? })
             }
@@ -174,5 +174,5 @@ fn stay_float(calibration: &Calibration, coverage: Coverage) -> impl Iterator<It
             Coverage::Full => Vec::new(),
         }
     });
-    graph.routers().chain(of_mlps)
+    graph.float_matrices().chain(of_mlps)
 }

@@ -138,7 +138,8 @@ fn memory_to_run(
     let weights = Planned::new(model, &[backend], &settings)?.plan.parts[0].bytes;
     let footprint = backend.compile(from_ref(calibration.graph()), &model.weights)?.footprint();
     let working = footprint.scratch + footprint.activations.iter().sum::<u64>();
-    Ok((Bytes(weights.0 + working + WINDOW as u64 * footprint.kv_token), memory))
+    let cache = jumar_graph::Cache::of(1, WINDOW);
+    Ok((Bytes(weights.0 + working + cache.bytes(cache.blocks, footprint.cache_bytes)), memory))
 }
 
 fn write(

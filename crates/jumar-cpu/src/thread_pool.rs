@@ -35,7 +35,7 @@ const INSIDE: u64 = 0xffff;
 const OPEN: u64 = 1 << 16;
 const JOB: u64 = 1 << 17;
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Scratch,
@@ -79,7 +79,7 @@ impl Scratch {
     }
 }
 
-impl Pool {
+impl ThreadPool {
     /// `threads` in all, each with `scratch` floats of its own.
     pub fn new(threads: usize, scratch: usize) -> Result<Self> {
         Self::start(threads, scratch, SPIN_TIME)
@@ -161,7 +161,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.quit.store(true, SeqCst);
         for worker in self.workers.drain(..) {
@@ -241,7 +241,7 @@ mod tests {
 
     #[test]
     fn every_item_runs_once_even_after_parking() -> Result<()> {
-        let mut pool = Pool::new(5, 0)?;
+        let mut pool = ThreadPool::new(5, 0)?;
         for round in 0..3000 {
             if round % 1000 == 0 {
                 thread::sleep(3 * SPIN_TIME);
@@ -255,7 +255,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() -> Result<()> {
-        let mut pool = Pool::new(3, 0)?;
+        let mut pool = ThreadPool::new(3, 0)?;
         let failed =
             catch_unwind(AssertUnwindSafe(|| pool.run(50, &|item, _| assert!(item != 40))));
         assert!(failed.is_err());

@@ -1,0 +1,117 @@
+//! The cache in memory: a region for each pool, in which a block holds all that pool's layers.
+
+use jumar_graph::{
+    BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, Op, Result,
+    SequenceRows,
+};
+
+use crate::kernels::kv::{self, Tile};
+use crate::kernels::kv_format::{self, Scaling};
+use crate::kernels::recurrent::{self, States};
+use crate::memory::{Disjoint, Region};
+use crate::simd::LANES;
+
+/// Where each layer lies in a block of its pool.
+#[derive(Default)]
+pub struct CacheLayout {
+    kv_layers: Vec<KvLayer>,
+    /// The bytes that come before each recurrent layer in a slot.
+    state_starts: Vec<usize>,
+    /// See [`Footprint::cache_bytes`](jumar_graph::Footprint::cache_bytes).
+    pub bytes: ByPool<u64>,
+}
+
+struct KvLayer {
+    tile: Tile,
+    scales: Option<Scaling>,
+    pool: CachePool,
+    /// The bytes per token of the layers before it in its pool.
+    before: usize,
+}
+
+pub struct Pools {
+    pub size: Cache,
+    layout: CacheLayout,
+    regions: ByPool<Region>,
+}
+
+impl CacheLayout {
+    /// It reads any scales for an `int8` cache, as they are small and a fault in them should show in
+    /// a plan.
+    pub fn new(graphs: &[Graph], int8: bool, checkpoint: &dyn Checkpoint) -> Result<Self> {
+        let mut all = Self::default();
+        for layer in graphs.iter().flat_map(Graph::kv_layers) {
+            let ((tile, scales), pool) =
+                (kv_format::choose(layer, int8, checkpoint)?, layer.pool());
+            all.kv_layers.push(KvLayer { tile, scales, pool, before: all.bytes[pool] as usize });
+            all.bytes[pool] += tile.token_bytes() as u64;
+        }
+        for (_, node) in graphs.iter().flat_map(Graph::nodes) {
+            let floats = match &node.op {
+                Op::GatedDelta { rule, .. } => Some(recurrent::state_len(rule.heads)),
+                other => other.state_size(),
+            };
+            if let Some(floats) = floats {
+                all.state_starts.push(all.bytes.state as usize);
+                all.bytes.state += 4 * floats.next_multiple_of(LANES) as u64;
+            }
+        }
+        Ok(all)
+    }
+
+    /// What the pools can make resident beyond their blocks: the rest of their last huge pages.
+    pub fn slack(&self) -> u64 {
+        let used = CachePool::ALL.into_iter().filter(|&pool| self.bytes[pool] > 0).count();
+        used.max(1) as u64 * Region::resident(1)
+    }
+
+    pub fn allocate(self, size: Cache) -> Result<Pools> {
+        if size.block_size == 0 || !size.block_size.is_multiple_of(LANES) {
+            return Err(Error::at("KV cache", format!("a block must be a multiple of {LANES}")));
+        }
+        let [full, window, state] = CachePool::ALL.map(|pool| {
+            let blocks = size.blocks[pool] + size.swap_blocks[pool];
+            Region::new("KV cache", blocks * size.block_bytes(pool, self.bytes) as usize)
+        });
+        let regions = ByPool { full: full?, window: window?, state: state? };
+        Ok(Pools { size, layout: self, regions })
+    }
+}
+
+impl Pools {
+    pub fn tile(&self, layer: usize) -> Tile {
+        self.layout.kv_layers[layer].tile
+    }
+
+    pub fn kv_layer(&mut self, layer: usize) -> (kv::Layer<'_>, &mut [u8]) {
+        let KvLayer { tile, ref scales, pool, before } = self.layout.kv_layers[layer];
+        let layer = kv::Layer {
+            tile,
+            pool,
+            block_bytes: self.size.block_bytes(pool, self.layout.bytes) as usize,
+            block_tiles: self.size.block_size / LANES,
+            start: self.size.block_size * before,
+            scales: scales.as_ref(),
+        };
+        (layer, self.regions[pool].bytes_mut())
+    }
+
+    pub fn states<'a>(&'a mut self, layer: usize, sequences: &'a [SequenceRows<'a>]) -> States<'a> {
+        States {
+            slots: Disjoint::new(self.regions.state.floats_mut()),
+            slot_len: self.layout.bytes.state as usize / 4,
+            start: self.layout.state_starts[layer] / 4,
+            sequences,
+        }
+    }
+
+    pub fn copy(&mut self, copies: &[BlockCopy]) -> Result<()> {
+        self.size.check_copies(copies)?;
+        for &BlockCopy { pool, from, to } in copies {
+            let bytes = self.size.block_bytes(pool, self.layout.bytes) as usize;
+            let start = |block: BlockId| block.index() * bytes;
+            self.regions[pool].bytes_mut().copy_within(start(from)..start(from) + bytes, start(to));
+        }
+        Ok(())
+    }
+}
