@@ -35,7 +35,7 @@ struct Segments {
     std::vector<int32_t> lengths;
     std::optional<Mask> mask;
     bool mask_repeats;
-    // An f16 mask is added as it is, and in a bf16 mask a 1 hides a key.
+    // For the 910B's kernel with f32 scores, a 1 hides a key. The others add the mask as it is.
     float mask_factor;
 
     void read_mask(const uint8_t *data, int64_t query, int64_t length, float *to) const {
@@ -80,7 +80,8 @@ void add_mask(const infer::SelfAttentionParam &p, const Operand &tensor, Segment
             "the stand-in takes only a square mask");
     REQUIRE(call.mask_repeats || std::ranges::max(call.lengths) <= mask.width, KERNEL_CHECK_FAILED,
             "the mask is smaller than the longest segment");
-    call.mask_factor = tensor.type == BF16 ? -3e38f : 1;
+    bool keeps_scores_in_f32 = tensor.type == BF16 || (p.high_precision && !on_nz_chip());
+    call.mask_factor = keeps_scores_in_f32 ? -3e38f : 1;
 }
 
 uint64_t segments_workspace(const Segments &call) {

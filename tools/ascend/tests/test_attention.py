@@ -1,0 +1,126 @@
+"""The paged cache and both kinds of attention, against softmax(q k / √size) v."""
+
+import numpy as np
+import pytest
+
+from tools.ascend.tests.device import (
+    BF16,
+    F16,
+    HALVES,
+    I32,
+    IS_310P,
+    IS_910,
+    IS_910B,
+    ND,
+    NZ,
+    StatusError,
+    assert_close,
+    parameters,
+    to_nz,
+)
+
+HEADS, KV_HEADS, SIZE, BLOCK, BLOCKS = 6, 2, 80, 32, 8
+SCALE = SIZE**-0.5
+TABLE, LENGTHS = [[5, 1, 7], [2, 6, 0]], [71, 40]
+
+
+def attention(q, k, v, causal):
+    """The queries are the last of the positions."""
+    k, v = (np.repeat(x, HEADS // KV_HEADS, axis=1) for x in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q, k) * SCALE
+    weights = np.exp(scores) * (np.tri(len(q), len(k), len(k) - len(q)) if causal else 1)
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+
+
+def paged(mask=0):
+    heads = [(0, "i", HEADS), (4, "f", SCALE), (8, "i", KV_HEADS)]
+    return parameters(120, *heads, (12, "i", mask), (24, "i", -1), (36, "i", mask > 0))
+
+
+def put_mask(device, mask, kind):
+    return device.put(mask, kind) if IS_910B else device.put(to_nz(mask)[None], kind, NZ)
+
+
+class Cache:
+    """Two sequences, written through ReshapeAndCache."""
+
+    def __init__(self, device, kind, cleared=True):
+        self.device, self.kind = device, kind
+        nz_shape = (BLOCKS, KV_HEADS * SIZE // 16, BLOCK, 16)
+        shape = (BLOCKS, BLOCK, KV_HEADS, SIZE) if IS_910B else nz_shape
+        blank = np.full(shape, 0 if cleared else np.nan)
+        self.arrays = [device.put(blank, kind, ND if IS_910B else NZ) for _ in "kv"]
+        self.sequences = []
+        for blocks, length in zip(TABLE, LENGTHS, strict=True):
+            k, v = (device.normal(kind, length + 1, KV_HEADS, SIZE) for _ in "kv")
+            slots = [blocks[p // BLOCK] * BLOCK + p % BLOCK for p in range(length)] + [-1]
+            inputs = [device.put(k, kind), device.put(v, kind), *self.arrays]
+            device.atb("ReshapeAndCache", bytes(24), [*inputs, device.put(slots, I32)], self.arrays)
+            self.sequences.append((k[:-1], v[:-1]))
+
+    def attend(self, packed, q, table, lengths, *more):
+        put, y = self.device.put, self.device.empty(self.kind, *q.shape)
+        inputs = [put(q, self.kind), *self.arrays, put(table, I32), put(lengths, I32), *more]
+        return self.device.get(self.device.atb("PagedAttention", packed, inputs, [y]))
+
+    def expected(self, *queries):
+        pairs = zip(queries, self.sequences, strict=True)
+        return np.concatenate([attention(q, k, v, True) for q, (k, v) in pairs])
+
+
+def test_a_block_has_the_chips_layout(device):
+    cache = Cache(device, F16)
+    rows = cache.sequences[0][0][BLOCK : 2 * BLOCK]
+    expected = rows if IS_910B else to_nz(rows.reshape(BLOCK, -1))
+    assert (device.get(cache.arrays[0])[TABLE[0][1]] == expected).all()
+
+
+@pytest.mark.parametrize("kind", HALVES)
+def test_decodes(device, kind):
+    cache, q = Cache(device, kind), device.normal(kind, 4, HEADS, SIZE)
+    got = cache.attend(paged(), q, [TABLE[0]] * 3 + [TABLE[1]], [69, 70, 71, 40])
+    assert_close(got, cache.expected(q[:3], q[3:]), kind)
+    assert (cache.attend(paged(), q[:1], TABLE[:1], [69]) == got[:1]).all()
+
+
+@pytest.mark.skipif(IS_910, reason="The first 910 takes no chunks.")
+@pytest.mark.parametrize("kind", HALVES)
+def test_chunks(device, kind):
+    cache, q = Cache(device, kind), device.normal(kind, 26, HEADS, SIZE)
+    seen = np.concatenate([np.tri(19, 71, 71 - 19), np.tri(7, 71, 40 - 7)])
+    counts, expected = device.put([19, 7], I32), cache.expected(q[:19], q[19:])
+    mask = put_mask(device, (1 - seen) * -10000, kind)
+    assert_close(cache.attend(paged(3), q, TABLE, LENGTHS, mask, counts), expected, kind)
+    with pytest.raises(StatusError, match="narrower"):
+        cache.attend(paged(3), q, TABLE, LENGTHS, put_mask(device, seen[:, :64], kind), counts)
+    if IS_310P:
+        mask = device.put((1 - np.tri(2048)) * -10000, kind)
+        assert_close(cache.attend(paged(5), q, TABLE, LENGTHS, mask, counts), expected, kind)
+
+
+def test_a_cache_that_was_not_cleared_gives_nan(device):
+    q = device.normal(F16, 2, HEADS, SIZE)
+    assert np.isnan(Cache(device, F16, cleared=False).attend(paged(), q, TABLE, LENGTHS)).all()
+
+
+@pytest.mark.parametrize(("table", "reason"), [([5, 1], "room for 64"), ([5, 1, 8], "block 8 of")])
+def test_a_bad_table_is_a_kernel_fault(spare, table, reason):
+    with pytest.raises(StatusError, match=f"^507015 .*{reason}"):
+        Cache(spare, F16).attend(paged(), np.ones((1, HEADS, SIZE)), [table], [71])
+
+
+@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize("mask_side", [0, 128, 160])
+def test_segments(device, kind, mask_side):
+    lengths, causal = [150, 1, 33], mask_side > 0
+    q, k, v = (device.normal(kind, 184, heads, SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    inputs = [device.put(x, kind) for x in (q, k, v)]
+    if causal:
+        hidden = (1 - np.tri(mask_side)) * (1 if kind == BF16 else -10000)
+        inputs.append(put_mask(device, hidden, kind))
+    heads = [(4, "i", -1), (8, "i", HEADS), (12, "i", KV_HEADS), (16, "f", 1), (20, "f", SCALE)]
+    packed = parameters(144, *heads, (28, "i", causal), (32, "i", 3), (52, "i", causal))
+    y = device.empty(kind, *q.shape)
+    device.atb("SelfAttention", packed, [*inputs, device.put(lengths, I32)], [y])
+    parts = zip(*(np.split(x, np.cumsum(lengths)[:-1]) for x in (q, k, v)), strict=True)
+    assert_close(device.get(y), np.concatenate([attention(*part, causal) for part in parts]), kind)
