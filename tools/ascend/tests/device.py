@@ -84,7 +84,7 @@ def assert_close(got, expected, kind, roundings=1):
 class Array:
     address: int
     kind: int
-    dims: tuple
+    dims: tuple[int, ...]
     form: int = ND
     host: np.ndarray | None = None
 

@@ -97,7 +97,8 @@ def test_weight_only_int8(device, kind, group):
 
 
 def grouped_matmul(device, x, weight, groups, kind, scales=(None, None)):
-    y, scale, row_scale = device.empty(F16, M, N), *(one and [one] for one in scales)
+    y = device.empty(F16, M, N)
+    scale, row_scale = (one and [one] for one in scales)
     lists = ([x], [weight], None, scale, None, None, None, row_scale)
     rest = (None, None, None, 2, 0, kind, 0, [y], None, None)
     device.aclnn("GroupedMatmulV4", *lists, device.put(groups, I64), *rest)

@@ -40,11 +40,9 @@ struct Cache {
         Floats rows(positions * channels);
         for (int64_t first = 0; first < positions; first += block) {
             const uint16_t *from = block_data(table_row[first / block]);
-            for (int64_t position = 0; position < std::min(block, positions - first); position++) {
-                for (int64_t i = 0; i < channels; i += strip) {
-                    widen(tensor.type, from + i * block + position * strip, strip,
-                          &rows[(first + position) * channels + i]);
-                }
+            for (int64_t i = 0; i < channels; i += strip) {
+                widen_rows(tensor.type, from + i * block, std::min(block, positions - first), strip,
+                           &rows[first * channels + i], channels);
             }
         }
         return rows;

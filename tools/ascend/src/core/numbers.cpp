@@ -85,6 +85,21 @@ void widen(Type type, const void *from, int64_t count, float *to) {
     }
 }
 
+void widen_rows(Type type, const void *from, int64_t rows, int64_t count, float *to,
+                int64_t stride) {
+    // An NZ strip is so narrow that a loop of unknown length would take most of the time.
+    if (type == F16 && count == 16) {
+        auto *halves = static_cast<const Half *>(from);
+        for (int64_t row = 0; row < rows; row++)
+            widen_f16(halves + row * 16, 16, to + row * stride);
+        return;
+    }
+    auto *bytes = static_cast<const uint8_t *>(from);
+    for (int64_t row = 0; row < rows; row++) {
+        widen(type, bytes + row * count * size_of(type), count, to + row * stride);
+    }
+}
+
 void narrow(Type type, const float *from, int64_t count, void *to) {
     if (type == F16) {
         narrow_f16(from, count, static_cast<Half *>(to));

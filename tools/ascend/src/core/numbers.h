@@ -27,6 +27,10 @@ inline bool is_float(Type type) { return is_half(type) || type == F32; }
 // From a float type or i8.
 void widen(Type type, const void *from, int64_t count, float *to);
 
+// The same for `rows` that lie end to end, into rows that lie `stride` apart.
+void widen_rows(Type type, const void *from, int64_t rows, int64_t count, float *to,
+                int64_t stride);
+
 // To a float type, or to i8 with saturation. Both round to the nearest, and ties to even.
 void narrow(Type type, const float *from, int64_t count, void *to);
 

@@ -33,15 +33,13 @@ void read_panel(const Weight &weight, const uint8_t *data, int64_t first, int64_
     };
     if (weight.stored_by_output) {
         for (int64_t index = 0; index * strip < width; index++) {
-            for (int64_t row = 0; row < outputs; row++) {
-                convert(at(index, first + row), strip, panel + row * stride + index * strip);
-            }
+            convert(at(index, first), outputs, strip, panel + index * strip);
         }
         return;
     }
     for (int64_t input = 0; input < weight.k; input++) {
         T column[PANEL];
-        convert(at(first / strip, input) + first % strip * size, outputs, column);
+        convert(at(first / strip, input) + first % strip * size, 1, outputs, column);
         for (int64_t row = 0; row < outputs; row++) panel[row * stride + input] = column[row];
     }
 }
@@ -71,8 +69,8 @@ void multiply(const float *x, int64_t m, const Weight &weight, float *y,
     AlignedFloats rows(round_up(m, TILE_ROWS) * stride), panel(PANEL * stride);
     for (int64_t row = 0; row < m; row++) std::copy_n(x + row * k, k, rows.data() + row * stride);
     const uint8_t *data = weight.stored().data();
-    auto convert = [&](const uint8_t *from, int64_t count, float *to) {
-        widen(weight.type, from, count, to);
+    auto convert = [&](const uint8_t *from, int64_t outputs, int64_t count, float *to) {
+        widen_rows(weight.type, from, outputs, count, to, stride);
     };
     for (int64_t first = 0; first < n; first += PANEL) {
         int64_t outputs = std::min(PANEL, n - first);
@@ -97,8 +95,10 @@ void multiply_int8(const int8_t *x, int64_t m, const Weight &weight, const int64
     std::vector<int16_t> rows(m * stride), panel(PANEL * stride);
     for (int64_t row = 0; row < m; row++) std::copy_n(x + row * k, k, &rows[row * stride]);
     const uint8_t *data = weight.stored().data();
-    auto convert = [](const uint8_t *from, int64_t count, int16_t *to) {
-        std::copy_n(reinterpret_cast<const int8_t *>(from), count, to);
+    auto convert = [&](const uint8_t *from, int64_t outputs, int64_t count, int16_t *to) {
+        for (int64_t i = 0; i < outputs; i++) {
+            std::copy_n(reinterpret_cast<const int8_t *>(from) + i * count, count, to + i * stride);
+        }
     };
     for (int64_t first = 0; first < n; first += PANEL) {
         read_panel(weight, data, first, stride, panel.data(), convert);
