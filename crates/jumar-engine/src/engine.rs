@@ -71,8 +71,9 @@ impl Engine {
         Ok(Self { replicas, router, context: plan.context })
     }
 
-    /// Queues a request on the best replica for its first prompt, and returns that one's status.
-    pub fn submit(&self, request: EngineRequest) -> Result<Arc<Status>, Fault> {
+    /// Queues a request on the best replica for its first prompt, and returns that one's index and
+    /// status.
+    pub fn submit(&self, request: EngineRequest) -> Result<(usize, Arc<Status>), Fault> {
         let choices = Choice::all_of(request, self.context);
         // The lock is held until the load has risen, so that a burst is spread.
         let mut router =
@@ -81,9 +82,10 @@ impl Engine {
             let loads: Vec<_> = self.statuses().map(Status::load).collect();
             router.route(choices[0].sequence(), &loads)
         });
-        let Replica { inbox, status } = &self.replicas[chosen.unwrap_or(0)];
+        let index = chosen.unwrap_or(0);
+        let Replica { inbox, status } = &self.replicas[index];
         status.assign(choices.len());
-        if inbox.send(choices) { Ok(Arc::clone(status)) } else { Err(status.ending()) }
+        if inbox.send(choices) { Ok((index, Arc::clone(status))) } else { Err(status.ending()) }
     }
 
     /// An error unless every replica is idle or making progress.

@@ -17,7 +17,7 @@ mod settings;
 mod status;
 mod step;
 
-pub use jumar_scheduler::{Order, Policy, StageWeights};
+pub use jumar_scheduler::{Order, Policy, StageWeights, TenantId};
 
 pub use crate::bytes::Bytes;
 pub use crate::engine::Engine;

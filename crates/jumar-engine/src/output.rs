@@ -1,5 +1,7 @@
 //! What the engine produces for a sequence, and the trait of whatever receives it.
 
+use std::time::Instant;
+
 use jumar_graph::{Sampled, TokenId};
 
 use crate::fault::Fault;
@@ -24,6 +26,8 @@ pub trait OutputProcessor: Send {
 
 /// The result of reading a prompt.
 pub struct PromptOutput {
+    /// When the sequence first left the queue.
+    pub started: Instant,
     /// How many of its tokens came from the prefix cache.
     pub cached_tokens: usize,
     /// If they were asked for, the logprobs of each token after the first.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use jumar_graph::{SamplingParams, TokenId};
 use jumar_models::vision::{Positions, View};
+use jumar_scheduler::TenantId;
 
 use crate::fault::Fault;
 use crate::output::{End, OutputProcessor};
@@ -59,6 +60,8 @@ pub struct GenerationParams {
     pub priority: u8,
     /// Seeds the hash chain of the prefix cache.
     pub cache_salt: Option<[u8; 32]>,
+    /// Whose share of the places it draws on.
+    pub tenant: TenantId,
 }
 
 /// A prompt that is ready to run.

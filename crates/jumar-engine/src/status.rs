@@ -42,6 +42,17 @@ pub struct Stats {
     pub computed_prompt_tokens: u64,
     /// Tokens generated.
     pub generated_tokens: u64,
+    /// Times that speculation had a draft verified.
+    pub drafts: u64,
+    /// The tokens of those drafts.
+    pub draft_tokens: u64,
+    /// Those of them that proved right.
+    pub accepted_tokens: u64,
+    /// Steps by their size. Entry `i` counts those of up to `2^i` tokens that no earlier entry
+    /// counts, and the last one counts all the rest.
+    pub steps: [u64; 16],
+    /// The tokens of all those steps.
+    pub step_tokens: u64,
 }
 
 /// The figures and the health of one replica.
@@ -59,6 +70,14 @@ struct State {
     assigned: usize,
     ended: usize,
     step_began: Option<Instant>,
+}
+
+impl Stats {
+    pub(crate) fn count_step(&mut self, tokens: u64) {
+        let size = (tokens.next_power_of_two().ilog2() as usize).min(self.steps.len() - 1);
+        self.steps[size] += u64::from(tokens > 0);
+        self.step_tokens += tokens;
+    }
 }
 
 impl Add for Stats {
@@ -82,6 +101,11 @@ impl Add for Stats {
             cached_tokens: self.cached_tokens + other.cached_tokens,
             computed_prompt_tokens: self.computed_prompt_tokens + other.computed_prompt_tokens,
             generated_tokens: self.generated_tokens + other.generated_tokens,
+            drafts: self.drafts + other.drafts,
+            draft_tokens: self.draft_tokens + other.draft_tokens,
+            accepted_tokens: self.accepted_tokens + other.accepted_tokens,
+            steps: std::array::from_fn(|size| self.steps[size] + other.steps[size]),
+            step_tokens: self.step_tokens + other.step_tokens,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jumar_engine::{
-    Bytes, Engine, EngineRequest, Fault, NewSequence, Plan, ProcessedPrompt, Stats,
+    Bytes, Engine, EngineRequest, Fault, NewSequence, Plan, ProcessedPrompt, Stats, TenantId,
 };
 use jumar_grammar::Matcher;
 use jumar_graph::{Error, TokenId};
@@ -15,7 +15,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::timeout;
 
 use crate::admission::{Admission, Ticket};
-use crate::budget::{Budget, Lease, MemoryPool};
+use crate::budget::{Budget, Lease, MemoryPool, PoolUsage};
 use crate::generation::Generation;
 use crate::input::{InputProcessor, RequestParams};
 use crate::output::{Detokenizer, EventChannel, Guide};
@@ -65,6 +65,12 @@ impl EngineClient {
         Ok(Self { input, admission, engine, plan: Arc::new(plan), budget })
     }
 
+    /// A handle to the same model for the requests of `tenant`. Tenants get even shares of the
+    /// queue, of the memory for requests and of the places in a step.
+    pub fn for_tenant(&self, tenant: TenantId) -> Self {
+        Self { input: Arc::new(self.input.for_tenant(tenant)), ..self.clone() }
+    }
+
     /// Checks and prepares a request, waiting for memory if it must, and queues it.
     pub async fn generate(&self, request: Request) -> Result<Generation, Refusal> {
         self.generate_from(request, Lease::default()).await
@@ -80,7 +86,7 @@ impl EngineClient {
         let (input, context) = (&self.input, self.context());
         let (request, body, params, grammar) = input.check(request, Arc::new(body)).await?;
         self.engine.availability()?;
-        let ticket = self.admission.admit()?;
+        let ticket = self.admission.admit(input.tenant)?;
         // Each prompt keeps its pixels while the next would wait for its own.
         if request.prompts.len() > 1 && request.prompts.iter().any(Prompt::has_attachments) {
             return Err(Refusal::invalid("messages", "a batch of prompts cannot have attachments"));
@@ -137,13 +143,15 @@ impl EngineClient {
         let choices = sequences.len();
         let client = Box::new(EventChannel::new(sender, (ticket, matcher_memory)));
         let request = EngineRequest { params: params.generation, sequences, client };
+        let (replica, status) = self.engine.submit(request)?;
         Ok(Generation {
             prompts: prompts.iter().map(|it| TokenId::numbers(&it.tokens).to_vec()).collect(),
             seed: params.seed,
             choices,
             unfinished: choices,
             events,
-            status: self.engine.submit(request)?,
+            replica,
+            status,
             _reply: reply,
         })
     }
@@ -224,6 +232,11 @@ impl EngineClient {
     /// The load and the totals of each replica.
     pub fn replica_stats(&self) -> Vec<Stats> {
         self.engine.stats().collect()
+    }
+
+    /// The name and the usage of each pool of request memory.
+    pub fn pool_usage(&self) -> [(&'static str, PoolUsage); 5] {
+        self.input.pools.named().map(|(name, pool)| (name, pool.usage()))
     }
 
     /// The largest request body that the memory plan has room for.

@@ -1,5 +1,7 @@
 //! The one stream of events that every protocol translates from.
 
+use std::time::Instant;
+
 use jumar_engine::{Logprobs, StepStats};
 use jumar_text::CallDelta;
 
@@ -21,6 +23,8 @@ pub struct Event {
 pub enum EventKind {
     /// The prompt has been read.
     Prompt {
+        /// When the choice first left the queue.
+        started: Instant,
         /// How many of its tokens came from the prefix cache.
         cached_tokens: usize,
         /// If they were asked for, those of each token after the first.

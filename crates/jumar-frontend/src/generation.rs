@@ -20,7 +20,8 @@ pub struct Generation {
     pub(crate) choices: usize,
     pub(crate) unfinished: usize,
     pub(crate) events: UnboundedReceiver<Result<Event, Fault>>,
-    /// The status of the replica that the request went to.
+    /// The replica that the request went to, and its status.
+    pub(crate) replica: usize,
     pub(crate) status: Arc<Status>,
     pub(crate) _reply: Lease,
 }
@@ -34,6 +35,11 @@ impl Generation {
     /// The request's seed, or the one that it was given. Sending it again repeats the answers.
     pub fn seed(&self) -> u64 {
         self.seed
+    }
+
+    /// The index of the replica that answers.
+    pub fn replica(&self) -> usize {
+        self.replica
     }
 
     /// How many answers there will be.

@@ -17,11 +17,11 @@ mod request;
 mod settings;
 mod tokenizer;
 
-pub use jumar_engine::{Bytes, Fault, Logprobs, Plan, Stats, StepStats};
+pub use jumar_engine::{Bytes, Fault, Logprobs, Plan, Stats, StepStats, TenantId};
 pub use jumar_grammar::OutputFormat;
 pub use jumar_models::vision::{Edges, MediaIo, MediaOptions};
 
-pub use crate::budget::{Budget, JSON_VALUE_COST, Lease, MemoryPool, PoolSize};
+pub use crate::budget::{Budget, JSON_VALUE_COST, Lease, MemoryPool, PoolSize, PoolUsage};
 pub use crate::client::EngineClient;
 pub use crate::event::{Event, EventKind, Finish};
 pub use crate::generation::Generation;

@@ -36,10 +36,11 @@ impl Planned {
         };
         let grammars = vocabulary * jumar_grammar::VOCABULARY_BYTES
             + (backends.len() * MASK_THREADS) as u64 * jumar_grammar::STEP_BYTES;
+        let Bytes(server_room) = settings.requests.server_room;
         let overhead = |context| {
             let [least, full] = budgets(context).map(|budget| grammars + budget.bytes());
             Overhead {
-                runtime: RUNTIME_BYTES + vocabulary * TOKENIZER_BYTES,
+                runtime: RUNTIME_BYTES + server_room + vocabulary * TOKENIZER_BYTES,
                 requests: least..=full,
             }
         };

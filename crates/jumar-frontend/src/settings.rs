@@ -3,6 +3,8 @@
 use jumar_engine::{Bytes, EngineSettings, Resources};
 use jumar_media::Access;
 
+use crate::request::MAX_LOGPROBS;
+
 /// All that it takes to plan and start a model.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -25,6 +27,8 @@ pub struct RequestSettings {
     pub max_output_tokens: Option<usize>,
     /// The most answers to one prompt.
     pub max_n: usize,
+    /// The most alternatives that logprobs may list, up to [`MAX_LOGPROBS`].
+    pub max_logprobs: usize,
     /// The most prompts that are tokenized at once, however short.
     pub tokenizers: usize,
     /// Starts the series from which requests without a seed are given theirs.
@@ -36,6 +40,8 @@ pub struct RequestSettings {
     pub max_waiting_requests: Option<usize>,
     /// Room is planned for a request body of this size, however little memory there is.
     pub body_room: Bytes,
+    /// Room is planned for this much that the server holds apart from any request.
+    pub server_room: Bytes,
     /// What requests may attach.
     pub media: MediaRules,
 }
@@ -91,11 +97,13 @@ impl Default for RequestSettings {
             truncation: Truncation::Refuse,
             max_output_tokens: None,
             max_n: 128,
+            max_logprobs: MAX_LOGPROBS,
             tokenizers: 8,
             seed: None,
             use_generation_config: true,
             max_waiting_requests: None,
             body_room: Bytes(0),
+            server_room: Bytes(0),
             media: MediaRules { access: Access::default(), images: 256, videos: 16, memory: None },
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use jumar_text::{ChatSettings, ChatTemplate, Tokenizer};
 
 /// A tokenizer that knows which tokens its chat template uses to frame a turn.
+#[derive(Clone)]
 pub struct ChatTokenizer {
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) template: Option<Arc<ChatTemplate>>,

@@ -9,6 +9,7 @@
 //! the tokens that they will choose as *promised*, until [`Scheduler::advance`] says how they went.
 
 mod blocks;
+mod fair_share;
 mod policy;
 mod router;
 mod scheduler;
@@ -18,4 +19,4 @@ mod swap;
 pub use policy::{Order, Policy, StageWeights};
 pub use router::Router;
 pub use scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
-pub use sequence::{Mark, Prompt, Sequence};
+pub use sequence::{Mark, Prompt, Sequence, TenantId};

@@ -7,6 +7,7 @@ use std::time::Duration;
 use jumar_graph::{BlockId, TokenId};
 
 use crate::blocks::BlockPool;
+use crate::fair_share::Places;
 use crate::policy::Stage;
 use crate::swap::SwapSpace;
 use crate::{Policy, Prompt, Sequence};
@@ -69,8 +70,8 @@ pub struct Chunk {
 /// better one for which there is no room. So those in front always finish, and every other comes
 /// to the front in its turn.
 ///
-/// Requests share the places evenly. One with many sequences may take them all while it is alone,
-/// but it gives some up as soon as a request that holds fewer finds no room.
+/// Tenants share the places evenly, and so do the requests of one tenant. Either may take them all
+/// while it is alone, but gives some up as soon as one that holds fewer finds no room.
 pub struct Scheduler {
     limits: Limits,
     policy: Policy,
@@ -185,7 +186,7 @@ impl Scheduler {
             }
             if open && self.waiting.contains(&id) {
                 match self.admission(id, &ready) {
-                    Admission::Fits(hits) => self.admit(id, hits, &mut batch),
+                    Admission::Fits(hits) => self.admit(id, hits, now, &mut batch),
                     Admission::Deferred => {}
                     Admission::NoRoom => open = false,
                 }
@@ -306,32 +307,47 @@ impl Scheduler {
         })
     }
 
-    /// Orders sequences by their turns, and those of one turn by the policy for prefills.
+    /// Orders each tenant's sequences by their turns, and those of one turn by the policy for
+    /// prefills. The tenants then alternate, starting with the one that holds fewest other places.
     fn in_turn(&self, mut sequences: Vec<(SequenceId, usize)>) -> Vec<SequenceId> {
         sequences.sort_by_cached_key(|&(id, turn)| {
             (turn, self.level(Stage::Prefill, id), !self.running.contains(&id), id)
         });
+        let mut held = BTreeMap::<_, usize>::new();
+        self.running().for_each(|id| *held.entry(self[id].prompt.tenant).or_default() += 1);
+        for (id, _) in sequences.iter().filter(|(id, _)| self.running.contains(id)) {
+            held.entry(self[*id].prompt.tenant).and_modify(|held| *held -= 1);
+        }
+        for (id, turn) in &mut sequences {
+            let held = held.entry(self[*id].prompt.tenant).or_default();
+            (*turn, *held) = (*held, *held + 1);
+        }
+        sequences.sort_by_key(|&(_, turn)| turn);
         sequences.into_iter().map(|(id, _)| id).collect()
     }
 
-    /// Preempts the youngest sequences of the request that holds most places, for as long as the
-    /// front of the queue has no room and its request holds at least two fewer.
+    /// Preempts the youngest sequences of whoever holds more than an even share, for as long as
+    /// the first in the queue that is owed a place has no room.
     fn rebalance(
         &mut self,
         ready: impl Fn(SequenceId, usize) -> usize,
         batch: &mut Batch,
     ) -> Option<()> {
-        while !self.waiting.is_empty()
-            && let Some((request, most @ 2..)) =
-                self.places_held().into_iter().max_by_key(|&(_, held)| held)
-        {
-            let poorer = self.in_turn(self.queue().filter(|(_, turn)| turn + 2 <= most).collect());
-            let mut verdicts = poorer.into_iter().map(|id| self.admission(id, &ready));
-            if verdicts.find(|verdict| *verdict != Admission::Deferred) != Some(Admission::NoRoom) {
+        while !self.waiting.is_empty() {
+            let places = Places::of(self.running().map(|id| &self[id]));
+            let donor = |id: SequenceId, turn| places.donor(self[id].prompt.tenant, turn);
+            // This is the usual case, and it spares counting the turns.
+            if self.waiting.iter().all(|&id| donor(id, 0).is_none()) {
                 break;
             }
-            let youngest = self.running().filter(|&id| self[id].request == request).last();
-            self.preempt(youngest.expect("the request holds places"), batch)?;
+            let owed: Vec<_> = self.queue().filter(|&(id, at)| donor(id, at).is_some()).collect();
+            let donors: BTreeMap<_, _> = owed.iter().map(|&(id, at)| (id, donor(id, at))).collect();
+            let owed = self.in_turn(owed).into_iter();
+            let mut verdicts = owed.map(|id| (id, self.admission(id, &ready)));
+            let first = verdicts.find(|(_, verdict)| *verdict != Admission::Deferred);
+            let Some((first, Admission::NoRoom)) = first else { break };
+            let given = self.running().filter(|&id| Some(self[id].request) == donors[&first]);
+            self.preempt(given.last().expect("the donor holds places"), batch)?;
         }
         Some(())
     }
@@ -484,7 +500,7 @@ impl Scheduler {
     }
 
     /// Starts a sequence, with the blocks that the prefix cache has for it.
-    fn admit(&mut self, id: SequenceId, hits: Vec<BlockId>, batch: &mut Batch) {
+    fn admit(&mut self, id: SequenceId, hits: Vec<BlockId>, now: Duration, batch: &mut Batch) {
         let computed = self[id].computed.max(hits.len() * self.limits.block_size);
         hits.iter().for_each(|&block| self.pool.share(block));
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
@@ -492,6 +508,7 @@ impl Scheduler {
         (sequence.blocks, sequence.published) = (hits, found);
         sequence.restart_at(computed);
         sequence.cached.get_or_insert(computed);
+        sequence.started.get_or_insert(now);
         self.waiting.remove(&id);
         self.running.insert(id);
         self.fill(id, self[id].tokens().len());

@@ -7,6 +7,10 @@ use jumar_graph::{BlockId, TokenId};
 
 use crate::blocks::BlockHash;
 
+/// Names a party whose requests together get an even share of the places.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TenantId(pub u64);
+
 /// What a sequence starts as.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
@@ -24,6 +28,8 @@ pub struct Prompt {
     pub priority: u8,
     /// Whether it belongs to the same request as the one added before it.
     pub sibling: bool,
+    /// Whose it is.
+    pub tenant: TenantId,
 }
 
 /// Tokens whose ids do not say what they are, as those of a picture do not.
@@ -57,6 +63,7 @@ pub struct Sequence {
     pub(crate) stored: Vec<BlockId>,
     pub(crate) was_preempted: bool,
     pub(crate) arrived: Duration,
+    pub(crate) started: Option<Duration>,
     /// The number of its request, in the order that they came.
     pub(crate) request: u64,
     prompt_length: usize,
@@ -90,6 +97,11 @@ impl Sequence {
     /// How many tokens the prefix cache supplied when it first ran.
     pub fn cached(&self) -> usize {
         self.cached.unwrap_or(0)
+    }
+
+    /// When it first left the queue. Until then, when it arrived.
+    pub fn started(&self) -> Duration {
+        self.started.unwrap_or(self.arrived)
     }
 
     pub(crate) fn generated(&self) -> usize {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use jumar_graph::{BlockId, TokenId};
 use jumar_scheduler::{
     Batch, Chunk, Limits, Mark, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
+    TenantId,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -30,6 +31,8 @@ struct Job {
     salt: Option<[u8; 32]>,
     /// Whether it belongs to the request of the job that was added before it.
     sibling: bool,
+    /// A sibling has the tenant of the job before it, whatever this says.
+    tenant: u64,
     priority: u8,
     /// When its client leaves, and whether that counts as a fault.
     leaves: Option<(usize, bool)>,
@@ -53,6 +56,7 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
                 reuse,
                 salt,
                 sibling,
+                tenant: (answer % 3 * (arrives % 2)) as u64,
                 priority,
                 leaves,
             }
@@ -122,6 +126,8 @@ struct World {
     scheduler: Scheduler,
     live: BTreeMap<SequenceId, Job>,
     slots: HashMap<(BlockId, usize), u64>,
+    /// That of the job that was added last.
+    tenant: TenantId,
 }
 
 impl World {
@@ -249,7 +255,9 @@ impl World {
         let marks = job.mark().into_iter().collect();
         let Job { reuse, salt, priority, sibling, arrives, .. } = *job;
         let (tokens, max_tokens) = (TokenId::slice(&job.prompt).to_vec(), Some(job.answer));
-        let prompt = Prompt { tokens, max_tokens, marks, reuse, salt, priority, sibling };
+        self.tenant = if sibling { self.tenant } else { TenantId(job.tenant) };
+        let tenant = self.tenant;
+        let prompt = Prompt { tokens, max_tokens, marks, reuse, salt, priority, sibling, tenant };
         let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
         id
@@ -270,6 +278,7 @@ impl World {
             scheduler,
             live: BTreeMap::new(),
             slots: HashMap::new(),
+            tenant: TenantId::default(),
         }
     }
 }
@@ -342,6 +351,7 @@ fn plain(prompt: Vec<u32>, answer: usize) -> Job {
         reuse: true,
         salt: None,
         sibling: false,
+        tenant: 0,
         priority: 5,
         leaves: None,
     }
@@ -465,6 +475,45 @@ fn a_request_with_many_answers_gives_up_blocks_to_a_newcomer() {
     let newcomer = world.add(&plain(vec![9999; 60], 2));
     assert_eq!(world.step(1).preempted.len(), 2);
     assert!(world.step(2).chunks.iter().any(|chunk| chunk.id == newcomer));
+}
+
+/// Adds `count` separate requests of `tenant`.
+fn add_flood(world: &mut World, tenant: u64, count: u32) -> Vec<SequenceId> {
+    let first = world.live.len() as u32;
+    let job = |index| Job { tenant, priority: 1, ..plain(vec![first + index; 3], 60) };
+    (0..count).map(|index| world.add(&job(index))).collect()
+}
+
+#[test]
+fn a_tenant_takes_every_place_only_while_it_is_alone() {
+    for order in ORDERS {
+        let policy = Policy { prefill_order: order, decode_order: order, ..Policy::default() };
+        let mut world = World::under(policy, Limits { blocks: 200, max_tokens: 64, ..ROOMY });
+        add_flood(&mut world, 1, 200);
+        assert_eq!(world.step(0).chunks.len(), ROOMY.max_sequences);
+
+        let newcomer = world.add(&Job { tenant: 2, ..plain(vec![9999; 40], 50) });
+        assert_eq!(world.step(1).preempted.len(), 1);
+        assert!(world.step(2).chunks.iter().any(|chunk| chunk.id == newcomer), "{order:?}");
+
+        // One request with many answers gets as much as many requests do, and then all is still.
+        let job = |index| Job { tenant: 3, sibling: index > 0, ..plain(vec![8888; 3], 50) };
+        let third: Vec<_> = (0..100).map(|index| world.add(&job(index))).collect();
+        let preempted: usize = (3..30).map(|now| world.step(now).preempted.len()).sum();
+        let held = world.scheduler.running().filter(|id| third.contains(id)).count();
+        assert_eq!((preempted, held), (3, 3), "{order:?}");
+    }
+}
+
+#[test]
+fn a_tenant_without_a_place_gets_the_first_that_comes_free() {
+    let mut world = World::new(Limits { max_sequences: 2, ..ROOMY });
+    let [first, _] = [1, 2].map(|tenant| add_flood(&mut world, tenant, 1)[0]);
+    add_flood(&mut world, 2, 200);
+    let newcomer = add_flood(&mut world, 3, 1)[0];
+    assert!((0..5).all(|now| world.step(now).preempted.is_empty()));
+    world.scheduler.remove(first);
+    assert!(world.step(5).chunks.iter().any(|chunk| chunk.id == newcomer));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The engine's record of one answer in progress, beside the scheduler's record of its sequence.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use jumar_graph::{Sampled, TokenId};
 use jumar_scheduler::{Mark, Prompt};
@@ -67,6 +68,7 @@ impl Choice {
             salt: params.cache_salt,
             priority: params.priority,
             sibling: self.is_sibling,
+            tenant: params.tenant,
         }
     }
 
@@ -136,10 +138,10 @@ impl Choice {
     }
 
     /// Reports that the prompt has been read. False if no answer is wanted.
-    pub fn begin(&mut self, cached_tokens: usize) -> bool {
+    pub fn begin(&mut self, started: Instant, cached_tokens: usize) -> bool {
         let (logprobs, is_last) = (std::mem::take(&mut self.prompt_logprobs), self.max_tokens == 0);
         let step = self.timer.stats();
-        self.output.prompt(PromptOutput { cached_tokens, logprobs, is_last, step });
+        self.output.prompt(PromptOutput { started, cached_tokens, logprobs, is_last, step });
         !is_last
     }
 

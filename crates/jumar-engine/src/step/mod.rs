@@ -220,6 +220,7 @@ impl StepLoop {
         std::thread::yield_now();
         let ran = || tasks.iter().filter(|task| task.has_run);
         let batch_size = ran().count();
+        self.stats.count_step(ran().map(|task| task.chunk.positions.len() as u64).sum());
         for Task { chunk, result, .. } in ran() {
             // Its request may have ended since the step was submitted.
             let Some(choice) = self.choices.get_mut(&chunk.id) else { continue };
@@ -245,7 +246,7 @@ impl StepLoop {
         if !rows.is_empty() && !choice.has_begun() {
             self.stats.prompt_tokens += prompt as u64;
             self.stats.cached_tokens += sequence.cached() as u64;
-            goes_on = choice.begin(sequence.cached());
+            goes_on = choice.begin(self.epoch + sequence.started(), sequence.cached());
         }
         let mut chosen = Vec::new();
         while goes_on && let Some(row) = rows.get(chosen.len()) {
@@ -253,6 +254,11 @@ impl StepLoop {
             chosen.push(row.token);
         }
         self.stats.generated_tokens += chosen.len() as u64;
+        if chunk.positions.end > known {
+            self.stats.drafts += 1;
+            self.stats.draft_tokens += (chunk.positions.end - known) as u64;
+            self.stats.accepted_tokens += chosen.len().saturating_sub(1) as u64;
+        }
         self.scheduler.advance(chunk, &chosen);
 
         if !goes_on {

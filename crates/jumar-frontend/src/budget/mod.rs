@@ -6,11 +6,11 @@
 
 mod pool;
 
-use jumar_engine::{Bytes, Order};
+use jumar_engine::{Bytes, Order, TenantId};
 use jumar_grammar::MATCHER_BYTES;
 use jumar_media::ImageDecoder;
 
-pub use self::pool::{Lease, MemoryPool, PoolSize};
+pub use self::pool::{Lease, MemoryPool, PoolSize, PoolUsage};
 use crate::request::MAX_LOGPROBS;
 use crate::settings::Settings;
 
@@ -74,6 +74,7 @@ pub struct Budget {
 }
 
 /// The memory of a [`Budget`], ready to be leased.
+#[derive(Clone)]
 pub struct Pools {
     /// HTTP bodies, from their first bytes until their requests are queued.
     pub bodies: MemoryPool,
@@ -86,6 +87,25 @@ pub struct Pools {
     /// Rendering, tokenizing and compiling a grammar. Its holders wait for no other pool, so it
     /// can be taken at any stage.
     pub work: MemoryPool,
+}
+
+impl Pools {
+    /// The same memory, for the requests of `tenant`.
+    pub fn for_tenant(&self, tenant: TenantId) -> Self {
+        let [bodies, downloads, pixels, replies, work] =
+            self.named().map(|(_, pool)| pool.for_tenant(tenant));
+        Self { bodies, downloads, pixels, replies, work }
+    }
+
+    pub fn named(&self) -> [(&'static str, &MemoryPool); 5] {
+        [
+            ("bodies", &self.bodies),
+            ("downloads", &self.downloads),
+            ("pixels", &self.pixels),
+            ("replies", &self.replies),
+            ("work", &self.work),
+        ]
+    }
 }
 
 impl Budget {

@@ -7,10 +7,13 @@
 //!    whatever a crowd holds, there is room for a request of half their size.
 //! 2. A lease may overtake those that wait if it takes at most half of what is left of the
 //!    reserve. The first in line never needs the reserve, so it cannot starve.
+//!
+//! That order holds within a tenant. Among tenants, the one that holds least goes first.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use jumar_engine::TenantId;
 use tokio::sync::oneshot;
 
 /// The size of a pool, in bytes.
@@ -22,11 +25,24 @@ pub struct PoolSize {
     pub reserve: u64,
 }
 
+/// How full a pool is.
+#[derive(Clone, Copy, Debug)]
+pub struct PoolUsage {
+    /// All that it holds, in bytes.
+    pub capacity: u64,
+    /// How much of that is leased.
+    pub leased: u64,
+    /// Requests that wait for a lease.
+    pub waiting: usize,
+}
+
 /// Memory for one stage of a request. Clones share it.
 #[derive(Clone)]
 pub struct MemoryPool {
     size: PoolSize,
     state: Arc<Mutex<State>>,
+    /// Whose leases this handle gives.
+    tenant: TenantId,
 }
 
 /// Memory that is reserved until this is dropped. The default is none.
@@ -44,15 +60,20 @@ enum Source {
     Reserve,
 }
 
+#[derive(Default)]
 struct State {
     free: u64,
     reserve: u64,
     /// How much of the reserve is held by leases that were not granted in turn.
     lent: u64,
-    queue: VecDeque<Waiter>,
+    /// How much each tenant has been granted in turn, if it holds any of that.
+    held: BTreeMap<TenantId, u64>,
+    /// In the order of arrival.
+    queue: Vec<Waiter>,
 }
 
 struct Waiter {
+    tenant: TenantId,
     bytes: u64,
     grant: oneshot::Sender<Lease>,
 }
@@ -72,9 +93,18 @@ impl PoolSize {
 
 impl MemoryPool {
     pub(crate) fn new(size: PoolSize) -> Self {
-        let state =
-            State { free: size.total(), reserve: size.reserve, lent: 0, queue: VecDeque::new() };
-        Self { size, state: Arc::new(Mutex::new(state)) }
+        let state = State { free: size.total(), reserve: size.reserve, ..State::default() };
+        Self { size, state: Arc::new(Mutex::new(state)), tenant: TenantId::default() }
+    }
+
+    /// The same memory, for the requests of `tenant`.
+    pub(crate) fn for_tenant(&self, tenant: TenantId) -> Self {
+        Self { tenant, ..self.clone() }
+    }
+
+    pub(crate) fn usage(&self) -> PoolUsage {
+        let (free, waiting) = self.update(|state| (state.free, state.queue.len()));
+        PoolUsage { capacity: self.size.total(), leased: self.size.total() - free, waiting }
     }
 
     /// The largest lease. Callers refuse what needs more.
@@ -86,9 +116,9 @@ impl MemoryPool {
     /// [`try_lease`](Self::try_lease), or two callers could wait for each other.
     pub async fn lease(&self, bytes: u64) -> Lease {
         let (sender, grant) = oneshot::channel();
-        let waiter = Waiter { bytes: bytes.min(self.limit()), grant: sender };
+        let waiter = Waiter { tenant: self.tenant, bytes: bytes.min(self.limit()), grant: sender };
         let mut waiting = Waiting { pool: self, grant };
-        self.update(|state| state.queue.push_back(waiter));
+        self.update(|state| state.queue.push(waiter));
         (&mut waiting.grant).await.expect("a waiter leaves the queue only with its lease")
     }
 
@@ -104,9 +134,9 @@ impl MemoryPool {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let (result, served) = (change(&mut state), state.serve());
         drop(state);
-        for (Waiter { bytes, grant }, source) in served {
+        for (Waiter { tenant, bytes, grant }, source) in served {
             // If the waiter has just left, the lease is dropped and so comes back.
-            let _ = grant.send(Lease { pool: Some(self.clone()), bytes, source });
+            let _ = grant.send(Lease { pool: Some(self.for_tenant(tenant)), bytes, source });
         }
         result
     }
@@ -114,19 +144,51 @@ impl MemoryPool {
 
 impl State {
     fn serve(&mut self) -> Vec<(Waiter, Source)> {
-        let mut served = Vec::new();
-        for waiter in std::mem::take(&mut self.queue) {
-            if waiter.grant.is_closed() {
-                continue;
-            } else if self.queue.is_empty() && self.take_in_turn(waiter.bytes) {
-                served.push((waiter, Source::InTurn));
-            } else if self.take_reserve(waiter.bytes, self.reserve) {
-                served.push((waiter, Source::Reserve));
+        self.queue.retain(|waiter| !waiter.grant.is_closed());
+        let (mut sources, mut is_first) = (vec![None; self.queue.len()], true);
+        for index in self.order() {
+            let Waiter { tenant, bytes, .. } = self.queue[index];
+            if is_first && self.take_in_turn(bytes) {
+                self.set_held(tenant, self.held_by(tenant) + bytes);
+                sources[index] = Some(Source::InTurn);
+            } else if self.take_reserve(bytes, self.reserve) {
+                sources[index] = Some(Source::Reserve);
             } else {
-                self.queue.push_back(waiter);
+                is_first = false;
+            }
+        }
+        let mut served = Vec::new();
+        for (waiter, source) in std::mem::take(&mut self.queue).into_iter().zip(sources) {
+            match source {
+                Some(source) => served.push((waiter, source)),
+                None => self.queue.push(waiter),
             }
         }
         served
+    }
+
+    /// The places in the queue, ordered by what each waiter's tenant will hold before it is served.
+    fn order(&self) -> Vec<usize> {
+        let mut ahead = BTreeMap::new();
+        let key = |(index, &Waiter { tenant, bytes, .. }): (usize, &Waiter)| {
+            let ahead = ahead.entry(tenant).or_insert_with(|| self.held_by(tenant));
+            *ahead += bytes;
+            (*ahead - bytes, index)
+        };
+        let mut keys: Vec<_> = self.queue.iter().enumerate().map(key).collect();
+        keys.sort_unstable();
+        keys.into_iter().map(|(_, index)| index).collect()
+    }
+
+    fn held_by(&self, tenant: TenantId) -> u64 {
+        self.held.get(&tenant).copied().unwrap_or(0)
+    }
+
+    fn set_held(&mut self, tenant: TenantId, bytes: u64) {
+        match bytes {
+            0 => self.held.remove(&tenant),
+            _ => self.held.insert(tenant, bytes),
+        };
     }
 
     fn take_in_turn(&mut self, bytes: u64) -> bool {
@@ -170,7 +232,11 @@ impl Drop for Lease {
         if let Some(pool) = self.pool.as_ref().filter(|_| self.bytes > 0) {
             pool.update(|state| {
                 state.free += self.bytes;
-                state.lent -= if self.source == Source::Reserve { self.bytes } else { 0 };
+                if self.source == Source::Reserve {
+                    state.lent -= self.bytes;
+                } else {
+                    state.set_held(pool.tenant, state.held_by(pool.tenant) - self.bytes);
+                }
             });
         }
     }
@@ -243,6 +309,16 @@ mod tests {
     }
 
     #[test]
+    fn a_tenant_that_holds_less_goes_before_anothers_crowd() {
+        let ours = pool();
+        let theirs = ours.for_tenant(TenantId(1));
+        let mut crowd: Vec<_> = (0..200).map(|_| ask(&theirs, 250)).collect();
+        let mut newcomer = ask(&ours, 250).err().unwrap();
+        assert!(crowd.remove(0).is_ok());
+        assert!(poll(&mut newcomer).is_some());
+    }
+
+    #[test]
     fn small_leases_cannot_starve_the_largest() {
         let pool = pool();
         let earlier = ask(&pool, 10);
@@ -265,9 +341,11 @@ mod tests {
     #[test]
     fn random_use_never_passes_the_size_and_loses_nothing() {
         let (pool, mut rng) = (pool(), SmallRng::seed_from_u64(1));
+        let tenants = [0, 1, 2].map(|tenant| pool.for_tenant(TenantId(tenant)));
         let (mut held, mut waiting) = (Vec::<Lease>::new(), Vec::new());
         for _ in 0..20_000 {
             let bytes = rng.random_range(0..=1000) >> rng.random_range(0..8);
+            let pool = &tenants[rng.random_range(0..3)];
             match rng.random_range(0..6) {
                 0 | 1 => waiting.push(Box::pin(pool.lease(bytes)) as Asking),
                 2 => held.extend(pool.try_lease(bytes)),
@@ -280,6 +358,6 @@ mod tests {
         }
         drop((waiting, held));
         let state = pool.state.lock().unwrap();
-        assert_eq!((state.free, state.lent, state.queue.len()), (1200, 0, 0));
+        assert_eq!((state.free, state.lent, state.queue.len(), state.held.len()), (1200, 0, 0, 0));
     }
 }

@@ -9,7 +9,7 @@ mod reply_format;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use jumar_engine::{Fault, ProcessedPrompt};
+use jumar_engine::{Fault, ProcessedPrompt, TenantId};
 use jumar_grammar::{Compiler, Source};
 use jumar_graph::{Error, TokenId};
 use jumar_models::vision::Vision;
@@ -34,7 +34,8 @@ const CHECKING_BYTES: u64 = 16 << 20;
 /// The most that they can take for each byte of their body's lease.
 const CHECKING_COST: u64 = 64;
 
-/// All that preparing a request needs.
+/// All that preparing a request needs. Clones share its memory and its limits.
+#[derive(Clone)]
 pub struct InputProcessor {
     pub text: ChatTokenizer,
     pub media: Option<Arc<MediaProcessor>>,
@@ -43,10 +44,12 @@ pub struct InputProcessor {
     compilers: Arc<Semaphore>,
     /// Limits how many prompts are rendered or tokenized at once.
     tokenizers: Arc<Semaphore>,
-    defaults: GenerationConfig,
-    pub settings: Settings,
+    defaults: Arc<GenerationConfig>,
+    pub settings: Arc<Settings>,
     /// Gives a seed to each request that brings none.
-    seeds: Mutex<SmallRng>,
+    seeds: Arc<Mutex<SmallRng>>,
+    /// Whose requests this clone prepares.
+    pub tenant: TenantId,
     pub pools: Pools,
     pub context: usize,
     pub vocabulary: usize,
@@ -85,19 +88,25 @@ impl InputProcessor {
         let media = vision.zip(planned.compiled.max_picture_tokens()).map(|(vision, most)| {
             MediaProcessor::new(vision, rules.media.clone(), most, model.text.rope.has_axes())
         });
+        let seeds = SmallRng::seed_from_u64(rules.seed.unwrap_or_else(rand::random));
         Ok(Self {
             text,
             media: media.map(Arc::new),
             compiler: Arc::new(compiler),
             compilers: Arc::new(Semaphore::new(MAX_COMPILERS)),
             tokenizers: Arc::new(Semaphore::new(rules.tokenizers)),
-            defaults,
-            settings: planned.settings.clone(),
-            seeds: Mutex::new(SmallRng::seed_from_u64(rules.seed.unwrap_or_else(rand::random))),
+            defaults: Arc::new(defaults),
+            settings: Arc::new(planned.settings.clone()),
+            seeds: Arc::new(Mutex::new(seeds)),
+            tenant: TenantId::default(),
             pools: planned.budget.open(),
             context: planned.plan.context,
             vocabulary,
         })
+    }
+
+    pub fn for_tenant(&self, tenant: TenantId) -> Self {
+        Self { tenant, pools: self.pools.for_tenant(tenant), ..self.clone() }
     }
 
     /// Checks a request, and gives it back with the lease on its `body`. Schemas take long enough

@@ -12,7 +12,7 @@ use super::grammar::GrammarRequest;
 use super::reply_format::{ReplyFormat, ThinkingRules, call_options};
 use crate::budget::{LOGPROB_COST, REPLY_COST};
 use crate::refusal::Refusal;
-use crate::request::{MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, Request, Sampling};
+use crate::request::{MAX_CHOICES, MAX_STOPS, Request, Sampling};
 
 const MAX_STOP_BYTES: usize = 32 << 10;
 /// What an answer costs before it has any tokens, and for each token of its prompt.
@@ -82,7 +82,7 @@ impl RequestParams {
         let heeded = has_grammar || !stopping.ignore_eos;
         let ends = model.end_tokens.iter().filter(|&&id| heeded && (id as usize) < vocabulary);
         let alternatives = |field, count: Option<usize>| {
-            count.map(|count| within(field, count, 0..=MAX_LOGPROBS)).transpose()
+            count.map(|count| within(field, count, 0..=settings.max_logprobs)).transpose()
         };
         let sampling = sampling_params(&request.sampling, model, vocabulary)?;
         let most_tokens = settings.max_output_tokens.unwrap_or(usize::MAX);
@@ -96,6 +96,7 @@ impl RequestParams {
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
             priority: within("priority", request.priority, 1..=9)?,
             cache_salt: request.cache_salt,
+            tenant: input.tenant,
         };
         let params = Self {
             n,

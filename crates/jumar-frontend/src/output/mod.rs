@@ -63,8 +63,9 @@ impl Detokenizer {
 }
 
 impl OutputProcessor for Detokenizer {
-    fn prompt(&mut self, PromptOutput { cached_tokens, logprobs, is_last, step }: PromptOutput) {
-        let kind = EventKind::Prompt { cached_tokens, logprobs };
+    fn prompt(&mut self, output: PromptOutput) {
+        let PromptOutput { started, cached_tokens, logprobs, is_last, step } = output;
+        let kind = EventKind::Prompt { started, cached_tokens, logprobs };
         let finish = is_last.then_some(Finish::Length);
         _ = self.sender.send(Ok(Event { choice: self.choice, kind, finish, step }));
     }
