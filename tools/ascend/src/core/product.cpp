@@ -33,6 +33,10 @@ void read_panel(const Weight &weight, const uint8_t *data, int64_t first, int64_
     };
     if (weight.stored_by_output) {
         for (int64_t index = 0; index * strip < width; index++) {
+            // The processor does not follow so many strips by itself.
+            for (int64_t byte = 0; weight.format == NZ && byte < PANEL * 32; byte += 64) {
+                __builtin_prefetch(at(index, first + PANEL) + byte, 0, 2);
+            }
             convert(at(index, first), outputs, strip, panel + index * strip);
         }
         return;
