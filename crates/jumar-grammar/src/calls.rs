@@ -1,13 +1,14 @@
 //! The grammar of an answer that calls tools.
 
-mod xml;
+mod markup;
+mod parameters;
 
 use std::collections::HashMap;
-use std::fmt::Write;
 
-use jumar_text::{CallFormat, Tokenizer, Validator};
+use jumar_text::{Call, CallFormat, Tags, Tokenizer, Validator};
 use serde_json::{Value, json};
 
+use self::markup::Markup;
 use crate::Error;
 use crate::lark::literal;
 use crate::part::parse;
@@ -74,60 +75,76 @@ impl Calls<'_> {
         shaped: bool,
         tokenizer: &Tokenizer,
     ) -> Result<(String, Vec<Subschema>), Error> {
-        let frame = self.frame(shaped, tokenizer);
-        if self.format == CallFormat::Qwen3Coder {
-            let mut writer = xml::Writer::default();
-            let function = |(place, (tool, schema))| {
-                writer.function(place, tool, schema).map_err(|error| error.of_tool(Some(place)))
+        let (markup, syntax) = (Markup(tokenizer), self.format.syntax());
+        let parameter_tags = syntax.tags().and_then(|tags| tags.parameters.as_ref());
+        let mut writer = parameter_tags.map(|tags| parameters::Writer::new(tags, markup));
+        let (mut calls, mut subschemas) = (Vec::new(), Vec::new());
+        for (place, (tool, schema)) in self.tools.iter().zip(arguments).enumerate() {
+            let of_tool = |error: Error| error.of_tool(Some(place));
+            let arguments = match &mut writer {
+                Some(writer) => writer.arguments(place, tool, &schema).map_err(of_tool)?,
+                None => {
+                    let name = format!("tool_{place}");
+                    subschemas.push(Subschema { name, schema, tool: place });
+                    format!("@tool_{place}")
+                }
             };
-            let functions = self.tools.iter().zip(&arguments).enumerate().map(function);
-            let functions = functions.collect::<Result<Vec<_>, _>>()?.join(" | ");
-            let lark = format!("{frame}object: {functions}\n{}{}", xml::SHARED, writer.rules);
-            return Ok((lark, writer.subschemas));
+            calls.push(self.call(tool.name, &arguments, markup).map_err(of_tool)?);
         }
-        let object = |(place, tool): (usize, &Tool)| {
-            let (name, key) = (Value::from(tool.name), self.format.arguments_key());
-            let head = literal(&format!(r#"{{"name": {name}, "{key}": "#));
-            format!(r#"{head} @tool_{place} "}}""#)
-        };
-        let objects: Vec<_> = self.tools.iter().enumerate().map(object).collect();
-        let subschema = |(tool, schema)| Subschema { name: format!("tool_{tool}"), schema, tool };
-        let subschemas = arguments.into_iter().enumerate().map(subschema).collect();
-        Ok((format!("{frame}object: {}\n", objects.join(" | ")), subschemas))
+        let mut lark = format!("{}call: {}\n", self.frame(shaped, markup), calls.join(" | "));
+        if let Some(writer) = writer {
+            lark += &writer.rules;
+            subschemas = writer.subschemas;
+        }
+        Ok((lark, subschemas))
     }
 
-    /// The rules for all that stands around an `object`, which is one call without its markers.
-    fn frame(&self, shaped: bool, tokenizer: &Tokenizer) -> String {
-        let special = |marker| tokenizer.token_id(marker).filter(|&id| tokenizer.is_special(id));
-        let spell =
-            |marker| special(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"));
-        let (opener, closer) = self.format.markers();
-        let (open, close) = (spell(opener), spell(closer));
-
-        let mut lark = String::from(match (self.required, shaped, self.format) {
-            (true, ..) => "start: calls\n",
-            (_, true, _) => "start: calls | @answer\n",
-            (.., CallFormat::Llama3) => "start: calls | TEXT\nTEXT: /\\s*([^{\\s](?s:.*))?/\n",
-            _ => "start: (preface body)* TEXT\nTEXT: /(?s:.*)/\n",
-        });
-        let between = match self.format {
-            CallFormat::Hermes | CallFormat::Qwen3Coder => {
-                // Writing to a `String` cannot fail.
-                _ = writeln!(lark, "call: {open} body\nbody: \"\\n\" object \"\\n\" {close}");
-                if !self.required && !shaped {
-                    let lazy = if special(opener).is_some() { "" } else { "[lazy]" };
-                    _ = writeln!(lark, "preface{lazy}: TEXT {open}");
-                }
-                "\n"
-            }
-            CallFormat::Llama3 => {
-                lark += "call: object\n";
-                "; "
+    /// The expansion for a call of the tool `name` without its markers, given that of `arguments`.
+    fn call(&self, name: &str, arguments: &str, markup: Markup) -> Result<String, Error> {
+        let tags = match &self.format.syntax().call {
+            Call::Tagged(tags) => tags,
+            Call::Object(key) => {
+                let head = literal(&format!(r#"{{"name": {}, "{key}": "#, Value::from(name)));
+                return Ok(format!(r#"{head} {arguments} "}}""#));
             }
         };
-        let more = if self.parallel { format!("({} call)*", literal(between)) } else { "".into() };
-        _ = writeln!(lark, "calls: call {more}");
-        lark
+        if name.contains(|c| tags.ends_name(c)) || name.trim() != name {
+            return Err(Error::new(format!("this model's tags cannot hold the name {name:?}")));
+        }
+        let head = if tags.is_numbered {
+            let id = markup.around(tags.before_name, &Tags::id_prefix(name), "");
+            format!("{id} /[0-9]{{1,6}}/ {}", markup.tag(tags.after_name))
+        } else {
+            markup.around(tags.before_name, name, tags.after_name)
+        };
+        Ok(format!("{head} {arguments} {}", markup.tag(tags.end)))
+    }
+
+    /// The rules for all that stands around a `call`.
+    fn frame(&self, shaped: bool, markup: Markup) -> String {
+        let syntax = self.format.syntax();
+        let [open, close, padding, between] =
+            [syntax.open, syntax.close, syntax.padding, syntax.between].map(|it| markup.tag(it));
+        let list = |item: &str| match self.parallel {
+            true => format!("{item} ({between} {item})*"),
+            false => item.into(),
+        };
+        let start = match (self.required, shaped) {
+            (true, _) => "start: calls\n".into(),
+            (_, true) => "start: calls | @answer\n".into(),
+            _ if syntax.is_bare() => "start: calls | TEXT\nTEXT: /\\s*([^{\\s](?s:.*))?/\n".into(),
+            _ => {
+                let preface = markup.until("preface", "TEXT", syntax.open);
+                format!("start: (preface body)* TEXT\nTEXT: /(?s:.*)/\n{preface}")
+            }
+        };
+        if syntax.is_bare() {
+            return format!("{start}calls: {}\n", list("call"));
+        }
+        let marked = format!("{open} body");
+        let (calls, inside) =
+            if syntax.is_section { (marked, list("call")) } else { (list(&marked), "call".into()) };
+        format!("{start}calls: {calls}\nbody: {padding} {inside} {padding} {close}\n")
     }
 }
 

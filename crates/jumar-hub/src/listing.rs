@@ -38,13 +38,13 @@ impl File {
 impl Listing {
     /// Keeps the kinds of file that a server reads.
     pub fn select(mut self) -> Self {
-        let needs_merges = !self.files.iter().any(|file| file.name == "tokenizer.json");
+        let needs_vocabulary = !self.files.iter().any(|file| file.name == "tokenizer.json");
         self.files.retain(|file| {
             is_file_name(&file.name)
                 && (file.is_weights()
                     || file.name.ends_with(".json")
                     || file.name.ends_with(".jinja")
-                    || (file.name == "merges.txt" && needs_merges))
+                    || (matches!(&*file.name, "merges.txt" | "tiktoken.model") && needs_vocabulary))
         });
         self
     }

@@ -55,7 +55,8 @@ impl Snapshot {
     /// A file without which the model would not load.
     fn missing_essential(&self, fetch: Fetch) -> Option<String> {
         let mut needed = vec!["config.json".to_owned()];
-        let has_vocabulary = self.has("vocab.json") && self.has("merges.txt");
+        let has_vocabulary =
+            (self.has("vocab.json") && self.has("merges.txt")) || self.has("tiktoken.model");
         if !has_vocabulary || self.repository_has("tokenizer.json") == Some(true) {
             needed.push("tokenizer.json".into());
         }

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
@@ -30,4 +31,14 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
                 .map_err(|error| Error::in_file(path, error))
         })
         .transpose()
+}
+
+/// The `model_type` in the folder's `config.json`.
+pub fn model_type(folder: &Path) -> Result<Option<String>, Error> {
+    #[derive(Deserialize)]
+    struct Model {
+        model_type: Option<String>,
+    }
+
+    Ok(read_json::<Model>(&folder.join("config.json"))?.and_then(|model| model.model_type))
 }

@@ -10,6 +10,7 @@
 //! On the way out, a [`TextStream`] turns one reply's ids into text that is safe to send, and
 //! tells its thinking and its tool calls from the rest.
 
+mod call_format;
 mod chat;
 mod error;
 mod files;
@@ -19,9 +20,10 @@ mod stream;
 mod template;
 mod tokenizer;
 
+pub use call_format::{Call, CallFormat, ParameterTags, Syntax, Tags};
 pub use chat::{Chat, Ending, Message, Part, Role};
 pub use error::Error;
-pub use settings::{CallFormat, ChatSettings, ReasoningParser};
+pub use settings::{ChatSettings, ReasoningParser};
 pub use signature::{Parameter, Signature};
 pub use stream::{
     CallDelta, CallOptions, END_THINK, Emitted, Phase, StreamOptions, THINK, TextStream,

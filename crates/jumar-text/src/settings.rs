@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value};
 
-use crate::Error;
+use crate::{CallFormat, Error};
 
 /// How chats are written for a model, and how its replies are read.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,17 +31,8 @@ pub enum ReasoningParser {
     ThinkTags,
     /// Thinking stays in the text, tags and all.
     Off,
-}
-
-/// How a model writes a tool call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CallFormat {
-    /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`, anywhere in the answer. Qwen's.
-    Hermes,
-    /// `{"name": "f", "parameters": {}}`, as the whole answer.
-    Llama3,
-    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`, a tag to a line.
-    Qwen3Coder,
+    /// The same, and if the prompt opened the thinking, the text opens with `<think>` too.
+    AppendThink,
 }
 
 impl FromStr for ReasoningParser {
@@ -53,6 +44,12 @@ impl FromStr for ReasoningParser {
             ("none", Self::Off),
             ("qwen3", Self::ThinkTags),
             ("deepseek_r1", Self::ThinkTags),
+            ("deepseek_v3", Self::ThinkTags),
+            ("glm45", Self::ThinkTags),
+            ("glm47", Self::ThinkTags),
+            ("kimi_k2", Self::ThinkTags),
+            ("minimax_m2", Self::ThinkTags),
+            ("minimax_m2_append_think", Self::AppendThink),
         ];
         look_up("reasoning parser", name, &known)
     }
@@ -76,6 +73,7 @@ impl FromStr for CallFormat {
             ("qwen_auto", Self::Hermes),
             ("qwen3", Self::Hermes),
             ("qwen3_moe", Self::Hermes),
+            ("qwen3_json", Self::Hermes),
             ("llama", Self::Llama3),
             ("llama3", Self::Llama3),
             ("llama3_1", Self::Llama3),
@@ -84,6 +82,18 @@ impl FromStr for CallFormat {
             ("qwen3_coder", Self::Qwen3Coder),
             ("qwen3coder", Self::Qwen3Coder),
             ("qwen3_xml", Self::Qwen3Coder),
+            ("glm45", Self::Glm45),
+            ("glm47", Self::Glm47),
+            ("deepseek_v2", Self::DeepSeekV3),
+            ("deepseekv2", Self::DeepSeekV3),
+            ("deepseek_v3", Self::DeepSeekV3),
+            ("deepseekv3", Self::DeepSeekV3),
+            ("deepseek_v31", Self::DeepSeekV31),
+            ("deepseekv31", Self::DeepSeekV31),
+            ("deepseek_v32", Self::DeepSeekV32),
+            ("deepseekv32", Self::DeepSeekV32),
+            ("minimax_m2", Self::MiniMaxM2),
+            ("kimi_k2", Self::KimiK2),
         ];
         look_up("tool call parser", name, &known)
     }
@@ -95,22 +105,4 @@ fn look_up<T: Copy>(kind: &str, name: &str, known: &[(&str, T)]) -> Result<T, Er
         let names: Vec<_> = known.iter().map(|&(name, _)| name).collect();
         Error::new(format!("the {kind} `{name}` is not supported; these are: {}", names.join(", ")))
     })
-}
-
-impl CallFormat {
-    /// What stands before and after a call. Llama often leaves its marker out.
-    pub fn markers(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Hermes | Self::Qwen3Coder => ("<tool_call>", "</tool_call>"),
-            Self::Llama3 => ("<|python_tag|>", ""),
-        }
-    }
-
-    /// The member that holds the arguments, where a call is a JSON object.
-    pub fn arguments_key(self) -> &'static str {
-        match self {
-            Self::Hermes | Self::Qwen3Coder => "arguments",
-            Self::Llama3 => "parameters",
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! The types of a tool's parameters, for calls in which values are written without quotes.
 //!
-//! In Qwen3-Coder's format, only the schema tells the number `7` from the string `"7"`. The reader
+//! Between a parameter's tags, only the schema tells the number `7` from the string `"7"`. The reader
 //! of calls and the grammar that enforces them both ask this module, so they cannot disagree.
 
 use std::collections::HashMap;
@@ -29,22 +29,33 @@ pub struct Signature {
     pub(crate) name: String,
     /// A grammar holds this tool's arguments to its schema.
     pub(crate) is_enforced: bool,
-    parameters: HashMap<String, Decoding>,
-    undeclared: Decoding,
+    parameters: HashMap<String, Kind>,
+    undeclared: Kind,
+}
+
+/// What a parameter's schema says of its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Kind {
+    types: Types,
+    decoding: Decoding,
 }
 
 impl Signature {
     /// `parameters` is the tool's schema. `is_enforced` says that a grammar holds calls to it.
     pub fn new(name: &str, parameters: Option<&Value>, is_enforced: bool) -> Self {
         let object = Self::object(parameters.unwrap_or(&ANYTHING));
-        let decoding = |key| Parameter::of(parameters, key).decoding(is_enforced);
+        let kind = |key| {
+            let parameter = Parameter::of(parameters, key);
+            Kind { types: parameter.types(), decoding: parameter.decoding(is_enforced) }
+        };
+        let text = Kind { types: ANY, decoding: Decoding::Text };
         let declared = object["properties"].as_object().into_iter().flatten();
         let types_others = is_enforced || object["additionalProperties"].is_object();
         Self {
             name: name.into(),
             is_enforced,
-            parameters: declared.map(|(key, _)| (key.clone(), decoding(Some(key)))).collect(),
-            undeclared: if types_others { decoding(None) } else { Decoding::Text },
+            parameters: declared.map(|(key, _)| (key.clone(), kind(Some(key)))).collect(),
+            undeclared: if types_others { kind(None) } else { text },
         }
     }
 
@@ -58,8 +69,15 @@ impl Signature {
         self.parameters.contains_key(key)
     }
 
-    pub(crate) fn decoding(&self, key: &str) -> Decoding {
-        self.parameters.get(key).copied().unwrap_or(self.undeclared)
+    /// `is_string` is what the model says of the value. It counts where the schema leaves a choice.
+    pub(crate) fn decoding(&self, key: &str, is_string: Option<bool>) -> Decoding {
+        let Kind { types, decoding } = *self.parameters.get(key).unwrap_or(&self.undeclared);
+        match is_string {
+            _ if decoding == Decoding::Enforced => decoding,
+            Some(true) if types & STRING != 0 => Decoding::Text,
+            Some(false) if types == ANY => Decoding::Json(ANY),
+            _ => decoding,
+        }
     }
 }
 
@@ -68,6 +86,7 @@ pub struct Parameter<'a> {
     cases: Vec<&'a Value>,
     /// The cases say all that the schema does, and only by types, listed values and lengths.
     is_simple: bool,
+    has_schema: bool,
 }
 
 impl<'a> Parameter<'a> {
@@ -102,7 +121,7 @@ impl<'a> Parameter<'a> {
         if !pending.is_empty() {
             cases.push(&ANYTHING);
         }
-        Self { cases, is_simple }
+        Self { cases, is_simple, has_schema: schema.is_object() }
     }
 
     /// The alternatives, if a grammar can have the value written as bare text. Each is a string or
@@ -118,7 +137,8 @@ impl<'a> Parameter<'a> {
 
     fn decoding(&self, is_enforced: bool) -> Decoding {
         match self.types() {
-            _ if is_enforced && self.text_cases().is_none() => Decoding::Json(ANY),
+            _ if is_enforced && !self.has_schema => Decoding::Json(ANY),
+            _ if is_enforced && self.text_cases().is_none() => Decoding::Enforced,
             STRING => Decoding::Text,
             types if types & STRING == 0 => Decoding::Json(ANY),
             types => Decoding::Json(types & !STRING),
@@ -133,6 +153,8 @@ pub(crate) enum Decoding {
     Text,
     /// It is JSON if it is valid and of one of these types, and otherwise a string.
     Json(Types),
+    /// A grammar makes it JSON, so a tag inside one of its strings is only text.
+    Enforced,
 }
 
 impl Decoding {
@@ -147,6 +169,7 @@ impl Decoding {
         let is_valid = || serde_json::from_str::<IgnoredAny>(json).is_ok();
         match self {
             Self::Json(types) if is_valid() && types & type_of_json(json) != 0 => json.into(),
+            Self::Enforced if is_valid() => json.into(),
             _ => Value::from(text).to_string(),
         }
     }

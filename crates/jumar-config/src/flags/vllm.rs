@@ -268,7 +268,11 @@ const RESTRICTED: &[(&str, &[&str], &str)] = &[
     ("convert", &["auto", "none"], "jumar only generates text"),
     ("load-format", &["auto", "hf", "safetensors"], "give the folder of a whole checkpoint"),
     ("config-format", &["auto", "hf"], "the model's config.json is used"),
-    ("tokenizer-mode", &["auto", "hf", "slow"], "the model's own tokenizer is used"),
+    (
+        "tokenizer-mode",
+        &["auto", "hf", "slow", "deepseek_v32"],
+        "the model's own tokenizer is used",
+    ),
     ("chat-template-content-format", &["auto"], "the template itself shows which it takes"),
     ("response-role", &["assistant"], "a reply is always the assistant's"),
     ("video-pruning-rate", &["0", "0.0"], "shorten videos with --mm-processor-kwargs"),

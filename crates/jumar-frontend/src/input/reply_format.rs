@@ -74,8 +74,8 @@ impl<'a> ReplyFormat<'a> {
         }
         let format = self.template.call_format().ok_or_else(|| {
             let problem = "this model's chat template asks for calls in a format that jumar cannot \
-                           read; the formats that it reads are hermes, llama3_json and qwen3_coder, \
-                           and --tool-call-parser or --chat-template selects one";
+                           read, such as Mistral's; --tool-call-parser or --chat-template selects \
+                           one that it can";
             Refusal::invalid("tools", problem)
         })?;
         Ok(Some((Calls { format, tools, required: *choice != ToolChoice::Auto, parallel }, first)))
@@ -86,6 +86,7 @@ impl<'a> ReplyFormat<'a> {
         self.template.thinks().then_some(ThinkingOptions {
             // Thinking in the text would spoil what the grammar promises of it.
             inline: inline && !has_grammar && !self.request.thinking.hidden,
+            repeats_tag: self.template.repeats_think_tag(),
             continued: self.chat.ending == Ending::ContinueFinalMessage,
             whole_tokens: has_grammar,
         })

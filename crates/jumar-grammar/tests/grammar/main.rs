@@ -1,6 +1,7 @@
 //! Grammars over a real vocabulary. Run with `--nocapture` to see what they cost.
 
 mod costs;
+mod formats;
 mod schemas;
 mod tools;
 

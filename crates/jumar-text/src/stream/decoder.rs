@@ -28,8 +28,9 @@ impl Decoder {
         Self { tokenizer, skip_special, markers: Vec::new(), at_start: tail.is_empty(), pending }
     }
 
-    pub fn always_show(&mut self, markers: [&str; 2]) {
-        self.markers.extend(markers.iter().filter_map(|marker| self.tokenizer.token_id(marker)));
+    pub fn always_show<'a>(&mut self, markup: impl IntoIterator<Item = &'a str>) {
+        let tokens = markup.into_iter().flat_map(|text| self.tokenizer.special_tokens_in(text));
+        self.markers.extend(tokens.map(|(_, id)| id));
     }
 
     pub fn is_mid_character(&self) -> bool {

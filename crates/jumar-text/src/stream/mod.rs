@@ -16,7 +16,7 @@ use self::decoder::Decoder;
 use self::stop::StopFilter;
 pub use self::thinking::{END_THINK, Phase, THINK, ThinkingOptions};
 use self::thinking::{Split, Splitter};
-use crate::{CallFormat, Tokenizer};
+use crate::Tokenizer;
 
 /// What a request asks of its reply's text.
 #[derive(Clone, Debug, Default)]
@@ -68,8 +68,8 @@ impl TextStream {
         if splitter.is_some() {
             decoder.always_show([THINK, END_THINK]);
         }
-        if let Some(calls) = options.calls.as_ref().filter(|it| it.format != CallFormat::Llama3) {
-            decoder.always_show(calls.format.markers().into());
+        if let Some(calls) = &options.calls {
+            decoder.always_show(calls.format.syntax().markup());
         }
         let filter = StopFilter::new(options.stop, options.include_stop);
         let calls = options.calls.map(CallReader::new);

@@ -14,6 +14,8 @@ pub const END_THINK: &str = "</think>";
 pub struct ThinkingOptions {
     /// Leave it in the text, with its tags.
     pub inline: bool,
+    /// If it is left in the text and the prompt opened it, the text opens with the tag too.
+    pub repeats_tag: bool,
     /// The reply carries on from a message that the client began.
     pub continued: bool,
     /// A grammar follows the answer token by token, so the answer may not start inside a token.
@@ -41,6 +43,8 @@ pub struct Splitter {
     tag: String,
     /// Some thinking has been released, so white space is no longer leading.
     has_thought: bool,
+    /// The tag that the prompt wrote, until the text has repeated it.
+    opening: &'static str,
 }
 
 /// What a stretch of the reply released.
@@ -56,7 +60,9 @@ impl Splitter {
     pub fn new(tokenizer: &Tokenizer, prompt: &[u32], options: ThinkingOptions) -> Self {
         let phase = phase_after(&last_turn(tokenizer, prompt), options.continued);
         let has_thought = options.continued;
-        Self { options, phase, space: String::new(), tag: String::new(), has_thought }
+        let repeats_tag = options.inline && options.repeats_tag && !options.continued;
+        let opening = if repeats_tag && phase == Phase::Thinking { THINK } else { "" };
+        Self { options, phase, space: String::new(), tag: String::new(), has_thought, opening }
     }
 
     pub fn phase(&self) -> Phase {
@@ -73,7 +79,8 @@ impl Splitter {
     }
 
     pub fn push(&mut self, text: &str) -> Split {
-        let mut out = Split::default();
+        let mut out =
+            Split { thinking: std::mem::take(&mut self.opening).into(), ..Split::default() };
         for c in text.chars() {
             let before = self.phase;
             match before {

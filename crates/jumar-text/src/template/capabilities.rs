@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::formats::{self, described_format, written_format};
 use super::reasoning::Controls;
 use super::trials::{Render, Trials, WORD};
 use crate::{CallFormat, END_THINK, Role, THINK};
@@ -27,7 +28,7 @@ pub struct Capabilities {
     /// It shows the results of calls.
     pub shows_results: bool,
     /// `None` if it does not show the calls of earlier turns.
-    pub history: Option<CallSyntax>,
+    pub history: Option<CallHistory>,
     /// What it writes for a user's image, and for a video.
     pub media_sample: String,
     /// What it writes around the turns of every role.
@@ -35,12 +36,14 @@ pub struct Capabilities {
 }
 
 #[derive(Clone, Copy)]
-pub struct CallSyntax {
+pub struct CallHistory {
     /// The forms in which it takes a call's arguments. At least one is true.
     pub takes_object: bool,
     pub takes_text: bool,
     /// It shows more than one call in a turn.
     pub parallel: bool,
+    /// It writes them in the format that replies are read in.
+    pub matches_format: bool,
 }
 
 impl Capabilities {
@@ -56,7 +59,8 @@ impl Capabilities {
         let offer = trials.showing(std::slice::from_ref(&question), Some(WORD));
         let with_calls =
             |calls: &[_]| trials.showing(&[question.clone(), trials.calling(calls)], Some("f"));
-        let (object, text) = (json!({}), json!("{}"));
+        let object = formats::trial_arguments();
+        let text = Value::from(object.to_string());
         let (of_object, of_text) = (with_calls(&[(WORD, &object)]), with_calls(&[(WORD, &text)]));
         let arguments = if of_object.is_none() && of_text.is_some() { &text } else { &object };
         let written = of_object.as_ref().or(of_text.as_ref());
@@ -64,6 +68,9 @@ impl Capabilities {
             Some(prompt) => written_format(prompt),
             None => offer.as_deref().and_then(described_format),
         };
+
+        // Where the template shows no tools, we describe them, and so can choose the format.
+        let calls = named.or(own).or(offer.is_none().then_some(CallFormat::Hermes));
 
         let call = trials.calling(&[("f", arguments)]);
         let to_result = [question.clone(), call.clone(), trials.result(WORD)];
@@ -78,14 +85,14 @@ impl Capabilities {
             alternates: fails(&[("user", "a"), ("user", WORD)]),
             mentions_thinking: source.contains(THINK) || source.contains(END_THINK),
             reasoning: Controls::probe(source, &trials),
-            // Where the template shows no tools, we describe them, and so can choose the format.
-            calls: named.or(own).or(offer.is_none().then_some(CallFormat::Hermes)),
+            calls,
             shows_tools: offer.is_some(),
             shows_results: trials.showing(&to_result, Some("f")).is_some(),
-            history: written.map(|_| CallSyntax {
+            history: written.map(|_| CallHistory {
                 takes_object: of_object.is_some(),
                 takes_text: of_text.is_some(),
                 parallel: with_calls(&[("f", arguments), (WORD, arguments)]).is_some(),
+                matches_format: own == calls,
             }),
             media_sample: media_sample(&trials),
             turn_sample: turn_sample(&trials, shows_system, &call),
@@ -158,26 +165,4 @@ fn turn_sample(trials: &Trials, shows_system: bool, call: &Value) -> String {
         with(None).or_else(|| with(Some("f")))
     };
     chats.into_iter().filter_map(prompt).collect()
-}
-
-/// The format of the call that `prompt` ends with. A model writes calls as its template does.
-fn written_format(prompt: &str) -> Option<CallFormat> {
-    let dense: String = prompt.split_whitespace().collect();
-    let (before, after) = dense.split_once(WORD)?;
-    let marked = before.rfind(CallFormat::Hermes.markers().0);
-    let is_llama = before.ends_with(r#"{"name":""#) && after.starts_with(r#"","parameters":"#);
-    // An earlier marker, which has been closed, belongs to the template's instructions.
-    let call = marked.map(|start| &before[start..]).filter(|call| !call.contains("</"));
-    call.and_then(described_format).or(is_llama.then_some(CallFormat::Llama3))
-}
-
-/// The format of the calls that `prompt` gives as examples.
-fn described_format(prompt: &str) -> Option<CallFormat> {
-    let dense: String = prompt.split_whitespace().collect();
-    let openings = [
-        ("<tool_call><function=", CallFormat::Qwen3Coder),
-        ("<tool_call>{", CallFormat::Hermes),
-        ("<tool_call>[{", CallFormat::Hermes),
-    ];
-    openings.into_iter().find_map(|(opening, format)| dense.contains(opening).then_some(format))
 }

@@ -7,10 +7,10 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::capabilities::{CallSyntax, Capabilities};
+use super::capabilities::{CallHistory, Capabilities};
 use super::messages::{CALLS, has_calls, is_system, join_where, take_calls};
-use super::plain_tools::spell_out;
-use crate::{Chat, Message, Role};
+use super::plain_tools::{offer_tools, spell_out};
+use crate::{Chat, Message, Role, Tags};
 
 pub fn fit<'a>(chat: &'a Chat, capabilities: &Capabilities) -> Cow<'a, Chat> {
     let mut chat = Cow::Borrowed(chat);
@@ -34,8 +34,14 @@ pub fn fit<'a>(chat: &'a Chat, capabilities: &Capabilities) -> Cow<'a, Chat> {
 }
 
 fn fit_tools(chat: &mut Chat, capabilities: &Capabilities) {
-    let history =
-        capabilities.history.filter(|_| capabilities.shows_tools || chat.tools.is_empty());
+    // If we describe the tools, earlier calls must look like the ones that we ask for.
+    let is_as_asked = |history: &CallHistory| history.matches_format && capabilities.shows_results;
+    let describes_tools = !capabilities.shows_tools && !chat.tools.is_empty();
+    let history = capabilities.history.filter(|it| !describes_tools || is_as_asked(it));
+    let tags = capabilities.calls.and_then(|format| format.syntax().tags());
+    if tags.is_some_and(|tags| tags.is_numbered) {
+        number_calls(&mut chat.messages);
+    }
     let lists = chat.messages.iter_mut().filter_map(|it| it.extra.get_mut(CALLS)?.as_array_mut());
     for function in lists.flatten().filter_map(|call| call.get_mut("function")?.as_object_mut()) {
         fit_arguments(function.entry("arguments").or_insert(Value::Null), history);
@@ -43,13 +49,39 @@ fn fit_tools(chat: &mut Chat, capabilities: &Capabilities) {
     match history {
         Some(history) if history.parallel => {}
         Some(_) => one_call_a_turn(&mut chat.messages),
-        None => spell_out(chat, capabilities),
+        None => spell_out(&mut chat.messages, capabilities),
+    }
+    if describes_tools {
+        offer_tools(chat, capabilities);
+    }
+}
+
+/// Kimi's template shows a call's id and not its tool, so each id must name the tool as the model
+/// did when it wrote the call. Clients send back the ids that their server made up.
+fn number_calls(messages: &mut [Message]) {
+    let (mut renamed, mut count) = (HashMap::<String, Value>::new(), 0);
+    for message in messages {
+        let calls = message.extra.get_mut(CALLS).and_then(Value::as_array_mut);
+        for call in calls.into_iter().flatten() {
+            let Some(name) = call["function"]["name"].as_str() else { continue };
+            let prefix = Tags::id_prefix(name);
+            if !call["id"].as_str().is_some_and(|id| id.starts_with(&prefix)) {
+                let id = Value::from(format!("{prefix}{count}"));
+                renamed.insert(std::mem::replace(&mut call["id"], id.clone()).to_string(), id);
+            }
+            count += 1;
+        }
+        if let Some(id) = message.extra.get_mut("tool_call_id")
+            && let Some(new) = renamed.get(&id.to_string())
+        {
+            id.clone_from(new);
+        }
     }
 }
 
 /// Clients send arguments as text, and most templates want an object. Text that is no object, as of
 /// a call that was cut short, stays if the template takes text.
-fn fit_arguments(arguments: &mut Value, history: Option<CallSyntax>) {
+fn fit_arguments(arguments: &mut Value, history: Option<CallHistory>) {
     let (takes_object, takes_text) =
         history.map_or((true, true), |it| (it.takes_object, it.takes_text));
     if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {

@@ -1,6 +1,7 @@
 //! A chat to a prompt, by the model's own Jinja template.
 
 mod capabilities;
+mod formats;
 mod history;
 mod jinja;
 mod media;
@@ -38,6 +39,8 @@ pub struct ChatTemplate {
     kwargs: Map<String, Json>,
     /// What goes between two text parts, where the template takes only text.
     separator: &'static str,
+    /// Kimi's tokenizer sorts the keys of the tools before its template sees them.
+    sorts_tools: bool,
 }
 
 impl ChatTemplate {
@@ -81,6 +84,7 @@ impl ChatTemplate {
             reasoning: settings.reasoning,
             kwargs,
             separator: if settings.bare_join { "" } else { "\n" },
+            sorts_tools: config.is_kimi(),
         })
     }
 
@@ -96,7 +100,12 @@ impl ChatTemplate {
 
     /// Whether the operator wants thinking left in the text.
     pub fn leaves_thinking_inline(&self) -> bool {
-        self.reasoning == ReasoningParser::Off
+        matches!(self.reasoning, ReasoningParser::Off | ReasoningParser::AppendThink)
+    }
+
+    /// Whether the operator wants that text to open with `<think>`, though the prompt wrote it.
+    pub fn repeats_think_tag(&self) -> bool {
+        self.reasoning == ReasoningParser::AppendThink
     }
 
     /// Whether `chat` asks for no thinking at all, of a template that has no switch for it.
@@ -122,7 +131,10 @@ impl ChatTemplate {
     pub fn render(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<Piece>, Error> {
         let (template, specials) = (self.for_chat(chat), tokenizer.specials());
         let (capabilities, separator) = (&template.capabilities, self.separator);
-        let chat = history::fit(chat, capabilities);
+        let mut chat = history::fit(chat, capabilities);
+        if self.sorts_tools && !chat.tools.is_empty() {
+            chat.to_mut().tools.iter_mut().for_each(Json::sort_all_objects);
+        }
         let render = |shield| {
             let variables = Variables { capabilities, tokenizer, shield, separator };
             template.render(variables.of(&chat, &self.kwargs), chat.ending)
@@ -143,12 +155,13 @@ impl ChatTemplate {
     /// A word or white space marks nothing, though it may be an added token. Nor do the tags of
     /// thinking and of calls, which are the model's own words and come back in its messages.
     pub fn marks_turns_with(&self, spelling: &str) -> bool {
-        let (call, end_call) = CallFormat::Hermes.markers();
+        let formats = self.call_format().into_iter().chain([CallFormat::Hermes]);
+        let mut own_words = formats.flat_map(|it| it.syntax().markup()).chain([THINK, END_THINK]);
         let is_punctuation = |c: char| !c.is_alphanumeric() && !c.is_whitespace();
         let mut templates = self.tool_use.iter().chain([&self.default]);
         spelling.contains(char::is_alphanumeric)
             && spelling.contains(is_punctuation)
-            && ![THINK, END_THINK, call, end_call].contains(&spelling)
+            && !own_words.any(|markup| markup.contains(spelling))
             && templates.any(|template| template.capabilities.turn_sample.contains(spelling))
     }
 

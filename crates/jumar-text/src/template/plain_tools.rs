@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::capabilities::Capabilities;
 use super::messages::{CALLS, add_text, append, is_system, join_where, take_calls};
-use crate::{CallFormat, Chat, Message, Part, Role};
+use crate::{CallFormat, Chat, Message, Part, Role, Syntax};
 
 /// Follows the results of calls. Without it, SmolLM2-1.7B makes the same call for ever, and so it
 /// does after "Use this to answer my question." With this it answers, or goes on to another tool.
@@ -16,23 +16,25 @@ const AFTER_RESULTS: &str = "Do not repeat that call. Tell me the answer in plai
 /// because it also keeps that model from a second tool that it needs.
 const AFTER_A_REPEAT: &str = "Now answer my question in plain words, using this result.";
 
-/// Writes as plain text whichever of tools, calls and results the template has no place for.
-pub fn spell_out(chat: &mut Chat, capabilities: &Capabilities) {
-    let format = capabilities.calls.unwrap_or(CallFormat::Hermes);
+/// Writes calls as plain text, and their results too if the template has no place for them.
+pub fn spell_out(messages: &mut Vec<Message>, capabilities: &Capabilities) {
     if !(capabilities.shows_tools && capabilities.shows_results) {
-        retell_results(&mut chat.messages);
+        retell_results(messages);
     }
-    for message in &mut chat.messages {
-        for call in take_calls(message) {
-            let function = &call["function"];
-            add_text(message, "\n", &write_call(format, &function["name"], &function["arguments"]));
+    for message in messages {
+        let calls = take_calls(message);
+        if !calls.is_empty() {
+            let functions = calls.iter().map(|call| &call["function"]);
+            let calls = functions.map(|it| (it["name"].as_str().unwrap_or(""), &it["arguments"]));
+            add_text(message, "\n", &syntax(capabilities).write(calls));
         }
     }
-    if chat.tools.is_empty() || capabilities.shows_tools {
-        return;
-    }
+}
+
+/// Describes the chat's tools in its system message.
+pub fn offer_tools(chat: &mut Chat, capabilities: &Capabilities) {
     let tools: String = chat.tools.drain(..).map(|tool| format!("{tool}\n")).collect();
-    let example = write_call(format, &json!("NAME"), &json!({"PARAMETER": "VALUE"}));
+    let example = syntax(capabilities).write([("NAME", &json!({"PARAMETER": "VALUE"}))]);
     let offer = format!(
         "You can call these tools:\n<tools>\n{tools}</tools>\n\nWrite each call in this form:\n\
          {example}"
@@ -100,19 +102,6 @@ impl Unanswered {
     }
 }
 
-fn write_call(format: CallFormat, name: &Value, arguments: &Value) -> String {
-    let object = || format!(r#"{{"name": {name}, "{}": {arguments}}}"#, format.arguments_key());
-    let bare = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let parameter = |(key, value)| format!("<parameter={key}>\n{}\n</parameter>\n", bare(value));
-    let body = match format {
-        CallFormat::Llama3 => return object(),
-        CallFormat::Hermes => object(),
-        CallFormat::Qwen3Coder => {
-            let members = arguments.as_object().into_iter().flatten();
-            let parameters: String = members.map(parameter).collect();
-            format!("<function={}>\n{parameters}</function>", bare(name))
-        }
-    };
-    let (opener, closer) = format.markers();
-    format!("{opener}\n{body}\n{closer}")
+fn syntax(capabilities: &Capabilities) -> &'static Syntax {
+    capabilities.calls.unwrap_or(CallFormat::Hermes).syntax()
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::Error;
-use crate::files::{read_json, read_text};
+use crate::files::{model_type, read_json, read_text};
 use crate::tokenizer::config;
 
 pub struct Source {
@@ -49,7 +49,12 @@ pub fn find(folder: &Path) -> Result<Option<Sources>, Error> {
         let tool_use = in_own_file(folder.join("additional_chat_templates/tool_use.jinja"))?;
         return Ok(Some(Sources { default, tool_use }));
     }
-    in_json(&folder.join(config::FILE))
+    if let Some(sources) = in_json(&folder.join(config::FILE))? {
+        return Ok(Some(sources));
+    }
+    // DeepSeek V3.2 is published with a Python encoder in place of a template.
+    let built_in = || Source { text: include_str!("deepseek_v32.jinja").into(), path: None }.into();
+    Ok((model_type(folder)?.as_deref() == Some("deepseek_v32")).then(built_in))
 }
 
 fn in_own_file(path: PathBuf) -> Result<Option<Source>, Error> {

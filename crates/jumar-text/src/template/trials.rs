@@ -5,6 +5,8 @@
 
 use serde_json::{Value, json};
 
+use crate::Tags;
+
 pub const WORD: &str = "c0ffee";
 
 /// Renders an object of variables, or fails.
@@ -14,12 +16,21 @@ pub struct Trials<'a> {
     render: Render<'a>,
     /// The template understands content only as a list of parts, even when all of it is text.
     pub needs_parts: bool,
+    /// It shows a call's id in place of the tool's name, as Kimi's does.
+    shows_only_ids: bool,
 }
 
 impl<'a> Trials<'a> {
     pub fn new(render: Render<'a>) -> Self {
-        let shows_user = |needs_parts| Self { render, needs_parts }.shows(&[("user", WORD)]);
-        Self { render, needs_parts: !shows_user(false) && shows_user(true) }
+        let plain = Self { render, needs_parts: false, shows_only_ids: false };
+        let shows_user = |needs_parts| Self { needs_parts, ..plain }.shows(&[("user", WORD)]);
+        let needs_parts = !shows_user(false) && shows_user(true);
+        let shows_call = |shows_only_ids| {
+            let trials = Self { render, needs_parts, shows_only_ids };
+            let chat = [trials.turn("user", "a"), trials.calling(&[(WORD, &json!({}))])];
+            trials.showing(&chat, Some("f")).is_some()
+        };
+        Self { render, needs_parts, shows_only_ids: !shows_call(false) && shows_call(true) }
     }
 
     pub fn turn(&self, role: &str, text: &str) -> Value {
@@ -31,7 +42,7 @@ impl<'a> Trials<'a> {
     pub fn calling(&self, calls: &[(&str, &Value)]) -> Value {
         let call = |&(name, arguments): &(&str, &Value)| {
             let function = json!({"name": name, "arguments": arguments});
-            json!({"id": CALL_ID, "type": "function", "function": function})
+            json!({"id": self.call_id(name), "type": "function", "function": function})
         };
         let mut turn = self.turn("assistant", "");
         turn["tool_calls"] = calls.iter().map(call).collect();
@@ -41,8 +52,13 @@ impl<'a> Trials<'a> {
     /// The result of a call of the tool `f`.
     pub fn result(&self, text: &str) -> Value {
         let mut turn = self.turn("tool", text);
-        (turn["name"], turn["tool_call_id"]) = ("f".into(), CALL_ID.into());
+        (turn["name"], turn["tool_call_id"]) = ("f".into(), self.call_id("f").into());
         turn
+    }
+
+    fn call_id(&self, name: &str) -> String {
+        // Mistral's templates insist on nine letters or digits.
+        if self.shows_only_ids { Tags::id_prefix(name) + "0" } else { "012345678".into() }
     }
 
     /// The prompt for `messages`, with the named `tool` on offer.
@@ -77,6 +93,3 @@ impl<'a> Trials<'a> {
         self.showing(&messages, None).is_some()
     }
 }
-
-/// Mistral's templates insist on nine letters or digits.
-const CALL_ID: &str = "012345678";

@@ -5,6 +5,7 @@ use serde_json::{Map, Value as Json};
 
 use super::capabilities::Capabilities;
 use super::media;
+use super::messages::CALLS;
 use super::shield::{CUT, Shield};
 use crate::{Chat, Ending, Message, Part, Role, Tokenizer};
 
@@ -60,9 +61,10 @@ impl Variables<'_> {
             ("role".into(), Value::from_serialize(role)),
             ("content".into(), self.content(message, continued)),
         ];
-        // Templates test `'tool_calls' in message`, which a null from the client would satisfy.
+        // Templates test `'tool_calls' in message`, which a null or an empty list would satisfy.
         let extra = message.extra.iter().filter(|(name, value)| {
-            !value.is_null() && !matches!(name.as_str(), "role" | "content")
+            let has_no_calls = *name == CALLS && value.as_array().is_some_and(Vec::is_empty);
+            !value.is_null() && !has_no_calls && !matches!(name.as_str(), "role" | "content")
         });
         fields.extend(extra.map(|field| self.field(field)));
 

@@ -52,6 +52,11 @@ impl Config {
         self.tokenizer_class.as_deref().map(|class| class.trim_end_matches("Fast"))
     }
 
+    /// Whether the class is the one that comes as Python code with Kimi's checkpoints.
+    pub fn is_kimi(&self) -> bool {
+        self.class() == Some("TikTokenTokenizer")
+    }
+
     /// A key that has no meaning to the tokenizer.
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.other.get(key)

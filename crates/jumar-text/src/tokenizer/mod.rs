@@ -4,9 +4,11 @@ pub(crate) mod config;
 mod load;
 mod specials;
 mod spelling;
+mod tiktoken;
 mod vocab;
 
 use std::fmt::Display;
+use std::ops::Range;
 use std::path::Path;
 
 use tokenizers::{
@@ -41,13 +43,14 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Loads `tokenizer.json`, or else `vocab.json` and `merges.txt`, with `tokenizer_config.json`
-    /// and `special_tokens_map.json` if the folder has them.
+    /// Loads `tokenizer.json`, or else `vocab.json` and `merges.txt`, or Kimi's `tiktoken.model`,
+    /// with `tokenizer_config.json` and `special_tokens_map.json` if the folder has them.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let path = folder.join(load::FILE);
         let config = Config::open(folder)?;
         let mut pipeline = match load::from_json(folder)? {
             Some(pipeline) => pipeline,
+            None if config.is_kimi() => tiktoken::pipeline(folder, &config)?,
             None => vocab::pipeline(folder, &config)?,
         };
         load::configure(&mut pipeline, &config)
@@ -178,6 +181,11 @@ impl Tokenizer {
     pub fn is_special(&self, id: u32) -> bool {
         let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
         added.get(&id).is_some_and(|token| token.special)
+    }
+
+    /// The place and id of each special token that `text` spells, in order.
+    pub fn special_tokens_in(&self, text: &str) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.specials.find(text).filter(|&(_, id)| self.is_special(id))
     }
 
     /// Whether only a template can write this token into a chat.

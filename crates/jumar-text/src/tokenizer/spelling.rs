@@ -90,7 +90,7 @@ impl Spelling {
 }
 
 /// Printable Latin-1 bytes stand for themselves. The other 68 take U+0100 onwards, in order.
-fn byte_level_byte(symbol: char) -> Option<u8> {
+pub fn byte_level_byte(symbol: char) -> Option<u8> {
     let byte = match u32::from(symbol) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
         code @ 0x100..=0x120 => code - 0x100,

@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Deserialize;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -16,7 +15,7 @@ use tokenizers::{AddedToken, SplitDelimiterBehavior, Tokenizer as Pipeline};
 use super::config::{self, Config};
 use super::load;
 use crate::Error;
-use crate::files::{read_json, read_text};
+use crate::files::{model_type, read_json, read_text};
 
 /// The words into which Qwen's models were trained to see text split.
 const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -51,12 +50,7 @@ pub fn pipeline(folder: &Path, config: &Config) -> Result<Pipeline, Error> {
 
 /// The class that the tokenizer's config names, or else the one that goes with the model.
 fn class(folder: &Path, config: &Config) -> Result<Class, Error> {
-    #[derive(Deserialize)]
-    struct Model {
-        model_type: Option<String>,
-    }
-
-    let model_type = read_json::<Model>(&folder.join("config.json"))?.and_then(|it| it.model_type);
+    let model_type = model_type(folder)?;
     match config.class() {
         Some("GPT2Tokenizer") => Ok(Class::Gpt2),
         Some("Qwen2Tokenizer") => Ok(Class::Qwen2),

@@ -34,7 +34,7 @@ fn turn(role: Role, text: &str, extra: Value) -> Message {
 }
 
 /// Two calls in a turn, whose results come in the other order.
-fn tool_loop() -> Chat {
+pub fn tool_loop() -> Chat {
     let call = |id, name, text| json!({"id": id, "function": {"name": name, "arguments": text}});
     let calls = [call("1", "f", r#"{"a": 1}"#), call("2", "g", "")];
     let messages = vec![
@@ -101,7 +101,7 @@ fn a_result_without_an_id_belongs_to_the_call_in_its_place() {
 }
 
 /// A template that lists the tools, and writes each call as `call`, in which `f` is its function.
-fn writing_calls_as(call: &str) -> ChatSettings {
+pub fn writing_calls_as(call: &str) -> ChatSettings {
     given(&format!(
         "{{% for t in tools or [] %}}({{{{ t.function.name }}}}){{% endfor %}}\
          {{% for m in messages %}}[{{{{ m.role }}}}]{{{{ m.content }}}}{{% for c in m.tool_calls %}}\

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use jumar_text::{Chat, ChatTemplate, Tokenizer};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jumar_text::{Chat, ChatTemplate, Piece, Tokenizer};
 use serde_json::json;
 
 use crate::models::{Model, SENTENCEPIECE, SMOLLM, folder, user_says};
@@ -199,5 +200,43 @@ fn every_real_token_decodes_as_the_library_has_it() {
     let library = tokenizers::Tokenizer::from_file(SMOLLM.folder.join("tokenizer.json")).unwrap();
     for id in 0..49152 {
         assert_eq!(SMOLLM.tokenizer.decode(&[id], false), library.decode(&[id], false).unwrap());
+    }
+}
+
+#[test]
+fn kimis_tiktoken_file_is_merged_by_rank() {
+    let words = ["bc", "ab", "abc", "bcd", "xyz", "aB", "12", "34", "1234"];
+    let tokens = (0..=255).map(|byte| vec![byte]).chain(words.map(|word| word.into()));
+    let line = |(rank, token)| format!("{} {rank}\n", BASE64_STANDARD.encode::<Vec<u8>>(token));
+    let ranks: String = tokens.enumerate().map(line).collect();
+    let config = r#"{"tokenizer_class": "TikTokenTokenizer", "chat_template": "{{ tools | tojson }}",
+        "added_tokens_decoder": {"267": {"content": "[EOS]", "special": true}}}"#;
+    let with = |ranks| folder(&[("tiktoken.model", ranks), ("tokenizer_config.json", config)]);
+    let files = with(&ranks);
+    let tokenizer = Tokenizer::open(files.path()).unwrap();
+    for (text, ids) in [
+        ("abcd", &[258, 100][..]),
+        // A word that is a token needs no merge. Any other does.
+        ("xyz", &[260]),
+        ("xyzz", &[120, 121, 122, 122]),
+        // A capital begins a word, and a number has at most three digits.
+        ("aB1234", &[97, 66, 262, 51, 52]),
+        ("中[EOS]<|reserved_token_265|>", &[0xe4, 0xb8, 0xad, 267, 265]),
+    ] {
+        assert_eq!(tokenizer.encode(text, true).unwrap(), ids, "{text}");
+        assert_eq!(tokenizer.decode(ids, false), text);
+    }
+    let as_text = tokenizer.encode_pieces(&[Piece::Text("[EOS]".into())]).unwrap();
+    assert_eq!(as_text, b"[EOS]".map(u32::from));
+
+    let tools = vec![json!({"type": "function", "function": {"name": "f"}})];
+    let template = ChatTemplate::open(files.path()).unwrap().unwrap();
+    let pieces = template.render(&Chat { tools, ..<_>::default() }, &tokenizer);
+    let sorted = r#"[{"function": {"name": "f"}, "type": "function"}]"#;
+    assert_eq!(pieces.unwrap(), [Piece::Text(sorted.into())]);
+
+    for (broken, problem) in [("YQ== 0\n? 1", "line 2"), ("YQ== 0", "single byte")] {
+        let error = Tokenizer::open(with(broken).path()).err().unwrap().to_string();
+        assert!(error.contains("tiktoken.model") && error.contains(problem), "{error}");
     }
 }

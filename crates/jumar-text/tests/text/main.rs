@@ -1,6 +1,7 @@
 //! One test binary, so that it links once and each real tokenizer loads once.
 
 mod calls;
+mod formats;
 mod history;
 mod loading;
 mod models;

@@ -34,7 +34,7 @@ impl Reply {
 }
 
 /// A tokenizer that has each of `tokens`, of which `special` are special.
-fn tokenizer<'a>(tokens: impl Iterator<Item = &'a str>, special: &[&str]) -> Arc<Tokenizer> {
+pub fn tokenizer<'a>(tokens: impl Iterator<Item = &'a str>, special: &[&str]) -> Arc<Tokenizer> {
     let mut vocab = Map::new();
     for token in tokens {
         let id = vocab.len();
@@ -47,7 +47,12 @@ fn tokenizer<'a>(tokens: impl Iterator<Item = &'a str>, special: &[&str]) -> Arc
     Tokenizer::open(folder(&files).path()).unwrap().into()
 }
 
-fn read(tokenizer: &Arc<Tokenizer>, prompt: &str, tokens: &[&str], with: &StreamOptions) -> Reply {
+pub fn read(
+    tokenizer: &Arc<Tokenizer>,
+    prompt: &str,
+    tokens: &[&str],
+    with: &StreamOptions,
+) -> Reply {
     let id = |token| tokenizer.token_id(token).unwrap();
     let mut stream = TextStream::new(Arc::clone(tokenizer), &[id(prompt)], with.clone());
     let (mut reply, mut last) = Default::default();

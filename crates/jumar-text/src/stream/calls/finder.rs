@@ -8,9 +8,11 @@
 use serde_json::{Map, Value};
 
 use super::nesting::{DepthChange, Nesting};
-use super::xml::{self, FUNCTION, Match, Next, Parameters};
+use super::parameters::Parameters;
+use super::tags::{self, Miss, Next};
 use super::{ARGUMENT_KEYS, CallDelta, CallOptions, Found, arguments_of};
-use crate::{CallFormat, Signature};
+use crate::call_format::QWEN_TAGS;
+use crate::{Signature, Syntax, Tags};
 
 enum State {
     /// Where a call may begin.
@@ -21,10 +23,13 @@ enum State {
     Object {
         nested: bool,
     },
-    Arguments,
+    /// In arguments in JSON, which may be inside a call's object.
+    Arguments {
+        in_object: bool,
+    },
     /// In a call's object, after its arguments.
     Rest,
-    /// In what may be the opening tags of a call in XML.
+    /// In what may be the opening tags of a call.
     Heading,
     Parameters(Box<Parameters>),
     /// In the parameters of a call that is held until it can be checked.
@@ -37,6 +42,7 @@ enum State {
 
 pub struct Finder {
     options: CallOptions,
+    syntax: &'static Syntax,
     state: State,
     nesting: Nesting,
     /// White space, with any marker after it. It is dropped if a call follows.
@@ -54,7 +60,8 @@ pub struct Finder {
 impl Finder {
     pub fn new(options: CallOptions) -> Self {
         let (lead, held, nesting, is_marked, after_call, after_text) = Default::default();
-        Self { options, state: State::Text, nesting, lead, held, is_marked, after_call, after_text }
+        let (syntax, state) = (options.format.syntax(), State::Text);
+        Self { options, syntax, state, nesting, lead, held, is_marked, after_call, after_text }
     }
 
     pub fn is_done(&self) -> bool {
@@ -79,7 +86,7 @@ impl Finder {
 
     /// Releases the text that was held back for a call that never came.
     pub fn finish(&mut self, is_cut_off: bool, out: &mut Found) {
-        let (_, closer) = self.options.format.markers();
+        let is_closing = self.closers().any(|tag| tag.starts_with(&self.held));
         match &mut self.state {
             State::Parameters(parameters) => {
                 if parameters.finish(is_cut_off, out) {
@@ -93,7 +100,7 @@ impl Finder {
                 let call = std::mem::take(&mut call.calls);
                 self.settle(&call, out);
             }
-            State::Text if self.after_call && closer.starts_with(&self.held) => {}
+            State::Text if is_closing => {}
             _ => out.text.extend(self.lead.drain(..).chain(self.held.drain(..))),
         }
     }
@@ -103,7 +110,7 @@ impl Finder {
             State::Text => self.text(c, out),
             State::Marked => self.marked(c, out),
             &mut State::Object { nested } => self.object(c, nested, out),
-            State::Arguments => self.arguments(c, out),
+            &mut State::Arguments { in_object } => self.arguments(c, in_object, out),
             State::Rest => match self.nesting.push(c) {
                 DepthChange::Closed(0) => self.state = State::Text,
                 DepthChange::Tag => {
@@ -132,7 +139,6 @@ impl Finder {
     }
 
     fn text(&mut self, c: char, out: &mut Found) {
-        let (opener, closer) = self.options.format.markers();
         if self.held.is_empty() {
             if c.is_whitespace() {
                 return self.lead.push(c);
@@ -141,27 +147,23 @@ impl Finder {
             if self.after_call && matches!(c, ';' | ',' | ']' | '}') {
                 return;
             }
-            if c == '{' && (self.is_bare() || self.after_call) {
+            if c == '{' && (self.syntax.is_bare() || self.after_call) {
                 return self.open_object(out);
             }
         }
         self.held.push(c);
-        // Qwen3-Coder often leaves out the marker, and opens a line with the function's own tag.
-        let may_be_function = self.options.format == CallFormat::Qwen3Coder
-            && FUNCTION.starts_with(&self.held)
-            && (!self.after_text || self.lead.trim_end_matches(' ').ends_with('\n'));
-        if self.held == opener {
+        let first_tag = self.first_tag();
+        if self.held == self.syntax.open {
             self.lead += &std::mem::take(&mut self.held);
             (self.state, self.is_marked) = (State::Marked, true);
-        } else if may_be_function && self.held == FUNCTION {
+        } else if first_tag == Some(&self.held) {
             self.state = State::Heading;
-        } else if self.after_call && self.held == closer {
+        } else if self.closers().any(|tag| tag == self.held) {
+            self.is_marked &= self.held != self.syntax.close;
             self.lead.clear();
             self.held.clear();
-            self.is_marked = false;
-        } else if !(opener.starts_with(&self.held)
-            || may_be_function
-            || self.after_call && closer.starts_with(&self.held))
+        } else if !(self.closers().chain(first_tag).chain([self.syntax.open]))
+            .any(|tag| tag.starts_with(&self.held))
         {
             if self.held.len() == c.len_utf8() {
                 return self.release(out);
@@ -171,48 +173,74 @@ impl Finder {
         }
     }
 
-    /// After the marker may come an object, a list of them, or a function's tag.
+    /// The tag with which a call may begin here, with no marker just before it. That is so within
+    /// a section. Models also leave the marker out, and open a line with the call's own tag.
+    fn first_tag(&self) -> Option<&'static str> {
+        let tags = self.syntax.tags()?;
+        let opens_line = || !self.after_text || self.lead.trim_end_matches(' ').ends_with('\n');
+        let may_begin = self.is_marked || (tags.parameters.is_some() && opens_line());
+        may_begin.then_some(tags.before_name)
+    }
+
+    /// The tags that are dropped after a call: its end, with or without a fence, and its marker.
+    fn closers(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let end = self.syntax.tags().map_or("", |tags| tags.end.trim_start());
+        let closers = [end, end.trim_start_matches('`'), self.syntax.close];
+        self.after_call.then_some(closers).into_iter().flatten()
+    }
+
+    /// After the marker may come an object, a list of them, or a call's tags.
     fn marked(&mut self, c: char, out: &mut Found) {
-        match c {
-            '{' if self.held.is_empty() => return self.open_object(out),
-            _ if self.held.is_empty() && (c == '[' || c.is_whitespace()) => {
-                return self.lead.push(c);
-            }
-            _ => self.held.push(c),
-        }
-        if self.held == FUNCTION {
+        if c == '{' {
+            self.open_object(out);
+        } else if c == '[' || c.is_whitespace() {
+            self.lead.push(c);
+        } else {
             self.state = State::Heading;
-        } else if !FUNCTION.starts_with(&self.held) {
-            let held = std::mem::take(&mut self.held);
-            self.release(out);
-            held.chars().for_each(|c| self.push(c, out));
+            self.heading(c, out);
         }
     }
 
     fn heading(&mut self, c: char, out: &mut Found) {
         self.held.push(c);
-        match xml::heading(&self.held[FUNCTION.len()..]) {
-            Match::Partial => {}
-            Match::Whole((name, Next::End)) if self.is_callable(name) => {
+        // Models that should write an object sometimes write Qwen3-Coder's tags.
+        let tags = self.syntax.tags().unwrap_or(&QWEN_TAGS);
+        // A word alone between the markers is more likely prose about them.
+        let is_word = |name| tags.before_name.is_empty() && self.options.tool(name).is_none();
+        match tags::heading(&self.held, tags, self.syntax.close) {
+            Err(Miss::Partial) => return,
+            Ok((name, Next::End)) if self.is_callable(name) && !is_word(name) => {
                 self.pass_on(name.into(), "{}".into(), out);
             }
-            Match::Whole((name, _)) if self.is_callable(name) => {
-                let tool = self.options.tool(name).cloned();
-                let tool = tool.unwrap_or_else(|| Signature::new(name, None, false));
-                let parameters = Parameters::new(tool).into();
-                if self.needs_check(name) {
-                    let calls =
-                        vec![CallDelta::Begin(name.into()), CallDelta::Arguments("{".into())];
-                    self.state = State::Unchecked(parameters, Found { calls, ..Found::default() });
-                } else {
-                    self.begin(name.into(), "{".into(), out);
-                    self.state = State::Parameters(parameters);
-                }
+            Ok((name, Next::Key)) if self.is_callable(name) => {
+                self.open_arguments(name.into(), tags, out);
             }
             _ => {
-                self.held.pop();
-                self.reread(c, out);
+                let held = std::mem::take(&mut self.held);
+                self.release(out);
+                return held.chars().for_each(|c| self.push(c, out));
             }
+        }
+        // The call's tags may take the closing marker with them.
+        self.is_marked &= self.syntax.is_section;
+    }
+
+    fn open_arguments(&mut self, name: String, tags: &'static Tags, out: &mut Found) {
+        let Some(parameter_tags) = &tags.parameters else {
+            self.nesting = Nesting::default();
+            self.nesting.push('{');
+            self.state = State::Arguments { in_object: false };
+            return self.begin(name, "{".into(), out);
+        };
+        let tool = self.options.tool(&name).cloned();
+        let tool = tool.unwrap_or_else(|| Signature::new(&name, None, false));
+        let parameters = Parameters::new(tool, tags, parameter_tags, self.syntax.close).into();
+        if self.needs_check(&name) {
+            let calls = vec![CallDelta::Begin(name), CallDelta::Arguments("{".into())];
+            self.state = State::Unchecked(parameters, Found { calls, ..Found::default() });
+        } else {
+            self.begin(name, "{".into(), out);
+            self.state = State::Parameters(parameters);
         }
     }
 
@@ -238,7 +266,7 @@ impl Finder {
                     && !self.needs_check(&name)
                 {
                     self.begin(name, "{".into(), out);
-                    self.state = State::Arguments;
+                    self.state = State::Arguments { in_object: true };
                 }
             }
             // The name came last, or the arguments are missing or in a string.
@@ -250,15 +278,15 @@ impl Finder {
         }
     }
 
-    fn arguments(&mut self, c: char, out: &mut Found) {
+    fn arguments(&mut self, c: char, in_object: bool, out: &mut Found) {
         let turn = self.nesting.push(c);
         if turn == DepthChange::Tag {
             self.end(State::Text, out);
             return self.push(c, out);
         }
         out.add_arguments(c.encode_utf8(&mut [0; 4]));
-        if turn == DepthChange::Closed(1) {
-            self.end(State::Rest, out);
+        if turn == DepthChange::Closed(in_object.into()) {
+            self.end(if in_object { State::Rest } else { State::Text }, out);
         }
     }
 
@@ -283,7 +311,7 @@ impl Finder {
     /// Whether this call's arguments are promised to be valid, though no grammar sees them.
     fn needs_check(&self, name: &str) -> bool {
         let is_enforced = self.options.tool(name).is_some_and(|tool| tool.is_enforced);
-        is_enforced && !self.is_marked && !self.is_bare()
+        is_enforced && !self.is_marked && !self.syntax.is_bare()
     }
 
     /// Passes on a call that has been held to its end.
@@ -319,17 +347,12 @@ impl Finder {
     fn release(&mut self, out: &mut Found) {
         out.text.extend(self.lead.drain(..).chain(self.held.drain(..)));
         (self.is_marked, self.after_call, self.after_text) = (false, false, true);
-        self.state = if self.is_bare() { State::Prose } else { State::Text };
+        self.state = if self.syntax.is_bare() { State::Prose } else { State::Text };
     }
 
     /// Releases what is held, and reads `c` again, since it may itself begin a call.
     fn reread(&mut self, c: char, out: &mut Found) {
         self.release(out);
         self.push(c, out);
-    }
-
-    /// Calls need no marker, and so count only at the start of the answer.
-    fn is_bare(&self) -> bool {
-        self.options.format == CallFormat::Llama3
     }
 }

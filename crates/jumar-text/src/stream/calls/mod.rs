@@ -9,8 +9,9 @@
 mod finder;
 mod in_thinking;
 mod nesting;
+mod parameters;
+mod tags;
 mod unmarked;
-mod xml;
 
 use std::fmt::Debug;
 use std::sync::Arc;

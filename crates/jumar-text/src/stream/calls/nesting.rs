@@ -20,6 +20,10 @@ pub enum DepthChange {
 }
 
 impl Nesting {
+    pub fn is_in_string(&self) -> bool {
+        self.in_string
+    }
+
     pub fn push(&mut self, c: char) -> DepthChange {
         if self.in_string {
             self.in_string = self.escaped || c != '"';

@@ -7,7 +7,6 @@ use serde_json::{Map, Value};
 
 use super::nesting::{DepthChange, Nesting};
 use super::{ARGUMENT_KEYS, CallDelta, CallOptions, arguments_of};
-use crate::CallFormat;
 
 /// All that a call's object may have. A tool's definition has a `description`, and is no call.
 const MEMBERS: [&str; 6] = ["name", "arguments", "parameters", "type", "id", "function"];
@@ -57,7 +56,7 @@ impl Unmarked {
             State::Fence if is_short && (c == '`' || c == '_' || c.is_ascii_alphabetic()) => {
                 Verdict::Undecided
             }
-            State::Tag { .. } if so_far == self.options.format.markers().0 => {
+            State::Tag { .. } if so_far == self.options.format.syntax().open => {
                 self.calls_until(self.start)
             }
             State::Tag { closer } if c == closer => self.enter(State::Between),
@@ -82,10 +81,10 @@ impl Unmarked {
 
     fn between(&mut self, c: char) -> Verdict {
         self.start = self.text.len() - c.len_utf8();
-        let is_llama = self.options.format == CallFormat::Llama3;
+        let is_bare = self.options.format.syntax().is_bare();
         match c {
             // This is how Llama writes every call, so it need not wait for the end.
-            '{' if is_llama && self.text.trim_start().len() == 1 => Verdict::Text,
+            '{' if is_bare && self.text.trim_start().len() == 1 => Verdict::Text,
             '{' => self.object(c, false),
             '`' => self.enter(State::Fence),
             '<' => self.enter(State::Tag { closer: '>' }),

@@ -1,0 +1,1 @@
+"""Holds chat templates and tokenizers to transformers."""
