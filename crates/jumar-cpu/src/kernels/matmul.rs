@@ -25,6 +25,10 @@ const CHUNK_STEPS: usize = 512;
 /// Lake, that gains 6% to 10% with bf16, and 30% with f16.
 const WIDEN_ROWS: usize = 8 * TILE_ROWS;
 
+/// A result of this many floats cannot stay in cache, so it is written past it. With the logits of
+/// a large batch, reading each line only to overwrite it took as long as a narrow head's product.
+const STREAMED_FLOATS: usize = 4 << 20;
+
 /// Floats of scratch space that an item needs: its sums, a gate's, one group's, and a chunk of
 /// weights in f32.
 pub const SCRATCH: usize = 3 * BLOCK_ROWS * WIDTH + widened::scratch(PANELS, 2 * CHUNK_STEPS);
@@ -101,16 +105,26 @@ impl Item {
         let outputs = target.term.matrix.layout.outputs;
         let columns = self.panels.start * LANES..outputs.min(self.panels.end * LANES);
         let results = sums.chunks_exact(WIDTH).zip(gates.chunks_exact(WIDTH));
+        let streams = target.rows * outputs >= STREAMED_FLOATS && outputs.is_multiple_of(LANES);
         for (row, (y, gate)) in self.rows.clone().zip(results) {
             let start = row * outputs + columns.start;
             // SAFETY: no other item has both this row and these columns.
             let out = unsafe { target.out.part(start, columns.len()) };
             match target.finish {
+                Finish::Keep if streams && out.as_ptr().addr().is_multiple_of(4 * LANES) => {
+                    for (y, out) in y.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
+                        // SAFETY: it is aligned, only this item has it, and the fence follows.
+                        unsafe { s.stream(s.add(s.load(y), s.splat(0.0)), out) };
+                    }
+                }
                 Finish::Keep => math::copy_row(s, y, out),
                 Finish::Activate(activation) => math::activate_row(s, activation, y, out),
                 Finish::Gate(activation, _) => math::gate_row(s, activation, gate, y, out),
                 Finish::AddTo(rows) => math::add_rows(s, &rows[start..], y, out),
             }
+        }
+        if streams {
+            s.fence();
         }
     }
 

@@ -104,6 +104,16 @@ impl Simd for Avx2 {
 
         fn settle(v: V) -> V { halves!(v => settle(v)) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn fence() -> () { _mm_sfence() }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, v: Self::V, to: &mut [f32; LANES]) {
+        // SAFETY: `self` proves the instructions, and the caller the alignment and the fence.
+        unsafe {
+            _mm256_stream_ps(to.as_mut_ptr(), v[0]);
+            _mm256_stream_ps(to[LANES / 2..].as_mut_ptr(), v[1]);
+        }
     }
 }
 

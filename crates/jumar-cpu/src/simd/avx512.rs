@@ -118,6 +118,13 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
 
         fn settle(v: __m512) -> __m512 { settle(v) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn fence() -> () { _mm_sfence() }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, v: Self::V, to: &mut [f32; LANES]) {
+        // SAFETY: `self` proves the instructions, and the caller the alignment and the fence.
+        unsafe { _mm512_stream_ps(to.as_mut_ptr(), v) }
     }
 }
 

@@ -122,6 +122,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// Stores `v` past the caches, if the CPU can, so that the line need not be read first.
+    ///
+    /// # Safety
+    ///
+    /// `to` is aligned to its size, and nothing touches it before this thread's next
+    /// [`fence`](Self::fence).
+    #[inline(always)]
+    #[expect(unsafe_code, reason = "non-temporal stores are not ordered")]
+    unsafe fn stream(self, v: Self::V, to: &mut [f32; LANES]) {
+        *to = self.lanes(v);
+    }
+
+    /// Waits for this thread's [`stream`](Self::stream)s.
+    #[inline(always)]
+    fn fence(self) {}
+
     /// Asks the compiler to finish `v` before it loads anything more. Left free, it loads far ahead
     /// in a loop that has no register to spare, and spills; `tools/bench/spills.py` checks.
     ///

@@ -10,10 +10,16 @@ use jumar_graph::{
 use crate::{plain, sets};
 
 /// The outputs of a linear layer for the rows of `x`, taken `at_once` in a step.
-fn project(cpu: &Cpu, encoding: Encoding, x: &[f32], inputs: usize, at_once: usize) -> Vec<u32> {
+fn project(
+    cpu: &Cpu,
+    encoding: Encoding,
+    x: &[f32],
+    [inputs, outputs]: [usize; 2],
+    at_once: usize,
+) -> Vec<u32> {
     let b = Builder::default();
     let (dim, g) = (b.dim(at_once), b.at("layer"));
-    let y = g.linear(g.floats(dim, inputs).unwrap(), Projection::to(90)).unwrap();
+    let y = g.linear(g.floats(dim, inputs).unwrap(), Projection::to(outputs)).unwrap();
     let weights = RandomWeights { seed: 0, encoding, kv_scales: false };
     let compiled = cpu.compile(&[b.finish(&[y])], &weights).unwrap();
     let mut program = compiled.load(&weights, Cache::of(0, 16), &|_| ()).unwrap();
@@ -34,10 +40,22 @@ fn a_row_has_the_same_bits_among_any_number_of_others() {
         let x: Vec<_> = (0..60 * inputs).map(|i| (i as f32 * 0.37).sin()).collect();
         for encoding in floats.into_iter().chain(integers) {
             for kernels in sets() {
-                let [alone, some, all] =
-                    [1, 20, 60].map(|rows| project(&plain(kernels), encoding, &x, inputs, rows));
+                let [alone, some, all] = [1, 20, 60]
+                    .map(|rows| project(&plain(kernels), encoding, &x, [inputs, 90], rows));
                 assert!(alone == some && alone == all, "{kernels}, {inputs} of {encoding:?}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_result_too_large_for_the_cache_has_the_same_bits() {
+    let x: Vec<_> = (0..64 * 4).map(|i| (i as f32 * 0.37).sin()).collect();
+    for kernels in sets() {
+        for outputs in [65_552, 65_553] {
+            let (cpu, bf16) = (plain(kernels), Encoding::Float(Float::Bf16));
+            let [some, all] = [16, 64].map(|rows| project(&cpu, bf16, &x, [4, outputs], rows));
+            assert!(some == all, "{kernels}, {outputs} outputs");
         }
     }
 }
