@@ -308,12 +308,12 @@ class Server:
         self.post(completion("The capital of France is", 2), timeout=10).answered(2)
 
     def metrics(self, *names):
-        """The named metrics, each summed over its labels, with or without a `prefix:`."""
+        """The named metrics, each summed over its labels. Those under `vllm:` repeat them."""
         reply = self.request("GET", "/metrics", timeout=5, port="metrics_port")
         assert reply.status == 200, f"no metrics: {reply}"
         values = []
         for name in names:
-            line = rf"^(?:\w+[:_])?{name}(?:\{{.*\}})? +(\S+)"
+            line = rf"^{name}(?:\{{.*\}})? +(\S+)"
             found = re.findall(line, reply.body.decode(), re.MULTILINE)
             assert found, f"/metrics has no {name}"
             values.append(sum(map(float, found)))

@@ -9,7 +9,8 @@ from tools.server import serve
 # promtool exits with this if it parsed the page and has only remarks on style.
 _REMARKS = 3
 # Dashboards for MindIE ask for these by name, so their abbreviated unit has to stay.
-_KEPT = ("avg_prompt_throughput_toks_per_s ", "avg_generation_throughput_toks_per_s ")
+# So do those for vLLM, whose names have a colon.
+_KEPT = ("avg_prompt_throughput_toks_per_s ", "avg_generation_throughput_toks_per_s ", "vllm:")
 
 
 def main() -> int:

@@ -40,7 +40,7 @@ impl Environment {
             access.domains = hosts.split(',').map(|host| host.trim().to_owned()).collect();
         }
         // Whoever set this for vLLM does not expect an open server.
-        config.server.api_key = self.get("VLLM_API_KEY").map(Into::into);
+        config.api_keys.listed.extend(self.get("VLLM_API_KEY").map(String::from));
         Ok(())
     }
 }

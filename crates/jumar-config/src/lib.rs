@@ -15,7 +15,7 @@ mod origins;
 
 pub use self::config::{
     CacheDtype, Chat, Compute, Config, Console, Device, Dtype, Host, Hosts, KernelSet, Listen, Log,
-    Memory, Notes, Parallel, Quantization, Rotation, Source,
+    LogFormat, Memory, Notes, Parallel, Quantization, Rotation, Source,
 };
 pub use self::environment::Environment;
 pub use self::flags::{CommandLine, ComputeFlags, EngineFlags, ServeFlags, SourceFlags};

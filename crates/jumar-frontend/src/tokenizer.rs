@@ -27,4 +27,9 @@ impl ChatTokenizer {
         }
         Ok(Self { tokenizer: Arc::new(tokenizer), template })
     }
+
+    /// How many tokens the tokenizer has. A model may have more, as padding.
+    pub fn vocabulary(&self) -> usize {
+        self.tokenizer.vocabulary()
+    }
 }

@@ -7,31 +7,33 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
 use jumar_frontend::EngineClient;
+use opentelemetry_sdk::trace::SdkTracerProvider;
 use tokio::sync::{Mutex, SetOnce};
 
-use crate::auth::Key;
-use crate::body::BodyReader;
+use crate::call::log::Recorders;
 use crate::call::metrics::Metrics;
-use crate::call::{ActiveCalls, Call};
+use crate::call::{ActiveCalls, Call, Tracer};
 use crate::dialect::Conventions;
 use crate::error::ApiError;
 use crate::settings::Settings;
+use crate::tenants::Tenants;
 
 /// The part of a route's path that names a model.
 pub type PathName = Result<Path<String>, PathRejection>;
 
 pub struct App {
+    /// For what the model is and how it is doing. A request does its work through its tenant.
     pub engine: EngineClient,
-    pub bodies: BodyReader,
-    pub key: Option<Key>,
+    pub tenants: Arc<Tenants>,
     pub conventions: &'static Conventions,
     pub metrics: Arc<Metrics>,
+    pub recorders: Arc<Recorders>,
     pub active: ActiveCalls,
     /// Held by a health probe while it generates, so that only one does at a time.
     pub probing: Mutex<()>,
     /// Set when `/stopService` has drained the server.
     pub stopped: SetOnce<()>,
-    /// It has at least one model name, and no API key: only the hash in `key` is kept.
+    /// It has at least one model name.
     pub settings: Settings,
     /// In Unix time.
     pub started: u64,
@@ -39,13 +41,21 @@ pub struct App {
 
 impl App {
     /// `None` if the model has no name.
-    pub fn new(engine: EngineClient, mut settings: Settings) -> Option<Self> {
+    pub fn new(
+        engine: EngineClient,
+        tenants: Arc<Tenants>,
+        traces: Option<&SdkTracerProvider>,
+        settings: Settings,
+    ) -> Option<Self> {
+        let name = settings.model_names.first()?;
+        let metrics = Arc::new(Metrics::new(name, &engine));
+        let tracer = traces.map(|provider| Tracer::new(provider, name));
         Some(Self {
-            bodies: BodyReader::new(&engine, settings.max_body_bytes),
             engine,
-            key: settings.api_key.take().as_deref().map(Key::new),
+            tenants,
             conventions: settings.dialect.conventions(),
-            metrics: Arc::new(Metrics::new(settings.model_names.first()?)),
+            recorders: Arc::new(Recorders { metrics: Arc::clone(&metrics), tracer }),
+            metrics,
             active: ActiveCalls::default(),
             probing: Mutex::default(),
             stopped: SetOnce::new(),

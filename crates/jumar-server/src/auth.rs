@@ -1,42 +1,52 @@
-//! The API key.
+//! Finds the tenant of a request by its API key.
 
-use axum::extract::{Request, State};
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use crate::call::log::RequestLog;
 use crate::error::ApiError;
+use crate::tenants::{Tenant, Tenants};
 
-/// Only the hash is kept. Hashes compare in constant time, and hide the key's length as well.
-#[derive(Clone, Copy)]
-pub struct Key(blake3::Hash);
-
-impl Key {
-    pub fn new(key: &str) -> Self {
-        Self(blake3::hash(key.as_bytes()))
-    }
-
-    fn opens(&self, headers: &HeaderMap) -> bool {
-        let sent = headers.get(header::AUTHORIZATION).map(|value| value.as_bytes());
-        sent.and_then(|sent| sent.split_at_checked("Bearer ".len())).is_some_and(|(scheme, key)| {
-            scheme.eq_ignore_ascii_case(b"Bearer ") && blake3::hash(key.trim_ascii()) == self.0
-        })
-    }
-}
+/// The tenant of a request on a guarded route.
+pub struct Caller(pub Arc<Tenant>);
 
 pub async fn guard(
-    State(key): State<Option<Key>>,
+    State(tenants): State<Arc<Tenants>>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    check(key, request.headers())?;
+    let visit = identify(&tenants, request.headers())?.visit();
+    let in_progress = visit.0.in_progress();
+    RequestLog::of(request.extensions())?.note_visit(visit);
+    if let Some(most) = tenants.max_in_progress().filter(|&most| in_progress > most) {
+        let message =
+            format!("this key has {most} requests in progress already; try again shortly");
+        return Err(ApiError::unread(StatusCode::TOO_MANY_REQUESTS, message));
+    }
     Ok(next.run(request).await)
 }
 
-pub fn check(key: Option<Key>, headers: &HeaderMap) -> Result<(), ApiError> {
-    if key.is_some_and(|key| !key.opens(headers)) {
+pub fn identify(tenants: &Tenants, headers: &HeaderMap) -> Result<Arc<Tenant>, ApiError> {
+    let by_key = || {
+        let sent = headers.get(header::AUTHORIZATION)?.as_bytes();
+        let (scheme, key) = sent.split_at_checked("Bearer ".len())?;
+        tenants.with_key(key).filter(|_| scheme.eq_ignore_ascii_case(b"Bearer "))
+    };
+    tenants.anonymous.clone().or_else(by_key).ok_or_else(|| {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        return Err(ApiError::unread(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"));
+        ApiError::unread(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key")
+    })
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        RequestLog::of(&head.extensions)?.tenant().map(Self)
     }
-    Ok(())
 }

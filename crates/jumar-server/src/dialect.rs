@@ -142,7 +142,7 @@ fn mindie(error: &ApiError) -> (StatusCode, Value) {
             let limit = limit.tokens();
             format!("{error}; maximum input ids length cannot be greater than {limit}")
         }
-        Some(Cause::Timeout(limit)) => format!("EngineClient callback timeout: {limit}; {error}"),
+        Some(Cause::Timeout(limit)) => format!("Engine callback timeout: {limit}; {error}"),
         _ => error.to_string(),
     };
     let mut json = json!({"error": message, "error_type": kind});

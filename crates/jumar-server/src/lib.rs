@@ -2,10 +2,11 @@
 //!
 //! This crate is internal to jumar and makes no promise of a stable API.
 //!
-//! A request comes in through `net`, which bounds what a connection can cost. `body` receives it
-//! within the memory plan, and one of the `protocols` parses it with `json`. `reply` starts it as a
-//! `call`, builds an `answer` for each choice from the engine's events, and has the protocol write
-//! those out. Every failure is an `ApiError`, which `dialect` puts in the form that clients expect.
+//! A request comes in through `net`, which bounds what a connection can cost, and `auth` finds its
+//! tenant. `body` receives it within the memory plan, and one of the `protocols` parses it with
+//! `json`. `reply` starts it as a `call`, builds an `answer` for each choice from the engine's events,
+//! and has the protocol write those out. Every failure is an `ApiError`, which `dialect` puts in the
+//! form that clients expect.
 
 mod answer;
 mod app;
@@ -14,16 +15,20 @@ mod body;
 mod call;
 mod dialect;
 mod error;
+mod file_watch;
 mod json;
 mod management;
 mod net;
 mod openapi;
+mod otlp;
 mod page;
 mod protocols;
 mod reply;
 mod respond;
 mod routes;
 mod settings;
+mod tenants;
+mod usage;
 
 use std::io;
 use std::sync::Arc;
@@ -33,9 +38,12 @@ use jumar_frontend::EngineClient;
 use self::app::App;
 pub use self::dialect::Dialect;
 pub use self::net::{Clients, Cors, Endpoint, Endpoints, Given, ListenError, Listeners, Tls};
+pub use self::otlp::{Collector, OtlpProtocol};
 #[doc(hidden)]
 pub use self::protocols::parse_both_ways;
 pub use self::settings::{Deployment, Settings};
+use self::tenants::Tenants;
+pub use self::tenants::{ApiKeys, KeyFileError, Keys};
 
 /// Why the server could not start.
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +51,9 @@ pub enum Error {
     /// The runtime would not take a listener.
     #[error("cannot accept connections: {0}")]
     Accept(io::Error),
+    /// No thread could be started to follow the file of keys.
+    #[error("--api-key-file: cannot watch it: {0}")]
+    Watch(io::Error),
     /// [`Settings::model_names`] is empty.
     #[error("--served-model-name: the model needs at least one name")]
     Unnamed,
@@ -52,18 +63,21 @@ pub enum Error {
 /// requests in progress have ended or [`Settings::drain_timeout`] has passed.
 pub async fn serve(
     listeners: Listeners,
+    keys: Keys,
     engine: EngineClient,
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<(), Error> {
+    let tenants = Tenants::new(keys, &engine, settings.max_body_bytes).map_err(Error::Watch)?;
+    let traces = settings.traces.as_ref().map(Collector::start);
     let options = net::ListenerOptions {
         connections: engine.max_connections(),
         side_connections: engine.max_side_connections(),
-        has_key: settings.api_key.is_some(),
+        has_key: tenants.anonymous.is_none(),
         drain: settings.drain_timeout,
         error_format: settings.dialect.conventions().error_format,
     };
-    let app = Arc::new(App::new(engine, settings).ok_or(Error::Unnamed)?);
+    let app = Arc::new(App::new(engine, tenants, traces.as_ref(), settings).ok_or(Error::Unnamed)?);
     let routes = |listener: net::ListenerInfo| routes::router(&app, listener);
     let shutdown = async {
         tokio::select! {
@@ -80,8 +94,14 @@ pub async fn serve(
         app.stopped.wait().await;
         tokio::time::sleep(management::stop::PARTING_TIME).await;
     };
-    tokio::select! {
+    let served = tokio::select! {
         served = listeners.serve(options, routes, shutdown) => served.map_err(Error::Accept),
         () = parted => Ok(()),
+    };
+    if let Some(traces) = traces {
+        // A failure to send the last spans has been logged, and is no failure of the server.
+        _ = tokio::task::spawn_blocking(move || traces.shutdown_with_timeout(otlp::FLUSH_TIME))
+            .await;
     }
+    served
 }

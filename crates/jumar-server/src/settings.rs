@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use crate::dialect::Dialect;
+use crate::otlp::Collector;
 
 /// How the server presents itself.
 #[derive(Clone)]
 pub struct Settings {
     /// The names that requests may call the model by. The first is the default.
     pub model_names: Vec<String>,
-    /// The bearer token that every route but the health probes and `/metrics` asks for.
-    pub api_key: Option<String>,
+    /// The path under which a proxy publishes the server, such as `/llm`. It has no final slash.
+    pub root_path: Option<String>,
+    /// Where the spans of requests go.
+    pub traces: Option<Collector>,
     /// How long requests in progress may go on after shutdown has begun.
     pub drain_timeout: Duration,
     /// Whose errors, defaults and shapes to give where servers disagree.
@@ -53,7 +56,8 @@ impl Settings {
     pub fn new(model_names: Vec<String>) -> Self {
         Self {
             model_names,
-            api_key: None,
+            root_path: None,
+            traces: None,
             drain_timeout: Duration::from_secs(120),
             dialect: Dialect::default(),
             full_text: false,

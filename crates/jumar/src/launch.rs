@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jumar_config::{Config, Host};
 use jumar_frontend::{ChatTokenizer, EngineClient, Planned, Settings};
 use jumar_graph::{Backend, Float, Setting};
@@ -11,7 +11,7 @@ use jumar_hub::Fetch;
 use jumar_models::Model;
 use jumar_server::{Deployment, Dialect};
 
-use crate::model::{fetch, open};
+use crate::model::{fetch, fetch_tokenizer, open};
 use crate::{device, pace, process, ranks};
 
 /// A model that has been checked and planned.
@@ -22,6 +22,8 @@ pub struct Launch {
     pub planned: Planned,
     pub config: Config,
     folder: PathBuf,
+    /// The folder of `--tokenizer`.
+    tokenizer: Option<PathBuf>,
 }
 
 /// The engine's settings for running `model` on this host.
@@ -64,7 +66,8 @@ impl Launch {
         let backends = ranks::backends(&config, &model)?;
         let each: Vec<_> = backends.iter().map(AsRef::as_ref).collect();
         let planned = Planned::new(&model, &each, &engine_settings(&config, &model)?)?;
-        Ok(Self { model, backends, planned, config, folder })
+        let tokenizer = fetch_tokenizer(&config)?;
+        Ok(Self { model, backends, planned, config, folder, tokenizer })
     }
 
     /// What the status routes report.
@@ -93,7 +96,13 @@ impl Launch {
         self.config.chat.warn_of_others(self.model.family);
         let mut chat = self.config.chat.of(self.model.family).clone();
         chat.bare_join = self.config.server.dialect == Dialect::Mindie;
-        let text = ChatTokenizer::open_with(&self.folder, &chat)?;
+        let text =
+            ChatTokenizer::open_with(self.tokenizer.as_ref().unwrap_or(&self.folder), &chat)?;
+        let (tokens, vocabulary) = (text.vocabulary(), self.model.text.vocabulary);
+        ensure!(
+            self.tokenizer.is_none() || tokens <= vocabulary,
+            "--tokenizer: it has {tokens} tokens, but the model has only {vocabulary}"
+        );
         if self.config.engine.max_model_len.is_none() && plan.context < self.model.text.context {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");

@@ -7,9 +7,11 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::OnceLock;
 
-use jumar_config::{Console, Log, Rotation};
+use jumar_config::{Console, Log, LogFormat, Rotation};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
-use crate::output::{Queue, STDERR, STDOUT};
+use crate::output::{Queue, STDERR, STDOUT, notice};
 
 /// The `file-rotate` crate would do, but it panics if somebody has deleted one of the files.
 struct OpenFile {
@@ -19,7 +21,7 @@ struct OpenFile {
 }
 
 /// Takes one whole event at a time, and makes one line of it.
-struct Sink(Console);
+struct Sink(Console, LogFormat);
 
 /// Takes whole lines for the file. If the console is silent, it gets those that the file cannot take.
 struct FileSink(OpenFile, Console);
@@ -28,9 +30,18 @@ static FILE: OnceLock<Queue> = OnceLock::new();
 
 /// Begins to log to the console. Only the first call counts.
 pub fn start(log: &Log) {
-    let (console, level) = (log.console, log.level);
-    let log = tracing_subscriber::fmt().with_writer(move || Sink(console)).with_target(false);
-    _ = log.with_max_level(level).log_internal_errors(false).try_init();
+    let Log { console, level, format, .. } = *log;
+    let log = tracing_subscriber::fmt().with_writer(move || Sink(console, format));
+    let log = log.with_target(false).with_max_level(level).log_internal_errors(false);
+    // The HTTP/2 library has events of its own, which can show the headers that go to a collector.
+    let own_events = Targets::new().with_target("jumar", level);
+    _ = match format {
+        LogFormat::Text => log.finish().with(own_events).try_init(),
+        LogFormat::Json => {
+            notice::use_json();
+            log.json().flatten_event(true).finish().with(own_events).try_init()
+        }
+    };
 }
 
 /// Adds the file, which only the process that serves may write. It can serve without.
@@ -49,7 +60,7 @@ pub fn flush() {
 
 impl Write for Sink {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        let line = escaped_line(&String::from_utf8_lossy(event));
+        let line = escaped_line(&String::from_utf8_lossy(event), self.1);
         let file = FILE.get().inspect(|file| file.push(line.clone()));
         match self.0 {
             Console::Silent if file.is_some() => {}
@@ -79,11 +90,17 @@ impl Write for FileSink {
 
 /// Escapes every character that is not printable, such as a line break or a change of direction,
 /// so that text from a client can neither forge a line nor alter how one is shown.
-fn escaped_line(event: &str) -> String {
+fn escaped_line(event: &str, format: LogFormat) -> String {
     let mut line = String::with_capacity(event.len());
     for character in event.strip_suffix('\n').unwrap_or(event).chars() {
-        match character {
-            ' '..='~' => line.push(character),
+        match (character, format) {
+            (' '..='~', _) => line.push(character),
+            (_, LogFormat::Json) if character.escape_debug().len() > 1 => {
+                let mut units = [0; 2];
+                line.extend(
+                    character.encode_utf16(&mut units).iter().map(|it| format!("\\u{it:04x}")),
+                );
+            }
             _ => line.extend(character.escape_debug()),
         }
     }
@@ -138,11 +155,14 @@ mod tests {
         let marks = ['\u{61c}', '\u{200b}', '\u{200e}', '\u{200f}', '\u{feff}', '\u{e0041}'];
         let layout = ('\u{2028}'..='\u{202e}').chain('\u{2066}'..='\u{2069}');
         for character in controls.chain(marks).chain(layout) {
-            let line = escaped_line(&format!("a{character}b\n"));
+            let line = escaped_line(&format!("a{character}b\n"), LogFormat::Text);
             assert_eq!(line, format!("a{}b\n", character.escape_default()).replace("u{0}", "0"));
+            let line = escaped_line(&format!("\"a{character}b\"\n"), LogFormat::Json);
+            assert!(line.is_ascii());
+            assert_eq!(serde_json::from_str::<String>(&line).unwrap(), format!("a{character}b"));
         }
         let plain = "GET /caf\u{e9}/模型 id=\"a\\b\"\n";
-        assert_eq!(escaped_line(plain), plain);
+        assert_eq!(escaped_line(plain, LogFormat::Text), plain);
     }
 
     #[test]

@@ -20,6 +20,19 @@ pub fn fetch(config: &Config, what: Fetch) -> Result<PathBuf> {
     })
 }
 
+/// The folder of `--tokenizer`, if that is not the model's own.
+pub fn fetch_tokenizer(config: &Config) -> Result<Option<PathBuf>> {
+    let fetch = |Source { model, revision }: &Source| {
+        jumar_hub::resolve_with(model, revision.as_deref(), Fetch::WithoutWeights, &config.hub)
+    };
+    config
+        .tokenizer
+        .as_ref()
+        .map(fetch)
+        .transpose()
+        .map_err(|error| anyhow!("--tokenizer: {error}"))
+}
+
 /// The folder of a model, for a command that has no flags for the hub.
 pub fn fetch_source(source: &Source, what: Fetch) -> Result<PathBuf> {
     Ok(jumar_hub::resolve(&source.model, source.revision.as_deref(), what)?)

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use jumar_engine::{Bytes, Resources};
 use jumar_frontend::{RequestSettings, Settings};
+use jumar_server::Collector;
 
 use super::Config;
 
@@ -27,7 +28,9 @@ impl Config {
             prompt_tokens_beside_streams: host.prompt_tokens_beside_streams,
         };
         let body_room = Bytes(self.server.max_body_bytes.unwrap_or(0));
-        let requests = RequestSettings { body_room, ..self.requests.clone() };
+        let traces = self.server.traces.as_ref().map_or(0, |_| Collector::PLANNED_BYTES);
+        let server_room = Bytes(traces + self.api_keys.planned_bytes());
+        let requests = RequestSettings { body_room, server_room, ..self.requests.clone() };
         Ok(Settings { engine: self.engine.clone(), resources, requests })
     }
 }

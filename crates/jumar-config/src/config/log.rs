@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::ValueEnum;
 use tracing::level_filters::LevelFilter;
 
 /// Where the log goes, and how much of it.
@@ -9,10 +10,22 @@ use tracing::level_filters::LevelFilter;
 pub struct Log {
     /// The least that is logged.
     pub level: LevelFilter,
+    /// How its lines are written.
+    pub format: LogFormat,
     /// Which of the standard streams gets the log.
     pub console: Console,
     /// A file that gets it too.
     pub file: Option<Rotation>,
+}
+
+/// The form of the log's lines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    /// For people
+    #[default]
+    Text,
+    /// One object on each line
+    Json,
 }
 
 /// A standard stream, or none.
@@ -39,6 +52,11 @@ pub struct Rotation {
 
 impl Default for Log {
     fn default() -> Self {
-        Self { level: LevelFilter::INFO, console: Console::Stderr, file: None }
+        Self {
+            level: LevelFilter::INFO,
+            format: LogFormat::Text,
+            console: Console::Stderr,
+            file: None,
+        }
     }
 }

@@ -12,12 +12,13 @@ use std::path::PathBuf;
 
 use jumar_engine::EngineSettings;
 use jumar_frontend::RequestSettings;
+use jumar_server::ApiKeys;
 use jumar_text::ChatSettings;
 
 pub use self::compute::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization};
 pub use self::engine::Host;
 pub use self::listen::Listen;
-pub use self::log::{Console, Log, Rotation};
+pub use self::log::{Console, Log, LogFormat, Rotation};
 pub use self::memory::Memory;
 pub use self::parallel::{Hosts, Parallel};
 use crate::Origins;
@@ -27,7 +28,9 @@ use crate::Origins;
 pub struct Config {
     /// Which model to run.
     pub source: Source,
-    /// How to download it.
+    /// Where its tokenizer and chat template are, if not beside it.
+    pub tokenizer: Option<Source>,
+    /// How to download them.
     pub hub: jumar_hub::Options,
     /// How to read it. The `dtype` there follows from `compute`.
     pub model: jumar_models::Options,
@@ -45,6 +48,8 @@ pub struct Config {
     pub requests: RequestSettings,
     /// How the HTTP server answers.
     pub server: jumar_server::Settings,
+    /// Who may call it.
+    pub api_keys: ApiKeys,
     /// Where it listens.
     pub listen: Listen,
     /// Where the log goes.
@@ -88,6 +93,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             source: Source::default(),
+            tokenizer: None,
             hub: jumar_hub::Options::default(),
             model: jumar_models::Options::default(),
             chat: Chat::default(),
@@ -97,6 +103,7 @@ impl Default for Config {
             engine: EngineSettings::default(),
             requests: RequestSettings::default(),
             server: jumar_server::Settings::new(Vec::new()),
+            api_keys: ApiKeys::default(),
             listen: Listen::default(),
             log: Log::default(),
             file: None,

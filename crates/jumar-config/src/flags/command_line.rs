@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Command;
 use serde_json::Value;
 
 use super::vllm::{self, Fate, SHORT_FORMS, Takes};
+use super::yaml::{self, YamlConfig};
 
 /// A command line, sorted into what clap is to see and what it is not.
 #[derive(Default)]
@@ -16,6 +18,8 @@ pub struct CommandLine {
     pub arguments: Vec<OsString>,
     /// The flags that only vLLM has. The last mention of each counts.
     vllm_only: BTreeMap<String, Verdict>,
+    /// vLLM's file, if `--config` names one. Its arguments are among the others already.
+    pub(super) yaml: Option<YamlConfig>,
 }
 
 enum Verdict {
@@ -34,7 +38,14 @@ impl CommandLine {
     /// Sorts `arguments`, which are meant for one of the subcommands of `cli`.
     pub fn new(arguments: impl IntoIterator<Item = OsString>, cli: &Command) -> Self {
         let (mut line, mut objects) = (Self::default(), BTreeMap::<String, Value>::new());
-        let (fates, mut arguments) = (fates(cli), arguments.into_iter().peekable());
+        let (fates, mut arguments) = (fates(cli), arguments.into_iter().collect());
+        match insert_yaml(&mut arguments, cli, &fates) {
+            Ok(yaml) => line.yaml = yaml,
+            Err(error) => {
+                line.vllm_only.insert("--config".into(), Verdict::Refused(error.to_string()));
+            }
+        }
+        let mut arguments = arguments.into_iter().peekable();
         while let Some(argument) = arguments.next_if(|argument| argument != "--") {
             let Some(mut flag) = argument.to_str().and_then(Flag::of) else {
                 line.arguments.push(argument);
@@ -152,6 +163,31 @@ impl Flag {
     }
 }
 
+/// If `--config` names a file of vLLM's, puts its flags before the others, which then override them.
+fn insert_yaml(
+    arguments: &mut Vec<OsString>,
+    cli: &Command,
+    fates: &BTreeMap<String, Fate>,
+) -> Result<Option<YamlConfig>> {
+    let command = arguments.get(1).and_then(|name| cli.find_subcommand(name));
+    let command = command.filter(|it| it.get_arguments().any(|flag| flag.get_id() == "config"));
+    let named = |(index, argument): (usize, &OsString)| {
+        let flag = Flag::of(argument.to_str()?)
+            .filter(|it| matches!(&*it.name, "config" | "config-file"))?;
+        flag.value.map(PathBuf::from).or_else(|| Some(arguments.get(index + 1)?.into()))
+    };
+    let (Some(command), Some(path)) = (command, arguments.iter().enumerate().rev().find_map(named))
+    else {
+        return Ok(None);
+    };
+    let yaml = yaml::read(&path, command, |name| fates.contains_key(name))?;
+    if let Some(YamlConfig { arguments: own, .. }) = &yaml {
+        // The flag is repeated after them, so that a list that ends the file cannot take MODEL.
+        arguments.splice(2..2, own.iter().map(Into::into).chain(["--config".into(), path.into()]));
+    }
+    Ok(yaml)
+}
+
 /// The fate of every flag, ours and vLLM's, by its name without the dashes.
 fn fates(cli: &Command) -> BTreeMap<String, Fate> {
     let mut fates = vllm::fates();
@@ -242,6 +278,49 @@ mod tests {
         assert_eq!(passed_on("--model M --wombat"), "--model M --wombat");
         let error = sorted("--max-num 4").check().unwrap_err().to_string();
         assert!(error.contains("--max-num-seqs") && error.contains("--max-num-batched-tokens"));
+    }
+
+    /// What `jumar serve --config FILE MODEL` becomes, if the file holds `text`.
+    fn with_file(text: &str) -> Result<String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let path = file.path().to_str().unwrap();
+        let line = sorted(&format!("jumar serve --config={path} MODEL"));
+        line.check()?;
+        Ok(line.arguments[2..].join(" ".as_ref()).to_str().unwrap().replace(path, "FILE"))
+    }
+
+    #[test]
+    fn the_keys_of_a_yaml_file_become_flags_ahead_of_the_others() {
+        let text = "# A comment\n---\nmodel: other\nmax_model_len: -1\ntrust-remote-code: yes\n\
+                    enable-prefix-caching: false\nenforce-eager: false\nrevision:\n\
+                    allowed-origins: ['*']\nhf-overrides: {a: {b: true}}\n\
+                    served-model-name:\n  - a\n  - 7\n";
+        let expected = r#"--max-model-len=-1 --no-enable-prefix-caching --allowed-origins=["*"] \
+            --hf-overrides={"a":{"b":true}} --served-model-name a 7 --config FILE --config=FILE MODEL"#;
+        assert_eq!(with_file(text).unwrap(), expected.replace("\\\n            ", ""));
+    }
+
+    #[test]
+    fn a_file_is_vllms_or_mindies_by_its_content() {
+        assert!(with_file(r#"{"port": 1}"#).unwrap().starts_with("--port=1"));
+        let model = r#"{"model_type": "qwen3", "dtype": "auto"}"#;
+        for text in [r#"{"ServerConfig": {"port": 1}}"#, "// note\n{}", "{", "", model] {
+            assert_eq!(with_file(text).unwrap(), "--config=FILE MODEL", "{text}");
+        }
+    }
+
+    #[test]
+    fn a_fault_in_a_yaml_file_is_named_and_its_keys_are_not_quoted() {
+        for (line, word) in [
+            ("wombat: 1", "wombat"),
+            ("headless: true", "--headless"),
+            ("config: more.yaml", "another file"),
+            ("port: [1", "line"),
+        ] {
+            let error = with_file(&format!("api-key: secret\n{line}")).unwrap_err().to_string();
+            assert!(error.contains(word) && !error.contains("secret"), "{error}");
+        }
     }
 
     #[test]

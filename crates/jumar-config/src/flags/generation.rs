@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use jumar_frontend::MAX_LOGPROBS;
 use jumar_models::GenerationConfig;
 use serde_json::{Map, Value};
 
@@ -17,6 +18,10 @@ pub struct GenerationFlags {
     /// Replaces the model's sampling defaults, as in '{"temperature": 0.6}'
     #[arg(long, value_name = "JSON", value_parser = overrides)]
     override_generation_config: Option<Overrides>,
+    /// The most alternatives that a request may ask logprobs to list [default and limit: 20]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
+    max_logprobs: Option<i64>,
     /// vLLM's choice of a library for grammars
     #[arg(long, hide = true, value_parser = only_a_backend)]
     structured_outputs_config: Option<()>,
@@ -57,6 +62,14 @@ impl FlagGroup for GenerationFlags {
         if let Some(overrides) = &self.override_generation_config {
             config.model.generation.clone_from(&overrides.sampling);
             set_if_given(&mut config.requests.max_output_tokens, &overrides.max_new_tokens);
+        }
+        // To vLLM, -1 means any number. A line that asks for more than there are must still start.
+        match self.max_logprobs.map(|most| (most, usize::try_from(most))) {
+            Some((_, Ok(most @ ..=MAX_LOGPROBS))) => config.requests.max_logprobs = most,
+            Some((most, _)) => config.notes.warnings.push(format!(
+                "--max-logprobs is {most}, but a request for more than {MAX_LOGPROBS} is refused"
+            )),
+            None => {}
         }
         if self.structured_outputs_config.is_some() {
             config.notes.ignored.push("--structured-outputs-config".into());

@@ -1,14 +1,14 @@
 //! The flags of the server.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
 use jumar_server::{Clients, Cors, Dialect, Given, Tls};
 
-use super::values::{List, list, seconds, timeout};
+use super::values::{List, list, root_path, seconds, timeout};
 use super::{FlagGroup, set_if_given};
 use crate::{Config, Environment};
 
@@ -27,10 +27,13 @@ pub struct HttpFlags {
     /// The port for /metrics [default: --port]
     #[arg(long, value_name = "PORT")]
     metrics_port: Option<u16>,
+    /// The path under which a proxy publishes the server, as in /llm
+    #[arg(long, value_name = "PATH", value_parser = root_path)]
+    root_path: Option<String>,
     /// The names that requests may use for the model [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1.., action = ArgAction::Set)]
     served_model_name: Option<Vec<String>>,
-    /// Whose errors and defaults to give [default: mindie with --config, else openai]
+    /// Whose errors and defaults to give [default: mindie with MindIE's file, else openai]
     #[arg(long, value_name = "NAME", value_parser = dialect())]
     dialect: Option<Dialect>,
     /// The longest that a request may take
@@ -50,9 +53,15 @@ pub struct HttpFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
 pub struct SecurityFlags {
-    /// Require this bearer token, except for health, metrics and the page [default: JUMAR_API_KEY]
-    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    /// Require one of these keys, except for health, metrics and the page [default: JUMAR_API_KEY]
+    #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
+    api_key: Option<Vec<String>>,
+    /// A file of more keys, with `NAME KEY` on each line. It is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Let all keys use one prefix cache, through which they can test guesses at others' prompts
+    #[arg(long)]
+    share_prefix_cache: bool,
     /// Serve HTTPS with this PEM certificate chain
     #[arg(long, value_name = "FILE")]
     ssl_certfile: Option<PathBuf>,
@@ -103,6 +112,7 @@ impl FlagGroup for HttpFlags {
         );
         set_if_given(&mut listen.metrics_port, &given("--metrics-port", &self.metrics_port));
         set_if_given(&mut server.model_names, &self.served_model_name);
+        server.root_path = self.root_path.clone().filter(|path| !path.is_empty());
         set_if_given(&mut server.dialect, &self.dialect);
         set_if_given(&mut server.e2e_timeout, &self.request_timeout);
         set_if_given(&mut server.token_timeout, &self.token_timeout);
@@ -128,14 +138,28 @@ impl FlagGroup for SecurityFlags {
 }
 
 impl SecurityFlags {
-    /// `--api-key`, or else its variable. An empty one is a mistake that would leave the server open.
-    pub fn api_key(&self, environment: &Environment) -> Result<Option<String>> {
-        let key = self.api_key.as_deref().or(environment.verbatim("JUMAR_API_KEY"));
+    /// `--api-key` takes any number of values, so in `--api-key KEY MODEL` it has taken the model.
+    /// This gives that back, if the last of several values is a path or a hub's id.
+    pub fn take_model(&mut self) -> Option<String> {
+        let keys = self.api_key.as_mut().filter(|keys| keys.len() > 1)?;
+        keys.pop_if(|last| last.contains('/') || Path::new(last).is_dir())
+    }
+
+    /// `--api-key`, or else its variable. An empty key is a mistake, such as an unset variable.
+    pub fn apply_keys(&self, config: &mut Config, environment: &Environment) -> Result<()> {
+        let variable = environment.verbatim("JUMAR_API_KEY").map(|key| vec![key.to_owned()]);
+        let keys = &mut config.api_keys;
+        set_if_given(&mut keys.listed, &self.api_key.clone().or(variable));
         ensure!(
-            key != Some(""),
-            "JUMAR_API_KEY is empty; give a key there or in --api-key, or unset it"
+            keys.listed.iter().all(|key| !key.trim().is_empty()),
+            match self.api_key {
+                Some(_) => "--api-key: a key is empty",
+                None => "JUMAR_API_KEY is empty; give a key there or in --api-key, or unset it",
+            }
         );
-        Ok(key.map(Into::into))
+        keys.file.clone_from(&self.api_key_file);
+        keys.share_prefix_cache = self.share_prefix_cache;
+        Ok(())
     }
 
     /// Refuses flags that would check clients less than they seem to.

@@ -8,9 +8,11 @@ mod generation;
 mod http;
 mod media;
 mod model;
+mod observability;
 mod serve;
 mod values;
 mod vllm;
+mod yaml;
 
 use anyhow::Result;
 use clap::Args;

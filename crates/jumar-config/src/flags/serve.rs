@@ -2,19 +2,18 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tracing::level_filters::LevelFilter;
 
 use super::http::{HttpFlags, SecurityFlags};
-use super::{CommandLine, EngineFlags, FlagGroup, set_if_given};
+use super::observability::ObservabilityFlags;
+use super::{CommandLine, EngineFlags, FlagGroup};
 use crate::{Config, Environment, mindie};
 
 /// All that it takes to plan or start a server.
 #[derive(Args)]
 pub struct ServeFlags {
-    /// MindIE's config.json, in place of MODEL; flags override it
+    /// MindIE's config.json or vLLM's YAML file; flags override it
     #[arg(long, value_name = "FILE", alias = "config-file")]
     config: Option<PathBuf>,
     /// vLLM's older way to give MODEL
@@ -23,34 +22,28 @@ pub struct ServeFlags {
     /// Makes the same requests, in the same order, sample alike after a restart
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// The least that is logged [default: info]
-    #[arg(long, value_name = "LEVEL", value_parser = level(), ignore_case = true)]
-    log_level: Option<LevelFilter>,
     #[command(flatten)]
     http: HttpFlags,
     #[command(flatten)]
     security: SecurityFlags,
     #[command(flatten)]
+    observability: ObservabilityFlags,
+    #[command(flatten)]
     engine: EngineFlags,
-}
-
-fn level() -> impl TypedValueParser<Value = LevelFilter> {
-    let names = ["debug", "info", "warn", "warning", "error", "critical"];
-    PossibleValuesParser::new(names).try_map(|name| match name.to_lowercase().as_str() {
-        "warning" => Ok(LevelFilter::WARN),
-        "critical" => Ok(LevelFilter::ERROR),
-        name => name.parse(),
-    })
 }
 
 impl ServeFlags {
     /// MindIE's file or the defaults, overridden by the environment and then by these flags.
     pub fn config(mut self, line: &CommandLine, environment: &Environment) -> Result<Config> {
         let model = &mut self.engine.source.model;
-        *model = model.take().or(self.model_flag);
+        *model = model.take().or(self.model_flag).or_else(|| line.yaml.as_ref()?.model.clone());
+        *model = model.take().or_else(|| self.security.take_model());
         let base = match (self.config, model) {
-            (Some(file), _) => mindie::read(&file, environment)?,
-            (None, Some(_)) => Config::default(),
+            (Some(file), None) if line.yaml.is_some() => {
+                bail!("{} names no model; add a `model` key, or give a MODEL", file.display())
+            }
+            (Some(file), _) if line.yaml.is_none() => mindie::read(&file, environment)?,
+            (Some(_), _) | (None, Some(_)) => Config::default(),
             (None, None) => {
                 let file = mindie::usual_file(environment);
                 mindie::read(&file.context("give a MODEL, or --config FILE")?, environment)?
@@ -60,8 +53,10 @@ impl ServeFlags {
         self.http.apply(&mut config);
         self.security.check(&config)?;
         self.security.apply(&mut config);
-        set_if_given(&mut config.server.api_key, &self.security.api_key(environment)?);
-        if let (Some(address), None) = (config.listen.exposed_management(), &config.server.api_key)
+        self.security.apply_keys(&mut config, environment)?;
+        self.observability.apply(&mut config, environment)?;
+        if let Some(address) = config.listen.exposed_management()
+            && !config.api_keys.are_required()
         {
             let warning = format!(
                 "/stopService is off, since anyone who can reach {address} could call it; \
@@ -70,7 +65,6 @@ impl ServeFlags {
             config.notes.warnings.push(warning);
         }
         config.requests.seed = self.seed;
-        config.log.level = self.log_level.unwrap_or(config.log.level);
         if config.server.model_names.is_empty() {
             config.server.model_names.push(config.source.model.clone());
         }
@@ -114,11 +108,23 @@ mod tests {
 
     #[test]
     fn the_api_key_comes_from_the_flag_or_else_our_variable_or_else_vllms() {
-        let key = |flags, variables| config(flags, variables).map(|config| config.server.api_key);
+        let keys = |flags, variables| config(flags, variables).map(|config| config.api_keys.listed);
         let both = [("JUMAR_API_KEY", "ours"), ("VLLM_API_KEY", "theirs")];
-        assert_eq!(key(&["M", "--api-key", "flag"], &both).unwrap().unwrap(), "flag");
-        assert_eq!(key(&["M"], &both).unwrap().unwrap(), "ours");
-        assert_eq!(key(&["M"], &both[1..]).unwrap().unwrap(), "theirs");
-        assert!(key(&["M"], &[("JUMAR_API_KEY", "")]).is_err());
+        assert_eq!(keys(&["M", "--api-key", "flag", "more"], &both).unwrap(), ["flag", "more"]);
+        assert_eq!(keys(&["M"], &both).unwrap(), ["ours"]);
+        assert_eq!(keys(&["M"], &both[1..]).unwrap(), ["theirs"]);
+        assert!(keys(&["M"], &[("JUMAR_API_KEY", "")]).is_err());
+    }
+
+    #[test]
+    fn a_model_after_the_keys_is_not_one_of_them() {
+        for file in [&[][..], &["--config", EXAMPLE]] {
+            let config = config(&[file, &["--api-key", "a", "team/model"]].concat(), &[]).unwrap();
+            assert_eq!(
+                (&*config.source.model, config.api_keys.listed),
+                ("team/model", vec!["a".into()])
+            );
+        }
+        assert_eq!(config(&["M", "--api-key", "a", "b/c"], &[]).unwrap().api_keys.listed.len(), 2);
     }
 }

@@ -36,6 +36,13 @@ pub fn folder(text: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// A path with no final slash, so the root itself is empty.
+pub fn root_path(text: &str) -> Result<String> {
+    let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"?#".contains(&byte);
+    ensure!(text.bytes().all(is_plain), "it must be the path of a URL, as in /llm");
+    Ok(text.split('/').filter(|part| !part.is_empty()).flat_map(|part| ["/", part]).collect())
+}
+
 pub fn json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
 }

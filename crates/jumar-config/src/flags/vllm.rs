@@ -80,7 +80,8 @@ const IGNORED: &[Ignored] = &[
     Ignored {
         because: "It is always on",
         switches: "enable-auto-tool-choice enable-chunked-prefill enable-prompt-tokens-details
-            enable-reasoning enable-request-id-headers enable-tokenizer-info-endpoint
+            enable-reasoning enable-request-id-headers enable-server-load-tracking
+            enable-ssl-refresh enable-tokenizer-info-endpoint
             exclude-tools-when-tool-choice-none interleave-mm-strings trust-request-mm-kwargs",
         values: "",
         lists: "",
@@ -92,17 +93,17 @@ const IGNORED: &[Ignored] = &[
         lists: "",
     },
     Ignored {
-        because: "`--log-level`, `--profile` and `/metrics` take its place",
+        because: "The [log, metrics and traces](monitoring.md) and `--profile` take its place",
         switches:
             "aggregate-engine-logging cudagraph-metrics disable-log-requests disable-log-stats
             disable-uvicorn-access-log enable-layerwise-nvtx-tracing enable-log-deltas
             enable-log-outputs enable-log-requests enable-logging-iteration-details
-            enable-mfu-metrics enable-per-request-metrics enable-server-load-tracking
+            enable-mfu-metrics enable-per-request-metrics
             fail-on-environ-validation jit-monitor-verbose kv-cache-metrics log-error-stack
             ray-workers-use-nsight use-tqdm-on-load",
         values: "custom-histogram-buckets disable-access-log-for-endpoints fingerprint-mode
             fingerprint-value jit-monitor-mode kv-cache-metrics-sample log-config-file
-            logging-config max-log-len otlp-traces-endpoint per-request-spec-decode-metrics
+            logging-config max-log-len per-request-spec-decode-metrics
             profiler-config show-hidden-metrics-for-version uvicorn-log-level watchdog-config",
         lists: "collect-detailed-traces",
     },
@@ -135,7 +136,7 @@ const IGNORED: &[Ignored] = &[
     Ignored {
         because: "It tunes the HTTP server, which has [its own limits](api.md)",
         switches: "disable-fastapi-docs disable-frontend-multiprocessing enable-offline-docs",
-        values: "api-server-count h11-max-header-count h11-max-incomplete-event-size max-logprobs
+        values: "api-server-count h11-max-header-count h11-max-incomplete-event-size
             max-tokenize-tokens renderer-num-workers stream-interval",
         lists: "",
     },
@@ -214,7 +215,7 @@ const REFUSED: &[(&str, &str)] = &[
         "weight-transfer-config model-share-config checkpoint-prepare-on-startup",
         "weights are read once, from the model's folder",
     ),
-    ("skip-tokenizer-init", "the model's own tokenizer is used"),
+    ("skip-tokenizer-init", "a tokenizer is always loaded"),
     ("reasoning-config reasoning-effort-map", "the template itself shows how the model thinks"),
     ("enable-lora lora-modules default-mm-loras", "merge the adapter into the weights"),
     (
@@ -240,12 +241,8 @@ const REFUSED: &[(&str, &str)] = &[
           io-processor-plugin model-class-overrides worker-extension-cls",
         "there are no plugins",
     ),
-    (
-        "uds grpc grpc-port root-path",
-        "jumar serves HTTP at the root of a TCP port, so put a proxy in front",
-    ),
+    ("uds grpc grpc-port", "jumar serves HTTP on a TCP port, so put a proxy in front"),
     ("ssl-ciphers", "only modern suites are offered"),
-    ("enable-ssl-refresh", "certificates are read once, so restart to renew them"),
 ];
 
 /// Flags that are refused unless they have one of these values, and why.

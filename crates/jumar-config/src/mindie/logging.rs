@@ -27,7 +27,7 @@ pub fn read(log: &Section, installation: &Installation) -> Log {
         Some(true) => Console::Stdout,
         Some(false) => Console::Silent,
     };
-    Log { level, console, file: file(log, installation) }
+    Log { level, console, file: file(log, installation), ..Log::default() }
 }
 
 /// The server's value in a list such as `info; llm:error; server:debug`. An entry that names no

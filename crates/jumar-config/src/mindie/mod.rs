@@ -73,8 +73,6 @@ fn interpret(document: &Map<String, Value>, installation: &Installation) -> (Con
 }
 
 fn load(path: &Path) -> Result<Map<String, Value>> {
-    let yaml = path.extension().is_some_and(|kind| kind == "yaml" || kind == "yml");
-    ensure!(!yaml, "--config takes MindIE's config.json; give vLLM's options as flags");
     let mut bytes = Vec::new();
     File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "at over 10 MiB, it is not a config file");

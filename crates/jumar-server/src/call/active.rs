@@ -8,6 +8,7 @@ use tokio::sync::{SetOnce, watch};
 
 use super::log::RequestLog;
 use crate::error::{ApiError, Cause, shorten};
+use crate::tenants::Tenant;
 
 #[derive(Clone, Default)]
 pub struct ActiveCalls(watch::Sender<State>);
@@ -57,10 +58,12 @@ impl ActiveCalls {
         _ = self.0.subscribe().wait_for(|state| state.calls.is_empty()).await;
     }
 
-    /// Interrupts the call that goes by `id`. Clients choose ids, so two strangers can share one.
-    pub fn cancel(&self, id: &str) -> Result<(), ApiError> {
+    /// Interrupts the call of `tenant` that goes by `id`. Clients choose ids, so two can share one.
+    pub fn cancel(&self, tenant: &Tenant, id: &str) -> Result<(), ApiError> {
         let state = self.0.borrow();
-        let named: Vec<_> = state.calls.values().filter(|entry| entry.log.goes_by(id)).collect();
+        let is_own = |log: &RequestLog| log.tenant().is_ok_and(|own| own.name == tenant.name);
+        let named = state.calls.values().filter(|it| it.log.goes_by(id) && is_own(&it.log));
+        let named: Vec<_> = named.collect();
         let id = shorten(id);
         match named[..] {
             [entry] => {

@@ -4,21 +4,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::request::Parts;
-use jumar_frontend::{EngineClient, Event, EventKind, Generation, Lease, Request};
+use jumar_frontend::{Event, EventKind, Finish, Generation, Lease, Request};
 
 use super::active::{ActiveCalls, Registration};
 use super::deadlines::Deadlines;
 use super::log::RequestLog;
-use super::metrics::{Attempt, Metrics};
-use super::usage::{JobSummary, TokenCounts};
+use super::metrics::{Attempt, FinishedChoice, FinishedReason, Metrics};
 use crate::error::ApiError;
 use crate::net::Peer;
 use crate::settings::Settings;
+use crate::tenants::Tenant;
+use crate::usage::{Asked, JobSummary, TokenCounts};
 
 #[derive(Clone, Copy, Default)]
 struct Progress {
     cached: usize,
     generated: usize,
+    /// When it left the queue, and when its prompt had been read.
+    prefill: Option<[Instant; 2]>,
     last_token: Option<Instant>,
     token_time: Duration,
 }
@@ -27,6 +30,7 @@ struct Progress {
 pub struct Call {
     metrics: Arc<Metrics>,
     pub log: Arc<RequestLog>,
+    pub tenant: Arc<Tenant>,
     pub deadlines: Deadlines,
     peer: Peer,
     registration: Registration,
@@ -41,7 +45,7 @@ pub struct Job {
     deadlines: Deadlines,
     registration: Registration,
     attempt: Attempt,
-    n: usize,
+    context: usize,
     choices: Vec<Progress>,
     unfinished: usize,
     summary: JobSummary,
@@ -50,14 +54,15 @@ pub struct Job {
 impl Call {
     /// Counts a request whose headers have arrived, and starts its deadlines.
     pub fn begin(
-        head: &mut Parts,
+        head: &Parts,
         settings: &Settings,
         metrics: &Arc<Metrics>,
         active: &ActiveCalls,
     ) -> Result<Self, ApiError> {
-        let attempt = metrics.receive();
-        let log = head.extensions.remove::<Arc<RequestLog>>();
-        let log = log.ok_or_else(|| ApiError::internal("the request has no entry in the log"))?;
+        let attempt = metrics.mindie.receive();
+        let log = Arc::clone(RequestLog::of(&head.extensions)?);
+        log.note_generation(&head.headers);
+        let tenant = log.tenant()?;
         if let Some(id) = head.headers.get("req-id") {
             log.add_alias("req-id", id.as_bytes())?;
         }
@@ -65,31 +70,38 @@ impl Call {
         let peer = head.extensions.get().copied().unwrap_or_default();
         // It is registered before its body is read, so that a shutdown waits for its upload.
         let registration = active.register(&log)?;
-        Ok(Self { metrics: metrics.clone(), log, deadlines, peer, registration, attempt })
+        Ok(Self { metrics: metrics.clone(), log, tenant, deadlines, peer, registration, attempt })
     }
 
     /// `body` is the lease on the memory of `request`.
-    pub async fn start(
-        self,
-        engine: &EngineClient,
-        mut request: Request,
-        body: Lease,
-    ) -> Result<Job, ApiError> {
-        let Self { metrics, log, deadlines, peer, registration, attempt } = self;
-        let n = request.n;
-        if let Some(certificate) = peer.certificate {
-            // Whoever shares a prefix cache can test guesses at the others' prompts.
+    pub async fn start(self, mut request: Request, body: Lease) -> Result<Job, ApiError> {
+        let Self { metrics, log, tenant, deadlines, peer, registration, attempt } = self;
+        let asked = Asked {
+            n: request.n,
+            max_tokens: request.stopping.max_tokens,
+            temperature: request.sampling.temperature,
+            top_p: request.sampling.top_p,
+        };
+        // Whoever shares a prefix cache can test guesses at the others' prompts.
+        for identity in [peer.certificate, tenant.salt].into_iter().flatten() {
             let salt = request.cache_salt.unwrap_or_default();
-            request.cache_salt = Some(blake3::keyed_hash(&certificate, &salt).into());
+            request.cache_salt = Some(blake3::keyed_hash(&identity, &salt).into());
         }
         let generation = tokio::select! {
             biased;
-            generation = engine.generate_from(request, body) => generation?,
+            generation = tenant.engine.generate_from(request, body) => generation?,
             error = registration.interruption() => return Err(error),
             error = deadlines.expiry() => return Err(error),
         };
-        let mut summary = JobSummary::default();
-        summary.tokens.prompt = generation.prompts().iter().map(Vec::len).sum();
+        let prompt = generation.prompts().iter().map(Vec::len).sum();
+        let summary = JobSummary {
+            asked,
+            tokens: TokenCounts { prompt, ..TokenCounts::default() },
+            queued: Instant::now(),
+            prefill: None,
+            first_token: None,
+            finished: None,
+        };
         let unfinished = generation.choices();
         let choices = vec![Progress::default(); unfinished];
         Ok(Job {
@@ -99,7 +111,7 @@ impl Call {
             deadlines,
             registration,
             attempt,
-            n,
+            context: tenant.engine.context(),
             choices,
             unfinished,
             summary,
@@ -126,35 +138,68 @@ impl Job {
     }
 
     fn count(&mut self, event: &Event) {
-        let (choice, metrics) = (&mut self.choices[event.choice], &self.metrics);
+        let (choice, summary, now) =
+            (&mut self.choices[event.choice], &mut self.summary, Instant::now());
+        let (mindie, vllm) =
+            (&self.metrics.mindie, &self.metrics.replicas[self.generation.replica()]);
         match event.kind {
-            EventKind::Prompt { cached_tokens, .. } => {
-                choice.cached = cached_tokens;
+            EventKind::Prompt { started, cached_tokens, .. } => {
+                (choice.cached, choice.prefill) = (cached_tokens, Some([started, now]));
+                summary.prefill = summary.prefill.or(choice.prefill);
                 // The later choices find their prompt in the cache because the first put it there.
-                if event.choice.is_multiple_of(self.n) {
-                    self.summary.tokens.cached += cached_tokens;
+                if event.choice.is_multiple_of(summary.asked.n) {
+                    summary.tokens.cached += cached_tokens;
                 }
             }
             EventKind::Token { .. } => {
-                let now = Instant::now();
                 self.deadlines.note_token();
                 choice.generated += 1;
-                self.summary.tokens.generated += 1;
+                summary.tokens.generated += 1;
                 let previous = choice.last_token.replace(now);
                 choice.token_time = now - previous.unwrap_or(self.log.arrived);
                 if previous.is_some() {
-                    metrics.next_token(choice.token_time);
-                } else if self.summary.first_token.is_none() {
-                    metrics.first_token(*self.summary.first_token.insert(choice.token_time));
+                    mindie.next_token(choice.token_time);
+                    vllm.next_token(choice.token_time);
+                } else {
+                    vllm.first_token(choice.token_time);
+                    if summary.first_token.is_none() {
+                        mindie.first_token(*summary.first_token.insert(choice.token_time));
+                    }
                 }
             }
         }
-        if event.finish.is_some() {
-            self.unfinished -= 1;
-            if self.unfinished == 0 {
-                self.summary.complete = true;
-                metrics.succeed(&mut self.attempt, self.summary.tokens, self.log.arrived.elapsed());
-            }
+        if let Some(finish) = &event.finish {
+            self.count_finish(event.choice, finish, now);
+        }
+    }
+
+    fn count_finish(&mut self, choice: usize, finish: &Finish, now: Instant) {
+        let (tokens, JobSummary { asked, queued, .. }) = (self.tokens_of(choice), self.summary);
+        let [started, prefilled] = self.choices[choice].prefill.unwrap_or([now; 2]);
+        let (vllm, e2e) =
+            (&self.metrics.replicas[self.generation.replica()], now - self.log.arrived);
+        vllm.finish_choice(FinishedChoice {
+            reason: if *finish == Finish::Length {
+                FinishedReason::Length
+            } else {
+                FinishedReason::Stop
+            },
+            tokens,
+            max_tokens: asked
+                .max_tokens
+                .unwrap_or(u64::MAX)
+                .min((self.context - tokens.prompt) as u64),
+            e2e,
+            queue: started.saturating_duration_since(queued),
+            prefill: prefilled - started,
+            decode: now - prefilled,
+        });
+        self.unfinished -= 1;
+        if self.unfinished == 0 {
+            self.summary.finished = Some(now);
+            let longest = self.choices.iter().map(|choice| choice.generated).max();
+            vllm.finish_request(asked.n, longest.unwrap_or(0));
+            self.metrics.mindie.succeed(&mut self.attempt, self.summary.tokens, e2e);
         }
     }
 
@@ -168,7 +213,7 @@ impl Job {
 
     /// The index of the prompt that `choice` answers, and its tokens.
     pub fn prompt(&self, choice: usize) -> (usize, &[u32]) {
-        let index = choice / self.n;
+        let index = choice / self.summary.asked.n;
         (index, &self.generation.prompts()[index])
     }
 
@@ -190,6 +235,9 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        let has_failed = self.log.fault().is_some();
+        let reason = if has_failed { FinishedReason::Error } else { FinishedReason::Abort };
+        self.metrics.replicas[self.generation.replica()].count(reason, self.unfinished);
         self.log.note_summary(self.summary);
     }
 }

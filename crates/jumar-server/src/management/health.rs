@@ -17,6 +17,7 @@ use crate::error::{ApiError, Cause};
 use crate::openapi::{Routes, about};
 
 const DEFAULT_SECONDS: u64 = 10;
+const VLLM_DEFAULT_SECONDS: f64 = 20.;
 const MOST_SECONDS: u64 = 600;
 
 /// The probes that the inference port has too.
@@ -25,6 +26,8 @@ pub fn basic() -> Routes {
         .get("/health", health, about("200 while requests can be served").empty())
         .get("/ping", health, about("The same as /health, by GET or POST").empty())
         .map(|router| router.route("/ping", post(health)))
+        .get("/health_generate", generates, about("200 if the model runs; see ?timeout_s=").empty())
+        .get("/load", load, about("The requests for generation that are in progress"))
 }
 
 pub fn routes() -> Routes {
@@ -63,6 +66,31 @@ async fn timed(State(app): State<Arc<App>>, uri: Uri) -> Result<Response, ApiErr
             .because(Cause::Timeout("client timeout"))
     })??;
     report(json!({"status": "healthy"}))
+}
+
+/// vLLM's probe. A busy engine proves itself by its progress, and need not find a place for one.
+async fn generates(State(app): State<Arc<App>>, uri: Uri) -> Result<(), ApiError> {
+    let mut query = uri.query().unwrap_or_default().split('&');
+    let asked = query.find_map(|pair| pair.strip_prefix("timeout_s=")).map(str::parse);
+    let seconds = asked.unwrap_or(Ok(VLLM_DEFAULT_SECONDS)).ok();
+    let seconds = seconds.filter(|&seconds| seconds > 0. && seconds <= MOST_SECONDS as f64);
+    let seconds = seconds.ok_or_else(|| {
+        ApiError::invalid("timeout_s", format!("must be above 0 and at most {MOST_SECONDS}"))
+    })?;
+    app.check_ready()?;
+    if app.engine.stats().running > 0 {
+        return Ok(());
+    }
+    let problem = match timeout(Duration::from_secs_f64(seconds), one_token(&app)).await {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) => error.message,
+        Err(_) => format!("the engine gave no token within {seconds} s"),
+    };
+    Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem))
+}
+
+async fn load(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
+    report(json!({"server_load": app.active.count()}))
 }
 
 async fn one_token(app: &App) -> Result<(), ApiError> {

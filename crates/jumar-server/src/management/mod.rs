@@ -1,5 +1,6 @@
 //! The routes that say how the server is, and the one that stops it.
 
+pub mod absent;
 pub mod discovery;
 pub mod health;
 pub mod metadata;

@@ -83,7 +83,7 @@ async fn status_by_replica(State(app): State<Arc<App>>) -> Result<Response, ApiE
 async fn figures(State(app): State<Arc<App>>, headers: HeaderMap) -> Result<Response, ApiError> {
     let stats = load(&app)?;
     let instance = headers.get(header::HOST).and_then(|host| host.to_str().ok());
-    let [first_token, next_token] = app.metrics.recent_millis();
+    let [first_token, next_token] = app.metrics.mindie.recent_millis();
     let result = [
         ("TTFT", first_token),
         ("TBT", next_token),

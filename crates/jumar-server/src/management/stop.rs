@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use tokio::time::timeout;
 
 use crate::app::App;
+use crate::call::log::RequestLog;
 use crate::error::ApiError;
 use crate::net::Peer;
 use crate::openapi::{Routes, about};
@@ -26,7 +27,8 @@ pub fn routes(is_loopback: bool) -> Routes {
 
 async fn stop(State(app): State<Arc<App>>, head: Parts, is_loopback: bool) -> Result<(), ApiError> {
     let peer = head.extensions.get().copied().unwrap_or_default();
-    check_caller(is_loopback, app.key.is_some(), peer)?;
+    let tenant = RequestLog::of(&head.extensions)?.tenant()?;
+    check_caller(is_loopback, app.tenants.is_operator(&tenant), peer)?;
     // It is a GET, which a link checker could probe, and a page could load as an image.
     if head.method != Method::GET || is_from_a_browser(&head.headers) {
         let message = "/stopService takes only a GET, and none from a web browser; use curl";
@@ -44,12 +46,12 @@ async fn stop(State(app): State<Arc<App>>, head: Parts, is_loopback: bool) -> Re
 }
 
 /// The caller's own address proves nothing, since a proxy on this machine would have the same.
-fn check_caller(is_loopback: bool, has_key: bool, peer: Peer) -> Result<(), ApiError> {
-    if is_loopback || has_key || peer.certificate.is_some() {
+fn check_caller(is_loopback: bool, is_operator: bool, peer: Peer) -> Result<(), ApiError> {
+    if is_loopback || is_operator || peer.certificate.is_some() {
         return Ok(());
     }
     let message = "/stopService is off on a port that other machines can reach, unless callers show \
-                   an API key or a TLS certificate; send the process SIGTERM instead";
+                   a key from --api-key or a TLS certificate; send the process SIGTERM instead";
     Err(ApiError::new(StatusCode::FORBIDDEN, message))
 }
 
@@ -79,10 +81,10 @@ mod tests {
     fn on_the_network_only_a_key_or_a_certificate_can_stop_the_service() {
         let (stranger, certified) = (Peer::default(), Peer { certificate: Some([7; 32]) });
         assert_eq!(check_caller(false, false, stranger).unwrap_err().status, StatusCode::FORBIDDEN);
-        for (is_loopback, has_key, peer) in
+        for (is_loopback, is_operator, peer) in
             [(true, false, stranger), (false, true, stranger), (false, false, certified)]
         {
-            assert!(check_caller(is_loopback, has_key, peer).is_ok());
+            assert!(check_caller(is_loopback, is_operator, peer).is_ok());
         }
     }
 }

@@ -84,9 +84,13 @@ impl Routes {
         self
     }
 
-    /// The routes, and `/openapi.json` to describe them.
-    pub fn finish(self) -> Router<Arc<App>> {
-        let document = Bytes::from(self.document().to_string());
+    /// The routes, and `/openapi.json` to describe them as a proxy publishes them under `root_path`.
+    pub fn finish(self, root_path: Option<&str>) -> Router<Arc<App>> {
+        let mut document = self.document();
+        if let Some(url) = root_path {
+            document["servers"] = json!([{"url": url}]);
+        }
+        let document = Bytes::from(document.to_string());
         self.router.route("/openapi.json", get(async move || respond::json(document)))
     }
 
@@ -99,7 +103,7 @@ impl Routes {
                 described["security"] = json!([{"key": []}, {}]);
             }
         }
-        let key = "The server's `--api-key`. A server without one asks for none.";
+        let key = "One of the server's API keys. A server that has none asks for none.";
         json!({
             "openapi": "3.1.0",
             "info": {

@@ -16,6 +16,7 @@ use super::parameters::{Parameters, own_name};
 use super::{prompt, token_lists};
 use crate::answer::Answer;
 use crate::app::App;
+use crate::auth::Caller;
 use crate::call::Call;
 use crate::dialect::Conventions;
 use crate::error::ApiError;
@@ -48,7 +49,8 @@ struct Mindie {
 
 async fn infer(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
     let conventions = app.conventions;
-    let (submission, lease) = app.bodies.read(body, move |json| read(json, conventions)).await?;
+    let (submission, lease) =
+        call.tenant.bodies.read(body, move |json| read(json, conventions)).await?;
     respond(app, call, submission, lease).await
 }
 
@@ -164,10 +166,14 @@ struct Split<T> {
     tokens: T,
 }
 
-async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
-    let (fields, lease) = app.bodies.read(body, |json| json.read::<ToSplit>()).await?;
+async fn tokenize(
+    State(app): State<Arc<App>>,
+    Caller(tenant): Caller,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (fields, lease) = tenant.bodies.read(body, |json| json.read::<ToSplit>()).await?;
     let prompt = Prompt::Text { text: fields.inputs, add_special_tokens: true };
-    let (ids, lease) = app
+    let (ids, lease) = tenant
         .engine
         .tokenize(prompt, lease)
         .await
@@ -175,7 +181,7 @@ async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, A
     let token_number = ids.len();
     let listed = if fields.do_decode.unwrap_or(true) { ids } else { Vec::new() };
     let (listed, text) = token_lists::measure(&app, listed).await?;
-    let lease = token_lists::reserve(&app.engine, lease, listed.len(), text).await?;
+    let lease = token_lists::reserve(&tenant.engine, lease, listed.len(), text).await?;
     token_lists::reply(lease, move || {
         let bytes = listed.iter().map(|&id| app.engine.tokenizer().token_bytes(id));
         let tokens = List(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()));

@@ -88,7 +88,7 @@ async fn generate(
         Some(submission) => Ok(Form::Vllm(submission)),
         None => read(json, Route::Whole, &shared).map(Form::Tgi),
     };
-    let (form, lease) = app.bodies.read(body, read).await?;
+    let (form, lease) = call.tenant.bodies.read(body, read).await?;
     match form {
         Form::Vllm(submission) => {
             app.model_name(submission.protocol.model.as_deref())?;
@@ -105,7 +105,8 @@ async fn serve(
     route: Route,
 ) -> Result<Response, ApiError> {
     let shared = app.clone();
-    let (submission, lease) = app.bodies.read(body, move |json| read(json, route, &shared)).await?;
+    let (submission, lease) =
+        call.tenant.bodies.read(body, move |json| read(json, route, &shared)).await?;
     respond(app, call, submission, lease).await
 }
 

@@ -15,6 +15,7 @@ use super::parameters::Parameters;
 use super::prompt;
 use crate::answer::Answer;
 use crate::app::{App, PathName};
+use crate::auth::Caller;
 use crate::call::Call;
 use crate::call::log::RequestLog;
 use crate::dialect::Conventions;
@@ -89,7 +90,7 @@ async fn generate(
         let protocol = Text { model: model?, id: identify(&log, id)?, details };
         Ok(Submission { stream, ..parameters.submission(protocol, prompt, conventions)? })
     };
-    let (submission, lease) = app.bodies.read(body, read).await?;
+    let (submission, lease) = call.tenant.bodies.read(body, read).await?;
     respond(app, call, submission, lease).await
 }
 
@@ -213,7 +214,7 @@ async fn infer(
 ) -> Result<Response, ApiError> {
     let (conventions, log) = (app.conventions, call.log.clone());
     let read = move |json: &Json| read_tensors(json, &log, conventions);
-    let (submission, lease) = app.bodies.read(body, read).await?;
+    let (submission, lease) = call.tenant.bodies.read(body, read).await?;
     app.model_in_path(model)?;
     respond(app, call, submission, lease).await
 }
@@ -297,11 +298,12 @@ struct Stop {
 
 async fn stop(
     State(app): State<Arc<App>>,
+    Caller(tenant): Caller,
     model: PathName,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (stop, _lease) = app.bodies.read(body, |json| json.read::<Stop>()).await?;
+    let (stop, _lease) = tenant.bodies.read(body, |json| json.read::<Stop>()).await?;
     app.model_in_path(model)?;
-    app.active.cancel(&stop.id)?;
+    app.active.cancel(&tenant, &stop.id)?;
     Ok(respond::json(respond::encode(&stop)?))
 }

@@ -44,7 +44,7 @@ pub async fn respond<P: Protocol>(
     call.deadlines.own = own_timeout;
     let mut starting = Box::pin(async move {
         let echo_bytes = request.echo_bytes as usize;
-        let job = call.start(&app.engine, request, body).await.map_err(reword)?;
+        let job = call.start(request, body).await.map_err(reword)?;
         Ok::<_, ApiError>(Box::new(Writer { protocol, reply: Reply::new(app, job, echo_bytes) }))
     });
     if !stream {

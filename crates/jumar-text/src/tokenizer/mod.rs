@@ -188,6 +188,11 @@ impl Tokenizer {
         self.specials.find(text).filter(|&(_, id)| self.is_special(id))
     }
 
+    /// How many tokens it has, with the added ones.
+    pub fn vocabulary(&self) -> usize {
+        self.pipeline.get_vocab_size(true)
+    }
+
     /// Whether only a template can write this token into a chat.
     pub(crate) fn is_reserved(&self, id: u32) -> bool {
         self.added(id).is_some_and(|token| token.special)

@@ -2,6 +2,7 @@
 
 mod completions;
 mod doctor;
+mod download;
 mod plan;
 mod quantize;
 #[cfg(test)]
@@ -33,6 +34,8 @@ enum Command {
     Run(run::Run),
     /// Show the memory that `serve` would need with the same flags, and whether it fits
     Plan(plan::Plan),
+    /// Fetch all that serving a model needs, and print its folder
+    Download(download::Download),
     /// Write a W8A8 copy of a model, and report the accuracy lost
     Quantize(quantize::Quantize),
     /// Show what this machine has, and check each kernel against the reference
@@ -63,6 +66,7 @@ fn dispatch(line: &CommandLine) -> Result<()> {
         Command::Serve(flags) => serve::run(flags, line),
         Command::Run(flags) => flags.run(line),
         Command::Plan(flags) => flags.run(line),
+        Command::Download(flags) => flags.run(),
         Command::Quantize(flags) => flags.run(),
         Command::Doctor(flags) => flags.run(),
         Command::Completions(flags) => flags.run(),

@@ -24,6 +24,7 @@ fn serve(config: &Config) -> Result<()> {
     log::open_file(&config.log);
     config.notes.log();
     let listeners = Listeners::open(&config.listen.endpoints())?;
+    let keys = config.api_keys.open()?;
     let launch = Launch::prepare(config)?;
     let context = launch.planned.plan.context;
     if let Some(asked) = config.engine.max_model_len.filter(|&asked| asked > context) {
@@ -48,7 +49,7 @@ fn serve(config: &Config) -> Result<()> {
             // MindIE's start scripts wait for this line, and may have stopped reading.
             output::announce("Daemon start success!");
         }
-        jumar_server::serve(listeners, engine.clone(), server, stop).await?;
+        jumar_server::serve(listeners, keys, engine.clone(), server, stop).await?;
         final_fault(&engine).map_or(Ok(()), |fault| Err(fault.into()))
     });
     // Whatever is still decoding belongs to a client that has gone.

@@ -2,6 +2,7 @@
 //!
 //! `println!` panics when it cannot write, so the commands use [`outln!`] and [`errln!`].
 
+pub mod notice;
 mod queue;
 
 use std::fmt::Arguments;

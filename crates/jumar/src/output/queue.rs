@@ -5,6 +5,8 @@ use std::io::Write;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::notice;
+
 /// Lines are dropped while this many bytes are waiting. It is about 3,000 lines of the log.
 const CAPACITY: usize = 512 << 10;
 /// The longest that [`Queue::flush`] waits.
@@ -104,7 +106,8 @@ impl State {
         self.bytes -= line.len();
         if self.dropped > 0 && self.bytes < CAPACITY / 2 {
             let count = std::mem::take(&mut self.dropped);
-            self.add(format!("{count} lines of the log were dropped, as it was not being read\n"));
+            let gap = format!("{count} lines of the log were dropped, as it was not being read");
+            self.add(notice::warning(&gap) + "\n");
         }
         Some(line)
     }

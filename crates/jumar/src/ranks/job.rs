@@ -16,7 +16,7 @@ use jumar_ranks::{Launched, Member, World};
 use super::facts::{self, Fact};
 use super::table::Table;
 use crate::device::{self, Placement};
-use crate::output::errln;
+use crate::output::{errln, notice};
 use crate::{model, process};
 
 /// A fault that all ranks share is for rank 0 to report. Any other waits this long before it
@@ -85,7 +85,7 @@ pub fn conclude(outcome: Result<()>) -> ExitCode {
     if launched.is_some_and(|launched| launched.rank > 0) {
         std::thread::sleep(TURN);
     }
-    errln!("error: {error}");
+    errln!("{}", notice::error(&error.to_string()));
     match (job, launched) {
         (Some(job), _) => job.abort(),
         (None, Some(launched)) => launched.give_up(),

@@ -11,6 +11,7 @@ mod load;
 mod logprobs;
 mod media;
 mod mindie_config;
+mod monitoring;
 mod operations;
 mod process;
 mod protocols;
@@ -20,9 +21,12 @@ mod streams;
 mod structured;
 #[path = "../support/mod.rs"]
 mod support;
+mod tenants;
 mod tls;
 mod tokenize;
+mod traces;
 mod vllm_lines;
+mod vllm_routes;
 
 use serde_json::{Value, json};
 

@@ -108,7 +108,7 @@ fn metrics_count_what_was_served() {
 }
 
 #[test]
-fn histograms_have_mindies_buckets_and_every_sample_its_label() {
+fn histograms_include_mindies_buckets_and_every_sample_its_label() {
     let page = llama(&["--served-model-name", "tiny"]).get("/metrics").body;
     let samples = || page.lines().filter(|line| !line.starts_with('#'));
     assert!(samples().all(|line| line.contains(r#"{model_name="tiny""#)), "{page}");
@@ -126,7 +126,8 @@ fn histograms_have_mindies_buckets_and_every_sample_its_label() {
         let number = |text: &str| text.parse::<f64>().unwrap();
         let buckets = samples().filter(|line| line.starts_with(&format!("{name}_bucket")));
         let found: Vec<_> = buckets.map(|line| number(line.rsplit('"').nth(1).unwrap())).collect();
-        assert_eq!(found, bounds.split(' ').chain(["+Inf"]).map(number).collect::<Vec<_>>());
+        assert!(bounds.split(' ').map(number).all(|bound| found.contains(&bound)), "{found:?}");
+        assert!(found[found.len() - 2] > 60., "{name} does not reach minutes");
     }
 }
 

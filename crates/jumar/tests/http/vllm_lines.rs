@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{CHAT, Server, call, fixture, variant, with};
+use crate::support::{CHAT, COMPLETIONS, Server, call, fixture, variant, with};
 use crate::{chat, completion, says, text};
 
 /// Runs `line` with `vllm` standing for our binary, and `$MODEL` for a fixture.
@@ -84,6 +84,38 @@ fn a_line_from_gpustack_starts() {
 }
 
 #[test]
+fn a_yaml_file_sets_flags_and_the_command_line_overrides_it() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let settings =
+        "max-model-len: 128\nmax_logprobs: 2\nenforce-eager: true\nserved-model-name: [a, b]";
+    std::fs::write(&file, format!("model: {}\n{settings}", fixture("llama").display())).unwrap();
+    let started = |line| {
+        let mut command = pasted("qwen2", line);
+        command.env("FILE", file.path());
+        Server::spawn(command)
+    };
+    let server = started("vllm serve --max-model-len 64 --config $FILE");
+    let card = server.get("/v1/models").ok()["data"][1].take();
+    assert_eq!((&card["id"], &card["max_model_len"]), (&json!("b"), &json!(64)));
+    server.ask(&completion(json!({"logprobs": 2})));
+    server.post(COMPLETIONS, &completion(json!({"logprobs": 3}))).refused("logprobs");
+    assert!(server.log().contains("loaded llama") && !server.log().contains("Daemon"));
+    assert!(started("vllm serve $MODEL --config $FILE").log().contains("loaded qwen2"));
+}
+
+#[test]
+fn the_tokenizer_and_its_template_may_come_from_another_folder() {
+    let other = tempfile::tempdir().unwrap();
+    for file in ["tokenizer.json", "tokenizer_config.json"] {
+        std::fs::copy(fixture("qwen3").join(file), other.path().join(file)).unwrap();
+    }
+    std::fs::write(other.path().join("chat_template.jinja"), "Say {{ messages[0].content }}")
+        .unwrap();
+    let server = Server::start(fixture("qwen3"), &["--tokenizer", other.path().to_str().unwrap()]);
+    assert_eq!(server.rendered(&json!({"messages": [says("user", "camp")]})), "Say camp");
+}
+
+#[test]
 fn the_download_dir_is_the_cache() {
     let cache = tempfile::tempdir().unwrap();
     let (root, commit) = (cache.path().join("models--team--tiny"), "0".repeat(40));
@@ -94,6 +126,14 @@ fn the_download_dir_is_the_cache() {
     command.env("CACHE", cache.path()).env("HF_HUB_OFFLINE", "1").env_remove("VLLM_USE_MODELSCOPE");
     let server = Server::spawn(command);
     assert!(server.log().contains("using team/tiny from the cache"));
+
+    let mut download = crate::support::jumar();
+    download
+        .args(["download", "team/tiny", "--revision", &commit])
+        .env("HF_HUB_CACHE", cache.path());
+    let folder = download.env("HF_HUB_OFFLINE", "1").output().unwrap().stdout;
+    let expected = root.join("snapshots").join(commit);
+    assert_eq!(String::from_utf8(folder).unwrap(), format!("{}\n", expected.display()));
 }
 
 #[test]
@@ -158,7 +198,9 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
     assert!(refusal("--request-timeout 0").contains("--request-timeout"));
     for (flags, word) in [
         ("--wombat_gb 4", "--wombat-gb"),
-        ("--tokenizer other/model", "--tokenizer"),
+        ("--tokenizer /no/such/folder", "--tokenizer"),
+        ("--hf-config-path other/model", "--hf-config-path"),
+        ("--otlp-traces-endpoint ftp://collector", "--otlp-traces-endpoint"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--override-generation-config.num_beams 4", "num_beams"),
         ("--override-generation-config.top_p 7", "--override-generation-config: top_p"),

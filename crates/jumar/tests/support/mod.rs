@@ -30,8 +30,16 @@ pub const TIMEOUT: Duration = Duration::from_secs(120);
 /// The binary, out of reach of any variable that would change its settings.
 pub fn jumar() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_jumar"));
-    let prefixes =
-        ["JUMAR_API_KEY", "VLLM_", "MIES_", "MINDIE_", "NPU_", "ASCEND_", "ALLOWED_MEDIA_"];
+    let prefixes = [
+        "JUMAR_API_KEY",
+        "VLLM_",
+        "MIES_",
+        "MINDIE_",
+        "NPU_",
+        "ASCEND_",
+        "ALLOWED_MEDIA_",
+        "OTEL_",
+    ];
     for (name, _) in std::env::vars_os() {
         if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
@@ -121,7 +129,7 @@ impl Server {
             assert_eq!(server.process.try_wait().unwrap(), None, "the server has exited");
             let log = server.log();
             let (_, rest) = log.split_once("listening on http")?.1.split_once("://")?;
-            Some(rest.split_once(char::is_whitespace)?.0.to_owned())
+            Some(rest.split_once([' ', '\n', '"'])?.0.to_owned())
         });
         server
     }
@@ -165,6 +173,12 @@ impl Server {
         call(&self.address, "POST", path, &[], body.to_string().as_bytes())
     }
 
+    /// The same, with an API key.
+    pub fn post_as(&self, key: &str, path: &str, body: &Value) -> Reply {
+        let headers = [["authorization", &format!("Bearer {key}")]];
+        call(&self.address, "POST", path, &headers, body.to_string().as_bytes())
+    }
+
     /// The reply to a chat or a completion, which must succeed.
     #[track_caller]
     pub fn ask(&self, body: &Value) -> Value {
@@ -196,16 +210,25 @@ impl Server {
 
     /// Sends a chat or a completion, and leaves its reply unread. The server closes after it.
     pub fn send(&self, body: &Value) -> TcpStream {
+        self.send_with("", body)
+    }
+
+    /// The same, with further `headers` that each end in CRLF.
+    pub fn send_with(&self, headers: &str, body: &Value) -> TcpStream {
         let (path, body) = (route(body), body.to_string());
-        let headers = format!("connection: close\r\ncontent-length: {}", body.len());
+        let headers = format!("{headers}connection: close\r\ncontent-length: {}", body.len());
         self.send_raw(format!("POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}"))
     }
 
-    /// The value of the one sample called `name`.
+    /// The value of the first sample called `name`. Labels that it must have may follow the name, as
+    /// in `requests_total status="200"`.
     #[track_caller]
     pub fn metric(&self, name: &str) -> f64 {
-        let page = self.get("/metrics").body;
-        let line = page.lines().find(|line| line.starts_with(&format!("{name}{{")));
+        let (page, mut words) = (self.get("/metrics").body, name.split(' '));
+        let start = format!("{}{{", words.next().unwrap());
+        let line = page
+            .lines()
+            .find(|it| it.starts_with(&start) && words.clone().all(|label| it.contains(label)));
         let line = line.unwrap_or_else(|| panic!("/metrics has no {name}"));
         line.rsplit(' ').next().unwrap().parse().unwrap()
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use rustls::{CertificateError, ServerConfig};
 use tokio::net::TcpStream;
@@ -19,7 +19,7 @@ const HANDSHAKE_RECORD: u8 = 22;
 
 #[derive(Clone, Debug)]
 pub struct Acceptor {
-    config: Arc<ServerConfig>,
+    config: Arc<RwLock<Arc<ServerConfig>>>,
     signers: Arc<Semaphore>,
 }
 
@@ -35,7 +35,13 @@ pub enum HandshakeOutcome {
 
 impl Acceptor {
     pub fn new(config: ServerConfig) -> Self {
-        Self { config: Arc::new(config), signers: Arc::new(Semaphore::new(SIGNERS)) }
+        let config = Arc::new(RwLock::new(Arc::new(config)));
+        Self { config, signers: Arc::new(Semaphore::new(SIGNERS)) }
+    }
+
+    /// Later handshakes use `config`. Connections that are open go on as they are.
+    pub fn replace(&self, config: ServerConfig) {
+        *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(config);
     }
 
     /// The caller sets the time limit.
@@ -58,9 +64,10 @@ impl Acceptor {
         // Answering the hello takes a signature, which is milliseconds of RSA. On the reactor, a
         // crowd of them would halt every stream. A slow client holds no signer while it dawdles.
         let signer = self.signers.acquire_owned().await;
+        let config = Arc::clone(&self.config.read().unwrap_or_else(PoisonError::into_inner));
         let answered = tokio::task::spawn_blocking(move || {
             let _signer = signer;
-            hello.into_stream_with(self.config, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES)))
+            hello.into_stream_with(config, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES)))
         });
         let Ok(rest) = answered.await else { return HandshakeOutcome::Gone };
         match rest.into_fallible().await {
@@ -91,7 +98,7 @@ fn report(peer: SocketAddr, error: &io::Error) {
         }
         InvalidCertificate(Revoked) => "the client's certificate is revoked",
         InvalidCertificate(ExpiredRevocationList | ExpiredRevocationListContext { .. }) => {
-            "the revocation list of the client's issuer has expired; get a newer one and restart"
+            "the revocation list of the client's issuer has expired; get a newer one"
         }
         InvalidCertificate(UnknownRevocationStatus) => {
             "an issuer of the client's certificate has no revocation list here"

@@ -1,4 +1,5 @@
-//! TLS, ordinary or mutual. Every file is read and checked once, when the listener opens.
+//! TLS, ordinary or mutual. Every file is read and checked when the listener opens, and again
+//! when any of them changes.
 
 mod handshake;
 mod key;
@@ -22,6 +23,7 @@ use x509_cert::name::Name;
 
 pub use self::handshake::{Acceptor, HandshakeOutcome};
 use super::{Given, ListenError};
+use crate::file_watch::FileWatch;
 
 type File = Given<PathBuf>;
 
@@ -59,6 +61,22 @@ impl File {
 
 impl Tls {
     pub(super) fn load(&self) -> Result<Acceptor, ListenError> {
+        let watch = FileWatch::new(self.files().map(|file| file.value.clone()).collect());
+        let acceptor = Acceptor::new(self.server_config()?);
+        let (tls, shared) = (self.clone(), acceptor.clone());
+        let reload = move || tls.server_config().map(|config| shared.replace(config));
+        let cannot_watch = |error| self.certificate.blame(format!("cannot watch it: {error}"));
+        watch.spawn("TLS files", reload).map_err(cannot_watch)?;
+        Ok(acceptor)
+    }
+
+    fn files(&self) -> impl Iterator<Item = &File> {
+        let clients =
+            self.clients.iter().flat_map(|it| it.authorities.iter().chain(&it.revocations));
+        [&self.certificate, &self.key].into_iter().chain(&self.passphrase).chain(clients)
+    }
+
+    fn server_config(&self) -> Result<ServerConfig, ListenError> {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is light to build")]
         let provider = Arc::new(ring::default_provider());
         let identity = self.identity(&provider)?;
@@ -81,7 +99,7 @@ impl Tls {
             config.session_storage = Arc::new(NoServerSessionStorage {});
             config.send_tls13_tickets = 0;
         }
-        Ok(Acceptor::new(config))
+        Ok(config)
     }
 
     /// Checks what rustls leaves to the client, which could only report it as a failed handshake.

@@ -10,7 +10,6 @@ use super::token_names::TokenNamer;
 use super::view::View;
 use crate::answer::Answer;
 use crate::app::unix_time;
-use crate::call::TokenCounts;
 use crate::call::log::RequestLog;
 use crate::dialect::Conventions;
 use crate::error::ApiError;
@@ -19,6 +18,7 @@ use crate::openapi::Operation;
 use crate::protocols::fields::{ReplyOptions, describe_options};
 use crate::reply::{Frames, Protocol, Reply};
 use crate::respond;
+use crate::usage::TokenCounts;
 
 const DONE: &str = "[DONE]";
 

@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 use super::conversation::Conversation;
 use super::token_names::TokenNamer;
 use crate::app::App;
+use crate::auth::Caller;
 use crate::error::ApiError;
 use crate::json::{Json, List};
 use crate::openapi::{Routes, about};
@@ -47,16 +48,20 @@ struct Tokenized<'a, S> {
     token_strs: Option<S>,
 }
 
-async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
-    let ((prompt, fields), lease) = app.bodies.read(body, read_prompt).await?;
+async fn tokenize(
+    State(app): State<Arc<App>>,
+    Caller(tenant): Caller,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let ((prompt, fields), lease) = tenant.bodies.read(body, read_prompt).await?;
     app.model_name(fields.model.as_deref())?;
     let (tokens, lease) =
-        app.engine.tokenize(prompt, lease).await.map_err(|refusal| {
+        tenant.engine.tokenize(prompt, lease).await.map_err(|refusal| {
             ApiError::from(refusal).in_openai_words(app.engine.prompt_limit())
         })?;
     let named = fields.return_token_strs.unwrap_or(false);
     let (tokens, text) = if named { measure(&app, tokens).await? } else { (tokens, 0) };
-    let lease = reserve(&app.engine, lease, tokens.len(), text).await?;
+    let lease = reserve(&tenant.engine, lease, tokens.len(), text).await?;
     reply(lease, move || {
         let namer = TokenNamer { tokenizer: app.engine.tokenizer(), as_ids: false };
         let names = List(tokens.iter().map(|&id| namer.name(id)));
@@ -94,11 +99,15 @@ struct Detokenized {
     prompt: String,
 }
 
-async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
-    let (fields, lease) = app.bodies.read(body, |json| json.read::<DetokenizeFields>()).await?;
+async fn detokenize(
+    State(app): State<Arc<App>>,
+    Caller(tenant): Caller,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (fields, lease) = tenant.bodies.read(body, |json| json.read::<DetokenizeFields>()).await?;
     app.model_name(fields.model.as_deref())?;
     let (tokens, text) = measure(&app, fields.tokens).await?;
-    let lease = reserve(&app.engine, Arc::new(lease), tokens.len(), text).await?;
+    let lease = reserve(&tenant.engine, Arc::new(lease), tokens.len(), text).await?;
     reply(lease, move || {
         respond::encode(&Detokenized { prompt: app.engine.tokenizer().decode(&tokens, false) })
     })

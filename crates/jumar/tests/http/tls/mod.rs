@@ -217,6 +217,42 @@ fn a_revocation_list_that_expires_while_serving_admits_nobody() {
 }
 
 #[test]
+fn a_certificate_is_renewed_and_a_client_revoked_under_load() {
+    let home = Home::new();
+    home.write("crl/list.pem", home.authority.revoke(&[]));
+    let edits = json!({"tlsPk": "plain.key", "tlsCrlFiles": ["list.pem"]});
+    let server = home.serve(edits, Server::spawn);
+    let [ann, bob] = [2, 3].map(|serial| home.authority.issue(serial));
+    let [ann_client, bob_client] =
+        [&ann, &bob].map(|own| Client { shows: Some(own), ..home.client() });
+    bob_client.is_served(&server.address, "/health");
+
+    // The new certificate comes some time before its key. The old pair serves in between.
+    let (renewed, body) = (home.authority.issue(4), completion(json!({})).to_string());
+    let serve_until = |line| {
+        eventually(line, || {
+            let reply = ann_client.call(&server.address, COMPLETIONS, &body).unwrap();
+            assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+            server.log().contains(line).then_some(())
+        });
+    };
+    home.write("server.pem", renewed.certificate.pem());
+    home.write("crl/list.pem", home.authority.revoke(&[&bob]));
+    serve_until("keeping the old TLS files");
+    home.write("plain.key", renewed.key.serialize_pem());
+    serve_until("reloaded the TLS files");
+    let is_refused = || bob_client.call(&server.address, "/health", "").err();
+    assert!(eventually("a refusal", is_refused).to_string().contains("CertificateRevoked"));
+
+    let other = Authority::new("other");
+    let moved = other.issue(5);
+    home.write("server.pem", moved.certificate.pem());
+    home.write("plain.key", moved.key.serialize_pem());
+    let trusting = Client { trusts: &other, ..ann_client };
+    eventually("the new certificate", || trusting.call(&server.address, "/health", "").ok());
+}
+
+#[test]
 fn authorities_that_would_check_nobody_stop_the_start() {
     for demand in [&[][..], &["--ssl-cert-reqs", "0"]] {
         let files = ["--ssl-certfile", "server.pem", "--ssl-ca-certs", "ca.pem"];

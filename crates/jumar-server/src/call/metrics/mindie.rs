@@ -1,25 +1,18 @@
-//! Prometheus metrics, under MindIE's names and buckets so that its dashboards keep working.
+//! MindIE's metrics, under its names so that its dashboards keep working.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use jumar_frontend::Stats;
-pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
-use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::usage::TokenCounts;
+use super::buckets::{FIRST_TOKEN_SECONDS, NEXT_TOKEN_SECONDS, REQUEST_SECONDS};
+use crate::usage::TokenCounts;
 
-const FIRST_TOKEN_SECONDS: [f64; 16] =
-    [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10.];
-const NEXT_TOKEN_SECONDS: [f64; 13] =
-    [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1., 2.5];
-const REQUEST_SECONDS: [f64; 10] = [1., 2.5, 5., 10., 15., 20., 30., 40., 50., 60.];
 const TOKENS: [f64; 15] =
     [10., 50., 100., 200., 500., 1e3, 2e3, 5e3, 10e3, 16e3, 20e3, 32e3, 50e3, 64e3, 128e3];
 
@@ -28,8 +21,7 @@ const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 /// How many of the latest times `/metrics-json` takes the mean of.
 const RECENT_TIMES: usize = 1000;
 
-pub struct Metrics {
-    model_name: String,
+pub struct MindieMetrics {
     received: Counter,
     succeeded: Counter,
     failed: Counter,
@@ -57,10 +49,9 @@ impl Drop for Attempt {
     }
 }
 
-impl Metrics {
-    pub fn new(model_name: &str) -> Self {
+impl MindieMetrics {
+    pub fn new() -> Self {
         Self {
-            model_name: model_name.into(),
             received: Counter::default(),
             succeeded: Counter::default(),
             failed: Counter::default(),
@@ -103,10 +94,7 @@ impl Metrics {
         self.generated_tokens.observe(tokens.generated as f64);
     }
 
-    /// The registry is built for each scrape, so that the engine's figures are not kept twice.
-    pub fn scrape(&self, stats: &Stats) -> Result<String, fmt::Error> {
-        let label = ("model_name".into(), self.model_name.clone().into());
-        let mut registry = Registry::with_labels([label].into_iter());
+    pub fn register(&self, registry: &mut Registry, stats: &Stats) {
         let (received, failed) = (self.received.get(), self.failed.get());
 
         // The encoder adds `_total` to these.
@@ -156,10 +144,6 @@ impl Metrics {
         ] {
             registry.register(name, help, histogram.clone());
         }
-
-        let mut text = String::new();
-        encode(&mut text, &registry)?;
-        Ok(text)
     }
 }
 
@@ -208,7 +192,7 @@ mod tests {
 
     #[test]
     fn the_recent_mean_forgets_older_times() {
-        let metrics = Metrics::new("model");
+        let metrics = MindieMetrics::new();
         assert_eq!(metrics.recent_millis(), [0, 0]);
         for millis in [900, 30, 10] {
             (0..RECENT_TIMES / 2).for_each(|_| metrics.next_token(Duration::from_millis(millis)));

@@ -1,0 +1,1 @@
+"""Holds the metrics and the traces to the programs that read them."""
