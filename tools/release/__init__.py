@@ -1,0 +1,1 @@
+"""Builds and checks the archives and wheels of a release."""
