@@ -154,6 +154,15 @@ mod tests {
     }
 
     #[test]
+    fn only_the_keys_from_flags_are_the_operators() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "ann a").unwrap();
+        let (listed, path) = (vec!["b".into()], Some(file.path().into()));
+        let keys = ApiKeys { listed, file: path, ..ApiKeys::default() }.open().unwrap();
+        assert_eq!((keys.names.len(), keys.operators), (2, vec!["key-1".into()]));
+    }
+
+    #[test]
     fn a_bad_line_is_named_by_its_number_and_not_quoted() {
         for line in ["secret", "ann secret more", "an/n secret", "bob secret0", "bob #secret"] {
             let problem = parse(&format!("ann secret0\n{line}")).unwrap_err();
