@@ -13,17 +13,13 @@ mod form;
 mod lower;
 mod machine;
 mod net;
-mod trial;
 mod weights;
 
-use std::sync::Arc;
-
-use jumar_graph::conformance::Subject;
-use jumar_graph::{Backend, Checkpoint, Compiled, Float, Graph, Op, Result};
+use jumar_graph::conformance::{Observer, Subject};
+use jumar_graph::{Backend, Checkpoint, Compiled, Float, Graph, Result};
 
 use crate::blueprint::Blueprint;
 pub use crate::ffi::{Device, Kind, Library};
-pub use crate::trial::{Alone, Scale, Trial};
 
 /// The ggml backend.
 #[derive(Clone)]
@@ -42,9 +38,6 @@ pub struct Ggml {
     /// With one, each of ggml's ops runs alone.
     pub observer: Option<Observer>,
 }
-
-/// Is told what the device is about to do, in case it does not come back.
-pub type Observer = Arc<dyn Fn(&str) + Send + Sync>;
 
 impl Ggml {
     /// The backend with nothing changed.
@@ -86,32 +79,6 @@ impl Backend for Ggml {
 
     fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
         Ok(Box::new(Blueprint::new(self, graphs, checkpoint)?))
-    }
-}
-
-/// What profiles and reports call an op.
-fn op_name(op: &Op) -> &'static str {
-    match op {
-        Op::Input => "input",
-        Op::Embed { .. } => "embed",
-        Op::Linear { .. } => "linear",
-        Op::Norm { .. } => "norm",
-        Op::Add { .. } => "add",
-        Op::Activate { .. } => "activate",
-        Op::Glu { .. } => "glu",
-        Op::Scale { .. } => "scale",
-        Op::Slice { .. } => "slice",
-        Op::Rope { .. } => "rope",
-        Op::Convolution { .. } => "convolution",
-        Op::GatedDelta { .. } => "delta rule",
-        Op::PagedAttention { .. } | Op::SegmentAttention { .. } => "attention",
-        Op::Gather { .. } => "gather",
-        Op::Scatter { .. } => "scatter",
-        Op::Join { .. } => "join",
-        Op::Experts { .. } => "experts",
-        Op::Sample { .. } => "sample",
-        Op::AllReduce { .. } => "all-reduce",
-        Op::AllGather { .. } => "all-gather",
     }
 }
 

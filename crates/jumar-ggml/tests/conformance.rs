@@ -8,8 +8,8 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use jumar_ggml::{Alone, Ggml, Kind, Library, Scale, Trial};
-use jumar_graph::conformance::{Case, RandomWeights, Subject};
+use jumar_ggml::{Ggml, Kind, Library};
+use jumar_graph::conformance::{Alone, Case, Magnitudes, RandomWeights, Scale, Subject, Trial};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
     Activation, Backend, BlockCopy, BlockId, BlockTables, Builder, ByPool, Cache, CachePool, Data,
@@ -183,7 +183,8 @@ fn assert_trials_pass(backend: &Ggml, graph: &Graph, encoding: Encoding) -> Vec<
     let backend = Ggml { observer: Some(Arc::new(|_| ())), ..backend.clone() };
     let trials = Trial::all(std::slice::from_ref(graph), &weights(encoding), Scale::Tiny).unwrap();
     for trial in &trials {
-        let (error, most) = trial.run(&backend).unwrap();
+        let error = trial.run(&backend, Magnitudes::Extreme).unwrap();
+        let most = backend.tolerance(trial.subject);
         assert!(error <= most, "{}: {} is off by {error}", backend.device, trial.title);
     }
     trials.into_iter().map(|trial| trial.title).collect()

@@ -64,6 +64,9 @@ pub trait Program: Send {
 /// calls in the same order, and all end with the same bits. A program calls it from the thread
 /// that called [`Program::run`], and ends the step at its first error.
 pub trait Collective: Debug {
+    /// This rank's number, and how many ranks there are.
+    fn place(&self) -> (usize, usize);
+
     /// Replaces `values` by their sum over the ranks, added in rank order.
     fn all_reduce(&self, values: &mut [f32]) -> Result<()>;
 

@@ -188,6 +188,60 @@ impl Encoding {
 }
 
 impl Affine {
+    /// Sets `reals` to the numbers that a `stored` row of weights stands for, for a device that
+    /// multiplies them by float inputs. It returns what the row's bias then gains.
+    pub fn decode_row(
+        &self,
+        encoding: Encoding,
+        row: usize,
+        stored: &[u8],
+        reals: &mut [f32],
+    ) -> f32 {
+        let group = match encoding {
+            Encoding::Float(float) => {
+                float.decode(stored, reals);
+                return 0.0;
+            }
+            Encoding::WeightOnly { group } => group,
+            Encoding::Dynamic | Encoding::Static => stored.len(),
+        };
+        for start in (0..stored.len()).step_by(group) {
+            let (scale, offset) = self.step(encoding, row, stored.len(), start);
+            let pairs = reals[start..][..group].iter_mut().zip(&stored[start..]);
+            pairs.for_each(|(real, w)| *real = (f32::from(w.cast_signed()) - offset) * scale);
+        }
+        match encoding {
+            Encoding::Static => {
+                self.static_shift(row, Self::sum_of(stored)) as f32 * self.scale[row]
+            }
+            _ => 0.0,
+        }
+    }
+
+    /// The scale and the offset of one int8 weight, in a matrix of so many `inputs`.
+    pub fn step(&self, encoding: Encoding, row: usize, inputs: usize, column: usize) -> (f32, f32) {
+        match encoding {
+            Encoding::WeightOnly { group } => {
+                let at = (row * inputs + column) / group;
+                (self.scale[at], self.offset[at])
+            }
+            Encoding::Static => (self.scale[row] / self.input.scale, 0.0),
+            _ => (self.scale[row], 0.0),
+        }
+    }
+
+    /// The integer sum of a static layer's row when every input is 0, given the `sum` of its
+    /// weights. In most checkpoints `sum_bias` cancels the input's offset, and leaves the bias.
+    pub fn static_shift(&self, row: usize, sum: f64) -> f64 {
+        let StaticInput { offset, zero, .. } = self.input;
+        (f64::from(offset) - f64::from(zero)) * sum + f64::from(self.sum_bias[row])
+    }
+
+    /// The sum of a row of int8 weights.
+    pub fn sum_of(stored: &[u8]) -> f64 {
+        stored.iter().map(|w| i32::from(w.cast_signed())).sum::<i32>().into()
+    }
+
     /// What belongs to `matrix`, if this is all of its tensor's, which is stored as `whole`.
     pub fn part(self, matrix: &Matrix, whole: Encoding) -> Self {
         fn bias<T: Copy + Default>(all: &[T], matrix: &Matrix) -> Vec<T> {

@@ -331,6 +331,32 @@ macro_rules! operands {
 }
 
 impl Op {
+    /// What profiles and reports call it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input => "input",
+            Self::Embed { .. } => "embed",
+            Self::Linear { .. } => "linear",
+            Self::Norm { .. } => "norm",
+            Self::Add { .. } => "add",
+            Self::Activate { .. } => "activate",
+            Self::Glu { .. } => "glu",
+            Self::Scale { .. } => "scale",
+            Self::Slice { .. } => "slice",
+            Self::Rope { .. } => "rope",
+            Self::Convolution { .. } => "convolution",
+            Self::GatedDelta { .. } => "delta rule",
+            Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::Join { .. } => "join",
+            Self::Experts { .. } => "experts",
+            Self::Sample { .. } => "sample",
+            Self::AllReduce { .. } => "all-reduce",
+            Self::AllGather { .. } => "all-gather",
+        }
+    }
+
     /// The values that it reads.
     pub fn operands(&self) -> Vec<Value> {
         let operands: Vec<&Value> = operands!(self);

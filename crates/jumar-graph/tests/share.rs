@@ -23,6 +23,10 @@ struct Table {
 struct Seat<'a>(&'a Table, usize);
 
 impl Collective for Seat<'_> {
+    fn place(&self) -> (usize, usize) {
+        (self.1, self.0.parts.len())
+    }
+
     fn all_reduce(&self, values: &mut [f32]) -> Result<()> {
         let Self(Table { parts, barrier }, rank) = *self;
         values.clone_into(&mut parts[rank].lock().unwrap());

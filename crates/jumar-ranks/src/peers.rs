@@ -170,6 +170,10 @@ impl fmt::Debug for Peers {
 }
 
 impl Collective for Peers {
+    fn place(&self) -> (usize, usize) {
+        (self.rank, self.ranks)
+    }
+
     fn all_reduce(&self, values: &mut [f32]) -> Result<()> {
         let rounds = &mut *self.rounds.borrow_mut();
         match self.ranks {

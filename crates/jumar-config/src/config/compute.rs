@@ -21,6 +21,8 @@ pub struct Compute {
     pub npu_ids: Vec<Vec<usize>>,
     /// `ASCEND_RT_VISIBLE_DEVICES`, by which CANN itself renumbers the cards from 0.
     pub visible_npus: Vec<usize>,
+    /// `--chip`: the Ascend chip to plan for in place of the machine's, and its free bytes.
+    pub chip: Option<(String, Option<u64>)>,
     /// Threads for all ranks and replicas of this process together.
     pub threads: Option<usize>,
     /// The CPU instructions to use, if not the fastest.
@@ -40,6 +42,8 @@ pub enum Device {
     Cpu,
     /// The CPU, through ggml.
     GgmlCpu,
+    /// The Ascend chip of this number, through Huawei's own libraries.
+    Ascend(usize),
     /// The Ascend card of this number, through ggml.
     Cann(usize),
     /// The NVIDIA card of this number, through ggml.
@@ -123,10 +127,11 @@ impl FromStr for Device {
         Ok(match (kind, index.parse::<u16>().map(usize::from)) {
             ("cpu", Ok(0)) => Self::Cpu,
             ("ggml-cpu", Ok(0)) => Self::GgmlCpu,
-            ("cann" | "npu", Ok(index)) => Self::Cann(index),
+            ("ascend" | "npu", Ok(index)) => Self::Ascend(index),
+            ("cann", Ok(index)) => Self::Cann(index),
             ("cuda", Ok(index)) => Self::Cuda(index),
             ("vulkan", Ok(index)) => Self::Vulkan(index),
-            _ => bail!("it must be cpu, ggml-cpu, cann:N, cuda:N or vulkan:N"),
+            _ => bail!("it must be cpu, ascend:N, ggml-cpu, cann:N, cuda:N or vulkan:N"),
         })
     }
 }
@@ -136,6 +141,7 @@ impl fmt::Display for Device {
         match self {
             Self::Cpu => f.write_str("cpu"),
             Self::GgmlCpu => f.write_str("ggml-cpu"),
+            Self::Ascend(index) => write!(f, "ascend:{index}"),
             Self::Cann(index) => write!(f, "cann:{index}"),
             Self::Cuda(index) => write!(f, "cuda:{index}"),
             Self::Vulkan(index) => write!(f, "vulkan:{index}"),

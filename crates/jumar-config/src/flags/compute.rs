@@ -14,7 +14,7 @@ use crate::{CacheDtype, Compute, Config, Device, Dtype, Environment, KernelSet, 
 #[derive(Args)]
 #[command(next_help_heading = "Compute")]
 pub struct ComputeFlags {
-    /// Where to run: cpu, or through ggml, cann:N, cuda:N, vulkan:N or ggml-cpu [default: cpu]
+    /// Where to run: cpu, ascend:N, or through ggml, cann:N, cuda:N, vulkan:N or ggml-cpu [default: cpu]
     #[arg(long, value_parser = device)]
     device: Option<DeviceChoice>,
     /// The folder of ggml's libraries [default: the system loader's path]

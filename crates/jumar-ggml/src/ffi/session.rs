@@ -5,12 +5,13 @@ use std::ffi::CString;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use jumar_graph::Result;
+use jumar_graph::conformance::Observer;
 
 use super::api::Handle;
 use super::device::{Device, Kind, Shared, Stream};
 use super::emit::{self, Records, Refusal, Runnable};
 use crate::net::{ALIGNMENT, Address, Area, Net, Type};
-use crate::{Observer, size};
+use crate::size;
 
 /// `GGML_BACKEND_BUFFER_USAGE_WEIGHTS`.
 const FOR_WEIGHTS: i32 = 1;

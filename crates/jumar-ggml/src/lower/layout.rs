@@ -37,7 +37,7 @@ impl Layout {
         let mut attention = vec![ByPool::default(); graph.stages()];
         for (_, node) in graph.nodes() {
             if node.op.pool() == Some(CachePool::State) {
-                let problem = format!("the ggml backend has no {} yet", crate::op_name(&node.op));
+                let problem = format!("the ggml backend has no {} yet", node.op.name());
                 return Err(Error::unsupported(&node.name, problem + "; use --device cpu"));
             }
             check(graph, node, &mut attention[node.stage])

@@ -165,7 +165,7 @@ impl Machine {
             }
             if let Some(profile) = &mut self.profile {
                 let node = self.blueprint.layouts[step.graph].graph.node(stop.value);
-                profile.add(&node.name, crate::op_name(&node.op), 1, work(node, step, began));
+                profile.add(&node.name, node.op.name(), 1, work(node, step, began));
             }
         }
         self.session.run(&built.runnable, built.script.stops.len())?;

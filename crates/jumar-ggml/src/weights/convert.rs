@@ -40,7 +40,8 @@ impl<'a> Reader<'a> {
         let pairs =
             stored.chunks(inputs * self.encoding.bytes()).zip(out.chunks_mut(ty.bytes(inputs)));
         for (row, (stored, out)) in rows.zip(pairs) {
-            self.decode(row, stored);
+            let shift = self.affine.decode_row(self.encoding, row, stored, &mut self.reals);
+            self.affine.bias[row] += shift;
             match ty {
                 Type::Q8 => self.write_q8(row, stored, out),
                 Type::F16 => self.write_f16(out)?,
@@ -64,41 +65,6 @@ impl<'a> Reader<'a> {
         self.affine.bias
     }
 
-    /// Sets `reals` to the numbers that a row stands for.
-    fn decode(&mut self, row: usize, stored: &[u8]) {
-        let group = match self.encoding {
-            Encoding::Float(float) => return float.decode(stored, &mut self.reals),
-            Encoding::WeightOnly { group } => group,
-            Encoding::Dynamic | Encoding::Static => stored.len(),
-        };
-        for start in (0..stored.len()).step_by(group) {
-            let (scale, offset) = self.step(row, start);
-            let pairs = self.reals[start..][..group].iter_mut().zip(&stored[start..]);
-            pairs.for_each(|(real, w)| *real = (f32::from(w.cast_signed()) - offset) * scale);
-        }
-        if self.encoding == Encoding::Static {
-            // Inputs are not quantized here, so what their offset would add joins the bias. In
-            // most checkpoints, `sum_bias` is there to cancel it.
-            let Affine { bias, scale, sum_bias, input, .. } = &mut self.affine;
-            let sum: i32 = stored.iter().map(|w| i32::from(w.cast_signed())).sum();
-            let shift = (f64::from(input.offset) - f64::from(input.zero)) * f64::from(sum);
-            bias[row] += (shift + f64::from(sum_bias[row])) as f32 * scale[row];
-        }
-    }
-
-    /// The scale and the offset of an int8 weight.
-    fn step(&self, row: usize, column: usize) -> (f32, f32) {
-        let Affine { scale, offset, input, .. } = &self.affine;
-        match self.encoding {
-            Encoding::WeightOnly { group } => {
-                let at = (row * self.matrix.inputs() + column) / group;
-                (scale[at], offset[at])
-            }
-            Encoding::Static => (scale[row] / input.scale, 0.0),
-            _ => (scale[row], 0.0),
-        }
-    }
-
     fn write_q8(&self, row: usize, stored: &[u8], out: &mut [u8]) {
         let one_scale = match self.encoding {
             Encoding::Float(_) => false,
@@ -108,7 +74,9 @@ impl<'a> Reader<'a> {
         for (block, out) in out.chunks_mut(2 + Type::BLOCK).enumerate() {
             let columns = block * Type::BLOCK..(block + 1) * Type::BLOCK;
             let (head, integers) = out.split_at_mut(2);
-            let scale = match one_scale.then(|| self.step(row, columns.start)) {
+            let scale = match one_scale
+                .then(|| self.affine.step(self.encoding, row, stored.len(), columns.start))
+            {
                 Some((scale, 0.0)) => {
                     integers.copy_from_slice(&stored[columns]);
                     scale

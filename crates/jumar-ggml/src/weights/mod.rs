@@ -14,7 +14,7 @@ use crate::net::{ALIGNMENT, Area, Kernel, Net, Type};
 
 /// CANN cuts an 8-bit product into parts of this many outputs, and when there are several rows, it
 /// writes every part but the first to the wrong place. It claims to support such products.
-pub const CANN_Q8_OUTPUTS: usize = 65_535;
+const CANN_Q8_OUTPUTS: usize = 65_535;
 
 /// Every tensor on the device, and what it is for.
 #[derive(Default)]

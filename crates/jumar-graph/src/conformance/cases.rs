@@ -7,7 +7,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 use super::sampling::OwnedRow;
-use super::weights::{RandomWeights, draw};
+use super::weights::{RandomWeights, draw, separate};
 use super::{Case, OwnedStep, Subject};
 use crate::{
     Activation, Attention, BlockId, BlockTables, Builder, Cache, DeltaHeads, DeltaInputs, Encoding,
@@ -146,7 +146,8 @@ impl CaseBuilder {
         let (dim, g) = (b.dim(rows + self.size(0, 8)), b.at("experts"));
         let mixed = g.experts(g.floats(dim, hidden)?, g.floats(dim, count)?, mixture)?;
         let graph = b.finish(&[mixed]);
-        self.step(&graph, once(0..rows), 1.0, vec![]);
+        let logits = &mut self.step(&graph, once(0..rows), 1.0, vec![]).floats[1];
+        logits.chunks_mut(count).for_each(separate);
         Ok(graph)
     }
 
@@ -201,7 +202,9 @@ impl CaseBuilder {
             outputs.extend([g.activate(activation, x)?, g.glu(activation, x, y)?]);
         }
         let (graph, reach) = (b.finish(&outputs), self.pick(&[1.0, 6.0, 200.0]));
-        self.step(&graph, once(0..rows), reach, vec![]);
+        // Cosines and sines stay within 1, however large the other inputs are.
+        let angles = &mut self.step(&graph, once(0..rows), reach, vec![]).floats[2];
+        angles.iter_mut().for_each(|x| *x /= reach);
         Ok(graph)
     }
 

@@ -2,10 +2,13 @@
 
 mod cases;
 mod sampling;
+mod trial;
 mod weights;
 
 use std::ops::Range;
+use std::sync::Arc;
 
+pub use trial::{Alone, Magnitudes, Scale, Trial};
 pub use weights::RandomWeights;
 
 use self::sampling::OwnedRow;
@@ -14,8 +17,11 @@ use crate::{
     Backend, BlockTables, Cache, Data, Graph, Kind, Op, Result, Sampled, SequenceRows, Step,
 };
 
+/// Is told what a device is about to do, in case it does not come back.
+pub type Observer = Arc<dyn Fn(&str) + Send + Sync>;
+
 /// What a case exercises. Together they cover every encoding, and every op but the collectives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Subject {
     /// Plain and blended look-ups, in a table that is also a head.
     Embed,

@@ -27,6 +27,13 @@ pub fn draw(rng: &mut SmallRng, count: usize, range: Range<f32>) -> Vec<f32> {
     (0..count).map(|_| rng.random_range(range.clone())).collect()
 }
 
+/// Moves a row of a router's logits apart, in the same order, to numbers that 16 bits hold exactly.
+pub fn separate(logits: &mut [f32]) {
+    let mut order: Vec<_> = (0..logits.len()).collect();
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    order.into_iter().enumerate().for_each(|(rank, at)| logits[at] = 1.0 - rank as f32 / 8.0);
+}
+
 impl RandomWeights {
     fn rng(&self, name: impl Hash) -> SmallRng {
         let mut hasher = DefaultHasher::new();

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use ops::Layer;
+pub use sample::{adjust, choose};
 
 use crate::{
     Backend, BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Compiled, Data, Error,

@@ -24,7 +24,7 @@ pub fn sample(logits: &[f32], row: &SamplingRow) -> Sampled {
 }
 
 /// The logits after the bias, the penalties, the bans and the mask.
-fn adjust(logits: &[f32], row: &SamplingRow) -> Vec<f32> {
+pub fn adjust(logits: &[f32], row: &SamplingRow) -> Vec<f32> {
     let params = row.params;
     let adjusted = |(id, &logit): (u32, &f32)| {
         let biases = params.logit_bias.iter().filter(|(token, _)| *token == id);
@@ -52,7 +52,7 @@ fn adjust(logits: &[f32], row: &SamplingRow) -> Vec<f32> {
 ///
 /// Top-p needs no sorting. A drawn token is in the nucleus if the likelier ones hold less than
 /// `top_p`. If it is not, nor is any that is no likelier, so the draw is repeated above it.
-fn choose(logits: &[f32], row: &SamplingRow) -> TokenId {
+pub fn choose(logits: &[f32], row: &SamplingRow) -> TokenId {
     let (params, order) = (row.params, best_first(logits));
     let top = logits[order[0]];
     if params.is_greedy() || top <= f32::MIN {

@@ -59,6 +59,11 @@ impl Weights {
         !matches!(self.scheme, Scheme::Float)
     }
 
+    /// The float type that was asked for, or else the model's own 16-bit one.
+    pub fn float(&self) -> Float {
+        self.narrow
+    }
+
     /// The tensors as they are stored.
     pub fn tensors(&self) -> &Tensors {
         &self.tensors

@@ -8,6 +8,8 @@ use super::Tensors;
 use crate::json::Json;
 
 const DESCRIPTION: &str = "quant_model_description";
+const SPARSE_COMPRESSED: &str = "W8A8SC is not supported, because its compression is not \
+    published; use the W8A8S folder that it was compressed from";
 /// Tensors that call for a transformation at run time.
 const TRANSFORMS: [&str; 3] = ["heads_rotation", "kronecker_rotation", "div.mul_scale"];
 
@@ -54,6 +56,7 @@ impl Label {
 
 impl Scheme {
     pub fn detect(folder: &Path, config: &Json) -> Result<Self> {
+        refuse_sparse_compression(folder, config)?;
         if let Some(path) = find_description(folder, config)? {
             return modelslim(Json::read(&path)?);
         }
@@ -77,6 +80,19 @@ impl Scheme {
             None => Ok(()),
         }
     }
+}
+
+/// W8A8SC is compressed by a closed tool, in a format that only the 310P's hardware decodes, and
+/// comes in a folder for each rank.
+fn refuse_sparse_compression(folder: &Path, config: &Json) -> Result<()> {
+    let is_named =
+        config.get::<String>("quantize")?.is_some_and(|it| it.eq_ignore_ascii_case("w8a8sc"));
+    let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    if is_named || entries.any(|entry| entry.file_name().to_string_lossy().starts_with("part0-of-"))
+    {
+        return Err(Error::at(folder.display(), SPARSE_COMPRESSED));
+    }
+    Ok(())
 }
 
 fn find_description(folder: &Path, config: &Json) -> Result<Option<PathBuf>> {
@@ -107,6 +123,9 @@ fn find_description(folder: &Path, config: &Json) -> Result<Option<PathBuf>> {
 fn modelslim(description: Json) -> Result<Scheme> {
     description.only("is_nzcasted", false)?;
     for (name, label) in description.entries().filter(|(name, _)| name.ends_with(".weight")) {
+        if label == "W8A8SC" {
+            return Err(description.error(name, SPARSE_COMPRESSED));
+        }
         if label.as_str().and_then(Label::parse).is_none() {
             let known = "W8A8, W8A8S, W8A8_DYNAMIC, W8A8_MIX, W8A16 and FLOAT";
             return Err(description.error(name, format!("{label} is not supported, only {known}")));

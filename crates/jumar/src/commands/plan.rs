@@ -17,6 +17,12 @@ pub struct Plan {
     /// Print JSON in place of a table
     #[arg(long)]
     json: bool,
+    /// Plan for Ascend chips of this name, such as Ascend310P3, without asking a card
+    #[arg(long, value_name = "NAME")]
+    chip: Option<String>,
+    /// The free memory of each such chip [default: its usual amount]
+    #[arg(long, value_name = "BYTES", requires = "chip")]
+    chip_memory: Option<Bytes>,
     #[command(flatten)]
     serve: ServeFlags,
 }
@@ -25,6 +31,7 @@ impl Plan {
     pub fn run(self, line: &CommandLine) -> Result<()> {
         let mut config = self.serve.config(line, &process::environment())?;
         config.memory.for_any_machine = true;
+        config.compute.chip = self.chip.map(|name| (name, self.chip_memory.map(|bytes| bytes.0)));
         let print = if self.json { print_json } else { print_table };
         show(&config, print).map_err(|error| with_origins(error, &config))
     }

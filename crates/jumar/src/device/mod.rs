@@ -1,56 +1,21 @@
 //! One rank's backend.
 
+mod chosen;
+mod placement;
 pub mod probe;
+pub mod proof;
 mod target;
 
 use anyhow::{Context, Result, bail, ensure};
 use jumar_config::{CacheDtype, Compute, Dtype, KernelSet, Quantization};
 use jumar_cpu::{Cpu, Kernels};
-use jumar_ggml::{Ggml, Kind};
-use jumar_graph::{Backend, Share};
+use jumar_ggml::Kind;
+use jumar_graph::Backend;
 use jumar_models::Model;
 
-pub use self::target::Target;
-use crate::process;
-
-/// Where a rank stands among those of this process.
-#[derive(Clone, Copy, Debug)]
-pub struct Placement {
-    pub replica: usize,
-    /// Its number within the replica.
-    pub rank: usize,
-    /// The ranks that each replica has in this process.
-    pub ranks: usize,
-    /// Its share of the threads.
-    pub threads: usize,
-    /// How the model is divided. One rank's part stands for any other's when a device is tried.
-    pub share: Share,
-    /// The most of a card's memory to take, if not all that is free.
-    pub memory_share: Option<f64>,
-}
-
-impl Placement {
-    /// That of the only rank.
-    pub fn alone(compute: &Compute) -> Self {
-        let (threads, share) = (threads(compute), Share { rank: 0, ranks: 1, expert_groups: 1 });
-        Self { replica: 0, rank: 0, ranks: 1, threads, share, memory_share: None }
-    }
-}
-
-/// A rank's backend, by its kind.
-pub enum Chosen {
-    Cpu(Cpu),
-    Ggml(Ggml),
-}
-
-impl Chosen {
-    pub fn into_backend(self) -> Box<dyn Backend> {
-        match self {
-            Self::Cpu(cpu) => Box::new(cpu),
-            Self::Ggml(ggml) => Box::new(ggml),
-        }
-    }
-}
+pub use self::chosen::Chosen;
+pub use self::placement::{Placement, threads};
+pub use self::target::{Driver, Target};
 
 /// The backend of the rank at `placement`. A plan that does not fit calls this several times.
 pub fn backend(compute: &Compute, placement: Placement, model: &Model) -> Result<Box<dyn Backend>> {
@@ -61,14 +26,11 @@ pub fn backend(compute: &Compute, placement: Placement, model: &Model) -> Result
 pub fn choose(compute: &Compute, placement: Placement, model: &Model) -> Result<Chosen> {
     let quantize = quantizes(compute, model)?;
     Ok(match Target::of(compute, placement)? {
-        Some(target) => Chosen::Ggml(Target { quantize, ..target }.prove(model, placement.share)?),
+        Some(target) => {
+            proof::prove(target.for_model(model, quantize), model, placement.share)?.open(None)?
+        }
         None => Chosen::Cpu(own_kernels(compute, placement, quantize)?),
     })
-}
-
-/// The threads for all ranks and replicas of this process together.
-pub fn threads(compute: &Compute) -> usize {
-    compute.threads.unwrap_or_else(process::cpus)
 }
 
 /// What `--device` would call the first rank's device.
@@ -78,10 +40,10 @@ pub fn name(compute: &Compute) -> String {
 
 /// Whether the model runs anywhere but on the host's CPU.
 pub fn is_accelerated(compute: &Compute) -> bool {
-    first(compute).is_some_and(|target| target.kind != Kind::Cpu)
+    first(compute).is_some_and(|target| target.driver != Driver::Ggml(Kind::Cpu))
 }
 
-/// The set of our own kernels that will run if it passes its check. With ggml there is none.
+/// The set of our own kernels that will run if it passes its check. On a device there is none.
 pub fn likely_kernels(compute: &Compute) -> Option<Kernels> {
     allowed_kernels(compute).next().filter(|_| first(compute).is_none())
 }

@@ -13,13 +13,15 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use jumar_ggml::{Ggml, Scale, Trial};
-use jumar_graph::conformance::{Case, Subject};
+use jumar_ascend::Form;
+use jumar_graph::conformance::{Case, Observer, Scale, Subject, Trial};
 use jumar_graph::{ErrorKind, Reach, Share};
 use jumar_models::{Capacity, Model};
+use jumar_ranks::{CpuSet, Threads};
 use serde::{Deserialize, Serialize};
 
-use super::Target;
+use super::chosen::Chosen;
+use super::target::Target;
 
 /// Silence for this long is a hang. CANN may compile a kernel on its first use, which is slow.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -30,12 +32,14 @@ const LOGIT_ROWS: usize = 16;
 const CASES: u64 = 4;
 
 /// Something to hold the device to.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Check {
     /// One of a model's ops.
     Trial(Box<Trial>),
-    /// This one of the op table's subjects.
-    Table(usize),
+    /// One of the op table's subjects.
+    Table(Subject),
+    /// A graph that is shared among the target's group.
+    Sums,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,7 +70,19 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Trial(trial) => f.pad(&format!("{} ({})", trial.node, trial.title)),
-            Self::Table(subject) => f.pad(&format!("{:?}", Subject::ALL[*subject])),
+            Self::Table(subject) => f.pad(&format!("{subject:?}")),
+            Self::Sums => f.pad("a sum across its ranks"),
+        }
+    }
+}
+
+impl Check {
+    /// The forms that an Ascend chip may have got wrong if it fails.
+    pub fn suspects(&self) -> &'static [Form] {
+        match self {
+            Self::Trial(trial) => Form::behind(trial.subject),
+            Self::Table(subject) => Form::behind(*subject),
+            Self::Sums => &[Form::Hccl],
         }
     }
 }
@@ -82,7 +98,7 @@ pub fn checks_of(model: &Model, share: Share, scale: Scale) -> Result<Vec<Check>
     Ok(trials.into_iter().map(|trial| Check::Trial(Box::new(trial))).collect())
 }
 
-/// The verdict on each check. If one ends the child, another takes the rest. An error means that
+/// The verdict on each check. If one fails, another child takes the rest. An error means that
 /// the device could not be opened.
 pub fn run(target: &Target, checks: &[Check]) -> impl Iterator<Item = Result<Verdict>> {
     let mut worker = None;
@@ -94,7 +110,8 @@ pub fn run(target: &Target, checks: &[Check]) -> impl Iterator<Item = Result<Ver
             match current.reports.recv_timeout(PROBE_TIMEOUT) {
                 Ok(Report::Doing(what)) => doing = Some(what),
                 Ok(Report::Done(verdict)) => {
-                    worker = Some(current);
+                    // A device that has failed may fail at everything from then on.
+                    worker = (!matches!(verdict, Verdict::Failed(_))).then_some(current);
                     return Ok(verdict);
                 }
                 Err(RecvTimeoutError::Timeout) => {
@@ -141,7 +158,10 @@ impl Worker {
         self.errors.rewind()?;
         self.errors.read_to_end(&mut text)?;
         let text = String::from_utf8_lossy(&text);
-        let error = text.lines().rev().find_map(|line| line.strip_prefix("error: "));
+        // An error of ours comes last, and may go on with advice.
+        let starts = text.rmatch_indices("error: ");
+        let start = starts.into_iter().find(|&(at, _)| at == 0 || text[..at].ends_with('\n'));
+        let error = start.map(|(at, prefix)| text[at + prefix.len()..].trim_end());
         let last = text.lines().last().unwrap_or_default();
         Ok(error.map_or_else(|| format!("the process ended with {status}. {last}"), String::from))
     }
@@ -163,10 +183,19 @@ pub fn child() -> Result<()> {
         std::io::stdin().lines().for_each(drop);
         std::process::exit(1);
     });
-    let observer = Arc::new(|what: &str| send(&Report::Doing(what.into())));
-    let backend = Ggml { observer: Some(observer), ..target.open()? };
+    let observer: Observer = Arc::new(|what: &str| send(&Report::Doing(what.into())));
+    let open = |index| Target { index, ..target.clone() }.open(Some(observer.clone()));
+    let backend = open(target.index)?;
     for check in checks {
-        let verdict = match measure(&check, &backend) {
+        let measured = match check {
+            Check::Sums => {
+                sum(target.group.iter().map(|&index| open(index)).collect::<Result<_>>()?)
+            }
+            Check::Trial(trial) => (trial.run(backend.backend(), backend.magnitudes()))
+                .map(|error| (error, backend.tolerance(trial.subject))),
+            Check::Table(subject) => table(subject, &backend),
+        };
+        let verdict = match measured {
             Ok((error, most)) => Verdict::Ran { error: error.min(f32::MAX), most },
             Err(error) if error.kind == ErrorKind::Unsupported => {
                 Verdict::Refused(error.to_string())
@@ -178,18 +207,21 @@ pub fn child() -> Result<()> {
     Ok(())
 }
 
-fn measure(check: &Check, backend: &Ggml) -> jumar_graph::Result<(f32, f32)> {
-    match check {
-        Check::Trial(trial) => trial.run(backend),
-        Check::Table(subject) => {
-            let (subject, mut worst) = (Subject::ALL[*subject], 0f32);
-            for seed in 0..CASES {
-                let case = Case::new(subject, seed)?;
-                worst = worst.max(case.run(backend)?.error(&case.expected()?));
-            }
-            Ok((worst, backend.tolerance(subject)))
-        }
+fn table(subject: Subject, backend: &Chosen) -> jumar_graph::Result<(f32, f32)> {
+    let mut worst = 0f32;
+    for seed in 0..CASES {
+        let case = Case::new(subject, seed)?;
+        worst = worst.max(case.run(backend.backend())?.error(&case.expected()?));
     }
+    Ok((worst, backend.tolerance(subject)))
+}
+
+/// Each rank holds a part of an embedding table, so looking it up takes a sum.
+fn sum(ranks: Vec<Chosen>) -> jumar_graph::Result<(f32, f32)> {
+    let (most, homes) = (ranks[0].tolerance(Subject::Embed), CpuSet::allowed().divide(ranks.len()));
+    let ranks = ranks.into_iter().map(Chosen::into_backend).zip(homes).collect();
+    let case = Case::small(Subject::Embed)?;
+    Ok((case.run(&Threads { ranks, expert_groups: 1 })?.error(&case.expected()?), most))
 }
 
 fn send(report: &Report) {

@@ -1,124 +1,169 @@
-//! Which of ggml's devices a rank runs on, if any.
+//! Which device a rank runs on, if any, and through which libraries.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
+use jumar_ascend::{Ascend, Cann, Chip, Form};
 use jumar_config::{CacheDtype, Compute, Device};
-use jumar_ggml::{Ggml, Kind, Library, Scale};
-use jumar_graph::{Float, Share};
+use jumar_ggml::{Ggml, Kind, Library};
+use jumar_graph::Float;
+use jumar_graph::conformance::Observer;
 use jumar_models::Model;
 use serde::{Deserialize, Serialize};
 
-use super::Placement;
-use super::probe::{self, Verdict};
+use super::chosen::Chosen;
+use super::placement::Placement;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Driver {
+    Ascend,
+    Ggml(Kind),
+}
 
 /// A device and its settings, in a form that a child process can be given.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
-    pub kind: Kind,
+    pub driver: Driver,
     pub index: usize,
+    /// The key or the variable that chose it, if `--device` did not.
+    pub asker: Option<String>,
+    /// The devices of all its replica's ranks, if it is the last and all are in this process.
+    pub group: Vec<usize>,
+    /// The chip to plan for, if none is to be asked.
+    pub assumed: Option<Chip>,
+    /// The forms that an Ascend chip has got wrong.
+    pub avoided: Vec<Form>,
     pub ggml_path: Option<PathBuf>,
     pub threads: usize,
     pub quantize: bool,
+    /// What `--dtype` says.
     pub float: Option<Float>,
+    /// That, or else the model's own type.
+    pub model_float: Float,
     pub memory_share: Option<f64>,
 }
 
 impl Target {
     /// `None` for our own kernels. Ranks take the devices that follow the one in `--device`.
     pub fn of(compute: &Compute, placement: Placement) -> Result<Option<Self>> {
-        let nth = placement.replica * placement.ranks + placement.rank;
-        let wants_npus = !compute.npu_ids.is_empty() || !compute.visible_npus.is_empty();
-        let (kind, index) = match compute.device {
-            Some(Device::GgmlCpu) => (Kind::Cpu, 0),
-            Some(Device::Cann(first)) => (Kind::Cann, first + nth),
-            Some(Device::Cuda(first)) => (Kind::Cuda, first + nth),
-            Some(Device::Vulkan(first)) => (Kind::Vulkan, first + nth),
-            None if wants_npus => {
-                require_npus(compute)?;
-                let listed =
-                    compute.npu_ids.get(placement.replica).and_then(|ids| ids.get(placement.rank));
-                (Kind::Cann, listed.copied().unwrap_or(nth))
-            }
-            None | Some(Device::Cpu) => {
-                ensure!(
-                    compute.ggml_path.is_none(),
-                    "--ggml-path: the CPU's own kernels do not use it; give --device as well"
-                );
-                return Ok(None);
-            }
+        let Placement { replica, rank, ranks, .. } = placement;
+        let asker = match compute.device {
+            None if !compute.npu_ids.is_empty() => Some("npuDeviceIds"),
+            None if !compute.visible_npus.is_empty() => Some("ASCEND_RT_VISIBLE_DEVICES"),
+            _ => None,
         };
-        let name = kind.name(index);
-        ensure!(compute.kernels.is_none(), "--kernels: it is for --device cpu, not for {name}");
+        let (driver, first) = match compute.device {
+            Some(Device::Ascend(first)) => (Some(Driver::Ascend), first),
+            Some(Device::GgmlCpu) => (Some(Driver::Ggml(Kind::Cpu)), 0),
+            Some(Device::Cann(first)) => (Some(Driver::Ggml(Kind::Cann)), first),
+            Some(Device::Cuda(first)) => (Some(Driver::Ggml(Kind::Cuda)), first),
+            Some(Device::Vulkan(first)) => (Some(Driver::Ggml(Kind::Vulkan)), first),
+            None if asker.is_some() || compute.chip.is_some() => (Some(Driver::Ascend), 0),
+            None | Some(Device::Cpu) => (None, 0),
+        };
         ensure!(
-            compute.kv_cache_dtype != CacheDtype::Int8,
-            "--kv-cache-dtype: int8 is for --device cpu; on {name} the cache is in f16"
+            compute.chip.is_none() || driver == Some(Driver::Ascend),
+            "--chip: it is for --device ascend:N"
         );
-        Ok(Some(Self {
-            kind,
-            index,
+        let Some(driver) = driver else {
+            ensure!(
+                compute.ggml_path.is_none(),
+                "--ggml-path: the CPU's own kernels do not use it; give --device as well"
+            );
+            return Ok(None);
+        };
+        let listed = compute.npu_ids.get(replica).filter(|_| asker.is_some());
+        let device = |rank: usize| match listed.and_then(|ids| ids.get(rank)) {
+            _ if driver == Driver::Ggml(Kind::Cpu) => 0,
+            Some(&id) => id,
+            None => first + replica * ranks + rank,
+        };
+        let is_last = rank > 0 && rank + 1 == ranks && !placement.is_process;
+        let assume = |(name, free): &(String, _)| Chip::assumed(device(rank), name, *free);
+        let target = Self {
+            driver,
+            index: device(rank),
+            asker: asker.map(Into::into),
+            group: (0..ranks).filter(|_| is_last).map(device).collect(),
+            assumed: compute.chip.as_ref().map(assume).transpose()?,
+            avoided: Vec::new(),
             ggml_path: compute.ggml_path.clone(),
             threads: placement.threads,
             quantize: false,
             float: compute.float(),
+            model_float: compute.float().unwrap_or(Float::F16),
             memory_share: placement.memory_share,
-        }))
+        };
+        let name = target.name();
+        ensure!(compute.kernels.is_none(), "--kernels: it is for --device cpu, not for {name}");
+        ensure!(
+            compute.kv_cache_dtype != CacheDtype::Int8,
+            "--kv-cache-dtype: int8 is for --device cpu; on {name} the cache has 16 bits"
+        );
+        Ok(Some(target))
+    }
+
+    /// The same, for running `model`.
+    pub fn for_model(self, model: &Model, quantize: bool) -> Self {
+        Self { quantize, model_float: model.weights.float(), ..self }
     }
 
     /// What `--device` calls it.
     pub fn name(&self) -> String {
-        self.kind.name(self.index)
+        match self.driver {
+            Driver::Ascend => format!("ascend:{}", self.index),
+            Driver::Ggml(kind) => kind.name(self.index),
+        }
     }
 
-    pub fn library(&self) -> Result<&'static Library> {
+    /// The same Ascend card through ggml, if a ggml is installed that finds it.
+    pub fn through_ggml(&self) -> Option<Self> {
+        let is_found = || self.ggml().is_ok_and(|it| it.device(Kind::Cann, self.index).is_ok());
+        (self.driver == Driver::Ascend && self.assumed.is_none() && is_found())
+            .then(|| Self { driver: Driver::Ggml(Kind::Cann), ..self.clone() })
+    }
+
+    pub fn ggml(&self) -> Result<&'static Library> {
         Ok(Library::open(self.ggml_path.as_deref())?)
     }
 
     /// The backend, on trust.
-    pub fn open(&self) -> Result<Ggml> {
-        let device = self.library()?.device(self.kind, self.index)?;
+    pub fn open(&self, observer: Option<Observer>) -> Result<Chosen> {
         let &Self { threads, quantize, float, memory_share, .. } = self;
-        Ok(Ggml { device, threads, quantize, float, memory_share, observer: None })
-    }
-
-    /// The backend, once a child process has seen the device run each of the model's ops.
-    pub fn prove(&self, model: &Model, share: Share) -> Result<Ggml> {
-        static PROVEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
-        let (mut proven, name) =
-            (PROVEN.lock().unwrap_or_else(PoisonError::into_inner), self.name());
-        if proven.contains(&name) {
-            return self.open();
+        if let Driver::Ggml(kind) = self.driver {
+            let device = self.ggml()?.device(kind, self.index)?;
+            return Ok(Chosen::Ggml(Ggml {
+                device,
+                threads,
+                quantize,
+                float,
+                memory_share,
+                observer,
+            }));
         }
-        let checks = probe::checks_of(model, share, Scale::Tiny)?;
-        for (check, verdict) in checks.iter().zip(probe::run(self, &checks)) {
-            let problem = match verdict? {
-                Verdict::Ran { error, most } if error <= most => continue,
-                Verdict::Ran { error, .. } => format!("its result is off by {error:.0e}"),
-                Verdict::Refused(problem) => bail!(problem),
-                Verdict::Failed(problem) => problem,
-            };
-            bail!(
-                "{name} accepted {check}, but {problem}\n{}\n`jumar doctor --device {name} MODEL` \
-                 tries every op, and writes a report",
-                self.advice()
-            );
-        }
-        proven.push(name);
-        let backend = self.open()?;
-        if backend.device.is_first_910() {
-            tracing::warn!(
-                "{} is a first-generation 910, which ggml does not list; it gets the 310P's \
-                 lowering, with f16 weights and no flash attention",
-                backend.device
-            );
-        }
-        Ok(backend)
+        ensure!(
+            float != Some(Float::F32),
+            "--dtype: {} computes at 16 bits; give float16 or bfloat16, or leave it out",
+            self.name()
+        );
+        let (chip, float, avoided) = (self.chip()?, self.model_float, self.avoided.clone());
+        Ok(Chosen::Ascend(Ascend {
+            chip,
+            threads,
+            quantize,
+            float,
+            memory_share,
+            avoided,
+            observer,
+        }))
     }
 
     /// What to check when the device fails at an op that it accepted.
-    pub fn advice(&self) -> &'static str {
-        match self.kind {
+    pub fn advice(&self) -> String {
+        let Driver::Ggml(kind) = self.driver else {
+            return self.chip().map_or_else(|error| error.to_string(), |chip| chip.advice());
+        };
+        String::from(match kind {
             Kind::Cann => {
                 "Check that this chip's CANN kernels package is installed, at the toolkit's \
                  version, that set_env.sh was sourced, and that ggml was built for this SOC_TYPE."
@@ -129,22 +174,10 @@ impl Target {
             }
             Kind::Vulkan => "Check that the Vulkan driver is recent, and that the card has room.",
             Kind::Cpu => "Check that ggml was built for this CPU.",
-        }
+        })
     }
-}
 
-/// Cards that were asked for must be there. A server that fell back to the CPU would look healthy.
-fn require_npus(compute: &Compute) -> Result<()> {
-    let reason = match Library::open(compute.ggml_path.as_deref()) {
-        Ok(library) if library.devices.iter().any(|device| device.kind == Kind::Cann) => {
-            return Ok(());
-        }
-        Ok(library) => {
-            format!("ggml {} finds none; check that it was built with CANN", library.version)
-        }
-        Err(error) => format!("they need ggml, which could not be loaded: {error}"),
-    };
-    let asker =
-        if compute.npu_ids.is_empty() { "ASCEND_RT_VISIBLE_DEVICES" } else { "npuDeviceIds" };
-    bail!("{asker} asks for Ascend cards, but {reason}\nTo run on the CPU, give --device cpu.")
+    fn chip(&self) -> jumar_graph::Result<Chip> {
+        self.assumed.clone().map_or_else(|| Cann::open()?.chip(self.index), Ok)
+    }
 }

@@ -58,6 +58,7 @@ pub fn of_backend(backend: &Chosen) -> Fact {
     let kind = match backend {
         Chosen::Cpu(cpu) => format!("the CPU's {} kernels", cpu.kernels),
         Chosen::Ggml(ggml) => format!("ggml's {} backend", shown(ggml.device.kind)),
+        Chosen::Ascend(ascend) => format!("an {:?}", ascend.chip.family),
     };
     ("--device or --kernels".into(), kind)
 }

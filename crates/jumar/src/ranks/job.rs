@@ -185,7 +185,7 @@ impl Rank {
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
         let first = super::first_placement(config, self.job.ranks());
-        let place = Placement { rank, ranks, threads, ..first };
+        let place = Placement { rank, ranks, is_process: true, threads, ..first };
         let chosen = device::choose(&compute, place, model)?;
         let kind = facts::of_backend(&chosen);
         Ok((chosen.into_backend(), kind))

@@ -160,7 +160,7 @@ fn npu_device_ids_choose_cards_that_must_be_there() {
 
     let none = Cards::new(&[]).unwrap();
     let output = config.command(&["--ggml-path", none.path()]).output().unwrap();
-    assert_fails(output, &["npuDeviceIds", "finds none", "--device cpu"]);
+    assert_fails(output, &["npuDeviceIds", "libascendcl.so", "--device cpu"]);
 }
 
 #[test]

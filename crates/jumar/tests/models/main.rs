@@ -1,5 +1,6 @@
 //! What the real binary computes, and what it does with folders that are broken or do not fit.
 
+mod ascend;
 mod commands;
 mod devices;
 mod folders;

@@ -239,6 +239,9 @@ fn other_schemes_are_refused_by_name() {
         let folder = variant("qwen2_static", DESCRIPTION, json!({&up: label}));
         assert_will_not_start(folder.path(), &[], &[DESCRIPTION, label]);
     }
+    let by_rank = copy("qwen2");
+    std::fs::create_dir(by_rank.path().join("part0-of-2")).unwrap();
+    assert_will_not_start(by_rank.path(), &[], &["W8A8SC", "W8A8S folder"]);
     let tiled = variant("qwen2_static", DESCRIPTION, json!({"is_nzcasted": true}));
     assert_will_not_start(tiled.path(), &[], &["is_nzcasted"]);
     let unlabelled = variant("qwen2_static", DESCRIPTION, json!({&up: null}));

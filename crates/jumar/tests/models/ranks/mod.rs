@@ -3,7 +3,7 @@
 #[cfg(target_os = "linux")]
 mod hosts;
 #[cfg(target_os = "linux")]
-mod mpi;
+pub mod mpi;
 
 use std::path::PathBuf;
 

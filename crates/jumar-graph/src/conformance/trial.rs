@@ -4,22 +4,25 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use jumar_graph::conformance::{RandomWeights, Subject};
-use jumar_graph::reference::Reference;
-use jumar_graph::{
-    Attention, Backend, BlockTables, Builder, Cache, Checkpoint, Collective, Data, Encoding, Float,
-    Graph, Heads, Kind, Mixture, Node, Op, Projection, Qkv, Result, SequenceRows, Share, Step,
-};
 use serde::{Deserialize, Serialize};
 
-use crate::Ggml;
-use crate::weights::CANN_Q8_OUTPUTS;
+use super::Subject;
+use super::weights::{RandomWeights, separate};
+use crate::reference::Reference;
+use crate::{
+    Attention, Backend, BlockTables, Builder, Cache, Checkpoint, Collective, Data, Encoding, Float,
+    Graph, Heads, Kind, Mixture, Node, Op, Projection, Qkv, Result, Sampled, SamplingParams,
+    SamplingRow, SequenceRows, Share, Step,
+};
 
 /// Where rows are independent, they repeat after this many, and the reference computes only those.
 const PERIOD: usize = 3;
 /// The reference's attention is too slow for more rows than this.
 const MOST_ATTENDING: usize = 300;
+/// The least, unless the backend needs more.
 const BLOCK_SIZE: usize = 16;
+/// Some of CANN's kernels take a product with this many outputs or more in parts.
+const MANY_OUTPUTS: usize = 65_535;
 /// The length of the longest key biases in Qwen2's checkpoints.
 const LONG_KEY: f32 = 900.0;
 /// Twice the largest f16, which the inputs of a `down_proj` can pass.
@@ -34,6 +37,15 @@ pub enum Scale {
     Real,
 }
 
+/// The values that a device is expected to cope with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Magnitudes {
+    /// The largest that real models have, which f16 cannot hold.
+    Extreme,
+    /// Those that f16 holds, and that a static W8A8 layer does not clip.
+    Modest,
+}
+
 /// One op, with random weights and inputs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trial {
@@ -41,6 +53,8 @@ pub struct Trial {
     pub node: String,
     /// The op and its sizes.
     pub title: String,
+    /// The part of the op table that it belongs to.
+    pub subject: Subject,
     graph: Graph,
     encoding: Encoding,
 }
@@ -50,6 +64,10 @@ pub struct Trial {
 pub struct Alone;
 
 impl Collective for Alone {
+    fn place(&self) -> (usize, usize) {
+        (0, 1)
+    }
+
     fn all_reduce(&self, _: &mut [f32]) -> Result<()> {
         Ok(())
     }
@@ -72,21 +90,25 @@ impl Trial {
         Ok(trials)
     }
 
-    /// Its error on `backend` as conformance measures it, and the most that rounding explains.
-    pub fn run(&self, backend: &Ggml) -> Result<(f32, f32)> {
-        let (subject, rows) = (self.subject(), self.graph.extents()[0].most);
+    /// Its error on `backend` as conformance measures it.
+    pub fn run(&self, backend: &dyn Backend, magnitudes: Magnitudes) -> Result<f32> {
+        let (subject, rows) = (self.subject, self.graph.extents()[0].most);
         let by_row = !matches!(
             subject,
-            Subject::MoveRows | Subject::PagedAttention | Subject::SegmentAttention
+            Subject::MoveRows
+                | Subject::PagedAttention
+                | Subject::WindowAttention
+                | Subject::SegmentAttention
         );
-        let found = self.outputs(backend, rows)?;
-        let expected = self.outputs(&Reference::default(), if by_row { PERIOD } else { rows })?;
+        let found = self.outputs(backend, rows, magnitudes)?;
+        let expected =
+            self.outputs(&Reference::default(), if by_row { PERIOD } else { rows }, magnitudes)?;
         let error = |(found, expected): (&Vec<f32>, &Vec<f32>)| {
             let scale = expected.iter().fold(1f32, |most, x| most.max(x.abs()));
             let errors = found.iter().zip(expected.iter().cycle()).map(|(a, b)| (a - b).abs());
             errors.map(|e| if e.is_nan() { f32::INFINITY } else { e / scale }).fold(0.0, f32::max)
         };
-        Ok((found.iter().zip(&expected).map(error).fold(0.0, f32::max), backend.tolerance(subject)))
+        Ok(found.iter().zip(&expected).map(error).fold(0.0, f32::max))
     }
 
     /// `None` for what runs on the host, and for what compiling refuses.
@@ -107,7 +129,12 @@ impl Trial {
             (_, rows) if is_attention => rows.clamp(19, MOST_ATTENDING),
             (_, rows) => rows.max(PERIOD),
         };
-        let encoding = match node.op.matrices().first() {
+        // A backend may fuse a gate with its two products.
+        let products = match node.op {
+            Op::Glu { gate, .. } => graph.node(gate).op.matrices(),
+            _ => node.op.matrices(),
+        };
+        let encoding = match products.first() {
             Some(matrix) => checkpoint.encoding(matrix)?,
             None => Encoding::Float(Float::F32),
         };
@@ -118,7 +145,6 @@ impl Trial {
         let (result, sizes) = match &node.op {
             Op::Input
             | Op::Embed { .. }
-            | Op::Sample { .. }
             | Op::AllReduce { .. }
             | Op::AllGather { .. }
             | Op::Convolution { .. }
@@ -128,8 +154,8 @@ impl Trial {
             Op::Linear { matrix, .. } => {
                 let inputs = shrink(matrix.inputs());
                 // A device may take a product with a whole vocabulary of outputs in parts.
-                let width = match shape.width >= CANN_Q8_OUTPUTS {
-                    true => width.max(shape.width.min(CANN_Q8_OUTPUTS + 1 + width)),
+                let width = match shape.width >= MANY_OUTPUTS {
+                    true => width.max(shape.width.min(MANY_OUTPUTS + 1 + width)),
                     false => width,
                 };
                 let sizes = format!("{inputs} to {width}, {}", name(encoding));
@@ -143,6 +169,18 @@ impl Trial {
             Op::Add { .. } => (g.add(x(width)?, x(width)?), format!("{width}")),
             &Op::Activate { activation, .. } => {
                 (g.activate(activation, x(width)?), format!("{activation:?}, {width}"))
+            }
+            &Op::Glu { activation, .. } if !products.is_empty() => {
+                let inputs = shrink(products[0].inputs());
+                let (x, to) = (x(inputs)?, Projection::to(width));
+                // The two read one tensor, so that they quantize their input alike.
+                let [gate, up] = [0, 1].map(|part| g.linear(x, to.part(part, 2)));
+                let sizes = format!("{activation:?}, {inputs} to {width}, {}", name(encoding));
+                (g.glu(activation, gate?, up?), sizes)
+            }
+            &Op::Sample { logits } => {
+                let vocabulary = shrink(graph.node(logits).shape.width);
+                (g.sample(x(vocabulary)?), format!("from {vocabulary}"))
             }
             &Op::Glu { activation, .. } => {
                 (g.glu(activation, x(width)?, x(width)?), format!("{activation:?}, {width}"))
@@ -198,50 +236,62 @@ impl Trial {
                 (g.experts(x(width)?, x(count)?, mixture), sizes)
             }
         };
-        let mut title = format!("{} {sizes}", crate::op_name(&node.op));
+        let mut title = format!("{} {sizes}", node.op.name());
         let mut graph = b.finish(&[result?]);
         if some_experts {
             graph = graph.share(Share { rank: 1, ranks: 2, expert_groups: 2 })?;
             title += ", half of them held";
         }
-        Ok(Some(Self { node: node.name.clone(), title, graph, encoding }))
-    }
-
-    fn subject(&self) -> Subject {
-        match (&self.graph.node(self.graph.outputs()[0]).op, self.encoding) {
-            (_, Encoding::Dynamic | Encoding::Static | Encoding::WeightOnly { .. }) => {
-                Subject::DynamicInt8
+        let encoding = match encoding {
+            // The model's groups may not divide a row that has been shrunk.
+            Encoding::WeightOnly { group } => {
+                let matrices = graph.nodes().flat_map(|(_, node)| node.op.matrices());
+                let widths: Vec<_> = matrices.map(|matrix| matrix.inputs()).collect();
+                let most =
+                    if group < products[0].inputs() { group.min(widths[0] / 2) } else { widths[0] };
+                let divides =
+                    |group: &usize| widths.iter().all(|width| width.is_multiple_of(*group));
+                Encoding::WeightOnly { group: (1..=most).rev().find(divides).unwrap_or(1) }
             }
-            (Op::Linear { .. }, _) => Subject::Linear,
-            (Op::Experts { .. } | Op::AllReduce { .. }, _) => Subject::Experts,
-            (Op::PagedAttention { .. }, _) => Subject::PagedAttention,
-            (Op::SegmentAttention { .. }, _) => Subject::SegmentAttention,
-            (Op::Gather { .. } | Op::Scatter { .. } | Op::Join { .. }, _) => Subject::MoveRows,
-            _ => Subject::Elementwise,
-        }
+            other => other,
+        };
+        let subject = subject(&node.op, encoding, !products.is_empty());
+        Ok(Some(Self { node: node.name.clone(), title, subject, graph, encoding }))
     }
 
     /// The results of a step of `rows`, and of a small one, since devices have kernels for each.
-    /// Then those of a step whose values would overflow a device that kept them in f16.
-    fn outputs(&self, backend: &dyn Backend, rows: usize) -> Result<[Vec<f32>; 3]> {
-        let encoding = match self.encoding {
-            // The model's groups may not divide a row that has been shrunk.
-            Encoding::WeightOnly { .. } => Encoding::Dynamic,
-            other => other,
-        };
-        let weights = RandomWeights { seed: 0, encoding, kv_scales: false };
-        // Two sequences start, in blocks that are far apart, and then both decode.
-        let each = (rows + 1).div_ceil(BLOCK_SIZE) as u32;
-        let tables = [0, 1].map(|odd| BlockTables::of((0..each).rev().map(|b| 2 * b + odd)));
-        let cache = Cache::of(2 * each as usize, BLOCK_SIZE);
+    /// Then those of a step with extreme values, or else of one that goes on with both sequences.
+    fn outputs(
+        &self,
+        backend: &dyn Backend,
+        rows: usize,
+        magnitudes: Magnitudes,
+    ) -> Result<[Vec<f32>; 3]> {
+        let weights = RandomWeights { seed: 0, encoding: self.encoding, kv_scales: false };
         let compiled = backend.compile(std::slice::from_ref(&self.graph), &weights)?;
-        let mut program = compiled.load(&weights, cache, &|_| ())?;
+        // Two sequences start, in blocks that are far apart, and then both decode.
+        let block_size = BLOCK_SIZE.next_multiple_of(compiled.footprint().block_multiple);
+        let each = (rows + 2).div_ceil(block_size) as u32;
+        let tables = [0, 1].map(|odd| BlockTables::of((0..each).rev().map(|b| 2 * b + odd)));
+        let mut program =
+            compiled.load(&weights, Cache::of(2 * each as usize, block_size), &|_| ())?;
+        let params = [1, 5, 20].map(|k| SamplingParams { top_k: Some(k), ..Default::default() });
 
         let mut run = |rows: usize, positions: [Range<usize>; 2], large: bool| {
             let inputs = self.graph.inputs().map(|(value, node)| input(value.index(), node, rows));
             let mut inputs: Vec<_> = inputs.collect();
-            if large {
-                self.enlarge(&mut inputs);
+            if self.graph.nodes().any(|(_, node)| matches!(node.op, Op::Experts { .. })) {
+                let logits = bytemuck::cast_slice_mut(&mut inputs[1]);
+                logits.chunks_mut(logits.len() / rows).for_each(separate);
+            }
+            let first = bytemuck::cast_slice_mut::<u32, f32>(&mut inputs[0]);
+            match (self.subject, magnitudes) {
+                (Subject::Sample, _) => first.chunks_mut(first.len() / rows).for_each(stand_out),
+                (Subject::StaticInt8, Magnitudes::Modest) => {
+                    first.iter_mut().for_each(|x| *x /= 2.0)
+                }
+                _ if large => self.enlarge(&mut inputs),
+                _ => {}
             }
             let data =
                 self.graph.inputs().zip(&inputs).map(|((_, node), bits)| match node.shape.kind {
@@ -249,23 +299,35 @@ impl Trial {
                     Kind::Index => Data::Indices(bits),
                 });
             let sequences = positions.into_iter().zip(&tables);
+            let sampling =
+                params.iter().cycle().take(rows).map(|params| SamplingRow::new(params, 0));
             let step = Step {
                 spans: &[Range { start: 0, end: rows }],
                 inputs: &data.collect::<Vec<_>>(),
                 sequences: &sequences
                     .map(|(positions, tables)| SequenceRows { positions, tables })
                     .collect::<Vec<_>>(),
+                sampling: &sampling.collect::<Vec<_>>(),
                 peers: Some(&Alone),
                 ..Step::default()
             };
             (0..self.graph.stages()).try_for_each(|stage| program.run(&Step { stage, ..step }))?;
-            Result::<_>::Ok(program.output(0, self.graph.outputs()[0]).to_vec())
+            let output = program.output(0, self.graph.outputs()[0]);
+            Result::<_>::Ok(match self.subject {
+                Subject::Sample => {
+                    Sampled::rows(output).iter().map(|row| row.token.0 as f32).collect()
+                }
+                _ => output.to_vec(),
+            })
         };
         let few = if self.graph.kv_layers().is_empty() { 1 } else { 2 };
         Ok([
             run(rows, [0..rows - 2, 0..2], false)?,
             run(few, [rows - 2..rows - 1, 2..3], false)?,
-            run(PERIOD, [0..PERIOD - 1, 0..1], true)?,
+            match magnitudes {
+                Magnitudes::Extreme => run(PERIOD, [0..PERIOD - 1, 0..1], true)?,
+                Magnitudes::Modest => run(PERIOD, [rows - 1..rows + 1, 3..4], false)?,
+            },
         ])
     }
 
@@ -273,9 +335,11 @@ impl Trial {
     fn enlarge(&self, inputs: &mut [Vec<u32>]) {
         let mut floats = inputs.iter_mut().map(|bits| bytemuck::cast_slice_mut::<u32, f32>(bits));
         let mut next = || floats.next().expect("the op has that many inputs");
-        for (_, node) in self.graph.nodes() {
+        for (value, node) in self.graph.nodes() {
             match node.op {
-                Op::Linear { .. } => next().iter_mut().for_each(|x| *x *= BEYOND_F16),
+                Op::Linear { .. } if self.graph.outputs() == [value] => {
+                    next().iter_mut().for_each(|x| *x *= BEYOND_F16);
+                }
                 // A gate multiplies two products of `x`, so it is their product that gets large.
                 Op::Experts { .. } => next().iter_mut().for_each(|x| *x *= 2.0 * BEYOND_F16.sqrt()),
                 Op::PagedAttention { attention: Attention { heads, .. }, .. }
@@ -291,6 +355,33 @@ impl Trial {
             }
         }
     }
+}
+
+fn subject(op: &Op, encoding: Encoding, multiplies: bool) -> Subject {
+    match (op, encoding) {
+        (_, Encoding::Dynamic) => Subject::DynamicInt8,
+        (_, Encoding::Static) => Subject::StaticInt8,
+        (_, Encoding::WeightOnly { .. }) => Subject::WeightOnlyInt8,
+        (Op::Experts { .. }, _) => Subject::Experts,
+        _ if multiplies => Subject::Linear,
+        (Op::PagedAttention { attention, .. }, _) if attention.window.is_some() => {
+            Subject::WindowAttention
+        }
+        (Op::PagedAttention { .. }, _) => Subject::PagedAttention,
+        (Op::SegmentAttention { .. }, _) => Subject::SegmentAttention,
+        (Op::Gather { .. } | Op::Scatter { .. } | Op::Join { .. }, _) => Subject::MoveRows,
+        (Op::Sample { .. }, _) => Subject::Sample,
+        _ => Subject::Elementwise,
+    }
+}
+
+/// Makes random numbers a row of logits in which a few stand out, by steps that 16 bits can hold.
+fn stand_out(logits: &mut [f32]) {
+    let width = logits.len() as f32;
+    let places: Vec<_> =
+        logits.iter().take(100).map(|x| ((x + 1.0) / 2.0 * width) as usize).collect();
+    logits.fill(-4.0);
+    (0u8..).zip(places).for_each(|(step, place)| logits[place] = f32::from(step) / 16.0);
 }
 
 /// The bits of input number `number`: floats in `-1..1`, rows in reverse, or two segments.
@@ -315,6 +406,7 @@ fn name(encoding: Encoding) -> &'static str {
         Encoding::Float(Float::F16) => "f16",
         Encoding::Float(Float::F32) => "f32",
         Encoding::Static => "static int8",
-        Encoding::Dynamic | Encoding::WeightOnly { .. } => "int8",
+        Encoding::Dynamic => "int8",
+        Encoding::WeightOnly { .. } => "int8 weights",
     }
 }

@@ -1,0 +1,76 @@
+//! The backend's settings.
+
+use jumar_graph::Float;
+use jumar_graph::conformance::{Observer, Subject};
+
+use crate::chip::Chip;
+use crate::form::Form;
+use crate::half::Half;
+
+/// The Ascend backend.
+#[derive(Clone)]
+pub struct Ascend {
+    /// Where it runs.
+    pub chip: Chip,
+    /// Threads for reading weights, and for sampling from whole rows of logits.
+    pub threads: usize,
+    /// Turn float linear layers into dynamic W8A8 while loading them.
+    pub quantize: bool,
+    /// The model's float type. Values are in bf16 if it is that and the chip has it, else in f16.
+    pub float: Float,
+    /// The most of the device's memory to plan for, if not all that is free.
+    pub memory_share: Option<f64>,
+    /// The forms that this chip has got wrong.
+    pub avoided: Vec<Form>,
+    /// With one, each kernel is waited for.
+    pub observer: Option<Observer>,
+}
+
+impl Ascend {
+    /// The backend for a model of this `float` type, with nothing else changed.
+    pub fn on(chip: Chip, float: Float) -> Self {
+        let (quantize, memory_share, avoided, observer) = Default::default();
+        Self { chip, threads: 1, quantize, float, memory_share, avoided, observer }
+    }
+
+    /// Whether it runs `form`, where a model calls for it.
+    pub fn uses(&self, form: Form) -> bool {
+        form.exists_on(self.chip.family) && !self.avoided.contains(&form)
+    }
+
+    /// Whether the ops of `subject` can be lowered for this chip. Compiling refuses others by name.
+    pub fn lowers(&self, subject: Subject) -> bool {
+        match subject {
+            Subject::Columns | Subject::GatedDelta => false,
+            Subject::WindowAttention => self.uses(Form::Chunks),
+            _ => true,
+        }
+    }
+
+    /// The error, as conformance measures it, that rounding to 16 bits can explain.
+    pub fn tolerance(&self, subject: Subject) -> f32 {
+        let step = match self.half() {
+            Half::F16 => half::f16::EPSILON.to_f32(),
+            Half::Bf16 => half::bf16::EPSILON.to_f32(),
+        };
+        match subject {
+            // Its logits are exact at 16 bits, and the host draws from them.
+            Subject::Sample => 2e-5,
+            // A rounded input can land on the next int8 step.
+            Subject::StaticInt8 | Subject::DynamicInt8 => 4e-2,
+            Subject::Embed | Subject::Linear | Subject::Experts if self.quantize => 4e-2,
+            // The kernels of the 310P and the 910 keep scores and sums in f16 too.
+            Subject::PagedAttention | Subject::WindowAttention | Subject::SegmentAttention => {
+                (4.0 * step).max(1e-2)
+            }
+            _ => 4.0 * step,
+        }
+    }
+
+    pub(crate) fn half(&self) -> Half {
+        match self.float {
+            Float::Bf16 if !self.chip.family.is_nz() => Half::Bf16,
+            _ => Half::F16,
+        }
+    }
+}

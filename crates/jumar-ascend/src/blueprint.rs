@@ -1,0 +1,159 @@
+//! Compiled graphs, and the memory that they will take on the chip and on the host.
+
+use std::collections::BTreeSet;
+
+use jumar_graph::{
+    Cache, Checkpoint, Compiled, DeviceFootprint, Encoding, Error, Float, Footprint, Graph, Op,
+    Program, Result,
+};
+
+use crate::backend::Ascend;
+use crate::device::STAGING_BYTES;
+use crate::form::Form;
+use crate::half::Half;
+use crate::lower::{Action, Instruction, Routine};
+use crate::program::{self, Machine};
+use crate::weights::{Catalogue, Kernel, loading_bytes};
+
+const MIB: usize = 1 << 20;
+/// ATB's context, the kernels' code, whole pages, and room for a workspace that was underestimated.
+const RESERVE: usize = 640 * MIB;
+/// The vendor's libraries on the host. ATB's context alone takes 384 MiB there.
+const LIBRARIES: usize = 1024 * MIB;
+/// HCCL's buffer, unless `HCCL_BUFFSIZE` says otherwise. A communicator takes two.
+const HCCL_BUFFER_MIB: usize = 200;
+
+pub struct Blueprint {
+    backend: Ascend,
+    routines: Vec<Routine>,
+    catalogue: Catalogue,
+    /// Layers that were meant to run at 8 bits, and cannot.
+    widened: usize,
+}
+
+impl Blueprint {
+    pub fn new(backend: &Ascend, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Self> {
+        let mut catalogue = Catalogue::default();
+        let routines =
+            graphs.iter().map(|graph| Routine::new(backend, graph, checkpoint, &mut catalogue));
+        let routines = routines.collect::<Result<_>>()?;
+        let mut widened = 0;
+        for linear in catalogue.linears.iter().filter(|linear| linear.kernel == Kernel::Float) {
+            for matrix in linear.members.iter().flatten() {
+                let is_float = matches!(checkpoint.encoding(matrix)?, Encoding::Float(_));
+                widened +=
+                    usize::from(!is_float || backend.quantize && !backend.uses(Form::DynamicInt8));
+            }
+        }
+        Ok(Self { backend: backend.clone(), routines, catalogue, widened })
+    }
+
+    /// The most that one launch is expected to ask for. Only the chip's libraries can say exactly,
+    /// and a plan must be possible without them. These are bounds on what they have been seen to ask.
+    fn workspace(&self) -> usize {
+        let launch = |graph: &Graph, Instruction { action, reads, writes, .. }: &Instruction| {
+            let is_whole = matches!(action, Action::SegmentAttention { .. });
+            // Kernels for NZ convert their operands and results in the workspace.
+            let operands: usize =
+                reads.iter().chain(writes).map(|slot| slot.most_bytes(graph, is_whole)).sum();
+            match action {
+                Action::PagedAttention { .. } if !self.backend.chip.family.is_nz() => {
+                    reads[0].width << 16
+                }
+                Action::SegmentAttention { .. } if !self.backend.chip.family.is_nz() => 224 * MIB,
+                Action::SegmentAttention { .. } => operands,
+                _ => 2 * operands,
+            }
+        };
+        let launches = self.routines.iter().flat_map(|routine| {
+            routine.stages.iter().flatten().map(|instruction| launch(&routine.graph, instruction))
+        });
+        32 * MIB + launches.max().unwrap_or(0)
+    }
+
+    /// What a communicator takes, if one will be made.
+    fn hccl_bytes(&self) -> usize {
+        let mut nodes = self.routines.iter().flat_map(|routine| routine.graph.nodes());
+        let is_shared = nodes.any(|(_, node)| matches!(node.op, Op::AllReduce { .. }));
+        let buffer = std::env::var("HCCL_BUFFSIZE").ok().and_then(|mib| mib.parse::<u16>().ok());
+        let bytes = 2 * buffer.map_or(HCCL_BUFFER_MIB, usize::from) * MIB;
+        if is_shared && self.backend.uses(Form::Hccl) { bytes } else { 0 }
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let (backend, chip) = (&self.backend, &self.backend.chip);
+        let mib = |bytes: usize| format!("{} MiB", bytes.div_ceil(MIB));
+        let hccl = Some(self.hccl_bytes()).filter(|&bytes| bytes > 0);
+        let mut notes = vec![format!(
+            "Working memory on an {} includes {} of workspace{} and {} in reserve.",
+            chip.name,
+            mib(self.workspace()),
+            hccl.map_or(String::new(), |bytes| format!(", {} for HCCL", mib(bytes))),
+            mib(RESERVE),
+        )];
+        if backend.float == Float::Bf16 && backend.half() == Half::F16 {
+            notes.push(format!("An {} has no bf16, so the model runs in f16.", chip.name));
+        }
+        if self.widened > 0 {
+            let (count, name) = (self.widened, &chip.name);
+            notes.push(format!(
+                "{count} int8 layers run at 16 bits, as an {name} has no kernel for them."
+            ));
+        }
+        if chip.is_assumed {
+            let free = mib(chip.free as usize);
+            notes.push(format!("No card was asked: each chip is taken to have {free} free, which --chip-memory changes."));
+        }
+        let avoided: BTreeSet<_> = backend.avoided.iter().map(Form::to_string).collect();
+        notes.extend(
+            avoided.iter().map(|instead| format!("After the trial of this chip, {instead}.")),
+        );
+        notes
+    }
+}
+
+impl Compiled for Blueprint {
+    fn footprint(&self) -> Footprint {
+        let (backend, chip) = (&self.backend, &self.backend.chip);
+        let arenas: usize = self.routines.iter().map(|routine| routine.arena.bytes).sum();
+        let paging = program::paging_bytes(&self.routines);
+        let share = backend.memory_share.map(|share| (chip.total as f64 * share) as u64);
+        let cache_bytes = program::cache_bytes(&self.routines);
+        let device = DeviceFootprint {
+            name: chip.to_string(),
+            weights: self.catalogue.bytes as u64,
+            working: (arenas + paging + self.workspace() + self.hccl_bytes() + RESERVE) as u64,
+            cache_bytes,
+            limit: Some(share.map_or(chip.free, |share| share.min(chip.free))),
+            ..DeviceFootprint::default()
+        };
+        let on_host = |routine| program::host_bytes(routine, backend.threads) as u64;
+        Footprint {
+            weights: self.catalogue.host_bytes() as u64,
+            scratch: (LIBRARIES + STAGING_BYTES + loading_bytes(backend.threads) + paging) as u64,
+            activations: self.routines.iter().map(on_host).collect(),
+            swap_bytes: cache_bytes,
+            block_multiple: program::largest_page(&self.routines),
+            devices: vec![device],
+            notes: self.notes(),
+            warm_up: true,
+            ..Footprint::default()
+        }
+    }
+
+    fn load(
+        self: Box<Self>,
+        checkpoint: &dyn Checkpoint,
+        cache: Cache,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Box<dyn Program>> {
+        if self.backend.chip.is_assumed {
+            return Err(Error::at("--chip", "it is only for `jumar plan`"));
+        }
+        // A trial starts with none, so that growing the workspace is tried too.
+        let workspace = if self.backend.observer.is_some() { 0 } else { self.workspace() };
+        let Self { backend, routines, catalogue, .. } = *self;
+        let parts = program::Parts { backend, routines, catalogue, workspace };
+        Ok(Box::new(Machine::load(parts, checkpoint, cache, progress)?))
+    }
+}

@@ -1,0 +1,73 @@
+//! The forms of call that a chip may get wrong, each of which has a plainer one to fall back on.
+
+use std::fmt;
+
+use jumar_graph::conformance::Subject;
+use serde::{Deserialize, Serialize};
+
+use crate::chip::Family;
+
+/// A way to run something that the backend can do without.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Form {
+    /// A float product that adds its bias itself.
+    FusedBias,
+    /// A gate and its activation as one kernel, after one product.
+    SwiGlu,
+    /// Paged attention with several queries for a sequence, under a mask.
+    Chunks,
+    /// Int8 products with a calibrated scale.
+    StaticInt8,
+    /// Int8 products with a scale for each token.
+    DynamicInt8,
+    /// Products of int8 weights and float inputs.
+    WeightOnlyInt8,
+    /// One product for all the experts of a layer.
+    GroupedExperts,
+    /// Finding the likeliest tokens on the device.
+    TopK,
+    /// Sums across ranks on the devices.
+    Hccl,
+}
+
+impl Form {
+    /// The forms that may be at fault when a trial of `subject` fails, the likeliest first.
+    pub fn behind(subject: Subject) -> &'static [Self] {
+        match subject {
+            Subject::Linear => &[Self::FusedBias, Self::SwiGlu],
+            Subject::StaticInt8 => &[Self::StaticInt8, Self::SwiGlu],
+            Subject::DynamicInt8 => &[Self::DynamicInt8, Self::SwiGlu],
+            Subject::WeightOnlyInt8 => &[Self::WeightOnlyInt8, Self::SwiGlu],
+            Subject::PagedAttention => &[Self::Chunks],
+            Subject::Experts => &[Self::GroupedExperts, Self::FusedBias, Self::SwiGlu],
+            Subject::Sample => &[Self::TopK],
+            _ => &[],
+        }
+    }
+
+    /// Whether chips of this family have it.
+    pub fn exists_on(self, family: Family) -> bool {
+        match self {
+            Self::Chunks | Self::DynamicInt8 | Self::WeightOnlyInt8 => family != Family::Ascend910,
+            Self::GroupedExperts => family == Family::Ascend910B,
+            _ => true,
+        }
+    }
+}
+
+/// Says what is done in its place.
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::FusedBias => "biases are added after their products",
+            Self::SwiGlu => "gates run without the SwiGLU kernel",
+            Self::Chunks => "each token of a prompt attends as a decode does, which is slow",
+            Self::StaticInt8 => "static W8A8 layers run at 16 bits",
+            Self::DynamicInt8 => "dynamic W8A8 layers run at 16 bits",
+            Self::WeightOnlyInt8 => "W8A16 layers run at 16 bits",
+            Self::GroupedExperts => "each expert runs as a product of its own",
+            Self::TopK => "whole rows of logits are copied to the host",
+            Self::Hccl => "ranks add up their results through host memory",
+        })
+    }
+}

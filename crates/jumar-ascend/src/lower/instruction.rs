@@ -1,0 +1,126 @@
+//! What a graph is lowered to.
+
+use std::ops::Range;
+
+use jumar_graph::{Rows, Scatter, Value};
+
+use crate::columns::Columns;
+use crate::device::{Attention, Operation, Type};
+use crate::weights::Vector;
+
+/// A buffer on the device, seen as rows of `width` elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    pub buffer: usize,
+    pub rows: Rows,
+    pub width: usize,
+    pub ty: Type,
+}
+
+/// One or a few launches. It is skipped in a step that has none of its rows.
+pub struct Instruction {
+    /// The node or the layer, for errors and profiles.
+    pub name: String,
+    pub action: Action,
+    pub reads: Vec<Slot>,
+    /// Its result, and then any space that it works in.
+    pub writes: Vec<Slot>,
+}
+
+/// Each variant lists what it reads, and writes one result unless it says otherwise.
+pub enum Action {
+    /// Nothing: it uploads what the host has.
+    Feed(Source),
+    /// The operation's inputs, of which `constant` is the last.
+    Launch { operation: Operation, constant: Option<Vector> },
+    /// `x`, for the norm of this number.
+    Norm(usize),
+    /// `x`, for the linear layer of this number. It writes the integers, and each row's scale.
+    Quantize(usize),
+    /// `x`, or what `Quantize` made of it, for the linear layer of this number.
+    Linear(usize),
+    /// `q`, `k`, the cosines, the sines and the row count. It writes `q` and `k`.
+    Rope,
+    /// `x` and the source.
+    Scatter { rows: Value, mode: Scatter },
+    /// `q`, `k` and `v`.
+    PagedAttention { layer: usize, attention: Attention },
+    /// `q`, `k` and `v`, each of a whole pass. It also writes the lengths of its segments.
+    SegmentAttention { segments: Value, attention: Attention },
+    /// The last value that has a row for each token. It writes nothing.
+    CheckChunks,
+    /// The router's logits, for the experts of the node `value`. It writes a [`Routing`].
+    Route { value: Value, logits: Columns },
+    /// The rows in the order of their experts, then a routing's `ends` and `experts`, for the
+    /// linear layer of this number. After its result it writes the rows' biases, or else what
+    /// `Quantize` would.
+    ExpertLinear(usize),
+    /// This many terms for each row, the first of every row coming first. It overwrites them.
+    SumTerms(usize),
+    /// `x`.
+    AllReduce,
+    /// A value that the caller reads. It writes nothing.
+    Output { value: Value, from: Gathering },
+    /// The logits. It writes the indices of the likeliest, their values, and a copy of the logits.
+    Sample { value: Value, from: Gathering, zero: Vector },
+}
+
+/// What the host uploads for each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// An input or an embedding.
+    Floats(Value, Columns),
+    /// An input of row numbers.
+    Indices(Value),
+    /// The cosines of these angles, for both halves of a head.
+    Cosines(Value),
+    Sines(Value),
+    /// Only the number of rows that these angles have in a step of this stage.
+    RowCount(Value, usize),
+}
+
+/// How rows on the device become whole rows on the host.
+#[derive(Clone, Debug)]
+pub struct Gathering {
+    pub columns: Columns,
+    /// Which of the whole row's columns they are: all, unless ranks share them.
+    pub own: Range<usize>,
+    pub width: usize,
+}
+
+/// Where the pairs of a row and one of its experts go.
+#[derive(Clone, Copy)]
+pub struct Routing<T> {
+    /// The row of each pair, in the order of their experts. Pairs whose expert is on another rank
+    /// come last.
+    pub rows: T,
+    /// The expert of each pair, in the same order.
+    pub experts: T,
+    /// For each expert, where its pairs end.
+    pub ends: T,
+    /// The place in that order of each row's first choice, then of each row's second, and so on.
+    pub places: T,
+    /// The weight of each of those choices.
+    pub shares: T,
+}
+
+impl Action {
+    /// What a profile calls it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Feed(_) => "input",
+            Self::Launch { operation: Operation::Gather { .. }, .. } => "gather",
+            Self::Launch { .. } | Self::SumTerms(_) => "pointwise",
+            Self::Norm(_) => "norm",
+            Self::Quantize(_) => "quantize",
+            Self::Linear(_) => "linear",
+            Self::Rope => "rope",
+            Self::Scatter { .. } => "scatter",
+            Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
+            Self::Route { .. } | Self::ExpertLinear(_) => "experts",
+            Self::AllReduce => "all-reduce",
+            Self::CheckChunks | Self::Output { .. } => "output",
+            Self::Sample { .. } => "sample",
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Lowers linear layers, gated MLPs and experts.
+
+use std::collections::HashMap;
+
+use jumar_graph::{Activation, Encoding, Experts, Matrix, Result, Value};
+
+use super::emitter::{Emitter, Placed};
+use super::{Action, Routing, Slot};
+use crate::columns::Columns;
+use crate::device::{Operation, Type};
+use crate::form::Form;
+use crate::weights::{Kernel, Linear};
+
+/// The bits of the scale and the offset with which a static layer quantizes its input.
+type InputStep = Option<[u32; 2]>;
+
+#[derive(Default)]
+pub struct Products {
+    /// The integers and row scales that have been made of a buffer with rows of some width, for
+    /// layers that share an input.
+    quantized: HashMap<(usize, usize, InputStep), [Slot; 2]>,
+}
+
+/// Rows to multiply, by one matrix or by each row's expert.
+#[derive(Clone, Copy)]
+pub struct Input {
+    pub x: Placed,
+    pub routing: Option<Routing<Slot>>,
+}
+
+impl Products {
+    /// Multiplies by `members`; see [`Linear::members`]. `outputs` is the layout of each product.
+    pub fn linear(
+        &mut self,
+        e: &mut Emitter,
+        Input { x, routing }: Input,
+        members: Vec<Vec<Matrix>>,
+        outputs: Columns,
+    ) -> Result<Placed> {
+        let kernel =
+            common_kernel(e, members.iter().flatten(), x.columns)?.unwrap_or(Kernel::Float);
+        let (name, rows) = (members[0][0].path.clone(), x.slot.rows);
+        let step = if routing.is_none() { input_step(e, kernel, &members[0][0]) } else { None };
+        let out = e.place(rows, outputs.repeat(members[0].len()));
+        let linear = Linear::new(e.backend, members, [x.columns, outputs], kernel);
+        let quantizes = linear.quantizes_apart();
+        let number = e.catalogue.add_linear(linear);
+        let quantized =
+            |e: &mut Emitter| [e.slot(rows, x.slot.width, Type::I8), e.slot(rows, 1, Type::F32)];
+
+        if let Some(Routing { ends, experts, .. }) = routing {
+            let space = if quantizes { quantized(e).to_vec() } else { vec![e.like(out).slot] };
+            let writes = [&[out.slot][..], &space].concat();
+            e.emit(Action::ExpertLinear(number), &[x.slot, ends, experts], &writes);
+            return Ok(out);
+        }
+        let reads = match quantizes {
+            false => &[x.slot][..],
+            true => {
+                self.quantized.entry((x.slot.buffer, x.slot.width, step)).or_insert_with(|| {
+                    let slots = quantized(e);
+                    e.emit(Action::Quantize(number), &[x.slot], &slots);
+                    slots
+                })
+            }
+        };
+        e.emit(Action::Linear(number), reads, &[out.slot]);
+        e.stages[e.stage].last_mut().expect("it was just emitted").name = name;
+        Ok(out)
+    }
+
+    /// `activation(gate(x)) * up(x)`, where `pairs` are each member's gate and up projection.
+    pub fn gated(
+        &mut self,
+        e: &mut Emitter,
+        input: Input,
+        pairs: &[[&Matrix; 2]],
+        activation: Activation,
+    ) -> Result<Placed> {
+        let inner = Columns::plain(pairs[0][0].outputs());
+        let kernel = common_kernel(e, pairs.iter().flatten().copied(), input.x.columns)?;
+        let can_stack = |kernel| {
+            pairs.iter().all(|[gate, up]| input_step(e, kernel, gate) == input_step(e, kernel, up))
+        };
+        let members = |sides: &[usize]| {
+            pairs
+                .iter()
+                .map(|pair| sides.iter().map(|&side| pair[side].clone()).collect())
+                .collect()
+        };
+        if activation == Activation::Silu
+            && e.backend.uses(Form::SwiGlu)
+            && kernel.is_some_and(can_stack)
+        {
+            let both = self.linear(e, input, members(&[0, 1]), inner)?;
+            let out = e.place(both.slot.rows, inner);
+            return Ok(e.launch(Operation::SwiGlu, &[both.slot], out));
+        }
+        let gate = self.linear(e, input, members(&[0]), inner)?;
+        let up = self.linear(e, input, members(&[1]), inner)?;
+        glu(e, gate, up, activation)
+    }
+
+    /// The host routes the rows, which keeps the reference's rule for ties and costs one wait.
+    pub fn experts(
+        &mut self,
+        e: &mut Emitter,
+        value: Value,
+        [x, logits]: [Placed; 2],
+        experts: &Experts,
+    ) -> Result<Placed> {
+        let (rows, columns) = (x.slot.rows, Columns::plain(x.columns.width()));
+        let pairs = rows.dim.times(rows.times * experts.chosen);
+        let routing = Routing {
+            rows: e.slot(pairs, 1, Type::I32),
+            experts: e.slot(pairs, 1, Type::I32),
+            ends: e.slot(rows, experts.held.len(), Type::I64),
+            places: e.slot(pairs, 1, Type::I32),
+            shares: e.slot(pairs, 1, e.half()),
+        };
+        let writes = [routing.rows, routing.experts, routing.ends, routing.places, routing.shares];
+        e.emit(Action::Route { value, logits: logits.columns }, &[logits.slot], &writes);
+
+        let (gather, sorted) = (Operation::Gather { axis: 0 }, e.place(pairs, x.columns));
+        let routed = |x| Input { x, routing: Some(routing) };
+        let sorted = e.launch(gather, &[x.slot, routing.rows], sorted);
+        let gates: Vec<_> = experts.held.iter().map(|expert| [&expert.gate, &expert.up]).collect();
+        let inner = self.gated(e, routed(sorted), &gates, experts.activation)?;
+        let downs = experts.held.iter().map(|expert| vec![expert.down.clone()]).collect();
+        let results = self.linear(e, routed(inner), downs, columns)?;
+
+        let (terms, sum) = (e.like(results), e.place(rows, columns));
+        e.launch(gather, &[results.slot, routing.places], terms);
+        e.launch(Operation::Multiply, &[terms.slot, routing.shares], terms);
+        e.emit(Action::SumTerms(experts.chosen), &[terms.slot], &[sum.slot]);
+        Ok(sum)
+    }
+}
+
+/// `activation(gate) * up`, for two values of one layout.
+pub fn glu(e: &mut Emitter, gate: Placed, up: Placed, activation: Activation) -> Result<Placed> {
+    let out = e.like(gate);
+    e.launch(e.activation(activation)?, &[gate.slot], out);
+    Ok(e.launch(Operation::Multiply, &[out.slot, up.slot], out))
+}
+
+/// The kernel of all these matrices, unless they need different ones.
+fn common_kernel<'a>(
+    e: &Emitter,
+    matrices: impl Iterator<Item = &'a Matrix>,
+    inputs: Columns,
+) -> Result<Option<Kernel>> {
+    let kernel = |matrix| {
+        let keeps_floats = || e.graph.float_matrices().any(|other| other == matrix);
+        let encoding = match e.checkpoint.encoding(matrix)? {
+            Encoding::Float(_) if e.backend.quantize && !keeps_floats() => Encoding::Dynamic,
+            stored => stored,
+        };
+        Ok(Kernel::choose(e.backend, matrix, encoding, inputs))
+    };
+    let mut kernels = matrices.map(kernel).collect::<Result<Vec<_>>>()?;
+    kernels.dedup();
+    Ok(Some(kernels[0]).filter(|_| kernels.len() == 1))
+}
+
+/// Layers with equal steps can share one quantized input, as those of msModelSlim do. This is the
+/// one thing that compiling reads beyond headers. A plan may be made without the weights, and then
+/// takes all steps to be equal; a tensor that cannot be read fails the load.
+fn input_step(e: &Emitter, kernel: Kernel, matrix: &Matrix) -> InputStep {
+    (kernel == Kernel::Static).then(|| {
+        let input = e.checkpoint.read_affine(matrix).unwrap_or_default().input;
+        [input.scale, input.offset].map(f32::to_bits)
+    })
+}

@@ -1,0 +1,129 @@
+//! Runs one instruction.
+
+use jumar_graph::{NormKind, Scatter, Value};
+
+use super::run::{Failure, Ran, Run};
+use crate::device::{Operation, Tensor, Type};
+use crate::lower::{Action, Instruction, Routing};
+
+impl Run<'_> {
+    /// With `is_timed`, it returns only when the device has finished.
+    pub fn execute(&mut self, instruction: &Instruction, is_timed: bool) -> Ran {
+        let Instruction { action, reads, writes, name } = instruction;
+        let result = writes.first().unwrap_or_else(|| &reads[0]);
+        if result.rows.within(self.step.spans).is_empty() {
+            return Ok(());
+        }
+        let mut inputs: Vec<_> = reads.iter().map(|&slot| self.spanned(slot)).collect();
+        let outputs: Vec<_> = writes.iter().map(|&slot| self.spanned(slot)).collect();
+        match (action, &inputs[..], &outputs[..]) {
+            (&Action::Feed(source), [], &[out]) => self.feed(source, out)?,
+            (Action::Launch { operation, constant }, ..) => {
+                inputs.extend(constant.iter().map(|it| it.within(self.weights.memory)));
+                self.stream.launch(*operation, &inputs, &outputs)?;
+            }
+            (&Action::Norm(number), &[x], &[out]) => self.norm(number, x, out)?,
+            (&Action::Quantize(number), &[x], &[q, scales]) => {
+                self.quantize((number, 0), x, [q, scales])?;
+            }
+            (&Action::Linear(number), x, &[out]) => self.linear((number, 0), x, out)?,
+            (Action::Rope, &[q, k, cos, sin, count], _) => {
+                let rows = [q.dim(0) as i32];
+                let inputs = [q, k, cos, sin, count.rows(0..1).with_host(&rows)];
+                self.stream.launch(Operation::Rope, &inputs, &outputs)?;
+            }
+            (&Action::Scatter { rows, mode }, &[x, source], &[out]) => {
+                self.scatter([x, source, out], rows, mode)?;
+            }
+            (&Action::PagedAttention { layer, attention }, &[q, k, v], &[out]) => {
+                self.paged_attention(layer, attention, [q, k, v, out])?;
+            }
+            (&Action::SegmentAttention { segments, attention }, ..) => {
+                let all = [reads[0], reads[1], reads[2], writes[0]].map(|slot| self.all(slot));
+                let lengths = self.all(writes[1]);
+                self.segment_attention(name, segments, attention, all, lengths)?;
+            }
+            (Action::CheckChunks, &[x], []) => self.check_chunks(x)?,
+            (&Action::Route { value, logits }, &[x], &[rows, experts, ends, places, shares]) => {
+                self.route(value, (x, logits), Routing { rows, experts, ends, places, shares })?;
+            }
+            (&Action::ExpertLinear(number), &[x, ends, experts], [out, space @ ..]) => {
+                self.expert_linear(number, [x, ends, experts, *out], space)?;
+            }
+            (&Action::SumTerms(count), &[terms], &[out]) => self.sum_terms(count, terms, out)?,
+            (Action::AllReduce, &[x], &[out]) => self.all_reduce(name, x, out)?,
+            (Action::Output { value, from }, &[x], []) => {
+                let rows = self.gather(name, &[x], from)?;
+                self.state.outputs.insert(*value, rows);
+            }
+            (Action::Sample { value, from, zero }, &[logits], &[indices, values, copy]) => {
+                let zero = zero.within(self.weights.memory);
+                self.sample(*value, (logits, from), [indices, values, copy, zero])?;
+            }
+            _ => unreachable!("lowering gives each action its operands"),
+        }
+        if self.step.audit && matches!(result.ty, Type::Half(_)) {
+            let bits = self.download(&[self.spanned(*result)])?;
+            return if self.half().are_finite(&bits) { Ok(()) } else { Err(Failure::NotFinite) };
+        }
+        if is_timed {
+            self.stream.wait()?;
+        }
+        Ok(())
+    }
+
+    /// Ends a step that has failed before the instructions that are `left`. With `is_poisoned`, it
+    /// may have written numbers to the cache that are not finite.
+    ///
+    /// Any further fault is ignored here. If it loses the device, the stream says so.
+    pub fn abandon(&mut self, left: &[Instruction], is_poisoned: bool) {
+        if self.stream.is_lost() {
+            return;
+        }
+        // The other ranks queue every sum of the step, and later ones must still pair up.
+        for instruction in left.iter().filter(|it| matches!(it.action, Action::AllReduce)) {
+            if self.communicator.is_some() {
+                _ = self.execute(instruction, false);
+            }
+        }
+        if is_poisoned {
+            _ = self.erase_step();
+        }
+    }
+
+    fn norm(&mut self, number: usize, x: Tensor, out: Tensor) -> Ran {
+        let (gains, memory) = (&self.weights.catalogue.norms[number], self.weights.memory);
+        let (gain, bias, width) =
+            (gains.gain.within(memory), gains.bias.within(memory), gains.columns.padded());
+        let [x, out] = [x, out].map(|it| it.shaped(&[it.dim(0) * it.dim(1) / width, width]));
+        let epsilon = gains.norm.epsilon * gains.density();
+        if gains.norm.kind == NormKind::Layer {
+            return Ok(self.stream.launch(
+                Operation::LayerNorm { epsilon },
+                &[x, gain, bias],
+                &[out],
+            )?);
+        }
+        self.stream.launch(Operation::RmsNorm { epsilon }, &[x, gain], &[out])?;
+        if gains.has_bias {
+            self.stream.launch(Operation::Add, &[out, bias.shaped(&[1, width])], &[out])?;
+        }
+        Ok(())
+    }
+
+    /// The rows of a picture are consecutive, so each run of them is one copy or one sum.
+    fn scatter(&mut self, [x, source, out]: [Tensor; 3], rows: Value, mode: Scatter) -> Ran {
+        self.stream.copy(x.region(), out.region())?;
+        let (targets, mut done) = (self.indices(rows).to_vec(), 0);
+        for run in targets.chunk_by(|a, b| a + 1 == *b) {
+            let (first, from) = (run[0] as usize, source.rows(done..done + run.len()));
+            let to = out.rows(first..first + run.len());
+            match mode {
+                Scatter::Replace => self.stream.copy(from.region(), to.region())?,
+                Scatter::Add => self.stream.launch(Operation::Add, &[to, from], &[to])?,
+            }
+            done += run.len();
+        }
+        Ok(())
+    }
+}

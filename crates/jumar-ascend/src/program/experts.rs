@@ -1,0 +1,135 @@
+//! Routes rows to experts on the host, and runs the experts' products.
+
+use jumar_graph::{Experts, Op, Value};
+
+use super::run::{Ran, Run};
+use crate::columns::Columns;
+use crate::device::{Operation, Operator, Tensor};
+use crate::form::Form;
+use crate::lower::Routing;
+use crate::weights::{Kernel, Part};
+
+/// The grouped product takes no more experts than this.
+const MOST_GROUPS: usize = 128;
+
+/// One of a row's experts.
+struct Choice {
+    /// Its number among those that are held, or their count if it is on another rank.
+    expert: usize,
+    /// Its place among the first choices of all rows, then the second, and so on.
+    term: usize,
+    share: f32,
+}
+
+impl Run<'_> {
+    pub fn route(
+        &mut self,
+        value: Value,
+        (logits, columns): (Tensor, Columns),
+        out: Routing<Tensor>,
+    ) -> Ran {
+        let Op::Experts { experts, .. } = &self.routine.graph.node(value).op else {
+            unreachable!("only experts are routed")
+        };
+        let (rows, held, bits) = (logits.dim(0), experts.held.len(), self.download(&[logits])?);
+        let mut logits = vec![0.0; rows * columns.width()];
+        self.unpack(&bits, columns, &mut logits);
+        let mut choices = choose(experts, &logits, rows);
+        choices.sort_by_key(|choice| choice.expert);
+
+        let (mut places, mut shares) = (vec![0; choices.len()], vec![0; choices.len()]);
+        for (place, choice) in (0i32..).zip(&choices) {
+            (places[choice.term], shares[choice.term]) = (place, self.half().bits(choice.share));
+        }
+        let each = |number: &dyn Fn(&Choice) -> usize| -> Vec<i32> {
+            choices.iter().map(|choice| number(choice) as i32).collect()
+        };
+        self.expert_ends =
+            (0..held).map(|expert| choices.partition_point(|it| it.expert <= expert)).collect();
+        let ends: Vec<_> = self.expert_ends.iter().map(|&end| end as i64).collect();
+        self.upload(&each(&|choice| choice.term % rows), out.rows)?;
+        self.upload(&each(&|choice| choice.expert), out.experts)?;
+        self.upload(&ends, out.ends)?;
+        self.upload(&places, out.places)?;
+        self.upload(&shares, out.shares)
+    }
+
+    /// Multiplies each row of `x` by its expert. Those whose expert is on another rank give zeros.
+    pub fn expert_linear(
+        &mut self,
+        number: usize,
+        [x, ends, experts, out]: [Tensor; 4],
+        space: &[Tensor],
+    ) -> Ran {
+        let (linear, memory) = (&self.weights.catalogue.linears[number], self.weights.memory);
+        let (count, used) = (linear.members.len(), self.expert_ends[self.expert_ends.len() - 1]);
+        self.stream.zero(out.rows(used..out.dim(0)).region())?;
+        let is_grouped = linear.kernel == Kernel::Float && self.backend.uses(Form::GroupedExperts);
+        if is_grouped && count <= MOST_GROUPS && used > 0 {
+            let [x, experts, out, biases] = [x, experts, out, space[0]].map(|it| it.rows(0..used));
+            let (weights, ends) = (linear.stack(memory, Part::Weight), ends.shaped(&[count]));
+            self.stream.launch_operator(Operator::GroupedMatmul { x, weights, ends, out })?;
+            if linear.has_bias {
+                let table = linear.stack(memory, Part::Bias).shaped(&[count, linear.width()]);
+                self.stream.launch(Operation::Gather { axis: 0 }, &[table, experts], &[biases])?;
+                self.stream.launch(Operation::Add, &[out, biases], &[out])?;
+            }
+            return Ok(());
+        }
+        for expert in 0..count {
+            let start = expert.checked_sub(1).map_or(0, |before| self.expert_ends[before]);
+            let [x, out] = [x, out].map(|it| it.rows(start..self.expert_ends[expert]));
+            match *space {
+                _ if x.dim(0) == 0 => {}
+                [q, scales] => {
+                    let quantized = [q, scales].map(|it| it.rows(0..x.dim(0)));
+                    self.quantize((number, expert), x, quantized)?;
+                    self.linear((number, expert), &quantized, out)?;
+                }
+                _ => self.linear((number, expert), &[x], out)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the last half of the terms to the first half, until one is left.
+    pub fn sum_terms(&mut self, mut count: usize, terms: Tensor, out: Tensor) -> Ran {
+        let rows = out.dim(0);
+        if count == 1 {
+            self.stream.copy(terms.region(), out.region())?;
+        }
+        while count > 1 {
+            let half = count / 2;
+            let (first, last) =
+                (terms.rows(0..half * rows), terms.rows((count - half) * rows..count * rows));
+            self.stream.launch(
+                Operation::Add,
+                &[first, last],
+                &[if count == 2 { out } else { first }],
+            )?;
+            count -= half;
+        }
+        Ok(())
+    }
+}
+
+/// The choices of every row, as [`Experts`] defines them.
+fn choose(experts: &Experts, logits: &[f32], rows: usize) -> Vec<Choice> {
+    let (mut choices, mut order) = (Vec::with_capacity(rows * experts.chosen), Vec::new());
+    for (row, logits) in logits.chunks(logits.len() / rows).enumerate() {
+        let likelier = |&a: &usize, &b: &usize| logits[b].total_cmp(&logits[a]).then(a.cmp(&b));
+        order.clear();
+        order.extend(0..logits.len());
+        order.select_nth_unstable_by(experts.chosen - 1, likelier);
+        order[..experts.chosen].sort_unstable_by(likelier);
+        let (chosen, odds) =
+            (&order[..experts.chosen], |&number: &usize| (logits[number] - logits[order[0]]).exp());
+        let total: f32 = if experts.normalise { chosen } else { &order }.iter().map(odds).sum();
+        choices.extend(chosen.iter().enumerate().map(|(rank, number)| Choice {
+            expert: number.wrapping_sub(experts.first).min(experts.held.len()),
+            term: rank * rows + row,
+            share: odds(number) / total,
+        }));
+    }
+    choices
+}

@@ -1,0 +1,105 @@
+//! The trial at start: a device must run each of the model's ops, or fall back on a plainer way.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Result, anyhow, bail};
+use jumar_ascend::Form;
+use jumar_graph::Share;
+use jumar_graph::conformance::Scale;
+use jumar_models::Model;
+
+use super::chosen::Chosen;
+use super::probe::{self, Check, Verdict};
+use super::target::{Driver, Target};
+
+/// The target to use, once a child process has seen it run each of the model's ops. An Ascend
+/// card that cannot is tried through ggml. A plan that does not fit asks several times.
+pub fn prove(target: Target, model: &Model, share: Share) -> Result<Target> {
+    static PROVEN: Mutex<Vec<(String, Driver, Vec<Form>)>> = Mutex::new(Vec::new());
+    let (mut proven, name) = (PROVEN.lock().unwrap_or_else(PoisonError::into_inner), target.name());
+    if target.assumed.is_some() {
+        return Ok(target);
+    }
+    if let Some((_, driver, avoided)) = proven.iter().find(|(known, ..)| *known == name) {
+        return Ok(Target { driver: *driver, avoided: avoided.clone(), ..target });
+    }
+    // What an earlier rank's chip got wrong has been logged, and need not be found again.
+    let avoided = proven.last().map_or(Vec::new(), |(.., avoided)| avoided.clone());
+    let (target, checks) =
+        (Target { avoided, ..target }, probe::checks_of(model, share, Scale::Tiny)?);
+    let settled = settle(target.clone(), &checks).or_else(|error| {
+        let other = target.through_ggml().and_then(|other| settle(other, &checks).ok());
+        let other = other.ok_or_else(|| unavailable(&target, &error))?;
+        let cause = error.to_string();
+        tracing::warn!(
+            "{}; running through ggml, which is slower",
+            cause.lines().next().unwrap_or_default()
+        );
+        anyhow::Ok(other)
+    })?;
+    if let Chosen::Ggml(ggml) = settled.open(None)?
+        && ggml.device.is_first_910()
+    {
+        tracing::warn!(
+            "{} is a first-generation 910, which ggml does not list; it gets the 310P's lowering, \
+             with f16 weights and no flash attention",
+            ggml.device
+        );
+    }
+    proven.push((name, settled.driver, settled.avoided.clone()));
+    Ok(settled)
+}
+
+/// `target`, with the forms that it must avoid to pass `checks`. Each of those is logged, but only
+/// if all then pass, so that a broken installation gives one short message.
+pub fn settle(mut target: Target, checks: &[Check]) -> Result<Target> {
+    let is_ascend = target.driver == Driver::Ascend;
+    let sums = (is_ascend && !target.group.is_empty()).then_some(Check::Sums);
+    let checks: Vec<_> = checks.iter().cloned().chain(sums).collect();
+    let (mut left, mut fallbacks) = (&checks[..], Vec::new());
+    while let Some((at, problem)) = first_failure(&target, left)? {
+        let (check, name) = (&left[at], target.name());
+        let without = |&form: &Form| {
+            let other =
+                Target { avoided: [&target.avoided[..], &[form]].concat(), ..target.clone() };
+            matches!(first_failure(&other, &left[at..=at]), Ok(None)).then_some((form, other))
+        };
+        let suspects = check.suspects().iter().filter(|form| !target.avoided.contains(form));
+        let Some((form, other)) = suspects.filter(|_| is_ascend).find_map(without) else {
+            bail!(
+                "{name} accepted {check}, but {problem}\n{}\n`jumar doctor --device {name} MODEL` \
+                 tries every op, and writes a report",
+                target.advice()
+            );
+        };
+        fallbacks.push(format!("{name} accepted {check}, but {problem}; so {form}"));
+        (target, left) = (other, &left[at + 1..]);
+    }
+    fallbacks.iter().for_each(|line| tracing::warn!("{line}"));
+    Ok(target)
+}
+
+/// The first of `checks` that fails, and how.
+fn first_failure(target: &Target, checks: &[Check]) -> Result<Option<(usize, String)>> {
+    for (at, verdict) in probe::run(target, checks).enumerate() {
+        match verdict? {
+            Verdict::Ran { error, most } if error <= most => {}
+            Verdict::Ran { error, .. } => {
+                return Ok(Some((at, format!("its result is off by {error:.0e}"))));
+            }
+            Verdict::Refused(problem) => bail!(problem),
+            Verdict::Failed(problem) => return Ok(Some((at, problem))),
+        }
+    }
+    Ok(None)
+}
+
+/// Cards that were asked for must be there. A server that fell back to the CPU would look healthy.
+fn unavailable(target: &Target, error: &anyhow::Error) -> anyhow::Error {
+    match &target.asker {
+        Some(asker) => {
+            anyhow!("{error}\n{asker} asks for Ascend cards. To run on the CPU, give --device cpu.")
+        }
+        None => anyhow!("{error}"),
+    }
+}

@@ -1,0 +1,186 @@
+//! What is computed on each chip, and at what cost in calls and copies.
+
+use serde_json::{Value, json};
+
+use super::{B910, BF16, FIRST_910, INT8, P310, ROUNDED, SMALL, StandIn, TWO_RANKS};
+use crate::parity::check;
+use crate::ranks::mpi::{MPIEXEC, has_mpich, serve};
+use crate::support::{self, ConfigFile, Server, fixture, variant, with};
+use crate::{assert_fails, assert_will_not_start, jumar, printed, probe, together};
+
+/// Also checks that the trial found nothing to fall back from.
+fn matches(chip: &'static str, flags: &[&str], names: &[&str], tolerance: (f64, f64)) {
+    let stand_in = StandIn::new(chip);
+    for name in names {
+        let server = stand_in.serve(name, flags);
+        check(&server, name, tolerance);
+        assert!(!server.log().contains("accepted"), "{}", server.log());
+        assert_eq!(stand_in.count(&server, "HcclAllReduce") > 0, flags.contains(&TWO_RANKS[0]));
+    }
+}
+
+#[test]
+fn a_910b_matches_transformers() {
+    matches(B910, &[], &["llama", "qwen3_vl"], BF16);
+    matches(B910, &["--dtype", "float16"], &["qwen3_moe"], ROUNDED);
+    matches(B910, &[], &["qwen2_static", "qwen2_mixed"], INT8);
+    matches(B910, &["--quantization", "w8a8"], &["qwen3_moe"], INT8);
+}
+
+#[test]
+fn a_310p_matches_transformers() {
+    matches(P310, &[], &["qwen3", "qwen3_moe", "qwen2_5_vl", "idefics3"], ROUNDED);
+    matches(P310, &[], &["qwen2_legacy", "qwen2_mixed", "qwen2_compressed"], INT8);
+}
+
+#[test]
+fn a_first_910_matches_transformers() {
+    matches(FIRST_910, &[], &["qwen2_yarn", "qwen2_5_vl"], ROUNDED);
+    matches(FIRST_910, &[], &["qwen2_static", "qwen2_mixed"], INT8);
+}
+
+#[test]
+fn two_ranks_add_up_over_hccl() {
+    matches(B910, &TWO_RANKS, &["qwen3_vl"], BF16);
+    matches(P310, &TWO_RANKS, &["qwen2_static"], INT8);
+    matches(
+        FIRST_910,
+        &[&TWO_RANKS[..], &["--enable-expert-parallel"]].concat(),
+        &["qwen3_moe"],
+        ROUNDED,
+    );
+}
+
+#[test]
+fn processes_add_up_over_hccl() {
+    if has_mpich() {
+        let (stand_in, mut job) = (StandIn::new(P310), std::process::Command::new(MPIEXEC));
+        job.args(["-n", "2"]).args(serve(&fixture("qwen3"), &SMALL)).args(["--device", "ascend:0"]);
+        let mut server = Server::spawn(stand_in.around(&job));
+        check(&server, "qwen3", ROUNDED);
+        assert!(!server.log().contains("host memory"), "{}", server.log());
+        server.terminate();
+        server.wait();
+    }
+}
+
+#[test]
+fn a_mixed_batch_gives_each_request_its_own_answer() {
+    let requests = [3, 140, 141, 150, 290, 9].map(|length| probe(length, length % 2, 4));
+    let first = |choices: &Value| choices[0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
+    let alone = together(&Server::start(fixture("qwen2"), &["--dtype", "float32"]), &requests);
+    let stand_in = StandIn::new(P310);
+    let server = stand_in.serve("qwen2", &[]);
+    // The second time, much of each prompt comes from the prefix cache.
+    for batched in [together(&server, &requests), together(&server, &requests)] {
+        for (found, expected) in batched.iter().map(first).zip(alone.iter().map(first)) {
+            assert!((found - expected).abs() < 0.02, "{found} is not {expected}");
+        }
+    }
+    assert_eq!(server.ask(&requests[4])["usage"]["prompt_tokens_details"]["cached_tokens"], 256);
+}
+
+#[test]
+fn a_decode_step_waits_once_and_makes_fourteen_calls_a_layer() {
+    let [(one, _), (two, [waits, bytes])] = [1, 2].map(|layers| {
+        let model = variant("qwen2", "config.json", json!({"num_hidden_layers": layers}));
+        let stand_in = StandIn::new(B910);
+        let server = stand_in.serve_folder(model.path(), &SMALL);
+        let counts =
+            || ["launches", "waits", "bytes_to_host"].map(|name| stand_in.count(&server, name));
+        let cost = |tokens| {
+            let (before, edits) = (counts(), json!({"logprobs": null, "repetition_penalty": 1.0}));
+            server.ask(&with(&probe(5, 0, tokens), edits));
+            [0, 1, 2].map(|at| counts()[at] - before[at])
+        };
+        let (short, long) = (cost(1), cost(11));
+        let [launches, waits, bytes] = [0, 1, 2].map(|at| (long[at] - short[at]) as f64 / 10.0);
+        (launches, [waits, bytes])
+    });
+    // Four candidates come back, each as a value and an index.
+    assert_eq!([two - one, waits, bytes], [14.0, 1.0, 40.0]);
+}
+
+#[test]
+fn candidates_give_the_tokens_that_whole_rows_do() {
+    let stand_in = StandIn::new(P310);
+    let server = stand_in.serve("qwen2", &TWO_RANKS);
+    for sampling in [json!({}), json!({"temperature": 0.9, "top_k": 20, "top_p": 0.8, "seed": 3})] {
+        // Logprobs need the whole row. The model has a repetition penalty by default.
+        let whole = with(&probe(30, 1, 24), sampling);
+        let [whole, few] =
+            [whole.clone(), with(&whole, json!({"logprobs": null}))].map(|request| {
+                let before = stand_in.count(&server, "aclnnTopk");
+                let text = server.ask(&request)["choices"][0]["text"].take();
+                (text, stand_in.count(&server, "aclnnTopk") - before)
+            });
+        assert_eq!((&whole.0, whole.1, few.1), (&few.0, 0, 2 * 24));
+    }
+}
+
+#[test]
+fn mindies_file_and_the_variable_choose_the_chips() {
+    let stand_in = StandIn::new(P310);
+    let config = ConfigFile::new(fixture("qwen2"), json!({"backend": {"npuDeviceIds": [[1]]}}));
+    let log = Server::spawn(stand_in.around(&config.command(&SMALL))).log();
+    assert!(log.contains("on ascend:1 (Ascend310P3)"), "{log}");
+
+    let mut plan = support::jumar();
+    plan.arg("plan").arg(fixture("qwen2")).env("ASCEND_RT_VISIBLE_DEVICES", "1");
+    assert!(printed(stand_in.around(&plan).output().unwrap()).contains("ascend:0 (Ascend310P3)"));
+    let output = stand_in.around(plan.args(TWO_RANKS)).output().unwrap();
+    assert_fails(
+        output,
+        &["ascend:1", "finds 1 device", "ASCEND_RT_VISIBLE_DEVICES", "--device cpu"],
+    );
+}
+
+#[test]
+fn a_plan_needs_no_card() {
+    let plan = |flags: &[&str]| {
+        jumar("plan", fixture("qwen3"), &[&["--device", "ascend:0"], flags].concat())
+    };
+    let table = printed(plan(&[&["--chip", P310], &TWO_RANKS[..]].concat()));
+    for words in [
+        "rank 1 (ascend:1 (Ascend310P3))",
+        "fits in 42.00 GiB",
+        "400 MiB for HCCL",
+        "blocks of 128",
+    ] {
+        assert!(table.contains(words), "{table}");
+    }
+    let widened = printed(plan(&["--chip", FIRST_910, "--quantization", "w8a8"]));
+    assert!(widened.contains("run at 16 bits"), "{widened}");
+    assert_fails(
+        plan(&["--chip", B910, "--chip-memory", "512MiB"]),
+        &["not enough memory on ascend:0"],
+    );
+    assert_fails(plan(&["--chip", "Ascend310B1"]), &["--chip", "Ascend310P3"]);
+    assert_fails(plan(&["--chip", B910, "--dtype", "float32"]), &["--dtype", "16 bits"]);
+    assert_will_not_start(
+        fixture("qwen3"),
+        &["--device", "ascend:0"],
+        &["libascendcl.so", "set_env.sh"],
+    );
+}
+
+#[test]
+fn the_doctor_checks_every_op_and_times_the_model() {
+    let stand_in = StandIn::new(P310).with("FAULTS", "Execute.PagedAttention.chunk:1+:wrong");
+    let output = stand_in.output("doctor", fixture("qwen2"), &[]);
+    let report = String::from_utf8_lossy(&output.stdout).into_owned();
+    let wrong: Vec<_> = report.lines().filter(|line| line.contains("WRONG")).collect();
+    assert!(
+        wrong.len() == 3 && wrong.iter().all(|line| line.to_lowercase().contains("attention")),
+        "{report}"
+    );
+    for words in [
+        "9.1.0",
+        "ascend:0 (Ascend310P3), one of 2",
+        "When serving, each token",
+        "64 sequences decoding",
+    ] {
+        assert!(report.contains(words), "{report}");
+    }
+    assert_fails(output, &["3 of", "checks failed on ascend:0"]);
+}
