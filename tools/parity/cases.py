@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tools.parity import media
 from tools.parity.compare import Json
-from tools.parity.shapes import REAL
+from tools.parity.shapes import SEEING
 
 STEPS = 16
 TOP_LOGPROBS = 5
@@ -42,10 +42,14 @@ def build(family: str, seed: int, encode: Callable[[str], list[int]]) -> list[Ca
     """The cases of `family`; `encode` turns text into the model's token ids."""
     rng = random.Random(seed)
     cases = text_cases(rng, encode)
+    if family == "qwen3_5":
+        long, short = cases[1].request["prompt"], cases[0].request["prompt"]
+        note = "Resumed from a cached prefix, it needs the convolution's history and the state."
+        cases.append(_completion("past_a_block", long[: 3 * BLOCK] + short[:2], note))
     if family == "smolvlm":
         # Each 512-pixel tile is a full encoder pass; these make 4x2, 4x1 and 1x4 tiles.
         cases += picture_cases(rng, (431, 187), (397, 91), (83, 351))
-    elif family not in REAL and family.endswith("_vl"):
+    elif family in SEEING:
         cell = 28 if family == "qwen2_5_vl" else 32
         # A height of 6.5 cells must round to 6. The second picture is below Qwen3-VL's minimum
         # and the third above the maximum. None fills a whole number of 4x4-cell windows.

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tools.parity import configs, vocabulary, weights
+from tools.parity import configs, sentencepiece, vocabulary, weights
 from tools.parity.compare import Json
 from tools.parity.reference import load_model, load_processor
-from tools.parity.shapes import Shape
+from tools.parity.shapes import GEMMA, Shape
 
 
 @dataclass
@@ -50,7 +50,8 @@ def draw(
     shape: Shape, tokenizer: Json, seed: int, max_image_tokens: int = configs.MAX_IMAGE_TOKENS
 ) -> Checkpoint:
     """A random model of `shape` over the vocabulary of `tokenizer`."""
-    vocab = vocabulary.build(shape.family, tokenizer)
+    dress = sentencepiece if shape.family in ("mistral", *GEMMA) else vocabulary
+    vocab = dress.build(shape.family, tokenizer)
     files = vocab.files | configs.files(shape, vocab, max_image_tokens)
     return Checkpoint(shape, files, weights.draw(shape, vocab, seed))
 

@@ -1,10 +1,11 @@
 """The JSON settings of a checkpoint, with the keys that the published checkpoints have."""
 
 from tools.parity.compare import Json
-from tools.parity.shapes import Shape, Vision
+from tools.parity.shapes import GEMMA, Delta, Shape, Vision, Window
 from tools.parity.vocabulary import Vocabulary
 
 CONTEXT = 2048
+CONVOLUTION = 4
 # Far below the published limit, so that a picture of modest size is scaled down.
 MAX_IMAGE_TOKENS = 150
 
@@ -34,8 +35,8 @@ def files(
 def _config(shape: Shape, vocabulary: Vocabulary) -> Json:
     text: Json = {
         "attention_dropout": 0.0,
-        "bos_token_id": vocabulary.added["<|endoftext|>"],
-        "eos_token_id": vocabulary.added["<|im_end|>"],
+        "bos_token_id": vocabulary.begin,
+        "eos_token_id": vocabulary.ends[0],
         "hidden_act": "silu",
         "hidden_size": shape.hidden,
         "initializer_range": 0.02,
@@ -55,6 +56,10 @@ def _config(shape: Shape, vocabulary: Vocabulary) -> Json:
     qwen3 |= {"rope_scaling": None, "sliding_window": None}
     qwen2 = flat | _NO_SLIDING_WINDOW | _identity("Qwen2ForCausalLM", "qwen2", "4.43.1")
 
+    if shape.delta and shape.vision:
+        return _qwen3_5(shape, shape.delta, shape.vision, vocabulary, text | qwen3_attention)
+    if shape.window:
+        return _windowed(shape, shape.window, vocabulary, flat)
     match shape.family, shape.experts, shape.vision:
         case "qwen2", None, None:
             return qwen2
@@ -108,6 +113,52 @@ def _llama() -> Json:
     }
 
 
+def _windowed(shape: Shape, window: Window, vocabulary: Vocabulary, flat: Json) -> Json:
+    flat = flat | {"sliding_window": window.size}
+    if shape.family in GEMMA:
+        return _gemma3(shape, window, vocabulary, flat)
+    if shape.family == "qwen2_window":
+        keys = {"use_sliding_window": True, "max_window_layers": window.interval - 1}
+        return flat | keys | _identity("Qwen2ForCausalLM", "qwen2", "4.43.1")
+    if window.interval <= shape.layers:  # As in Ministral 8B.
+        kinds = ("full_attention", "sliding_attention")
+        flat["layer_types"] = [kinds[window.covers(layer)] for layer in range(shape.layers)]
+        flat["head_dim"] = shape.head_size
+    return flat | _identity("MistralForCausalLM", "mistral", "4.36.0") | {"rms_norm_eps": 1e-5}
+
+
+def _gemma3(shape: Shape, window: Window, vocabulary: Vocabulary, flat: Json) -> Json:
+    text = {key: value for key, value in flat.items() if key != "hidden_act"} | {
+        "attention_bias": False,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "head_dim": shape.head_size,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": shape.head_size * 3 // 2,  # As in the 27B, not a head's size.
+        "rope_local_base_freq": 50,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window_pattern": window.interval,
+    }
+    if shape.family == "gemma3_text":
+        return text | _identity("Gemma3ForCausalLM", "gemma3_text", "4.50.0.dev0")
+    # The published configs leave out whatever is a default.
+    for key in ("hidden_activation", "rms_norm_eps", "eos_token_id", "torch_dtype"):
+        del text[key]
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    tower |= {"num_hidden_layers": 1, "image_size": 4, "patch_size": 2, "vision_use_head": False}
+    return _identity("Gemma3ForConditionalGeneration", "gemma3", "4.50.0.dev0") | {
+        "boi_token_index": vocabulary.added["<start_of_image>"],
+        "eoi_token_index": vocabulary.added["<end_of_image>"],
+        "eos_token_id": list(vocabulary.ends),
+        "image_token_index": vocabulary.added["<image_soft_token>"],
+        "mm_tokens_per_image": 4,
+        "text_config": text | {"model_type": "gemma3_text"},
+        "tie_word_embeddings": shape.tied,
+        "torch_dtype": shape.dtype,
+        "vision_config": {"model_type": "siglip_vision_model", **tower},
+    }
+
+
 def _vision_token_ids(vocabulary: Vocabulary) -> Json:
     return {
         "image_token_id": vocabulary.added["<|image_pad|>"],
@@ -156,16 +207,47 @@ def _qwen3_vl(shape: Shape, vision: Vision, vocabulary: Vocabulary, text: Json) 
         shape.head_size
     ]
     rope = {"mrope_interleaved": True, "mrope_section": sections, "rope_type": "default"}
-    text = text | {
-        "dtype": shape.dtype,
-        "model_type": "qwen3_vl_text",
-        "rope_scaling": rope,
-        "rope_theta": int(shape.rope_theta),
+    text = text | {"rope_scaling": rope, "rope_theta": int(shape.rope_theta)}
+    return _with_qwen3_tower("Qwen3VL", shape, vision, vocabulary, text)
+
+
+def _qwen3_5(
+    shape: Shape, delta: Delta, vision: Vision, vocabulary: Vocabulary, text: Json
+) -> Json:
+    kinds = ("full_attention", "linear_attention")
+    text = {key: value for key, value in text.items() if key not in ("bos_token_id", "rope_theta")}
+    text |= {
+        "attn_output_gate": True,
+        "full_attention_interval": delta.interval,
+        "layer_types": [kinds[delta.covers(layer)] for layer in range(shape.layers)],
+        "linear_conv_kernel_dim": CONVOLUTION,
+        "linear_key_head_dim": delta.key_size,
+        "linear_num_key_heads": delta.key_heads,
+        "linear_num_value_heads": delta.value_heads,
+        "linear_value_head_dim": delta.value_size,
+        "mamba_ssm_dtype": "float32",
+        "mlp_only_layers": [],
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        "rope_parameters": {
+            "mrope_interleaved": True,
+            "mrope_section": {256: [11, 11, 10], 128: [6, 5, 5], 32: [2, 1, 1]}[shape.head_size],
+            "partial_rotary_factor": 0.25,
+            "rope_theta": int(shape.rope_theta),
+            "rope_type": "default",
+        },
     }
+    return _with_qwen3_tower("Qwen3_5", shape, vision, vocabulary, text)
+
+
+def _with_qwen3_tower(
+    stem: str, shape: Shape, vision: Vision, vocabulary: Vocabulary, text: Json
+) -> Json:
+    text = text | {"dtype": shape.dtype, "model_type": f"{shape.family}_text"}
     if shape.tied:
         text["tie_word_embeddings"] = True
     return {
-        **_identity("Qwen3VLForConditionalGeneration", "qwen3_vl", "4.57.0.dev0"),
+        **_identity(f"{stem}ForConditionalGeneration", shape.family, "4.57.0.dev0"),
         **_vision_token_ids(vocabulary),
         "text_config": dict(sorted(text.items())),
         "tie_word_embeddings": shape.tied,
@@ -175,27 +257,29 @@ def _qwen3_vl(shape: Shape, vision: Vision, vocabulary: Vocabulary, text: Json) 
             "hidden_act": "gelu_pytorch_tanh",
             "in_channels": 3,
             "initializer_range": 0.02,
-            "model_type": "qwen3_vl",
+            "model_type": shape.family,
             "num_position_embeddings": vision.position_grid**2,
         },
     }
 
 
 def _generation(shape: Shape, vocabulary: Vocabulary) -> Json:
-    end_of_text = vocabulary.added["<|endoftext|>"]
     defaults: dict[str, Json] = {
         "llama": {"temperature": 0.6, "top_p": 0.9},
         "qwen2_5_vl": {"temperature": 1e-6, "repetition_penalty": 1.05},
         "qwen3": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
         "qwen3_moe": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+        "qwen3_5": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+        "mistral": {},
+        **{family: {"top_k": 64, "top_p": 0.95} for family in GEMMA},
         "qwen3_vl": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.0},
     }
     qwen2 = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
     return defaults.get(shape.family, qwen2) | {
-        "bos_token_id": end_of_text,
+        "bos_token_id": vocabulary.begin,
         "do_sample": True,
-        "eos_token_id": [vocabulary.added["<|im_end|>"], end_of_text],
-        "pad_token_id": end_of_text,
+        "eos_token_id": list(vocabulary.ends),
+        "pad_token_id": vocabulary.ends[-1],
     }
 
 

@@ -34,8 +34,9 @@ def load_model(source: str, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def load_processor(source: str) -> Any:
-    """The processor of a vision-language model, or the tokenizer of a text model."""
-    return (AutoProcessor if _sees(source) else AutoTokenizer).from_pretrained(source)
+    """The processor of a vision-language model, or the tokenizer of one that is given only text."""
+    is_used = _sees(source) and AutoConfig.from_pretrained(source).model_type != "gemma3"
+    return (AutoProcessor if is_used else AutoTokenizer).from_pretrained(source)
 
 
 class Reference:

@@ -9,16 +9,26 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-SYNTHETIC = ("qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "llama", "qwen2_5_vl", "qwen3_vl")
+GEMMA = ("gemma3_text", "gemma3")
+WINDOWED = ("mistral", "qwen2_window", *GEMMA)
+SYNTHETIC = (
+    *("qwen2", "qwen2_yarn", "qwen3", "qwen3_moe", "llama", "qwen2_5_vl", "qwen3_vl", "qwen3_5"),
+    *WINDOWED,
+)
 REAL = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
-QWEN3_DECODERS = ("qwen3", "qwen3_moe", "qwen3_vl")
+QWEN3_DECODERS = ("qwen3", "qwen3_moe", "qwen3_vl", "qwen3_5")
+QWEN3_TOWERS = ("qwen3_vl", "qwen3_5")
+SEEING = ("qwen2_5_vl", *QWEN3_TOWERS)
 
 # (query heads, KV heads, head size, hidden size)
 _HIDDEN_FROM_HEADS = ((14, 2, 64, 896), (4, 2, 128, 512), (10, 2, 80, 800), (8, 4, 64, 512))
 _HIDDEN_OF_ITS_OWN = ((8, 2, 128, 384), (14, 2, 128, 320), (8, 4, 80, 448), (16, 2, 64, 256))
+_WIDE_HEADS = ((6, 2, 256, 384), (8, 2, 128, 320), (4, 2, 256, 448), (8, 4, 128, 256))
+# transformers wants Gemma's hidden size to be a multiple of its heads.
+_GEMMA_HEADS = ((4, 2, 256, 384), (8, 4, 128, 320), (4, 2, 80, 448), (16, 2, 64, 256))
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,31 @@ class Experts:
     count: int
     per_token: int
     intermediate: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The gated delta rule, which every layer uses but each `interval`-th."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    interval: int
+
+    def covers(self, layer: int) -> bool:
+        return (layer + 1) % self.interval != 0
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window, which every layer has but each `interval`-th."""
+
+    size: int
+    interval: int
+
+    def covers(self, layer: int) -> bool:
+        return (layer + 1) % self.interval != 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +95,8 @@ class Shape:
     vocab_padded: bool
     experts: Experts | None = None
     vision: Vision | None = None
+    delta: Delta | None = None
+    window: Window | None = None
 
 
 def choose(family: str, seed: int) -> Shape:
@@ -69,6 +106,7 @@ def choose(family: str, seed: int) -> Shape:
         return rows[seed % len(rows)]
 
     table = _HIDDEN_OF_ITS_OWN if family in QWEN3_DECODERS else _HIDDEN_FROM_HEADS
+    table = {"qwen3_5": _WIDE_HEADS, **dict.fromkeys(GEMMA, _GEMMA_HEADS)}.get(family, table)
     heads, kv_heads, head_size, hidden = pick(*table)
 
     experts = None
@@ -79,8 +117,8 @@ def choose(family: str, seed: int) -> Shape:
     if family == "qwen2_5_vl":
         full_attention = pick((1, 3), (3,), (0, 2))
         vision = Vision(pick(2, 2, 4), pick(80, 72), 4, pick(428, 342, 512), 14, full_attention)
-    elif family == "qwen3_vl":
-        taps = pick((1, 2, 3), (0, 2, 3), (0, 1, 3))
+    elif family in QWEN3_TOWERS:
+        taps = () if family == "qwen3_5" else pick((1, 2, 3), (0, 2, 3), (0, 1, 3))
         vision = Vision(pick(2, 2, 4), pick(72, 80), 5, pick(538, 430, 512), 16, taps)
 
     # Under the published base of a million, Qwen2.5-VL's column axis turns by less than a
@@ -89,11 +127,23 @@ def choose(family: str, seed: int) -> Shape:
         "llama": 500_000.0,
         "qwen2_5_vl": pick(50.0, 100.0),
         "qwen3_vl": pick(5_000_000.0, 100.0),
+        "qwen3_5": pick(10_000_000.0, 100.0),
     }.get(family, pick(1_000_000.0, 1_000_000.0, 10_000.0))
+
+    layers, delta, window = 3 if experts else 4, None, None
+    if family == "qwen3_5":
+        layers, interval = pick((5, 4), (4, 2), (4, 4), (4, 3))
+        delta = Delta(
+            *pick((2, 6, 128, 128), (4, 4, 128, 128), (2, 8, 64, 64), (4, 8, 64, 96)), interval
+        )
+    elif family in WINDOWED:
+        # An interval beyond the last layer gives them all a window, as in Mistral 7B.
+        interval = pick(9, 2, 9, 3) if family == "mistral" else pick(3, 2, 4, 3)
+        window = Window(pick(100, 33, 300, 64), interval)
 
     return Shape(
         family=family,
-        layers=3 if experts else 4,
+        layers=layers,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -106,4 +156,6 @@ def choose(family: str, seed: int) -> Shape:
         vocab_padded=pick(True, True, True, False),
         experts=experts,
         vision=vision,
+        delta=delta,
+        window=window,
     )

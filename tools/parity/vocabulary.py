@@ -1,4 +1,4 @@
-"""Tokenizer files and chat templates: SmolLM2's vocabulary, dressed as Qwen's or Llama's."""
+"""Tokenizer files and chat templates: SmolLM2's vocabulary, dressed as each family's."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from tools.parity.compare import Json
-from tools.parity.shapes import QWEN3_DECODERS, REAL
+from tools.parity.shapes import QWEN3_DECODERS, REAL, SEEING
 
 _SPECIAL = (
     "<|vision_start|>",
@@ -21,6 +21,11 @@ _ADDED_BUT_VISIBLE = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Qwen3.5 keeps combining marks with their letters.
+_QWEN3_5_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 _DEFAULT_SYSTEM = r"""
@@ -64,6 +69,9 @@ class Vocabulary:
     size: int
     added: dict[str, int]
     files: dict[str, Json | str]
+    # The token that begins a text, and those that end an answer.
+    begin: int
+    ends: tuple[int, ...]
 
 
 def smollm2_tokenizer() -> Json:
@@ -99,12 +107,12 @@ def build(family: str, tokenizer: Json) -> Vocabulary:
     }
     files: dict[str, Json | str] = {"tokenizer.json": tokenizer, "tokenizer_config.json": settings}
     if family == "llama":
-        tokenizer["post_processor"] = _prepend("<|endoftext|>", ids["<|endoftext|>"])
+        tokenizer["post_processor"] = prepend("<|endoftext|>", ids["<|endoftext|>"])
         settings |= {"bos_token": "<|endoftext|>", "tokenizer_class": "PreTrainedTokenizerFast"}
     else:
         # transformers rebuilds a Qwen2Tokenizer's pipeline from its own code, so the file
         # has to describe that pipeline for the reference and a server to agree.
-        tokenizer |= _qwen_pipeline()
+        tokenizer |= _qwen_pipeline(_QWEN3_5_SPLIT if family == "qwen3_5" else _QWEN_SPLIT)
         settings |= {
             "add_bos_token": False,
             "add_prefix_space": False,
@@ -118,9 +126,10 @@ def build(family: str, tokenizer: Json) -> Vocabulary:
         }
         files["vocab.json"] = model["vocab"]
         files["merges.txt"] = "\n".join(model["merges"]) + "\n"
-    if family.endswith("_vl"):
+    if family in SEEING:
         files["chat_template.json"] = {"chat_template": template}
-    return Vocabulary(max(ids.values()) + 1, ids, files)
+    ends = (ids["<|im_end|>"], ids["<|endoftext|>"])
+    return Vocabulary(max(ids.values()) + 1, ids, files, ids["<|endoftext|>"], ends)
 
 
 def _chat_template(family: str) -> str:
@@ -129,7 +138,7 @@ def _chat_template(family: str) -> str:
     return (_TURNS if family in QWEN3_DECODERS else _DEFAULT_SYSTEM + _TURNS).lstrip()
 
 
-def _qwen_pipeline() -> Json:
+def _qwen_pipeline(pattern: str) -> Json:
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -138,7 +147,7 @@ def _qwen_pipeline() -> Json:
     }
     split = {
         "type": "Split",
-        "pattern": {"Regex": _QWEN_SPLIT},
+        "pattern": {"Regex": pattern},
         "behavior": "Isolated",
         "invert": False,
     }
@@ -150,7 +159,7 @@ def _qwen_pipeline() -> Json:
     }
 
 
-def _prepend(token: str, token_id: int) -> Json:
+def prepend(token: str, token_id: int) -> Json:
     """A post-processor that adds a BOS, as Llama's does although its template has one too."""
 
     def sequence(name: str, type_id: int) -> list[Json]:

@@ -7,8 +7,8 @@ moves the logits by much more than rounding does, without making the model chaot
 
 import torch
 
-from tools.parity.configs import vocab_size
-from tools.parity.shapes import QWEN3_DECODERS, Experts, Shape, Vision
+from tools.parity.configs import CONVOLUTION, vocab_size
+from tools.parity.shapes import GEMMA, QWEN3_DECODERS, QWEN3_TOWERS, Delta, Experts, Shape, Vision
 from tools.parity.vocabulary import Vocabulary
 
 STREAM = 0.1  # RMS of a token embedding; whatever adds to the decoder's stream is relative to it.
@@ -23,6 +23,13 @@ VISION_QUERY_KEY_GAIN = 1.2
 VISION_ATTENTION_GAIN = 1.0
 MERGER_GAIN = 2.0
 DEEPSTACK_GAIN = 1.5
+DELTA_GAIN = 0.45
+GATE_GAIN = 1.5
+# The size of what a Gemma layer adds to the stream, relative to an embedding.
+GEMMA_UPDATE = 0.5
+
+# These stay in float32, whatever the checkpoint's dtype.
+_FLOAT32 = (".A_log", ".linear_attn.norm.weight")
 
 
 class Tensors:
@@ -59,18 +66,29 @@ def draw(shape: Shape, vocabulary: Vocabulary, seed: int) -> dict[str, torch.Ten
     elif shape.vision:
         _qwen3_tower(out, shape.vision, shape.hidden)
 
-    decoder = "model.language_model" if shape.family == "qwen3_vl" else "model"
+    decoder, head = "model.language_model" if shape.family in QWEN3_TOWERS else "model", "lm_head"
+    if shape.family == "gemma3":
+        decoder, head = "language_model.model", "language_model.lm_head"
     out.named[f"{decoder}.embed_tokens.weight"] = _token_table(out, shape, vocabulary)
     for index in range(shape.layers):
-        _decoder_layer(out, f"{decoder}.layers.{index}", shape)
+        _decoder_layer(out, f"{decoder}.layers.{index}", shape, index)
     out.norm(f"{decoder}.norm", shape.hidden, LOGIT_SPREAD / (STREAM * shape.hidden**0.5))
     # Random signs keep a tied head from always predicting the token that it has just read.
     out.named[f"{decoder}.norm.weight"] *= out.normal(shape.hidden).sign()
     if not shape.tied:
-        out.named["lm_head.weight"] = _token_table(out, shape, vocabulary)
+        out.named[f"{head}.weight"] = _token_table(out, shape, vocabulary)
+    if shape.delta:
+        _qwen_predictor(out, shape, shape.delta)
+    if shape.delta or shape.family in GEMMA:
+        _centre_norms(out)
+    if shape.family == "gemma3":
+        _unused_gemma_tower(out, shape.hidden)
 
     dtype = getattr(torch, shape.dtype)
-    return {name: tensor.to(dtype) for name, tensor in out.named.items()}
+    return {
+        name: tensor if name.endswith(_FLOAT32) else tensor.to(dtype)
+        for name, tensor in out.named.items()
+    }
 
 
 def _token_table(out: Tensors, shape: Shape, vocabulary: Vocabulary) -> torch.Tensor:
@@ -81,26 +99,91 @@ def _token_table(out: Tensors, shape: Shape, vocabulary: Vocabulary) -> torch.Te
     return table
 
 
-def _decoder_layer(out: Tensors, name: str, shape: Shape) -> None:
-    hidden, attention = shape.hidden, f"{name}.self_attn"
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    bias = BIAS if shape.family.startswith("qwen2") else 0.0
-    normed = shape.family in QWEN3_DECODERS
-    gain = 0.7 if normed else QUERY_KEY_GAIN
-
+def _decoder_layer(out: Tensors, name: str, shape: Shape, index: int) -> None:
+    hidden = shape.hidden
     out.norm(f"{name}.input_layernorm", hidden)
-    out.linear(f"{attention}.q_proj", queries, hidden, gain, bias)
-    out.linear(f"{attention}.k_proj", keys, hidden, gain, bias)
-    out.linear(f"{attention}.v_proj", keys, hidden, 1.0, bias / 3)
-    out.linear(f"{attention}.o_proj", hidden, queries, ATTENTION_GAIN * STREAM)
-    if normed:
-        out.norm(f"{attention}.q_norm", shape.head_size, QUERY_KEY_GAIN)
-        out.norm(f"{attention}.k_norm", shape.head_size, QUERY_KEY_GAIN)
-    out.norm(f"{name}.post_attention_layernorm", hidden)
+    if shape.delta and shape.delta.covers(index):
+        _delta_rule(out, f"{name}.linear_attn", hidden, shape.delta)
+    else:
+        _attention(out, f"{name}.self_attn", shape)
+    if shape.family in GEMMA:
+        update = GEMMA_UPDATE * STREAM * hidden**0.5
+        out.norm(f"{name}.post_attention_layernorm", hidden, update)
+        out.norm(f"{name}.pre_feedforward_layernorm", hidden)
+        out.norm(f"{name}.post_feedforward_layernorm", hidden, update)
+    else:
+        out.norm(f"{name}.post_attention_layernorm", hidden)
     if shape.experts:
         _experts(out, f"{name}.mlp", hidden, shape.experts)
     else:
         out.gated_mlp(f"{name}.mlp", hidden, shape.intermediate, MLP_GAIN * STREAM)
+
+
+def _attention(out: Tensors, name: str, shape: Shape) -> None:
+    hidden = shape.hidden
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    bias = BIAS if shape.family.startswith("qwen2") else 0.0
+    normed = shape.family in (*QWEN3_DECODERS, *GEMMA)
+    gain = 0.7 if normed else QUERY_KEY_GAIN
+
+    out.linear(f"{name}.q_proj", queries, hidden, gain, bias)
+    out.linear(f"{name}.k_proj", keys, hidden, gain, bias)
+    out.linear(f"{name}.v_proj", keys, hidden, 1.0, bias / 3)
+    out.linear(f"{name}.o_proj", hidden, queries, ATTENTION_GAIN * STREAM)
+    if normed:
+        out.norm(f"{name}.q_norm", shape.head_size, QUERY_KEY_GAIN)
+        out.norm(f"{name}.k_norm", shape.head_size, QUERY_KEY_GAIN)
+    if shape.delta:
+        # Each head's query rows are followed by the rows of its gate, which halves the output.
+        query = out.named[f"{name}.q_proj.weight"].unflatten(0, (shape.heads, -1))
+        gate = out.normal(*query.shape).mul_(GATE_GAIN / hidden**0.5)
+        out.named[f"{name}.q_proj.weight"] = torch.cat([query, gate], 1).flatten(0, 1)
+        out.named[f"{name}.o_proj.weight"] *= 3
+
+
+def _delta_rule(out: Tensors, name: str, hidden: int, delta: Delta) -> None:
+    """Some heads forget within a few tokens, and some remember the whole prompt."""
+    heads = delta.value_heads
+    keys, values = delta.key_heads * delta.key_size, heads * delta.value_size
+    for part, rows in (("qkv", 2 * keys + values), ("z", values), ("b", heads), ("a", heads)):
+        out.linear(f"{name}.in_proj_{part}", rows, hidden, 1.0)
+    out.named[f"{name}.conv1d.weight"] = out.normal(2 * keys + values, 1, CONVOLUTION) / 2
+    order = torch.randperm(heads, generator=out.generator)
+    out.named[f"{name}.A_log"] = torch.linspace(-6.0, 0.5, heads)[order]
+    out.named[f"{name}.dt_bias"] = out.normal(heads) - 1.5
+    out.norm(f"{name}.norm", delta.value_size)
+    out.linear(f"{name}.out_proj", hidden, values, DELTA_GAIN * STREAM)
+
+
+def _qwen_predictor(out: Tensors, shape: Shape, delta: Delta) -> None:
+    """The layer that guesses a further token. It changes no answer."""
+    out.norm("mtp.pre_fc_norm_embedding", shape.hidden)
+    out.norm("mtp.pre_fc_norm_hidden", shape.hidden)
+    out.linear("mtp.fc", shape.hidden, 2 * shape.hidden, STREAM)
+    _decoder_layer(out, "mtp.layers.0", shape, delta.interval - 1)
+    out.norm("mtp.norm", shape.hidden)
+
+
+def _centre_norms(out: Tensors) -> None:
+    """Stores each norm's gain less one, except in a tower and in the delta rule."""
+    for name, tensor in out.named.items():
+        if "norm" in name and ".visual." not in name and ".linear_attn." not in name:
+            tensor -= 1
+
+
+def _unused_gemma_tower(out: Tensors, decoder_hidden: int) -> None:
+    """The smallest tower that transformers will load. No case has a picture."""
+    tower, size = "vision_tower.vision_model", 16
+    layer = f"{tower}.encoder.layers.0"
+    out.named[f"{tower}.embeddings.patch_embedding.weight"] = out.normal(size, 3, 2, 2)
+    out.named[f"{tower}.embeddings.patch_embedding.bias"] = out.normal(size)
+    out.named[f"{tower}.embeddings.position_embedding.weight"] = out.normal(4, size)
+    for part in (*(f"self_attn.{x}_proj" for x in ("q", "k", "v", "out")), "mlp.fc1", "mlp.fc2"):
+        out.linear(f"{layer}.{part}", size, size, 1.0, BIAS)
+    for norm in (f"{layer}.layer_norm1", f"{layer}.layer_norm2", f"{tower}.post_layernorm"):
+        out.norm(norm, size, bias=BIAS)
+    out.norm("multi_modal_projector.mm_soft_emb_norm", size)
+    out.named["multi_modal_projector.mm_input_projection_weight"] = out.normal(size, decoder_hidden)
 
 
 def _experts(out: Tensors, name: str, hidden: int, experts: Experts) -> None:

@@ -4,7 +4,7 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
-use jumar_graph::{Cache, Compiled, Error, Result};
+use jumar_graph::{ByPool, Compiled, Error, Result};
 use jumar_models::Model;
 use jumar_models::vision::Vision;
 use jumar_scheduler::{Limits, Router};
@@ -56,7 +56,7 @@ impl Engine {
             }
             Ok(device)
         };
-        let (limits, ending) = (limits(plan.cache, settings, resources), Arc::default());
+        let (limits, ending) = (limits(plan, settings, resources), Arc::default());
         let start = |device: Device| {
             let encoder = |vision| Encoder::new(vision, feature_cells, &device);
             let encoder = vision.clone().map(encoder);
@@ -108,15 +108,17 @@ impl Engine {
     }
 }
 
-fn limits(cache: Cache, settings: &EngineSettings, resources: Resources) -> Limits {
+fn limits(plan: &Plan, settings: &EngineSettings, resources: Resources) -> Limits {
+    let cache = plan.cache;
     Limits {
         block_size: cache.block_size,
-        blocks: cache.blocks.full as u32,
+        blocks: ByPool::from_fn(|pool| cache.blocks[pool] as u32),
+        window: plan.window,
         max_sequences: settings.max_num_seqs,
         max_tokens: settings.max_num_batched_tokens,
         max_tokens_beside_decodes: resources.prompt_tokens_beside_streams.unwrap_or(usize::MAX),
         prefix_cache: settings.enable_prefix_caching,
-        swap_blocks: cache.swap_blocks.full as u32,
+        swap_blocks: ByPool::from_fn(|pool| cache.swap_blocks[pool] as u32),
         max_swaps: settings.swap.map_or(0, |swap| swap.max_preempt_count),
     }
 }

@@ -17,6 +17,9 @@ pub struct EngineSettings {
     pub swap: Option<Swap>,
     /// Sequences that run at once.
     pub max_num_seqs: usize,
+    /// The operator gave that number. If not, the plan lowers it to what a model's states leave
+    /// room for.
+    pub is_max_num_seqs_given: bool,
     /// Tokens in a step. A vision tower gets as much arithmetic again.
     pub max_num_batched_tokens: usize,
     /// Tokens in a cache block, rounded up to what the backend needs.
@@ -85,6 +88,7 @@ impl Default for EngineSettings {
             policy: Policy::default(),
             swap: None,
             max_num_seqs: 32,
+            is_max_num_seqs_given: false,
             max_num_batched_tokens: 512,
             block_size: 32,
             enable_prefix_caching: true,

@@ -10,6 +10,7 @@
 mod blueprint;
 mod ffi;
 mod form;
+mod load;
 mod lower;
 mod machine;
 mod net;

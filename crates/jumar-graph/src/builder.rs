@@ -259,7 +259,14 @@ impl<'a> Scope<'a> {
             return Err(self.error("its window is empty"));
         }
         let (layer, path) = (self.graph.borrow().kv_layers.len(), self.path.clone());
-        let cached = KvLayer { path, heads, window, first_kv: 0, stored_kv: heads.kv };
+        let source = |value| self.graph.borrow().node(value).op.clone();
+        let (unturned, turned) = match source(qkv.k) {
+            Op::Rope { x, angles, .. } => (x, self.width(angles)),
+            _ => (qkv.k, 0),
+        };
+        let key_norm = if let Op::Norm { norm, .. } = source(unturned) { Some(norm) } else { None };
+        let cached =
+            KvLayer { path, heads, window, turned, key_norm, first_kv: 0, stored_kv: heads.kv };
         self.graph.borrow_mut().kv_layers.push(cached);
         let Qkv { q, k, v } = qkv;
         self.push(Op::PagedAttention { q, k, v, attention, layer }, shape)

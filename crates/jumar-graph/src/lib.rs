@@ -9,6 +9,7 @@ mod backend;
 mod builder;
 mod cache;
 mod checkpoint;
+mod collective;
 pub mod conformance;
 mod error;
 mod graph;
@@ -24,12 +25,13 @@ mod share;
 mod split;
 mod step;
 
-pub use backend::{Backend, Collective, Compiled, DeviceFootprint, Footprint, Program};
+pub use backend::{Backend, Compiled, DeviceFootprint, Footprint, Program};
 pub use builder::{Builder, DeltaInputs, Mixture, Projection, Qkv, Scope};
 pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, Save};
 pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
+pub use collective::Collective;
 pub use error::{Advice, Error, ErrorKind};
 pub use graph::{Graph, Node, Reach};
 pub use ids::{BlockId, TokenId};

@@ -216,6 +216,10 @@ pub struct KvLayer {
     pub heads: Heads,
     /// See [`Attention::window`].
     pub window: Option<usize>,
+    /// How many elements of a key RoPE has turned.
+    pub turned: usize,
+    /// The norm that a key went through before that, if any.
+    pub key_norm: Option<Norm>,
     /// Which of the checkpoint's KV heads is its first: 0, unless ranks share them.
     pub first_kv: usize,
     /// The KV heads that the checkpoint has.

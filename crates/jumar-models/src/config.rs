@@ -1,11 +1,13 @@
-//! The decoder's configuration, from either layout of `config.json`.
+//! What every decoder has, and what a family must add to that.
 
-use jumar_graph::{Activation, Heads, Result};
+use std::fmt::Debug;
+use std::sync::Arc;
 
-use crate::experts::Sparse;
+use jumar_graph::{Heads, Result, Scope, Value};
+
+use crate::checkpoint::Weights;
 use crate::json::Json;
-use crate::mlp::Mlp;
-use crate::{Family, Rope, Weights};
+use crate::rope::Rope;
 
 /// Where checkpoints keep the decoder. The config does not say which it is; the tensors do.
 const PREFIXES: [&str; 4] =
@@ -14,18 +16,7 @@ const PREFIXES: [&str; 4] =
 /// Far above any real head, and low enough that a mistyped one costs no time or memory.
 pub const MOST_HEAD: usize = 4096;
 
-/// The ways that families' attention layers differ, which no config key tells.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Attention {
-    /// Biases on all four projections or on none.
-    Llama,
-    /// Biases on q, k and v, and none on the output.
-    Qwen2,
-    /// As Llama, with an RMS norm on each head of q and k.
-    Qwen3,
-}
-
-/// A Llama-like decoder.
+/// A decoder: a table of embeddings, a family's layers, and a head.
 #[derive(Clone, Debug)]
 pub struct TextConfig {
     /// The width of the residual stream.
@@ -34,44 +25,50 @@ pub struct TextConfig {
     pub vocabulary: usize,
     /// The most positions that it was made for.
     pub context: usize,
-    /// Its attention heads.
-    pub heads: Heads,
     /// Its position embedding.
     pub rope: Rope,
+    /// That of its layers with a sliding window, if they have their own.
+    pub(crate) local_rope: Option<Rope>,
     pub(crate) layers: usize,
-    pub(crate) mlp: Mlp,
-    pub(crate) sparse: Option<Sparse>,
-    pub(crate) epsilon: f32,
-    pub(crate) qkv_bias: bool,
-    pub(crate) output_bias: bool,
-    pub(crate) head_norms: bool,
+    pub(crate) architecture: Arc<dyn Architecture>,
     /// The paths of the decoder and of its output layer.
     pub(crate) prefix: &'static str,
     pub(crate) head: String,
 }
 
+/// A family's layers. Each method takes the residual stream, `[tokens, hidden]`, and returns it.
+pub(crate) trait Architecture: Debug + Send + Sync {
+    /// What is done to the embeddings of tokens before the first layer.
+    fn embedded(&self, _g: &Scope, x: Value) -> Result<Value> {
+        Ok(x)
+    }
+
+    /// The first half of a layer, in which tokens read earlier ones.
+    fn mix(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value>;
+
+    /// The second half, which takes each token alone.
+    fn feed_forward(&self, g: &Scope, layer: usize, x: Value) -> Result<Value>;
+
+    /// The family's kind of norm, which also follows the last layer.
+    fn norm(&self, g: &Scope, x: Value) -> Result<Value>;
+}
+
+/// Each row's angles for RoPE.
+#[derive(Clone, Copy)]
+pub(crate) struct Angles {
+    pub global: Value,
+    /// For layers with a sliding window. In most families they are the same.
+    pub local: Value,
+}
+
 impl TextConfig {
-    pub(crate) fn read(json: &Json, family: &Family, weights: &Weights) -> Result<Self> {
-        let attention = family.attention;
-        let (hidden, query) = (json.size("hidden_size")?, json.count("num_attention_heads", 4096)?);
-        let kv = json.size_or("num_key_value_heads", query)?;
-        if !query.is_multiple_of(kv) {
-            let problem = format!("{kv} does not divide the {query} attention heads");
-            return Err(json.error("num_key_value_heads", problem));
-        }
-        let heads = Heads { query, kv, size: json.size_or("head_dim", hidden / query)? };
-        if !heads.size.is_multiple_of(2) || !(2..=MOST_HEAD).contains(&heads.size) {
-            let problem = format!("{} is not an even number from 2 to {MOST_HEAD}", heads.size);
-            return Err(json.error("head_dim", problem));
-        }
-        json.only("use_sliding_window", false)?;
-
-        let rope = Rope::read(json, heads.size, attention)?;
-        let context = json.size("max_position_embeddings")?.max(rope.stretched_context());
-        let attention_bias = attention != Attention::Qwen2 && json.or("attention_bias", false)?;
-        let mlp_bias = attention == Attention::Llama && json.or("mlp_bias", false)?;
-        let mlp = Mlp::read(json, Activation::Silu, mlp_bias)?;
-
+    /// Reads the keys that all families share.
+    pub(crate) fn read(
+        json: &Json,
+        weights: &Weights,
+        rope: Rope,
+        architecture: impl Architecture + 'static,
+    ) -> Result<Self> {
         let prefix = weights.prefix(&PREFIXES, "embed_tokens.weight");
         // A stored head wins even if the config ties it: quantizers rescale their copy.
         let stored = ["lm_head", "language_model.lm_head"];
@@ -80,20 +77,66 @@ impl TextConfig {
             found => found.unwrap_or(stored[0]).to_owned(),
         };
         Ok(Self {
-            hidden,
+            hidden: json.size("hidden_size")?,
             vocabulary: json.size("vocab_size")?,
-            context,
-            heads,
+            context: json.size("max_position_embeddings")?.max(rope.stretched_context()),
             rope,
+            local_rope: None,
             layers: json.layers("num_hidden_layers")?,
-            mlp,
-            sparse: family.sparse.then(|| Sparse::read(json, mlp.activation)).transpose()?,
-            epsilon: json.positive_or("rms_norm_eps", 1e-6)?,
-            qkv_bias: attention_bias || attention == Attention::Qwen2,
-            output_bias: attention_bias,
-            head_norms: attention == Attention::Qwen3,
+            architecture: Arc::new(architecture),
             prefix,
             head,
         })
     }
+
+    /// The angles in a row: those of `rope`, and then those of `local_rope`.
+    pub(crate) fn angles(&self) -> usize {
+        self.rope.width() + self.local_rope.as_ref().map_or(0, Rope::width)
+    }
+}
+
+/// The heads of attention.
+pub(crate) fn heads(json: &Json) -> Result<Heads> {
+    let (hidden, query) = (json.size("hidden_size")?, json.count("num_attention_heads", 4096)?);
+    let kv = json.size_or("num_key_value_heads", query)?;
+    if !query.is_multiple_of(kv) {
+        let problem = format!("{kv} does not divide the {query} attention heads");
+        return Err(json.error("num_key_value_heads", problem));
+    }
+    let size = json.size_or("head_dim", hidden / query)?;
+    if !size.is_multiple_of(2) || !(2..=MOST_HEAD).contains(&size) {
+        let problem = format!("{size} is not an even number from 2 to {MOST_HEAD}");
+        return Err(json.error("head_dim", problem));
+    }
+    Ok(Heads { query, kv, size })
+}
+
+/// For each layer, whether it is of type `kind` and not `full_attention`. If the config does not list
+/// their types, the family's `rule` tells.
+pub(crate) fn layers_of_type(
+    json: &Json,
+    kind: &str,
+    rule: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    let layers = json.layers("num_hidden_layers")?;
+    let Some(types) = json.get::<Vec<String>>("layer_types")? else {
+        return Ok((0..layers).map(rule).collect());
+    };
+    if let Some(other) = types.iter().find(|&it| it != kind && it != "full_attention") {
+        return Err(json.error("layer_types", format!("{other:?} is not supported in this family")));
+    }
+    if types.len() < layers {
+        return Err(
+            json.error("layer_types", format!("it lists {} of {layers} layers", types.len()))
+        );
+    }
+    Ok(types.iter().map(|it| it == kind).collect())
+}
+
+/// Each layer's sliding window, if it has one. By default that is those for which `rule` holds.
+pub(crate) fn windows(json: &Json, rule: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
+    let window =
+        Some(json.size_or("sliding_window", 4096)?).filter(|_| !json.is_null("sliding_window"));
+    let slides = layers_of_type(json, "sliding_attention", rule)?;
+    Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())
 }

@@ -1,4 +1,4 @@
-//! The decoder of Llama, Qwen2, Qwen3 and Qwen3 MoE, which the vision-language models use too.
+//! The frame of every decoder: its inputs, its embeddings and its head, around a family's layers.
 //!
 //! It is one graph of two stages. The *body* runs every token of a step, and keeps the rows whose
 //! logits are wanted. The *head* turns those into tokens, in as many steps as it takes, so that
@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use jumar_graph::{Builder, Data, Graph, NormKind, Projection, Qkv, Result, Scatter, Scope, Value};
+use jumar_graph::{Builder, Data, Graph, Projection, Result, Scatter, Scope, Value};
 
-use crate::TextConfig;
+use crate::config::{Angles, TextConfig};
 use crate::rope::Position;
 
 /// The stage that runs the layers.
@@ -59,9 +59,13 @@ impl Inputs {
         tokens: Vec<u32>,
         positions: impl ExactSizeIterator<Item = Position>,
     ) -> Self {
-        let mut angles = vec![0.0; positions.len() * cfg.heads.size];
-        let rows = positions.zip(angles.chunks_exact_mut(cfg.heads.size));
-        rows.for_each(|(position, out)| cfg.rope.angles(position, out));
+        let mut angles = vec![0.0; positions.len() * cfg.angles()];
+        let rows = positions.zip(angles.chunks_exact_mut(cfg.angles()));
+        for (position, out) in rows {
+            let (global, local) = out.split_at_mut(cfg.rope.width());
+            cfg.rope.angles(position, global);
+            cfg.local_rope.iter().for_each(|rope| rope.angles(position, local));
+        }
         Self { tokens, angles, ..Self::default() }
     }
 
@@ -134,47 +138,37 @@ fn layers(b: &Builder, cfg: &TextConfig, tokens: usize, features: usize) -> Resu
     let (all, kept, visual) = (b.dim(tokens), b.dim(tokens), b.dim(tokens));
     let g = b.at(cfg.prefix);
     let ids = g.at("tokens").indices(all, 1)?;
-    let angles = g.at("angles").floats(all, cfg.heads.size)?;
+    let angles = g.at("angles").floats(all, cfg.angles())?;
     let kept = g.at("kept").indices(kept, 1)?;
     let visual_rows = g.at("visual").indices(visual, 1)?;
     let features = (0..features).map(|_| g.at("features").floats(visual, cfg.hidden));
     let mut features = features.collect::<Result<Vec<_>>>()?.into_iter();
 
-    let mut x = g.at("embed_tokens").embed(ids, cfg.vocabulary, cfg.hidden)?;
+    let (angles, table) = (by_rope(&g.at("angles"), cfg, angles)?, g.at("embed_tokens"));
+    let mut x = cfg.architecture.embedded(&table, table.embed(ids, cfg.vocabulary, cfg.hidden)?)?;
     for index in 0..cfg.layers {
         let g = g.at("layers").at(index);
         if let Some(features) = features.next() {
             let mode = if index == 0 { Scatter::Replace } else { Scatter::Add };
             x = g.scatter(x, visual_rows, features, mode)?;
         }
-        let normed = g.at("input_layernorm").rms_norm(x, cfg.epsilon)?;
-        x = g.add(x, attention(&g.at("self_attn"), cfg, normed, angles)?)?;
+        x = cfg.architecture.mix(&g, index, x, angles)?;
         if index + 1 == cfg.layers {
-            // Every key and value is now in the cache, so the other rows have done their work.
+            // The cache now has all that it needs of every token, so the other rows are done.
             x = g.gather(x, kept)?;
         }
-        let normed = g.at("post_attention_layernorm").rms_norm(x, cfg.epsilon)?;
-        let update = match cfg.sparse.as_ref().filter(|sparse| sparse.covers(index)) {
-            Some(sparse) => sparse.mix(&g.at("mlp"), normed)?,
-            None => cfg.mlp.gated(&g.at("mlp"), normed)?,
-        };
-        x = g.add(x, update)?;
+        x = cfg.architecture.feed_forward(&g, index, x)?;
     }
-    g.at("norm").rms_norm(x, cfg.epsilon)
+    cfg.architecture.norm(&g.at("norm"), x)
 }
 
-fn attention(g: &Scope, cfg: &TextConfig, x: Value, angles: Value) -> Result<Value> {
-    let project = |name, heads: usize| {
-        g.at(name).linear(x, Projection::to(heads * cfg.heads.size).biased(cfg.qkv_bias))
-    };
-    let mut q = project("q_proj", cfg.heads.query)?;
-    let mut k = project("k_proj", cfg.heads.kv)?;
-    let v = project("v_proj", cfg.heads.kv)?;
-    if cfg.head_norms {
-        q = g.at("q_norm").norm(q, NormKind::Rms, cfg.heads.size, cfg.epsilon)?;
-        k = g.at("k_norm").norm(k, NormKind::Rms, cfg.heads.size, cfg.epsilon)?;
-    }
-    let qkv = Qkv { q: g.rope(q, angles)?, k: g.rope(k, angles)?, v };
-    let mixed = g.paged_attention(qkv, cfg.heads)?;
-    g.at("o_proj").linear(mixed, Projection::to(cfg.hidden).biased(cfg.output_bias))
+fn by_rope(g: &Scope, cfg: &TextConfig, angles: Value) -> Result<Angles> {
+    let (global, all) = (cfg.rope.width(), cfg.angles());
+    Ok(match cfg.local_rope {
+        None => Angles { global: angles, local: angles },
+        Some(_) => Angles {
+            global: g.slice(angles, all, 0..global)?,
+            local: g.slice(angles, all, global..all)?,
+        },
+    })
 }

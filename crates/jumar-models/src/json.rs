@@ -64,6 +64,11 @@ impl Json {
         self.fields.get(key).is_some_and(|value| !value.is_null())
     }
 
+    /// Whether `key` is there and is `null`, for the few keys where that differs from being absent.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.fields.get(key).is_some_and(Value::is_null)
+    }
+
     /// A dimension of the model.
     pub fn size(&self, key: &str) -> Result<usize> {
         self.count(key, LARGEST_SIZE)
@@ -108,6 +113,11 @@ impl Json {
         }
     }
 
+    /// Refuses any value of `key`.
+    pub fn absent(&self, key: &str) -> Result<()> {
+        self.only(key, Value::Null)
+    }
+
     /// The object under `key`, or an empty one.
     pub fn section(&self, key: &str) -> Self {
         let fields = self.fields.get(key).and_then(Value::as_object).cloned().unwrap_or_default();
@@ -127,6 +137,13 @@ impl Json {
             }
         }
         self
+    }
+
+    /// This object without `keys`.
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let mut rest = self.clone();
+        rest.fields.retain(|key, _| !keys.contains(&key.as_str()));
+        rest
     }
 
     /// A model's config, changed as [`Options::overrides`](crate::Options::overrides) says.

@@ -4,6 +4,8 @@ mod checkpoint;
 mod config;
 pub mod decoder;
 mod experts;
+mod export;
+mod families;
 mod generation;
 mod graphs;
 mod json;
@@ -15,10 +17,10 @@ use std::path::Path;
 
 use jumar_graph::{Float, Result};
 
-pub use crate::checkpoint::{
-    Calibration, Coverage, Exported, Recipe, Tensor, Tensors, Weights, export_w8a8,
-};
+pub use crate::checkpoint::{Tensor, Tensors, Weights};
 pub use crate::config::TextConfig;
+pub use crate::export::{Calibration, Coverage, Exported, Recipe, export_w8a8};
+use crate::families::FAMILIES;
 pub use crate::generation::GenerationConfig;
 pub use crate::graphs::{Capacity, Graphs, Role};
 use crate::json::Json;
@@ -59,44 +61,20 @@ pub struct Options {
     pub generation: serde_json::Map<String, serde_json::Value>,
 }
 
-/// What sets a `model_type` apart. Everything else comes from its config.
-struct Family {
-    name: &'static str,
-    attention: config::Attention,
-    sparse: bool,
-    vision: Option<vision::Open>,
-}
-
-const FAMILIES: [Family; 7] = {
-    use config::Attention::{Llama, Qwen2, Qwen3};
-    const fn text(name: &'static str, attention: config::Attention) -> Family {
-        Family { name, attention, sparse: false, vision: None }
-    }
-    [
-        text("llama", Llama),
-        text("qwen2", Qwen2),
-        text("qwen3", Qwen3),
-        Family { sparse: true, ..text("qwen3_moe", Qwen3) },
-        Family { vision: Some(vision::qwen::open_2_5), ..text("qwen2_5_vl", Qwen2) },
-        Family { vision: Some(vision::qwen::open_3), ..text("qwen3_vl", Qwen3) },
-        Family { vision: Some(vision::idefics3::open), ..text("idefics3", Llama) },
-    ]
-};
-
 impl Model {
     /// Reads and checks the configs and tensor headers in `folder`.
     pub fn open(folder: &Path, options: &Options) -> Result<Self> {
         let config = Json::read(&folder.join("config.json"))?.overridden(&options.overrides);
         let model_type: String = config.need("model_type")?;
         let Some(family) = FAMILIES.iter().find(|family| family.name == model_type) else {
-            let known = FAMILIES.map(|family| family.name).join(", ");
+            let known = Vec::from_iter(FAMILIES.iter().map(|family| family.name)).join(", ");
             let problem = format!("{model_type:?} is not supported; these are: {known}");
             return Err(config.error("model_type", problem));
         };
 
         let text = config.overlaid_by("text_config");
         let weights = Weights::open(folder, &text, options)?;
-        let text_config = TextConfig::read(&text, family, &weights)?;
+        let text_config = (family.decoder)(&text, &weights)?;
         let sources =
             vision::Sources { folder, config: &config, text: &text_config, weights: &weights };
         let vision = family.vision.map(|open| open(&sources, &options.media)).transpose()?;

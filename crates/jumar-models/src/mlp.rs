@@ -15,13 +15,18 @@ pub struct Mlp {
 impl Mlp {
     /// From `intermediate_size` and `hidden_act`, which if absent is `usual`.
     pub fn read(json: &Json, usual: Activation, biased: bool) -> Result<Self> {
-        let activation = match json.get::<String>("hidden_act")?.as_deref() {
+        Self::read_as(json, "hidden_act", usual, biased)
+    }
+
+    /// The same, for a config that names its activation under `key`.
+    pub fn read_as(json: &Json, key: &str, usual: Activation, biased: bool) -> Result<Self> {
+        let activation = match json.get::<String>(key)?.as_deref() {
             None => usual,
             Some("silu" | "swish") => Activation::Silu,
             Some("gelu") => Activation::Gelu,
             Some("gelu_pytorch_tanh" | "gelu_new") => Activation::GeluTanh,
             Some(other) => {
-                return Err(json.error("hidden_act", format!("{other:?} is not supported")));
+                return Err(json.error(key, format!("{other:?} is not supported")));
             }
         };
         Ok(Self { width: json.size("intermediate_size")?, activation, biased })

@@ -4,7 +4,6 @@ use std::f32::consts::TAU;
 
 use jumar_graph::Result;
 
-use crate::config::Attention;
 use crate::json::Json;
 
 /// How fast each pair of a head turns, and along which axis of a position.
@@ -22,6 +21,19 @@ struct Pair {
     axis: usize,
 }
 
+/// What a family takes for granted about its RoPE.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Conventions {
+    /// The base, if its configs may leave that unsaid.
+    pub theta: Option<f32>,
+    /// The usual share of a head that turns, if its layers can turn a part.
+    pub partial: Option<f32>,
+    /// M-RoPE's axes take turns. As in transformers, `mrope_interleaved` has no say in this.
+    pub interleaved: bool,
+    /// M-RoPE's sections, if its configs may leave them unsaid.
+    pub sections: Option<[u16; 3]>,
+}
+
 /// Time, row and column. For text all three are the same.
 pub type Position = [u32; 3];
 
@@ -34,6 +46,11 @@ impl Rope {
             let (s, c) = (position[pair.axis] as f32 * pair.frequency).sin_cos();
             (*cos, *sin) = (c * self.scale, s * self.scale);
         }
+    }
+
+    /// How many angles a position has, which is how many elements of a head turn.
+    pub fn width(&self) -> usize {
+        2 * self.pairs.len()
     }
 
     /// Whether a picture's tokens take positions on a grid, rather than one after another.
@@ -53,23 +70,40 @@ impl Rope {
         Self { pairs: axis(1).chain(axis(2)).collect(), scale: 1.0, stretched_context: 0 }
     }
 
-    /// A decoder's. Only early Llama configs may leave the base unsaid.
-    pub(crate) fn read(config: &Json, head: usize, attention: Attention) -> Result<Self> {
-        // Where a user has added `rope_scaling` to a newer config, it is what they mean.
-        let json = &if config.has("rope_scaling") {
-            config.section("rope_scaling").backed_by(&config.section("rope_parameters"))
-        } else {
-            config.section("rope_parameters")
-        };
-        let theta = match (json.has("rope_theta"), attention == Attention::Llama) {
-            (true, _) => json.positive("rope_theta")?,
-            (false, true) => config.positive_or("rope_theta", 10_000.0)?,
-            (false, false) => config.positive("rope_theta")?,
-        };
-        json.only("partial_rotary_factor", 1.0)?;
-        config.only("partial_rotary_factor", 1.0)?;
+    /// A decoder's, for heads of so many elements.
+    pub(crate) fn read(config: &Json, head: usize, family: Conventions) -> Result<Self> {
+        Self::read_from(config, config.section("rope_parameters"), head, family)
+    }
 
-        let pairs = frequencies(theta, head).map(|frequency| Pair { frequency, axis: 0 }).collect();
+    /// The same, if transformers 5 keeps its `parameters` in another place.
+    pub(crate) fn read_from(
+        config: &Json,
+        parameters: Json,
+        head: usize,
+        family: Conventions,
+    ) -> Result<Self> {
+        // Where a user has added `rope_scaling` to a newer config, it is what they mean.
+        let json = &match config.has("rope_scaling") {
+            true => config.section("rope_scaling").backed_by(&parameters),
+            false => parameters,
+        };
+        let holder = |key| if json.has(key) { json } else { config };
+        let theta = match family.theta {
+            Some(usual) => holder("rope_theta").positive_or("rope_theta", usual)?,
+            None => holder("rope_theta").positive("rope_theta")?,
+        };
+        const PARTIAL: &str = "partial_rotary_factor";
+        let turned = match family.partial {
+            Some(usual) => (head as f32 * holder(PARTIAL).positive_or(PARTIAL, usual)?) as usize,
+            None => json.only(PARTIAL, 1.0).and(config.only(PARTIAL, 1.0)).map(|()| head)?,
+        };
+        if !turned.is_multiple_of(2) || !(2..=head).contains(&turned) {
+            let problem = format!("{turned} of a head's {head} elements cannot turn in pairs");
+            return Err(holder(PARTIAL).error(PARTIAL, problem));
+        }
+
+        let pairs =
+            frequencies(theta, turned).map(|frequency| Pair { frequency, axis: 0 }).collect();
         let mut rope = Self { pairs, scale: 1.0, stretched_context: 0 };
         let names = [json.get::<String>("rope_type")?, json.get("type")?];
         match names.iter().flatten().find(|&name| name != "default" && name != "mrope") {
@@ -79,10 +113,9 @@ impl Rope {
             Some(name) if name == "yarn" => rope.yarn(json, config, theta)?,
             Some(name) => return Err(json.error("rope_type", format!("{name:?} is not supported"))),
         }
-        if let Some(sections) = json.get("mrope_section")? {
-            // As in transformers, the family decides this, whatever `mrope_interleaved` says.
-            let interleaved = attention == Attention::Qwen3;
-            rope.assign_axes(sections, interleaved).map_err(|e| json.error("mrope_section", e))?;
+        if let Some(sections) = json.get("mrope_section")?.or(family.sections) {
+            rope.assign_axes(sections, family.interleaved)
+                .map_err(|e| json.error("mrope_section", e))?;
         }
         Ok(rope)
     }

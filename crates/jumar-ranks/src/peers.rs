@@ -14,6 +14,7 @@ use jumar_graph::{Collective, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::link::{Link, PIECE, Tag};
+use crate::wire::Audience;
 
 /// One rank's view of the others.
 pub struct Peers {
@@ -23,15 +24,6 @@ pub struct Peers {
     rounds: RefCell<Rounds>,
     /// The sum of the terms that come before this rank's, or its columns packed for sending.
     scratch: RefCell<Vec<f32>>,
-}
-
-/// Who needs what is gathered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Audience {
-    All,
-    /// No node reads it, so the others would only throw it away. For the logits of a batch on eight
-    /// ranks, that would be most of a step's traffic.
-    Leader,
 }
 
 struct Rounds {

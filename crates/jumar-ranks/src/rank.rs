@@ -9,8 +9,8 @@ use jumar_graph::{
 };
 
 use crate::CpuSet;
-use crate::peers::{Audience, Failure, Peers};
-use crate::wire::{Command, QUIT};
+use crate::peers::{Failure, Peers};
+use crate::wire::{Audience, Command, QUIT};
 
 /// What rank 0 keeps of each graph.
 pub type Outputs = Vec<GraphOutputs>;

@@ -9,10 +9,17 @@ use postcard::experimental::serialized_size;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::peers::Audience;
-
 /// Sent in place of any message, it tells a rank that the job is over.
 pub const QUIT: &[u32] = &[];
+
+/// Who needs what is gathered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    All,
+    /// No node reads it, so the others would only throw it away. For the logits of a batch on eight
+    /// ranks, that would be most of a step's traffic.
+    Leader,
+}
 
 /// What rank 0 asks of a loaded program.
 #[derive(Clone, Copy)]

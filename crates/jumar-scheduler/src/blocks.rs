@@ -1,4 +1,4 @@
-//! The pool of KV blocks, which is also the prefix cache.
+//! One pool of blocks, which is also its part of the prefix cache.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
@@ -61,7 +61,12 @@ impl BlockPool {
         self.blocks[block.index()].holders > 0
     }
 
-    /// Becomes one more holder of a block that [`find`](Self::find) gave.
+    /// Whether a block has one holder and is not on offer, so that nobody else can read it.
+    pub fn is_private(&self, block: BlockId) -> bool {
+        matches!(self.blocks[block.index()], Block { holders: 1, hash: None, .. })
+    }
+
+    /// Becomes one more holder of a block that is held, or that [`find`](Self::find) gave.
     pub fn share(&mut self, block: BlockId) {
         let state = &mut self.blocks[block.index()];
         if state.holders == 0 {
@@ -81,6 +86,15 @@ impl BlockPool {
     pub fn forget(&mut self, block: BlockId) {
         if let Some(hash) = self.blocks[block.index()].hash.take() {
             self.by_hash.remove(&hash);
+        }
+    }
+
+    /// Withdraws the offer of whichever block has `hash`.
+    pub fn withdraw(&mut self, hash: &BlockHash) {
+        if let Some(block) = self.find(hash) {
+            self.share(block);
+            self.forget(block);
+            self.release(&[block]);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Decides which tokens run next and where their keys and values live. Internal to jumar.
+//! Decides which tokens run next and where their past is kept. Internal to jumar.
 //!
 //! A sequence has tokens *known* and tokens *computed*, and each step spends a budget on the gaps.
 //! A prompt is a wide gap and a decode is a gap of one, so chunked prefill and mixed batches need
@@ -9,14 +9,17 @@
 //! the tokens that they will choose as *promised*, until [`Scheduler::advance`] says how they went.
 
 mod blocks;
+mod cache;
 mod fair_share;
+mod limits;
 mod policy;
 mod router;
 mod scheduler;
 mod sequence;
 mod swap;
 
+pub use limits::Limits;
 pub use policy::{Order, Policy, StageWeights};
 pub use router::Router;
-pub use scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
+pub use scheduler::{Batch, Chunk, Scheduler, SequenceId};
 pub use sequence::{Mark, Prompt, Sequence, TenantId};

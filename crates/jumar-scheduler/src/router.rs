@@ -23,7 +23,7 @@ struct Replica {
 impl Router {
     /// A router over `replicas` schedulers, each with these limits.
     pub fn new(limits: Limits, replicas: usize) -> Self {
-        let replica = |_| Replica { cache: BlockPool::new(limits.blocks), last_chosen: 0 };
+        let replica = |_| Replica { cache: BlockPool::new(limits.blocks.full), last_chosen: 0 };
         Self { limits, replicas: (0..replicas).map(replica).collect(), routed: 0 }
     }
 
@@ -71,18 +71,19 @@ impl Replica {
 
 #[cfg(test)]
 mod tests {
-    use jumar_graph::TokenId;
+    use jumar_graph::{ByPool, TokenId};
 
     use super::*;
 
     const LIMITS: Limits = Limits {
         block_size: 4,
-        blocks: 32,
+        blocks: ByPool { full: 32, window: 0, state: 0 },
+        window: None,
         max_sequences: 16,
         max_tokens: 64,
         max_tokens_beside_decodes: 64,
         prefix_cache: true,
-        swap_blocks: 0,
+        swap_blocks: ByPool { full: 0, window: 0, state: 0 },
         max_swaps: 0,
     };
 

@@ -4,38 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, Range};
 use std::time::Duration;
 
-use jumar_graph::{BlockId, TokenId};
+use jumar_graph::{BlockCopy, BlockTables, ByPool, TokenId};
 
-use crate::blocks::BlockPool;
+use crate::cache::{CacheManager, Start};
 use crate::fair_share::Places;
 use crate::policy::Stage;
-use crate::swap::SwapSpace;
-use crate::{Policy, Prompt, Sequence};
+use crate::{Limits, Policy, Prompt, Sequence};
 
 /// Names a sequence. Older ones have lower numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(u64);
-
-/// What the scheduler has to work with.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Tokens in a block.
-    pub block_size: usize,
-    /// Blocks in the cache. They must be enough for the longest sequence on its own.
-    pub blocks: u32,
-    /// Sequences that run at once.
-    pub max_sequences: usize,
-    /// Tokens in a step.
-    pub max_tokens: usize,
-    /// Tokens of prompts and drafts in a step in which any sequence decodes.
-    pub max_tokens_beside_decodes: usize,
-    /// Whether sequences share the blocks of equal prefixes.
-    pub prefix_cache: bool,
-    /// Blocks of swap space. They are numbered from `blocks` up.
-    pub swap_blocks: u32,
-    /// How many of one step's victims may be swapped out.
-    pub max_swaps: usize,
-}
 
 /// One step's work.
 #[derive(Debug, Default)]
@@ -48,8 +26,8 @@ pub struct Batch {
     pub swapped_out: Vec<SequenceId>,
     /// Sequences that came back from it.
     pub swapped_in: Vec<SequenceId>,
-    /// Blocks to copy, from and to, before anything is computed. Their order does not matter.
-    pub copies: Vec<(BlockId, BlockId)>,
+    /// Blocks to copy before anything is computed. Their order does not matter.
+    pub copies: Vec<BlockCopy>,
     /// When the queue delay ends, if that is what holds the queue back.
     pub held_until: Option<Duration>,
 }
@@ -64,6 +42,8 @@ pub struct Chunk {
     /// Whether it follows a chunk that is still in flight. It must be skipped if that one fails, or
     /// does not choose the token that it promised.
     pub is_chained: bool,
+    /// Where its sequence's past is, and which states it must save.
+    pub tables: BlockTables,
 }
 
 /// The running sequence that ranks first is never preempted, and nobody is started ahead of a
@@ -75,8 +55,7 @@ pub struct Chunk {
 pub struct Scheduler {
     limits: Limits,
     policy: Policy,
-    pool: BlockPool,
-    swap: SwapSpace,
+    cache: CacheManager,
     sequences: BTreeMap<SequenceId, Sequence>,
     running: BTreeSet<SequenceId>,
     waiting: BTreeSet<SequenceId>,
@@ -88,8 +67,7 @@ pub struct Scheduler {
 
 #[derive(PartialEq)]
 enum Admission {
-    /// It can start, with these blocks from the prefix cache.
-    Fits(Vec<BlockId>),
+    Fits(Start),
     /// It would only wait for what others are doing, so those behind it may go first.
     Deferred,
     NoRoom,
@@ -109,8 +87,7 @@ impl Scheduler {
         Self {
             limits,
             policy,
-            pool: BlockPool::new(limits.blocks),
-            swap: SwapSpace::new(limits.blocks, limits.swap_blocks),
+            cache: CacheManager::new(limits),
             sequences: BTreeMap::new(),
             running: BTreeSet::new(),
             waiting: BTreeSet::new(),
@@ -118,6 +95,11 @@ impl Scheduler {
             requests: 0,
             waste: 0,
         }
+    }
+
+    /// What it has to work with.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
     }
 
     /// The sequences that hold blocks, oldest first.
@@ -131,20 +113,20 @@ impl Scheduler {
     }
 
     /// How many blocks they hold between them.
-    pub fn used_blocks(&self) -> usize {
-        self.limits.blocks as usize - self.pool.available()
+    pub fn used_blocks(&self) -> ByPool<usize> {
+        self.cache.used_blocks()
     }
 
     /// The sequences that wait in swap space.
     pub fn swapped(&self) -> impl Iterator<Item = SequenceId> {
-        let any = self.swap.used() > 0;
+        let any = self.used_swap_blocks().full > 0;
         let waiting = self.waiting.iter().copied().take_while(move |_| any);
-        waiting.filter(|&id| !self[id].stored.is_empty())
+        waiting.filter(|&id| self[id].is_swapped())
     }
 
     /// How many of its blocks they hold.
-    pub fn used_swap_blocks(&self) -> usize {
-        self.swap.used()
+    pub fn used_swap_blocks(&self) -> ByPool<usize> {
+        self.cache.used_swap_blocks()
     }
 
     /// Puts a sequence at the back of the queue.
@@ -186,7 +168,7 @@ impl Scheduler {
             }
             if open && self.waiting.contains(&id) {
                 match self.admission(id, &ready) {
-                    Admission::Fits(hits) => self.admit(id, hits, now, &mut batch),
+                    Admission::Fits(start) => self.admit(id, start, now, &mut batch),
                     Admission::Deferred => {}
                     Admission::NoRoom => open = false,
                 }
@@ -195,9 +177,11 @@ impl Scheduler {
                 batch.chunks.extend(self.spend(id, &ready, &mut left));
             }
         }
-        self.add_drafts(&mut batch, left);
-        for chunk in &batch.chunks {
+        for chunk in &mut batch.chunks {
             let sequence = self.sequences.get_mut(&chunk.id).expect("it is running");
+            self.cache.save_snapshots(sequence, &chunk.positions);
+            add_draft(&mut self.cache, sequence, chunk, &mut left);
+            chunk.tables = CacheManager::tables(sequence, chunk.positions.start);
             sequence.promised += usize::from(chunk.positions.end >= sequence.length());
             sequence.scheduled = chunk.positions.end;
         }
@@ -213,27 +197,25 @@ impl Scheduler {
 
     /// Records that a chunk has been computed, and the tokens that were then `chosen`: one after
     /// the known tokens, and one more for each token of the draft that proved right. If it promised
-    /// a token and chose none, its last position is computed again.
+    /// a token and chose none, its last position is computed again, and with a state, all since
+    /// the last that was saved before it.
     ///
     /// It is not called for a chunk that was skipped.
     pub fn advance(&mut self, chunk: &Chunk, chosen: &[TokenId]) {
         let Limits { block_size, prefix_cache, .. } = self.limits;
         let Some(sequence) = self.sequences.get_mut(&chunk.id) else { return };
         let (known, end) = (sequence.tokens().len(), chunk.positions.end);
-        sequence.computed = end.min(known + chosen.len() - 1);
-        if sequence.computed < end {
-            sequence.restart_at(sequence.computed);
-        } else if end >= known {
-            sequence.promised -= 1;
-        }
         sequence.prompt.tokens.extend(chosen);
         sequence.draft.clear();
         if prefix_cache {
             sequence.extend_hashes(block_size);
-            for index in sequence.published..sequence.computed / block_size {
-                self.pool.publish(sequence.blocks[index], sequence.hashes[index]);
-                sequence.published += 1;
-            }
+        }
+        self.cache.commit(sequence, end.min(known + chosen.len() - 1));
+        if sequence.computed < end {
+            self.cache.release_saves(sequence);
+            sequence.restart_at(sequence.computed);
+        } else if end >= known {
+            sequence.promised -= 1;
         }
     }
 
@@ -244,7 +226,7 @@ impl Scheduler {
         batch.chunks.retain(|chunk| !batch.swapped_in.contains(&chunk.id));
         for id in batch.swapped_out.drain(..).chain(batch.swapped_in.drain(..)) {
             let sequence = self.sequences.get_mut(&id).expect("it has not ended");
-            self.swap.release(&std::mem::take(&mut sequence.stored));
+            self.cache.release_swap(sequence);
             sequence.restart_at(0);
             self.requeue(id);
         }
@@ -269,16 +251,16 @@ impl Scheduler {
     pub fn remove(&mut self, id: SequenceId) {
         self.running.remove(&id);
         self.waiting.remove(&id);
-        if let Some(sequence) = self.sequences.remove(&id) {
-            self.pool.release(&sequence.blocks);
-            self.swap.release(&sequence.stored);
+        if let Some(mut sequence) = self.sequences.remove(&id) {
+            self.cache.release(&mut sequence);
+            self.cache.release_swap(&mut sequence);
         }
     }
 
     /// Ends a sequence that went wrong. No later one will be given its blocks.
     pub fn discard(&mut self, id: SequenceId) {
-        for &block in self.sequences.get(&id).into_iter().flat_map(Sequence::blocks) {
-            self.pool.forget(block);
+        if let Some(sequence) = self.sequences.get(&id) {
+            self.cache.forget(sequence);
         }
         self.remove(id);
     }
@@ -356,32 +338,22 @@ impl Scheduler {
         self.policy.level(stage, &self[id], self.requests - self[id].request)
     }
 
-    /// As much of a running sequence's gap as is ready, and as `budget` pays for.
+    /// As much of a running sequence's gap as is ready, has a place, and `budget` pays for.
     fn spend(
-        &self,
+        &mut self,
         id: SequenceId,
         ready: impl Fn(SequenceId, usize) -> usize,
         budget: &mut usize,
     ) -> Option<Chunk> {
-        let sequence = Some(&self[id]).filter(|sequence| !sequence.is_paused)?;
-        let (start, gap, is_chained) =
-            (sequence.scheduled, sequence.gap(), sequence.is_in_flight());
-        let positions = start..ready(id, start).min(start + gap.min(*budget));
-        *budget -= positions.len();
-        (!positions.is_empty()).then_some(Chunk { id, positions, is_chained })
-    }
-
-    /// Guesses get only what is left, of tokens and of blocks.
-    fn add_drafts(&mut self, batch: &mut Batch, mut budget: usize) {
-        for chunk in &mut batch.chunks {
-            let sequence = &self.sequences[&chunk.id];
-            if chunk.positions.end == sequence.tokens().len() {
-                let wanted = chunk.positions.end + sequence.draft.len().min(budget);
-                let end = self.fill(chunk.id, wanted);
-                budget -= end - chunk.positions.end;
-                chunk.positions.end = end;
-            }
+        let sequence = self.sequences.get_mut(&id).filter(|sequence| !sequence.is_paused)?;
+        let (start, is_chained) = (sequence.scheduled, sequence.is_in_flight());
+        let end = (start + sequence.gap().min(*budget)).min(self.cache.capacity(sequence));
+        let positions = start..ready(id, start).min(end);
+        if positions.is_empty() || !self.cache.save(sequence, positions.end) {
+            return None;
         }
+        *budget -= positions.len();
+        Some(Chunk { id, positions, is_chained, tables: BlockTables::default() })
     }
 
     /// Whether this step may start anybody from the queue.
@@ -405,8 +377,8 @@ impl Scheduler {
     fn grow(&mut self, batch: &mut Batch) -> Option<Vec<SequenceId>> {
         let (mut order, mut served) = (self.ranked(Stage::Decode, self.running().collect()), 0);
         while let Some(&id) = order.get(served) {
-            let length = self[id].length();
-            if self.fill(id, length) == length {
+            let sequence = self.sequences.get_mut(&id).expect("it is running");
+            if self.cache.fill(sequence, sequence.length()) {
                 served += 1;
             } else {
                 self.preempt(order.pop().expect("this sequence is in it"), batch)?;
@@ -418,15 +390,13 @@ impl Scheduler {
     /// Does nothing, and returns `None`, if a chunk of the victim is in flight.
     fn preempt(&mut self, id: SequenceId, batch: &mut Batch) -> Option<()> {
         let sequence = self.sequences.get_mut(&id).filter(|sequence| !sequence.is_in_flight())?;
-        let written = &sequence.blocks[..sequence.computed.div_ceil(self.limits.block_size)];
-        if batch.swapped_out.len() < self.limits.max_swaps {
-            sequence.stored = self.swap.take(written.len());
-        }
-        if sequence.stored.is_empty() {
-            sequence.restart_at(0);
-        } else {
-            batch.copies.extend(written.iter().copied().zip(sequence.stored.iter().copied()));
-            batch.swapped_out.push(id);
+        let may_swap = batch.swapped_out.len() < self.limits.max_swaps;
+        match may_swap.then(|| self.cache.swap_out(sequence)).flatten() {
+            Some(copies) => {
+                batch.copies.extend(copies);
+                batch.swapped_out.push(id);
+            }
+            None => sequence.restart_at(0),
         }
         sequence.was_preempted = true;
         batch.preempted.push(id);
@@ -437,23 +407,9 @@ impl Scheduler {
     /// Takes away a sequence's blocks, and has it wait.
     fn requeue(&mut self, id: SequenceId) {
         let sequence = self.sequences.get_mut(&id).expect("it has not ended");
-        self.pool.release(&std::mem::take(&mut sequence.blocks));
+        self.cache.release(sequence);
         self.running.remove(&id);
         self.waiting.insert(id);
-    }
-
-    /// Takes blocks until `tokens` have a place. Returns how many of them do.
-    fn fill(&mut self, id: SequenceId, tokens: usize) -> usize {
-        let (blocks, size) = (
-            &mut self.sequences.get_mut(&id).expect("it is running").blocks,
-            self.limits.block_size,
-        );
-        while blocks.len() * size < tokens
-            && let Some(block) = self.pool.take()
-        {
-            blocks.push(block);
-        }
-        tokens.min(blocks.len() * size)
     }
 
     /// A sequence may start only if all its known tokens fit, so that no prefill is abandoned
@@ -469,18 +425,24 @@ impl Scheduler {
             sequence.extend_hashes(block_size);
         }
         let sequence = &self.sequences[&id];
-        let wanted = sequence.reusable(block_size);
-        let hits: Vec<BlockId> = wanted.iter().map_while(|hash| self.pool.find(hash)).collect();
-        let computed = sequence.computed.max(hits.len() * block_size);
+        let (wanted, start) = (sequence.reusable(block_size), self.cache.look_up(sequence));
+        let Start { computed, matched, .. } = start;
 
         // It waits only for those that would be served before it anyway.
         let level = self.level(Stage::Prefill, id);
         let ahead = || self.running().filter(|&other| self.level(Stage::Prefill, other) <= level);
-        let on_its_way = |other: &Sequence| {
-            other.computed < (hits.len() + 1) * block_size
-                && other.hashes.get(hits.len()) == wanted.get(hits.len())
+        let shares = |other: &Sequence, blocks: usize| {
+            let hash = wanted.get(blocks - 1).filter(|_| computed < blocks * block_size);
+            hash.is_some() && other.hashes.get(blocks - 1) == hash
         };
-        if computed < wanted.len() * block_size && ahead().any(|other| on_its_way(&self[other])) {
+        let on_its_way = |other: &Sequence| {
+            let next = (matched + 1).max(computed / block_size + 1);
+            shares(other, next) && other.computed < next * block_size
+                || matched > 0
+                    && shares(other, matched)
+                    && self.cache.will_offer(other, matched * block_size)
+        };
+        if self.cache.is_out_of_slots() || ahead().any(|other| on_its_way(&self[other])) {
             return Admission::Deferred;
         }
         // The tower serves one sequence at a time, so a queue for it must not take all the places.
@@ -491,34 +453,40 @@ impl Scheduler {
             return Admission::Deferred;
         }
         // A spare block for each running sequence keeps the newcomer from being preempted at once.
-        let shared = hits.iter().filter(|&&block| self.pool.is_held(block)).count();
-        let needed = sequence.tokens().len().div_ceil(block_size) - shared + self.running.len();
-        if self.running.len() == max_sequences || needed > self.pool.available() {
+        let running = self.running.len();
+        if running == max_sequences || !self.cache.has_room(sequence, &start, running) {
             return Admission::NoRoom;
         }
-        Admission::Fits(hits)
+        Admission::Fits(start)
     }
 
-    /// Starts a sequence, with the blocks that the prefix cache has for it.
-    fn admit(&mut self, id: SequenceId, hits: Vec<BlockId>, now: Duration, batch: &mut Batch) {
-        let computed = self[id].computed.max(hits.len() * self.limits.block_size);
-        hits.iter().for_each(|&block| self.pool.share(block));
+    /// Starts a sequence, with what the prefix cache or swap space has for it.
+    fn admit(&mut self, id: SequenceId, start: Start, now: Duration, batch: &mut Batch) {
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
-        let (found, stored) = (hits.len(), std::mem::take(&mut sequence.stored));
-        (sequence.blocks, sequence.published) = (hits, found);
-        sequence.restart_at(computed);
-        sequence.cached.get_or_insert(computed);
+        sequence.cached.get_or_insert(start.computed);
         sequence.started.get_or_insert(now);
+        batch.swapped_in.extend(sequence.is_swapped().then_some(id));
+        batch.copies.extend(self.cache.start(sequence, start));
         self.waiting.remove(&id);
         self.running.insert(id);
-        self.fill(id, self[id].tokens().len());
-        if !stored.is_empty() {
-            // What the prefix cache still had need not be copied.
-            let copies = stored.iter().copied().zip(self[id].blocks.iter().copied());
-            batch.copies.extend(copies.skip(found));
-            batch.swapped_in.push(id);
-            self.swap.release(&stored);
-        }
         self.waste = 0;
+    }
+}
+
+/// Lengthens a chunk by its sequence's draft. Guesses get only what is left, of tokens, of blocks
+/// and of slots: each has its state saved, as the sequence may go on from any of them.
+fn add_draft(
+    cache: &mut CacheManager,
+    sequence: &mut Sequence,
+    chunk: &mut Chunk,
+    budget: &mut usize,
+) {
+    let end = &mut chunk.positions.end;
+    if *end == sequence.tokens().len() {
+        let wanted = *end + sequence.draft.len().min(*budget);
+        cache.fill(sequence, wanted);
+        while *end < wanted.min(cache.capacity(sequence)) && cache.save(sequence, *end + 1) {
+            (*end, *budget) = (*end + 1, *budget - 1);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use jumar_graph::{BlockId, TokenId};
+use jumar_graph::{BlockId, BlockTables, ByPool, TokenId};
 
 use crate::blocks::BlockHash;
 
@@ -53,20 +53,27 @@ pub struct Sequence {
     /// How many tokens those steps will choose.
     pub(crate) promised: usize,
     pub(crate) is_paused: bool,
-    pub(crate) blocks: Vec<BlockId>,
+    /// Its state is that after the computed tokens, and its saves are those of the steps in flight.
+    pub(crate) tables: BlockTables,
+    /// The first block that it still holds in the window pool.
+    pub(crate) window_start: usize,
+    /// Where its prompt leaves a cached prefix that had no snapshot, in blocks; or 0.
+    pub(crate) branch: usize,
+    /// The snapshot that it will withdraw when it has a later one.
+    pub(crate) latest_snapshot: Option<BlockHash>,
     /// Of each full block of known tokens, if the prefix cache is on.
     pub(crate) hashes: Vec<BlockHash>,
     pub(crate) cached: Option<usize>,
     /// How many of its blocks have been offered to the prefix cache.
     pub(crate) published: usize,
     /// Where its computed tokens are while it is swapped out.
-    pub(crate) stored: Vec<BlockId>,
+    pub(crate) stored: ByPool<Vec<BlockId>>,
     pub(crate) was_preempted: bool,
     pub(crate) arrived: Duration,
     pub(crate) started: Option<Duration>,
     /// The number of its request, in the order that they came.
     pub(crate) request: u64,
-    prompt_length: usize,
+    pub(crate) prompt_length: usize,
 }
 
 impl Sequence {
@@ -84,14 +91,15 @@ impl Sequence {
         &self.draft
     }
 
-    /// How many of the known tokens have their keys and values in the cache, or in swap space.
+    /// How many of the known tokens are in the cache, or in swap space.
     pub fn computed(&self) -> usize {
         self.computed
     }
 
-    /// Where those are. While it runs, there is room for all known tokens.
-    pub fn blocks(&self) -> &[BlockId] {
-        &self.blocks
+    /// The blocks that it holds in each pool.
+    pub fn blocks(&self) -> ByPool<&[BlockId]> {
+        let BlockTables { full, window, state, .. } = &self.tables;
+        ByPool { full, window: &window[self.window_start..], state: state.as_slice() }
     }
 
     /// How many tokens the prefix cache supplied when it first ran.
@@ -124,6 +132,10 @@ impl Sequence {
     /// How many of them no step has taken yet.
     pub(crate) fn gap(&self) -> usize {
         self.length().saturating_sub(self.scheduled)
+    }
+
+    pub(crate) fn is_swapped(&self) -> bool {
+        !self.stored.full.is_empty()
     }
 
     pub(crate) fn is_in_flight(&self) -> bool {

@@ -18,9 +18,13 @@ impl SwapSpace {
         self.blocks - self.free.len()
     }
 
-    /// Takes `count` blocks, or none if there are not that many.
+    pub fn available(&self) -> usize {
+        self.free.len()
+    }
+
+    /// Takes `count` of the available blocks.
     pub fn take(&mut self, count: usize) -> Vec<BlockId> {
-        self.free.len().checked_sub(count).map_or(Vec::new(), |rest| self.free.split_off(rest))
+        self.free.split_off(self.free.len() - count)
     }
 
     pub fn release(&mut self, blocks: &[BlockId]) {

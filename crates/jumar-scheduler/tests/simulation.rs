@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use jumar_graph::{BlockId, TokenId};
+use jumar_graph::{BlockCopy, BlockId, ByPool, CachePool, TokenId};
 use jumar_scheduler::{
     Batch, Chunk, Limits, Mark, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
     TenantId,
@@ -66,11 +66,23 @@ fn jobs() -> impl Strategy<Value = Vec<Job>> {
 
 fn limits() -> impl Strategy<Value = Limits> {
     let swap = (0..30u32, 0..3usize);
-    (1..9usize, 0..24u32, 1..7usize, 1..30usize, prop::bool::weighted(0.8), swap).prop_map(
-        |(block_size, spare, max_sequences, max_tokens, prefix_cache, (swap_blocks, max_swaps))| {
+    let layers = (prop::option::of(1..12usize), prop::option::of(0..9u32));
+    let step = prop_oneof![1..5usize, 1..30usize];
+    (1..9usize, 0..24u32, 1..7usize, step, prop::bool::weighted(0.8), swap, layers).prop_map(
+        |(block_size, spare, max_sequences, max_tokens, prefix_cache, swap, (window, slots))| {
+            let (swap_blocks, max_swaps) = swap;
+            let swap_blocks =
+                ByPool { full: swap_blocks, window: swap_blocks / 2, state: swap_blocks % 4 };
             let max_tokens_beside_decodes = 1 + spare as usize * 2;
-            let blocks = LONGEST.div_ceil(block_size) as u32 + spare;
+            let longest = LONGEST.div_ceil(block_size);
+            let span = |window| Limits::window_span(window, max_tokens, block_size).min(longest);
+            let blocks = ByPool {
+                full: longest as u32 + spare,
+                window: window.map_or(0, |window| span(window) as u32 + spare * 7 % 13),
+                state: slots.map_or(0, |spare| 2 * max_sequences as u32 + spare),
+            };
             Limits {
+                window,
                 block_size,
                 blocks,
                 max_sequences,
@@ -125,7 +137,7 @@ struct World {
     in_flight: Vec<(Chunk, Vec<TokenId>)>,
     scheduler: Scheduler,
     live: BTreeMap<SequenceId, Job>,
-    slots: HashMap<(BlockId, usize), u64>,
+    slots: HashMap<(CachePool, BlockId, usize), u64>,
     /// That of the job that was added last.
     tenant: TenantId,
 }
@@ -150,9 +162,22 @@ impl World {
         assert!(prefills <= self.policy.max_prefills.unwrap_or(usize::MAX));
         self.copy(&mut batch, self.flaky && now.is_multiple_of(3));
 
-        let held: Vec<BlockId> =
-            self.scheduler.running().flat_map(|id| self.scheduler[id].blocks().to_vec()).collect();
-        assert_eq!(held.iter().collect::<BTreeSet<_>>().len(), self.scheduler.used_blocks());
+        let held: ByPool<Vec<BlockId>> = ByPool::from_fn(|pool| {
+            self.scheduler
+                .running()
+                .flat_map(|id| self.scheduler[id].blocks()[pool].to_vec())
+                .collect()
+        });
+        for pool in [CachePool::Full, CachePool::Window] {
+            let distinct = held[pool].iter().collect::<BTreeSet<_>>().len();
+            assert_eq!(distinct, self.scheduler.used_blocks()[pool]);
+        }
+        let saves = batch.chunks.iter().flat_map(|chunk| &chunk.tables.saves).map(|save| save.slot);
+        let mut slots: BTreeSet<_> = batch.chunks.iter().flat_map(|it| it.tables.state).collect();
+        assert!(
+            saves.into_iter().all(|slot| slots.insert(slot)),
+            "a step writes a slot that it uses"
+        );
         let chooses = !(self.flaky && now % 7 == 1);
         let mut ran: Vec<_> =
             batch.chunks.iter().filter_map(|chunk| self.run(chunk, &held, chooses)).collect();
@@ -167,7 +192,7 @@ impl World {
     fn run(
         &mut self,
         chunk: &Chunk,
-        held: &[BlockId],
+        held: &ByPool<Vec<BlockId>>,
         chooses: bool,
     ) -> Option<(Chunk, Vec<TokenId>)> {
         let (sequence, job) = (&self.scheduler[chunk.id], &self.live[&chunk.id]);
@@ -184,15 +209,32 @@ impl World {
         assert!(chunk.positions.end < job.prompt.len() + job.answer, "it ran past its last token");
         let known = tokens.len();
         tokens.extend(sequence.draft());
-        for at in 0..chunk.positions.end {
-            let (slot, keys) =
-                ((sequence.blocks()[at / size], at % size), job.keys(&tokens[..=at]));
-            if chunk.positions.contains(&at) {
-                let holders = held.iter().filter(|&&block| block == slot.0).count();
-                assert_eq!(holders, 1, "a shared block was written");
-                self.slots.insert(slot, keys);
+        let (positions, tables) = (&chunk.positions, &chunk.tables);
+        let window = self.limits.window.map(|window| (positions.start + 1).saturating_sub(window));
+        for (pool, first) in [(CachePool::Full, Some(0)), (CachePool::Window, window)] {
+            for at in first.unwrap_or(positions.end)..positions.end {
+                let (block, keys) = (tables.blocks(pool)[at / size], job.keys(&tokens[..=at]));
+                if positions.contains(&at) {
+                    let holders = held[pool].iter().filter(|&&other| other == block).count();
+                    assert_eq!(holders, 1, "a shared block was written");
+                    self.slots.insert((pool, block, at % size), keys);
+                }
+                assert_eq!(
+                    self.slots.get(&(pool, block, at % size)),
+                    Some(&keys),
+                    "another's keys were read"
+                );
             }
-            assert_eq!(self.slots.get(&slot), Some(&keys), "another's keys were read");
+        }
+        if self.limits.blocks.state > 0 {
+            let state = tables.state.map(|slot| self.slots[&(CachePool::State, slot, 0)]);
+            let expected = (positions.start > 0).then(|| job.keys(&tokens[..positions.start]));
+            assert_eq!(state, expected, "a wrong state was read");
+            for save in &tables.saves {
+                assert!(positions.contains(&(save.tokens - 1)));
+                self.slots
+                    .insert((CachePool::State, save.slot, 0), job.keys(&tokens[..save.tokens]));
+            }
         }
         let mut chosen = Vec::new();
         for position in (known..=chunk.positions.end).filter(|_| chooses) {
@@ -220,13 +262,15 @@ impl World {
     fn copy(&mut self, batch: &mut Batch, fails: bool) {
         let Limits { blocks, swap_blocks, block_size, max_swaps, .. } = self.limits;
         assert!(batch.swapped_out.len() <= max_swaps);
-        for &(from, to) in &batch.copies {
+        for &BlockCopy { pool, from, to } in &batch.copies {
+            let (blocks, swap_blocks) = (blocks[pool], swap_blocks[pool]);
             assert!((from.0 < blocks) != (to.0 < blocks) && from.max(to).0 < blocks + swap_blocks);
-            let uses = batch.copies.iter().filter(|copy| copy.0 == to || copy.1 == to);
+            let uses =
+                batch.copies.iter().filter(|it| it.pool == pool && (it.from == to || it.to == to));
             assert_eq!(uses.count(), 1, "the order of the copies matters");
             for at in 0..block_size {
-                let keys = self.slots.get(&(from, at)).filter(|_| !fails);
-                self.slots.insert((to, at), keys.copied().unwrap_or(0));
+                let keys = self.slots.get(&(pool, from, at)).filter(|_| !fails);
+                self.slots.insert((pool, to, at), keys.copied().unwrap_or(0));
             }
         }
         if fails {
@@ -301,7 +345,7 @@ proptest! {
     ) {
         let mut world = World { flaky, overlaps, ..World::under(policy, limits) };
         // Even one at a time, a token a step, they would be done by then. A token that was not
-        // chosen costs up to two more steps.
+        // chosen costs up to two more steps, and with a state, its whole chunk.
         let deadline = 40 + jobs.len() * (LONGEST + 6) * (1 + usize::from(flaky));
         for now in 0..deadline {
             for job in jobs.iter().filter(|job| job.arrives == now) {
@@ -325,19 +369,24 @@ proptest! {
             }
         }
         prop_assert!(world.live.is_empty(), "{} never finished", world.live.len());
-        prop_assert_eq!(world.scheduler.used_blocks(), 0);
-        prop_assert_eq!(world.scheduler.used_swap_blocks(), 0);
+        prop_assert_eq!(world.scheduler.used_blocks(), ByPool::default());
+        prop_assert_eq!(world.scheduler.used_swap_blocks(), ByPool::default());
     }
+}
+
+const fn full(blocks: u32) -> ByPool<u32> {
+    ByPool { full: blocks, window: 0, state: 0 }
 }
 
 const ROOMY: Limits = Limits {
     block_size: 4,
-    blocks: 64,
+    blocks: full(64),
+    window: None,
     max_sequences: 8,
     max_tokens: 16,
     max_tokens_beside_decodes: usize::MAX,
     prefix_cache: true,
-    swap_blocks: 0,
+    swap_blocks: full(0),
     max_swaps: 0,
 };
 
@@ -451,7 +500,7 @@ fn add_request(world: &mut World, prompts: u32, n: u32, length: usize) -> Vec<Se
 fn a_request_with_many_answers_takes_every_place_only_while_it_is_alone() {
     for order in ORDERS {
         let policy = Policy { prefill_order: order, decode_order: order, ..Policy::default() };
-        let mut world = World::under(policy, Limits { blocks: 200, max_tokens: 64, ..ROOMY });
+        let mut world = World::under(policy, Limits { blocks: full(200), max_tokens: 64, ..ROOMY });
         add_request(&mut world, 16, 128, 3);
         assert_eq!(world.step(0).chunks.len(), ROOMY.max_sequences);
 
@@ -469,7 +518,7 @@ fn a_request_with_many_answers_takes_every_place_only_while_it_is_alone() {
 
 #[test]
 fn a_request_with_many_answers_gives_up_blocks_to_a_newcomer() {
-    let mut world = World::new(Limits { blocks: 40, max_tokens: 200, ..ROOMY });
+    let mut world = World::new(Limits { blocks: full(40), max_tokens: 200, ..ROOMY });
     add_request(&mut world, 16, 1, 24);
     assert_eq!(world.step(0).chunks.len(), 5);
     let newcomer = world.add(&plain(vec![9999; 60], 2));
@@ -488,7 +537,7 @@ fn add_flood(world: &mut World, tenant: u64, count: u32) -> Vec<SequenceId> {
 fn a_tenant_takes_every_place_only_while_it_is_alone() {
     for order in ORDERS {
         let policy = Policy { prefill_order: order, decode_order: order, ..Policy::default() };
-        let mut world = World::under(policy, Limits { blocks: 200, max_tokens: 64, ..ROOMY });
+        let mut world = World::under(policy, Limits { blocks: full(200), max_tokens: 64, ..ROOMY });
         add_flood(&mut world, 1, 200);
         assert_eq!(world.step(0).chunks.len(), ROOMY.max_sequences);
 
@@ -540,7 +589,8 @@ fn text_does_not_wait_behind_a_queue_of_pictures() {
 #[test]
 fn no_stream_of_better_sequences_starves_one() {
     // Two of those that come take all the blocks, and they come faster than they are served.
-    let limits = Limits { blocks: 14, max_sequences: 3, swap_blocks: 12, max_swaps: 1, ..ROOMY };
+    let limits =
+        Limits { blocks: full(14), max_sequences: 3, swap_blocks: full(12), max_swaps: 1, ..ROOMY };
     for (prefill_order, decode_order) in ORDERS.iter().flat_map(|&a| ORDERS.map(|b| (a, b))) {
         for stage_weights in [None, Some(StageWeights { prefill: 150, decode: 0 })] {
             let policy = Policy { prefill_order, decode_order, stage_weights, ..Policy::default() };
@@ -611,7 +661,7 @@ fn many_answers_to_one_request_do_not_age_the_queue() {
 fn the_decode_order_decides_who_is_preempted() {
     for (decode_order, victim) in ORDERS.into_iter().zip([2, 2, 1, 0]) {
         let policy = Policy { decode_order, ..Policy::default() };
-        let mut world = World::under(policy, Limits { blocks: 24, ..ROOMY });
+        let mut world = World::under(policy, Limits { blocks: full(24), ..ROOMY });
         let job = |priority| Job { priority, ..plain(vec![priority.into(); 4], 90) };
         let first = world.add(&job(1));
         (0..40).for_each(|now| drop(world.step(now)));
@@ -624,7 +674,7 @@ fn the_decode_order_decides_who_is_preempted() {
 fn the_state_order_spares_those_never_preempted() {
     for (decode_order, victim) in [(Order::FirstCome, 1), (Order::State, 0)] {
         let policy = Policy { decode_order, ..Policy::default() };
-        let mut world = World::under(policy, Limits { blocks: 16, ..ROOMY });
+        let mut world = World::under(policy, Limits { blocks: full(16), ..ROOMY });
         let first = world.add(&plain(vec![1; 4], 50));
         let second = world.add(&plain(vec![2; 4], 50));
         assert_eq!(world.until_preemption(0).preempted, [second]);
@@ -662,7 +712,7 @@ fn the_queue_gathers_until_the_delay_ends_or_enough_have_come() {
 #[test]
 fn stage_weights_put_off_a_prefill_as_mindie_does() {
     let stage_weights = Some(StageWeights { prefill: 150, decode: 50 });
-    let limits = Limits { blocks: 2000, max_sequences: 200, max_tokens: 500, ..ROOMY };
+    let limits = Limits { blocks: full(2000), max_sequences: 200, max_tokens: 500, ..ROOMY };
     let mut world = World::under(Policy { stage_weights, ..Policy::default() }, limits);
     (0..120).for_each(|token| _ = world.add(&plain(vec![token], 30)));
     assert_eq!(world.step(0).chunks.len(), 120);
@@ -677,7 +727,13 @@ fn stage_weights_put_off_a_prefill_as_mindie_does() {
 #[test]
 fn victims_are_swapped_up_to_the_count_and_the_space() {
     for (swap_blocks, max_swaps, swapped) in [(64, 0, 0), (64, 1, 1), (64, 8, 2), (5, 8, 1)] {
-        let limits = Limits { blocks: 32, max_tokens: 64, swap_blocks, max_swaps, ..ROOMY };
+        let limits = Limits {
+            blocks: full(32),
+            max_tokens: 64,
+            swap_blocks: full(swap_blocks),
+            max_swaps,
+            ..ROOMY
+        };
         let mut world = World::new(Limits { prefix_cache: false, ..limits });
         // All eight need a fifth block in the same step.
         (0..8).for_each(|token| _ = world.add(&plain(vec![token; 4], 16)));
@@ -687,5 +743,93 @@ fn victims_are_swapped_up_to_the_count_and_the_space() {
         let later = (20..100).flat_map(|now| sizes(&world.step(now)));
         assert_eq!(later.filter(|&size| size > 1).count(), 2 - swapped, "those computed again");
         assert!(world.live.is_empty());
+    }
+}
+
+/// With a window of 8, and with a state.
+const WINDOWED: Limits =
+    Limits { blocks: ByPool { full: 64, window: 40, state: 0 }, window: Some(8), ..ROOMY };
+const RECURRENT: Limits = Limits { blocks: ByPool { full: 64, window: 0, state: 24 }, ..ROOMY };
+
+impl World {
+    /// Runs `prompts` together to their ends. Returns how many tokens of each were cached.
+    fn serve(&mut self, prompts: &[Vec<u32>], answer: usize) -> Vec<usize> {
+        let ids: Vec<_> = prompts.iter().map(|it| self.add(&plain(it.clone(), answer))).collect();
+        let mut cached = vec![0; ids.len()];
+        while !self.live.is_empty() {
+            self.step(0);
+            for (id, cached) in
+                ids.iter().zip(&mut cached).filter(|it| self.live.contains_key(it.0))
+            {
+                *cached = self.scheduler[*id].cached();
+            }
+        }
+        cached
+    }
+}
+
+#[test]
+fn a_long_sequence_holds_only_its_window_and_the_steps_ahead() {
+    let mut world = World { overlaps: true, ..World::new(WINDOWED) };
+    let id = world.add(&plain(vec![1; 200], 30));
+    let held: Vec<_> = (0..30)
+        .map(|now| (sizes(&world.step(now)), world.scheduler.used_blocks().window))
+        .collect();
+    assert!(held[..12].iter().all(|(sizes, blocks)| *sizes == [16] && *blocks <= 11), "{held:?}");
+    assert!(held[15..].iter().all(|(sizes, blocks)| *sizes == [1] && *blocks <= 4), "{held:?}");
+    assert!(world.scheduler[id].blocks().full.len() > 50);
+}
+
+#[test]
+fn two_slots_are_enough_for_two_steps_in_flight() {
+    let blocks = ByPool { state: 4, ..RECURRENT.blocks };
+    let limits = Limits { blocks, max_sequences: 2, prefix_cache: false, ..RECURRENT };
+    let mut world = World { overlaps: true, ..World::new(limits) };
+    (1..3).for_each(|token| _ = world.add(&plain(vec![token; 3], 20)));
+    world.step(0);
+    assert!((1..19).all(|now| sizes(&world.step(now)) == [1, 1]));
+}
+
+#[test]
+fn a_follow_up_turn_hits_with_a_window_or_a_state() {
+    let answer = (21..32).map(|position| u32::from(position % 5 == 0));
+    for (limits, overlaps) in [(WINDOWED, false), (RECURRENT, false), (RECURRENT, true)] {
+        let mut world = World { overlaps, ..World::new(limits) };
+        world.serve(&[vec![7; 21]], 11);
+        let continued = vec![7; 21].into_iter().chain(answer.clone()).chain([9; 5]).collect();
+        let rewritten = [vec![7; 15], vec![9; 20]].concat();
+        assert_eq!(world.serve(&[continued, vec![7; 21], rewritten], 3), [28, 20, 12]);
+    }
+}
+
+#[test]
+fn a_shared_system_prompt_is_computed_twice_with_a_state_and_once_with_a_window() {
+    let prompts: Vec<_> = (0..5).map(|token| [vec![7; 24], vec![token; 14]].concat()).collect();
+    assert_eq!(World::new(WINDOWED).serve(&prompts, 3), [0, 24, 24, 24, 24]);
+    assert_eq!(World::new(RECURRENT).serve(&prompts, 3), [0, 0, 24, 24, 24]);
+    assert_eq!(World::new(RECURRENT).serve(&vec![prompts[0].clone(); 3], 3), [0, 36, 36]);
+}
+
+#[test]
+fn a_long_answer_does_not_push_other_snapshots_out() {
+    let mut world = World::new(RECURRENT);
+    world.serve(&[vec![7; 21]], 2);
+    world.serve(&[vec![8; 3]], 200);
+    assert_eq!(world.serve(&[vec![7; 21]], 2), [20]);
+}
+
+#[test]
+fn a_discarded_sequence_leaves_no_window_or_snapshot() {
+    let blocks = ByPool { state: 24, ..WINDOWED.blocks };
+    for limits in [WINDOWED, RECURRENT, Limits { blocks, ..WINDOWED }] {
+        let mut world = World::new(Limits { max_tokens: 64, ..limits });
+        let faulty = world.add(&plain(vec![7; 21], 5));
+        world.step(0);
+        // Whoever reads any of this fails.
+        world.slots.values_mut().for_each(|keys| *keys = 0);
+        world.scheduler.discard(faulty);
+        world.live.remove(&faulty);
+        world.serve(&[vec![7; 60]], 2);
+        assert_eq!(world.serve(&[vec![7; 21]], 2).len(), 1);
     }
 }

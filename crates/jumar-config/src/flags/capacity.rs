@@ -23,7 +23,7 @@ pub struct CapacityFlags {
     /// Tokens in a prompt [default: one fewer]
     #[arg(long, value_name = "N", value_parser = tokens)]
     max_input_tokens: Option<usize>,
-    /// Sequences that run at once [default: 32]
+    /// Sequences that run at once [default: 32, or as many recurrent states as fit]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     max_num_seqs: Option<usize>,
     /// Tokens in a step [default: 512; on a CPU, while others decode, prompts get 24 to 64 a thread]
@@ -80,6 +80,7 @@ impl FlagGroup for CapacityFlags {
         );
         set_if_given(&mut requests.max_input_tokens, &self.max_input_tokens);
         set_if_given(&mut engine.max_num_seqs, &self.max_num_seqs);
+        engine.is_max_num_seqs_given |= self.max_num_seqs.is_some();
         set_if_given(&mut engine.max_num_batched_tokens, &self.max_num_batched_tokens);
         set_if_given(&mut requests.max_waiting_requests, &self.max_waiting_requests);
         set_if_given(&mut engine.block_size, &self.block_size);

@@ -24,6 +24,7 @@ pub fn read(schedule: &Section, model: &Section, config: &mut Config) {
         Some(count)
     };
     engine.max_num_seqs = batch.unwrap_or(200);
+    engine.is_max_num_seqs_given = batch.is_some();
     engine.block_size = schedule.number("cacheBlockSize", 1..=128).unwrap_or(128);
     requests.max_output_tokens = Some(schedule.number("maxIterTimes", 1..=1 << 31).unwrap_or(512));
     requests.max_n = within_batch("maxN", 1..=8192).unwrap_or(most.min(128));

@@ -13,10 +13,8 @@
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice_mut};
-use jumar_graph::{BlockId, CachePool, Heads, SequenceRows};
+use jumar_graph::{BlockId, CachePool, Heads, KvScales, SequenceRows};
 
-use super::attention::MAX_HEAD;
-use super::kv_format::Scaling;
 use super::tile::Shorts;
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
@@ -27,6 +25,28 @@ const GRAIN: usize = 16;
 
 /// The largest magnitude in a 16-bit value. The bits left over go to the weights of their sum.
 pub const VALUE_PEAK: f32 = 8191.0;
+
+/// The largest head.
+pub const MAX_HEAD: usize = 512;
+
+/// What is done to each channel of a layer's int8 keys and values.
+#[derive(Clone)]
+pub enum Scaling {
+    /// The checkpoint's scales, which replace those of each position.
+    Calibrated(KvScales),
+    /// What each channel of a key is divided by, before the key gets its own scale.
+    Balanced(Vec<f32>),
+}
+
+impl Scaling {
+    /// What each channel of a stored key must be multiplied by.
+    pub fn keys(&self) -> &[f32] {
+        match self {
+            Self::Calibrated(scales) => &scales.key_scale,
+            Self::Balanced(sizes) => sizes,
+        }
+    }
+}
 
 /// The layout of a tile.
 #[derive(Clone, Copy, Debug)]

@@ -4,34 +4,15 @@
 //! show which channels those are: `k_norm` has outliers in Qwen3, and the key's bias in Qwen2. So
 //! each channel is divided by its expected size as it is stored, and the query is multiplied by it.
 
-use jumar_graph::{Checkpoint, KeySizes, KvLayer, KvScales, Result};
+use jumar_graph::{Checkpoint, KeySizes, KvLayer, Result};
 
-use super::kv::Tile;
+use super::kv::{Scaling, Tile};
 
 /// A bias uses up a channel's range without telling keys apart, and no scale gives that back. A
 /// layer stays at 16 bits if biases would make some head's rounding errors this many times larger.
 const MOST_ERROR_FROM_BIASES: f32 = 4.0;
 /// No channel is expected to be smaller than this share of the largest in its head.
 const SMALLEST_SHARE: f32 = 1e-4;
-
-/// What is done to each channel of a layer's int8 keys and values.
-#[derive(Clone)]
-pub enum Scaling {
-    /// The checkpoint's scales, which replace those of each position.
-    Calibrated(KvScales),
-    /// What each channel of a key is divided by, before the key gets its own scale.
-    Balanced(Vec<f32>),
-}
-
-impl Scaling {
-    /// What each channel of a stored key must be multiplied by.
-    pub fn keys(&self) -> &[f32] {
-        match self {
-            Self::Calibrated(scales) => &scales.key_scale,
-            Self::Balanced(sizes) => sizes,
-        }
-    }
-}
 
 /// The layout of `layer` and its scaling, in a cache that should be `int8` or not.
 pub fn choose(
@@ -51,7 +32,7 @@ pub fn choose(
     };
     let mut balanced = Vec::new();
     for (mean, spread) in mean.chunks(layer.heads.size).zip(spread.chunks(layer.heads.size)) {
-        let (mean, spread) = (after_rope(mean), after_rope(spread));
+        let (mean, spread) = (after_rope(mean, layer.turned), after_rope(spread, layer.turned));
         let sizes: Vec<f32> = mean.iter().zip(&spread).map(|(a, b)| a.hypot(*b)).collect();
         let least = sizes.iter().fold(f32::MIN_POSITIVE, |least, x| least.max(x * SMALLEST_SHARE));
         let growth = sizes.iter().zip(&spread).map(|(size, x)| (size / x.max(least)).powi(2));
@@ -64,8 +45,9 @@ pub fn choose(
     Ok((tile(true), Some(Scaling::Balanced(balanced))))
 }
 
-/// RoPE turns each channel of a head into the one half a head away, so each gets the size of both.
-fn after_rope(head: &[f32]) -> Vec<f32> {
-    let partners = head.iter().cycle().skip(head.len() / 2);
-    head.iter().zip(partners).map(|(a, b)| a.hypot(*b)).collect()
+/// RoPE turns each of the first `turned` channels into another, so each gets the size of both. The
+/// rest count as their own partners.
+fn after_rope(head: &[f32], turned: usize) -> Vec<f32> {
+    let partner = |at: usize| if at < turned { (at + turned / 2) % turned } else { at };
+    (0..head.len()).map(|at| head[at].hypot(head[partner(at)])).collect()
 }

@@ -5,8 +5,8 @@ use jumar_graph::{
     SequenceRows,
 };
 
-use crate::kernels::kv::{self, Tile};
-use crate::kernels::kv_format::{self, Scaling};
+use crate::kernels::kv::{self, Scaling, Tile};
+use crate::kernels::kv_format;
 use crate::kernels::recurrent::{self, States};
 use crate::memory::{Disjoint, Region};
 use crate::simd::LANES;

@@ -17,7 +17,7 @@ use self::cache::{CacheLayout, Pools};
 use self::execute::Execution;
 use self::meter::Meter;
 use crate::Cpu;
-use crate::kernels::kv::Tile;
+use crate::kernels::kv::{MAX_HEAD, Tile};
 use crate::kernels::{attention, matmul, recurrent, sample};
 use crate::lower::{Routine, lower};
 use crate::memory::{Lender, Region};
@@ -68,8 +68,8 @@ impl<S: Simd> Blueprint<S> {
                 }
                 _ => continue,
             };
-            if heads.size > attention::MAX_HEAD {
-                let (size, most) = (heads.size, attention::MAX_HEAD);
+            if heads.size > MAX_HEAD {
+                let (size, most) = (heads.size, MAX_HEAD);
                 let problem = format!("its heads have {size} elements; the limit is {most}");
                 return Err(Error::at(&node.name, problem));
             }

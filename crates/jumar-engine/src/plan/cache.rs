@@ -1,20 +1,27 @@
-//! The KV cache and the swap space, and what each rank or device then holds.
+//! The cache and the swap space, and what each rank or device then holds.
+//!
+//! Every rank of every replica has the same number of blocks in a pool, so the tightest decides.
 
-use jumar_graph::{Cache, Error, Footprint, Result, Setting};
+use jumar_graph::{ByPool, Cache, CachePool, Error, Footprint, Result, Setting};
 
+use super::pools::{Proportions, Sizes, bisect};
 use super::{DevicePlan, Plan};
 use crate::bytes::{Bytes, MIB};
-use crate::settings::{CacheSize, EngineSettings};
+use crate::settings::{CacheSize, EngineSettings, Swap};
 
 /// A scheduler's records of a block. The router of several replicas keeps as much again.
 const BLOCK_BYTES: u64 = 192;
 /// The cache's blocks and the swap space's must all have 32-bit numbers.
-const MOST_BLOCKS: u64 = u32::MAX as u64 / 2;
+const MOST_BLOCKS: usize = u32::MAX as usize / 2;
+/// A default number of sequences is not lowered below this. The context is shortened first.
+const LEAST_SEQUENCES: usize = 4;
+/// The snapshots that one sequence can leave in the prefix cache.
+const LEAST_SNAPSHOTS: usize = 4;
 
 impl Plan {
-    /// Adds the swap space, and then the cache, which comes last because it can take what is left.
-    /// Every rank of every replica has the same number of blocks, so the tightest decides.
-    pub(super) fn add_cache(
+    /// Adds the swap space and the slots of a recurrent model. Unless the number of sequences was
+    /// given, their slots take at most half of the memory that the least KV cache would leave.
+    pub(super) fn add_swap_and_states(
         &mut self,
         replicas: &[Footprint],
         settings: &EngineSettings,
@@ -23,91 +30,210 @@ impl Plan {
         let divides = |size: &usize| replicas.iter().all(|r| size.is_multiple_of(r.block_multiple));
         let block_size = (settings.block_size..).find(divides).expect("there is a common multiple");
         self.cache.block_size = block_size;
-        self.add_swap(replicas, settings)?;
-
-        let (count, devices) = (replicas.len() as u64, devices(replicas, self.cache));
-        let block = |token: u64| (block_size as u64 * token).max(1);
-        let records = count * BLOCK_BYTES * count.min(2);
-        let on_host =
-            block_size as u64 * replicas.iter().map(|r| r.cache_bytes.full).sum::<u64>() + records;
-        let room_in = |(device, token): &(DevicePlan, u64)| {
-            Some(device.limit?.0.saturating_sub(device.total().0) / block(*token))
-        };
-        let room = self.limit.0.saturating_sub(self.total().0) / on_host;
-        let room = devices.iter().filter_map(room_in).fold(room, u64::min);
-
-        let one_sequence = self.context.div_ceil(block_size) as u64;
-        let (weights, whole_token) = whole(&replicas[0]);
-        let blocks = match size {
-            CacheSize::Exactly(Bytes(bytes)) => {
-                let ranks =
-                    replicas.iter().flat_map(|r| &r.devices).map(|device| device.cache_bytes.full);
-                bytes / block(ranks.max().unwrap_or(whole_token))
-            }
-            CacheSize::Fill => room.max(one_sequence),
-            CacheSize::Modest => {
-                let modest = weights.max(512 * MIB) / block(whole_token);
-                // Never less than 64 MiB, or a short context would leave no prefix cache.
-                let useful = one_sequence * settings.max_num_seqs as u64;
-                room.min(modest).min(useful.max(64 * MIB / block(whole_token))).max(one_sequence)
-            }
-        };
-        let blocks = blocks.min(MOST_BLOCKS);
-        self.cache.blocks.full = blocks as usize;
-
-        let (tokens, each) = (self.cache_tokens(), Bytes(whole_token));
-        let mut purpose = format!("{tokens} tokens of {each}, in blocks of {block_size}");
-        purpose += repeated(replicas);
-        if replicas.iter().all(|r| r.cache_bytes.full == 0) {
-            purpose += "; only their records are here";
+        if let Some(swap) = settings.swap.filter(|swap| swap.max_preempt_count > 0) {
+            self.add_swap(replicas, settings, swap)?;
         }
-        self.add("kv_cache", blocks.saturating_mul(on_host), purpose);
-        let with_cache = |(device, token)| DevicePlan {
-            kv_cache: Bytes((blocks * block_size as u64).saturating_mul(token)),
+        let slot = whole(&replicas[0]).1.state;
+        if slot == 0 {
+            return Ok(());
+        }
+        if !settings.is_max_num_seqs_given {
+            let pools = self.proportions(replicas, settings);
+            let least = pools.blocks(match size {
+                CacheSize::Exactly(bytes) => self.size_within(bytes, replicas, pools),
+                _ => pools.one_sequence,
+            });
+            let has_room = self.room(replicas);
+            let fits =
+                |&count: &usize| has_room(ByPool { state: 2 * slots(count, settings), ..least });
+            let most = (1..=self.sequences).rev().find(fits);
+            drop(has_room);
+            self.sequences = most.unwrap_or(0).max(LEAST_SEQUENCES).min(self.sequences);
+        }
+        let (sequences, slots) = (self.sequences, slots(self.sequences, settings));
+        if sequences < settings.max_num_seqs {
+            self.notes.push(format!(
+                "To leave room for the KV cache, {sequences} sequences run at once. More memory \
+                 raises that, up to {}, and {} sets it.",
+                settings.max_num_seqs,
+                Setting::MaxNumSeqs.flag()
+            ));
+        }
+        self.cache.blocks.state = slots;
+        let purpose =
+            format!("{slots} recurrent states of {}, for {sequences} sequences", Bytes(slot));
+        let bytes = self.on_host(replicas, ByPool { state: slots, ..ByPool::default() });
+        self.add("state", bytes, purpose + where_held(replicas).as_str());
+        Ok(())
+    }
+
+    /// Adds the KV cache, which comes last because it can take what is left.
+    pub(super) fn add_cache(
+        &mut self,
+        replicas: &[Footprint],
+        settings: &EngineSettings,
+        size: CacheSize,
+    ) {
+        let (pools, (weights, token)) = (self.proportions(replicas, settings), whole(&replicas[0]));
+        let room = largest(pools, self.room(replicas));
+        let within = |bytes: u64| largest(pools, |blocks| self.cache.bytes(blocks, token) <= bytes);
+        let size = match size {
+            CacheSize::Exactly(bytes) => self.size_within(bytes, replicas, pools),
+            CacheSize::Fill => room.max(pools.one_sequence),
+            CacheSize::Modest => {
+                // Never less than 64 MiB, or a short context would leave no prefix cache.
+                let useful = (pools.one_sequence * self.sequences).max(within(64 * MIB));
+                room.min(within(weights.max(512 * MIB))).min(useful).max(pools.one_sequence)
+            }
+        };
+        let blocks = pools.blocks(size);
+        self.cache.blocks = self.cache.blocks + blocks;
+
+        let tokens = |pool| {
+            format!("{} tokens of {}", blocks[pool] * self.cache.block_size, Bytes(token[pool]))
+        };
+        let held = match self.window {
+            None => tokens(CachePool::Full),
+            Some(_) if token.full == 0 => {
+                format!("{} in sliding windows", tokens(CachePool::Window))
+            }
+            Some(_) => format!(
+                "{} and, in sliding windows, {}",
+                tokens(CachePool::Full),
+                tokens(CachePool::Window)
+            ),
+        };
+        let purpose =
+            format!("{held}, in blocks of {}{}", self.cache.block_size, where_held(replicas));
+        self.add("kv_cache", self.on_host(replicas, blocks), purpose);
+        let with_cache = |(device, bytes)| DevicePlan {
+            kv_cache: Bytes(self.cache.bytes(self.cache.blocks, bytes)),
             ..device
         };
-        self.devices = devices.into_iter().map(with_cache).collect();
+        self.devices = devices(replicas, self.cache).into_iter().map(with_cache).collect();
+    }
+
+    /// States take up to half of the space, and keys and values the rest.
+    fn add_swap(
+        &mut self,
+        replicas: &[Footprint],
+        settings: &EngineSettings,
+        swap: Swap,
+    ) -> Result<()> {
+        let (cache, Bytes(space)) = (self.cache, swap.space);
+        let each =
+            ByPool::from_fn(|pool| replicas.iter().map(|r| r.swap_bytes[pool]).max().unwrap_or(0));
+        if each == ByPool::default() {
+            return Err(Error::of_setting(Setting::SwapSpace, "this device cannot swap"));
+        }
+        let state = (space / 2)
+            .checked_div(each.state)
+            .map_or(0, |it| it.clamp(1, 2 * self.sequences as u64));
+        // A short sequence has all its blocks in both pools, and a long one fewer in the window pool.
+        let pools = self.proportions(replicas, settings);
+        let blocks = |count: usize| {
+            let window = if self.window.is_some() { count } else { 0 };
+            ByPool { full: count * pools.records_per_block(), window, state: state as usize }
+        };
+        let most = MOST_BLOCKS / pools.records_per_block();
+        let count = bisect(most, |count| cache.bytes(blocks(count), each) <= space);
+        if count == 0 {
+            let block = Bytes(cache.bytes(blocks(1), each));
+            let problem = format!("{} is less than one block of {block}", swap.space);
+            return Err(Error::of_setting(Setting::SwapSpace, problem));
+        }
+        self.cache.swap_blocks = blocks(count);
+        let tokens = count * cache.block_size;
+        let purpose = format!("{tokens} tokens of preempted sequences{}", repeated(replicas));
+        let bytes = cache.bytes(blocks(count), each).saturating_add(records(blocks(count)));
+        self.add("swap", bytes.saturating_mul(replicas.len() as u64), purpose);
         Ok(())
     }
 
-    fn add_swap(&mut self, replicas: &[Footprint], settings: &EngineSettings) -> Result<()> {
-        let Some(swap) = settings.swap.filter(|swap| swap.max_preempt_count > 0) else {
-            return Ok(());
-        };
-        let token = replicas.iter().map(|r| r.swap_bytes.full).max().unwrap_or(0);
-        let (block_size, block) = (self.cache.block_size, self.cache.block_size as u64 * token);
-        let blocks = match swap.space.0.checked_div(block) {
-            None => return Err(Error::of_setting(Setting::SwapSpace, "this device cannot swap")),
-            Some(0) => {
-                let problem = format!("{} is less than one block of {}", swap.space, Bytes(block));
-                return Err(Error::of_setting(Setting::SwapSpace, problem));
-            }
-            Some(blocks) => blocks.min(MOST_BLOCKS),
-        };
-        self.cache.swap_blocks.full = blocks as usize;
-        let tokens = self.cache.swap_blocks.full * block_size;
-        let purpose = format!("{tokens} tokens of preempted sequences{}", repeated(replicas));
-        let bytes = (blocks * replicas.len() as u64).saturating_mul(block + BLOCK_BYTES);
-        self.add("swap", bytes, purpose);
-        Ok(())
+    fn proportions(&self, replicas: &[Footprint], settings: &EngineSettings) -> Proportions {
+        let (window, block_size, sequences) = (self.window, self.cache.block_size, self.sequences);
+        let sizes =
+            Sizes { window, block_size, tokens: settings.max_num_batched_tokens, sequences };
+        Proportions::new(self.context, sizes, whole(&replicas[0]).1.full == 0)
     }
+
+    /// The size of the largest KV cache that takes no more than `bytes` on any rank.
+    fn size_within(
+        &self,
+        Bytes(bytes): Bytes,
+        replicas: &[Footprint],
+        pools: Proportions,
+    ) -> usize {
+        let mut ranks: Vec<_> =
+            replicas.iter().flat_map(|r| &r.devices).map(|it| it.cache_bytes).collect();
+        if ranks.is_empty() {
+            ranks.push(replicas[0].cache_bytes);
+        }
+        largest(pools, |blocks| ranks.iter().all(|&each| self.cache.bytes(blocks, each) <= bytes))
+    }
+
+    /// Tells whether so many more blocks fit, here and on every device.
+    fn room(&self, replicas: &[Footprint]) -> impl Fn(ByPool<usize>) -> bool {
+        let (devices, spare) =
+            (devices(replicas, self.cache), self.limit.0.saturating_sub(self.total().0));
+        move |blocks| {
+            let fits = |(device, each): &(DevicePlan, ByPool<u64>)| {
+                let cache = self.cache.bytes(self.cache.blocks + blocks, *each);
+                device.limit.is_none_or(|limit| device.total().0.saturating_add(cache) <= limit.0)
+            };
+            self.on_host(replicas, blocks) <= spare && devices.iter().all(fits)
+        }
+    }
+
+    /// What so many blocks in each replica take in this process.
+    fn on_host(&self, replicas: &[Footprint], blocks: ByPool<usize>) -> u64 {
+        let count = replicas.len() as u64;
+        let each = replicas.iter().map(|replica| self.cache.bytes(blocks, replica.cache_bytes));
+        each.fold(count * count.min(2) * records(blocks), u64::saturating_add)
+    }
+}
+
+/// The size of the largest KV cache whose blocks can be numbered and are `accepted`.
+fn largest(pools: Proportions, accepted: impl Fn(ByPool<usize>) -> bool) -> usize {
+    let is_good = |blocks: ByPool<usize>| blocks.full <= MOST_BLOCKS && accepted(blocks);
+    bisect(MOST_BLOCKS, |size| is_good(pools.blocks(size)))
+}
+
+/// A sequence has a slot to read, one to write, one for each guessed token and one snapshot.
+fn slots(sequences: usize, settings: &EngineSettings) -> usize {
+    let guesses = settings.speculation.map_or(0, |speculation| sequences * speculation.tokens);
+    let snapshots = if settings.enable_prefix_caching { sequences.max(LEAST_SNAPSHOTS) } else { 0 };
+    2 * sequences + guesses.min(settings.max_num_batched_tokens) + snapshots
+}
+
+fn records(blocks: ByPool<usize>) -> u64 {
+    BLOCK_BYTES * (blocks.full + blocks.window + blocks.state) as u64
 }
 
 pub(super) fn repeated(replicas: &[Footprint]) -> &'static str {
     if replicas.len() > 1 { ", times the replicas" } else { "" }
 }
 
-/// A replica's weights and its KV cache of one token, wherever they are.
-fn whole(replica: &Footprint) -> (u64, u64) {
+fn where_held(replicas: &[Footprint]) -> String {
+    let is_elsewhere = replicas.iter().all(|r| r.cache_bytes == ByPool::default());
+    format!(
+        "{}{}",
+        repeated(replicas),
+        if is_elsewhere { "; only their records are here" } else { "" }
+    )
+}
+
+/// A replica's weights and its [`Footprint::cache_bytes`], wherever they are.
+fn whole(replica: &Footprint) -> (u64, ByPool<u64>) {
     let elsewhere = replica.devices.iter().filter(|device| device.limit.is_some());
-    elsewhere.fold((replica.weights, replica.cache_bytes.full), |(weights, token), device| {
-        (weights + device.weights, token + device.cache_bytes.full)
+    elsewhere.fold((replica.weights, replica.cache_bytes), |(weights, cache), device| {
+        (weights + device.weights, cache + device.cache_bytes)
     })
 }
 
-/// Each device, as yet without its cache, and what a token takes there.
-fn devices(replicas: &[Footprint], cache: Cache) -> Vec<(DevicePlan, u64)> {
-    let mut all: Vec<(DevicePlan, u64)> = Vec::new();
+/// Each device, as yet without its cache, and its part of [`Footprint::cache_bytes`].
+fn devices(replicas: &[Footprint], cache: Cache) -> Vec<(DevicePlan, ByPool<u64>)> {
+    let mut all: Vec<(DevicePlan, ByPool<u64>)> = Vec::new();
     for (replica, footprint) in replicas.iter().enumerate() {
         let only = jumar_graph::DeviceFootprint {
             name: "CPU".into(),
@@ -119,22 +245,21 @@ fn devices(replicas: &[Footprint], cache: Cache) -> Vec<(DevicePlan, u64)> {
         let only = (replicas.len() > 1 && footprint.devices.is_empty()).then_some(&only);
         for part in footprint.devices.iter().chain(only) {
             // Replicas that are given the same device share its memory.
-            let shared = |(device, _): &(DevicePlan, u64)| {
+            let shared = |(device, _): &(DevicePlan, ByPool<u64>)| {
                 part.limit.is_some()
                     && device.name == part.name
                     && !device.replicas.contains(&replica)
             };
             let index = all.iter().position(shared).unwrap_or_else(|| {
                 let (name, limit) = (part.name.clone(), part.limit.map(Bytes));
-                all.push((DevicePlan { name, limit, ..DevicePlan::default() }, 0));
+                all.push((DevicePlan { name, limit, ..DevicePlan::default() }, ByPool::default()));
                 all.len() - 1
             });
-            let (device, token) = &mut all[index];
+            let (device, each) = &mut all[index];
             device.replicas.extend((replicas.len() > 1).then_some(replica));
             device.weights.0 += part.weights;
-            device.working.0 += part.working
-                + (cache.swap_blocks.full * cache.block_size) as u64 * part.swap_bytes.full;
-            *token += part.cache_bytes.full;
+            device.working.0 += part.working + cache.bytes(cache.swap_blocks, part.swap_bytes);
+            *each = *each + part.cache_bytes;
         }
     }
     all

@@ -1,6 +1,7 @@
 //! Where every byte will go, worked out from configs and tensor headers alone.
 
 mod cache;
+mod pools;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -28,7 +29,11 @@ pub struct Plan {
     pub limit: Bytes,
     /// The longest sequence.
     pub context: usize,
-    /// The KV cache of each replica.
+    /// The sequences that run at once in each replica.
+    pub sequences: usize,
+    /// The model's longest sliding window, if it has any.
+    pub window: Option<usize>,
+    /// The cache of each replica.
     pub cache: Cache,
     /// Each rank, device or replica, unless all runs in one rank on the CPU.
     pub devices: Vec<DevicePlan>,
@@ -47,7 +52,7 @@ pub struct DevicePlan {
     pub weights: Bytes,
     /// Its activations, its scratch and swap space, and any reserve.
     pub working: Bytes,
-    /// Its part of the KV cache.
+    /// Its part of the KV cache, and of any recurrent states.
     pub kv_cache: Bytes,
     /// What they must fit in, if it has memory of its own. If not, they are in the plan's parts.
     pub limit: Option<Bytes>,
@@ -158,7 +163,8 @@ impl fmt::Display for Shortage<'_> {
 }
 
 impl CompiledModel {
-    /// The settings in force. A step is no larger than its sequences could fill.
+    /// The settings in force. A step is no larger than its sequences could fill, and those are no
+    /// more than the plan has states for.
     pub fn settings(&self) -> &EngineSettings {
         &self.settings
     }
@@ -244,7 +250,8 @@ impl Plan {
         let cache = Cache::default();
         let (parts, devices, notes) = Default::default();
         let limit = resources.memory_limit;
-        let mut plan = Plan { parts, limit, context, cache, devices, notes };
+        let window = graphs[Role::Decoder].window();
+        let mut plan = Plan { parts, limit, context, sequences, window, cache, devices, notes };
         for note in replicas.iter().flat_map(|replica| &replica.notes) {
             if !plan.notes.contains(note) {
                 plan.notes.push(note.clone());
@@ -267,9 +274,9 @@ impl Plan {
         }
         plan.add("scratch", sum(&|r| r.scratch), "loading, and each thread's working space");
         plan.add("runtime", overhead.runtime, "the program and the tokenizer");
-        plan.add_requests_and_cache(overhead.requests, &replicas, settings, resources)?;
-
-        let settings = EngineSettings { max_num_batched_tokens: tokens, ..settings.clone() };
+        let mut settings = EngineSettings { max_num_batched_tokens: tokens, ..settings.clone() };
+        plan.add_requests_and_cache(overhead.requests, &replicas, &settings, resources)?;
+        settings.max_num_seqs = plan.sequences;
         Ok((plan, CompiledModel { settings, resources, graphs, replicas: compiled, feature_cells }))
     }
 
@@ -289,10 +296,11 @@ impl Plan {
             *bytes = bytes.saturating_add(more).min(*requests.end());
         };
         self.add("request", *requests.start(), "");
+        self.add_swap_and_states(replicas, settings, resources.cache_size)?;
         let mut tightest = Self { limit: Bytes(0), ..self.clone() };
-        tightest.add_cache(replicas, settings, resources.cache_size)?;
+        tightest.add_cache(replicas, settings, resources.cache_size);
         grow(self, spare(&tightest) / 2);
-        self.add_cache(replicas, settings, resources.cache_size)?;
+        self.add_cache(replicas, settings, resources.cache_size);
         grow(self, spare(self));
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use jumar_graph::{BlockCopy, BlockId, CachePool, Error, Program, Result, Step};
+use jumar_graph::{BlockCopy, Error, Program, Result, Step};
 use jumar_models::{Graphs, Role};
 
 pub struct Device {
@@ -40,10 +40,8 @@ impl Device {
         self.call(|program| program.run(&Step { graph: role.number(), ..step }))
     }
 
-    pub fn copy_blocks(&mut self, copies: &[(BlockId, BlockId)]) -> Result<()> {
-        let copy = |&(from, to)| BlockCopy { pool: CachePool::Full, from, to };
-        let copies: Vec<_> = copies.iter().map(copy).collect();
-        self.call(|program| program.copy_blocks(&copies))
+    pub fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
+        self.call(|program| program.copy_blocks(copies))
     }
 
     /// Why no step can succeed any more, if that is so.

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use jumar_graph::{Error, Result, Sampled};
+use jumar_graph::{ByPool, Error, Result, Sampled};
 use jumar_models::TextConfig;
 use jumar_scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
 
@@ -78,8 +78,8 @@ impl StepLoop {
         status: Arc<Status>,
     ) -> Result<Inbox> {
         let stats = Stats {
-            blocks: limits.blocks.into(),
-            swap_blocks: limits.swap_blocks.into(),
+            blocks: limits.blocks.full.into(),
+            swap_blocks: limits.swap_blocks.full.into(),
             block_size: limits.block_size as u64,
             slots: settings.max_num_seqs as u64,
             free_slots: settings.max_num_seqs as u64,
@@ -346,11 +346,19 @@ impl StepLoop {
         self.stats.running = count(&mut self.scheduler.running());
         self.stats.swapped = count(&mut self.scheduler.swapped());
         self.stats.waiting = count(&mut self.choices.keys().copied());
-        self.stats.used_swap_blocks = self.scheduler.used_swap_blocks() as u64;
+        let limits = self.scheduler.limits();
+        self.stats.used_swap_blocks =
+            fullest(self.scheduler.used_swap_blocks(), limits.swap_blocks);
         self.stats.free_slots = self.stats.slots - self.scheduler.running().len() as u64;
-        self.stats.used_blocks = self.scheduler.used_blocks() as u64;
+        self.stats.used_blocks = fullest(self.scheduler.used_blocks(), limits.blocks);
         self.status.report(self.stats, self.received - self.choices.len(), working);
     }
+}
+
+/// The use of the fuller pool of keys and values, as so many of the full pool's `blocks`.
+fn fullest(used: ByPool<usize>, blocks: ByPool<u32>) -> u64 {
+    let window = used.window as u64 * u64::from(blocks.full) / u64::from(blocks.window.max(1));
+    window.max(used.full as u64)
 }
 
 impl Drop for StepLoop {

@@ -1,7 +1,7 @@
 //! The model runner: it takes a step's tokens and returns the next ones, on the device's thread.
 //!
 //! When a batch fails, its chunks are run again one by one. A chunk gives the same bits alone as
-//! in company, so only the one at fault notices.
+//! in company, and writes over nothing that it reads, so only the one at fault notices.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -98,7 +98,7 @@ impl Runner {
         let sequences: Vec<_> = (batch.iter())
             .map(|Active { task, .. }| SequenceRows {
                 positions: task.positions(),
-                tables: &task.tables,
+                tables: &task.chunk.tables,
             })
             .collect();
         self.device.run(

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use jumar_graph::{BlockTables, Result, Sampled, SamplingRow, TokenId};
+use jumar_graph::{Result, Sampled, SamplingRow, TokenId};
 use jumar_models::{TextConfig, decoder};
 use jumar_scheduler::{Chunk, Sequence};
 
@@ -19,7 +19,6 @@ pub struct Task {
     pub chunk: Chunk,
     /// A request that has ended is not kept in the engine by a step that is still queued.
     pub request: Weak<ActiveRequest>,
-    pub tables: BlockTables,
     /// The kept rows are the last of the chunk's.
     pub inputs: decoder::Inputs,
     /// Set if a grammar or a budget for thinking limits its next token.
@@ -65,7 +64,6 @@ impl Task {
         }
         Self {
             request: Arc::downgrade(&choice.request),
-            tables: BlockTables { full: sequence.blocks().to_vec(), ..BlockTables::default() },
             allowed: None,
             has_run: false,
             result: Ok(Vec::with_capacity(inputs.kept.len())),
@@ -103,6 +101,8 @@ impl Task {
         let guesses = std::mem::take(&mut self.guesses);
         self.inputs.truncate(self.inputs.tokens.len() - guesses);
         self.answer.truncate(self.answer.len() - guesses);
+        let end = self.positions().end;
+        self.chunk.tables.saves.retain(|save| save.tokens <= end);
         guesses > 0
     }
 

@@ -4,7 +4,8 @@
 use std::slice::from_ref;
 
 use jumar_graph::{
-    BlockTables, Data, Error, Result, SamplingParams, SamplingRow, SequenceRows, Step,
+    BlockId, BlockTables, Cache, Data, Error, Result, SamplingParams, SamplingRow, Save,
+    SequenceRows, Step,
 };
 use jumar_media::{Frame, Size};
 use jumar_models::decoder::{self, BODY, HEAD};
@@ -39,16 +40,27 @@ impl WarmUp<'_> {
 
     /// A full step, divided among `count` sequences that are as long as they can be.
     fn body(&self, device: &mut Device, count: usize) -> Result<decoder::Inputs> {
-        let (blocks, block_size) = (self.plan.cache.blocks.full, self.plan.cache.block_size);
-        let length = self.plan.context.min(blocks / count * block_size);
+        let Cache { blocks, block_size, .. } = self.plan.cache;
+        let length = self.plan.context.min(blocks.full / count * block_size);
         let (each, most) = (length.div_ceil(block_size), self.settings.max_num_batched_tokens);
-        let blocks: Vec<u32> = (0..(count * each) as u32).collect();
-        let tables: Vec<_> = blocks.chunks(each).map(|own| BlockTables::of(own.to_vec())).collect();
-        let sequence = |(index, tables)| {
-            let share = (most + index) / count;
-            SequenceRows { positions: length.saturating_sub(share)..length, tables }
+        let id = |number: usize| BlockId(number as u32);
+        let chunk = |index: usize| {
+            let (positions, own) = (
+                length.saturating_sub((most + index) / count)..length,
+                index * each..(index + 1) * each,
+            );
+            let tables = BlockTables {
+                full: own.clone().map(id).collect(),
+                window: own.map(|block| id(block % blocks.window.max(1))).collect(),
+                state: (positions.start > 0).then_some(id(index)),
+                saves: vec![Save { tokens: length, slot: id(count + index) }],
+            };
+            (positions, tables)
         };
-        let sequences: Vec<_> = tables.iter().enumerate().map(sequence).collect();
+        let chunks: Vec<_> = (0..count).map(chunk).collect();
+        let sequences: Vec<_> = (chunks.iter())
+            .map(|(positions, tables)| SequenceRows { positions: positions.clone(), tables })
+            .collect();
 
         let rows: usize = sequences.iter().map(|sequence| sequence.positions.len()).sum();
         let features = device.graphs.features();

@@ -4,6 +4,7 @@ mod devices;
 mod limits;
 mod overlap;
 mod policies;
+mod pools;
 
 use std::mem::discriminant;
 use std::path::Path;
@@ -12,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jumar_cpu::{Cpu, Kernels};
-use jumar_engine::Speculation;
+use jumar_engine::{Speculation, Stats};
 use jumar_frontend::{
     Attachment, Bytes, ChatTokenizer, EngineClient, Event, EventKind, Fault, Generation,
     MediaOptions, Planned, Prompt, Refusal, Request, Settings, StepStats,
@@ -193,6 +194,15 @@ async fn all_at_once_on(
     backend: impl Backend,
     requests: &[Request],
 ) -> Vec<Result<Vec<Event>, Fault>> {
+    all_at_once_in(VISION, backend, requests, |_| ()).await.0
+}
+
+async fn all_at_once_in(
+    family: &str,
+    backend: impl Backend,
+    requests: &[Request],
+    adjust: impl FnOnce(&mut Settings),
+) -> (Vec<Result<Vec<Event>, Fault>>, Stats) {
     let (gate, mut generations, mut answers) = (Gate::default(), Vec::new(), Vec::new());
     let inside = gate.clone();
     let wait = move |_: &Step| {
@@ -200,7 +210,11 @@ async fn all_at_once_on(
         Ok(())
     };
     let backend = Hooked(backend, Arc::new(wait));
-    let engine = start_on(&backend, |settings| settings.engine.max_num_batched_tokens = 64);
+    let adjust = |settings: &mut Settings| {
+        settings.engine.max_num_batched_tokens = 64;
+        adjust(settings);
+    };
+    let engine = try_start(family, &[&backend], adjust).unwrap();
     gate.set_closed(true);
     for request in requests {
         generations.push(engine.generate(request.clone()).await.unwrap());
@@ -213,7 +227,7 @@ async fn all_at_once_on(
         tokio::task::yield_now().await;
     }
     assert_eq!((engine.stats().used_blocks, engine.health()), (0, Ok(())));
-    answers
+    (answers, engine.stats())
 }
 
 #[tokio::test]

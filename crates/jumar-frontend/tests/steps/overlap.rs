@@ -4,13 +4,13 @@ use jumar_frontend::{Constraint, Finish, OutputFormat};
 
 use super::*;
 
-fn ids(events: &[Event]) -> Vec<u32> {
+pub fn ids(events: &[Event]) -> Vec<u32> {
     let id =
         |event: &Event| if let EventKind::Token { id, .. } = event.kind { Some(id) } else { None };
     events.iter().filter_map(id).collect()
 }
 
-fn constrained(shape: OutputFormat, tokens: u64) -> Request {
+pub fn constrained(shape: OutputFormat, tokens: u64) -> Request {
     Request {
         constraint: Some(Constraint { shape, field: "grammar".into() }),
         ..text(30, 5, tokens)
@@ -73,7 +73,7 @@ async fn the_token_that_is_in_flight_at_a_stop_string_is_dropped() {
 }
 
 /// Every way to divide the answer is a parse, so each mask costs more than the one before.
-const AMBIGUOUS: &str = "root ::= s \"!\"\ns ::= s s | s s s | [a-z ]";
+pub const AMBIGUOUS: &str = "root ::= s \"!\"\ns ::= s s | s s s | [a-z ]";
 
 #[tokio::test]
 async fn a_costly_grammar_sits_steps_out_and_slows_no_bystander() {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use jumar_engine::{CacheSize, Order, Policy, StageWeights, Stats, Swap};
+use jumar_engine::{CacheSize, Order, Policy, StageWeights, Swap};
 
 use super::devices::Faked;
 use super::*;

@@ -7,7 +7,6 @@ use jumar_graph::{Activation, NormKind};
 
 use super::api::{Api, Handle, InitParams, string};
 use super::device::{Device, Shared};
-use super::session::Session;
 use crate::net::{Address, Id, Kernel, Net, Origin, Type};
 
 /// `GGML_PREC_F32`.
@@ -39,12 +38,22 @@ pub(super) struct Records {
     contexts: Vec<(Shared, usize)>,
 }
 
+/// What a session gives the tensors of its graphs.
+pub(super) struct Memory<'a> {
+    pub weights: &'a [Shared],
+    /// Puts a live tensor at an address, and tells whether that worked.
+    pub place: &'a dyn Fn(Handle, Address) -> bool,
+    pub stamp: u64,
+    /// Each op gets a graph of its own.
+    pub one_by_one: bool,
+}
+
 struct Emitter<'a> {
     device: &'a Device,
     buffer_type: Handle,
     net: &'a Net,
     /// Without one, tensors get no memory, and can only be asked about.
-    session: Option<&'a Session>,
+    session: Option<&'a Memory<'a>>,
     records: Records,
     /// Each tensor's handle, and the number of the graph that it was made for.
     handles: Vec<Option<(Handle, usize)>>,
@@ -72,7 +81,7 @@ pub(super) fn emit(
     device: &Device,
     net: &Net,
     ends: &[usize],
-    session: Option<&Session>,
+    session: Option<&Memory>,
 ) -> Result<Runnable, Refusal> {
     let (records, handles) = (Records::new(device.api), vec![None; net.tensors.len()]);
     let mut emitter = Emitter {
@@ -86,7 +95,7 @@ pub(super) fn emit(
         ops: Vec::new(),
         tensors: 0,
     };
-    let one_by_one = session.is_some_and(|session| session.observer.is_some());
+    let one_by_one = session.is_some_and(|session| session.one_by_one);
     let (mut parts, mut start) = (Vec::new(), 0);
     for &end in ends {
         let mut graphs = Vec::new();
@@ -191,7 +200,7 @@ impl Emitter<'_> {
         // session's present stamp.
         let placed = self.session.is_none_or(|session| unsafe {
             match spot {
-                Some(spot) if (api.get_data)(tensor).is_null() => session.place(tensor, spot),
+                Some(spot) if (api.get_data)(tensor).is_null() => (session.place)(tensor, spot),
                 _ => (api.backend_view_init)(tensor) == 0,
             }
         });

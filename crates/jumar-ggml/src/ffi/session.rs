@@ -9,7 +9,7 @@ use jumar_graph::conformance::Observer;
 
 use super::api::Handle;
 use super::device::{Device, Kind, Shared, Stream};
-use super::emit::{self, Records, Refusal, Runnable};
+use super::emit::{self, Memory, Records, Refusal, Runnable};
 use crate::net::{ALIGNMENT, Address, Area, Net, Type};
 use crate::size;
 
@@ -166,7 +166,11 @@ impl Session {
 
     /// Turns `net` into graphs over this memory, one for the tensors before each of `ends`.
     pub fn build(&self, net: &Net, ends: &[usize]) -> Result<Runnable, Refusal> {
-        self.device.watch(|| emit::emit(self.device, net, ends, Some(self)))
+        // SAFETY: `emit` passes only live tensors that have no memory yet.
+        let place = &|tensor, spot| unsafe { self.place(tensor, spot) };
+        let (weights, stamp, one_by_one) = (&self.weights, self.stamp, self.observer.is_some());
+        let memory = Memory { weights, place, stamp, one_by_one };
+        self.device.watch(|| emit::emit(self.device, net, ends, Some(&memory)))
     }
 
     /// Runs one of those graphs, and waits for it.

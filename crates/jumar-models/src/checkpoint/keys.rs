@@ -12,7 +12,11 @@ impl Weights {
     pub(super) fn key_sizes(&self, layer: &KvLayer) -> Result<KeySizes> {
         let block = layer.path.rsplit_once('.').map_or("", |(block, _)| block);
         let input_norm = self.need(&format!("{block}.input_layernorm.weight"))?;
-        let gains = super::Numbers::of(input_norm, input_norm.elements())?.read()?;
+        let mut gains = super::Numbers::of(input_norm, input_norm.elements())?.read()?;
+        // A family stores all the norms of its attention layers in one way.
+        if layer.key_norm.as_ref().is_some_and(|norm| norm.zero_centered) {
+            gains.iter_mut().for_each(|gain| *gain += 1.0);
+        }
         let matrix = Matrix {
             path: format!("{}.k_proj", layer.path),
             rows: layer.channels(),
@@ -23,9 +27,8 @@ impl Weights {
         };
         let mut sizes = self.output_sizes(&matrix, &gains)?;
 
-        let k_norm = format!("{}.k_norm.weight", layer.path);
-        if let Some(gains) = self.optional_numbers(&k_norm, layer.heads.size)? {
-            let (gains, size) = (gains.read()?, layer.heads.size);
+        if let Some(norm) = &layer.key_norm {
+            let (gains, size) = (self.read_norm(norm)?.gain, norm.width);
             for (spreads, means) in sizes.spread.chunks_mut(size).zip(sizes.mean.chunks_mut(size)) {
                 for ((spread, mean), gain) in spreads.iter_mut().zip(means).zip(&gains) {
                     (*spread, *mean) = (*spread * gain.abs(), *mean * gain);

@@ -1,6 +1,5 @@
 //! A folder's tensors, presented as the weights that a graph asks for.
 
-mod export;
 mod keys;
 mod linear;
 mod names;
@@ -16,20 +15,20 @@ use jumar_graph::{
 };
 use safetensors::Dtype;
 
-pub use self::export::{Calibration, Coverage, Exported, Recipe, export_w8a8};
 use self::linear::Linear;
 use self::scheme::{Label, Scheme};
+pub(crate) use self::tensors::INDEX;
 pub use self::tensors::{Tensor, Tensors};
 use crate::Options;
 use crate::json::Json;
 
 /// The weights of a model, float or W8A8.
 pub struct Weights {
-    folder: PathBuf,
+    pub(crate) folder: PathBuf,
     tensors: Tensors,
     scheme: Scheme,
     /// What f32 matrices become, and what absent ones are taken to be.
-    narrow: Float,
+    pub(crate) narrow: Float,
 }
 
 impl Weights {
@@ -47,6 +46,17 @@ impl Weights {
             return Err(Error::at(folder.display(), "it has no *.safetensors files"));
         }
         Ok(weights)
+    }
+
+    /// The tensors that an export of these weights has written to `folder`, which has no config yet.
+    pub(crate) fn exported(folder: &Path, narrow: Float) -> Result<Self> {
+        let scheme = Scheme::CompressedTensors { dynamic: true, int8_cache: false };
+        Ok(Self {
+            folder: folder.to_owned(),
+            tensors: Tensors::open(folder, false)?,
+            scheme,
+            narrow,
+        })
     }
 
     /// Whether there are no tensors, so that their formats are only what the configs suggest.
@@ -82,7 +92,7 @@ impl Weights {
         matches!(&self.scheme, Scheme::ModelSlim(labels) if self.is_assumed() && labels.has(name))
     }
 
-    fn need(&self, name: &str) -> Result<&Tensor> {
+    pub(crate) fn need(&self, name: &str) -> Result<&Tensor> {
         let missing = || Error::at(self.folder.display(), format!("no file has the tensor {name}"));
         self.tensors.get(name).ok_or_else(missing)
     }

@@ -44,7 +44,13 @@ const PARTS: [Part; 5] = [
         name: "vision tower",
         landmark: "embeddings.patch_embedding.weight",
         stem: "",
-        published: &["model.vision_model."],
+        published: &[
+            "model.vision_model.",
+            "vision_tower.vision_model.",
+            "model.vision_tower.vision_model.",
+            "vision_tower.",
+            "model.vision_tower.",
+        ],
     },
     Part {
         name: "connector",

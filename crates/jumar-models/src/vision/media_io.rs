@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::options::MOST_FRAMES;
+pub(super) const MOST_FRAMES: u64 = 1 << 14;
 
 /// `media_io_kwargs`, as it is written.
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -8,8 +8,9 @@ use serde::de::{self, SeqAccess, Unexpected, Visitor};
 
 use super::{MediaIo, VideoIo};
 
+use super::media_io::MOST_FRAMES;
+
 const MOST_PIXELS: u64 = 1 << 32;
-pub(super) const MOST_FRAMES: u64 = 1 << 14;
 
 /// Limits on how large a picture or a video is made. What is `None` is left to the model.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]

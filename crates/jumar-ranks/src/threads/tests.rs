@@ -9,7 +9,7 @@ use jumar_graph::{
 
 use super::*;
 use crate::link::PIECE;
-use crate::peers::Audience;
+use crate::wire::Audience;
 
 /// What `work` gives on each of `ranks` threads.
 fn on_each<T: Send>(ranks: usize, work: impl Fn(usize, &Peers) -> T + Sync) -> Vec<T> {

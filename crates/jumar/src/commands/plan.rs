@@ -116,6 +116,7 @@ fn print_json(launch: &Launch) {
         "total_bytes": plan.total().0,
         "limit_bytes": plan.limit.0,
         "max_model_len": plan.context,
+        "max_num_seqs": plan.sequences,
         "kv_cache_tokens": plan.cache_tokens(),
         "max_body_size": launch.planned.budget.body,
         "max_connections": launch.planned.budget.connections,

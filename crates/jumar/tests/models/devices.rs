@@ -107,8 +107,15 @@ fn every_family_matches_transformers() {
     {
         check(&cards.serve(name, "ggml-cpu", &[]), name, ROUNDED);
     }
+    for name in ["mistral", "gemma3"] {
+        check(&cards.serve(name, "ggml-cpu", &[]), name, ROUNDED);
+    }
+    let words = ["model.language_model.layers.0.linear_attn.conv1d", "has no convolution"];
+    crate::assert_fails(jumar("plan", fixture("qwen3_5"), &cards.flags("ggml-cpu", &[])), &words);
     for device in ["cann:0", "cann:1"] {
-        for (name, tolerance) in [("qwen3_moe", ROUNDED), ("qwen2_5_vl", ROUNDED)] {
+        for (name, tolerance) in
+            [("qwen3_moe", ROUNDED), ("qwen2_5_vl", ROUNDED), ("gemma3", ROUNDED)]
+        {
             check(&cards.serve(name, device, &[]), name, tolerance);
         }
         check(&cards.serve("qwen2_mixed", device, &[]), "qwen2_mixed", INT8);
@@ -205,7 +212,8 @@ fn the_doctor_reports_every_op_even_past_an_abort() {
     let output = jumar("doctor", fixture("qwen2"), &cards.flags("cann:0", &[]));
     let report = String::from_utf8_lossy(&output.stdout).into_owned();
     let failed: Vec<_> = report.lines().filter(|line| line.contains("failed at CONCAT")).collect();
-    assert!(failed[0].contains("Elementwise") && failed[1].contains("(rope"), "{report}");
+    let expected = ["Elementwise", "Columns", "(rope"];
+    assert!(expected.iter().enumerate().all(|(at, it)| failed[at].contains(it)), "{report}");
     assert!(report.contains("cann:0 (Ascend910B4)") && !report.contains("WRONG"), "{report}");
     assert!(report.lines().last().unwrap().contains(" ok "), "{report}");
     assert_fails(output, &["checks failed on cann:0"]);

@@ -130,12 +130,44 @@ fn a_bad_config_names_its_key() {
         (json!({"vocab_size": 1u64 << 60}), "vocab_size"),
         (json!({"rms_norm_eps": -1}), "rms_norm_eps"),
         (json!({"hidden_act": "relu9"}), "hidden_act"),
-        (json!({"use_sliding_window": true}), "use_sliding_window"),
+        (json!({"use_sliding_window": true, "sliding_window": 0}), "sliding_window"),
+        (json!({"use_sliding_window": true, "layer_types": ["mamba"]}), "layer_types"),
         (json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
     ];
     for (edits, word) in cases {
         assert_will_not_start(variant("qwen2", "config.json", edits).path(), &[], &[word]);
+    }
+}
+
+#[test]
+fn what_a_family_may_set_and_is_not_implemented_is_refused() {
+    for (name, key, value) in [
+        ("gemma3", "final_logit_softcapping", json!(30.0)),
+        ("gemma3", "use_bidirectional_attention", json!(true)),
+        ("qwen3_5", "attn_output_gate", json!(false)),
+        ("qwen3_5", "output_gate_type", json!("sigmoid")),
+        ("qwen3_5", "linear_num_key_heads", json!(3)),
+    ] {
+        let overrides = json!({key: value}).to_string();
+        assert_will_not_start(fixture(name), &["--hf-overrides", &overrides], &[key]);
+    }
+    let picture = crate::vision::about(&crate::vision::png(crate::vision::pattern(40, 40, 0)));
+    let error =
+        Server::start(fixture("gemma3"), &[]).post("/v1/chat/completions", &picture).error(400);
+    assert!(error["message"].as_str().unwrap().contains("not an image"), "{error}");
+}
+
+/// A window changes an answer only once the sequence is longer than it.
+#[test]
+fn a_sliding_window_can_be_turned_on_and_off() {
+    let on = json!({"use_sliding_window": true, "max_window_layers": 1, "sliding_window": 45});
+    for (name, edits) in [("qwen2", on), ("mistral", json!({"sliding_window": null}))] {
+        let edited = variant(name, "config.json", edits);
+        let servers = [Server::start(fixture(name), &[]), Server::start(edited.path(), &[])];
+        let answers = |length| servers.each_ref().map(|server| bits(server, &probe(length, 0, 1)));
+        let ([a, b], [c, d]) = (answers(45), answers(46));
+        assert!(a == b && c != d, "{name}");
     }
 }
 

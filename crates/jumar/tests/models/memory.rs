@@ -61,6 +61,44 @@ fn a_config_alone_is_enough_to_size_a_model() {
 }
 
 #[test]
+fn a_long_context_costs_only_the_global_layers() {
+    // Gemma 3 27B: 10 of its 62 layers are global, and each has 16 KV heads of 128.
+    let folder = only_config(&json!({"model_type": "gemma3", "text_config": {
+        "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 62, "head_dim": 128,
+        "num_attention_heads": 32, "num_key_value_heads": 16, "sliding_window": 1024,
+    }}));
+    let least = plan(folder.path(), &["--memory-limit", "1"]);
+    // A token takes 8,320 bytes in a layer, and the local ones hold a window and two steps.
+    let expected = 8320 * (10 * 131_072 + 52 * (1024 + 2 * 512 + 32));
+    assert!(
+        (expected..expected + (1 << 20)).contains(&number(&least, "kv_cache_bytes")),
+        "{least}"
+    );
+}
+
+#[test]
+fn the_default_number_of_sequences_follows_the_memory_for_states() {
+    // The decoder of Qwen3.5 27B, whose state is 150 MiB.
+    let folder = only_config(&json!({
+        "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408,
+        "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4,
+        "head_dim": 256, "vocab_size": 248320, "max_position_embeddings": 32768, "rope_theta": 1e7,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+    }));
+    let sized = |flags: &[&str]| {
+        let plan = plan(folder.path(), flags);
+        let sequences = number(&plan, "max_num_seqs");
+        assert_eq!((number(&plan, "state_bytes") / (3 * sequences)) >> 20, 149);
+        (sequences, plan["fits"] == true)
+    };
+    assert_eq!(sized(&["--memory-limit", "128GiB"]), (32, true));
+    let (sequences, fits) = sized(&["--memory-limit", "64GiB"]);
+    assert!(fits && (8..20).contains(&sequences), "{sequences}");
+    assert_eq!(sized(&["--memory-limit", "64GiB", "--max-num-seqs", "32"]), (32, false));
+}
+
+#[test]
 fn a_plan_sizes_the_machine_that_was_named_and_says_that_this_one_is_smaller() {
     let folder = large_config();
     edit_json(folder.path().join("config.json"), |config| {

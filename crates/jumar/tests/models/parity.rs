@@ -102,6 +102,7 @@ macro_rules! families {
 
 families! {
     float: llama, qwen2, qwen2_yarn, qwen3, qwen3_moe, qwen2_5_vl, qwen3_vl, idefics3;
+    float: mistral, gemma3, qwen3_5;
     quantized: qwen2_static, qwen2_legacy, qwen2_mixed, qwen2_compressed;
 }
 

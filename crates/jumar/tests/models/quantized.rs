@@ -47,7 +47,9 @@ fn rescaled(model: &str, factor: impl Fn(&str, usize, usize) -> f32) -> TempDir 
 
 #[test]
 fn what_quantize_writes_is_served_with_no_flag() {
-    for name in ["llama", "qwen2", "qwen2_yarn", "qwen3_moe", "qwen3_vl", "idefics3"] {
+    for name in
+        ["llama", "qwen2", "qwen2_yarn", "qwen3_moe", "qwen3_vl", "idefics3", "gemma3", "qwen3_5"]
+    {
         let parent = TempDir::new().unwrap();
         let out = parent.path().join("new/folder");
         let report = quantize(name, &out);

@@ -46,6 +46,13 @@ fn text() {
 }
 
 #[test]
+fn windows_and_states() {
+    assert_same_in_every_setup("mistral", &[], &probes());
+    assert_same_in_every_setup("gemma3", &["--kv-cache-dtype", "int8"], &probes());
+    assert_same_in_every_setup("qwen3_5", &[], &[probes(), requests("qwen3_5")].concat());
+}
+
+#[test]
 fn int8() {
     let at_load = ["--quantization", "w8a8", "--kv-cache-dtype", "int8"];
     assert_same_in_every_setup("qwen3", &at_load, &probes());

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 
-use super::{Bundle, MAX_HEAD, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
-use crate::kernels::kv::VALUE_PEAK;
+use super::{Bundle, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
+use crate::kernels::kv::{MAX_HEAD, VALUE_PEAK};
 use crate::kernels::tile::{self, Inputs, Lines, Product, Sums};
 use crate::simd::{LANES, Simd, enter, math};
 

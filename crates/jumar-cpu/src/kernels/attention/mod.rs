@@ -16,8 +16,7 @@ use bytemuck::cast_slice_mut;
 use jumar_graph::{BlockId, Heads};
 
 use self::batch::Batch;
-use super::kv::{Layer, Tile};
-use super::kv_format::Scaling;
+use super::kv::{Layer, Scaling, Tile};
 use super::tile::{self, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
@@ -30,8 +29,6 @@ const PIECE_TILES: usize = PIECE / LANES;
 const BUNDLE: usize = 8 * TILE_ROWS;
 /// Queries whose scores are held at once.
 const BATCH: usize = 2 * TILE_ROWS;
-/// The largest head.
-pub const MAX_HEAD: usize = 512;
 /// Floats, for each thread, that hold the results of pieces shared among threads.
 pub const SHARED_SCRATCH: usize = 1 << 16;
 

@@ -55,9 +55,22 @@ pub(crate) fn open_2_5(sources: &Sources, options: &MediaOptions) -> Result<Box<
 }
 
 pub(crate) fn open_3(sources: &Sources, options: &MediaOptions) -> Result<Box<dyn Vision>> {
+    open_timed_in_words(sources, options, Tower::deepstack(sources, &[8, 16, 24])?)
+}
+
+/// Qwen3.5 has Qwen3-VL's tower without its taps.
+pub(crate) fn open_3_5(sources: &Sources, options: &MediaOptions) -> Result<Box<dyn Vision>> {
+    open_timed_in_words(sources, options, Tower::deepstack(sources, &[])?)
+}
+
+fn open_timed_in_words(
+    sources: &Sources,
+    options: &MediaOptions,
+    tower: Tower,
+) -> Result<Box<dyn Vision>> {
     let (start, end) =
         (sources.token("vision_start_token_id")?, sources.token("vision_end_token_id")?);
-    open(sources, options, Tower::deepstack(sources)?, Time::Words { start, end })
+    open(sources, options, tower, Time::Words { start, end })
 }
 
 fn open(

@@ -56,11 +56,11 @@ impl Tower {
     }
 
     /// Qwen3-VL's, likewise.
-    pub fn deepstack(sources: &Sources) -> Result<Self> {
+    pub fn deepstack(sources: &Sources, usual_taps: &[usize]) -> Result<Self> {
         let json = sources.config.section("vision_config").with_defaults(json!({
             "depth": 27, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304,
             "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2,
-            "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24],
+            "num_position_embeddings": 2304, "deepstack_visual_indexes": usual_taps,
         }));
         let taps: Vec<usize> = json.need("deepstack_visual_indexes")?;
         if taps.len() >= sources.text.layers {

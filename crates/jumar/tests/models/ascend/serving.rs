@@ -52,6 +52,16 @@ fn two_ranks_add_up_over_hccl() {
 }
 
 #[test]
+fn sliding_windows_are_served_and_what_is_not_lowered_is_named() {
+    matches(P310, &[], &["mistral"], ROUNDED);
+    matches(B910, &[], &["mistral"], BF16);
+    for (name, node) in [("gemma3", "model.angles"), ("qwen3_5", "layers.1.self_attn")] {
+        let plan = StandIn::new(B910).command("plan", fixture(name), &[]).output().unwrap();
+        assert_fails(plan, &[node, "cannot run it"]);
+    }
+}
+
+#[test]
 fn processes_add_up_over_hccl() {
     if has_mpich() {
         let (stand_in, mut job) = (StandIn::new(P310), std::process::Command::new(MPIEXEC));

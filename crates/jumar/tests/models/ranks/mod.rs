@@ -32,6 +32,14 @@ fn w8a8_checkpoints_pass_on_two_ranks() {
 }
 
 #[test]
+fn windows_and_states_pass_on_ranks() {
+    for (name, ranks) in [("mistral", "2"), ("gemma3", "2"), ("qwen3_5", "2"), ("qwen3_5", "4")] {
+        let flags = ["--tensor-parallel-size", ranks, "--dtype", "float32"];
+        parity::check(&Server::start(fixture(name), &flags), name, (0.01, 0.002));
+    }
+}
+
+#[test]
 fn the_same_number_of_ranks_gives_the_same_bits() {
     let other = ["--threads", "5", "--max-num-batched-tokens", "23", "--block-size", "16"];
     for (name, ranks) in [("qwen3", "3"), ("qwen2_static", "2"), ("qwen3_vl", "2")] {

@@ -10,7 +10,7 @@ use jumar_graph::{Attention, Graph, Matrix, Op, Result, Value};
 
 use super::calibration::{Calibration, is_glu};
 use super::for_each_row;
-use crate::{Model, Weights};
+use crate::{Model, Tensor, Weights};
 
 /// How much of the inputs' unevenness moves into the weights. On SmolLM2, the projections of
 /// attention and the gates do best near 0.65, and `down_proj` near 0.5.
@@ -22,7 +22,7 @@ const LARGEST_FACTOR: f32 = 32.0;
 /// Their gates sit on a knife's edge, where rounding turns an ordinary token into an attention sink.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
-    /// Every other linear layer of the decoder, apart from routers.
+    /// Every other linear layer of the decoder, apart from routers and the gates of a delta rule.
     Full,
     /// Those layers without the `down_proj` of dense MLPs, whose outliers move from token to token,
     /// so that smoothing cannot remove them.
@@ -40,6 +40,8 @@ pub struct Recipe {
     divisors: HashMap<String, Vec<f32>>,
     /// By tensor, what each column is multiplied by.
     multipliers: HashMap<String, Vec<f32>>,
+    /// The weights of smoothed norms that store their gain less 1.
+    zero_centered: HashSet<String>,
 }
 
 impl Recipe {
@@ -85,7 +87,12 @@ impl Recipe {
                 Ok(())
             })?;
         }
-        let factors = balance(&source.peaks_by_row(peaks), &source.peaks_by_row(&columns));
+        let mut factors = balance(&source.peaks_by_row(peaks), &source.peaks_by_row(&columns));
+        if source.zero_centered {
+            let name = format!("{}.weight", source.path);
+            round_to_stored_gains(weights.need(&name)?, &mut factors)?;
+            self.zero_centered.insert(name);
+        }
         let by_channel: Vec<f32> = source.rows.iter().map(|&row| factors[row]).collect();
         for matrix in readers {
             self.multipliers.insert(format!("{}.weight", matrix.path), by_channel.clone());
@@ -107,7 +114,10 @@ impl Recipe {
             row.iter_mut().zip(multipliers).for_each(|(w, multiplier)| *w *= multiplier);
         }
         if let Some(divisors) = self.divisors.get(tensor) {
-            row.iter_mut().for_each(|w| *w /= divisors[index]);
+            let (divisor, is_centered) = (divisors[index], self.zero_centered.contains(tensor));
+            for w in row {
+                *w = if is_centered { (*w + 1.0) / divisor - 1.0 } else { *w / divisor };
+            }
         }
     }
 }
@@ -115,6 +125,8 @@ impl Recipe {
 /// The layer in which the channels of a value can be scaled.
 struct Source<'a> {
     path: &'a str,
+    /// See [`Norm::zero_centered`](jumar_graph::Norm::zero_centered).
+    zero_centered: bool,
     /// The row of that layer that makes each channel. Query heads share those of their KV head.
     rows: Vec<usize>,
 }
@@ -123,9 +135,13 @@ impl<'a> Source<'a> {
     fn of(graph: &'a Graph, value: Value) -> Option<Self> {
         let (node, channels) = (graph.node(value), 0..graph.node(value).shape.width);
         match node.op {
-            Op::Norm { ref norm, .. } => Some(Self { path: &norm.path, rows: channels.collect() }),
+            Op::Norm { ref norm, .. } => Some(Self {
+                path: &norm.path,
+                zero_centered: norm.zero_centered,
+                rows: channels.map(|at| at % norm.width).collect(),
+            }),
             Op::Linear { ref matrix, .. } => {
-                Some(Self { path: &matrix.path, rows: channels.collect() })
+                Some(Self { path: &matrix.path, zero_centered: false, rows: channels.collect() })
             }
             Op::Glu { up, .. } => Self::of(graph, up),
             Op::PagedAttention { v, attention: Attention { heads, .. }, .. } => {
@@ -153,6 +169,20 @@ fn balance(inputs: &[f32], weights: &[f32]) -> Vec<f32> {
     let factors: Vec<f32> = inputs.iter().zip(weights).map(factor).collect();
     let median = *factors.clone().select_nth_unstable_by(factors.len() / 2, f32::total_cmp).1;
     factors.iter().map(|x| (x / median).clamp(LARGEST_FACTOR.recip(), LARGEST_FACTOR)).collect()
+}
+
+/// A small gain that is stored less 1 keeps few of its bits. So each factor is changed to the one
+/// that gives exactly the gain that will be stored.
+fn round_to_stored_gains(weight: &Tensor, factors: &mut [f32]) -> Result<()> {
+    for_each_row(weight, |index, row| {
+        let (float, gain) = (weight.float().expect("it has rows of floats"), row[0] + 1.0);
+        let (mut stored, mut bytes) = ([gain / factors[index] - 1.0], [0; 4]);
+        float.encode(&stored, &mut bytes);
+        float.decode(&bytes, &mut stored);
+        let factor = gain / (stored[0] + 1.0);
+        factors[index] = if factor.is_normal() { factor } else { 1.0 };
+        Ok(())
+    })
 }
 
 fn stay_float(calibration: &Calibration, coverage: Coverage) -> impl Iterator<Item = &Matrix> {

@@ -71,6 +71,7 @@ impl Calibration {
     }
 }
 
+/// Whether `value` is the middle of a gated MLP, and not the gated result of some other layer.
 pub fn is_glu(graph: &Graph, value: Value) -> bool {
-    matches!(graph.node(value).op, Op::Glu { .. })
+    matches!(graph.node(value).op, Op::Glu { up, .. } if matches!(graph.node(up).op, Op::Linear { .. }))
 }

@@ -20,10 +20,8 @@ use serde_json::{Value, json};
 
 pub use self::calibration::Calibration;
 pub use self::recipe::{Coverage, Recipe};
-use super::scheme::Scheme;
-use super::tensors::INDEX;
-use super::{Tensor, Tensors, Weights};
 use crate::Model;
+use crate::checkpoint::{INDEX, Tensor, Weights};
 use crate::json::Json;
 
 const SHARD_BYTES: usize = 5_000_000_000;
@@ -63,9 +61,7 @@ impl Exported {
 
     /// Opens the tensors that were written.
     pub fn weights(&self) -> Result<Weights> {
-        let (folder, tensors) = (self.folder.clone(), Tensors::open(&self.folder, false)?);
-        let scheme = Scheme::CompressedTensors { dynamic: true, int8_cache: false };
-        Ok(Weights { folder, tensors, scheme, narrow: self.narrow })
+        Weights::exported(&self.folder, self.narrow)
     }
 
     /// Completes the folder.
@@ -94,7 +90,7 @@ pub fn export_w8a8(
 ) -> Result<Exported> {
     let weights = &model.weights;
     let (mut shards, mut filled) = (Vec::<Vec<Item>>::new(), SHARD_BYTES);
-    for tensor in weights.tensors.iter() {
+    for tensor in weights.tensors().iter() {
         let layer = tensor.name.strip_suffix(".weight");
         let float = tensor.float().filter(|_| layer.is_some_and(|it| recipe.int8.contains(it)));
         if filled >= SHARD_BYTES {
@@ -279,7 +275,14 @@ fn quantization_config(model: &Model, recipe: &Recipe) -> Value {
         }
         format!("re:.*{}$", modules.join(r"\."))
     };
-    let named = towers.chain(["lm_head"]).map(String::from);
+    // Parts that the folder has and that are not served are copied as they are.
+    let is_stored = |pattern: &&str| {
+        let word = pattern.trim_start_matches("re:.*").trim_end_matches(".*");
+        model.weights.tensors().iter().any(|tensor| tensor.name.contains(word))
+    };
+    let unserved = ["re:.*vision_tower.*", "re:.*multi_modal_projector.*", "re:.*mtp.*"];
+    let named =
+        towers.chain(unserved.into_iter().filter(is_stored)).chain(["lm_head"]).map(String::from);
     let ignored: BTreeSet<_> = named.chain(recipe.float.iter().map(pattern)).collect();
     json!({
         "quant_method": "compressed-tensors",

@@ -1,0 +1,48 @@
+//! The families, by their `model_type`. Each file has one family's layers and the keys of its config.
+
+mod gemma3;
+mod llama;
+mod mistral;
+mod qwen;
+mod qwen3_5;
+
+use jumar_graph::Result;
+
+use crate::checkpoint::Weights;
+use crate::config::TextConfig;
+use crate::json::Json;
+use crate::vision;
+
+/// Reads a decoder from its part of `config.json`.
+type Read = fn(&Json, &Weights) -> Result<TextConfig>;
+
+pub struct Family {
+    pub name: &'static str,
+    pub decoder: Read,
+    pub vision: Option<vision::Open>,
+}
+
+const fn text(name: &'static str, decoder: Read) -> Family {
+    Family { name, decoder, vision: None }
+}
+
+const fn seeing(name: &'static str, decoder: Read, vision: vision::Open) -> Family {
+    Family { name, decoder, vision: Some(vision) }
+}
+
+pub const FAMILIES: &[Family] = &[
+    text("llama", llama::read),
+    text("mistral", mistral::read),
+    text("ministral", mistral::read),
+    text("gemma3_text", gemma3::read),
+    // Only its decoder is served, so a request with a picture is refused.
+    text("gemma3", gemma3::read),
+    text("qwen2", qwen::read_2),
+    text("qwen3", qwen::read_3),
+    text("qwen3_moe", qwen::read_3_moe),
+    seeing("qwen2_5_vl", qwen::read_2_5_vl, vision::qwen::open_2_5),
+    seeing("qwen3_vl", qwen::read_3_vl, vision::qwen::open_3),
+    seeing("qwen3_5", qwen3_5::read, vision::qwen::open_3_5),
+    text("qwen3_5_text", qwen3_5::read),
+    seeing("idefics3", llama::read, vision::idefics3::open),
+];

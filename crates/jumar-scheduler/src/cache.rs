@@ -1,0 +1,292 @@
+//! Gives each sequence its blocks in every pool, and finds its prefix among those that others left.
+//!
+//! - In the **full** pool a sequence holds a block for each `block_size` tokens.
+//! - In the **window** pool it lets go of each block that its computed tokens have left behind.
+//! - In the **state** pool it holds the state after its computed tokens, and a slot for each state
+//!   that a step in flight will save. When the step returns, the sequence goes on from the last
+//!   saved state that turned out right. So nothing ever has to be undone.
+//!
+//! A state that falls at the end of a block can stay in the prefix cache as a *snapshot*, under that
+//! block's hash. A prefix is a hit only if every pool has what the next token will read.
+
+use std::mem::take;
+use std::ops::Range;
+
+use jumar_graph::{BlockCopy, BlockId, BlockTables, ByPool, CachePool, Save};
+
+use crate::blocks::{BlockHash, BlockPool};
+use crate::limits::Limits;
+use crate::sequence::Sequence;
+use crate::swap::SwapSpace;
+
+/// A chat template ends a prompt with up to this many tokens, such as an opened thinking block, that
+/// it writes differently once the turn is in the past.
+const GENERATION_PROMPT: usize = 8;
+
+pub struct CacheManager {
+    limits: Limits,
+    pools: ByPool<BlockPool>,
+    swap: ByPool<SwapSpace>,
+}
+
+/// How a waiting sequence would start.
+#[derive(PartialEq)]
+pub struct Start {
+    /// The tokens that it need not compute.
+    pub computed: usize,
+    /// How many of its blocks the full pool has. Other pools may lack what goes with them.
+    pub matched: usize,
+    /// What it takes from the prefix cache.
+    hits: ByPool<Vec<BlockId>>,
+}
+
+impl CacheManager {
+    pub fn new(limits: Limits) -> Self {
+        let Limits { blocks, swap_blocks, .. } = limits;
+        let pools = ByPool::from_fn(|pool| BlockPool::new(blocks[pool]));
+        let swap = ByPool::from_fn(|pool| SwapSpace::new(blocks[pool], swap_blocks[pool]));
+        Self { limits, pools, swap }
+    }
+
+    pub fn used_blocks(&self) -> ByPool<usize> {
+        ByPool::from_fn(|pool| self.limits.blocks[pool] as usize - self.pools[pool].available())
+    }
+
+    pub fn used_swap_blocks(&self) -> ByPool<usize> {
+        ByPool::from_fn(|pool| self.swap[pool].used())
+    }
+
+    /// Finds the longest prefix that every pool has, unless swap space has a longer one.
+    pub fn look_up(&self, sequence: &Sequence) -> Start {
+        let (limits, wanted) = (&self.limits, sequence.reusable(self.limits.block_size));
+        let found = |pool: CachePool, hashes: &[BlockHash]| -> Vec<BlockId> {
+            hashes.iter().map_while(|hash| self.pools[pool].find(hash)).collect()
+        };
+        let mut hits = ByPool::only_full(found(CachePool::Full, wanted));
+        let (matched, mut usable, mut window_from) = (hits.full.len(), 0, 0);
+        for (blocks, hash) in (1..).zip(&wanted[..matched]) {
+            if limits.window.is_some() && self.pools.window.find(hash).is_none() {
+                window_from = blocks;
+            }
+            if window_from <= limits.window_start(blocks * limits.block_size)
+                && (!limits.has_state() || self.pools.state.find(hash).is_some())
+            {
+                usable = blocks;
+            }
+        }
+        let computed = sequence.computed.max(usable * limits.block_size);
+        hits.full.truncate(computed / limits.block_size);
+        if computed > sequence.computed {
+            hits.window = found(CachePool::Window, &wanted[limits.window_start(computed)..usable]);
+            hits.state = found(CachePool::State, &wanted[usable - 1..usable]);
+        }
+        Start { computed, matched, hits }
+    }
+
+    /// Whether a sequence's known tokens fit, with `spare` blocks left over in each pool of keys.
+    pub fn has_room(&self, sequence: &Sequence, start: &Start, spare: usize) -> bool {
+        let (tokens, first) = (sequence.tokens().len(), self.limits.window_start(start.computed));
+        let fits = |pool: CachePool, blocks: usize| {
+            let shared = start.hits[pool].iter().filter(|&&block| self.pools[pool].is_held(block));
+            blocks - shared.count() + spare <= self.pools[pool].available()
+        };
+        fits(CachePool::Full, tokens.div_ceil(self.limits.block_size))
+            && (self.limits.window.is_none()
+                || fits(CachePool::Window, self.limits.window_end(first, tokens) - first))
+    }
+
+    /// Whether steps in flight hold every slot that is not a sequence's own.
+    pub fn is_out_of_slots(&self) -> bool {
+        self.limits.has_state() && self.pools.state.available() == 0
+    }
+
+    /// Gives a sequence its blocks, and returns the copies that bring it back from swap space.
+    pub fn start(&mut self, sequence: &mut Sequence, start: Start) -> Vec<BlockCopy> {
+        let Start { computed, matched, hits } = start;
+        for pool in CachePool::ALL {
+            hits[pool].iter().for_each(|&block| self.pools[pool].share(block));
+        }
+        let from_swap = computed > 0 && computed == sequence.computed;
+        let found = ByPool::from_fn(|pool| hits[pool].len());
+        sequence.window_start = self.limits.window_start(computed);
+        let mut window = vec![BlockId::default(); sequence.window_start];
+        window.extend(hits.window);
+        let state = if from_swap { self.pools.state.take() } else { hits.state.first().copied() };
+        sequence.tables = BlockTables { full: hits.full, window, state, saves: Vec::new() };
+        sequence.branch = if matched * self.limits.block_size > computed { matched } else { 0 };
+        sequence.published = 0;
+        sequence.restart_at(computed);
+        self.fill(sequence, sequence.tokens().len());
+
+        let mut copies = Vec::new();
+        for pool in CachePool::ALL.into_iter().filter(|_| from_swap) {
+            let pairs = sequence.stored[pool].iter().zip(sequence.blocks()[pool]);
+            // What the prefix cache still had need not be copied.
+            copies.extend(pairs.skip(found[pool]).map(|(&from, &to)| BlockCopy { pool, from, to }));
+        }
+        self.release_swap(sequence);
+        copies
+    }
+
+    /// Takes blocks for `tokens`, or in the window pool for as many as a sequence may hold at once.
+    /// False if there were too few.
+    pub fn fill(&mut self, sequence: &mut Sequence, tokens: usize) -> bool {
+        let fill = |pool: &mut BlockPool, table: &mut Vec<BlockId>, blocks: usize| {
+            table.extend((table.len()..blocks).map_while(|_| pool.take()));
+            table.len() >= blocks
+        };
+        let (tables, window) =
+            (&mut sequence.tables, self.limits.window_end(sequence.window_start, tokens));
+        fill(&mut self.pools.full, &mut tables.full, tokens.div_ceil(self.limits.block_size))
+            && fill(&mut self.pools.window, &mut tables.window, window)
+    }
+
+    /// How many of a sequence's positions have a place for their keys and values.
+    pub fn capacity(&self, sequence: &Sequence) -> usize {
+        let BlockTables { full, window, .. } = &sequence.tables;
+        let window = if self.limits.window.is_some() { window.len() } else { usize::MAX };
+        full.len().min(window) * self.limits.block_size
+    }
+
+    /// Has the step that is being planned save the state after so many `tokens`, if the model has
+    /// one. False if there is no slot for it.
+    pub fn save(&mut self, sequence: &mut Sequence, tokens: usize) -> bool {
+        let saves = &sequence.tables.saves;
+        let place = saves.binary_search_by_key(&tokens, |save| save.tokens);
+        let (Err(place), true) = (place, self.limits.has_state()) else { return true };
+        // A step that follows one in flight runs only if that one succeeds, and the state before it
+        // is then of no more use. So two slots are enough for two steps.
+        let is_spent = |&slot: &_| sequence.is_in_flight() && self.pools.state.is_private(slot);
+        let spent = sequence.tables.state.filter(is_spent);
+        let slot = spent.inspect(|&slot| self.pools.state.share(slot));
+        let Some(slot) = slot.or_else(|| self.pools.state.take()) else { return false };
+        sequence.tables.saves.insert(place, Save { tokens, slot });
+        true
+    }
+
+    /// Has that step save the snapshots that fall among its `positions`, if there are slots for them.
+    pub fn save_snapshots(&mut self, sequence: &mut Sequence, positions: &Range<usize>) {
+        for tokens in self.lasting_snapshots(sequence) {
+            if self.limits.prefix_cache && positions.start < tokens && tokens < positions.end {
+                self.save(sequence, tokens);
+            }
+        }
+    }
+
+    /// Whether a running sequence will leave all that another needs to go on from so many `tokens`
+    /// of its prompt.
+    pub fn will_offer(&self, sequence: &Sequence, tokens: usize) -> bool {
+        sequence.computed < tokens
+            && (!self.limits.has_state() || self.lasting_snapshots(sequence).contains(&tokens))
+    }
+
+    /// There is no room for a snapshot at every block. These serve the end of a shared system prompt,
+    /// the next turn of a chat, and the same prompt again. A sequence also keeps its latest.
+    fn lasting_snapshots(&self, sequence: &Sequence) -> [usize; 3] {
+        let (size, prompt) = (self.limits.block_size, sequence.prompt_length);
+        let turn = prompt.saturating_sub(GENERATION_PROMPT) / size;
+        [sequence.branch, turn, (prompt - 1) / size].map(|blocks| blocks * size)
+    }
+
+    /// The tables of a chunk that begins at `start`, and that is the last to have been planned.
+    pub fn tables(sequence: &Sequence, start: usize) -> BlockTables {
+        let BlockTables { full, window, state, saves } = &sequence.tables;
+        let (earlier, own) = saves.split_at(saves.partition_point(|save| save.tokens <= start));
+        let state = earlier.last().map(|save| save.slot).or(*state);
+        BlockTables { full: full.clone(), window: window.clone(), state, saves: own.to_vec() }
+    }
+
+    /// Counts a sequence's tokens as computed, up to `right` or to the last state saved before that.
+    /// It offers what is complete to the prefix cache, and lets go of what it will not read again.
+    pub fn commit(&mut self, sequence: &mut Sequence, right: usize) {
+        if !self.limits.has_state() {
+            sequence.computed = right;
+        }
+        while sequence.tables.saves.first().is_some_and(|save| save.tokens <= right) {
+            let save = sequence.tables.saves.remove(0);
+            self.pools.state.release(sequence.tables.state.replace(save.slot).as_slice());
+            sequence.computed = save.tokens;
+            self.publish_snapshot(sequence, save);
+        }
+        let whole = (sequence.computed / self.limits.block_size).min(sequence.hashes.len());
+        for index in sequence.published..whole {
+            let hash = sequence.hashes[index];
+            self.pools.full.publish(sequence.tables.full[index], hash);
+            if self.limits.window.is_some() && index >= sequence.window_start {
+                self.pools.window.publish(sequence.tables.window[index], hash);
+            }
+            sequence.published += 1;
+        }
+        let start = self.limits.window_start(sequence.computed);
+        self.pools.window.release(&sequence.tables.window[sequence.window_start..start]);
+        sequence.window_start = start;
+    }
+
+    fn publish_snapshot(&mut self, sequence: &mut Sequence, Save { tokens, slot }: Save) {
+        let Limits { block_size, prefix_cache, .. } = self.limits;
+        if !prefix_cache || !tokens.is_multiple_of(block_size) {
+            return;
+        }
+        let (hash, is_lasting) = (
+            sequence.hashes[tokens / block_size - 1],
+            self.lasting_snapshots(sequence).contains(&tokens),
+        );
+        let pool = &mut self.pools.state;
+        pool.publish(slot, hash);
+        if !is_lasting && pool.find(&hash) == Some(slot) {
+            sequence.latest_snapshot.replace(hash).inspect(|earlier| pool.withdraw(earlier));
+        }
+    }
+
+    /// Lets go of the states that steps in flight were to save.
+    pub fn release_saves(&mut self, sequence: &mut Sequence) {
+        sequence.tables.saves.drain(..).for_each(|save| self.pools.state.release(&[save.slot]));
+    }
+
+    /// The copies that put a sequence's computed tokens in swap space, if there is room in it.
+    pub fn swap_out(&mut self, sequence: &mut Sequence) -> Option<Vec<BlockCopy>> {
+        let (blocks, written) =
+            (sequence.blocks(), sequence.computed.div_ceil(self.limits.block_size));
+        let window = &blocks.window[..blocks.window.len().min(written - sequence.window_start)];
+        let blocks = ByPool { full: &blocks.full[..written], window, ..blocks };
+        let fits = |pool: CachePool| blocks[pool].len() <= self.swap[pool].available();
+        if written == 0 || !CachePool::ALL.into_iter().all(fits) {
+            return None;
+        }
+        let stored = ByPool::from_fn(|pool| self.swap[pool].take(blocks[pool].len()));
+        let copies = CachePool::ALL.into_iter().flat_map(|pool| {
+            blocks[pool].iter().zip(&stored[pool]).map(move |(&from, &to)| BlockCopy {
+                pool,
+                from,
+                to,
+            })
+        });
+        let copies = copies.collect();
+        sequence.stored = stored;
+        Some(copies)
+    }
+
+    pub fn release_swap(&mut self, sequence: &mut Sequence) {
+        let stored = take(&mut sequence.stored);
+        CachePool::ALL.into_iter().for_each(|pool| self.swap[pool].release(&stored[pool]));
+    }
+
+    /// Lets go of all that a sequence holds in the cache.
+    pub fn release(&mut self, sequence: &mut Sequence) {
+        self.release_saves(sequence);
+        CachePool::ALL
+            .into_iter()
+            .for_each(|pool| self.pools[pool].release(sequence.blocks()[pool]));
+        (sequence.tables, sequence.window_start) = Default::default();
+        sequence.latest_snapshot = None;
+    }
+
+    /// Takes all that a sequence may have spoilt out of the prefix cache.
+    pub fn forget(&mut self, sequence: &Sequence) {
+        sequence.tables.full.iter().for_each(|&block| self.pools.full.forget(block));
+        for hash in &sequence.hashes {
+            self.pools.window.withdraw(hash);
+            self.pools.state.withdraw(hash);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What a scheduler has to work with.
+
+use jumar_graph::ByPool;
+
+/// The sizes of the cache and of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Tokens in a block.
+    pub block_size: usize,
+    /// Blocks in each pool of the cache. The full pool must have enough for the longest sequence,
+    /// even if no layer uses it, and the window pool enough for that or for one
+    /// [`window_span`](Self::window_span). A model with a state needs two slots for each sequence
+    /// that may run, and any other has none.
+    pub blocks: ByPool<u32>,
+    /// The longest sliding window, if the model has any.
+    pub window: Option<usize>,
+    /// Sequences that run at once.
+    pub max_sequences: usize,
+    /// Tokens in a step.
+    pub max_tokens: usize,
+    /// Tokens of prompts and drafts in a step in which any sequence decodes.
+    pub max_tokens_beside_decodes: usize,
+    /// Whether sequences share the blocks of equal prefixes.
+    pub prefix_cache: bool,
+    /// Blocks of swap space for each pool. They are numbered from `blocks` up.
+    pub swap_blocks: ByPool<u32>,
+    /// How many of one step's victims may be swapped out.
+    pub max_swaps: usize,
+}
+
+impl Limits {
+    /// The most blocks of the window pool that one sequence holds: those of its window, and of two
+    /// steps of `max_tokens`, so that one can be planned while the other runs.
+    pub fn window_span(window: usize, max_tokens: usize, block_size: usize) -> usize {
+        (window + 2 * max_tokens).div_ceil(block_size) + 1
+    }
+
+    pub(crate) fn has_state(&self) -> bool {
+        self.blocks.state > 0
+    }
+
+    /// The first block of the window pool that the token at `position` reads.
+    pub(crate) fn window_start(&self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX)) / self.block_size
+    }
+
+    /// How long a table in the window pool gets for `tokens`, if its first held block is `start`.
+    pub(crate) fn window_end(&self, start: usize, tokens: usize) -> usize {
+        let span = |window| Self::window_span(window, self.max_tokens, self.block_size);
+        self.window.map_or(0, |window| tokens.div_ceil(self.block_size).min(start + span(window)))
+    }
+}
