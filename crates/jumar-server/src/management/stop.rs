@@ -28,7 +28,7 @@ pub fn routes(is_loopback: bool) -> Routes {
 async fn stop(State(app): State<Arc<App>>, head: Parts, is_loopback: bool) -> Result<(), ApiError> {
     let peer = head.extensions.get().copied().unwrap_or_default();
     let tenant = RequestLog::of(&head.extensions)?.tenant()?;
-    check_caller(is_loopback, app.tenants.is_operator(&tenant), peer)?;
+    check_caller(is_loopback, tenant.is_operator(), peer)?;
     // It is a GET, which a link checker could probe, and a page could load as an image.
     if head.method != Method::GET || is_from_a_browser(&head.headers) {
         let message = "/stopService takes only a GET, and none from a web browser; use curl";

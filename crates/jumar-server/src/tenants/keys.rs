@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use crate::file_watch::FileWatch;
 
+/// The tenants of listed keys are called this and a number. No line of a file may take such a name,
+/// as its key would get their prefix cache and their right to stop the server.
+const LISTED_PREFIX: &str = "key-";
 const MAX_KEYS: usize = 1024;
 const MAX_NAME_BYTES: usize = 64;
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -33,8 +36,6 @@ pub struct Keys {
     pub(super) names: Names,
     pub(super) file: Option<(KeyFile, FileWatch)>,
     pub(super) share_prefix_cache: bool,
-    /// The tenants of the keys from flags.
-    pub(super) operators: Vec<String>,
 }
 
 pub(super) struct KeyFile {
@@ -64,13 +65,13 @@ impl ApiKeys {
 
     /// Reads the file, if there is one.
     pub fn open(&self) -> Result<Keys, KeyFileError> {
-        let name =
-            |(key, number): (&String, usize)| (hash(key.as_bytes()), format!("key-{number}"));
+        let name = |(key, number): (&String, usize)| {
+            (hash(key.as_bytes()), format!("{LISTED_PREFIX}{number}"))
+        };
         let listed: Names = self.listed.iter().zip(1..).map(name).collect();
-        let (share_prefix_cache, operators) =
-            (self.share_prefix_cache, listed.values().cloned().collect());
+        let share_prefix_cache = self.share_prefix_cache;
         let Some(path) = &self.file else {
-            return Ok(Keys { names: listed, file: None, share_prefix_cache, operators });
+            return Ok(Keys { names: listed, file: None, share_prefix_cache });
         };
         let (file, watch) =
             (KeyFile { path: path.clone(), listed }, FileWatch::new(vec![path.clone()]));
@@ -78,7 +79,7 @@ impl ApiKeys {
         if names.is_empty() {
             return Err(file.blame("it has no keys; write `NAME KEY` on each line".into()));
         }
-        Ok(Keys { names, file: Some((file, watch)), share_prefix_cache, operators })
+        Ok(Keys { names, file: Some((file, watch)), share_prefix_cache })
     }
 }
 
@@ -86,9 +87,7 @@ impl KeyFile {
     /// Its keys, together with the listed ones.
     pub fn read(&self) -> Result<Names, KeyFileError> {
         let text = read_text(&self.path).map_err(|problem| self.blame(problem))?;
-        let mut names = self.listed.clone();
-        names.extend(parse(&text).map_err(|problem| self.blame(problem))?);
-        Ok(names)
+        parse(&text, &self.listed).map_err(|problem| self.blame(problem))
     }
 
     fn blame(&self, problem: String) -> KeyFileError {
@@ -98,6 +97,11 @@ impl KeyFile {
 
 pub(super) fn hash(key: &[u8]) -> blake3::Hash {
     blake3::hash(key.trim_ascii())
+}
+
+/// Whether `name` is that of a key from a flag or a variable.
+pub(super) fn is_listed(name: &str) -> bool {
+    name.strip_prefix(LISTED_PREFIX).is_some_and(|number| number.parse::<usize>().is_ok())
 }
 
 fn read_text(path: &Path) -> Result<String, String> {
@@ -111,17 +115,23 @@ fn read_text(path: &Path) -> Result<String, String> {
     Ok(text)
 }
 
-fn parse(text: &str) -> Result<Names, String> {
+/// The `listed` keys, and those of `text`.
+fn parse(text: &str, listed: &Names) -> Result<Names, String> {
     let is_name = |name: &str| {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         name.len() <= MAX_NAME_BYTES && name.bytes().all(is_plain)
     };
-    let mut names = Names::new();
+    let mut names = listed.clone();
     // Editors on Windows put a byte order mark before the first line.
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
         let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let (name, key) = match words.take(3).collect::<Vec<_>>()[..] {
             [] => continue,
+            [name, _] if is_listed(name) => {
+                return Err(format!(
+                    "line {number}: names such as {LISTED_PREFIX}1 are kept for the keys of --api-key"
+                ));
+            }
             [name, key] if is_name(name) => (name, key),
             [_, _] => {
                 return Err(format!(
@@ -132,9 +142,9 @@ fn parse(text: &str) -> Result<Names, String> {
             _ => return Err(format!("line {number} must be a name and a key, as in `NAME KEY`")),
         };
         if names.insert(hash(key.as_bytes()), name.into()).is_some() {
-            return Err(format!("line {number} has the same key as an earlier line"));
+            return Err(format!("line {number} has the same key as a flag or an earlier line"));
         }
-        if names.len() > MAX_KEYS {
+        if names.len() > listed.len() + MAX_KEYS {
             return Err(format!("it has more than {MAX_KEYS} keys"));
         }
     }
@@ -147,25 +157,30 @@ mod tests {
 
     #[test]
     fn a_name_may_have_several_keys() {
-        let names =
-            parse("\u{feff}# teams\r\nann old\r\n\n  ann\tnew#1  # since May\nbob b").unwrap();
+        let names = parse(
+            "\u{feff}# teams\r\nann old\r\n\n  ann\tnew#1  # since May\nbob b",
+            &Names::new(),
+        )
+        .unwrap();
         let name = |key: &str| names[&hash(key.as_bytes())].as_str();
         assert_eq!((names.len(), ["old", "new#1", "b"].map(name)), (3, ["ann", "ann", "bob"]));
     }
 
     #[test]
-    fn only_the_keys_from_flags_are_the_operators() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "ann a").unwrap();
-        let (listed, path) = (vec!["b".into()], Some(file.path().into()));
-        let keys = ApiKeys { listed, file: path, ..ApiKeys::default() }.open().unwrap();
-        assert_eq!((keys.names.len(), keys.operators), (2, vec!["key-1".into()]));
+    fn a_file_can_take_neither_the_name_nor_the_key_of_a_flag() {
+        let listed =
+            ApiKeys { listed: vec!["a".into()], ..ApiKeys::default() }.open().unwrap().names;
+        for line in ["key-1 b", "key-2 b", "ann a"] {
+            assert!(parse(line, &listed).unwrap_err().starts_with("line 1"), "{line}");
+        }
+        let names = parse("key-makers b", &listed).unwrap();
+        assert_eq!([b"a", b"b"].map(|key| is_listed(&names[&hash(key)])), [true, false]);
     }
 
     #[test]
     fn a_bad_line_is_named_by_its_number_and_not_quoted() {
         for line in ["secret", "ann secret more", "an/n secret", "bob secret0", "bob #secret"] {
-            let problem = parse(&format!("ann secret0\n{line}")).unwrap_err();
+            let problem = parse(&format!("ann secret0\n{line}"), &Names::new()).unwrap_err();
             assert!(problem.starts_with("line 2") && !problem.contains("secret"), "{problem}");
         }
     }

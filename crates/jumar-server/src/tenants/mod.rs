@@ -49,7 +49,6 @@ pub struct Tenants {
     engine: EngineClient,
     max_body_bytes: Option<u64>,
     share_prefix_cache: bool,
-    operators: Vec<String>,
 }
 
 #[derive(Default)]
@@ -61,13 +60,13 @@ struct Table {
 impl Tenants {
     /// They follow the file of keys from here on.
     pub fn new(
-        Keys { names, file, share_prefix_cache, operators }: Keys,
+        Keys { names, file, share_prefix_cache }: Keys,
         engine: &EngineClient,
         max_body_bytes: Option<u64>,
     ) -> io::Result<Arc<Self>> {
         let (engine, table) = (engine.clone(), RwLock::default());
         let mut tenants =
-            Self { anonymous: None, table, engine, max_body_bytes, share_prefix_cache, operators };
+            Self { anonymous: None, table, engine, max_body_bytes, share_prefix_cache };
         tenants.anonymous = names.is_empty().then(|| tenants.new_tenant(None));
         tenants.replace_keys(names);
         let tenants = Arc::new(tenants);
@@ -82,11 +81,6 @@ impl Tenants {
 
     pub fn with_key(&self, key: &[u8]) -> Option<Arc<Tenant>> {
         self.table().by_key.get(&keys::hash(key)).cloned()
-    }
-
-    /// Whether its key came from a flag or a variable, and not from the file.
-    pub fn is_operator(&self, tenant: &Tenant) -> bool {
-        tenant.name.as_ref().is_some_and(|name| self.operators.contains(name))
     }
 
     /// Those that have a key, in the order of their names.
@@ -133,6 +127,11 @@ impl Tenants {
 }
 
 impl Tenant {
+    /// Whether its key came from a flag or a variable, and not from the file.
+    pub fn is_operator(&self) -> bool {
+        self.name.as_deref().is_some_and(keys::is_listed)
+    }
+
     pub fn visit(self: Arc<Self>) -> Visit {
         self.in_progress.fetch_add(1, Relaxed);
         Visit(self)
