@@ -92,7 +92,7 @@ impl Cann {
         // SAFETY: that is its type.
         let get = unsafe { symbol::<acl::GetCannVersion>(self.runtime, "aclsysGetCANNVersion") };
         let version = |(name, package)| {
-            let mut out = acl::aclCANNPackageVersion { version: [0; 64], rest: [0; 448] };
+            let mut out = acl::aclCANNPackageVersion { version: [0; 128], rest: [0; 384] };
             // SAFETY: it fills that struct.
             let status = unsafe { get.as_ref().ok()?(package, &mut out) };
             let version = CStr::from_bytes_until_nul(&out.version).ok().filter(|_| status == 0)?;

@@ -38,8 +38,8 @@ pub const ACL_ERROR_RT_STREAM_SYNC_TIMEOUT: i32 = 507046;
 /// A package's version. Only its first field, which is the whole version as text, is read.
 #[repr(C)]
 pub struct aclCANNPackageVersion {
-    pub version: [u8; 64],
-    pub rest: [u8; 448],
+    pub version: [u8; 128],
+    pub rest: [u8; 384],
 }
 
 /// `aclsysGetCANNVersion`. It is only for reports, so a runtime may lack it.
