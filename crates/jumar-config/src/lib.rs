@@ -1,4 +1,5 @@
-//! Turns flags, environment variables and MindIE's file into one [`Config`]. Internal to jumar.
+//! Turns flags, environment variables and MindIE's or vLLM's file into one [`Config`]. Internal
+//! to jumar.
 //!
 //! A config starts from the defaults, or from MindIE's file. The environment and then the flags
 //! override it, each changing only what it mentions. [`Origins`] records which of them set a value,

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 
 use jumar_graph::{
-    Backend, BlockTables, Cache, Data, Error, Graph, Program, Reach, Result, SequenceRows, Step,
+    AttentionBounds, Backend, BlockTables, Cache, Data, Error, Graph, Program, Result,
+    SequenceRows, Step,
 };
 use jumar_models::decoder::{self, BODY, HEAD, Output, Sizes};
 use jumar_models::{Calibration, Model, TextConfig};
@@ -132,8 +133,8 @@ fn predict(
 ) -> Result<()> {
     let config = &subject.0.text;
     let sizes = Sizes { tokens: WINDOW, logit_rows: HEAD_ROWS, features: 0 };
-    let reach = Reach { context: WINDOW, sequences: 1 };
-    let graphs = [decoder::graph(config, sizes, Output::Logits)?.with_reach(reach)];
+    let bounds = AttentionBounds { context: WINDOW, sequences: 1 };
+    let graphs = [decoder::graph(config, sizes, Output::Logits)?.with_bounds(bounds)];
     let mut program = load(subject, &graphs)?;
 
     for window in tokens.chunks(WINDOW) {

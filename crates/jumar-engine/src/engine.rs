@@ -114,6 +114,7 @@ fn limits(plan: &Plan, settings: &EngineSettings, resources: Resources) -> Limit
         block_size: cache.block_size,
         blocks: ByPool::from_fn(|pool| cache.blocks[pool] as u32),
         window: plan.window,
+        kv_pool: plan.kv_pool,
         max_sequences: settings.max_num_seqs,
         max_tokens: settings.max_num_batched_tokens,
         max_tokens_beside_decodes: resources.prompt_tokens_beside_streams.unwrap_or(usize::MAX),

@@ -20,7 +20,7 @@ pub struct EngineSettings {
     /// The operator gave that number. If not, the plan lowers it to what a model's states leave
     /// room for.
     pub is_max_num_seqs_given: bool,
-    /// Tokens in a step. A vision tower gets as much arithmetic again.
+    /// Tokens in a step. Between steps, the vision encoder may spend the FLOPs of as many tokens.
     pub max_num_batched_tokens: usize,
     /// Tokens in a cache block, rounded up to what the backend needs.
     pub block_size: usize,
@@ -28,7 +28,7 @@ pub struct EngineSettings {
     pub enable_prefix_caching: bool,
     /// A step that takes longer than this is taken to be stuck.
     pub step_timeout: Duration,
-    /// Whether, and how, to guess tokens ahead.
+    /// Whether, and how, to draft tokens ahead.
     pub speculation: Option<Speculation>,
     /// Log where the time went, whenever the engine runs out of work.
     pub profile: bool,
@@ -62,18 +62,18 @@ pub struct Swap {
 /// How to size the KV cache. It must hold at least one sequence of the full context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheSize {
-    /// No more than the weights take, or 512 MiB for a small model.
-    Modest,
+    /// As large as the weights, or 512 MiB if that is more, but no more than the sequences can use.
+    Auto,
     /// All that is left under the limit.
     Fill,
     /// This much, on each rank.
     Exactly(Bytes),
 }
 
-/// Prompt lookup: where a sequence's last tokens have stood before, what followed them is guessed.
+/// Prompt lookup: where a sequence's last tokens have stood before, what followed is the draft.
 #[derive(Clone, Copy, Debug)]
 pub struct Speculation {
-    /// The most tokens in a guess.
+    /// The most tokens in a draft.
     pub tokens: usize,
     /// The fewest last tokens that must match.
     pub shortest_match: usize,
@@ -101,9 +101,9 @@ impl Default for EngineSettings {
 }
 
 impl Resources {
-    /// One replica with a modest cache, under `memory_limit`.
+    /// One replica with a cache of the default size, under `memory_limit`.
     pub fn new(memory_limit: Bytes) -> Self {
-        let cache_size = CacheSize::Modest;
+        let cache_size = CacheSize::Auto;
         Self { memory_limit, cache_size, replicas: 1, prompt_tokens_beside_streams: None }
     }
 }

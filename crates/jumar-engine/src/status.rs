@@ -16,12 +16,12 @@ pub struct Stats {
     /// Requests that wait with their blocks in swap space.
     pub swapped: u64,
     /// Sequences that can run at once.
-    pub slots: u64,
+    pub max_sequences: u64,
     /// How many more could run than do.
-    pub free_slots: u64,
+    pub free_sequences: u64,
     /// Cache blocks that running requests hold.
     pub used_blocks: u64,
-    /// Cache blocks in all.
+    /// Blocks in the full pool or, if all layers have a sliding window, in the window pool.
     pub blocks: u64,
     /// Blocks of swap space that are in use.
     pub used_swap_blocks: u64,
@@ -31,11 +31,11 @@ pub struct Stats {
     pub block_size: u64,
     /// Times that a sequence gave up its blocks.
     pub preemptions: u64,
-    /// Those of them on which it went to swap space.
+    /// Preemptions in which the sequence was swapped out.
     pub swaps: u64,
     /// Tokens of the prompts read.
     pub prompt_tokens: u64,
-    /// Those of them that came from the prefix cache.
+    /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: u64,
     /// Prompt tokens that steps have computed. It grows while a long prompt is being read, leaves
     /// out what the prefix cache supplied, and counts again what a preemption lost.
@@ -46,7 +46,7 @@ pub struct Stats {
     pub drafts: u64,
     /// The tokens of those drafts.
     pub draft_tokens: u64,
-    /// Those of them that proved right.
+    /// Draft tokens that were accepted.
     pub accepted_tokens: u64,
     /// Steps by their size. Entry `i` counts those of up to `2^i` tokens that no earlier entry
     /// counts, and the last one counts all the rest.
@@ -88,8 +88,8 @@ impl Add for Stats {
             running: self.running + other.running,
             waiting: self.waiting + other.waiting,
             swapped: self.swapped + other.swapped,
-            slots: self.slots + other.slots,
-            free_slots: self.free_slots + other.free_slots,
+            max_sequences: self.max_sequences + other.max_sequences,
+            free_sequences: self.free_sequences + other.free_sequences,
             used_blocks: self.used_blocks + other.used_blocks,
             blocks: self.blocks + other.blocks,
             used_swap_blocks: self.used_swap_blocks + other.used_swap_blocks,

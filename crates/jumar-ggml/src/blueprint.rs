@@ -1,6 +1,6 @@
 //! Compiling: the device is asked about every op, and the memory of each is measured.
 
-use jumar_graph::{ByPool, CachePool, Checkpoint, Error, Graph, Reach, Result};
+use jumar_graph::{AttentionBounds, ByPool, CachePool, Checkpoint, Error, Graph, Result};
 
 use crate::Ggml;
 use crate::ffi::Refusal;
@@ -35,7 +35,7 @@ impl Blueprint {
             };
             let mut layout = Layout::new(number, graph, choices)?;
             let needs = loop {
-                match all.survey(&layout, ByPool::from_fn(|_| reach(graph).context)) {
+                match all.survey(&layout, ByPool::from_fn(|_| bounds(graph).context)) {
                     Ok(needs) => break needs,
                     Err((net, refusal)) => match layout.choices.without(&net[refusal.tensor]) {
                         Some(others) => layout.choices = others,
@@ -116,9 +116,9 @@ impl Ggml {
 }
 
 /// A graph that promises nothing is planned for one step's worth, and grows if it must.
-fn reach(graph: &Graph) -> Reach {
+fn bounds(graph: &Graph) -> AttentionBounds {
     let context = graph.extents().first().map_or(1, |extent| extent.most.max(1));
-    graph.reach().unwrap_or(Reach { context, sequences: 1 })
+    graph.bounds().unwrap_or(AttentionBounds { context, sequences: 1 })
 }
 
 /// Steps that mix the extremes are padded a little more than any of them.
@@ -130,7 +130,7 @@ pub fn with_slack(bytes: usize) -> usize {
 fn extremes(layout: &Layout, stage: usize) -> Vec<Form> {
     let graph = &layout.graph;
     let attentions = CachePool::ALL.map(|pool| layout.attention[stage][pool]).into_iter().flatten();
-    let Reach { context, sequences } = reach(graph);
+    let AttentionBounds { context, sequences } = bounds(graph);
     let form = |most_units: usize, decodes: usize| {
         let units = graph.extents().iter().map(|extent| extent.slice.min(most_units)).collect();
         let mut form = Form { stage, units, ..Form::default() };

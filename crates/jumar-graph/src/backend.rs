@@ -66,9 +66,9 @@ pub struct Footprint {
     pub scratch: u64,
     /// The values of each graph at its largest step.
     pub activations: Vec<u64>,
-    /// The keys and values of one token in each of their pools, and one slot in the state pool.
+    /// Bytes per token in the full and window pools, and bytes per slot in the state pool.
     pub cache_bytes: ByPool<u64>,
-    /// The same in the swap space.
+    /// Like `cache_bytes`, for the swap space. All zero if the backend cannot swap.
     pub swap_bytes: ByPool<u64>,
     /// A cache block must hold a multiple of this many tokens.
     pub block_multiple: usize,
@@ -91,7 +91,8 @@ pub struct DeviceFootprint {
     pub working: u64,
     /// Its part of [`Footprint::cache_bytes`].
     pub cache_bytes: ByPool<u64>,
-    /// Its swap space, if it is another process. That of a device is on its host.
+    /// Its part of [`Footprint::swap_bytes`], if it is a rank in another process. An accelerator
+    /// swaps to its host's memory, which is not counted here.
     pub swap_bytes: ByPool<u64>,
     /// The memory that it may use, if it has its own, as an accelerator or another process does.
     /// Otherwise it is part of what the [`Footprint`] counts.

@@ -61,7 +61,7 @@ pub struct Mixture {
     pub chosen: usize,
     /// See [`Experts::normalise`].
     pub normalise: bool,
-    /// That of each gate.
+    /// The activation of each expert's gate projection.
     pub activation: Activation,
 }
 

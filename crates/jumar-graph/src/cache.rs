@@ -46,20 +46,20 @@ pub struct Cache {
 pub struct BlockTables {
     /// The block of each `block_size` positions, from the first.
     pub full: Vec<BlockId>,
-    /// The same in the window pool. Blocks that lie wholly before the window of the step's first
-    /// row may belong to another sequence by now, and must not be read.
+    /// The window pool's block for each `block_size` positions, from the first. Entries wholly
+    /// before the window of the step's first row are stale, and must not be read.
     pub window: Vec<BlockId>,
     /// The slot with the state after all earlier positions. At position 0 there is none, and the
     /// state is zeros.
     pub state: Option<BlockId>,
     /// The states to keep, in the order of their positions.
-    pub saves: Vec<Save>,
+    pub state_writes: Vec<StateWrite>,
 }
 
-/// A state that a step writes. It never writes to a slot that it reads, so it can be run again, and
-/// a sequence can go on from any state that was saved.
+/// A recurrent state that a step writes. A step never writes to a slot that it reads, so it can be
+/// run again, and a sequence can go on from any state that was saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Save {
+pub struct StateWrite {
     /// How many of the sequence's tokens the state has taken in.
     pub tokens: usize,
     /// Where it goes.

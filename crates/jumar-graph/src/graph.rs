@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::op::plain_ops;
 use crate::{CachePool, Extent, KvLayer, Matrix, Op, Shape, Value};
 
 /// An op, its result's shape and its name.
@@ -24,12 +25,12 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<Value>,
     pub(crate) kv_layers: Vec<KvLayer>,
-    pub(crate) reach: Option<Reach>,
+    pub(crate) bounds: Option<AttentionBounds>,
 }
 
 /// The most that a step's paged attention covers, for a backend whose workspace grows with it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Reach {
+pub struct AttentionBounds {
     /// Positions in a sequence.
     pub context: usize,
     /// Sequences in a step.
@@ -72,9 +73,9 @@ impl Graph {
         &self.outputs
     }
 
-    /// The same graph, with a promise about its steps.
-    pub fn with_reach(self, reach: Reach) -> Self {
-        Self { reach: Some(reach), ..self }
+    /// Records the longest sequence and the most sequences that any step will have.
+    pub fn with_bounds(self, bounds: AttentionBounds) -> Self {
+        Self { bounds: Some(bounds), ..self }
     }
 
     /// The same graph, with other values to read from it.
@@ -82,9 +83,9 @@ impl Graph {
         Self { outputs, ..self }
     }
 
-    /// That promise, if one was made.
-    pub fn reach(&self) -> Option<Reach> {
-        self.reach
+    /// The bounds given to [`with_bounds`](Self::with_bounds), if any.
+    pub fn bounds(&self) -> Option<AttentionBounds> {
+        self.bounds
     }
 
     /// For each value, how many nodes and outputs read it.
@@ -145,7 +146,8 @@ impl Graph {
             }
             Op::SegmentAttention { .. } => 2 * keys * node.shape.width,
             Op::GatedDelta { rule, .. } => 4 * rule.heads.key_size * node.shape.width,
-            _ => 0,
+            Op::Convolution { kernel, .. } => kernel.width * node.shape.width,
+            Op::Embed { .. } | plain_ops!() => 0,
         };
         let nodes = self.nodes.iter().filter(|node| node.stage == stage);
         nodes.map(|node| per_row(node) as u64 * node.shape.rows.times as u64).sum()

@@ -27,13 +27,13 @@ mod step;
 
 pub use backend::{Backend, Compiled, DeviceFootprint, Footprint, Program};
 pub use builder::{Builder, DeltaInputs, Mixture, Projection, Qkv, Scope};
-pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, Save};
+pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, StateWrite};
 pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
 pub use collective::Collective;
 pub use error::{Advice, Error, ErrorKind};
-pub use graph::{Graph, Node, Reach};
+pub use graph::{AttentionBounds, Graph, Node};
 pub use ids::{BlockId, TokenId};
 pub use op::{
     Activation, Attention, DeltaHeads, DeltaRule, Expert, Experts, Heads, KvLayer, Matrix, Norm,

@@ -60,7 +60,7 @@ pub struct Experts {
     pub chosen: usize,
     /// Whether their probabilities are rescaled to add up to 1.
     pub normalise: bool,
-    /// That of each gate.
+    /// The activation of each expert's gate projection.
     pub activation: Activation,
     /// The number of the first that is held.
     pub first: usize,
@@ -216,7 +216,7 @@ pub struct KvLayer {
     pub heads: Heads,
     /// See [`Attention::window`].
     pub window: Option<usize>,
-    /// How many elements of a key RoPE has turned.
+    /// The rotary dimension: how many elements of a key RoPE rotates.
     pub turned: usize,
     /// The norm that a key went through before that, if any.
     pub key_norm: Option<Norm>,
@@ -334,6 +334,28 @@ macro_rules! operands {
     };
 }
 
+/// A pattern for the ops that have no matrix, no parameter and nothing in the cache. The matches that
+/// use it have no default, so a new op must either be listed here or say what it has.
+macro_rules! plain_ops {
+    () => {
+        Op::Input
+            | Op::Norm { .. }
+            | Op::Add { .. }
+            | Op::Scale { .. }
+            | Op::Slice { .. }
+            | Op::Activate { .. }
+            | Op::Glu { .. }
+            | Op::Rope { .. }
+            | Op::Gather { .. }
+            | Op::Scatter { .. }
+            | Op::Join { .. }
+            | Op::Sample { .. }
+            | Op::AllReduce { .. }
+            | Op::AllGather { .. }
+    };
+}
+pub(crate) use plain_ops;
+
 impl Op {
     /// What profiles and reports call it.
     pub fn name(&self) -> &'static str {
@@ -376,7 +398,8 @@ impl Op {
         match self {
             Self::PagedAttention { attention, .. } => Some(attention.pool()),
             Self::Convolution { .. } | Self::GatedDelta { .. } => Some(CachePool::State),
-            _ => None,
+            Self::Embed { .. } | Self::Linear { .. } | Self::Experts { .. } => None,
+            Self::SegmentAttention { .. } | plain_ops!() => None,
         }
     }
 
@@ -387,7 +410,8 @@ impl Op {
             Self::GatedDelta { rule: DeltaRule { heads, .. }, .. } => {
                 Some(heads.value * heads.key_size * heads.value_size)
             }
-            _ => None,
+            Self::Embed { .. } | Self::Linear { .. } | Self::Experts { .. } => None,
+            Self::PagedAttention { .. } | Self::SegmentAttention { .. } | plain_ops!() => None,
         }
     }
 
@@ -396,7 +420,8 @@ impl Op {
         match self {
             Self::Convolution { kernel, .. } => vec![kernel],
             Self::GatedDelta { rule, .. } => vec![&rule.a_log, &rule.dt_bias],
-            _ => vec![],
+            Self::Embed { .. } | Self::Linear { .. } | Self::Experts { .. } => vec![],
+            Self::PagedAttention { .. } | Self::SegmentAttention { .. } | plain_ops!() => vec![],
         }
     }
 
@@ -405,7 +430,8 @@ impl Op {
         match self {
             Self::Embed { table: matrix, .. } | Self::Linear { matrix, .. } => vec![matrix],
             Self::Experts { experts, .. } => experts.held.iter().flat_map(Expert::all).collect(),
-            _ => vec![],
+            Self::Convolution { .. } | Self::GatedDelta { .. } => vec![],
+            Self::PagedAttention { .. } | Self::SegmentAttention { .. } | plain_ops!() => vec![],
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::op::plain_ops;
 use crate::{Graph, Matrix, Node, Op, Parameter, Value};
 
 /// The way to divide one op.
@@ -16,8 +17,8 @@ pub enum Split<'a> {
     Experts(&'a crate::Experts),
     /// Its result is equal runs of columns, of which a rank can compute any that it is asked for.
     Runs(Runs),
-    /// The same, and the runs are heads, in so many groups that share their keys. The heads decide
-    /// where the whole block is cut.
+    /// Like `Runs`, where the runs are query heads and the number counts KV heads. The heads decide
+    /// how the projections before and after are sharded.
     Heads(Runs, usize),
 }
 
@@ -98,8 +99,11 @@ impl Graph {
                     keep_rows(rows, &values);
                 }
             }
-            // The others have no weights, or the same ones for every run.
-            _ => {}
+            Op::Embed { .. } | Op::Experts { .. } => {
+                unreachable!("they are not divided by columns")
+            }
+            // These have no weights, or the same ones for every run.
+            plain_ops!() => {}
         }
     }
 }

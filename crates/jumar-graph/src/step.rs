@@ -139,7 +139,7 @@ impl<'a> Step<'a> {
             } else if !self.sequences.iter().all(|sequence| sequence.lies_in(pool, cache)) {
                 "a sequence lies outside the cache"
             } else if pool == CachePool::State && self.has_clashing_slots() {
-                "a slot of the state pool is written and also used for something else"
+                "a state slot is written twice, or read and written, in one step"
             } else {
                 continue;
             };
@@ -150,8 +150,8 @@ impl<'a> Step<'a> {
 
     fn has_clashing_slots(&self) -> bool {
         let tables = self.sequences.iter().map(|sequence| sequence.tables);
-        let saves = tables.clone().flat_map(|tables| &tables.saves);
-        let mut written: Vec<_> = saves.map(|save| save.slot).collect();
+        let state_writes = tables.clone().flat_map(|tables| &tables.state_writes);
+        let mut written: Vec<_> = state_writes.map(|save| save.slot).collect();
         written.sort_unstable();
         written.windows(2).any(|pair| pair[0] == pair[1])
             || tables
@@ -164,12 +164,12 @@ impl SequenceRows<'_> {
     /// Whether `pool` has all that it reads and writes there.
     fn lies_in(&self, pool: CachePool, cache: Cache) -> bool {
         let Self { positions, tables } = self;
-        let (blocks, saves) = (tables.blocks(pool), &tables.saves);
+        let (blocks, state_writes) = (tables.blocks(pool), &tables.state_writes);
         let is_covered = if pool == CachePool::State {
             let is_inside = |tokens| positions.start < tokens && tokens <= positions.end;
             tables.state.is_some() == (positions.start > 0)
-                && saves.is_sorted_by(|a, b| a.tokens < b.tokens)
-                && saves
+                && state_writes.is_sorted_by(|a, b| a.tokens < b.tokens)
+                && state_writes
                     .iter()
                     .all(|it| is_inside(it.tokens) && it.slot.index() < cache.blocks.state)
         } else {
@@ -182,7 +182,7 @@ impl SequenceRows<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{BlockId, Builder, Heads, Qkv, SamplingParams, Save, TokenId};
+    use crate::{BlockId, Builder, Heads, Qkv, SamplingParams, StateWrite, TokenId};
 
     #[test]
     fn nothing_out_of_range_reaches_a_kernel() -> Result<()> {
@@ -220,10 +220,11 @@ mod tests {
         let y = g.convolution(g.floats(builder.dim(4), 1)?, 2, 0, 1)?;
         let graph = builder.finish(&[y]);
 
-        let passes = |start: usize, state: Option<u32>, saves: &[(usize, u32)]| {
-            let save = |&(tokens, slot)| Save { tokens, slot: BlockId(slot) };
-            let (state, saves) = (state.map(BlockId), saves.iter().map(save).collect());
-            let tables = &BlockTables { state, saves, ..BlockTables::default() };
+        let passes = |start: usize, state: Option<u32>, state_writes: &[(usize, u32)]| {
+            let save = |&(tokens, slot)| StateWrite { tokens, slot: BlockId(slot) };
+            let (state, state_writes) =
+                (state.map(BlockId), state_writes.iter().map(save).collect());
+            let tables = &BlockTables { state, state_writes, ..BlockTables::default() };
             let step = Step {
                 spans: std::slice::from_ref(&(0..3)),
                 inputs: &[Data::Floats(&[0.0; 3])],
@@ -234,10 +235,10 @@ mod tests {
         };
         assert!(passes(0, None, &[]) && passes(5, Some(0), &[(6, 2), (8, 1)]));
         assert!(!passes(5, None, &[]) && !passes(0, Some(0), &[]) && !passes(5, Some(3), &[]));
-        for saves in
+        for state_writes in
             [&[(8, 0)][..], &[(8, 3)], &[(5, 1)], &[(9, 1)], &[(6, 1), (7, 1)], &[(7, 1), (6, 2)]]
         {
-            assert!(!passes(5, Some(0), saves), "{saves:?}");
+            assert!(!passes(5, Some(0), state_writes), "{state_writes:?}");
         }
         Ok(())
     }

@@ -27,7 +27,7 @@ pub struct TextConfig {
     pub context: usize,
     /// Its position embedding.
     pub rope: Rope,
-    /// That of its layers with a sliding window, if they have their own.
+    /// The RoPE of its sliding-window layers, if it differs from `rope`.
     pub(crate) local_rope: Option<Rope>,
     pub(crate) layers: usize,
     pub(crate) architecture: Arc<dyn Architecture>,
@@ -43,10 +43,10 @@ pub(crate) trait Architecture: Debug + Send + Sync {
         Ok(x)
     }
 
-    /// The first half of a layer, in which tokens read earlier ones.
-    fn mix(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value>;
+    /// The first half of a layer: attention or a recurrent op, with its norms and residual add.
+    fn token_mixer(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value>;
 
-    /// The second half, which takes each token alone.
+    /// The second half of a layer: the MLP or the experts, with its norms and residual add.
     fn feed_forward(&self, g: &Scope, layer: usize, x: Value) -> Result<Value>;
 
     /// The family's kind of norm, which also follows the last layer.

@@ -152,7 +152,7 @@ fn layers(b: &Builder, cfg: &TextConfig, tokens: usize, features: usize) -> Resu
             let mode = if index == 0 { Scatter::Replace } else { Scatter::Add };
             x = g.scatter(x, visual_rows, features, mode)?;
         }
-        x = cfg.architecture.mix(&g, index, x, angles)?;
+        x = cfg.architecture.token_mixer(&g, index, x, angles)?;
         if index + 1 == cfg.layers {
             // The cache now has all that it needs of every token, so the other rows are done.
             x = g.gather(x, kept)?;

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use jumar_graph::{Extent, Graph, Reach, Result};
+use jumar_graph::{AttentionBounds, Extent, Graph, Result};
 
 use crate::Model;
 use crate::decoder::{self, Output, Sizes};
@@ -24,7 +24,7 @@ pub struct Capacity {
     /// Rows that become logits at once.
     pub logit_rows: usize,
     /// Sequences in a step, and the length of each. No picture is longer than that.
-    pub reach: Reach,
+    pub bounds: AttentionBounds,
     /// Patches in a step of the encoder.
     pub patches: usize,
 }
@@ -68,15 +68,15 @@ impl Index<Role> for Graphs {
 impl Model {
     /// Builds the graphs that serve it, from its configs alone.
     pub fn graphs(&self, capacity: Capacity) -> Result<Graphs> {
-        let Capacity { tokens, logit_rows, reach, patches } = capacity;
+        let Capacity { tokens, logit_rows, bounds, patches } = capacity;
         let encoder = self.vision.as_ref().map(|vision| {
-            let most = vision.most_cells().min(reach.context);
+            let most = vision.most_cells().min(bounds.context);
             vision.tower(Extent { most, slice: patches.div_ceil(vision.cell_patches()) })
         });
         let encoder = encoder.transpose()?;
         let features = encoder.as_ref().map_or(0, |encoder| encoder.outputs().len());
         let decoder =
             decoder::graph(&self.text, Sizes { tokens, logit_rows, features }, Output::Token)?;
-        Ok(Graphs([decoder.with_reach(reach)].into_iter().chain(encoder).collect()))
+        Ok(Graphs([decoder.with_bounds(bounds)].into_iter().chain(encoder).collect()))
     }
 }

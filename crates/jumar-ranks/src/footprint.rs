@@ -13,7 +13,8 @@ pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
             graph.extents()[rows.dim.index()].slice * rows.times * node.shape.width
         });
         // Each sequence comes with its positions, and two tables of blocks of sixteen tokens or more.
-        let tables = graph.reach().map_or(0, |reach| reach.sequences * (reach.context / 8 + 64));
+        let tables =
+            graph.bounds().map_or(0, |bounds| bounds.sequences * (bounds.context / 8 + 64));
         2 * 4 * (words.sum::<usize>() + tables) as u64
     };
     link_bytes(ranks) + graphs.iter().map(inputs).max().unwrap_or(0)

@@ -131,14 +131,15 @@ pub fn garbled() -> Error {
 
 #[cfg(test)]
 mod tests {
-    use jumar_graph::{BlockId, CachePool, Save};
+    use jumar_graph::{BlockId, CachePool, StateWrite};
 
     use super::*;
 
     #[test]
     fn a_step_arrives_whole_or_not_at_all() {
-        let (state, saves) = (Some(BlockId(4)), vec![Save { tokens: 17, slot: BlockId(300) }]);
-        let tables = &BlockTables { state, saves, ..BlockTables::of([1, 0]) };
+        let (state, state_writes) =
+            (Some(BlockId(4)), vec![StateWrite { tokens: 17, slot: BlockId(300) }]);
+        let tables = &BlockTables { state, state_writes, ..BlockTables::of([1, 0]) };
         let step = Step {
             graph: 2,
             stage: 3,

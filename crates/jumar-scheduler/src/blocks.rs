@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use jumar_graph::BlockId;
 
-/// Names the contents of a full block and of all the blocks before it. It is cryptographic, so
+/// Names the contents of a complete block and of all the blocks before it. It is cryptographic, so
 /// equal hashes can be trusted without comparing tokens.
 pub type BlockHash = [u8; 32];
 
@@ -15,8 +15,8 @@ pub struct BlockPool {
     blocks: Vec<Block>,
     /// Lowest first, so that a lightly used cache stays compact and its tail is never touched.
     empty: BinaryHeap<Reverse<BlockId>>,
-    /// By the time that they were let go.
-    idle: BTreeMap<u64, BlockId>,
+    /// In the order of eviction: by their retention, and then by the time that they were let go.
+    idle: BTreeMap<(Retention, u64), BlockId>,
     by_hash: HashMap<BlockHash, BlockId>,
     clock: u64,
 }
@@ -25,7 +25,17 @@ pub struct BlockPool {
 struct Block {
     holders: u32,
     hash: Option<BlockHash>,
+    retention: Retention,
     idle_since: u64,
+}
+
+/// How likely a cached block is to be hit.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Retention {
+    /// Few prefixes end where it would be needed, so it is evicted before any lasting block.
+    #[default]
+    Transient,
+    Lasting,
 }
 
 impl BlockPool {
@@ -44,13 +54,19 @@ impl BlockPool {
         self.empty.len() + self.idle.len()
     }
 
-    /// Takes an empty block or, failing that, the one that has been idle longest.
+    /// Takes an empty block or, failing that, evicts an idle one.
     pub fn take(&mut self) -> Option<BlockId> {
         let empty = self.empty.pop().map(|Reverse(block)| block);
         let block = empty.or_else(|| self.idle.pop_first().map(|(_, block)| block))?;
-        self.forget(block);
+        self.uncache(block);
         self.blocks[block.index()].holders = 1;
         Some(block)
+    }
+
+    /// Whether a block can be taken without evicting a lasting one.
+    pub fn has_spare(&self) -> bool {
+        let first = self.idle.first_key_value();
+        !self.empty.is_empty() || first.is_some_and(|(key, _)| key.0 == Retention::Transient)
     }
 
     pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
@@ -61,7 +77,19 @@ impl BlockPool {
         self.blocks[block.index()].holders > 0
     }
 
-    /// Whether a block has one holder and is not on offer, so that nobody else can read it.
+    pub fn is_shared(&self, block: BlockId) -> bool {
+        self.blocks[block.index()].holders > 1
+    }
+
+    /// Whether a block has one holder, and is in the prefix cache only as a transient one.
+    pub fn is_expendable(&self, block: BlockId) -> bool {
+        matches!(
+            self.blocks[block.index()],
+            Block { holders: 1, retention: Retention::Transient, .. }
+        )
+    }
+
+    /// Whether a block has one holder and is not in the prefix cache, so nobody else can read it.
     pub fn is_private(&self, block: BlockId) -> bool {
         matches!(self.blocks[block.index()], Block { holders: 1, hash: None, .. })
     }
@@ -70,30 +98,46 @@ impl BlockPool {
     pub fn share(&mut self, block: BlockId) {
         let state = &mut self.blocks[block.index()];
         if state.holders == 0 {
-            self.idle.remove(&state.idle_since);
+            self.idle.remove(&(state.retention, state.idle_since));
         }
         state.holders += 1;
     }
 
-    /// Offers a full block to later sequences, unless its twin is on offer already.
-    pub fn publish(&mut self, block: BlockId, hash: BlockHash) {
-        if *self.by_hash.entry(hash).or_insert(block) == block {
-            self.blocks[block.index()].hash = Some(hash);
+    /// Puts a complete block in the prefix cache, unless another with this hash is there already.
+    /// Whichever is there has at least this `retention` from now on.
+    pub fn publish(&mut self, block: BlockId, hash: BlockHash, retention: Retention) {
+        let cached = *self.by_hash.entry(hash).or_insert(block);
+        self.blocks[cached.index()].hash = Some(hash);
+        if retention == Retention::Lasting {
+            self.keep(cached);
         }
     }
 
-    /// Withdraws the offer of a block that is not idle.
-    pub fn forget(&mut self, block: BlockId) {
-        if let Some(hash) = self.blocks[block.index()].hash.take() {
+    /// Makes a block a lasting one, if it is in the prefix cache.
+    pub fn keep(&mut self, block: BlockId) {
+        if let Block { hash: Some(_), retention: Retention::Transient, .. } =
+            self.blocks[block.index()]
+        {
+            self.share(block);
+            self.blocks[block.index()].retention = Retention::Lasting;
+            self.release(&[block]);
+        }
+    }
+
+    /// Removes a block from the prefix cache. It must not be in the idle list.
+    pub fn uncache(&mut self, block: BlockId) {
+        let state = &mut self.blocks[block.index()];
+        state.retention = Retention::Transient;
+        if let Some(hash) = state.hash.take() {
             self.by_hash.remove(&hash);
         }
     }
 
-    /// Withdraws the offer of whichever block has `hash`.
-    pub fn withdraw(&mut self, hash: &BlockHash) {
+    /// Removes the block with `hash`, whether held or idle, from the prefix cache.
+    pub fn uncache_hash(&mut self, hash: &BlockHash) {
         if let Some(block) = self.find(hash) {
             self.share(block);
-            self.forget(block);
+            self.uncache(block);
             self.release(&[block]);
         }
     }
@@ -109,7 +153,7 @@ impl BlockPool {
                 (0, Some(_)) => {
                     self.clock += 1;
                     state.idle_since = self.clock;
-                    self.idle.insert(self.clock, block);
+                    self.idle.insert((state.retention, self.clock), block);
                 }
                 _ => {}
             }

@@ -12,9 +12,9 @@
 use std::mem::take;
 use std::ops::Range;
 
-use jumar_graph::{BlockCopy, BlockId, BlockTables, ByPool, CachePool, Save};
+use jumar_graph::{BlockCopy, BlockId, BlockTables, ByPool, CachePool, StateWrite};
 
-use crate::blocks::{BlockHash, BlockPool};
+use crate::blocks::{BlockHash, BlockPool, Retention};
 use crate::limits::Limits;
 use crate::sequence::Sequence;
 use crate::swap::SwapSpace;
@@ -34,7 +34,8 @@ pub struct CacheManager {
 pub struct Start {
     /// The tokens that it need not compute.
     pub computed: usize,
-    /// How many of its blocks the full pool has. Other pools may lack what goes with them.
+    /// How many of its leading blocks hit in the full pool. `computed` covers fewer if the window
+    /// blocks or the snapshot for that prefix are missing.
     pub matched: usize,
     /// What it takes from the prefix cache.
     hits: ByPool<Vec<BlockId>>,
@@ -83,16 +84,37 @@ impl CacheManager {
         Start { computed, matched, hits }
     }
 
-    /// Whether a sequence's known tokens fit, with `spare` blocks left over in each pool of keys.
-    pub fn has_room(&self, sequence: &Sequence, start: &Start, spare: usize) -> bool {
-        let (tokens, first) = (sequence.tokens().len(), self.limits.window_start(start.computed));
-        let fits = |pool: CachePool, blocks: usize| {
+    /// Whether a sequence's known tokens fit beside the `running` sequences. A spare block for each of
+    /// those keeps the newcomer from being preempted at once.
+    pub fn has_room<'a>(
+        &self,
+        sequence: &Sequence,
+        start: &Start,
+        running: impl ExactSizeIterator<Item = &'a Sequence>,
+    ) -> bool {
+        let (tokens, spare) = (sequence.tokens().len(), running.len());
+        let own = |pool: CachePool, first: usize| {
             let shared = start.hits[pool].iter().filter(|&&block| self.pools[pool].is_held(block));
-            blocks - shared.count() + spare <= self.pools[pool].available()
+            tokens.div_ceil(self.limits.block_size) - first - shared.count()
         };
-        fits(CachePool::Full, tokens.div_ceil(self.limits.block_size))
-            && (self.limits.window.is_none()
-                || fits(CachePool::Window, self.limits.window_end(first, tokens) - first))
+        if own(CachePool::Full, 0) + spare > self.pools.full.available() {
+            return false;
+        }
+        self.limits.window.is_none() || {
+            // A shared block that slides out of the window frees nothing, and one more is needed.
+            let first = self.limits.window_start(start.computed);
+            let most =
+                own(CachePool::Window, first).min(self.limits.window_end(first, tokens) - first);
+            let owed: usize = running.map(|other| self.window_blocks_owed(other)).sum();
+            most + owed + spare <= self.pools.window.available()
+        }
+    }
+
+    /// The window blocks that a prompt has yet to take in place of those that it shares.
+    fn window_blocks_owed(&self, sequence: &Sequence) -> usize {
+        let blocks = sequence.tokens().len().div_ceil(self.limits.block_size);
+        let shared = sequence.blocks().window.iter().filter(|&&it| self.pools.window.is_shared(it));
+        shared.take(blocks.saturating_sub(sequence.tables.window.len())).count()
     }
 
     /// Whether steps in flight hold every slot that is not a sequence's own.
@@ -104,7 +126,10 @@ impl CacheManager {
     pub fn start(&mut self, sequence: &mut Sequence, start: Start) -> Vec<BlockCopy> {
         let Start { computed, matched, hits } = start;
         for pool in CachePool::ALL {
-            hits[pool].iter().for_each(|&block| self.pools[pool].share(block));
+            for &block in &hits[pool] {
+                self.pools[pool].share(block);
+                self.pools[pool].keep(block);
+            }
         }
         let from_swap = computed > 0 && computed == sequence.computed;
         let found = ByPool::from_fn(|pool| hits[pool].len());
@@ -112,15 +137,16 @@ impl CacheManager {
         let mut window = vec![BlockId::default(); sequence.window_start];
         window.extend(hits.window);
         let state = if from_swap { self.pools.state.take() } else { hits.state.first().copied() };
-        sequence.tables = BlockTables { full: hits.full, window, state, saves: Vec::new() };
-        sequence.branch = if matched * self.limits.block_size > computed { matched } else { 0 };
+        sequence.tables = BlockTables { full: hits.full, window, state, state_writes: Vec::new() };
+        sequence.divergence_block =
+            if matched * self.limits.block_size > computed { matched } else { 0 };
         sequence.published = 0;
         sequence.restart_at(computed);
         self.fill(sequence, sequence.tokens().len());
 
         let mut copies = Vec::new();
         for pool in CachePool::ALL.into_iter().filter(|_| from_swap) {
-            let pairs = sequence.stored[pool].iter().zip(sequence.blocks()[pool]);
+            let pairs = sequence.swap_blocks[pool].iter().zip(sequence.blocks()[pool]);
             // What the prefix cache still had need not be copied.
             copies.extend(pairs.skip(found[pool]).map(|(&from, &to)| BlockCopy { pool, from, to }));
         }
@@ -148,62 +174,77 @@ impl CacheManager {
         full.len().min(window) * self.limits.block_size
     }
 
-    /// Has the step that is being planned save the state after so many `tokens`, if the model has
-    /// one. False if there is no slot for it.
+    /// Reserves a slot in which the step being planned will save the state after `tokens` tokens.
+    /// False if no slot is free. Always true for a model without recurrent layers.
     pub fn save(&mut self, sequence: &mut Sequence, tokens: usize) -> bool {
-        let saves = &sequence.tables.saves;
-        let place = saves.binary_search_by_key(&tokens, |save| save.tokens);
+        let state_writes = &sequence.tables.state_writes;
+        let place = state_writes.binary_search_by_key(&tokens, |save| save.tokens);
         let (Err(place), true) = (place, self.limits.has_state()) else { return true };
-        // A step that follows one in flight runs only if that one succeeds, and the state before it
-        // is then of no more use. So two slots are enough for two steps.
-        let is_spent = |&slot: &_| sequence.is_in_flight() && self.pools.state.is_private(slot);
-        let spent = sequence.tables.state.filter(is_spent);
-        let slot = spent.inspect(|&slot| self.pools.state.share(slot));
-        let Some(slot) = slot.or_else(|| self.pools.state.take()) else { return false };
-        sequence.tables.saves.insert(place, Save { tokens, slot });
+        // Step n+1 runs only if step n succeeds, so it may overwrite the slot that step n read,
+        // unless that is shared or cached. So two slots are enough for two steps in flight.
+        let pool = &mut self.pools.state;
+        let spent = sequence.tables.state.filter(|&slot| {
+            // A transient snapshot is given up rather than have a lasting one evicted.
+            let is_free = pool.is_private(slot) || pool.is_expendable(slot) && !pool.has_spare();
+            sequence.is_in_flight() && is_free
+        });
+        if let Some(slot) = spent {
+            pool.uncache(slot);
+            pool.share(slot);
+        }
+        let Some(slot) = spent.or_else(|| pool.take()) else { return false };
+        sequence.tables.state_writes.insert(place, StateWrite { tokens, slot });
         true
     }
 
-    /// Has that step save the snapshots that fall among its `positions`, if there are slots for them.
+    /// Reserves slots, if any are free, for the snapshots inside a planned chunk's `positions`.
     pub fn save_snapshots(&mut self, sequence: &mut Sequence, positions: &Range<usize>) {
-        for tokens in self.lasting_snapshots(sequence) {
+        for tokens in self.likely_prefixes(sequence) {
             if self.limits.prefix_cache && positions.start < tokens && tokens < positions.end {
                 self.save(sequence, tokens);
             }
         }
     }
 
-    /// Whether a running sequence will leave all that another needs to go on from so many `tokens`
-    /// of its prompt.
+    /// Whether a running sequence has still to compute its first `tokens` tokens, and will then
+    /// leave that prefix in the cache of every pool.
     pub fn will_offer(&self, sequence: &Sequence, tokens: usize) -> bool {
         sequence.computed < tokens
-            && (!self.limits.has_state() || self.lasting_snapshots(sequence).contains(&tokens))
+            && (!self.limits.has_state() || self.likely_prefixes(sequence).contains(&tokens))
     }
 
-    /// There is no room for a snapshot at every block. These serve the end of a shared system prompt,
-    /// the next turn of a chat, and the same prompt again. A sequence also keeps its latest.
-    fn lasting_snapshots(&self, sequence: &Sequence) -> [usize; 3] {
+    /// The token counts at which a sequence leaves a lasting snapshot or window: where it left a
+    /// cached prefix (for a shared system prompt), before the generation prompt (for the next turn of
+    /// a chat), and at the prompt's last whole block (for the same prompt again).
+    fn likely_prefixes(&self, sequence: &Sequence) -> [usize; 3] {
         let (size, prompt) = (self.limits.block_size, sequence.prompt_length);
         let turn = prompt.saturating_sub(GENERATION_PROMPT) / size;
-        [sequence.branch, turn, (prompt - 1) / size].map(|blocks| blocks * size)
+        [sequence.divergence_block, turn, (prompt - 1) / size].map(|blocks| blocks * size)
     }
 
     /// The tables of a chunk that begins at `start`, and that is the last to have been planned.
     pub fn tables(sequence: &Sequence, start: usize) -> BlockTables {
-        let BlockTables { full, window, state, saves } = &sequence.tables;
-        let (earlier, own) = saves.split_at(saves.partition_point(|save| save.tokens <= start));
+        let BlockTables { full, window, state, state_writes } = &sequence.tables;
+        let (earlier, own) =
+            state_writes.split_at(state_writes.partition_point(|save| save.tokens <= start));
         let state = earlier.last().map(|save| save.slot).or(*state);
-        BlockTables { full: full.clone(), window: window.clone(), state, saves: own.to_vec() }
+        BlockTables {
+            full: full.clone(),
+            window: window.clone(),
+            state,
+            state_writes: own.to_vec(),
+        }
     }
 
-    /// Counts a sequence's tokens as computed, up to `right` or to the last state saved before that.
-    /// It offers what is complete to the prefix cache, and lets go of what it will not read again.
-    pub fn commit(&mut self, sequence: &mut Sequence, right: usize) {
+    /// Marks a sequence's first `accepted` tokens as computed or, in a recurrent model, as many as the
+    /// last state saved by then covers. Complete blocks enter the prefix cache, and window blocks
+    /// and states that it will not read again are released.
+    pub fn commit(&mut self, sequence: &mut Sequence, accepted: usize) {
         if !self.limits.has_state() {
-            sequence.computed = right;
+            sequence.computed = accepted;
         }
-        while sequence.tables.saves.first().is_some_and(|save| save.tokens <= right) {
-            let save = sequence.tables.saves.remove(0);
+        while sequence.tables.state_writes.first().is_some_and(|save| save.tokens <= accepted) {
+            let save = sequence.tables.state_writes.remove(0);
             self.pools.state.release(sequence.tables.state.replace(save.slot).as_slice());
             sequence.computed = save.tokens;
             self.publish_snapshot(sequence, save);
@@ -211,9 +252,13 @@ impl CacheManager {
         let whole = (sequence.computed / self.limits.block_size).min(sequence.hashes.len());
         for index in sequence.published..whole {
             let hash = sequence.hashes[index];
-            self.pools.full.publish(sequence.tables.full[index], hash);
+            self.pools.full.publish(sequence.tables.full[index], hash, Retention::Lasting);
             if self.limits.window.is_some() && index >= sequence.window_start {
-                self.pools.window.publish(sequence.tables.window[index], hash);
+                let reads = |end| {
+                    (self.limits.window_start(end)..end / self.limits.block_size).contains(&index)
+                };
+                let retention = retention(self.likely_prefixes(sequence).into_iter().any(reads));
+                self.pools.window.publish(sequence.tables.window[index], hash, retention);
             }
             sequence.published += 1;
         }
@@ -222,25 +267,36 @@ impl CacheManager {
         sequence.window_start = start;
     }
 
-    fn publish_snapshot(&mut self, sequence: &mut Sequence, Save { tokens, slot }: Save) {
+    fn publish_snapshot(
+        &mut self,
+        sequence: &mut Sequence,
+        StateWrite { tokens, slot }: StateWrite,
+    ) {
         let Limits { block_size, prefix_cache, .. } = self.limits;
         if !prefix_cache || !tokens.is_multiple_of(block_size) {
             return;
         }
         let (hash, is_lasting) = (
             sequence.hashes[tokens / block_size - 1],
-            self.lasting_snapshots(sequence).contains(&tokens),
+            self.likely_prefixes(sequence).contains(&tokens),
         );
         let pool = &mut self.pools.state;
-        pool.publish(slot, hash);
-        if !is_lasting && pool.find(&hash) == Some(slot) {
-            sequence.latest_snapshot.replace(hash).inspect(|earlier| pool.withdraw(earlier));
+        pool.publish(slot, hash, retention(is_lasting));
+        if !is_lasting
+            && pool.find(&hash) == Some(slot)
+            && let Some(earlier) = sequence.latest_snapshot.replace(hash)
+        {
+            pool.uncache_hash(&earlier);
         }
     }
 
     /// Lets go of the states that steps in flight were to save.
-    pub fn release_saves(&mut self, sequence: &mut Sequence) {
-        sequence.tables.saves.drain(..).for_each(|save| self.pools.state.release(&[save.slot]));
+    pub fn release_state_writes(&mut self, sequence: &mut Sequence) {
+        sequence
+            .tables
+            .state_writes
+            .drain(..)
+            .for_each(|save| self.pools.state.release(&[save.slot]));
     }
 
     /// The copies that put a sequence's computed tokens in swap space, if there is room in it.
@@ -262,18 +318,23 @@ impl CacheManager {
             })
         });
         let copies = copies.collect();
-        sequence.stored = stored;
+        sequence.swap_blocks = stored;
         Some(copies)
     }
 
     pub fn release_swap(&mut self, sequence: &mut Sequence) {
-        let stored = take(&mut sequence.stored);
+        let stored = take(&mut sequence.swap_blocks);
         CachePool::ALL.into_iter().for_each(|pool| self.swap[pool].release(&stored[pool]));
     }
 
-    /// Lets go of all that a sequence holds in the cache.
+    /// Lets go of all that a sequence holds in the cache. Its last window is what a follow-up reads.
     pub fn release(&mut self, sequence: &mut Sequence) {
-        self.release_saves(sequence);
+        let last = sequence.hashes.iter().take(sequence.published);
+        let first = self.limits.window_start(sequence.published * self.limits.block_size);
+        for hash in last.skip(first).filter(|_| self.limits.window.is_some()) {
+            self.pools.window.find(hash).inspect(|&block| self.pools.window.keep(block));
+        }
+        self.release_state_writes(sequence);
         CachePool::ALL
             .into_iter()
             .for_each(|pool| self.pools[pool].release(sequence.blocks()[pool]));
@@ -282,11 +343,15 @@ impl CacheManager {
     }
 
     /// Takes all that a sequence may have spoilt out of the prefix cache.
-    pub fn forget(&mut self, sequence: &Sequence) {
-        sequence.tables.full.iter().for_each(|&block| self.pools.full.forget(block));
+    pub fn uncache(&mut self, sequence: &Sequence) {
+        sequence.tables.full.iter().for_each(|&block| self.pools.full.uncache(block));
         for hash in &sequence.hashes {
-            self.pools.window.withdraw(hash);
-            self.pools.state.withdraw(hash);
+            self.pools.window.uncache_hash(hash);
+            self.pools.state.uncache_hash(hash);
         }
     }
+}
+
+fn retention(is_lasting: bool) -> Retention {
+    if is_lasting { Retention::Lasting } else { Retention::Transient }
 }

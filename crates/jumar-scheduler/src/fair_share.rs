@@ -7,7 +7,7 @@ use crate::sequence::{Sequence, TenantId};
 /// The places of the running sequences, by tenant and then by request.
 pub(crate) struct Places {
     tenants: BTreeMap<TenantId, Holding>,
-    /// That of the tenant with most places.
+    /// The holding of the tenant with the most running sequences.
     largest: Holding,
 }
 
@@ -35,8 +35,8 @@ impl Places {
         Self { tenants, largest: largest.unwrap_or_default() }
     }
 
-    /// The request that must make room for a sequence of `tenant` whose own request will hold
-    /// `turn` places before it starts. It takes a lead of two, or the two would only swap roles.
+    /// The request to preempt for a waiting sequence of `tenant` that has `turn` siblings ahead of
+    /// it. The donor must have at least two more running, or the two would preempt each other.
     pub fn donor(&self, tenant: TenantId, turn: usize) -> Option<u64> {
         let own = self.tenants.get(&tenant).copied().unwrap_or_default();
         if own.places + 2 <= self.largest.places {

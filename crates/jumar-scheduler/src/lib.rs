@@ -7,6 +7,9 @@
 //!
 //! A step may be planned while earlier ones are still in flight. Their chunks count as computed, and
 //! the tokens that they will choose as *promised*, until [`Scheduler::advance`] says how they went.
+//!
+//! A *place* is one of the `max_sequences` seats for running sequences (`--max-num-seqs`). A *slot*
+//! is a block of the state pool. To *read* a prompt is to prefill it.
 
 mod blocks;
 mod cache;
@@ -22,4 +25,4 @@ pub use limits::Limits;
 pub use policy::{Order, Policy, StageWeights};
 pub use router::Router;
 pub use scheduler::{Batch, Chunk, Scheduler, SequenceId};
-pub use sequence::{Mark, Prompt, Sequence, TenantId};
+pub use sequence::{MediaSpan, Prompt, Sequence, TenantId};

@@ -1,6 +1,6 @@
 //! What a scheduler has to work with.
 
-use jumar_graph::ByPool;
+use jumar_graph::{ByPool, CachePool};
 
 /// The sizes of the cache and of a step.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +14,8 @@ pub struct Limits {
     pub blocks: ByPool<u32>,
     /// The longest sliding window, if the model has any.
     pub window: Option<usize>,
+    /// The pool whose size is reported as that of the KV cache: the full one, unless no layer uses it.
+    pub kv_pool: CachePool,
     /// Sequences that run at once.
     pub max_sequences: usize,
     /// Tokens in a step.

@@ -43,8 +43,8 @@ pub enum Order {
     /// All are equal.
     #[default]
     FirstCome,
-    /// In decoding, those that were never preempted go first.
-    State,
+    /// MindIE's policy 1: in decoding, sequences that were never preempted go first.
+    PreemptedLast,
     /// By their priority.
     Priority,
     /// Multi-level feedback: those that have had the least service go first.
@@ -62,7 +62,7 @@ impl Policy {
     /// The level of a sequence that `newer` requests have arrived after. The lowest goes first.
     pub(crate) fn level(&self, stage: Stage, sequence: &Sequence, newer: u64) -> u64 {
         let (order, service) = match stage {
-            // Somebody is in the middle of its answer.
+            // A preempted sequence may be mid-answer, so it resumes at the top feedback level.
             Stage::Prefill if sequence.was_preempted => (self.prefill_order, 0),
             // A prompt's length is known, so it starts at the level that it would sink to.
             Stage::Prefill => (self.prefill_order, sequence.tokens().len()),
@@ -70,7 +70,7 @@ impl Policy {
         };
         let level = match order {
             Order::FirstCome => 0,
-            Order::State => u32::from(stage == Stage::Decode && sequence.was_preempted),
+            Order::PreemptedLast => u32::from(stage == Stage::Decode && sequence.was_preempted),
             Order::Priority => sequence.prompt.priority.saturating_sub(1).into(),
             Order::Feedback => (1 + service / QUANTUM).ilog2().min(FEEDBACK_LEVELS - 1),
         };

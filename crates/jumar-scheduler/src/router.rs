@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use crate::blocks::{BlockHash, BlockPool};
+use crate::blocks::{BlockHash, BlockPool, Retention};
 use crate::{Limits, Prompt, Sequence};
 
-/// It does not ask the replicas what they hold. It keeps an empty double of each one's cache, and
-/// plays the prompts that it sends there. So it knows of a prompt before that has been computed,
-/// and at worst it expects a prefix that answers have since pushed out.
+/// Routes requests by prefix and load. It never asks the replicas what they hold: it simulates each
+/// one's KV cache with the block hashes of the prompts sent there. So it may expect a prefix that
+/// has been evicted, or whose window blocks or snapshot are gone.
 pub struct Router {
     limits: Limits,
     replicas: Vec<Replica>,
@@ -23,7 +23,8 @@ struct Replica {
 impl Router {
     /// A router over `replicas` schedulers, each with these limits.
     pub fn new(limits: Limits, replicas: usize) -> Self {
-        let replica = |_| Replica { cache: BlockPool::new(limits.blocks.full), last_chosen: 0 };
+        let replica =
+            |_| Replica { cache: BlockPool::new(limits.blocks[limits.kv_pool]), last_chosen: 0 };
         Self { limits, replicas: (0..replicas).map(replica).collect(), routed: 0 }
     }
 
@@ -62,7 +63,7 @@ impl Replica {
         let cache = &mut self.cache;
         let hold = |hash: &BlockHash| match cache.find(hash) {
             Some(block) => Some(block).inspect(|&block| cache.share(block)),
-            None => cache.take().inspect(|&block| cache.publish(block, *hash)),
+            None => cache.take().inspect(|&block| cache.publish(block, *hash, Retention::Lasting)),
         };
         let blocks: Vec<_> = hashes.iter().map_while(hold).collect();
         cache.release(&blocks);
@@ -71,7 +72,7 @@ impl Replica {
 
 #[cfg(test)]
 mod tests {
-    use jumar_graph::{ByPool, TokenId};
+    use jumar_graph::{ByPool, CachePool, TokenId};
 
     use super::*;
 
@@ -79,6 +80,7 @@ mod tests {
         block_size: 4,
         blocks: ByPool { full: 32, window: 0, state: 0 },
         window: None,
+        kv_pool: CachePool::Full,
         max_sequences: 16,
         max_tokens: 64,
         max_tokens_beside_decodes: 64,

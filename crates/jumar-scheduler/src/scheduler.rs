@@ -22,9 +22,9 @@ pub struct Batch {
     pub chunks: Vec<Chunk>,
     /// Sequences that lost their blocks. Unless they were swapped out, they are computed again.
     pub preempted: Vec<SequenceId>,
-    /// Those of them that went to swap space.
+    /// The preempted sequences that were swapped out.
     pub swapped_out: Vec<SequenceId>,
-    /// Sequences that came back from it.
+    /// Sequences that were swapped back in.
     pub swapped_in: Vec<SequenceId>,
     /// Blocks to copy before anything is computed. Their order does not matter.
     pub copies: Vec<BlockCopy>,
@@ -35,9 +35,10 @@ pub struct Batch {
 /// Tokens of one sequence to compute.
 #[derive(Clone, Debug)]
 pub struct Chunk {
-    /// Whose.
+    /// The sequence that it belongs to.
     pub id: SequenceId,
-    /// Which. It may run on past the known tokens, into the draft or a promised token.
+    /// The positions to compute. They may go past the known tokens, into the draft or a
+    /// promised token.
     pub positions: Range<usize>,
     /// Whether it follows a chunk that is still in flight. It must be skipped if that one fails, or
     /// does not choose the token that it promised.
@@ -46,9 +47,10 @@ pub struct Chunk {
     pub tables: BlockTables,
 }
 
-/// The running sequence that ranks first is never preempted, and nobody is started ahead of a
-/// better one for which there is no room. So those in front always finish, and every other comes
-/// to the front in its turn.
+/// Plans each step: which sequences run, how many tokens each computes, and which are preempted.
+///
+/// The running sequence that ranks first is never preempted to let another grow, and no waiting
+/// sequence starts ahead of a higher-ranked one that does not fit. So nobody starves.
 ///
 /// Tenants share the places evenly, and so do the requests of one tenant. Either may take them all
 /// while it is alone, but gives some up as soon as one that holds fewer finds no room.
@@ -61,14 +63,19 @@ pub struct Scheduler {
     waiting: BTreeSet<SequenceId>,
     next_id: u64,
     requests: u64,
-    /// See [`StageWeights`](crate::StageWeights).
+    /// The cost of the places left empty since a sequence last started; see
+    /// [`StageWeights`](crate::StageWeights).
     waste: u64,
 }
+
+/// A sequence must be preempted but has a chunk in flight, so planning must wait for that step.
+struct VictimInFlight;
 
 #[derive(PartialEq)]
 enum Admission {
     Fits(Start),
-    /// It would only wait for what others are doing, so those behind it may go first.
+    /// It waits for a prefix that another sequence is computing, for a state slot or for the
+    /// vision encoder. Sequences behind it in the queue may start first.
     Deferred,
     NoRoom,
 }
@@ -107,12 +114,12 @@ impl Scheduler {
         self.running.iter().copied()
     }
 
-    /// The same, in the order that their prompts are read.
+    /// The running sequences, in the order that their prompts are prefilled.
     pub fn prefill_order(&self) -> Vec<SequenceId> {
         self.ranked(Stage::Prefill, self.running().collect())
     }
 
-    /// How many blocks they hold between them.
+    /// How many blocks the running sequences hold in each pool.
     pub fn used_blocks(&self) -> ByPool<usize> {
         self.cache.used_blocks()
     }
@@ -124,7 +131,7 @@ impl Scheduler {
         waiting.filter(|&id| self[id].is_swapped())
     }
 
-    /// How many of its blocks they hold.
+    /// How many blocks of swap space are in use in each pool.
     pub fn used_swap_blocks(&self) -> ByPool<usize> {
         self.cache.used_swap_blocks()
     }
@@ -146,7 +153,7 @@ impl Scheduler {
     /// theirs is in flight: the batch is left without chunks, until that step has returned.
     pub fn schedule(&mut self, now: Duration, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
         let (mut batch, mut budget) = (Batch::default(), self.limits.max_tokens);
-        let Some(running) = self.rebalance(&ready, &mut batch).and_then(|()| self.grow(&mut batch))
+        let Ok(running) = self.rebalance(&ready, &mut batch).and_then(|()| self.grow(&mut batch))
         else {
             return batch;
         };
@@ -154,11 +161,13 @@ impl Scheduler {
             running.into_iter().partition(|&id| self[id].gap() == 1);
 
         // Decodes first: they are cheap, and somebody is watching each one.
-        batch.chunks.extend(decodes.iter().filter_map(|&id| self.spend(id, &ready, &mut budget)));
+        batch
+            .chunks
+            .extend(decodes.iter().filter_map(|&id| self.next_chunk(id, &ready, &mut budget)));
         let decoding = batch.chunks.len();
 
         // Then prompts, whether begun or still in the queue.
-        let mut open = self.opens(now, &mut batch);
+        let mut open = self.may_admit(now, &mut batch);
         let begun = prefills.into_iter().map(|id| (id, 0));
         let candidates = begun.chain(self.queue().take_while(|_| open)).collect();
         let mut left = budget.min(self.prompt_tokens());
@@ -174,7 +183,7 @@ impl Scheduler {
                 }
             }
             if self.running.contains(&id) {
-                batch.chunks.extend(self.spend(id, &ready, &mut left));
+                batch.chunks.extend(self.next_chunk(id, &ready, &mut left));
             }
         }
         for chunk in &mut batch.chunks {
@@ -196,9 +205,10 @@ impl Scheduler {
     }
 
     /// Records that a chunk has been computed, and the tokens that were then `chosen`: one after
-    /// the known tokens, and one more for each token of the draft that proved right. If it promised
-    /// a token and chose none, its last position is computed again, and with a state, all since
-    /// the last that was saved before it.
+    /// the known tokens, and one more for each accepted token of the draft.
+    ///
+    /// If the chunk should have sampled a token and did not (its grammar mask was late), its last
+    /// position is computed again. A recurrent model goes back to its last saved state instead.
     ///
     /// It is not called for a chunk that was skipped.
     pub fn advance(&mut self, chunk: &Chunk, chosen: &[TokenId]) {
@@ -212,7 +222,7 @@ impl Scheduler {
         }
         self.cache.commit(sequence, end.min(known + chosen.len() - 1));
         if sequence.computed < end {
-            self.cache.release_saves(sequence);
+            self.cache.release_state_writes(sequence);
             sequence.restart_at(sequence.computed);
         } else if end >= known {
             sequence.promised -= 1;
@@ -221,7 +231,7 @@ impl Scheduler {
 
     /// Records that a batch's copies could not be made. The sequences that they were for leave the
     /// batch, and will be computed again.
-    pub fn forgo_copies(&mut self, batch: &mut Batch) {
+    pub fn abort_swaps(&mut self, batch: &mut Batch) {
         batch.copies.clear();
         batch.chunks.retain(|chunk| !batch.swapped_in.contains(&chunk.id));
         for id in batch.swapped_out.drain(..).chain(batch.swapped_in.drain(..)) {
@@ -232,7 +242,7 @@ impl Scheduler {
         }
     }
 
-    /// Guesses the tokens that follow those known, so that one step may compute them too. None of
+    /// Sets the draft tokens that follow those known, so that one step may compute them too. None of
     /// its chunks may be in flight.
     pub fn propose(&mut self, id: SequenceId, draft: Vec<TokenId>) {
         if let Some(sequence) = self.sequences.get_mut(&id) {
@@ -260,7 +270,7 @@ impl Scheduler {
     /// Ends a sequence that went wrong. No later one will be given its blocks.
     pub fn discard(&mut self, id: SequenceId) {
         if let Some(sequence) = self.sequences.get(&id) {
-            self.cache.forget(sequence);
+            self.cache.uncache(sequence);
         }
         self.remove(id);
     }
@@ -278,8 +288,8 @@ impl Scheduler {
         held
     }
 
-    /// Each waiting sequence with its *turn*: the number of places that its request will hold
-    /// before it starts.
+    /// Each waiting sequence with its *turn*: how many sequences of the same request are running or
+    /// queued ahead of it. Sorting by turn serves requests round-robin.
     fn queue(&self) -> impl Iterator<Item = (SequenceId, usize)> {
         let mut held = self.places_held();
         self.waiting.iter().map(move |&id| {
@@ -308,13 +318,13 @@ impl Scheduler {
         sequences.into_iter().map(|(id, _)| id).collect()
     }
 
-    /// Preempts the youngest sequences of whoever holds more than an even share, for as long as
-    /// the first in the queue that is owed a place has no room.
+    /// Enforces fair shares. While a waiting sequence of an under-served tenant or request does not
+    /// fit, this preempts the youngest sequence of the one that has too many running.
     fn rebalance(
         &mut self,
         ready: impl Fn(SequenceId, usize) -> usize,
         batch: &mut Batch,
-    ) -> Option<()> {
+    ) -> Result<(), VictimInFlight> {
         while !self.waiting.is_empty() {
             let places = Places::of(self.running().map(|id| &self[id]));
             let donor = |id: SequenceId, turn| places.donor(self[id].prompt.tenant, turn);
@@ -331,15 +341,16 @@ impl Scheduler {
             let given = self.running().filter(|&id| Some(self[id].request) == donors[&first]);
             self.preempt(given.last().expect("the donor holds places"), batch)?;
         }
-        Some(())
+        Ok(())
     }
 
     fn level(&self, stage: Stage, id: SequenceId) -> u64 {
         self.policy.level(stage, &self[id], self.requests - self[id].request)
     }
 
-    /// As much of a running sequence's gap as is ready, has a place, and `budget` pays for.
-    fn spend(
+    /// A running sequence's next chunk: as many unscheduled tokens as have their inputs ready, have
+    /// KV blocks and fit in `budget`. `None` if there are none, or no slot to save the state in.
+    fn next_chunk(
         &mut self,
         id: SequenceId,
         ready: impl Fn(SequenceId, usize) -> usize,
@@ -357,7 +368,7 @@ impl Scheduler {
     }
 
     /// Whether this step may start anybody from the queue.
-    fn opens(&mut self, now: Duration, batch: &mut Batch) -> bool {
+    fn may_admit(&mut self, now: Duration, batch: &mut Batch) -> bool {
         let (running, places) = (self.running.len(), self.limits.max_sequences);
         let Some(&oldest) = self.waiting.first() else {
             self.waste = 0;
@@ -373,8 +384,8 @@ impl Scheduler {
     }
 
     /// Gives every running sequence room for its known and promised tokens, preempting from the
-    /// back of the decode order as needed. Returns those that are left, in that order.
-    fn grow(&mut self, batch: &mut Batch) -> Option<Vec<SequenceId>> {
+    /// back of the decode order as needed. Returns the sequences still running, in that order.
+    fn grow(&mut self, batch: &mut Batch) -> Result<Vec<SequenceId>, VictimInFlight> {
         let (mut order, mut served) = (self.ranked(Stage::Decode, self.running().collect()), 0);
         while let Some(&id) = order.get(served) {
             let sequence = self.sequences.get_mut(&id).expect("it is running");
@@ -384,12 +395,15 @@ impl Scheduler {
                 self.preempt(order.pop().expect("this sequence is in it"), batch)?;
             }
         }
-        Some(order)
+        Ok(order)
     }
 
-    /// Does nothing, and returns `None`, if a chunk of the victim is in flight.
-    fn preempt(&mut self, id: SequenceId, batch: &mut Batch) -> Option<()> {
-        let sequence = self.sequences.get_mut(&id).filter(|sequence| !sequence.is_in_flight())?;
+    fn preempt(&mut self, id: SequenceId, batch: &mut Batch) -> Result<(), VictimInFlight> {
+        let sequence = self
+            .sequences
+            .get_mut(&id)
+            .filter(|sequence| !sequence.is_in_flight())
+            .ok_or(VictimInFlight)?;
         let may_swap = batch.swapped_out.len() < self.limits.max_swaps;
         match may_swap.then(|| self.cache.swap_out(sequence)).flatten() {
             Some(copies) => {
@@ -401,7 +415,7 @@ impl Scheduler {
         sequence.was_preempted = true;
         batch.preempted.push(id);
         self.requeue(id);
-        Some(())
+        Ok(())
     }
 
     /// Takes away a sequence's blocks, and has it wait.
@@ -428,7 +442,8 @@ impl Scheduler {
         let (wanted, start) = (sequence.reusable(block_size), self.cache.look_up(sequence));
         let Start { computed, matched, .. } = start;
 
-        // It waits only for those that would be served before it anyway.
+        // If a running sequence is about to compute a prefix that this one shares, wait and hit
+        // the cache. Only sequences of the same or a better level are waited for.
         let level = self.level(Stage::Prefill, id);
         let ahead = || self.running().filter(|&other| self.level(Stage::Prefill, other) <= level);
         let shares = |other: &Sequence, blocks: usize| {
@@ -452,9 +467,8 @@ impl Scheduler {
         if stalls(id, computed) && stalled() >= most_stalled {
             return Admission::Deferred;
         }
-        // A spare block for each running sequence keeps the newcomer from being preempted at once.
-        let running = self.running.len();
-        if running == max_sequences || !self.cache.has_room(sequence, &start, running) {
+        let running = self.running().map(|id| &self[id]);
+        if running.len() == max_sequences || !self.cache.has_room(sequence, &start, running) {
             return Admission::NoRoom;
         }
         Admission::Fits(start)
@@ -473,8 +487,8 @@ impl Scheduler {
     }
 }
 
-/// Lengthens a chunk by its sequence's draft. Guesses get only what is left, of tokens, of blocks
-/// and of slots: each has its state saved, as the sequence may go on from any of them.
+/// Appends a sequence's draft tokens to its chunk, as far as spare budget, blocks and state slots
+/// allow. The state is saved after each draft token, as any of them may be the last one accepted.
 fn add_draft(
     cache: &mut CacheManager,
     sequence: &mut Sequence,

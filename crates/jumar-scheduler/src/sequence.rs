@@ -19,7 +19,7 @@ pub struct Prompt {
     /// The longest answer. No chunk is planned beyond the one that promises its last token.
     pub max_tokens: Option<usize>,
     /// In order, and not overlapping.
-    pub marks: Vec<Mark>,
+    pub media: Vec<MediaSpan>,
     /// Whether cached blocks may stand in for computing it. Not if its own logits are wanted.
     pub reuse: bool,
     /// It shares cached blocks only with prompts that have the same salt.
@@ -32,12 +32,13 @@ pub struct Prompt {
     pub tenant: TenantId,
 }
 
-/// Tokens whose ids do not say what they are, as those of a picture do not.
+/// A picture's placeholder tokens. Their ids are the same for every picture, so the block hashes
+/// take in its digest too.
 #[derive(Clone, Debug)]
-pub struct Mark {
+pub struct MediaSpan {
     /// Which tokens.
     pub positions: Range<usize>,
-    /// Names all that sets them apart.
+    /// A hash of what the placeholders stand for.
     pub digest: [u8; 32],
 }
 
@@ -45,7 +46,7 @@ pub struct Mark {
 #[derive(Default)]
 pub struct Sequence {
     pub(crate) prompt: Prompt,
-    /// Guesses at the tokens that follow those known.
+    /// The draft tokens that follow those known.
     pub(crate) draft: Vec<TokenId>,
     pub(crate) computed: usize,
     /// What `computed` will be when the steps in flight have returned.
@@ -53,21 +54,22 @@ pub struct Sequence {
     /// How many tokens those steps will choose.
     pub(crate) promised: usize,
     pub(crate) is_paused: bool,
-    /// Its state is that after the computed tokens, and its saves are those of the steps in flight.
+    /// Its blocks. `state` is the slot with the state after the computed tokens, and `state_writes` are
+    /// the slots that steps in flight will write.
     pub(crate) tables: BlockTables,
     /// The first block that it still holds in the window pool.
     pub(crate) window_start: usize,
     /// Where its prompt leaves a cached prefix that had no snapshot, in blocks; or 0.
-    pub(crate) branch: usize,
+    pub(crate) divergence_block: usize,
     /// The snapshot that it will withdraw when it has a later one.
     pub(crate) latest_snapshot: Option<BlockHash>,
-    /// Of each full block of known tokens, if the prefix cache is on.
+    /// The hash of each complete block of known tokens, if the prefix cache is on.
     pub(crate) hashes: Vec<BlockHash>,
     pub(crate) cached: Option<usize>,
     /// How many of its blocks have been offered to the prefix cache.
     pub(crate) published: usize,
     /// Where its computed tokens are while it is swapped out.
-    pub(crate) stored: ByPool<Vec<BlockId>>,
+    pub(crate) swap_blocks: ByPool<Vec<BlockId>>,
     pub(crate) was_preempted: bool,
     pub(crate) arrived: Duration,
     pub(crate) started: Option<Duration>,
@@ -86,7 +88,7 @@ impl Sequence {
         &self.prompt.tokens
     }
 
-    /// What [`Scheduler::propose`](crate::Scheduler::propose) has guessed will follow them.
+    /// The draft tokens that [`Scheduler::propose`](crate::Scheduler::propose) put after them.
     pub fn draft(&self) -> &[TokenId] {
         &self.draft
     }
@@ -129,13 +131,13 @@ impl Sequence {
         self.tokens().len() + self.promised.saturating_sub(last.is_some().into())
     }
 
-    /// How many of them no step has taken yet.
+    /// How many of the [`length`](Self::length) tokens have not been scheduled yet.
     pub(crate) fn gap(&self) -> usize {
         self.length().saturating_sub(self.scheduled)
     }
 
     pub(crate) fn is_swapped(&self) -> bool {
-        !self.stored.full.is_empty()
+        !self.swap_blocks.full.is_empty()
     }
 
     pub(crate) fn is_in_flight(&self) -> bool {
@@ -149,17 +151,17 @@ impl Sequence {
 
     /// Hashes the blocks that have become full.
     pub(crate) fn extend_hashes(&mut self, block_size: usize) {
-        let Prompt { tokens, marks, salt, .. } = &self.prompt;
+        let Prompt { tokens, media, salt, .. } = &self.prompt;
         // A salt is hashed in a domain of its own, so that none can pose as the hash of a block.
         let seed = || salt.map_or([0; 32], |salt| blake3::derive_key("jumar cache salt", &salt));
         for (index, block) in tokens.chunks_exact(block_size).enumerate().skip(self.hashes.len()) {
             let mut bytes = self.hashes.last().copied().unwrap_or_else(seed).to_vec();
             bytes.extend(block.iter().flat_map(|token| token.0.to_le_bytes()));
             let (start, end) = (index * block_size, (index + 1) * block_size);
-            let later = &marks[marks.partition_point(|mark| mark.positions.end <= start)..];
-            for mark in later.iter().take_while(|mark| mark.positions.start < end) {
-                bytes.extend((mark.positions.start as u64).to_le_bytes());
-                bytes.extend(mark.digest);
+            let later = &media[media.partition_point(|span| span.positions.end <= start)..];
+            for span in later.iter().take_while(|span| span.positions.start < end) {
+                bytes.extend((span.positions.start as u64).to_le_bytes());
+                bytes.extend(span.digest);
             }
             self.hashes.push(blake3::hash(&bytes).into());
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jumar_graph::{BlockCopy, BlockId, ByPool, CachePool, TokenId};
 use jumar_scheduler::{
-    Batch, Chunk, Limits, Mark, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
+    Batch, Chunk, Limits, MediaSpan, Order, Policy, Prompt, Scheduler, SequenceId, StageWeights,
     TenantId,
 };
 use proptest::prelude::*;
@@ -15,7 +15,8 @@ use proptest::test_runner::RngSeed;
 const LONGEST: usize = 40;
 /// How long a step takes.
 const TICK: Duration = Duration::from_millis(1);
-const ORDERS: [Order; 4] = [Order::FirstCome, Order::State, Order::Priority, Order::Feedback];
+const ORDERS: [Order; 4] =
+    [Order::FirstCome, Order::PreemptedLast, Order::Priority, Order::Feedback];
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -83,6 +84,7 @@ fn limits() -> impl Strategy<Value = Limits> {
             };
             Limits {
                 window,
+                kv_pool: CachePool::Full,
                 block_size,
                 blocks,
                 max_sequences,
@@ -112,16 +114,16 @@ fn policies() -> impl Strategy<Value = Policy> {
 }
 
 impl Job {
-    fn mark(&self) -> Option<Mark> {
+    fn span(&self) -> Option<MediaSpan> {
         let (start, which, _) = self.picture?;
-        Some(Mark { positions: start..self.prompt.len().min(start + 3), digest: [which; 32] })
+        Some(MediaSpan { positions: start..self.prompt.len().min(start + 3), digest: [which; 32] })
     }
 
     /// Stands for the keys at the last of `tokens`: it depends on all that they would.
     fn keys(&self, tokens: &[TokenId]) -> u64 {
         let mut hasher = DefaultHasher::new();
-        let seen = self.mark().filter(|mark| mark.positions.start < tokens.len());
-        (self.salt, tokens, seen.map(|mark| (mark.positions.start, mark.digest))).hash(&mut hasher);
+        let seen = self.span().filter(|span| span.positions.start < tokens.len());
+        (self.salt, tokens, seen.map(|span| (span.positions.start, span.digest))).hash(&mut hasher);
         hasher.finish()
     }
 }
@@ -172,10 +174,11 @@ impl World {
             let distinct = held[pool].iter().collect::<BTreeSet<_>>().len();
             assert_eq!(distinct, self.scheduler.used_blocks()[pool]);
         }
-        let saves = batch.chunks.iter().flat_map(|chunk| &chunk.tables.saves).map(|save| save.slot);
+        let state_writes =
+            batch.chunks.iter().flat_map(|chunk| &chunk.tables.state_writes).map(|save| save.slot);
         let mut slots: BTreeSet<_> = batch.chunks.iter().flat_map(|it| it.tables.state).collect();
         assert!(
-            saves.into_iter().all(|slot| slots.insert(slot)),
+            state_writes.into_iter().all(|slot| slots.insert(slot)),
             "a step writes a slot that it uses"
         );
         let chooses = !(self.flaky && now % 7 == 1);
@@ -230,7 +233,7 @@ impl World {
             let state = tables.state.map(|slot| self.slots[&(CachePool::State, slot, 0)]);
             let expected = (positions.start > 0).then(|| job.keys(&tokens[..positions.start]));
             assert_eq!(state, expected, "a wrong state was read");
-            for save in &tables.saves {
+            for save in &tables.state_writes {
                 assert!(positions.contains(&(save.tokens - 1)));
                 self.slots
                     .insert((CachePool::State, save.slot, 0), job.keys(&tokens[..save.tokens]));
@@ -274,7 +277,7 @@ impl World {
             }
         }
         if fails {
-            self.scheduler.forgo_copies(batch);
+            self.scheduler.abort_swaps(batch);
         }
     }
 
@@ -296,12 +299,12 @@ impl World {
     }
 
     fn add(&mut self, job: &Job) -> SequenceId {
-        let marks = job.mark().into_iter().collect();
+        let media = job.span().into_iter().collect();
         let Job { reuse, salt, priority, sibling, arrives, .. } = *job;
         let (tokens, max_tokens) = (TokenId::slice(&job.prompt).to_vec(), Some(job.answer));
         self.tenant = if sibling { self.tenant } else { TenantId(job.tenant) };
         let tenant = self.tenant;
-        let prompt = Prompt { tokens, max_tokens, marks, reuse, salt, priority, sibling, tenant };
+        let prompt = Prompt { tokens, max_tokens, media, reuse, salt, priority, sibling, tenant };
         let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
         id
@@ -382,6 +385,7 @@ const ROOMY: Limits = Limits {
     block_size: 4,
     blocks: full(64),
     window: None,
+    kv_pool: CachePool::Full,
     max_sequences: 8,
     max_tokens: 16,
     max_tokens_beside_decodes: usize::MAX,
@@ -671,8 +675,8 @@ fn the_decode_order_decides_who_is_preempted() {
 }
 
 #[test]
-fn the_state_order_spares_those_never_preempted() {
-    for (decode_order, victim) in [(Order::FirstCome, 1), (Order::State, 0)] {
+fn the_preempted_last_order_spares_those_never_preempted() {
+    for (decode_order, victim) in [(Order::FirstCome, 1), (Order::PreemptedLast, 0)] {
         let policy = Policy { decode_order, ..Policy::default() };
         let mut world = World::under(policy, Limits { blocks: full(16), ..ROOMY });
         let first = world.add(&plain(vec![1; 4], 50));
@@ -831,5 +835,47 @@ fn a_discarded_sequence_leaves_no_window_or_snapshot() {
         world.live.remove(&faulty);
         world.serve(&[vec![7; 60]], 2);
         assert_eq!(world.serve(&[vec![7; 21]], 2).len(), 1);
+    }
+}
+
+#[test]
+fn a_full_batch_of_answers_evicts_no_snapshot_of_a_prompt() {
+    let prompts: Vec<_> = (1..=8).map(|token| vec![token + 10; 7]).collect();
+    for overlaps in [false, true] {
+        let limits = Limits {
+            blocks: ByPool { full: 200, ..RECURRENT.blocks },
+            max_tokens: 64,
+            ..RECURRENT
+        };
+        let mut world = World { overlaps, ..World::new(limits) };
+        world.serve(&prompts, 40);
+        assert_eq!(world.serve(&prompts, 3), [4; 8], "{overlaps}");
+    }
+}
+
+#[test]
+fn a_long_prompt_evicts_no_last_window_and_a_shared_prefix_still_comes_to_hit() {
+    let blocks = ByPool { full: 900, window: 30, state: 0 };
+    let mut world = World::new(Limits { blocks, ..WINDOWED });
+    world.serve(&[vec![7; 41]], 2);
+    world.serve(&[vec![8; 600]], 2);
+    assert_eq!(world.serve(&[vec![7; 41]], 2), [40]);
+    let mut ask = |token| world.serve(&[[vec![9; 100], vec![token; 300]].concat()], 2)[0];
+    assert_eq!([1, 2, 3].map(&mut ask), [0, 0, 100]);
+}
+
+/// Each of the long prompts will need a whole span of its own, once it has left the shared window.
+#[test]
+fn a_prompt_that_shares_a_window_starts_only_if_it_can_slide_past_it() {
+    let blocks = ByPool { full: 900, window: 0, state: 0 };
+    for window in 31..70 {
+        let limits = Limits { blocks: ByPool { window, ..blocks }, window: Some(40), ..WINDOWED };
+        let mut world = World::new(limits);
+        let first = world.add(&plain(vec![7; 41], 2));
+        (0..3).for_each(|now| drop(world.step(now)));
+        world.scheduler.set_paused(first, true);
+        (1..4).for_each(|token| _ = world.add(&plain([vec![7; 40], vec![token; 200]].concat(), 1)));
+        assert!((0..60).all(|now| world.step(now).preempted.is_empty()), "{window} blocks");
+        assert_eq!(world.live.len(), 1, "{window} blocks");
     }
 }

@@ -72,7 +72,7 @@ impl Bounds {
         });
         let held = size.map_or(rows, |it| it.blocks.full.max(it.blocks.window) * it.block_size);
         let (context, sequences) =
-            graph.reach().map_or((held, rows), |it| (it.context, it.sequences));
+            graph.bounds().map_or((held, rows), |it| (it.context, it.sequences));
         Self { rows, sequences: sequences.min(rows), context }
     }
 

@@ -39,7 +39,7 @@ impl Memory {
     pub(crate) fn cache_size(&self, accelerated: bool) -> CacheSize {
         match self {
             Self { cache: Some(bytes), .. } => CacheSize::Exactly(*bytes),
-            Self { limit: None, share: None, .. } if !accelerated => CacheSize::Modest,
+            Self { limit: None, share: None, .. } if !accelerated => CacheSize::Auto,
             _ => CacheSize::Fill,
         }
     }
@@ -56,7 +56,7 @@ mod tests {
                 Memory { limit: mib.map(|mib| Bytes(mib << 20)), share, ..Memory::default() };
             (memory.limit(Some(Bytes(2 << 30))).unwrap().0 >> 20, memory.cache_size(false))
         };
-        assert_eq!(outcome(None, None), (1843, CacheSize::Modest));
+        assert_eq!(outcome(None, None), (1843, CacheSize::Auto));
         assert_eq!(outcome(None, Some(0.9)), (1843, CacheSize::Fill));
         assert_eq!(outcome(Some(700), None), (700, CacheSize::Fill));
         assert_eq!(outcome(Some(65536), None), (2048, CacheSize::Fill));

@@ -9,7 +9,8 @@ use super::section::Section;
 use crate::Config;
 
 /// By MindIE's number for each.
-const ORDERS: [Order; 4] = [Order::FirstCome, Order::State, Order::Priority, Order::Feedback];
+const ORDERS: [Order; 4] =
+    [Order::FirstCome, Order::PreemptedLast, Order::Priority, Order::Feedback];
 
 pub fn read(schedule: &Section, model: &Section, config: &mut Config) {
     let Config { engine, requests, .. } = config;

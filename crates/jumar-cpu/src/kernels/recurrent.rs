@@ -98,7 +98,7 @@ pub fn convolve<S: Simd>(
     );
     pool.run(sequences.len(), &|item, _| {
         let own @ (_, sequence) = &sequences[item];
-        for save in &sequence.tables.saves {
+        for save in &sequence.tables.state_writes {
             // SAFETY: each save has a slot to itself, and each item is taken once.
             let state = unsafe { states.slots.part(states.locate(save.slot), kept * width) };
             for (at, row) in (save.tokens - sequence.positions.start..).zip(state.chunks_mut(width))
@@ -175,7 +175,7 @@ impl Delta<'_> {
             }
             let (rows, count) =
                 (first..first + sequence.positions.len(), STRIP.min(value_size - column));
-            let mut saves = sequence.tables.saves.iter().peekable();
+            let mut state_writes = sequence.tables.state_writes.iter().peekable();
             enter!(s, {
                 let mut recalled = [s.splat(0.0); VECTORS];
                 for (row, position) in rows.clone().zip(sequence.positions.clone()) {
@@ -193,7 +193,7 @@ impl Delta<'_> {
                     for (y, out) in y.into_iter().zip(out.chunks_mut(LANES)) {
                         s.store_part(y, out);
                     }
-                    if let Some(save) = saves.next_if(|save| save.tokens == position + 1) {
+                    if let Some(save) = state_writes.next_if(|save| save.tokens == position + 1) {
                         let start = states.locate(save.slot) + strip * len;
                         // SAFETY: each save has a slot to itself, and each item a strip of that.
                         unsafe { states.slots.part(start, len) }.copy_from_slice(state);

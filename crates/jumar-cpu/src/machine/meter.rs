@@ -68,8 +68,11 @@ impl<S: Simd> Execution<'_, S> {
                 )
             }
             Instruction::GatedDelta { heads, out, .. } => {
-                let slots =
-                    self.step.sequences.iter().map(|sequence| 1 + sequence.tables.saves.len());
+                let slots = self
+                    .step
+                    .sequences
+                    .iter()
+                    .map(|sequence| 1 + sequence.tables.state_writes.len());
                 let state = recurrent::state_len(heads);
                 (4 * state * slots.sum::<usize>(), 4 * state * rows(out))
             }

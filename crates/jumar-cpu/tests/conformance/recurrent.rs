@@ -31,7 +31,7 @@ fn in_chunks(backend: &dyn Backend, size: usize, beyond: usize) -> Result<Vec<f3
         x.resize(x.len() + beyond * WIDTH, f32::NAN);
         let tables = &BlockTables {
             state: (start > 0).then_some(BlockId(number % 2)),
-            saves: vec![Save { tokens: end, slot: BlockId(1 - number % 2) }],
+            state_writes: vec![StateWrite { tokens: end, slot: BlockId(1 - number % 2) }],
             ..BlockTables::default()
         };
         program.run(&Step {

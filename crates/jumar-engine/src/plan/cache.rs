@@ -9,18 +9,22 @@ use super::{DevicePlan, Plan};
 use crate::bytes::{Bytes, MIB};
 use crate::settings::{CacheSize, EngineSettings, Swap};
 
-/// A scheduler's records of a block. The router of several replicas keeps as much again.
+/// The scheduler's bookkeeping for one block. With replicas, the router needs as much again.
 const BLOCK_BYTES: u64 = 192;
 /// The cache's blocks and the swap space's must all have 32-bit numbers.
 const MOST_BLOCKS: usize = u32::MAX as usize / 2;
-/// A default number of sequences is not lowered below this. The context is shortened first.
+/// The default number of sequences is lowered no further than this. If the plan still does not
+/// fit, a default context is shortened.
 const LEAST_SEQUENCES: usize = 4;
 /// The snapshots that one sequence can leave in the prefix cache.
 const LEAST_SNAPSHOTS: usize = 4;
+/// The most further snapshots that spare memory gives each sequence.
+const MOST_SNAPSHOTS: usize = 16;
 
 impl Plan {
     /// Adds the swap space and the slots of a recurrent model. Unless the number of sequences was
     /// given, their slots take at most half of the memory that the least KV cache would leave.
+    /// If the cache is to fill the memory, a quarter of what is then spare goes to more snapshots.
     pub(super) fn add_swap_and_states(
         &mut self,
         replicas: &[Footprint],
@@ -37,20 +41,27 @@ impl Plan {
         if slot == 0 {
             return Ok(());
         }
-        if !settings.is_max_num_seqs_given {
-            let pools = self.proportions(replicas, settings);
-            let least = pools.blocks(match size {
-                CacheSize::Exactly(bytes) => self.size_within(bytes, replicas, pools),
-                _ => pools.one_sequence,
-            });
+        let pools = self.proportions(settings);
+        let least = pools.blocks(match size {
+            CacheSize::Exactly(bytes) => self.size_within(bytes, replicas, pools),
+            _ => pools.one_sequence,
+        });
+        let (sequences, slots) = {
             let has_room = self.room(replicas);
-            let fits =
-                |&count: &usize| has_room(ByPool { state: 2 * slots(count, settings), ..least });
-            let most = (1..=self.sequences).rev().find(fits);
-            drop(has_room);
-            self.sequences = most.unwrap_or(0).max(LEAST_SEQUENCES).min(self.sequences);
-        }
-        let (sequences, slots) = (self.sequences, slots(self.sequences, settings));
+            let fits = |state| has_room(ByPool { state, ..least });
+            let mut sequences = self.sequences;
+            if !settings.is_max_num_seqs_given {
+                let most = bisect(sequences, |count| fits(2 * slots(count, settings)));
+                sequences = sequences.min(most.max(LEAST_SEQUENCES));
+            }
+            let (needed, grows) = (
+                slots(sequences, settings),
+                size == CacheSize::Fill && settings.enable_prefix_caching,
+            );
+            let most = if grows { MOST_SNAPSHOTS * sequences } else { 0 };
+            (sequences, needed + bisect(most, |more| fits(needed + 4 * more)))
+        };
+        self.sequences = sequences;
         if sequences < settings.max_num_seqs {
             self.notes.push(format!(
                 "To leave room for the KV cache, {sequences} sequences run at once. More memory \
@@ -74,13 +85,13 @@ impl Plan {
         settings: &EngineSettings,
         size: CacheSize,
     ) {
-        let (pools, (weights, token)) = (self.proportions(replicas, settings), whole(&replicas[0]));
+        let (pools, (weights, token)) = (self.proportions(settings), whole(&replicas[0]));
         let room = largest(pools, self.room(replicas));
         let within = |bytes: u64| largest(pools, |blocks| self.cache.bytes(blocks, token) <= bytes);
         let size = match size {
             CacheSize::Exactly(bytes) => self.size_within(bytes, replicas, pools),
             CacheSize::Fill => room.max(pools.one_sequence),
-            CacheSize::Modest => {
+            CacheSize::Auto => {
                 // Never less than 64 MiB, or a short context would leave no prefix cache.
                 let useful = (pools.one_sequence * self.sequences).max(within(64 * MIB));
                 room.min(within(weights.max(512 * MIB))).min(useful).max(pools.one_sequence)
@@ -130,7 +141,7 @@ impl Plan {
             .checked_div(each.state)
             .map_or(0, |it| it.clamp(1, 2 * self.sequences as u64));
         // A short sequence has all its blocks in both pools, and a long one fewer in the window pool.
-        let pools = self.proportions(replicas, settings);
+        let pools = self.proportions(settings);
         let blocks = |count: usize| {
             let window = if self.window.is_some() { count } else { 0 };
             ByPool { full: count * pools.records_per_block(), window, state: state as usize }
@@ -150,11 +161,11 @@ impl Plan {
         Ok(())
     }
 
-    fn proportions(&self, replicas: &[Footprint], settings: &EngineSettings) -> Proportions {
+    fn proportions(&self, settings: &EngineSettings) -> Proportions {
         let (window, block_size, sequences) = (self.window, self.cache.block_size, self.sequences);
         let sizes =
             Sizes { window, block_size, tokens: settings.max_num_batched_tokens, sequences };
-        Proportions::new(self.context, sizes, whole(&replicas[0]).1.full == 0)
+        Proportions::new(self.context, sizes, self.kv_pool == CachePool::Window)
     }
 
     /// The size of the largest KV cache that takes no more than `bytes` on any rank.
@@ -199,11 +210,11 @@ fn largest(pools: Proportions, accepted: impl Fn(ByPool<usize>) -> bool) -> usiz
     bisect(MOST_BLOCKS, |size| is_good(pools.blocks(size)))
 }
 
-/// A sequence has a slot to read, one to write, one for each guessed token and one snapshot.
+/// A sequence has a slot to read, one to write, one for each draft token and one snapshot.
 fn slots(sequences: usize, settings: &EngineSettings) -> usize {
-    let guesses = settings.speculation.map_or(0, |speculation| sequences * speculation.tokens);
+    let drafts = settings.speculation.map_or(0, |speculation| sequences * speculation.tokens);
     let snapshots = if settings.enable_prefix_caching { sequences.max(LEAST_SNAPSHOTS) } else { 0 };
-    2 * sequences + guesses.min(settings.max_num_batched_tokens) + snapshots
+    2 * sequences + drafts.min(settings.max_num_batched_tokens) + snapshots
 }
 
 fn records(blocks: ByPool<usize>) -> u64 {
@@ -219,11 +230,15 @@ fn where_held(replicas: &[Footprint]) -> String {
     format!(
         "{}{}",
         repeated(replicas),
-        if is_elsewhere { "; only their records are here" } else { "" }
+        if is_elsewhere {
+            "; stored on the devices, with only bookkeeping in this process"
+        } else {
+            ""
+        }
     )
 }
 
-/// A replica's weights and its [`Footprint::cache_bytes`], wherever they are.
+/// A replica's weights and [`Footprint::cache_bytes`], summed over this process and its devices.
 fn whole(replica: &Footprint) -> (u64, ByPool<u64>) {
     let elsewhere = replica.devices.iter().filter(|device| device.limit.is_some());
     elsewhere.fold((replica.weights, replica.cache_bytes), |(weights, cache), device| {

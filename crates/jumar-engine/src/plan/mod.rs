@@ -6,7 +6,9 @@ mod pools;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use jumar_graph::{Backend, Cache, Compiled, Error, Footprint, Graph, Reach, Result, Setting};
+use jumar_graph::{
+    AttentionBounds, Backend, Cache, CachePool, Compiled, Error, Footprint, Graph, Result, Setting,
+};
 use jumar_models::{Capacity, Graphs, Model, Role};
 
 use self::cache::repeated;
@@ -33,6 +35,8 @@ pub struct Plan {
     pub sequences: usize,
     /// The model's longest sliding window, if it has any.
     pub window: Option<usize>,
+    /// The pool that [`cache_tokens`](Self::cache_tokens) counts: the full one, unless no layer uses it.
+    pub kv_pool: CachePool,
     /// The cache of each replica.
     pub cache: Cache,
     /// Each rank, device or replica, unless all runs in one rank on the CPU.
@@ -120,7 +124,7 @@ impl Plan {
 
     /// Tokens that a replica's KV cache holds.
     pub fn cache_tokens(&self) -> usize {
-        self.cache.blocks.full * self.cache.block_size
+        self.cache.blocks[self.kv_pool] * self.cache.block_size
     }
 
     /// The memory that is set aside for requests.
@@ -201,12 +205,14 @@ impl Plan {
             Self::with_context(model, backends, settings, resources, context, overhead(context))
         };
         let mut whole = plan(wanted)?;
-        match whole.0.cache_tokens() {
+        // The full pool has a block for every position of a sequence, even if it holds no keys.
+        match whole.0.cache.blocks.full * whole.0.cache.block_size {
             tokens if tokens >= wanted => {}
             tokens if tokens > 0 && settings.max_model_len.is_none() => whole = plan(tokens)?,
             tokens => {
-                let problem =
-                    format!("it holds {tokens} tokens, fewer than one sequence of {wanted}");
+                let problem = format!(
+                    "the KV cache would hold {tokens} tokens, but one sequence needs {wanted}"
+                );
                 let error = Error::of_setting(Setting::KvCacheMemoryBytes, problem);
                 return Err(error.with_advice("raise it or lower", Setting::MaxModelLen));
             }
@@ -234,9 +240,9 @@ impl Plan {
         let (text, sequences) = (&model.text, settings.max_num_seqs);
         let tokens = settings.max_num_batched_tokens.min(context.saturating_mul(sequences));
         let rows = logit_rows(sequences, resources, text.vocabulary);
-        let reach = Reach { context, sequences };
+        let bounds = AttentionBounds { context, sequences };
         let graphs =
-            model.graphs(Capacity { tokens, logit_rows: rows, reach, patches: SLICE_PATCHES })?;
+            model.graphs(Capacity { tokens, logit_rows: rows, bounds, patches: SLICE_PATCHES })?;
         let compiled = backends.iter().map(|backend| backend.compile(graphs.all(), &model.weights));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
         let replicas: Vec<_> = compiled.iter().map(|compiled| compiled.footprint()).collect();
@@ -251,7 +257,10 @@ impl Plan {
         let (parts, devices, notes) = Default::default();
         let limit = resources.memory_limit;
         let window = graphs[Role::Decoder].window();
-        let mut plan = Plan { parts, limit, context, sequences, window, cache, devices, notes };
+        let kv_pool =
+            CachePool::of_window(window.filter(|_| !graphs[Role::Decoder].uses(CachePool::Full)));
+        let mut plan =
+            Plan { parts, limit, context, sequences, window, kv_pool, cache, devices, notes };
         for note in replicas.iter().flat_map(|replica| &replica.notes) {
             if !plan.notes.contains(note) {
                 plan.notes.push(note.clone());

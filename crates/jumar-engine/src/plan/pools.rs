@@ -3,25 +3,24 @@
 use jumar_graph::ByPool;
 use jumar_scheduler::Limits;
 
-/// The proportions of one model's pools. A cache's *size* is a count that both grow with. Without a
-/// sliding window, it is just the number of blocks.
+/// Maps one number, the cache's *size*, to the blocks of the full and the window pool, so that the
+/// plan can bisect on it. Without a sliding window, the size is the number of blocks.
 #[derive(Clone, Copy)]
 pub struct Proportions {
     /// The blocks of the longest sequence in the full pool. A cache of this size is the least that
     /// can run it.
     pub one_sequence: usize,
-    /// The same in the window pool.
+    /// The most blocks that the longest sequence holds in the window pool.
     span: usize,
     /// The most blocks that are of use in the window pool.
     most_window: usize,
-    /// No layer uses the full pool, so its blocks are only the scheduler's records.
+    /// No layer uses the full pool, so its blocks hold no keys and only track prefix hashes.
     only_windows: bool,
 }
 
 impl Proportions {
     pub fn new(context: usize, sizes: Sizes, only_windows: bool) -> Self {
         let Sizes { window, block_size, tokens, sequences } = sizes;
-        let only_windows = only_windows && window.is_some();
         let one_sequence = context.div_ceil(block_size);
         let span = |tokens| window.map_or(0, |it| Limits::window_span(it, tokens, block_size));
         // Each sequence's window, as much again for the prefix cache, and one prompt being read.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jumar_graph::{Sampled, TokenId};
-use jumar_scheduler::{Mark, Prompt};
+use jumar_scheduler::{MediaSpan, Prompt};
 
 use super::active_request::ActiveRequest;
 use super::encoder::PendingPictures;
@@ -61,8 +61,8 @@ impl Choice {
         Prompt {
             tokens: self.prompt.tokens.clone(),
             max_tokens: Some(self.max_tokens),
-            marks: pictures
-                .map(|p| Mark { positions: p.tokens.clone(), digest: p.digest })
+            media: pictures
+                .map(|p| MediaSpan { positions: p.tokens.clone(), digest: p.digest })
                 .collect(),
             reuse: params.prompt_logprobs.is_none(),
             salt: params.cache_salt,
@@ -98,7 +98,7 @@ impl Choice {
             return Vec::new();
         }
         was_accepted.into_iter().for_each(|accepted| self.drafter.learn(accepted));
-        self.drafter.guess(rules, tokens, self.max_tokens - self.generated - 1).to_vec()
+        self.drafter.draft(rules, tokens, self.max_tokens - self.generated - 1).to_vec()
     }
 
     pub fn is_mask_ready(&self) -> bool {

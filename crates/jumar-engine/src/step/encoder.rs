@@ -144,7 +144,8 @@ impl Encoder {
     /// A pass for the first picture that is missing, if there is room for its features.
     fn next_pass(&mut self, queues: &[PendingPictures]) -> Option<Pass> {
         self.clock += 1;
-        // What a sequence can read next is not evicted. Reading it frees it, so room always comes.
+        // Features that a running sequence needs next are pinned. Prefilling those tokens unpins
+        // them, so there is always room in the end.
         let (mut pinned, mut missing) = (HashSet::new(), None);
         for queue in queues {
             for (key, picture) in queue.pictures() {

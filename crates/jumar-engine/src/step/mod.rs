@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use jumar_graph::{ByPool, Error, Result, Sampled};
+use jumar_graph::{ByPool, CachePool, Error, Result, Sampled};
 use jumar_models::TextConfig;
 use jumar_scheduler::{Batch, Chunk, Limits, Scheduler, SequenceId};
 
@@ -78,11 +78,11 @@ impl StepLoop {
         status: Arc<Status>,
     ) -> Result<Inbox> {
         let stats = Stats {
-            blocks: limits.blocks.full.into(),
-            swap_blocks: limits.swap_blocks.full.into(),
+            blocks: limits.blocks[limits.kv_pool].into(),
+            swap_blocks: limits.swap_blocks[limits.kv_pool].into(),
             block_size: limits.block_size as u64,
-            slots: settings.max_num_seqs as u64,
-            free_slots: settings.max_num_seqs as u64,
+            max_sequences: settings.max_num_seqs as u64,
+            free_sequences: settings.max_num_seqs as u64,
             ..Stats::default()
         };
         status.report(stats, 0, false);
@@ -166,7 +166,7 @@ impl StepLoop {
         self.paused.extract_if(.., is_ready).for_each(|id| self.scheduler.set_paused(id, false));
     }
 
-    /// How many steps may be in flight. A guess needs the tokens before it to be known, and the
+    /// How many steps may be in flight. A draft needs the tokens before it to be known, and the
     /// tower takes its turns between steps.
     fn depth(&self) -> usize {
         if self.speculation.is_some() || self.tower_has_work() { 1 } else { STEPS_IN_FLIGHT }
@@ -199,7 +199,7 @@ impl StepLoop {
         Duration::ZERO
     }
 
-    /// Makes a batch's copies. No request is to blame if that fails, and none needs them to go on.
+    /// Runs a batch's swap copies. If they fail, no request does: the sequences are recomputed.
     fn swap(&mut self, batch: &mut Batch) {
         if batch.copies.is_empty() {
             return;
@@ -211,12 +211,12 @@ impl StepLoop {
             if !self.status.has_stopped() {
                 tracing::warn!("swapping failed at {error}; the blocks will be computed again");
             }
-            self.scheduler.forgo_copies(batch);
+            self.scheduler.abort_swaps(batch);
         }
     }
 
     fn finish(&mut self, StepOutput { tasks, began, ended }: StepOutput) {
-        // This thread may have woken on the core of the device's, which has a step to start.
+        // This thread may have woken on the device thread's core. Let that one start its next step.
         std::thread::yield_now();
         let ran = || tasks.iter().filter(|task| task.has_run);
         let batch_size = ran().count();
@@ -283,8 +283,8 @@ impl StepLoop {
         encoder.is_some_and(|encoder| encoder.has_work(self.scheduler.running().map(unread)))
     }
 
-    /// Gives the tower its turn. With as much arithmetic as prompts may have in a step, a picture
-    /// slows a stream down no more than a long prompt does.
+    /// Runs the vision encoder between two steps, for the FLOPs of one step's prefill budget. So a
+    /// picture slows a stream down no more than a long prompt does.
     fn encode(&mut self) {
         self.report(true);
         let Some(mut encoder) = self.encoder.take() else { return };
@@ -319,7 +319,7 @@ impl StepLoop {
         })
     }
 
-    /// Ends the request that `id` belongs to, unless all are about to end.
+    /// Fails the request that `id` belongs to. If the engine has stopped, it gets that error.
     fn fail(&mut self, id: SequenceId, error: &Error) {
         if self.status.has_stopped() {
             return;
@@ -348,17 +348,20 @@ impl StepLoop {
         self.stats.waiting = count(&mut self.choices.keys().copied());
         let limits = self.scheduler.limits();
         self.stats.used_swap_blocks =
-            fullest(self.scheduler.used_swap_blocks(), limits.swap_blocks);
-        self.stats.free_slots = self.stats.slots - self.scheduler.running().len() as u64;
-        self.stats.used_blocks = fullest(self.scheduler.used_blocks(), limits.blocks);
+            fullest(self.scheduler.used_swap_blocks(), limits.swap_blocks, limits.kv_pool);
+        self.stats.free_sequences =
+            self.stats.max_sequences - self.scheduler.running().len() as u64;
+        self.stats.used_blocks =
+            fullest(self.scheduler.used_blocks(), limits.blocks, limits.kv_pool);
         self.status.report(self.stats, self.received - self.choices.len(), working);
     }
 }
 
-/// The use of the fuller pool of keys and values, as so many of the full pool's `blocks`.
-fn fullest(used: ByPool<usize>, blocks: ByPool<u32>) -> u64 {
-    let window = used.window as u64 * u64::from(blocks.full) / u64::from(blocks.window.max(1));
-    window.max(used.full as u64)
+/// The usage of whichever KV pool is more heavily used, scaled to the size of the `reported` one.
+fn fullest(used: ByPool<usize>, blocks: ByPool<u32>, reported: CachePool) -> u64 {
+    let scaled =
+        |pool| used[pool] as u64 * u64::from(blocks[reported]) / u64::from(blocks[pool].max(1));
+    scaled(CachePool::Full).max(scaled(CachePool::Window))
 }
 
 impl Drop for StepLoop {

@@ -1,26 +1,26 @@
-//! Guesses an answer's next tokens, by finding where its last few have stood before.
+//! Drafts an answer's next tokens, by finding where its last few have stood before.
 //!
-//! A guess is only ever a way to compute several positions in one step. Each token is still chosen
-//! from its own logits, so guessing never changes an answer.
+//! A draft is only ever a way to compute several positions in one step. Each token is still chosen
+//! from its own logits, so drafting never changes an answer.
 
 use jumar_graph::TokenId;
 
 use crate::settings::Speculation;
 
-/// After guesses that were all wrong, at most this many steps go without.
+/// After drafts that were all wrong, at most this many steps go without.
 const LONGEST_REST: u32 = 32;
 
-/// How well guessing has gone for one answer.
+/// How well drafting has gone for one answer.
 #[derive(Default)]
 pub struct NgramDrafter {
-    /// Steps still to go without guessing, and how many the next miss will cost.
+    /// Steps still to go without drafting, and how many the next miss will cost.
     resting: u32,
     penalty: u32,
 }
 
 impl NgramDrafter {
     /// Up to `room` tokens that may follow `tokens`.
-    pub fn guess<'a>(
+    pub fn draft<'a>(
         &mut self,
         rules: Speculation,
         tokens: &'a [TokenId],
@@ -43,7 +43,7 @@ impl NgramDrafter {
         }
     }
 
-    /// Learns whether the first token of a guess was right.
+    /// Learns whether the first token of a draft was right.
     pub fn learn(&mut self, right: bool) {
         self.resting = if right { 0 } else { self.penalty };
         self.penalty = if right { 0 } else { (2 * self.penalty + 1).min(LONGEST_REST) };
@@ -58,28 +58,28 @@ mod tests {
 
     #[test]
     fn the_longest_match_is_continued() {
-        let guess = |tokens: &[u32], room| -> Vec<u32> {
+        let draft = |tokens: &[u32], room| -> Vec<u32> {
             NgramDrafter::default()
-                .guess(RULES, TokenId::slice(tokens), room)
+                .draft(RULES, TokenId::slice(tokens), room)
                 .iter()
                 .map(|id| id.0)
                 .collect()
         };
-        assert_eq!(guess(&[2, 3, 9, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], 9), [4, 5, 6]);
-        assert_eq!(guess(&[2, 3, 9, 8, 2, 3], 1), [9]);
-        assert_eq!(guess(&[5, 3, 9, 8, 2, 3], 9), [0; 0]);
-        assert_eq!(guess(&[3], 9), [0; 0]);
+        assert_eq!(draft(&[2, 3, 9, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], 9), [4, 5, 6]);
+        assert_eq!(draft(&[2, 3, 9, 8, 2, 3], 1), [9]);
+        assert_eq!(draft(&[5, 3, 9, 8, 2, 3], 9), [0; 0]);
+        assert_eq!(draft(&[3], 9), [0; 0]);
     }
 
     #[test]
-    fn guesses_that_keep_failing_become_rare() {
-        let (mut lookup, mut guesses) = (NgramDrafter::default(), 0);
+    fn drafts_that_keep_failing_become_rare() {
+        let (mut lookup, mut drafts) = (NgramDrafter::default(), 0);
         for _ in 0..330 {
-            if !lookup.guess(RULES, TokenId::slice(&[1, 2, 3, 1, 2]), 9).is_empty() {
-                guesses += 1;
+            if !lookup.draft(RULES, TokenId::slice(&[1, 2, 3, 1, 2]), 9).is_empty() {
+                drafts += 1;
                 lookup.learn(false);
             }
         }
-        assert!(guesses < 20, "{guesses}");
+        assert!(drafts < 20, "{drafts}");
     }
 }

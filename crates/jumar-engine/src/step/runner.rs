@@ -83,8 +83,8 @@ impl Runner {
                 collect_masks(batch, began.elapsed());
                 self.head(batch);
             }
-            (Err(error), [alone]) => match alone.task.drop_guesses() {
-                // A guess may be at fault, and the request is not to blame for that.
+            (Err(error), [alone]) => match alone.task.drop_draft() {
+                // A draft token may be at fault, and the request is not to blame for that.
                 true => self.forward(std::slice::from_mut(alone)),
                 false => alone.task.result = Err(error),
             },
@@ -191,8 +191,14 @@ impl Active<'_> {
         self.task.mask.as_ref().filter(|_| self.task.generates())
     }
 
-    /// Takes the token at `position`, unless it follows a wrong guess and so is of no use.
+    /// Takes the token at `position`, unless it follows a rejected draft token and so is of no use.
     fn record(&mut self, position: usize, row: Result<Sampled>) {
+        // The answer may end before this row, at a stop token or a stop string. If it does not, the
+        // next step computes the row again, and only then does the request fail.
+        let is_faulty = !row.as_ref().is_ok_and(|row| row.token != Sampled::NOT_FINITE);
+        if is_faulty && self.task.follows_draft(position) {
+            return;
+        }
         let (first, assumed) = (self.task.predicted().start, self.task.token_at(position - 1));
         let Ok(rows) = &mut self.task.result else { return };
         if position == first + rows.len() && rows.last().is_none_or(|it| Some(it.token) == assumed)
@@ -205,8 +211,8 @@ impl Active<'_> {
     }
 }
 
-/// Takes the masks that are ready. If every task lacks its own, waiting holds up nobody, so it goes
-/// on for as long as it would take to run the body again.
+/// Takes the masks that are ready. If every task's mask is late, waiting delays nobody, so this
+/// first waits for up to `body_time`, which is what running the body again would cost.
 fn collect_masks(batch: &mut [Active], body_time: Duration) {
     let (began, is_late) =
         (Instant::now(), |active: &Active| active.mask().is_some_and(|slot| !slot.is_filled()));

@@ -19,7 +19,7 @@ pub struct Task {
     pub chunk: Chunk,
     /// A request that has ended is not kept in the engine by a step that is still queued.
     pub request: Weak<ActiveRequest>,
-    /// The kept rows are the last of the chunk's.
+    /// The decoder's inputs. The rows whose logits are wanted (`kept`) are the chunk's last ones.
     pub inputs: decoder::Inputs,
     /// Set if a grammar or a budget for thinking limits its next token.
     pub mask: Option<MaskSlot>,
@@ -31,9 +31,9 @@ pub struct Task {
     pub result: Result<Vec<Sampled>>,
     prompt: Arc<ProcessedPrompt>,
     seed: u64,
-    /// The answer up to the end of the chunk, with so many `guesses` at its end.
+    /// The generated tokens up to the end of the chunk. The last `draft_len` are draft tokens.
     answer: Vec<TokenId>,
-    guesses: usize,
+    draft_len: usize,
 }
 
 impl Task {
@@ -72,7 +72,7 @@ impl Task {
             prompt: Arc::clone(prompt),
             seed: choice.seed,
             answer,
-            guesses: positions
+            draft_len: positions
                 .end
                 .saturating_sub(sequence.tokens().len())
                 .min(sequence.draft().len()),
@@ -96,14 +96,19 @@ impl Task {
         self.chunk.positions.start..self.chunk.positions.start + self.inputs.tokens.len()
     }
 
-    /// Leaves its guesses out. False if it has none.
-    pub fn drop_guesses(&mut self) -> bool {
-        let guesses = std::mem::take(&mut self.guesses);
-        self.inputs.truncate(self.inputs.tokens.len() - guesses);
-        self.answer.truncate(self.answer.len() - guesses);
+    /// Leaves its draft out. False if it has none.
+    pub fn drop_draft(&mut self) -> bool {
+        let draft_len = std::mem::take(&mut self.draft_len);
+        self.inputs.truncate(self.inputs.tokens.len() - draft_len);
+        self.answer.truncate(self.answer.len() - draft_len);
         let end = self.positions().end;
-        self.chunk.tables.saves.retain(|save| save.tokens <= end);
-        guesses > 0
+        self.chunk.tables.state_writes.retain(|save| save.tokens <= end);
+        draft_len > 0
+    }
+
+    /// Whether the row that gives the token at `position` is that of a draft token.
+    pub fn follows_draft(&self, position: usize) -> bool {
+        position + self.draft_len > self.positions().end
     }
 
     /// The position whose token each kept row gives.

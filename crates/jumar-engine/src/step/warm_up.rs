@@ -4,8 +4,8 @@
 use std::slice::from_ref;
 
 use jumar_graph::{
-    BlockId, BlockTables, Cache, Data, Error, Result, SamplingParams, SamplingRow, Save,
-    SequenceRows, Step,
+    BlockId, BlockTables, Cache, Data, Error, Result, SamplingParams, SamplingRow, SequenceRows,
+    StateWrite, Step,
 };
 use jumar_media::{Frame, Size};
 use jumar_models::decoder::{self, BODY, HEAD};
@@ -53,7 +53,7 @@ impl WarmUp<'_> {
                 full: own.clone().map(id).collect(),
                 window: own.map(|block| id(block % blocks.window.max(1))).collect(),
                 state: (positions.start > 0).then_some(id(index)),
-                saves: vec![Save { tokens: length, slot: id(count + index) }],
+                state_writes: vec![StateWrite { tokens: length, slot: id(count + index) }],
             };
             (positions, tables)
         };

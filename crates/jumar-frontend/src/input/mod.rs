@@ -31,7 +31,7 @@ use crate::tokenizer::ChatTokenizer;
 
 /// Room for a copy of a request's schemas, which may have come as text.
 const CHECKING_BYTES: u64 = 16 << 20;
-/// The most that they can take for each byte of their body's lease.
+/// The most memory that schemas can take for each byte of their body's lease.
 const CHECKING_COST: u64 = 64;
 
 /// All that preparing a request needs. Clones share its memory and its limits.

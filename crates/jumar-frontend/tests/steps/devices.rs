@@ -123,7 +123,7 @@ fn the_tightest_place_sizes_the_cache_and_is_named_if_it_is_short() {
     assert!(filled.fits() && filled.notes == ["a note"]);
     assert_eq!((filled.cache_tokens(), filled.devices[1].total()), (16 << 10, Bytes(144 * MIB)));
     assert!(part(&filled, "kv_cache") < Some(MIB), "the host holds none of it");
-    assert_eq!(sized(&[&uneven], CacheSize::Modest).cache_tokens(), 16 << 10);
+    assert_eq!(sized(&[&uneven], CacheSize::Auto).cache_tokens(), 16 << 10);
 
     let exact = |settings: &mut Settings| {
         settings.resources.cache_size = CacheSize::Exactly(Bytes(32 * MIB))
@@ -181,7 +181,7 @@ async fn a_follow_up_goes_to_the_replica_that_holds_its_prefix() {
         assert_eq!(found, expected);
     }
     let stats = engine.stats();
-    assert_eq!((stats.generated_tokens, stats.cached_tokens, stats.free_slots), (15, 224, 64));
+    assert_eq!((stats.generated_tokens, stats.cached_tokens, stats.free_sequences), (15, 224, 64));
 }
 
 #[tokio::test]

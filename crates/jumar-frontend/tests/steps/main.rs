@@ -386,6 +386,30 @@ async fn a_step_that_fails_only_with_a_guess_is_run_without() {
     assert!(drain(guessing.generate(request).await.unwrap()).await == expected && expected.is_ok());
 }
 
+#[tokio::test]
+async fn a_fault_in_a_draft_after_the_stop_token_fails_nobody() {
+    // The answer is 40 and then the stop token 41, which the prompt suggests as a draft.
+    let mut request = greedy(Prompt::Tokens(vec![30, 40, 41, 32, 30]), 9);
+    request.sampling.logit_bias = vec![(40, 50.0), (41, 100.0)];
+    (request.stopping.tokens, request.stopping.min_tokens) = (vec![41], 1);
+    let was_spoilt = Arc::new(AtomicBool::new(false));
+    let seen = was_spoilt.clone();
+    let spoil = move |step: &Step, node: &Node, rows: &mut [f32]| {
+        if let [Data::Indices([40, 41, ..]), ..] = step.inputs
+            && node.name.ends_with("embed_tokens")
+            && part_of(step) == BODY
+        {
+            rows[node.shape.width] = f32::NAN;
+            seen.store(true, Ordering::SeqCst);
+        }
+    };
+    let rules = Speculation { tokens: 4, shortest_match: 1, longest_match: 4 };
+    let backend = Reference { probe: Some(Arc::new(spoil)) };
+    let engine = start_on(&backend, |settings| settings.engine.speculation = Some(rules));
+    assert_eq!(answer(&engine, request).await.len(), 2);
+    assert!(was_spoilt.load(Ordering::SeqCst));
+}
+
 /// Which part each step ran, and over how many rows or cells.
 type Log = Arc<Mutex<Vec<(usize, usize)>>>;
 

@@ -99,7 +99,7 @@ async fn swapped_requests_resume_with_the_same_bits() {
         assert!(other.answers == roomy.answers && computed(&other) > computed(&roomy));
     }
 
-    for order in [Order::FirstCome, Order::State, Order::Priority, Order::Feedback] {
+    for order in [Order::FirstCome, Order::PreemptedLast, Order::Priority, Order::Feedback] {
         let adjust = |settings: &mut Settings| {
             swapping(1)(settings);
             (settings.engine.policy.prefill_order, settings.engine.policy.decode_order) =

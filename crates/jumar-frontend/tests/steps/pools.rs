@@ -63,6 +63,18 @@ async fn preemption_swapping_and_guessing_change_no_bit() {
     }
 }
 
+#[test]
+fn with_windows_in_all_layers_the_cache_is_reported_by_the_keys_that_it_holds() {
+    let backend = hooked(|_| Ok(()));
+    let exact = |it: &mut Settings| it.resources.cache_size = CacheSize::Exactly(Bytes(1 << 20));
+    let plan = plan("mistral", &[&backend], exact).unwrap().2.plan;
+    let stats = try_start("mistral", &[&backend], exact).unwrap().stats();
+    // Two layers of two heads take 72 bytes each for a token.
+    let tokens = (1 << 20) / (4 * 72) / 32 * 32;
+    assert_eq!((plan.cache_tokens() as u64, stats.blocks * stats.block_size), (tokens, tokens));
+    assert!(plan.cache.blocks.full > plan.cache.blocks.window);
+}
+
 /// The hook runs after a step, so each failed one has already written all its states.
 #[tokio::test]
 async fn a_step_that_failed_can_be_run_again() {

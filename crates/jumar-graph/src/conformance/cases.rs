@@ -11,8 +11,8 @@ use super::weights::{RandomWeights, draw, separate};
 use super::{Case, OwnedStep, Subject};
 use crate::{
     Activation, Attention, BlockId, BlockTables, Builder, Cache, DeltaHeads, DeltaInputs, Encoding,
-    Extent, Float, Graph, Heads, Kind, Mixture, NormKind, Projection, Qkv, Result, Save, Scatter,
-    Value,
+    Extent, Float, Graph, Heads, Kind, Mixture, NormKind, Projection, Qkv, Result, Scatter,
+    StateWrite, Value,
 };
 
 const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
@@ -310,7 +310,7 @@ impl CaseBuilder {
         let graph = b.finish(&outputs);
 
         self.blocks = 3 * count;
-        let mut latest: Vec<Option<Save>> = vec![None; count];
+        let mut latest: Vec<Option<StateWrite>> = vec![None; count];
         for _ in 0..4 {
             let mut sequences = Vec::new();
             for (first_slot, latest) in (0..).step_by(3).zip(&mut latest) {
@@ -320,14 +320,16 @@ impl CaseBuilder {
                     (first_slot..first_slot + 3).map(BlockId).filter(|&it| Some(it) != state);
                 let mut ends = vec![self.rng.random_range(start + 1..=end), end];
                 ends.dedup();
-                let saves: Vec<_> = ends
+                let state_writes: Vec<_> = ends
                     .into_iter()
                     .zip(free)
-                    .map(|(tokens, slot)| Save { tokens, slot })
+                    .map(|(tokens, slot)| StateWrite { tokens, slot })
                     .collect();
-                *latest = Some(self.pick(&saves));
-                sequences
-                    .push((start..end, BlockTables { state, saves, ..BlockTables::default() }));
+                *latest = Some(self.pick(&state_writes));
+                sequences.push((
+                    start..end,
+                    BlockTables { state, state_writes, ..BlockTables::default() },
+                ));
             }
             let rows = sequences.iter().map(|(positions, _)| positions.len()).sum();
             self.step(&graph, once(0..rows), 3.0, vec![]).sequences = sequences;

@@ -304,7 +304,9 @@ fn recur(
         };
         for (position, at) in sequence.positions.clone().zip(&mut rows) {
             out.extend(advance(&mut state, at));
-            for save in sequence.tables.saves.iter().filter(|save| save.tokens == position + 1) {
+            for save in
+                sequence.tables.state_writes.iter().filter(|save| save.tokens == position + 1)
+            {
                 let slot = blocks.entry((CachePool::State, save.slot)).or_default();
                 slot.insert((layer, 0), state.clone());
             }

@@ -88,7 +88,7 @@ impl Architecture for Gemma3 {
         g.scale(x, (g.width(x) as f32).sqrt())
     }
 
-    fn mix(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value> {
+    fn token_mixer(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value> {
         let window = self.windows[layer];
         let angles = if window.is_some() { angles.local } else { angles.global };
         let normed = self.norm(&g.at("input_layernorm"), x)?;

@@ -79,7 +79,7 @@ impl Llama {
 }
 
 impl Architecture for Llama {
-    fn mix(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value> {
+    fn token_mixer(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value> {
         let normed = self.norm(&g.at("input_layernorm"), x)?;
         let window = self.windows.get(layer).copied().flatten();
         g.add(x, self.attention(&g.at("self_attn"), normed, angles.global, window)?)

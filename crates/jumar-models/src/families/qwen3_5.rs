@@ -100,7 +100,7 @@ impl Qwen3_5 {
 }
 
 impl Architecture for Qwen3_5 {
-    fn mix(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value> {
+    fn token_mixer(&self, g: &Scope, layer: usize, x: Value, angles: Angles) -> Result<Value> {
         let normed = self.norm(&g.at("input_layernorm"), x)?;
         let update = match self.is_linear[layer] {
             true => self.gated_delta(&g.at("linear_attn"), normed)?,

@@ -46,7 +46,7 @@ async fn server(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
         "version": VERSION,
         "tp_size": app.settings.deployment.world_size,
         "context_length": app.engine.context(),
-        "max_running_requests": stats.slots,
+        "max_running_requests": stats.max_sequences,
         "max_total_tokens": stats.blocks * stats.block_size,
     }))
 }

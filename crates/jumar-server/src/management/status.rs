@@ -33,8 +33,8 @@ async fn slots(State(app): State<Arc<App>>, model: PathName) -> Result<Response,
     app.model_in_path(model)?;
     let stats = load(&app)?;
     report(json!({
-        "total_slots": stats.slots,
-        "free_slots": stats.free_slots,
+        "total_slots": stats.max_sequences,
+        "free_slots": stats.free_sequences,
         "available_tokens_length": free_blocks(&stats) * stats.block_size,
     }))
 }
@@ -44,7 +44,7 @@ fn describe(stats: &Stats) -> Value {
         "service": {"roleStatus": "RoleReady", "currentRole": "none"},
         "linkStatus": {"peers": []},
         "resource": {
-            "availSlotsNum": stats.free_slots,
+            "availSlotsNum": stats.free_sequences,
             "availBlockNum": free_blocks(stats),
             "waitingRequestNum": stats.waiting,
             "runningRequestNum": stats.running,
@@ -66,13 +66,13 @@ async fn status_by_replica(State(app): State<Arc<App>>) -> Result<Response, ApiE
     let room = |(index, own): (usize, &Stats)| {
         json!({
             "dpInstId": index,
-            "availSlotsNum": own.free_slots,
+            "availSlotsNum": own.free_sequences,
             "availBlockNum": free_blocks(own),
         })
     };
     let mut facts = describe(&stats);
     let resource = &mut facts["resource"];
-    resource["totalAvailNpuSlotsNum"] = stats.free_slots.into();
+    resource["totalAvailNpuSlotsNum"] = stats.free_sequences.into();
     resource["totalAvailNpuBlockNum"] = free_blocks(&stats).into();
     resource["maxAvailNpuBlockNum"] = replicas.iter().map(free_blocks).max().into();
     resource["dpInstMap"] = replicas.iter().enumerate().map(room).collect();

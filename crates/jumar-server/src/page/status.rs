@@ -70,7 +70,7 @@ async fn status(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
         running: stats.running,
         waiting: stats.waiting,
         swapped: stats.swapped,
-        slots: stats.slots,
+        slots: stats.max_sequences,
         preemptions: stats.preemptions,
         used_cache_tokens: stats.used_blocks * stats.block_size,
         cache_tokens: stats.blocks * stats.block_size,

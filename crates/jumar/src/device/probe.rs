@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use jumar_ascend::Form;
 use jumar_graph::conformance::{Case, Observer, Scale, Subject, Trial};
-use jumar_graph::{ErrorKind, Reach, Share};
+use jumar_graph::{AttentionBounds, ErrorKind, Share};
 use jumar_models::{Capacity, Model};
 use jumar_ranks::{CpuSet, Threads};
 use serde::{Deserialize, Serialize};
@@ -89,8 +89,8 @@ impl Check {
 
 /// Each distinct op in a rank's share of `model`.
 pub fn checks_of(model: &Model, share: Share, scale: Scale) -> Result<Vec<Check>> {
-    let reach = Reach { context: model.text.context, sequences: 1 };
-    let capacity = Capacity { tokens: TOKENS, logit_rows: LOGIT_ROWS, reach, patches: 2 * TOKENS };
+    let bounds = AttentionBounds { context: model.text.context, sequences: 1 };
+    let capacity = Capacity { tokens: TOKENS, logit_rows: LOGIT_ROWS, bounds, patches: 2 * TOKENS };
     let graphs = model.graphs(capacity)?;
     let graphs =
         graphs.all().iter().map(|graph| graph.share(share)).collect::<Result<Vec<_>, _>>()?;

@@ -88,14 +88,15 @@ fn the_default_number_of_sequences_follows_the_memory_for_states() {
     }));
     let sized = |flags: &[&str]| {
         let plan = plan(folder.path(), flags);
-        let sequences = number(&plan, "max_num_seqs");
-        assert_eq!((number(&plan, "state_bytes") / (3 * sequences)) >> 20, 149);
-        (sequences, plan["fits"] == true)
+        let slots = number(&plan, "state_bytes") / (48 * 4 * (48 * 128 * 128 + 3 * 10240));
+        (number(&plan, "max_num_seqs"), slots, plan["fits"] == true)
     };
-    assert_eq!(sized(&["--memory-limit", "128GiB"]), (32, true));
-    let (sequences, fits) = sized(&["--memory-limit", "64GiB"]);
+    assert_eq!(sized(&["--memory-limit", "128GiB", "--no-enable-prefix-caching"]), (32, 64, true));
+    let (sequences, slots, fits) = sized(&["--memory-limit", "128GiB"]);
+    assert!(fits && sequences == 32 && (5 * 32..7 * 32).contains(&slots), "{slots}");
+    let (sequences, _, fits) = sized(&["--memory-limit", "64GiB"]);
     assert!(fits && (8..20).contains(&sequences), "{sequences}");
-    assert_eq!(sized(&["--memory-limit", "64GiB", "--max-num-seqs", "32"]), (32, false));
+    assert_eq!(sized(&["--memory-limit", "64GiB", "--max-num-seqs", "32"]), (32, 96, false));
 }
 
 #[test]

@@ -7,8 +7,9 @@ use anyhow::Result;
 use jumar_engine::Bytes;
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
-    Affine, Backend, BlockTables, Cache, Checkpoint, Data, Encoding, KvLayer, KvScales, Matrix,
-    Norm, NormWeights, Parameter, Program, Reach, SamplingParams, SamplingRow, SequenceRows, Step,
+    Affine, AttentionBounds, Backend, BlockTables, Cache, Checkpoint, Data, Encoding, KvLayer,
+    KvScales, Matrix, Norm, NormWeights, Parameter, Program, SamplingParams, SamplingRow,
+    SequenceRows, Step,
 };
 use jumar_models::decoder::{BODY, HEAD, Inputs};
 use jumar_models::{Capacity, Model, Role};
@@ -28,9 +29,9 @@ const DISTINCT_ROWS: usize = 131;
 struct Filler<'a>(&'a dyn Checkpoint);
 
 pub fn report(backend: &dyn Backend, model: &Model) -> Result<()> {
-    let reach = Reach { context: PROMPT, sequences: SEQUENCES };
+    let bounds = AttentionBounds { context: PROMPT, sequences: SEQUENCES };
     let graphs =
-        model.graphs(Capacity { tokens: PROMPT, logit_rows: SEQUENCES, reach, patches: 1 })?;
+        model.graphs(Capacity { tokens: PROMPT, logit_rows: SEQUENCES, bounds, patches: 1 })?;
     let (decoder, weights) = (&graphs[Role::Decoder], Filler(&model.weights));
     let compiled = backend.compile(std::slice::from_ref(decoder), &weights)?;
     let footprint = compiled.footprint();

@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::time::{Duration, Instant};
 
 use image::{Rgb, RgbImage};
-use jumar_graph::{Op, Reach};
+use jumar_graph::{AttentionBounds, Op};
 use jumar_models::{Capacity, Model, Options};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -25,9 +25,9 @@ fn with_sizes(name: &str, config: Value) -> TempDir {
     fs::remove_file(&path).unwrap();
     let model =
         Model::open(folder.path(), &Options { weights_optional: true, ..Options::default() });
-    let reach = Reach { context: 1, sequences: 1 };
+    let bounds = AttentionBounds { context: 1, sequences: 1 };
     let graphs =
-        model.unwrap().graphs(Capacity { tokens: 1, logit_rows: 1, reach, patches: 4 }).unwrap();
+        model.unwrap().graphs(Capacity { tokens: 1, logit_rows: 1, bounds, patches: 4 }).unwrap();
 
     let (mut header, mut end) = (Map::new(), 0);
     let mut add = |name: String, shape: &[usize]| {
