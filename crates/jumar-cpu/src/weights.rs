@@ -27,7 +27,7 @@ pub struct Catalogue {
     parameters: Vec<Parameter>,
 }
 
-/// The same, in memory.
+/// The weights of a [`Catalogue`], in memory.
 pub struct Weights {
     region: Region,
     /// Each matrix's layout, start and static input scale.

@@ -1,6 +1,6 @@
 //! Completes the engine's memory plan with what the tokenizer and the requests need.
 
-use jumar_engine::{Bytes, CompiledModel, MASK_THREADS, Overhead, Plan};
+use jumar_engine::{CompiledModel, MASK_THREADS, Overhead, Plan};
 use jumar_graph::{Backend, Result};
 use jumar_models::Model;
 
@@ -49,7 +49,7 @@ impl Planned {
 
         let ([least, full], part) = (budgets(plan.context), plan.requests());
         let budget = least.grown(full, part.bytes.0 - grammars - least.bytes());
-        (part.bytes, part.purpose) = (Bytes(grammars + budget.bytes()), budget.describe());
+        part.purpose = budget.describe();
         settings.engine = compiled.settings().clone();
         Ok(Self { plan, budget, full_budget: full, settings, compiled })
     }

@@ -22,7 +22,7 @@ const UNICODE_CLASS_WEIGHT: usize = 1536;
 const FOLDED_A_BYTE: usize = 48;
 /// A class is sorted again for each item that is added to it. This many comparisons weigh a byte.
 const COMPARED_A_BYTE: usize = 512;
-/// The same goes for a row of the parser's chart, which can have an item for each word of a rule.
+/// A row of the parser's chart is searched for each new item. This many comparisons weigh a byte.
 const ITEMS_COMPARED_A_BYTE: usize = 32;
 /// A counted repetition in a rule becomes dozens of rules for each digit of its counts.
 const DIGIT_WEIGHT: usize = 576;

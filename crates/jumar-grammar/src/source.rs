@@ -35,7 +35,7 @@ const CHECKING_COST: usize = 140;
 pub enum OutputFormat {
     /// JSON that is valid under this schema.
     Json(Value),
-    /// The same, with the schema still as text.
+    /// JSON that is valid under this schema, which is still text.
     JsonText(String),
     /// One of these strings.
     Choice(Vec<String>),
@@ -82,7 +82,7 @@ impl Source {
         Self::within(room, shape, calls, tokenizer)
     }
 
-    /// The same, with less of the tools that are not strict enforced if they would outgrow `room`.
+    /// A source that fits in `room`. If need be, less is enforced of tools that are not strict.
     pub fn within(
         room: MemoryLimits,
         shape: Option<&OutputFormat>,

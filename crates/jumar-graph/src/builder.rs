@@ -71,12 +71,12 @@ impl Projection {
         Self { width, needs_bias: false, first: 0, stored: width }
     }
 
-    /// The same, with a bias that the checkpoint must have if `needs_bias`.
+    /// This projection, with a bias that the checkpoint must have if `needs_bias`.
     pub fn biased(self, needs_bias: bool) -> Self {
         Self { needs_bias, ..self }
     }
 
-    /// The same, stored as number `part` of `parts` equal layers that share one tensor.
+    /// This projection, stored as number `part` of `parts` equal layers that share one tensor.
     pub fn part(self, part: usize, parts: usize) -> Self {
         Self { first: part * self.width, stored: parts * self.width, ..self }
     }

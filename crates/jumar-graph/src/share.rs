@@ -232,7 +232,7 @@ fn deal(count: usize, part: usize, parts: usize) -> Option<Range<usize>> {
     (count >= parts).then(|| (part * count).div_ceil(parts)..((part + 1) * count).div_ceil(parts))
 }
 
-/// The same, cut at the roundest numbers that leave the runs nearly equal. Kernels work in runs of
+/// Like [`deal`], but cut at the roundest numbers that leave runs nearly equal. Kernels take runs of
 /// 16 or 64 columns, and weights are quantized in groups of up to 128.
 fn cut(width: usize, part: usize, parts: usize) -> Option<Range<usize>> {
     let suits = |&unit: &usize| width.is_multiple_of(unit * parts) || width >= 16 * unit * parts;

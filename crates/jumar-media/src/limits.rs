@@ -65,7 +65,7 @@ impl Memory {
         }
     }
 
-    /// The same, with `bytes` more.
+    /// This memory, with `bytes` more.
     #[must_use]
     pub fn plus(self, bytes: u64) -> Self {
         Self { least: self.least + bytes, usual: self.usual + bytes, ample: self.ample + bytes }

@@ -38,7 +38,7 @@ pub struct Model {
     pub vision: Option<Box<dyn Vision>>,
     /// Its sampling defaults and end tokens.
     pub generation: GenerationConfig,
-    /// The same without the folder's sampling defaults, so with only [`Options::generation`].
+    /// Its end tokens, and only those sampling defaults that [`Options::generation`] gives.
     pub neutral_generation: GenerationConfig,
     /// Its tensors.
     pub weights: Weights,

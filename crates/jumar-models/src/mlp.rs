@@ -18,7 +18,7 @@ impl Mlp {
         Self::read_as(json, "hidden_act", usual, biased)
     }
 
-    /// The same, for a config that names its activation under `key`.
+    /// Like [`read`](Self::read), for a config that names its activation under `key`.
     pub fn read_as(json: &Json, key: &str, usual: Activation, biased: bool) -> Result<Self> {
         let activation = match json.get::<String>(key)?.as_deref() {
             None => usual,

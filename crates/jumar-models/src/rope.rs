@@ -75,7 +75,7 @@ impl Rope {
         Self::read_from(config, config.section("rope_parameters"), head, family)
     }
 
-    /// The same, if transformers 5 keeps its `parameters` in another place.
+    /// Like [`read`](Self::read), where transformers 5 keeps its `parameters` in another place.
     pub(crate) fn read_from(
         config: &Json,
         parameters: Json,

@@ -64,7 +64,7 @@ impl Leader {
         Self { program, peers, outputs, command, home, settled: None, _threads }
     }
 
-    /// The same, at `home` and with these followers.
+    /// This leader, on the CPUs of `home` and with these followers.
     pub fn among(self, home: CpuSet, followers: Joined) -> Self {
         Self { home, _threads: followers, ..self }
     }

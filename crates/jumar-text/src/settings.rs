@@ -31,7 +31,7 @@ pub enum ReasoningParser {
     ThinkTags,
     /// Thinking stays in the text, tags and all.
     Off,
-    /// The same, and if the prompt opened the thinking, the text opens with `<think>` too.
+    /// Thinking stays in the text, which opens with `<think>` even if the prompt wrote that tag.
     AppendThink,
 }
 

@@ -42,7 +42,7 @@ pub enum Operation {
     WriteCache,
     /// `q`, the cache's keys and values, the block table, and each row's length.
     Decode(Attention),
-    /// The same for each sequence, then the mask and each sequence's number of queries.
+    /// `q`, the cache, a table row and a length for each sequence, the mask, and the query counts.
     Chunk(Attention),
     /// `q`, `k`, `v`, and each segment's length.
     Segments(Attention),

@@ -11,7 +11,7 @@ use crate::ffi::{Handle, aclnn, symbol};
 pub enum Operator<'a> {
     /// Rounds each row to int8, and gives its scale.
     DynamicQuant { x: Tensor<'a>, out: Tensor<'a>, scales: Tensor<'a> },
-    /// The same and the product, on the 310P. The weight is NZ `[n, k]`.
+    /// Rounds each row to int8 and multiplies, on the 310P. The weight is NZ `[n, k]`.
     QuantMatmulDequant { x: Tensor<'a>, weight: Tensor<'a>, scale: Tensor<'a>, out: Tensor<'a> },
     /// `x * ((weight + offset) * scale)ᵀ`, for a weight `[n, k]`. A `group` of 0 is a whole row.
     WeightQuantMatmul {

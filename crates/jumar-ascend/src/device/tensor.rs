@@ -30,7 +30,7 @@ pub struct Tensor<'a> {
     dims: [i64; 4],
     rank: usize,
     pub(super) is_nz: bool,
-    /// The same numbers on the host, for a call that reads them there.
+    /// A copy of its numbers on the host, for a call that reads them there.
     pub(super) on_host: Option<&'a [i32]>,
 }
 
@@ -116,12 +116,12 @@ impl<'a> Tensor<'a> {
         part
     }
 
-    /// The same, in the NZ layout if `is_nz`.
+    /// This tensor, in the NZ layout if `is_nz`.
     pub fn nz(self, is_nz: bool) -> Self {
         Self { is_nz, ..self }
     }
 
-    /// The same, with a copy of its numbers on the host.
+    /// This tensor, with a copy of its numbers on the host.
     pub fn with_host(self, numbers: &[i32]) -> Tensor<'_> {
         assert_eq!(size_of_val(numbers), self.region.bytes, "the host's copy is of another size");
         let Self { ty, region, dims, rank, is_nz, .. } = self;

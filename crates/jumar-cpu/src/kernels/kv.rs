@@ -253,7 +253,7 @@ impl Entry<'_> {
         step
     }
 
-    /// The same for a value.
+    /// Stores a value in the cache's format.
     #[inline(always)]
     fn put_value<S: Simd>(&self, s: S, v: &[f32], values: &mut [u8]) -> f32 {
         let (step, inverse) = math::step(math::peak(v) / VALUE_PEAK);

@@ -14,7 +14,7 @@ pub enum Form {
     Bf16,
     /// Int8 with a scale of its own.
     Dynamic,
-    /// The same, after a rotation.
+    /// Int8 with a scale of its own, after a rotation.
     Rotated,
     /// Int8 with the calibrated scale of a certain matrix.
     Static {

@@ -31,7 +31,7 @@ pub fn exp2<S: Simd>(s: S, x: S::V) -> S::V {
     power_of_two(s, s.min(s.splat(127.0), x), &FIT)
 }
 
-/// The same for an `x` of at most 0, to 3 parts in 10^6: enough for what is rounded to 16 bits.
+/// 2^x for an `x` of at most 0, to 3 parts in 10^6: enough for what is rounded to 16 bits.
 #[inline(always)]
 pub fn odds<S: Simd>(s: S, x: S::V) -> S::V {
     const FIT: [f32; 5] = [9.570_102e-3, 5.591_786e-2, 0.240_247_45, 0.693_121_8, 0.999_999_3];
@@ -190,7 +190,7 @@ pub fn int8_step(row: &[f32]) -> (f32, f32) {
     step(peak(row) / 127.0)
 }
 
-/// The same for 16-bit integers, by the row's length rather than its peak. No product of two such
+/// The step for 16-bit integers, by the row's length rather than its peak. No product of two such
 /// rows can then pass 2^30 by more than rounding adds, nor can any part of its sum.
 #[inline(always)]
 pub fn unit_step<S: Simd>(s: S, row: &[f32]) -> (f32, f32) {

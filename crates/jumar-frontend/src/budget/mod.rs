@@ -90,7 +90,7 @@ pub struct Pools {
 }
 
 impl Pools {
-    /// The same memory, for the requests of `tenant`.
+    /// A handle on this memory for the requests of `tenant`.
     pub fn for_tenant(&self, tenant: TenantId) -> Self {
         let [bodies, downloads, pixels, replies, work] =
             self.named().map(|(_, pool)| pool.for_tenant(tenant));
@@ -168,8 +168,8 @@ impl Budget {
         }
     }
 
-    /// Every limit moved the same share of the way to `full`, as far as `spare` more bytes allow.
-    /// That holds because [`bytes`](Self::bytes) is linear in each of them.
+    /// Every limit moved the same share of the way to `full`, so that it takes `spare` more bytes.
+    /// That works because [`bytes`](Self::bytes) is linear in each of them.
     pub(crate) fn grown(self, full: Self, spare: u64) -> Self {
         let gap = full.bytes() - self.bytes();
         if spare >= gap {
@@ -182,7 +182,7 @@ impl Budget {
             limit: between(least.limit, full.limit),
             reserve: between(least.reserve, full.reserve),
         };
-        Self {
+        let mut grown = Self {
             connections: between(self.connections, full.connections),
             side_connections: between(self.side_connections, full.side_connections),
             body: between(self.body / MIB, full.body / MIB) * MIB,
@@ -191,7 +191,10 @@ impl Budget {
             pixels: pool(self.pixels, full.pixels),
             replies: pool(self.replies, full.replies),
             work: pool(self.work, full.work),
-        }
+        };
+        // What rounding leaves over goes to a reserve, which can have any size.
+        grown.work.reserve += self.bytes() + spare - grown.bytes();
+        grown
     }
 
     /// The most memory that requests can take.
@@ -265,7 +268,7 @@ mod tests {
                     let mut before = 0;
                     for spare in (0..2000).map(|step| step * step * 9973) {
                         let bytes = least.grown(full, spare).bytes();
-                        assert!((before..=least.bytes() + spare).contains(&bytes));
+                        assert_eq!(bytes, full.bytes().min(least.bytes() + spare));
                         before = bytes;
                     }
                     assert_eq!((least.grown(full, 0), before), (least, full.bytes()));

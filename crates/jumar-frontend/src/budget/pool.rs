@@ -97,7 +97,7 @@ impl MemoryPool {
         Self { size, state: Arc::new(Mutex::new(state)), tenant: TenantId::default() }
     }
 
-    /// The same memory, for the requests of `tenant`.
+    /// A handle on this memory for the requests of `tenant`.
     pub(crate) fn for_tenant(&self, tenant: TenantId) -> Self {
         Self { tenant, ..self.clone() }
     }

@@ -41,7 +41,7 @@ pub enum Subject {
     MoveRows,
     /// Causal attention through the KV cache.
     PagedAttention,
-    /// The same with sliding windows and other scales, beside a layer without.
+    /// Causal attention with sliding windows and other scales, beside a layer without.
     WindowAttention,
     /// The convolution and the gated delta rule, which go on from saved states.
     GatedDelta,

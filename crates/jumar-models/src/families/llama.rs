@@ -46,7 +46,7 @@ impl Llama {
         })
     }
 
-    /// The same, with or without a bias on all four projections of attention.
+    /// This design, with or without a bias on all four projections of attention.
     pub fn biased(self, biased: bool) -> Self {
         Self { qkv_bias: biased, output_bias: biased, ..self }
     }

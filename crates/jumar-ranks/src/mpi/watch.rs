@@ -57,7 +57,7 @@ impl Watch {
         self.lost.get_or_init(|| cause).clone()
     }
 
-    /// The same, for the loss of `rank`.
+    /// Records that `rank` is lost. Returns the first cause, which may be an earlier one.
     pub fn lose(&self, rank: usize, why: &str) -> Error {
         let host = self.hosts.get().map_or(String::new(), |hosts| format!(" on {}", hosts[rank]));
         let problem = format!("it is lost ({why}), so the job ends; check that host and its link");

@@ -49,7 +49,7 @@ impl ChatTemplate {
         Self::open_with(folder, &ChatSettings::default())
     }
 
-    /// The same, or the template of `settings`. `folder` still gives `bos_token` and its like.
+    /// Loads the template that `settings` name, or the model's. `folder` gives `bos_token` anyway.
     pub fn open_with(folder: &Path, settings: &ChatSettings) -> Result<Option<Self>, Error> {
         let sources = match &settings.template {
             Some(given) => Some(source::given(given)?.into()),

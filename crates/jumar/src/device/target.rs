@@ -103,7 +103,7 @@ impl Target {
         Ok(Some(target))
     }
 
-    /// The same, for running `model`.
+    /// This target, set up for running `model`.
     pub fn for_model(self, model: &Model, quantize: bool) -> Self {
         Self { quantize, model_float: model.weights.float(), ..self }
     }

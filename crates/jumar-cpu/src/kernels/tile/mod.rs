@@ -192,7 +192,7 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
     });
 }
 
-/// The same, with what `fetch` says that tile `index` of `tiles` is to prefetch.
+/// Like [`multiply`], where `fetch` says what tile `index` of `tiles` is to prefetch.
 #[inline(always)]
 fn multiply_tiles<S: Simd, P: Product<S>>(
     s: S,

@@ -62,7 +62,7 @@ impl CallOptions {
         self.validator.as_ref()?.is_valid(name, &arguments).then(|| arguments.to_string())
     }
 
-    /// The same for a list of calls, of which each must be whole and must count.
+    /// Admits a list of calls, of which each must be whole and must count.
     fn admit_all(&self, calls: &[CallDelta]) -> Option<Vec<CallDelta>> {
         let mut admitted = Vec::new();
         for call in calls.split_inclusive(|delta| *delta == CallDelta::End) {
