@@ -68,7 +68,7 @@ pub enum Action {
 /// What the host uploads for each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
-    /// An input or an embedding.
+    /// An input, a slice of one, or an embedding.
     Floats(Value, Columns),
     /// An input of row numbers.
     Indices(Value),

@@ -100,10 +100,14 @@ impl<'a> Lowering<'a> {
                 .e
                 .refuse("it reads what the ranks have gathered, which is on the host"));
         }
+        let is_own_input =
+            |x| matches!(graph.node(x).op, Op::Input) && graph.node(x).stage == node.stage;
         let is_left_to_glu = matches!(node.op, Op::Linear { .. }) && self.is_left_to_glu(value);
         let e = &mut self.e;
         Ok(Some(match node.op {
             Op::Input | Op::AllGather { .. } => return Ok(None),
+            // The host cuts an input as it uploads it, as for Gemma 3's two sets of angles.
+            Op::Slice { x, .. } if is_own_input(x) => return Ok(None),
             Op::Embed { ids, ref table, .. } => {
                 if graph.node(ids).stage != node.stage {
                     return Err(self.e.refuse("it looks up ids of an earlier stage"));

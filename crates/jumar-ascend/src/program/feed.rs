@@ -1,5 +1,7 @@
 //! Uploads a step's inputs, its embeddings and its angles.
 
+use std::borrow::Cow;
+
 use jumar_graph::{Data, Op, Value};
 
 use super::run::{Ran, Run};
@@ -17,12 +19,13 @@ impl<'a> Run<'a> {
             Source::RowCount(..) => self.upload(&[out.dim(0) as i32], out),
             Source::Floats(value, columns) => match self.routine.graph.node(value).op {
                 Op::Embed { .. } => self.send(&self.embed(value), columns, out),
-                _ => self.send(self.input(value), columns, out),
+                _ => self.send(&self.input(value), columns, out),
             },
             Source::Cosines(value) | Source::Sines(value) => {
                 let size = self.routine.graph.node(value).shape.width;
                 let side = usize::from(source == Source::Sines(value));
-                let halves = self.input(value).chunks(size / 2).skip(side).step_by(2);
+                let angles = self.input(value);
+                let halves = angles.chunks(size / 2).skip(side).step_by(2);
                 let both: Vec<_> = halves.flat_map(|half| [half, half]).collect();
                 self.send(&both.concat(), Columns::head(size), out)
             }
@@ -40,11 +43,19 @@ impl<'a> Run<'a> {
         self.upload(&padded, out)
     }
 
-    /// This step's rows of an input of floats.
-    fn input(&self, value: Value) -> &'a [f32] {
+    /// This step's rows of an input of floats, or of a slice of one.
+    fn input(&self, value: Value) -> Cow<'a, [f32]> {
+        if let Op::Slice { x, run, ref taken } = self.routine.graph.node(value).op {
+            return self
+                .input(x)
+                .chunks(run)
+                .flat_map(|run| &run[taken.clone()])
+                .copied()
+                .collect();
+        }
         let mut inputs = self.routine.graph.inputs_of(self.step.stage).zip(self.step.inputs);
         match inputs.find(|((input, _), _)| *input == value) {
-            Some((_, Data::Floats(rows))) => rows,
+            Some((_, Data::Floats(rows))) => Cow::Borrowed(rows),
             _ => unreachable!("an input is fed in its own stage, and the step was checked"),
         }
     }
@@ -62,7 +73,7 @@ impl<'a> Run<'a> {
             return rows;
         };
         let mut entry = vec![0.0; width];
-        for (at, (&id, share)) in ids.iter().zip(self.input(mix)).enumerate() {
+        for (at, (&id, share)) in ids.iter().zip(self.input(mix).iter()).enumerate() {
             table.look_up(id as usize, &mut entry);
             let row = &mut rows[at / terms * width..][..width];
             row.iter_mut().zip(&entry).for_each(|(sum, x)| *sum += share * x);

@@ -40,6 +40,15 @@ fn a_first_910_matches_transformers() {
 }
 
 #[test]
+fn sliding_windows_run_under_a_mask_and_hybrids_are_refused() {
+    matches(B910, &[], &["mistral"], BF16);
+    matches(P310, &[], &["gemma3"], ROUNDED);
+    let plan = |name, chip| jumar("plan", fixture(name), &["--chip", chip]);
+    assert_fails(plan("mistral", FIRST_910), &["self_attn", "sliding window"]);
+    assert_fails(plan("qwen3_5", B910), &["linear_attn", "hybrid models"]);
+}
+
+#[test]
 fn two_ranks_add_up_over_hccl() {
     matches(B910, &TWO_RANKS, &["qwen3_vl"], BF16);
     matches(P310, &TWO_RANKS, &["qwen2_static"], INT8);
