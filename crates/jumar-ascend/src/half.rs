@@ -50,8 +50,9 @@ impl Half {
         }
     }
 
+    /// The largest f16 counts as not finite, because some chips saturate to it when they overflow.
     pub fn are_finite(self, bits: &[u16]) -> bool {
-        let exponent = self.bits(f32::INFINITY);
-        bits.iter().fold(true, |finite, bits| finite & (bits & exponent != exponent))
+        let limit = if self == Self::F16 { f16::MAX.to_bits() } else { bf16::INFINITY.to_bits() };
+        bits.iter().fold(true, |finite, bits| finite & (bits & 0x7fff < limit))
     }
 }

@@ -47,8 +47,9 @@ pub enum Action {
     PagedAttention { layer: usize, attention: Attention },
     /// `q`, `k` and `v`, each of a whole pass. It also writes the lengths of its segments.
     SegmentAttention { segments: Value, attention: Attention },
-    /// The last value that has a row for each token. It writes nothing.
-    CheckChunks,
+    /// The last value that has a row for each token. It writes nothing. The rows that are `kept`
+    /// of it go on to become logits.
+    CheckChunks { kept: Option<Value> },
     /// The router's logits, for the experts of the node `value`. It writes a [`Routing`].
     Route { value: Value, logits: Columns },
     /// The rows in the order of their experts, then a routing's `ends` and `experts`, for the
@@ -119,7 +120,7 @@ impl Action {
             Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
             Self::Route { .. } | Self::ExpertLinear(_) => "experts",
             Self::AllReduce => "all-reduce",
-            Self::CheckChunks | Self::Output { .. } => "output",
+            Self::CheckChunks { .. } | Self::Output { .. } => "output",
             Self::Sample { .. } => "sample",
         }
     }

@@ -75,7 +75,11 @@ impl Routine {
         // These wait for the device, so they come after all else in their stages.
         for value in sentinel.into_iter() {
             let x = lowering.at(value);
-            lowering.e.emit(Action::CheckChunks, &[x.slot], &[]);
+            let kept = graph.nodes().find_map(|(_, node)| match node.op {
+                Op::Gather { x, rows } if x == value => Some(rows),
+                _ => None,
+            });
+            lowering.e.emit(Action::CheckChunks { kept }, &[x.slot], &[]);
         }
         for &value in graph.outputs() {
             if !matches!(graph.node(value).op, Op::Sample { .. }) {

@@ -72,12 +72,14 @@ impl Run<'_> {
 
     /// A mask only adds to the scores, so a token that is not finite spoils the earlier ones of its
     /// chunk too. The step must then fail, or the prefix cache would hand those to other requests.
-    /// A step of decodes alone needs no such check, and so does not wait here.
-    pub fn check_chunks(&mut self, x: Tensor) -> Ran {
+    /// A single row that is `kept` is checked by its logits, so a step of decodes does not wait here.
+    pub fn check_chunks(&mut self, x: Tensor, kept: Option<Value>) -> Ran {
+        let is_kept = |row: usize| kept.is_some_and(|it| self.indices(it).contains(&(row as u32)));
         let (mut last_rows, mut end) = (Vec::new(), 0);
         for rows in self.step.sequences.iter().map(|sequence| sequence.positions.len()) {
             end += rows;
-            last_rows.extend((rows > 1).then(|| x.rows(end - 1..end)));
+            last_rows
+                .extend((rows > 1 || rows == 1 && !is_kept(end - 1)).then(|| x.rows(end - 1..end)));
         }
         let bits = if last_rows.is_empty() { Vec::new() } else { self.download(&last_rows)? };
         if self.half().are_finite(&bits) { Ok(()) } else { Err(Failure::NotFinite) }

@@ -43,7 +43,7 @@ impl Run<'_> {
                 let lengths = self.all(writes[1]);
                 self.segment_attention(name, segments, attention, all, lengths)?;
             }
-            (Action::CheckChunks, &[x], []) => self.check_chunks(x)?,
+            (&Action::CheckChunks { kept }, &[x], []) => self.check_chunks(x, kept)?,
             (&Action::Route { value, logits }, &[x], &[rows, experts, ends, places, shares]) => {
                 self.route(value, (x, logits), Routing { rows, experts, ends, places, shares })?;
             }
@@ -88,6 +88,11 @@ impl Run<'_> {
         }
         if is_poisoned {
             _ = self.erase_step();
+        }
+        // ATB reports a lost device as a failed launch, and only a wait tells the two apart. With
+        // other ranks that wait could block, so it is left to the next step.
+        if self.communicator.is_none() {
+            _ = self.stream.wait();
         }
     }
 

@@ -141,7 +141,12 @@ impl Machine {
 
     fn guarded(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.lost.clone().map_or(Ok(()), Err)?;
-        work(self).inspect_err(|error| self.lost = self.stream.is_lost().then(|| error.clone()))
+        // This stays only after a panic, which leaves the ranks' queued sums out of step for good.
+        let cut_short = |_| Error::at("HCCL", "a rank's step was cut short");
+        self.lost = self.link.communicator().map(cut_short);
+        let result = work(self);
+        self.lost = result.clone().err().filter(|_| self.stream.is_lost());
+        result
     }
 }
 

@@ -148,10 +148,11 @@ fn read_member(
 
     for (matrix, first) in linear.members[member].iter().zip((0..).step_by(outputs.padded())) {
         let mut converter = Converter::new(checkpoint, matrix, linear)?;
-        let (stored_row, each) =
-            (matrix.inputs() * converter.encoding.bytes(), PIECE_BYTES / row_bytes);
-        for start in (0..outputs.padded()).step_by(each.max(1)) {
-            let padded = start..outputs.padded().min(start + each.max(1));
+        let stored_row = matrix.inputs() * converter.encoding.bytes();
+        // Pieces are whole tiles of rows, because a copy must start at a multiple of 64 bytes.
+        let each = (PIECE_BYTES / row_bytes / 16).max(1) * 16;
+        for start in (0..outputs.padded()).step_by(each) {
+            let padded = start..outputs.padded().min(start + each);
             let rows = outputs.within(padded.clone());
             let (mut stored, mut piece) =
                 (vec![0; rows.len() * stored_row], vec![0; padded.len() * row_bytes]);
