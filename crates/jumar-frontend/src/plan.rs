@@ -1,6 +1,6 @@
 //! Completes the engine's memory plan with what the tokenizer and the requests need.
 
-use jumar_engine::{CompiledModel, MASK_THREADS, Overhead, Plan};
+use jumar_engine::{Bytes, CompiledModel, MASK_THREADS, Overhead, Plan};
 use jumar_graph::{Backend, Result};
 use jumar_models::Model;
 
