@@ -34,7 +34,7 @@ STRICTER_THAN_THEIR_SCHEMAS = re.compile(
             r"pydantic (complex|Decimal|condecimal|Pattern|ByteSize|Json(\[.*)?|Base64(Url)?Str)",
             r"pydantic conbytes|zod\d jwt",
             # Items that can be hashed and differ, or keys of a type.
-            r"pydantic ((con)?(frozen)?set|dict\[(int|pattern).*)",
+            r"pydantic (Hashable|(con)?(frozen)?set|dict\[(int|pattern).*)",
             # Their input is not JSON.
             r"zod3 (bigint|Date|set|map)|zod4 (file|stringbool)",
         ]
