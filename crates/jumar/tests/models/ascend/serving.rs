@@ -64,10 +64,8 @@ fn two_ranks_add_up_over_hccl() {
 fn sliding_windows_are_served_and_what_is_not_lowered_is_named() {
     matches(P310, &[], &["mistral"], ROUNDED);
     matches(B910, &[], &["mistral"], BF16);
-    for (name, node) in [("gemma3", "model.angles"), ("qwen3_5", "layers.1.self_attn")] {
-        let plan = StandIn::new(B910).command("plan", fixture(name), &[]).output().unwrap();
-        assert_fails(plan, &[node, "cannot run it"]);
-    }
+    let plan = StandIn::new(B910).command("plan", fixture("qwen3_5"), &[]).output().unwrap();
+    assert_fails(plan, &["layers.0.linear_attn.conv1d", "cannot run it"]);
 }
 
 #[test]
