@@ -3,13 +3,19 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
-use crate::Result;
+use crate::{Axis, Result};
 
-/// The other ranks of a [shared](crate::Graph::share) graph, as one of them sees them. All make the same
-/// calls in the same order, and all end with the same bits. A program calls it from the thread
-/// that called [`Program::run`](crate::Program::run), and ends the step at its first error.
+/// A group of the ranks of a [shared](crate::Graph::share) graph, as one of them sees it. All in the
+/// group make the same calls in the same order, and all end with the same bits. A program calls it
+/// from the thread that called [`Program::run`](crate::Program::run), and ends the step at its first
+/// error. A call fails only if some rank has ended its step without joining it.
+///
+/// A [step's](crate::Step::peers) is the group along [`Axis::Tensor`].
 pub trait Collective: Debug {
-    /// This rank's number, and how many ranks there are.
+    /// This rank's group along `axis`.
+    fn along(&self, axis: Axis) -> Box<dyn Collective + '_>;
+
+    /// This rank's number in the group, and how many ranks that has.
     fn place(&self) -> (usize, usize);
 
     /// Replaces `values` by their sum over the ranks, added in rank order.
@@ -19,4 +25,8 @@ pub trait Collective: Debug {
     /// The ranks' columns follow one another in rank order. Where no node reads the result, as with
     /// logits, it may be completed on rank 0 alone.
     fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()>;
+
+    /// Gives each rank its slice of `sent`, and fills each slice of `received` from its rank. Both
+    /// have one for every rank, this one too, and both ends know each length. No bit is changed.
+    fn all_to_all(&self, sent: &[&[f32]], received: &mut [&mut [f32]]) -> Result<()>;
 }

@@ -16,6 +16,7 @@ mod error;
 mod graph;
 mod ids;
 mod int4;
+mod mesh;
 mod op;
 pub mod planner;
 mod profile;
@@ -39,6 +40,7 @@ pub use error::{Advice, Error, ErrorKind};
 pub use graph::{AttentionBounds, Graph, Node};
 pub use ids::{BlockId, TokenId};
 pub use int4::Int4;
+pub use mesh::{Axis, Mesh, Share};
 pub use op::{
     Activation, Attention, DeltaHeads, DeltaRule, Expert, Experts, Heads, Indexer, KvLayer,
     LatentAttention, LatentInputs, Matrix, Neighbours, Norm, NormKind, Op, Parameter, Routing,
@@ -48,7 +50,6 @@ pub use profile::{Profile, Work};
 pub use sampling::{Sampled, SamplingParams, SamplingRow};
 pub use setting::Setting;
 pub use shape::{Dim, Extent, Kind, Rows, Shape, Value};
-pub use share::Share;
 pub use step::{Data, SequenceRows, Step};
 
 /// What a caught panic said.

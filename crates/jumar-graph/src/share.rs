@@ -11,22 +11,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::split::{Split, keep_rows};
-use crate::{Error, Experts, Graph, Node, Op, Result, Value};
-
-/// One rank's place among all.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share {
-    /// Its number.
-    pub rank: usize,
-    /// How many there are.
-    pub ranks: usize,
-    /// The experts are dealt to this many equal groups of ranks, and a group's ranks each take a
-    /// slice of its experts. So 1 splits by tensor, and `ranks` splits by expert.
-    pub expert_groups: usize,
-}
+use crate::{Axis, Error, Experts, Graph, Mesh, Node, Op, Result, Share, Value};
 
 /// What a rank computes of a node's result.
 #[derive(Clone)]
@@ -68,7 +54,8 @@ impl Graph {
     /// One rank's graph. Its extents, stages, inputs and outputs are the same, in number and in
     /// content, though not as [`Value`]s. Its steps need [`peers`](crate::Step::peers).
     pub fn share(&self, share: Share) -> Result<Self> {
-        let Share { rank, ranks, expert_groups } = share;
+        let (Share { rank, mesh }, ranks) = (share, share.mesh.ranks());
+        let Mesh { expert_groups, .. } = mesh;
         if rank >= ranks || expert_groups == 0 || !ranks.is_multiple_of(expert_groups) {
             let problem = format!("it is not one of {ranks} ranks in {expert_groups} equal groups");
             return Err(Error::at(format!("rank {rank}"), problem));
@@ -135,7 +122,8 @@ impl Graph {
 
 impl Division<'_> {
     fn divide(&mut self, value: Value) {
-        let Share { rank, ranks, expert_groups } = self.share;
+        let (rank, ranks) = self.share.place(Axis::Tensor);
+        let expert_groups = self.share.mesh.expert_groups;
         let part = match self.graph.split(value) {
             Split::Table(table) => cut(table.outputs(), rank, ranks).map(Part::Terms),
             Split::Product(x, matrix) => self.block(x).map(Part::Terms).or_else(|| {
@@ -174,7 +162,7 @@ impl Division<'_> {
                 && !runs.operands.iter().any(is_input)
             {
                 let problem =
-                    format!("its heads cannot be divided among {} ranks", self.share.ranks);
+                    format!("its heads cannot be divided among {} ranks", self.share.mesh.tensor);
                 let error = Error::unsupported(&node.name, problem);
                 return Err(error.with_advice("lower", crate::Setting::TensorParallelSize));
             }
@@ -184,7 +172,7 @@ impl Division<'_> {
 
     /// If `middle` is the middle of a block, divides all up to there and gives this rank's columns.
     fn block(&mut self, middle: Value) -> Option<Range<usize>> {
-        let (Share { rank, ranks, .. }, node) = (self.share, self.graph.node(middle));
+        let ((rank, ranks), node) = (self.share.place(Axis::Tensor), self.graph.node(middle));
         let portion = match (self.heads_behind(middle), &node.op) {
             (Some((heads, groups)), _) => share_heads(heads, groups, self.share)?,
             (None, Op::Activate { .. } | Op::Glu { .. }) => {
@@ -277,7 +265,7 @@ fn cut(width: usize, part: usize, parts: usize) -> Option<Range<usize>> {
 /// A rank's heads. It takes whole groups if there are enough. Otherwise several ranks each keep a
 /// copy of one group's keys, and divide its heads.
 fn share_heads(heads: usize, groups: usize, share: Share) -> Option<Portion> {
-    let (Share { rank, ranks, .. }, size) = (share, heads / groups);
+    let ((rank, ranks), size) = (share.place(Axis::Tensor), heads / groups);
     if let Some(own) = deal(groups, rank, ranks) {
         return Some(Portion::new(own, groups));
     }

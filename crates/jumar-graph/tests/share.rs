@@ -23,6 +23,15 @@ struct Table {
 struct Seat<'a>(&'a Table, usize);
 
 impl Collective for Seat<'_> {
+    /// These ranks are one tensor group.
+    fn along(&self, _: Axis) -> Box<dyn Collective + '_> {
+        Box::new(Seat(self.0, self.1))
+    }
+
+    fn all_to_all(&self, _: &[&[f32]], _: &mut [&mut [f32]]) -> Result<()> {
+        unreachable!("a tensor group only sums and gathers")
+    }
+
     fn place(&self) -> (usize, usize) {
         (self.1, self.0.parts.len())
     }
@@ -130,7 +139,8 @@ fn run(graph: &Graph, weights: &RandomWeights, peers: Option<&dyn Collective>) -
 }
 
 fn shares(graph: &Graph, ranks: usize, expert_groups: usize) -> Vec<Graph> {
-    (0..ranks).map(|rank| graph.share(Share { rank, ranks, expert_groups }).unwrap()).collect()
+    let mesh = Mesh { expert_groups, ..Mesh::tensor(ranks) };
+    (0..ranks).map(|rank| graph.share(Share { rank, mesh }).unwrap()).collect()
 }
 
 #[test]
@@ -199,7 +209,7 @@ fn heads_that_cannot_be_divided_are_refused_and_not_repeated() -> Result<()> {
     let x = g.layer_norm(projected, 1e-6)?;
     let mixed = g.paged_attention(Qkv { q: x, k: x, v: x }, Heads { query: 2, kv: 2, size: 4 })?;
     let y = g.at("o").linear(mixed, Projection::to(8))?;
-    let error = b.finish(&[y]).share(Share { rank: 0, ranks: 2, expert_groups: 1 }).unwrap_err();
+    let error = b.finish(&[y]).share(Share { rank: 0, mesh: Mesh::tensor(2) }).unwrap_err();
     assert_eq!((error.kind, &*error.place), (ErrorKind::Unsupported, "attention"));
     Ok(())
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
-    Backend, BlockCopy, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Program, Result,
-    Step, Value,
+    Backend, BlockCopy, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Mesh, Program,
+    Result, Step, Value,
 };
 use jumar_ranks::{CpuSet, Fingerprint, Launched, Member, Threads, World};
 
@@ -84,13 +84,14 @@ fn main() -> Result<()> {
     let Some(launched) = Launched::detect() else {
         let count = std::env::args().nth(1).and_then(|ranks| ranks.parse().ok()).unwrap_or(2);
         let homes = CpuSet::allowed().divide(usize::max(count, 1));
+        let mesh = Mesh::tensor(homes.len());
         let ranks = homes.into_iter().map(|home| (sums(), home)).collect();
-        return measure(&Threads { ranks, expert_groups: 1 });
+        return measure(&Threads { ranks, mesh });
     };
     let job = World::join(launched, Fingerprint::new())?;
     if job.rank() == 0 {
         job.check_model(&Fingerprint::new(), false)?;
-        measure(&*job.lead(sums(), 1))?;
+        measure(&*job.lead(sums(), Mesh::tensor(job.ranks())))?;
     } else {
         job.follow(&|_| {
             let (backend, checkpoint) = (sums(), Box::new(WEIGHTS));

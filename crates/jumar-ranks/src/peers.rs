@@ -1,16 +1,17 @@
 //! Collectives, and agreement on how a step has ended.
 //!
-//! Ranks talk in *rounds*, in which each sends one message to every other and reads one from each.
-//! A rank that is done with a step, for better or worse, sends its verdict in the next round. So
-//! if it has failed, the others meet that verdict where they expected data, all in the same round,
-//! and give up too. Nobody is left waiting, and nothing is left unread.
+//! The ranks of a group talk in *rounds*, in which each sends one message to every other and reads
+//! one from each. A rank that is done with a step, for better or worse, sends its verdict to all
+//! ranks. So if it has failed, the others meet that verdict where they expected data, and give up
+//! too. Each then reads all others up to their verdicts. Nobody is left waiting, and nothing unread.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use jumar_graph::{Collective, Error, Result};
+use jumar_graph::{Axis, Collective, Error, Mesh, Result, Share};
 use serde::{Deserialize, Serialize};
 
 use crate::link::{Link, PIECE, Tag};
@@ -20,17 +21,30 @@ use crate::wire::Audience;
 pub struct Peers {
     rank: usize,
     ranks: usize,
+    mesh: Cell<Mesh>,
     audience: Cell<Audience>,
     rounds: RefCell<Rounds>,
     /// The sum of the terms that come before this rank's, or its columns packed for sending.
     scratch: RefCell<Vec<f32>>,
 }
 
+/// One of a rank's groups.
+struct Group<'a> {
+    peers: &'a Peers,
+    axis: Axis,
+    /// This rank's number in the group, and the group's size.
+    rank: usize,
+    ranks: usize,
+}
+
 struct Rounds {
     link: Box<dyn Link>,
-    others: Vec<usize>,
-    /// Why the current step was cut short.
-    cut: Option<Error>,
+    /// Those of the current round, each with its number in the group and among all ranks.
+    others: Vec<(usize, usize)>,
+    /// The verdicts that have come in the current step. A rank that did not fail has `None`.
+    verdicts: BTreeMap<usize, Option<Failure>>,
+    /// The first rank that ended the current step without joining a round.
+    cut: Option<usize>,
     /// Why no step can run again.
     lost: Option<Error>,
 }
@@ -45,10 +59,15 @@ pub struct Failure {
 
 impl Peers {
     pub fn new(rank: usize, ranks: usize, link: impl Link + 'static) -> Self {
-        let others = (0..ranks).filter(|&other| other != rank).collect();
-        let rounds = Rounds { link: Box::new(link), others, cut: None, lost: None };
-        let audience = Cell::new(Audience::All);
-        Self { rank, ranks, audience, rounds: RefCell::new(rounds), scratch: RefCell::default() }
+        let (others, verdicts, cut, lost) = Default::default();
+        let rounds = RefCell::new(Rounds { link: Box::new(link), others, verdicts, cut, lost });
+        let (mesh, audience) = (Cell::new(Mesh::tensor(ranks)), Cell::new(Audience::All));
+        Self { rank, ranks, mesh, audience, rounds, scratch: RefCell::default() }
+    }
+
+    /// All ranks must choose the same, before their first step. Until then they are one tensor group.
+    pub fn arrange(&self, mesh: Mesh) {
+        self.mesh.set(mesh);
     }
 
     /// All ranks must choose the same, before a step.
@@ -99,18 +118,37 @@ impl Peers {
     /// failure that came earliest in the step, and on the lowest rank.
     pub fn conclude(&self, own: Option<Failure>) -> Result<()> {
         let mut rounds = self.rounds.borrow_mut();
-        if let Some(cause) = rounds.cut.take() {
-            return Err(cause);
-        }
+        // A rank that was cut short has no failure of its own.
+        let mut early = rounds.cut.take();
+        let own = own.filter(|_| early.is_none());
         let words = own.as_ref().map(Failure::encode).unwrap_or_default();
+        rounds.among(self.rank, 0..self.ranks);
         rounds.post(Tag::Verdict, |_| &words)?;
-        let mut early = None;
-        let verdicts = rounds.read(|from, _| _ = early.get_or_insert(from))?;
-        let own = own.map(|failure| (self.rank, failure));
-        match rounds.cause(verdicts.failures.into_iter().chain(own)) {
+        while rounds.verdicts.len() + 1 < self.ranks {
+            rounds.read(|from, _| _ = early.get_or_insert(from))?;
+        }
+        let verdicts = std::mem::take(&mut rounds.verdicts).into_iter().chain([(self.rank, own)]);
+        match rounds.cause(verdicts.filter_map(|(rank, failure)| Some((rank, failure?)))) {
             Some(cause) => Err(cause),
             None => early.map_or(Ok(()), |from| Err(out_of_step(from))),
         }
+    }
+
+    fn share(&self) -> Share {
+        Share { rank: self.rank, mesh: self.mesh.get() }
+    }
+
+    fn group(&self, axis: Axis) -> Group<'_> {
+        let (rank, ranks) = self.share().place(axis);
+        Group { peers: self, axis, rank, ranks }
+    }
+}
+
+impl Group<'_> {
+    fn rounds(&self) -> RefMut<'_, Rounds> {
+        let mut rounds = self.peers.rounds.borrow_mut();
+        rounds.among(self.peers.rank, self.peers.share().members(self.axis));
+        rounds
     }
 
     /// Two ranks swap their terms in one round, since `a + b` is `b + a` to the bit.
@@ -122,7 +160,7 @@ impl Peers {
     /// Each rank sums one part, and then hands it out. That takes two rounds, but a rank sends
     /// less than twice its values however many ranks there are.
     fn add_by_parts(&self, rounds: &mut Rounds, values: &mut [f32]) -> Result<()> {
-        let (len, earlier) = (values.len(), &mut *self.scratch.borrow_mut());
+        let (len, earlier) = (values.len(), &mut *self.peers.scratch.borrow_mut());
         let part = |rank: usize| rank * len / self.ranks..(rank + 1) * len / self.ranks;
         rounds.offer(|to| &values[part(to)])?;
         let own = &mut values[part(self.rank)];
@@ -161,13 +199,45 @@ impl fmt::Debug for Peers {
     }
 }
 
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:?}, along {:?}", self.peers, self.axis)
+    }
+}
+
 impl Collective for Peers {
+    fn along(&self, axis: Axis) -> Box<dyn Collective + '_> {
+        Box::new(self.group(axis))
+    }
+
+    fn place(&self) -> (usize, usize) {
+        self.group(Axis::Tensor).place()
+    }
+
+    fn all_reduce(&self, values: &mut [f32]) -> Result<()> {
+        self.group(Axis::Tensor).all_reduce(values)
+    }
+
+    fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()> {
+        self.group(Axis::Tensor).all_gather(rows, width, own)
+    }
+
+    fn all_to_all(&self, sent: &[&[f32]], received: &mut [&mut [f32]]) -> Result<()> {
+        self.group(Axis::Tensor).all_to_all(sent, received)
+    }
+}
+
+impl Collective for Group<'_> {
+    fn along(&self, axis: Axis) -> Box<dyn Collective + '_> {
+        self.peers.along(axis)
+    }
+
     fn place(&self) -> (usize, usize) {
         (self.rank, self.ranks)
     }
 
     fn all_reduce(&self, values: &mut [f32]) -> Result<()> {
-        let rounds = &mut *self.rounds.borrow_mut();
+        let rounds = &mut *self.rounds();
         match self.ranks {
             1 => Ok(()),
             2 => values.chunks_mut(PIECE).try_for_each(|piece| self.add_pair(rounds, piece)),
@@ -177,15 +247,15 @@ impl Collective for Peers {
     }
 
     fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()> {
-        let rounds = &mut *self.rounds.borrow_mut();
+        let rounds = &mut *self.rounds();
         let columns = self.columns(rounds, own)?;
         if let Some(rank) = columns.iter().position(|columns| columns.end > width) {
             return Err(out_of_step(rank));
         }
-        let wants = |rank: usize| rank == 0 || self.audience.get() == Audience::All;
+        let wants = |rank: usize| rank == 0 || self.peers.audience.get() == Audience::All;
         // A round takes the same columns of as many rows as fit, or a piece of one wide row.
         let widest = columns.iter().map(Range::len).max().unwrap_or(0).max(1);
-        let packed = &mut *self.scratch.borrow_mut();
+        let packed = &mut *self.peers.scratch.borrow_mut();
         for rows in rows.chunks_mut((PIECE / widest).max(1) * width.max(1)) {
             for index in 0..widest.div_ceil(PIECE) {
                 let span = |rank: usize| {
@@ -209,16 +279,34 @@ impl Collective for Peers {
         }
         Ok(())
     }
-}
 
-/// Those of one round.
-#[derive(Default)]
-struct Verdicts {
-    first: Option<usize>,
-    failures: Vec<(usize, Failure)>,
+    /// Two ranks stay in the rounds for as long as either has something for the other.
+    fn all_to_all(&self, sent: &[&[f32]], received: &mut [&mut [f32]]) -> Result<()> {
+        let rounds = &mut *self.rounds();
+        received[self.rank].copy_from_slice(sent[self.rank]);
+        for index in 0.. {
+            let is_left = |len: usize| index * PIECE < len;
+            rounds.others.retain(|&(it, _)| is_left(sent[it].len().max(received[it].len())));
+            if rounds.others.is_empty() {
+                break;
+            }
+            rounds.offer(|to| &sent[to][piece(index, sent[to].len())])?;
+            rounds.take(|from, theirs| {
+                let span = piece(index, received[from].len());
+                copy(&mut received[from][span], theirs)
+            })?;
+        }
+        Ok(())
+    }
 }
 
 impl Rounds {
+    /// Chooses the ranks of the next rounds, of which this one is `own`.
+    fn among(&mut self, own: usize, members: impl Iterator<Item = usize>) {
+        self.others.clear();
+        self.others.extend(members.enumerate().filter(|&(_, rank)| rank != own));
+    }
+
     /// Uses the link unless it has failed, and remembers if it does.
     fn with_link(&mut self, work: impl FnOnce(&mut dyn Link) -> Result<()>) -> Result<()> {
         if self.lost.is_none() {
@@ -230,34 +318,33 @@ impl Rounds {
     /// The first half of a round.
     fn post<'a>(&mut self, tag: Tag, message: impl Fn(usize) -> &'a [u32]) -> Result<()> {
         for index in 0..self.others.len() {
-            let to = self.others[index];
-            self.with_link(|link| link.send(to, tag, message(to)))?;
+            let (member, to) = self.others[index];
+            self.with_link(|link| link.send(to, tag, message(member)))?;
         }
         Ok(())
     }
 
-    /// The second half. It lends all that is not a verdict to `data`, in rank order.
-    fn read(&mut self, mut data: impl FnMut(usize, &[u32])) -> Result<Verdicts> {
-        let mut verdicts = Verdicts::default();
+    /// The second half, which hears each rank that has not given its verdict. It lends all that is
+    /// not a verdict to `data`, in rank order.
+    fn read(&mut self, mut data: impl FnMut(usize, &[u32])) -> Result<()> {
         for index in 0..self.others.len() {
-            let from = self.others[index];
+            let ((member, from), mut verdict) = (self.others[index], None);
             let mut sort = |tag, words: &[u32]| match tag {
-                Tag::Verdict => {
-                    verdicts.first.get_or_insert(from);
-                    verdicts.failures.extend(Failure::decode(words).map(|failed| (from, failed)));
-                }
-                _ => data(from, words),
+                Tag::Verdict => verdict = Some((from, Failure::decode(words))),
+                _ => data(member, words),
             };
-            self.with_link(|link| link.receive(from, &mut sort))?;
+            if !self.verdicts.contains_key(&from) {
+                self.with_link(|link| link.receive(from, &mut sort))?;
+            }
+            self.verdicts.extend(verdict);
         }
-        self.with_link(|link| link.flush())?;
-        Ok(verdicts)
+        self.with_link(|link| link.flush())
     }
 
     /// Begins a round of a collective.
     fn offer<'a>(&mut self, values: impl Fn(usize) -> &'a [f32]) -> Result<()> {
-        match &self.cut {
-            Some(cause) => Err(cause.clone()),
+        match self.cut {
+            Some(from) => Err(out_of_step(from)),
             None => self.post(Tag::Data, |to| cast_slice(values(to))),
         }
     }
@@ -265,16 +352,13 @@ impl Rounds {
     /// Ends it. `accept` says whether a rank's values were of the right length.
     fn take(&mut self, mut accept: impl FnMut(usize, &[f32]) -> bool) -> Result<()> {
         let mut misfit = None;
-        let verdicts = self.read(|from, words| {
+        self.read(|from, words| {
             if !accept(from, cast_slice(words)) {
                 misfit = Some(from);
             }
         })?;
-        if let Some(from) = verdicts.first {
-            let cause = self.cause(verdicts.failures).unwrap_or_else(|| out_of_step(from));
-            return Err(self.cut.insert(cause).clone());
-        }
-        misfit.map_or(Ok(()), |from| Err(out_of_step(from)))
+        self.cut = self.verdicts.keys().next().copied();
+        self.cut.or(misfit).map_or(Ok(()), |from| Err(out_of_step(from)))
     }
 
     /// The one error that stands for `failures`.

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use jumar_ascend::{Ascend, Cann, Family};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Backend, BlockTables, Builder, Cache, Data, Heads, Projection, Qkv, Sampled, SamplingParams,
-    SamplingRow, SequenceRows, Step,
+    Backend, BlockTables, Builder, Cache, Data, Heads, Mesh, Projection, Qkv, Sampled,
+    SamplingParams, SamplingRow, SequenceRows, Step,
 };
 use jumar_ranks::{CpuSet, Threads};
 
@@ -92,7 +92,7 @@ fn a_panic_between_sums_loses_the_ranks() {
         let b = Builder::default();
         let y = b.at("table").embed(b.at("ids").indices(b.dim(1), 1).unwrap(), 64, 32).unwrap();
         let mut program =
-            load(&Threads { ranks, expert_groups: 1 }, &b.finish(&[y]), Cache::of(0, 128));
+            load(&Threads { ranks, mesh: Mesh::tensor(2) }, &b.finish(&[y]), Cache::of(0, 128));
         let (spans, inputs) = (&[0..1; 1], &[Data::Indices(&[3])]);
         let step = Step { spans, inputs, ..Step::default() };
         program.run(&step).unwrap();
@@ -202,7 +202,7 @@ fn no_rank_queues_further_sums_once_another_has_failed() {
             b.at("sum").add(normed, embed(table)).unwrap()
         });
         let mut program =
-            load(&Threads { ranks, expert_groups: 1 }, &b.finish(&[y]), Cache::of(0, 128));
+            load(&Threads { ranks, mesh: Mesh::tensor(2) }, &b.finish(&[y]), Cache::of(0, 128));
         let (spans, inputs) = (&[0..1; 1], &[Data::Indices(&[3])]);
         let step = Step { spans, inputs, ..Step::default() };
         program.run(&step).unwrap();

@@ -153,7 +153,8 @@ fn a_rank_computes_its_share_of_the_experts_at_16_and_8_bits() {
     let (x, step) = (wave(19 * 64), Step { peers: Some(&Alone), ..Step::default() });
     for backend in backends() {
         for (ranks, expert_groups) in [(2, 1), (2, 2), (32, 32)] {
-            let graph = mixture().share(Share { rank: 1, ranks, expert_groups }).unwrap();
+            let mesh = jumar_graph::Mesh { expert_groups, ..jumar_graph::Mesh::tensor(ranks) };
+            let graph = mixture().share(Share { rank: 1, mesh }).unwrap();
             for encoding in [Encoding::Float(Float::Bf16), Encoding::Dynamic, Encoding::Static] {
                 let [found, expected] = [&backend as &dyn Backend, &Reference::default()]
                     .map(|on| run(&mut *load(on, &graph, encoding), &graph, &x, step).unwrap());

@@ -10,10 +10,11 @@ use super::Subject;
 use super::weights::{RandomWeights, separate};
 use crate::reference::Reference;
 use crate::{
-    Attention, Backend, BlockId, BlockTables, Builder, Cache, CachePool, Checkpoint, Collective,
-    Data, DeltaHeads, DeltaInputs, DeltaRule, Encoding, Float, Graph, Heads, Kind, LatentAttention,
-    LatentInputs, Mixture, Node, Op, Parameter, Projection, Qkv, Result, Routing, Sampled,
-    SamplingParams, SamplingRow, SequenceRows, Share, SigmoidRouting, StateWrite, Step,
+    Attention, Axis, Backend, BlockId, BlockTables, Builder, Cache, CachePool, Checkpoint,
+    Collective, Data, DeltaHeads, DeltaInputs, DeltaRule, Encoding, Float, Graph, Heads, Kind,
+    LatentAttention, LatentInputs, Mesh, Mixture, Node, Op, Parameter, Projection, Qkv, Result,
+    Routing, Sampled, SamplingParams, SamplingRow, SequenceRows, Share, SigmoidRouting, StateWrite,
+    Step,
 };
 
 /// Where rows are independent, they repeat after this many, and the reference computes only those.
@@ -67,6 +68,10 @@ pub struct Trial {
 pub struct Alone;
 
 impl Collective for Alone {
+    fn along(&self, _: Axis) -> Box<dyn Collective + '_> {
+        Box::new(Self)
+    }
+
     fn place(&self) -> (usize, usize) {
         (0, 1)
     }
@@ -76,6 +81,11 @@ impl Collective for Alone {
     }
 
     fn all_gather(&self, _: &mut [f32], _: usize, _: Range<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    fn all_to_all(&self, sent: &[&[f32]], received: &mut [&mut [f32]]) -> Result<()> {
+        received[0].copy_from_slice(sent[0]);
         Ok(())
     }
 }
@@ -294,7 +304,8 @@ impl Trial {
         let mut title = format!("{} {sizes}", node.op.name());
         let mut graph = b.finish(&[result?]);
         if some_experts {
-            graph = graph.share(Share { rank: 1, ranks: 2, expert_groups: 2 })?;
+            graph = graph
+                .share(Share { rank: 1, mesh: Mesh { expert_groups: 2, ..Mesh::tensor(2) } })?;
             title += ", half of them held";
         }
         let encoding = match encoding {

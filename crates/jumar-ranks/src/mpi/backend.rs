@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Program, Result, Share,
+    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Mesh, Program, Result, Share,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -42,14 +42,14 @@ enum Request {
 #[derive(Clone, Serialize, Deserialize)]
 struct Division {
     graphs: Vec<Graph>,
-    expert_groups: usize,
+    mesh: Mesh,
 }
 
 /// All the ranks of a job, as one backend.
 struct Processes {
     job: &'static World,
     own: Box<dyn Backend>,
-    expert_groups: usize,
+    mesh: Mesh,
 }
 
 struct Shares {
@@ -69,8 +69,8 @@ impl World {
     }
 
     /// After that, all ranks as one backend, in which rank 0's share runs on `own`.
-    pub fn lead(&'static self, own: Box<dyn Backend>, expert_groups: usize) -> Box<dyn Backend> {
-        Box::new(Processes { job: self, own, expert_groups })
+    pub fn lead(&'static self, own: Box<dyn Backend>, mesh: Mesh) -> Box<dyn Backend> {
+        Box::new(Processes { job: self, own, mesh })
     }
 
     /// The whole work of any other rank. `open` is told whether the weights may be missing. An
@@ -100,6 +100,7 @@ impl World {
                     peers.tell(0..1, &pack(&share.map(|(_, footprint)| footprint)))?;
                 }
                 Request::Load(division, cache) => {
+                    peers.arrange(division.mesh);
                     let loaded = guarded(|| self.load(opened?, &division, cache));
                     peers.tell(0..1, &pack(&loaded.as_ref().map(|_| ())))?;
                     if let Ok(program) = loaded {
@@ -126,9 +127,7 @@ impl World {
     }
 
     fn shares(&self, division: &Division) -> Result<(Vec<Graph>, Outputs)> {
-        let Division { graphs, expert_groups } = division;
-        let share = Share { rank: self.rank(), ranks: self.ranks(), expert_groups: *expert_groups };
-        rank::shares(graphs, share)
+        rank::shares(&division.graphs, Share { rank: self.rank(), mesh: division.mesh })
     }
 
     fn footprint(&self, compiled: &dyn Compiled, division: &Division) -> Footprint {
@@ -159,7 +158,7 @@ impl Backend for Processes {
 
     fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
         let job = self.job;
-        let division = Division { graphs: graphs.to_vec(), expert_groups: self.expert_groups };
+        let division = Division { graphs: graphs.to_vec(), mesh: self.mesh };
         let (shares, outputs) = job.shares(&division)?;
         let own = self.own.compile(&shares, checkpoint)?;
         let mut footprint = job.footprint(&*own, &division);
@@ -181,6 +180,7 @@ impl Compiled for Shares {
         cache: Cache,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
+        lock(&self.job.peers).arrange(self.division.mesh);
         self.job.ask(&Request::Load(self.division, cache))?;
         let own = self.own.load(checkpoint, cache, progress)?;
         self.job.answers::<()>()?;

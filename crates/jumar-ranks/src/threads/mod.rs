@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Builder};
 
 use jumar_graph::{
-    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Program, Result, Setting, Share,
+    Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Mesh, Program, Result, Setting,
+    Share,
 };
 
 use self::mailbox::Mailbox;
@@ -23,12 +24,13 @@ use crate::{CpuSet, footprint};
 pub struct Threads {
     /// The backend and the home of each rank. There must be at least one.
     pub ranks: Vec<(Box<dyn Backend>, CpuSet)>,
-    /// See [`Share::expert_groups`].
-    pub expert_groups: usize,
+    /// How they are arranged.
+    pub mesh: Mesh,
 }
 
 struct Shares {
     ranks: Vec<(Box<dyn Compiled>, CpuSet)>,
+    mesh: Mesh,
     outputs: Outputs,
     footprint: Footprint,
 }
@@ -45,11 +47,15 @@ impl Backend for Threads {
     }
 
     fn compile(&self, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Box<dyn Compiled>> {
-        let (ranks, expert_groups) = (self.ranks.len(), self.expert_groups);
-        let mut all =
-            Shares { ranks: Vec::new(), outputs: Vec::new(), footprint: Footprint::default() };
+        let (ranks, mesh) = (self.ranks.len(), self.mesh);
+        let mut all = Shares {
+            ranks: Vec::new(),
+            mesh,
+            outputs: Vec::new(),
+            footprint: Footprint::default(),
+        };
         for (rank, (backend, home)) in self.ranks.iter().enumerate() {
-            let (own, outputs) = rank::shares(graphs, Share { rank, ranks, expert_groups })?;
+            let (own, outputs) = rank::shares(graphs, Share { rank, mesh })?;
             let compiled = backend.compile(&own, checkpoint).map_err(|e| on_rank(rank, e))?;
             let mut footprint = compiled.footprint();
             footprint.scratch += footprint::overhead(graphs, ranks);
@@ -75,7 +81,7 @@ impl Compiled for Shares {
         cache: Cache,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Box<dyn Program>> {
-        let Self { ranks: shares, outputs, .. } = *self;
+        let Self { ranks: shares, mesh, outputs, .. } = *self;
         let ranks = shares.len();
         let loaded = thread::scope(|scope| {
             let start = |(compiled, home): (Box<dyn Compiled>, CpuSet)| {
@@ -94,7 +100,11 @@ impl Compiled for Shares {
 
         // Declared first so that, after an error, the links close before it waits.
         let mut followers = Joined::default();
-        let peers = |(rank, mailbox)| Peers::new(rank, ranks, mailbox);
+        let peers = |(rank, mailbox)| {
+            let peers = Peers::new(rank, ranks, mailbox);
+            peers.arrange(mesh);
+            peers
+        };
         let mut all =
             loaded.into_iter().zip(Mailbox::mesh(ranks).into_iter().enumerate().map(peers));
         let ((program, home), peers) = all.next().expect("there is a rank 0");

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use jumar_graph::conformance::{Case, RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    BlockCopy, BlockId, Builder, ByPool, CachePool, Collective, Encoding, Step, Value,
+    Axis, BlockCopy, BlockId, Builder, ByPool, CachePool, Collective, Encoding, Step, Value,
 };
 
 use super::*;
 use crate::link::PIECE;
+use crate::peers::Failure;
 use crate::wire::Audience;
 
 /// What `work` gives on each of `ranks` threads.
@@ -68,9 +69,49 @@ fn uneven_columns_are_gathered() {
     assert_eq!(complete(Audience::Leader), [[true; 4], nothing, nothing]);
 }
 
+#[test]
+fn groups_exchange_slices_of_any_length() {
+    let len = |from: usize, to: usize| [0, 3, PIECE, 2 * PIECE + 1][(from + 2 * to) % 4];
+    let slice = |from, to| Vec::from_iter((0..len(from, to)).map(|at| (at + 7 * from + to) as f32));
+    let mesh = Mesh { data: 3, ..Mesh::tensor(2) };
+    on_each(6, |rank, peers| {
+        peers.arrange(mesh);
+        for axis in [Axis::Rows, Axis::Tensor, Axis::All] {
+            let members = Share { rank, mesh }.members(axis);
+            let sent: Vec<_> = members.clone().map(|to| slice(rank, to)).collect();
+            let mut found: Vec<_> =
+                members.clone().map(|from| vec![0.0; len(from, rank)]).collect();
+            let (sent, mut received): (Vec<_>, Vec<_>) =
+                sent.iter().zip(&mut found).map(|(a, b)| (&a[..], &mut b[..])).unzip();
+            peers.along(axis).all_to_all(&sent, &mut received).unwrap();
+            assert!(members.map(|from| slice(from, rank)).eq(found), "{axis:?}");
+        }
+    });
+}
+
+#[test]
+fn a_failure_in_one_group_ends_the_step_in_all() {
+    let outcomes = on_each(4, |rank, peers| {
+        peers.arrange(Mesh { data: 2, ..Mesh::tensor(2) });
+        [Some(3), None].map(|failing| {
+            // The second group has more to do before all meet.
+            let met = (0..=rank / 2).try_for_each(|_| peers.all_reduce(&mut [1.0]));
+            let outcome = met.and_then(|()| match failing == Some(rank) {
+                true => Err(Error::at("node", "bad")),
+                false => peers.all_reduce(&mut [1.0]),
+            });
+            let outcome = outcome.and_then(|()| peers.along(Axis::Rows).all_reduce(&mut [1.0]));
+            let failure = outcome.err().map(|error| Failure { error, for_good: false });
+            peers.conclude(failure).map_err(|error| error.to_string())
+        })
+    });
+    assert_eq!(outcomes, vec![[Err("node: bad (on rank 3)".into()), Ok(())]; 4]);
+}
+
 fn threads(backends: impl Iterator<Item = impl Backend + 'static>) -> Threads {
     let rank = |backend| (Box::new(backend) as Box<dyn Backend>, CpuSet::default());
-    Threads { ranks: backends.map(rank).collect(), expert_groups: 1 }
+    let ranks: Vec<_> = backends.map(rank).collect();
+    Threads { mesh: Mesh::tensor(ranks.len()), ranks }
 }
 
 #[test]

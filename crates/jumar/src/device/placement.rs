@@ -26,7 +26,7 @@ pub struct Placement {
 impl Placement {
     /// That of the only rank.
     pub fn alone(compute: &Compute) -> Self {
-        let (threads, share) = (threads(compute), Share { rank: 0, ranks: 1, expert_groups: 1 });
+        let (threads, share) = (threads(compute), Share::ALONE);
         Self {
             replica: 0,
             rank: 0,

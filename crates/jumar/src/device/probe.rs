@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use jumar_ascend::Form;
 use jumar_graph::conformance::{Case, Observer, Scale, Subject, Trial};
-use jumar_graph::{AttentionBounds, ErrorKind, Share};
+use jumar_graph::{AttentionBounds, ErrorKind, Mesh, Share};
 use jumar_models::{Capacity, Model};
 use jumar_ranks::{CpuSet, Threads};
 use serde::{Deserialize, Serialize};
@@ -219,9 +219,10 @@ fn table(subject: Subject, backend: &Chosen) -> jumar_graph::Result<(f32, f32)> 
 /// Each rank holds a part of an embedding table, so looking it up takes a sum.
 fn sum(ranks: Vec<Chosen>) -> jumar_graph::Result<(f32, f32)> {
     let (most, homes) = (ranks[0].tolerance(Subject::Embed), CpuSet::allowed().divide(ranks.len()));
+    let mesh = Mesh::tensor(ranks.len());
     let ranks = ranks.into_iter().map(Chosen::into_backend).zip(homes).collect();
     let case = Case::small(Subject::Embed)?;
-    Ok((case.run(&Threads { ranks, expert_groups: 1 })?.error(&case.expected()?), most))
+    Ok((case.run(&Threads { ranks, mesh })?.error(&case.expected()?), most))
 }
 
 fn send(report: &Report) {

@@ -120,7 +120,7 @@ impl Rank {
             self.job.check_model(&facts, assumed)?;
             *checked = Some(assumed);
         }
-        Ok(self.job.lead(own, super::expert_groups(&config.parallel, self.job.ranks())))
+        Ok(self.job.lead(own, super::mesh(&config.parallel, self.job.ranks())))
     }
 
     fn check(&self, config: &Config) -> Result<()> {

@@ -6,7 +6,7 @@ mod table;
 
 use anyhow::Result;
 use jumar_config::{Config, Parallel};
-use jumar_graph::{Backend, Share};
+use jumar_graph::{Backend, Mesh, Share};
 use jumar_models::Model;
 use jumar_ranks::{CpuSet, Threads};
 
@@ -36,16 +36,16 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
         Ok((backend, cpu_sets[index].clone()))
     };
     let replica = |replica| {
-        let expert_groups = expert_groups(parallel, ranks);
+        let mesh = first.share.mesh;
         let ranks = (0..ranks).map(|number| rank(replica, number)).collect::<Result<_>>()?;
-        Ok(Box::new(Threads { ranks, expert_groups }) as Box<dyn Backend>)
+        Ok(Box::new(Threads { ranks, mesh }) as Box<dyn Backend>)
     };
     (0..replicas).map(replica).collect()
 }
 
 /// That of the first of `ranks`, with all the threads.
 fn first_placement(config: &Config, ranks: usize) -> Placement {
-    let share = Share { rank: 0, ranks, expert_groups: expert_groups(&config.parallel, ranks) };
+    let share = Share { rank: 0, mesh: mesh(&config.parallel, ranks) };
     Placement {
         ranks,
         share,
@@ -64,6 +64,6 @@ pub fn count(parallel: &Parallel) -> usize {
     Rank::get().map_or(parallel.ranks.unwrap_or(1), Rank::ranks)
 }
 
-fn expert_groups(parallel: &Parallel, ranks: usize) -> usize {
-    if parallel.expert_parallel { ranks } else { 1 }
+fn mesh(parallel: &Parallel, ranks: usize) -> Mesh {
+    Mesh { expert_groups: if parallel.expert_parallel { ranks } else { 1 }, ..Mesh::tensor(ranks) }
 }
