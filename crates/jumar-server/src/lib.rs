@@ -15,7 +15,6 @@ mod body;
 mod call;
 mod dialect;
 mod error;
-mod file_watch;
 mod in_process;
 mod json;
 mod management;
@@ -35,13 +34,15 @@ mod usage;
 use std::io;
 use std::sync::Arc;
 
+pub use jumar_link::{Clients, Given, SettingError, Tls};
+
 use self::app::App;
 pub use self::dialect::Dialect;
 pub use self::in_process::InProcess;
 pub use self::json::lax::boolean as spelled_boolean;
 pub use self::json::surrogates::mend as mend_surrogates;
 pub use self::models::Models;
-pub use self::net::{Clients, Cors, Endpoint, Endpoints, Given, ListenError, Listeners, Tls};
+pub use self::net::{Cors, Endpoint, Endpoints, Listeners};
 pub use self::otlp::{Collector, OtlpProtocol};
 #[doc(hidden)]
 pub use self::protocols::parse_both_ways;

@@ -2,6 +2,7 @@
 
 mod compute;
 mod engine;
+mod links;
 mod listen;
 mod log;
 mod memory;
@@ -19,6 +20,7 @@ use jumar_text::ChatSettings;
 
 pub use self::compute::{CacheDtype, Compute, Device, Dtype, KernelSet, Quantization};
 pub use self::engine::Host;
+pub use self::links::Links;
 pub use self::listen::Listen;
 pub use self::log::{Console, Log, LogFormat, Rotation};
 pub use self::memory::Memory;
@@ -49,6 +51,8 @@ pub struct Config {
     pub compute: Compute,
     /// Ranks and replicas.
     pub parallel: Parallel,
+    /// How it connects to other processes.
+    pub links: Links,
     /// How much memory to take.
     pub memory: Memory,
     /// Batching, scheduling and the limits on requests.
@@ -111,6 +115,7 @@ impl Default for Config {
             chat: Chat::default(),
             compute: Compute::default(),
             parallel: Parallel::default(),
+            links: Links::default(),
             memory: Memory::default(),
             engine: EngineSettings::default(),
             requests: RequestSettings::default(),

@@ -7,6 +7,7 @@ mod compute;
 mod download;
 mod generation;
 mod http;
+mod links;
 mod lora;
 mod media;
 mod model;
@@ -28,6 +29,7 @@ pub use self::compute::ComputeFlags;
 use self::compute::ParallelFlags;
 use self::download::DownloadFlags;
 use self::generation::GenerationFlags;
+use self::links::LinkFlags;
 pub(crate) use self::lora::MAX_LORAS;
 use self::media::MediaFlags;
 pub use self::model::SourceFlags;
@@ -64,6 +66,8 @@ pub struct EngineFlags {
     #[command(flatten)]
     parallel: ParallelFlags,
     #[command(flatten)]
+    links: LinkFlags,
+    #[command(flatten)]
     capacity: CapacityFlags,
     #[command(flatten)]
     chat: ChatFlags,
@@ -84,10 +88,20 @@ impl EngineFlags {
         environment: &Environment,
     ) -> Result<Config> {
         environment.apply(&mut config)?;
-        let Self { source, download, model, generation, compute, parallel, capacity, chat, media } =
-            self;
+        let Self {
+            source,
+            download,
+            model,
+            generation,
+            compute,
+            parallel,
+            links,
+            capacity,
+            chat,
+            media,
+        } = self;
         let groups: [&dyn FlagGroup; _] =
-            [source, download, model, generation, compute, parallel, capacity, chat, media];
+            [source, download, model, generation, compute, parallel, links, capacity, chat, media];
         for group in groups {
             group.apply(&mut config);
         }

@@ -17,13 +17,6 @@ pub fn read(backend: &Section, installation: &Installation, config: &mut Config)
     backend.harmless(&[
         "backendName",
         "multiNodesInferPort",
-        "interNodeTlsCaPath",
-        "interNodeTlsCaFiles",
-        "interNodeTlsCert",
-        "interNodeTlsPk",
-        "interNodeTlsPkPwd",
-        "interNodeTlsCrlPath",
-        "interNodeTlsCrlFiles",
         "interNodeKmcKsfMaster",
         "interNodeKmcKsfStandby",
     ]);
@@ -113,13 +106,14 @@ fn cards(value: &Value) -> Option<Vec<Vec<usize>>> {
 
 /// Nearly every file asks for TLS between nodes, which means nothing while there is only one.
 fn hosts(backend: &Section, installation: &Installation, config: &mut Config) {
-    let encrypted = backend.switch("interNodeTLSEnabled");
+    let tls = super::links::inter_node(backend, installation);
     match &mut config.parallel.hosts {
         Some(hosts) => {
             hosts.rank_table = installation.environment.get("RANK_TABLE_FILE").map(PathBuf::from);
-            hosts.encrypted = encrypted.unwrap_or(true);
+            hosts.encrypted = tls.is_some();
+            config.links.rank_tls = tls;
         }
-        None if encrypted.is_some() => backend.ignore("interNodeTLSEnabled"),
+        None if backend.has("interNodeTLSEnabled") => backend.ignore("interNodeTLSEnabled"),
         None => {}
     }
 }

@@ -3,6 +3,7 @@
 //! There is a module for each part of the file. A key that is left out takes MindIE's default.
 
 mod backend;
+mod links;
 mod logging;
 mod lora;
 mod model;

@@ -15,6 +15,7 @@ const MEDIA_FOLDER: &str = "/data/multimodal_inputs";
 
 pub fn read(server: &Section, installation: &Installation, config: &mut Config) {
     config.listen = listeners(server, installation);
+    config.links.kv_tls = super::links::inter_comm(server, installation);
 
     let seconds = |key, most| Duration::from_secs(server.number(key, 1..=most).unwrap_or(600));
     let ours = &mut config.server;
@@ -38,15 +39,7 @@ pub fn read(server: &Section, installation: &Installation, config: &mut Config) 
         "HealthCheckConfig",
         "kmcKsfMaster",
         "kmcKsfStandby",
-        "interCommTLSEnabled",
         "interCommPort",
-        "interCommTlsCaPath",
-        "interCommTlsCaFiles",
-        "interCommTlsCert",
-        "interCommPk",
-        "interCommPkPwd",
-        "interCommTlsCrlPath",
-        "interCommTlsCrlFiles",
         "layerwiseDisaggregatedRoleType",
         "layerwiseDisaggregatedMasterIpAddress",
         "layerwiseDisaggregatedSlaveIpAddress",
@@ -147,7 +140,7 @@ fn replace<T>(old: &mut T, new: Option<T>) {
 }
 
 /// MindIE puts even an absolute path under its home. If nothing is there, it means what it says.
-fn locate(home: &Path, path: &str) -> PathBuf {
+pub fn locate(home: &Path, path: &str) -> PathBuf {
     let inside = home.join(path.trim_start_matches('/'));
     if inside.exists() { inside } else { home.join(path) }
 }

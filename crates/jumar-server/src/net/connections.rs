@@ -21,8 +21,8 @@ use tokio_io_timeout::TimeoutWriter;
 
 use super::BUFFER_BYTES;
 use super::drain::DrainGuard;
+use super::handshake::{Acceptor, HandshakeOutcome};
 use super::idle::IdleTracker;
-use super::tls::{Acceptor, HandshakeOutcome};
 use crate::dialect::{ErrorFormat, reformat};
 use crate::error::ApiError;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::{HeaderName, HeaderValue, Method, Uri, header};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use super::ListenError;
+use super::SettingError;
 
 /// How long a browser may remember the answer to a preflight request.
 const MAX_AGE: Duration = Duration::from_secs(600);
@@ -28,17 +28,17 @@ pub struct Cors {
 
 impl Cors {
     /// The origins as a browser spells them, or `None` for any.
-    pub(super) fn allowed_origins(&self) -> Result<Option<Vec<HeaderValue>>, ListenError> {
+    pub(super) fn allowed_origins(&self) -> Result<Option<Vec<HeaderValue>>, SettingError> {
         list("--allowed-origins", &self.origins, origin)
     }
 
-    pub(super) fn layer(&self) -> Result<CorsLayer, ListenError> {
+    pub(super) fn layer(&self) -> Result<CorsLayer, SettingError> {
         let origins = match self.allowed_origins()? {
             Some(origins) => AllowOrigin::list(origins),
             None if self.credentials => {
                 let problem = "with --allow-credentials, any site could act as its visitor; \
                                name the origins";
-                return Err(ListenError::new("--allowed-origins", "*", problem));
+                return Err(SettingError::new("--allowed-origins", "*", problem));
             }
             None => AllowOrigin::any(),
         };
@@ -64,11 +64,11 @@ fn list<T>(
     flag: &str,
     items: &[String],
     parse: impl Fn(&str) -> Result<T, &'static str>,
-) -> Result<Option<Vec<T>>, ListenError> {
+) -> Result<Option<Vec<T>>, SettingError> {
     if items.iter().any(|item| item == "*") {
         return Ok(None);
     }
-    let parse = |item: &String| parse(item).map_err(|why| ListenError::new(flag, item, why));
+    let parse = |item: &String| parse(item).map_err(|why| SettingError::new(flag, item, why));
     items.iter().map(parse).collect::<Result<_, _>>().map(Some)
 }
 

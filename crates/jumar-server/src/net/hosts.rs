@@ -14,7 +14,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::ListenError;
+use super::SettingError;
 use crate::error::{ApiError, shorten};
 
 /// Which `Host` and `Origin` headers a listener accepts. In each list, `None` stands for any.
@@ -28,12 +28,12 @@ pub struct HostCheck {
 }
 
 /// The names in `--allowed-hosts`, without their ports. `*` stays as it is.
-pub fn parse(hosts: &[String]) -> Result<Vec<String>, ListenError> {
+pub fn parse(hosts: &[String]) -> Result<Vec<String>, SettingError> {
     let parse = |text: &String| match host_of(text) {
         Some(host) if host == "*" || !host.contains('*') => Ok(host),
         _ => {
             let problem = "a host is a name such as llm.example, with no scheme, path or wildcard";
-            Err(ListenError::new("--allowed-hosts", text, problem))
+            Err(SettingError::new("--allowed-hosts", text, problem))
         }
     };
     hosts.iter().map(parse).collect()

@@ -14,9 +14,9 @@ use tower_http::cors::CorsLayer;
 use super::admission::{Capacity, accept};
 use super::connections::{Limits, Service};
 use super::drain::Drain;
+use super::handshake::Acceptor;
 use super::hosts::{self, HostCheck};
-use super::tls::Acceptor;
-use super::{Cors, Endpoint, Endpoints, ListenError, Plane, Tls};
+use super::{Cors, Endpoint, Endpoints, Plane, SettingError};
 use crate::dialect::ErrorFormat;
 
 /// A crowd that arrives at once must wait in the kernel. Past the backlog its SYNs are dropped,
@@ -78,7 +78,7 @@ pub struct ListenerInfo<'a> {
 
 impl Listeners {
     /// Opens all the listeners, or none.
-    pub fn open(endpoints: &Endpoints) -> Result<Self, ListenError> {
+    pub fn open(endpoints: &Endpoints) -> Result<Self, SettingError> {
         let cors = endpoints.cors.as_ref().map(Cors::layer).transpose()?;
         let origins =
             endpoints.cors.as_ref().map_or(Ok(Some(Vec::new())), Cors::allowed_origins)?;
@@ -86,7 +86,7 @@ impl Listeners {
         let max_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |n| n as usize);
         if max_files < MIN_FILES {
             let problem = format!("the server needs a limit of at least {MIN_FILES} open files");
-            return Err(ListenError::new("ulimit -n", max_files, problem));
+            return Err(SettingError::new("ulimit -n", max_files, problem));
         }
         let mut all: Vec<Listener> = Vec::new();
         for (plane, endpoint) in [
@@ -99,7 +99,7 @@ impl Listeners {
                 shared.planes.push(plane);
                 continue;
             }
-            let tls = endpoint.tls.as_ref().map(Tls::load).transpose()?;
+            let tls = endpoint.tls.as_ref().map(Acceptor::load).transpose()?;
             let (socket, address) =
                 listen(asked).map_err(|error| cannot_bind(endpoint, error, &all))?;
             let host = endpoint.host.value.to_ascii_lowercase();
@@ -215,12 +215,12 @@ impl Listener {
 }
 
 /// Prefers IPv4: `localhost` often lists `::1` first, where a client of 127.0.0.1 finds nothing.
-fn resolve(Endpoint { host, port, .. }: &Endpoint) -> Result<SocketAddr, ListenError> {
+fn resolve(Endpoint { host, port, .. }: &Endpoint) -> Result<SocketAddr, SettingError> {
     let found = (host.value.trim_matches(['[', ']']), port.value).to_socket_addrs();
     let best = found.and_then(|found| {
         found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("it has no address"))
     });
-    best.map_err(|error| ListenError::new(&host.by, &host.value, error))
+    best.map_err(|error| SettingError::new(&host.by, &host.value, error))
 }
 
 fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
@@ -237,12 +237,12 @@ fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
 }
 
 /// Blames the port or the host, whichever the operator has to change.
-fn cannot_bind(endpoint: &Endpoint, error: io::Error, open: &[Listener]) -> ListenError {
+fn cannot_bind(endpoint: &Endpoint, error: io::Error, open: &[Listener]) -> SettingError {
     let Endpoint { host, port, .. } = endpoint;
     let ours = open.iter().map(|listener| listener.address).find(|ours| ours.port() == port.value);
     let problem = match (error.kind(), ours) {
         (ErrorKind::AddrNotAvailable, _) => {
-            return ListenError::new(&host.by, &host.value, "this machine has no such address");
+            return SettingError::new(&host.by, &host.value, "this machine has no such address");
         }
         (ErrorKind::AddrInUse, Some(ours)) => format!(
             "on {} it overlaps this server's own {ours}; use that address or another port",
@@ -253,5 +253,5 @@ fn cannot_bind(endpoint: &Endpoint, error: io::Error, open: &[Listener]) -> List
         }
         _ => format!("cannot bind it on {} {}: {error}", host.by, host.value),
     };
-    ListenError::new(&port.by, port.value, problem)
+    SettingError::new(&port.by, port.value, problem)
 }

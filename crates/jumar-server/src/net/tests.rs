@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use super::admission::{Capacity, accept};
 use super::connections::{Limits, Service};
 use super::drain::Drain;
-use super::tls::Acceptor;
+use super::handshake::Acceptor;
 use super::*;
 use crate::dialect::ErrorFormat;
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::file_watch::FileWatch;
+use jumar_link::file_watch::FileWatch;
 
 /// The tenants of listed keys are called this and a number. No line of a file may take such a name,
 /// as its key would get their prefix cache and their right to stop the server.

@@ -10,6 +10,7 @@ mod vllm;
 use std::sync::Arc;
 
 use axum::body::Bytes;
+use jumar_link::file_watch::failed_reloads;
 pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -22,7 +23,6 @@ use self::mindie::MindieMetrics;
 use self::series::{label, series};
 pub use self::vllm::{FinishedChoice, FinishedReason, ReplicaMetrics};
 use crate::error::ApiError;
-use crate::file_watch::failed_reloads;
 use crate::models::{Named, Names};
 use crate::respond::{holding, offload};
 use crate::tenants::Tenants;

@@ -1,15 +1,15 @@
-//! The server's private key, which may be encrypted.
+//! A private key, which may be encrypted.
 
 use pkcs8::EncryptedPrivateKeyInfoRef;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
 
-use super::{File, ListenError, pem};
+use super::{File, SettingError, pem};
 
 const ENCRYPTED: &str = "ENCRYPTED PRIVATE KEY-----";
 const PLAIN: &str = "PRIVATE KEY-----";
 
-pub fn read(key: &File, passphrase: Option<&File>) -> Result<PrivateKeyDer<'static>, ListenError> {
+pub fn read(key: &File, passphrase: Option<&File>) -> Result<PrivateKeyDer<'static>, SettingError> {
     let text = String::from_utf8_lossy(&pem::read(key)?).into_owned();
     let path = key.value.display();
     let outdated = || {
@@ -35,7 +35,7 @@ pub fn read(key: &File, passphrase: Option<&File>) -> Result<PrivateKeyDer<'stat
     let Some(passphrase) = passphrase else {
         return Err(key.blame(format!(
             "the key is encrypted; name a file with its passphrase (--ssl-keyfile-password-file, \
-             or tlsPkPwd and its like in a config file), or {export}"
+             --link-keyfile-password-file, or tlsPkPwd and its like in a config file), or {export}"
         )));
     };
     let lines = pem::read(passphrase)?;

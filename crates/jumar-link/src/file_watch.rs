@@ -22,6 +22,7 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 /// begin before any server does.
 static FAILING: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
 
+/// Some files, as they were when last read.
 pub struct FileWatch {
     paths: Vec<PathBuf>,
     /// As the files were when they were last read, and at the last poll.

@@ -1,36 +1,39 @@
-//! TLS, ordinary or mutual. Every file is read and checked when the listener opens, and again
+//! TLS, ordinary or mutual. Every file is read and checked when a listener or a link opens, and again
 //! when any of them changes.
 
-mod handshake;
+mod any_name;
 mod key;
 mod pem;
+mod refusal;
 
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::SystemTime;
 
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer};
-use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{RootCertStore, ServerConfig, version};
+use rustls::{ClientConfig, RootCertStore, ServerConfig, version};
 use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::crl::CertificateList;
 use x509_cert::der::{Decode, Encode};
 use x509_cert::name::Name;
 
-pub use self::handshake::{Acceptor, HandshakeOutcome};
-use super::{Given, ListenError};
+use self::any_name::AnyName;
+pub use self::refusal::refusal;
 use crate::file_watch::FileWatch;
+use crate::{Given, SettingError};
 
 type File = Given<PathBuf>;
 
-/// The TLS of one listener. All files are PEM.
+/// The TLS of one listener or link. All files are PEM.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tls {
-    /// The server's certificate, followed by any intermediates.
+    /// This side's certificate, followed by any intermediates.
     pub certificate: Given<PathBuf>,
     /// Its private key.
     pub key: Given<PathBuf>,
@@ -42,7 +45,7 @@ pub struct Tls {
     pub only_1_3: bool,
 }
 
-/// Which client certificates are accepted.
+/// Which client certificates are accepted. On a link, the same goes for a peer that is dialled.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Clients {
     /// Files of the certificates that may sign a client's.
@@ -54,20 +57,59 @@ pub struct Clients {
 }
 
 impl File {
-    fn blame(&self, problem: impl Display) -> ListenError {
-        ListenError::new(&self.by, self.value.display(), problem)
+    fn blame(&self, problem: impl Display) -> SettingError {
+        SettingError::new(&self.by, self.value.display(), problem)
+    }
+}
+
+/// What was made of a [`Tls`] when its files were last sound.
+#[derive(Debug)]
+pub struct Reloaded<T>(Arc<RwLock<Arc<T>>>);
+
+impl<T> Reloaded<T> {
+    /// The latest. Connections that began with an earlier one go on as they are.
+    pub fn current(&self) -> Arc<T> {
+        Arc::clone(&self.0.read().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl<T> From<T> for Reloaded<T> {
+    fn from(first: T) -> Self {
+        Self(Arc::new(RwLock::new(Arc::new(first))))
+    }
+}
+
+impl<T> Clone for Reloaded<T> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
     }
 }
 
 impl Tls {
-    pub(super) fn load(&self) -> Result<Acceptor, ListenError> {
+    /// TLS 1.3 in which both sides must show a certificate.
+    pub fn mutual(
+        certificate: Given<PathBuf>,
+        key: Given<PathBuf>,
+        authorities: Vec<Given<PathBuf>>,
+        revocations: Vec<Given<PathBuf>>,
+    ) -> Self {
+        let clients = Some(Clients { authorities, revocations, required: true });
+        Self { certificate, key, passphrase: None, clients, only_1_3: true }
+    }
+
+    /// Calls `make` now, and again whenever a file has changed.
+    pub fn load<T: Send + Sync + 'static>(
+        &self,
+        make: fn(&Self) -> Result<T, SettingError>,
+    ) -> Result<Reloaded<T>, SettingError> {
         let watch = FileWatch::new(self.files().map(|file| file.value.clone()).collect());
-        let acceptor = Acceptor::new(self.server_config()?);
-        let (tls, shared) = (self.clone(), acceptor.clone());
-        let reload = move || tls.server_config().map(|config| shared.replace(config));
+        let latest = Reloaded::from(make(self)?);
+        let (tls, shared) = (self.clone(), Arc::clone(&latest.0));
+        let replace = move |new| *shared.write().unwrap_or_else(PoisonError::into_inner) = new;
+        let reload = move || make(&tls).map(Arc::new).map(&replace);
         let cannot_watch = |error| self.certificate.blame(format!("cannot watch it: {error}"));
         watch.spawn("TLS files", reload).map_err(cannot_watch)?;
-        Ok(acceptor)
+        Ok(latest)
     }
 
     fn files(&self) -> impl Iterator<Item = &File> {
@@ -76,15 +118,20 @@ impl Tls {
         [&self.certificate, &self.key].into_iter().chain(&self.passphrase).chain(clients)
     }
 
-    fn server_config(&self) -> Result<ServerConfig, ListenError> {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is light to build")]
-        let provider = Arc::new(ring::default_provider());
+    /// The config of the side that listens.
+    pub fn server_config(&self) -> Result<ServerConfig, SettingError> {
+        let provider = provider();
         let identity = self.identity(&provider)?;
         let verifier = match &self.clients {
-            Some(clients) if clients.authorities.is_empty() => {
-                return Err(self.certificate.blame("mutual TLS needs a CA file beside it"));
+            Some(clients) => {
+                let Trust { roots, lists } = self.trust(&provider)?;
+                let builder = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+                let builder =
+                    if clients.required { builder } else { builder.allow_unauthenticated() };
+                // A list that expires while the server runs could be missing any later revocation.
+                let built = builder.with_crls(lists).enforce_revocation_expiration().build();
+                built.map_err(|error| clients.authorities[0].blame(error))?
             }
-            Some(clients) => clients.verifier(&provider)?,
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let versions = if self.only_1_3 { &[&version::TLS13] } else { rustls::DEFAULT_VERSIONS };
@@ -93,7 +140,6 @@ impl Tls {
             .expect("ring has cipher suites for every version")
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
-        config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
         if self.clients.is_some() {
             // A resumed session shows no certificate, and so could outlive the one that began it.
             config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -102,8 +148,28 @@ impl Tls {
         Ok(config)
     }
 
+    /// The config of the side that dials.
+    pub(crate) fn client_config(&self, name: crate::Name) -> Result<ClientConfig, SettingError> {
+        let provider = provider();
+        let (identity, Trust { roots, lists }) =
+            (self.identity(&provider)?, self.trust(&provider)?);
+        let builder = WebPkiServerVerifier::builder_with_provider(roots, provider.clone());
+        let built = builder.with_crls(lists).enforce_revocation_expiration().build();
+        let strict = built.map_err(|error| self.certificate.blame(error))?;
+        let verifier: Arc<dyn ServerCertVerifier> = match name {
+            crate::Name::Checked => strict,
+            crate::Name::Any => Arc::new(AnyName(strict)),
+        };
+        Ok(ClientConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&version::TLS13])
+            .expect("ring has cipher suites for every version")
+            .dangerous()
+            .with_custom_certificate_verifier(verifier)
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))))
+    }
+
     /// Checks what rustls leaves to the client, which could only report it as a failed handshake.
-    fn identity(&self, provider: &CryptoProvider) -> Result<CertifiedKey, ListenError> {
+    fn identity(&self, provider: &CryptoProvider) -> Result<CertifiedKey, SettingError> {
         let file = &self.certificate;
         let chain: Vec<CertificateDer> = pem::all(file, "certificate")?;
         let malformed = |error| file.blame(format!("the certificate is malformed: {error}"));
@@ -130,27 +196,22 @@ impl Tls {
         }
         Ok(CertifiedKey::new(chain, key))
     }
-}
 
-impl Clients {
-    fn verifier(
-        &self,
-        provider: &Arc<CryptoProvider>,
-    ) -> Result<Arc<dyn ClientCertVerifier>, ListenError> {
+    fn trust(&self, provider: &Arc<CryptoProvider>) -> Result<Trust, SettingError> {
+        let clients = self.clients.as_ref().filter(|clients| !clients.authorities.is_empty());
+        let clients = clients
+            .ok_or_else(|| self.certificate.blame("mutual TLS needs a CA file beside it"))?;
         let mut roots = RootCertStore::empty();
-        for file in &self.authorities {
+        for file in &clients.authorities {
             for certificate in pem::all(file, "certificate")? {
                 roots.add(certificate).map_err(|error| file.blame(error))?;
             }
         }
-        let mut builder =
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-        if !self.required {
-            builder = builder.allow_unauthenticated();
-        }
+        let roots = Arc::new(roots);
+        let builder = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
         let mut lists = Vec::new();
         let mut issuers: Vec<(Name, &File)> = Vec::new();
-        for file in &self.revocations {
+        for file in &clients.revocations {
             for list in pem::all::<CertificateRevocationListDer>(file, "revocation list")? {
                 // rustls parses lists only in building, and an error should name the file.
                 let alone = builder.clone().with_crls([list.clone()]).build();
@@ -167,17 +228,23 @@ impl Clients {
                 lists.push(list);
             }
         }
-        // A list that expires while the server runs could be missing any later revocation.
-        builder
-            .with_crls(lists)
-            .enforce_revocation_expiration()
-            .build()
-            .map_err(|error| self.authorities[0].blame(error))
+        Ok(Trust { roots, lists })
     }
 }
 
+/// What the other side's certificate is checked against.
+struct Trust {
+    roots: Arc<RootCertStore>,
+    lists: Vec<CertificateRevocationListDer<'static>>,
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is light to build")]
+    Arc::new(ring::default_provider())
+}
+
 /// Also refuses a list that is out of date.
-fn issuer_of(list: &[u8], file: &File) -> Result<Name, ListenError> {
+fn issuer_of(list: &[u8], file: &File) -> Result<Name, SettingError> {
     let list =
         CertificateList::<Raw>::from_der(list).map_err(|error| unusable_list(file, error))?;
     let list = list.tbs_cert_list;
@@ -187,7 +254,7 @@ fn issuer_of(list: &[u8], file: &File) -> Result<Name, ListenError> {
     Ok(list.issuer)
 }
 
-fn unusable_list(file: &File, error: impl Display) -> ListenError {
+fn unusable_list(file: &File, error: impl Display) -> SettingError {
     file.blame(format!(
         "{error}; it must be a version 2 list, which `openssl ca -gencrl` writes when its \
          configuration sets crlnumber"

@@ -18,17 +18,18 @@ impl<T> Given<T> {
     }
 }
 
-/// Why a listener could not be opened.
+/// Why a setting, or the file that it names, cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[error("{by} {value}: {problem}")]
-pub struct ListenError {
+pub struct SettingError {
     by: String,
     value: String,
     problem: String,
 }
 
-impl ListenError {
-    pub(super) fn new(by: &str, value: impl Display, problem: impl Display) -> Self {
+impl SettingError {
+    /// The `problem` with the `value` that was chosen `by` a flag, key or variable.
+    pub fn new(by: &str, value: impl Display, problem: impl Display) -> Self {
         Self { by: by.into(), value: value.to_string(), problem: problem.to_string() }
     }
 }

@@ -4,13 +4,13 @@ use std::io::Read;
 
 use rustls::pki_types::pem::PemObject;
 
-use super::{File, ListenError};
+use super::{File, SettingError};
 
 /// Enough for a revocation list of 100,000 entries. It stops a path that leads to the wrong thing,
 /// such as a shard of weights.
 const MOST_BYTES: u64 = 8 << 20;
 
-pub fn read(file: &File) -> Result<Vec<u8>, ListenError> {
+pub fn read(file: &File) -> Result<Vec<u8>, SettingError> {
     let mut bytes = Vec::new();
     std::fs::File::open(&file.value)
         .and_then(|open| open.take(MOST_BYTES + 1).read_to_end(&mut bytes))
@@ -23,7 +23,7 @@ pub fn read(file: &File) -> Result<Vec<u8>, ListenError> {
 }
 
 /// Each `T` in `file`, of which there must be one at least. Sections of other kinds are skipped.
-pub fn all<T: PemObject>(file: &File, kind: &str) -> Result<Vec<T>, ListenError> {
+pub fn all<T: PemObject>(file: &File, kind: &str) -> Result<Vec<T>, SettingError> {
     let found: Result<Vec<T>, _> = T::pem_slice_iter(&read(file)?).collect();
     match found {
         Ok(found) if found.is_empty() => Err(file.blame(format!("it holds no {kind} in PEM form"))),

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
-use rustls::{CertificateError, ServerConfig};
+use jumar_link::{Reloaded, SettingError, Tls, refusal};
+use rustls::ServerConfig;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_rustls::LazyConfigAcceptor;
@@ -19,7 +20,7 @@ const HANDSHAKE_RECORD: u8 = 22;
 
 #[derive(Clone, Debug)]
 pub struct Acceptor {
-    config: Arc<RwLock<Arc<ServerConfig>>>,
+    config: Reloaded<ServerConfig>,
     signers: Arc<Semaphore>,
 }
 
@@ -34,14 +35,17 @@ pub enum HandshakeOutcome {
 }
 
 impl Acceptor {
-    pub fn new(config: ServerConfig) -> Self {
-        let config = Arc::new(RwLock::new(Arc::new(config)));
-        Self { config, signers: Arc::new(Semaphore::new(SIGNERS)) }
+    pub fn new(config: impl Into<Reloaded<ServerConfig>>) -> Self {
+        Self { config: config.into(), signers: Arc::new(Semaphore::new(SIGNERS)) }
     }
 
-    /// Later handshakes use `config`. Connections that are open go on as they are.
-    pub fn replace(&self, config: ServerConfig) {
-        *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(config);
+    pub fn load(tls: &Tls) -> Result<Self, SettingError> {
+        let config = tls.load(|tls| {
+            let mut config = tls.server_config()?;
+            config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+            Ok(config)
+        })?;
+        Ok(Self::new(config))
     }
 
     /// The caller sets the time limit.
@@ -64,7 +68,7 @@ impl Acceptor {
         // Answering the hello takes a signature, which is milliseconds of RSA. On the reactor, a
         // crowd of them would halt every stream. A slow client holds no signer while it dawdles.
         let signer = self.signers.acquire_owned().await;
-        let config = Arc::clone(&self.config.read().unwrap_or_else(PoisonError::into_inner));
+        let config = self.config.current();
         let answered = tokio::task::spawn_blocking(move || {
             let _signer = signer;
             hello.into_stream_with(config, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES)))
@@ -82,31 +86,8 @@ impl Acceptor {
 
 /// A client learns only the name of an alert, so the log has to say the rest.
 fn report(peer: SocketAddr, error: &io::Error) {
-    use CertificateError::*;
-    use rustls::Error::{InvalidCertificate, NoCertificatesPresented};
-
     let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref()) else {
         return tracing::debug!(%peer, "a TLS handshake ended early: {error}");
     };
-    let reason = match error {
-        NoCertificatesPresented => "the client sent no certificate",
-        InvalidCertificate(UnknownIssuer | BadSignature) => {
-            "the client's certificate is not from a listed CA"
-        }
-        InvalidCertificate(Expired | ExpiredContext { .. }) => {
-            "the client's certificate has expired"
-        }
-        InvalidCertificate(Revoked) => "the client's certificate is revoked",
-        InvalidCertificate(ExpiredRevocationList | ExpiredRevocationListContext { .. }) => {
-            "the revocation list of the client's issuer has expired; get a newer one"
-        }
-        InvalidCertificate(UnknownRevocationStatus) => {
-            "an issuer of the client's certificate has no revocation list here"
-        }
-        InvalidCertificate(Other(cause)) if cause.to_string() == "UnsupportedCertVersion" => {
-            "the client's certificate is X.509 version 1; sign it again, with extensions"
-        }
-        other => &other.to_string(),
-    };
-    tracing::info!(%peer, "TLS refused: {reason}");
+    tracing::info!(%peer, "TLS refused: {}", refusal(error, "client"));
 }
