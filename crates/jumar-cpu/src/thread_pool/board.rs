@@ -8,13 +8,14 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, PoisonError};
 
-use super::Task;
 use super::grid::{Alone, Grid};
+use super::{Prelude, Task};
 
 type Panic = Box<dyn Any + Send>;
 
@@ -23,6 +24,22 @@ type Panic = Box<dyn Any + Send>;
 pub struct Job {
     start: u64,
     pub end: u64,
+}
+
+/// One thread's part in one job.
+pub struct Turn<'a> {
+    me: usize,
+    job: Job,
+    scratch: &'a mut [f32],
+    /// Whether it has run the prelude.
+    has_begun: bool,
+}
+
+/// What a job runs.
+#[derive(Clone, Copy)]
+pub struct Work<'a> {
+    pub prelude: &'a Prelude<'a>,
+    pub task: &'a Task<'a>,
 }
 
 pub struct Board {
@@ -38,24 +55,28 @@ pub struct Board {
 }
 
 /// All that the caller writes to start a job.
-#[derive(Default)]
 struct Posted {
     start: AtomicU64,
     end: AtomicU64,
     /// Written between jobs, and read only by a thread that holds an unfinished item.
-    task: UnsafeCell<Option<*const Task<'static>>>,
+    work: UnsafeCell<MaybeUninit<Work<'static>>>,
 }
 
-// SAFETY: `end` and `finished` order all access to `task`, and what it points to is `Sync`.
+// SAFETY: `end` and `finished` order all access to `work`, and what it points to is `Sync`.
 unsafe impl Sync for Posted {}
-// SAFETY: as above.
-unsafe impl Send for Posted {}
+
+impl Job {
+    pub fn turn(self, me: usize, scratch: &mut [f32]) -> Turn<'_> {
+        Turn { me, job: self, scratch, has_begun: false }
+    }
+}
 
 impl Board {
     pub fn new(grid: Grid) -> Self {
+        let ((start, end), work) = (Default::default(), UnsafeCell::new(MaybeUninit::uninit()));
         Self {
             grid,
-            posted: Alone::default(),
+            posted: Alone(Posted { start, end, work }),
             taken: (0..grid.threads).map(|_| Alone::default()).collect(),
             finished: grid.teams().map(|_| Alone::default()).collect(),
             has_panicked: AtomicBool::new(false),
@@ -65,13 +86,13 @@ impl Board {
 
     /// # Safety
     ///
-    /// Until this job [is finished](Self::is_finished), `task` must live and no other be posted.
-    pub unsafe fn post(&self, items: usize, task: &Task) -> Job {
+    /// Until this job [is finished](Self::is_finished), `work` must live and no other be posted.
+    pub unsafe fn post(&self, items: usize, work: Work) -> Job {
         let Alone(posted) = &self.posted;
         let start = posted.end.load(Relaxed);
         let job = Job { start, end: start + items as u64 };
         // SAFETY: nobody holds an item, so nobody reads it. The caller answers for the lifetime.
-        unsafe { *posted.task.get() = Some(std::mem::transmute::<*const Task, *const Task>(task)) };
+        unsafe { posted.work.get().cast::<Work>().write(work) };
         posted.start.store(job.start, Relaxed);
         posted.end.store(job.end, SeqCst);
         job
@@ -87,20 +108,16 @@ impl Board {
         self.finished.iter().map(|Alone(count)| count.load(Acquire)).sum::<u64>() >= job.end
     }
 
-    /// Has thread `me` run what is left of these shares.
-    pub fn work(
-        &self,
-        (me, job): (usize, Job),
-        shares: impl Iterator<Item = usize>,
-        scratch: &mut [f32],
-    ) {
+    /// Runs what is left of these shares.
+    pub fn drain(&self, turn: &mut Turn, shares: impl Iterator<Item = usize>) {
+        let Turn { me, job, .. } = *turn;
         let items = (job.end - job.start) as usize;
         let edge = |share: usize| (share * items).div_ceil(self.grid.threads);
         for share in shares {
             let (first, end, mut count) = (edge(share), edge(share + 1), 0);
             while let Some(index) = self.take(job, share, end - first) {
                 // SAFETY: it has just been taken, and is counted below.
-                unsafe { self.run(first + index, scratch) };
+                unsafe { self.run(turn, first + index) };
                 count += 1;
             }
             // Counting at once means that a thread holds nothing while it looks for more.
@@ -126,11 +143,17 @@ impl Board {
     /// # Safety
     ///
     /// This thread has taken it, and not yet counted it as finished.
-    unsafe fn run(&self, item: usize, scratch: &mut [f32]) {
-        // SAFETY: the job cannot finish without this item, so its task is posted and alive.
-        let task = unsafe { (*self.posted.0.task.get()).map(|task| &*task) };
-        if let Some(task) = task.filter(|_| !self.has_panicked.load(Relaxed))
-            && let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(item, scratch)))
+    unsafe fn run(&self, turn: &mut Turn, item: usize) {
+        // SAFETY: the job cannot finish without this item, so its work is posted and alive.
+        let Work { prelude, task } = unsafe { (*self.posted.0.work.get()).assume_init() };
+        let run = || {
+            if !std::mem::replace(&mut turn.has_begun, true) {
+                prelude(turn.scratch);
+            }
+            task(item, turn.scratch);
+        };
+        if !self.has_panicked.load(Relaxed)
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(run))
         {
             self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(panic);
             self.has_panicked.store(true, Relaxed);
@@ -159,11 +182,11 @@ mod tests {
         let mut earlier = Vec::new();
         for items in [100, 3, 20, 7, 1000, 2] {
             // SAFETY: the task outlives the loop, and each round finishes its job.
-            let job = unsafe { board.post(items, &task) };
-            earlier.iter().for_each(|&old| board.work((19, old), 0..20, &mut []));
+            let job = unsafe { board.post(items, Work { prelude: &|_| (), task: &task }) };
+            earlier.iter().for_each(|old: &Job| board.drain(&mut old.turn(19, &mut []), 0..20));
             assert!(ran.lock().unwrap().is_empty() && !board.is_finished(job));
 
-            board.work((9, board.latest()), 0..20, &mut []);
+            board.drain(&mut board.latest().turn(9, &mut []), 0..20);
             assert!(ran.lock().unwrap().drain(..).eq(0..items) && board.is_finished(job));
             earlier.push(job);
         }

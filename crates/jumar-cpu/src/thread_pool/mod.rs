@@ -26,13 +26,15 @@ use std::time::{Duration, Instant};
 
 use jumar_graph::{Error, Result};
 
-use self::board::{Board, Job};
+use self::board::{Board, Job, Work};
 use self::grid::Grid;
 use self::sleepers::Sleepers;
 use crate::memory::Disjoint;
 
 /// What to do with an item's number and the scratch space of the thread that took it.
 type Task<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
+/// What a thread does to its scratch space before its first item of a job.
+type Prelude<'a> = dyn Fn(&mut [f32]) + Sync + 'a;
 
 /// What a thread touches of its stack, and of the allocator's space for it.
 pub const THREAD_BYTES: usize = 256 << 10;
@@ -45,6 +47,7 @@ pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Scratch,
+    jobs: u64,
 }
 
 struct Shared {
@@ -102,32 +105,54 @@ impl ThreadPool {
     fn without_workers(grid: Grid, scratch: usize, spin_time: Duration) -> Self {
         let (board, sleepers) = (Board::new(grid), Sleepers::new(grid));
         let shared = Shared { grid, board, sleepers, spin_time, quit: AtomicBool::new(false) };
-        Self { shared: Arc::new(shared), workers: Vec::new(), scratch: Scratch::new(scratch) }
+        Self {
+            shared: Arc::new(shared),
+            workers: Vec::new(),
+            scratch: Scratch::new(scratch),
+            jobs: 0,
+        }
     }
 
     pub fn threads(&self) -> usize {
         self.shared.grid.threads
     }
 
+    /// How many jobs it has run, of one item or more.
+    #[allow(dead_code, reason = "the profile is about to count them")]
+    pub fn jobs(&self) -> u64 {
+        self.jobs
+    }
+
     /// Calls `task` once for each of `items`. After a panic in it no more are begun, and the panic
     /// is raised here when all have ended.
     pub fn run(&mut self, items: usize, task: &Task) {
+        self.run_after(&|_| (), items, task);
+    }
+
+    /// Like [`run`](Self::run), but a thread that gets any item first calls `prelude`, once.
+    pub fn run_after(&mut self, prelude: &Prelude, items: usize, task: &Task) {
+        if items == 0 {
+            return;
+        }
+        self.jobs += 1;
         let (Shared { grid, board, sleepers, .. }, scratch) =
             (&*self.shared, self.scratch.floats());
-        if items <= 1 || grid.threads == 1 {
+        if items == 1 || grid.threads == 1 {
+            prelude(scratch);
             return (0..items).for_each(|item| task(item, scratch));
         }
         // SAFETY: this function has the pool to itself, and does not return until the job is
         // finished, since the board catches the task's panics.
-        let job = unsafe { board.post(items, task) };
+        let job = unsafe { board.post(items, Work { prelude, task }) };
         sleepers.rouse();
-        board.work((0, job), grid.neighbours(0), scratch);
+        let turn = &mut job.turn(0, scratch);
+        board.drain(turn, grid.neighbours(0));
         // A share is left over only if its owner and all its neighbours are away. That is rare, so
         // the caller looks for one only while it is kept waiting, a team at a time.
         let mut unsearched = grid.teams().skip(1);
         while !spin_until(|| board.is_finished(job)) {
             match unsearched.next() {
-                Some(team) => board.work((0, job), grid.members(team), scratch),
+                Some(team) => board.drain(turn, grid.members(team)),
                 None => thread::yield_now(),
             }
         }
@@ -168,7 +193,7 @@ impl Shared {
         let mut job = Job::default();
         while let Some(next) = self.job_after(job, me) {
             job = next;
-            self.board.work((me, job), self.grid.neighbours(me), scratch);
+            self.board.drain(&mut job.turn(me, scratch), self.grid.neighbours(me));
         }
     }
 

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Condvar, Mutex};
@@ -59,6 +60,27 @@ fn one_job_wakes_every_sleeper() -> Result<()> {
     for pause in [0, 1, 20, 0, 50] {
         thread::sleep(Duration::from_millis(pause));
         assert_eq!(on_every_thread(&mut pool, || ()).len(), 192);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_thread_runs_the_prelude_once_and_only_if_it_gets_an_item() -> Result<()> {
+    let absent = ThreadPool::without_workers(Grid::new(192), 1, SPIN_TIME);
+    for mut pool in [ThreadPool::new(1, 1)?, ThreadPool::new(27, 1)?, absent] {
+        for items in 0..200 {
+            let (prepared, worked) = (Mutex::new(Vec::new()), Mutex::new(HashSet::new()));
+            let prelude = |scratch: &mut [f32]| {
+                scratch[0] = items as f32;
+                prepared.lock().unwrap().push(thread::current().id());
+            };
+            pool.run_after(&prelude, items, &|_, scratch| {
+                assert_eq!(scratch[0], items as f32);
+                worked.lock().unwrap().insert(thread::current().id());
+            });
+            assert_eq!(prepared.lock().unwrap().len(), worked.lock().unwrap().len());
+        }
+        assert_eq!(pool.jobs(), 199);
     }
     Ok(())
 }
