@@ -67,6 +67,12 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// Where element `at` is, for a prefetch.
+    #[inline(always)]
+    pub fn address(&self, at: usize) -> *const T {
+        self.start.wrapping_add(at)
+    }
+
     /// # Safety
     ///
     /// No other part that is still in use may overlap this one.

@@ -82,6 +82,10 @@ impl Catalogue {
         self.norm_numbers[&norm.path]
     }
 
+    pub fn norm_width(&self, number: usize) -> usize {
+        self.norms[number].width
+    }
+
     pub fn parameter(&self, parameter: &Parameter) -> usize {
         self.parameters.iter().position(|other| other == parameter).expect("it is in a graph")
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::AddAssign;
 use std::time::Duration;
 
 /// What an op did.
@@ -13,6 +14,17 @@ pub struct Work {
     pub bytes: u64,
     /// Multiplications, each with its addition.
     pub products: u64,
+    /// How often the CPU's threads waited for each other.
+    pub barriers: u64,
+}
+
+impl AddAssign for Work {
+    fn add_assign(&mut self, more: Self) {
+        self.time += more.time;
+        self.bytes += more.bytes;
+        self.products += more.products;
+        self.barriers += more.barriers;
+    }
 }
 
 /// Work summed by op and by node, with the same node of all layers counted as one.
@@ -26,9 +38,7 @@ impl Profile {
             name.split('.').map(|part| if part.parse::<u32>().is_ok() { "*" } else { part });
         let (count, sum) = self.0.entry((parts.collect::<Vec<_>>().join("."), op)).or_default();
         *count += calls;
-        sum.time += work.time;
-        sum.bytes += work.bytes;
-        sum.products += work.products;
+        *sum += work;
     }
 
     /// Whether nothing has been added.
@@ -42,12 +52,13 @@ impl fmt::Display for Profile {
         let mut rows: Vec<_> = self.0.iter().collect();
         rows.sort_by_key(|(_, (_, work))| std::cmp::Reverse(work.time));
         let total: f64 = rows.iter().map(|(_, (_, work))| work.time.as_secs_f64()).sum();
-        writeln!(f, "      ms  share   calls    GB/s  GFLOP/s  op         node")?;
+        writeln!(f, "      ms  share   calls barriers    GB/s  GFLOP/s  op         node")?;
         for ((name, op), (calls, work)) in rows {
             let seconds = work.time.as_secs_f64();
             let [bytes, flops] = [work.bytes, 2 * work.products].map(|n| n as f64 / seconds / 1e9);
             let (ms, share) = (1e3 * seconds, 100.0 * seconds / total);
-            writeln!(f, "{ms:8.1} {share:5.1}% {calls:7} {bytes:7.1} {flops:8.0}  {op:10} {name}")?;
+            write!(f, "{ms:8.1} {share:5.1}% {calls:7} {:8} ", work.barriers)?;
+            writeln!(f, "{bytes:7.1} {flops:8.0}  {op:10} {name}")?;
         }
         write!(f, "{:8.1} in all", 1e3 * total)
     }

@@ -286,5 +286,5 @@ fn work(catalogue: &Catalogue, instruction: &Instruction, step: &Step, began: In
         }
         _ => 0,
     };
-    Work { time: began.elapsed(), bytes: 0, products: products as u64 }
+    Work { time: began.elapsed(), products: products as u64, ..Work::default() }
 }

@@ -15,13 +15,11 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice_mut};
 use jumar_graph::{BlockId, CachePool, Heads, KvScales, SequenceRows};
 
+use super::rows::HeadRows;
 use super::tile::Shorts;
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
 use crate::thread_pool::ThreadPool;
-
-/// Rows times heads below which writing is not worth sharing out.
-const GRAIN: usize = 16;
 
 /// The largest magnitude in a 16-bit value. The bits left over go to the weights of their sum.
 pub const VALUE_PEAK: f32 = 8191.0;
@@ -132,7 +130,7 @@ impl Layer<'_> {
 
 /// Rows of keys and values, for the positions of each sequence in turn.
 pub struct NewRows<'a> {
-    pub k: &'a [f32],
+    pub k: HeadRows<'a>,
     pub v: &'a [f32],
     pub sequences: &'a [SequenceRows<'a>],
 }
@@ -146,28 +144,27 @@ struct Span {
     lane: usize,
 }
 
-/// Puts new rows in the cache. Threads share out the tiles.
+/// Puts new rows in the cache. Threads share out the tiles, and their heads if those are too few.
 pub fn write<S: Simd>(s: S, pool: &mut ThreadPool, new: NewRows, layer: Layer, cache: &mut [u8]) {
     let Heads { kv: heads, size, .. } = layer.tile.heads;
     let (spans, cache) = (spans(new.sequences, layer), Disjoint::new(cache));
-    let mut items: Vec<_> = match new.k.len() / size < GRAIN {
-        true => vec![&spans[..]],
-        false => spans.chunk_by(|a, b| a.tile == b.tile).collect(),
-    };
+    let mut tiles: Vec<_> = spans.chunk_by(|a, b| a.tile == b.tile).collect();
     // In the order of their rows, so that a thread gets those that it has just computed.
-    items.sort_by_key(|spans| spans.first().map(|span| span.rows.start));
-    pool.run(items.len(), &|item, _| {
+    tiles.sort_by_key(|spans| spans[0].rows.start);
+    let parts = if tiles.len() < pool.threads() { heads } else { 1 };
+    pool.run(tiles.len() * parts, &|item, room| {
+        let (spans, part) = (tiles[item / parts], item % parts);
         enter!(s, {
-            for span in items[item] {
-                for (lane, row) in (span.lane..).zip(span.rows.clone()) {
-                    for head in 0..heads {
-                        let start = span.tile + head * layer.head_bytes();
-                        // SAFETY: all the spans of a tile are in one item.
-                        let tile = unsafe { cache.part(start, layer.tile.bytes()) };
-                        let [k, v] =
-                            [new.k, new.v].map(|x| &x[(row * heads + head) * size..][..size]);
-                        Entry { layer, lane, first: head * size }.write(s, k, v, tile);
-                    }
+            for head in part * heads / parts..(part + 1) * heads / parts {
+                let start = spans[0].tile + head * layer.head_bytes();
+                // SAFETY: all the spans of one head's tile are in one item.
+                let tile = unsafe { cache.part(start, layer.tile.bytes()) };
+                // A key is spread over many lines, and stores would ask for them one by one.
+                tile.chunks(64).for_each(|line| s.claim(line.as_ptr()));
+                for (lane, row) in spans.iter().flat_map(|it| (it.lane..).zip(it.rows.clone())) {
+                    let place = (row * heads + head) * size..(row * heads + head + 1) * size;
+                    let (v, k) = (&new.v[place.clone()], new.k.head(s, (row, place), room));
+                    Entry { layer, lane, first: head * size }.write(s, k, v, tile);
                 }
             }
         });

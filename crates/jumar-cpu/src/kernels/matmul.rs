@@ -4,8 +4,14 @@
 
 use std::ops::Range;
 
-use jumar_graph::{Activation, Encoding, Float};
+use bytemuck::cast_slice_mut;
+use jumar_graph::{Encoding, Float};
 
+use super::compressed::{self, Block};
+use super::division::{BLOCK_ROWS, Division, Item, PANELS, Size};
+pub use super::epilogue::Finish;
+use super::epilogue::{Destination, Unscaled};
+use super::input::Input;
 use super::lora::{self, Update};
 use super::nibbles;
 use super::panels::{Layout, Packed, Trailer};
@@ -14,83 +20,85 @@ use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
 use crate::thread_pool::ThreadPool;
 
-/// An item of work is this many panels by at most `BLOCK_ROWS` rows.
-const PANELS: usize = 4;
 const WIDTH: usize = PANELS * LANES;
-const BLOCK_ROWS: usize = 44 * TILE_ROWS;
-/// With this many rows for each, threads get whole blocks and all read every weight. On two cores
-/// that gains 7% with the 135M and breaks even with the 1.5B, which loses 8% at 32 rows each.
-const OWN_ROWS: usize = 8 * TILE_ROWS;
 /// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
 const CHUNK_STEPS: usize = 512;
 /// From this many rows in an item, a copy of its weights in f32 pays for itself. At 256 rows on Ice
 /// Lake, that gains 6% to 10% with bf16, and 30% with f16.
 const WIDEN_ROWS: usize = 8 * TILE_ROWS;
 
-/// A result of this many floats cannot stay in cache, so it is written past it. With the logits of
-/// a large batch, reading each line only to overwrite it took as long as a narrow head's product.
-const STREAMED_FLOATS: usize = 4 << 20;
-
 /// Floats of scratch space that an item needs: its sums, a gate's, one group's, and a chunk of
 /// weights in f32.
 pub const SCRATCH: usize = 3 * BLOCK_ROWS * WIDTH + widened::scratch(PANELS, 2 * CHUNK_STEPS);
 
-const _: () =
-    assert!(WIDTH == nibbles::WIDTH && 2 * BLOCK_ROWS * WIDTH + nibbles::SCRATCH <= SCRATCH);
+const _: () = assert!(WIDTH == nibbles::WIDTH && PANELS == compressed::PANELS);
+const _: () = assert!(2 * BLOCK_ROWS * WIDTH + compressed::scratch() <= SCRATCH);
+const _: () = assert!(2 * BLOCK_ROWS * WIDTH + nibbles::SCRATCH <= SCRATCH);
 
 /// A matrix and its staged input rows.
 #[derive(Clone, Copy)]
-pub struct Term<'a> {
+pub struct Term<'a, Rows = &'a [f32]> {
     pub matrix: Packed<'a>,
-    pub inputs: &'a [f32],
+    pub inputs: Rows,
     pub stride: usize,
 }
 
-/// What becomes of a product, `y`, before it is stored.
-#[derive(Clone, Copy, Debug)]
-pub enum Finish<Term, Rows> {
-    /// Nothing.
-    Keep,
-    /// `activation(y)`.
-    Activate(Activation),
-    /// `activation(gate) * y`.
-    Gate(Activation, Term),
-    /// `rows + y`.
-    AddTo(Rows),
+/// Where staged rows are.
+#[derive(Clone, Copy)]
+pub enum Staged<'a> {
+    Shared(&'a [f32]),
+    /// From this word on, among those that each thread stages for itself.
+    Own(usize),
+}
+
+impl<'a> Term<'a> {
+    fn shared(self) -> Term<'a, Staged<'a>> {
+        Term { matrix: self.matrix, inputs: Staged::Shared(self.inputs), stride: self.stride }
+    }
+}
+
+impl<'a> Term<'a, Staged<'a>> {
+    #[inline(always)]
+    fn found(&self, own: &'a [f32]) -> Term<'a> {
+        let inputs = match self.inputs {
+            Staged::Shared(inputs) => inputs,
+            Staged::Own(start) => &own[start..],
+        };
+        Term { matrix: self.matrix, inputs, stride: self.stride }
+    }
 }
 
 /// One result.
 pub struct Target<'a> {
     pub rows: usize,
-    pub term: Term<'a>,
-    pub finish: Finish<Term<'a>, &'a [f32]>,
+    pub term: Term<'a, Staged<'a>>,
+    pub finish: Finish<Term<'a, Staged<'a>>, &'a [f32]>,
     pub out: Disjoint<'a, f32>,
     /// What adapters add to its term, and to its gate.
     pub updates: [Vec<Update<'a>>; 2],
 }
 
-/// Computes every target in one job, so that small ones share the threads.
-///
-/// Items go block by block. A thread then works on the rows that it also had in the ops before
-/// and will have in those after, and they stay in its own cache.
-pub fn matmul<S: Simd>(s: S, pool: &mut ThreadPool, targets: &[Target]) {
-    let plenty = targets.iter().all(|target| target.rows >= OWN_ROWS * pool.threads());
-    let multiple = if plenty { pool.threads() } else { 1 };
-    let blocks = |target: &Target| target.rows.div_ceil(BLOCK_ROWS).next_multiple_of(multiple);
-    // Each block of each target, with the number of its first item.
-    let (mut runs, mut items) = (Vec::with_capacity(2 * targets.len()), 0);
-    for block in 0..targets.iter().map(blocks).max().unwrap_or(0) {
-        for target in targets.iter().filter(|target| block < blocks(target)) {
-            let edge = |block| block * target.rows / blocks(target);
-            runs.push((items, target, edge(block)..edge(block + 1)));
-            items += target.term.matrix.layout.panels().div_ceil(PANELS);
+/// Computes every target in one job, so that small ones share the threads. Each thread first stages
+/// any `own` input, at the start of its scratch space.
+pub fn matmul<S: Simd>(s: S, pool: &mut ThreadPool, targets: &[Target], own: Option<&Input>) {
+    let size = |Target { rows, term, finish, .. }: &Target| {
+        let is_divisible =
+            |term: &Term<_>| !matches!(term.matrix.layout.encoding, Encoding::Int4(_));
+        let gate = if let Finish::Gate(_, gate) = finish { gate } else { term };
+        let is_divisible = is_divisible(term) && is_divisible(gate);
+        Size { rows: *rows, panels: term.matrix.layout.panels(), is_divisible }
+    };
+    let division = Division::new(&targets.iter().map(size).collect::<Vec<_>>(), pool.threads());
+    let own_words = own.map_or(0, |input| input.start(input.forms.len()));
+    let stage = |scratch: &mut [f32]| {
+        if let Some(input) = own {
+            let (out, scratch) = scratch.split_at_mut(own_words);
+            input.stage_own(s, out, scratch);
         }
-    }
-    pool.run(items, &|item, scratch| {
-        let (first, target, rows) = &runs[runs.partition_point(|run| run.0 <= item) - 1];
-        let (start, panels) = ((item - first) * PANELS, target.term.matrix.layout.panels());
-        let item = Item { rows: rows.clone(), panels: start..panels.min(start + PANELS) };
-        enter!(s, item.run(s, target, scratch));
+    };
+    pool.run_after(&stage, division.items, &|item, scratch| {
+        let (item, (own, scratch)) = (division.item(item), scratch.split_at_mut(own_words));
+        item.run(s, &targets[item.target], own, scratch);
     });
 }
 
@@ -101,70 +109,55 @@ pub fn one_after_another<'a, S: Simd>(
     products: impl Iterator<Item = (usize, Term<'a>, Finish<Term<'a>, &'a [f32]>)>,
     mut out: &'a mut [f32],
 ) {
-    let target = |(rows, term, finish): (usize, Term<'a>, _)| {
+    let target = |(rows, term, finish): (usize, Term<'a>, Finish<_, _>)| {
         let own = out.split_off_mut(..rows * term.matrix.layout.outputs);
         Target {
             rows,
-            term,
-            finish,
+            term: term.shared(),
+            finish: finish.map(Term::shared, |rows| rows),
             out: Disjoint::new(own.expect("there is room for each product")),
             updates: Default::default(),
         }
     };
-    matmul(s, pool, &products.map(target).collect::<Vec<_>>());
-}
-
-struct Item {
-    rows: Range<usize>,
-    panels: Range<usize>,
+    matmul(s, pool, &products.map(target).collect::<Vec<_>>(), None);
 }
 
 impl Item {
-    #[inline(always)]
-    fn run<S: Simd>(&self, s: S, target: &Target, scratch: &mut [f32]) {
+    fn run<'a, S: Simd>(&self, s: S, target: &Target<'a>, own: &'a [f32], scratch: &'a mut [f32]) {
+        let size = [target.rows, target.term.matrix.layout.outputs];
+        // SAFETY: no other item has both these rows and these columns.
+        let out = unsafe { Destination::new(s, &target.out, size, self) };
         let (sums, rest) = scratch.split_at_mut(self.rows.len() * WIDTH);
         let (gates, spare) = rest.split_at_mut(sums.len());
-        if let Finish::Gate(_, gate) = &target.finish {
-            self.product(s, gate, gates, spare);
-        }
-        self.product(s, &target.term, sums, spare);
-        for (updates, sums) in target.updates.iter().zip([&mut *sums, &mut *gates]) {
+        let mut product = |term: &Term<'a, _>, updates: &[Update], sums| {
+            let mut product = self.product(s, &term.found(own), sums, spare);
             if !updates.is_empty() {
-                lora::expand(s, updates, (&self.rows, &self.panels), (sums, WIDTH));
+                product = enter!(s, product.scaled(s));
+                let sums = (cast_slice_mut(product.sums), WIDTH);
+                lora::expand(s, updates, (&self.rows, &self.panels), sums);
             }
-        }
-
-        let outputs = target.term.matrix.layout.outputs;
-        let columns = self.panels.start * LANES..outputs.min(self.panels.end * LANES);
-        let results = sums.chunks_exact(WIDTH).zip(gates.chunks_exact(WIDTH));
-        let streams = target.rows * outputs >= STREAMED_FLOATS && outputs.is_multiple_of(LANES);
-        for (row, (y, gate)) in self.rows.clone().zip(results) {
-            let start = row * outputs + columns.start;
-            // SAFETY: no other item has both this row and these columns.
-            let out = unsafe { target.out.part(start, columns.len()) };
-            match target.finish {
-                Finish::Keep if streams && out.as_ptr().addr().is_multiple_of(4 * LANES) => {
-                    for (y, out) in y.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
-                        // SAFETY: it is aligned, only this item has it, and the fence follows.
-                        unsafe { s.stream(s.add(s.load(y), s.splat(0.0)), out) };
-                    }
-                }
-                Finish::Keep => math::copy_row(s, y, out),
-                Finish::Activate(activation) => math::activate_row(s, activation, y, out),
-                Finish::Gate(activation, _) => math::gate_row(s, activation, gate, y, out),
-                Finish::AddTo(rows) => math::add_rows(s, &rows[start..], y, out),
-            }
-        }
-        if streams {
-            s.fence();
-        }
+            product
+        };
+        let finish = target.finish.map(|gate| product(&gate, &target.updates[1], gates), |it| it);
+        let y = product(&target.term, &target.updates[0], sums);
+        enter!(s, out.fill(s, &y, &finish));
     }
 
-    /// Leaves the finished product, scaled and with its bias, in `sums`.
-    fn product<S: Simd>(&self, s: S, term: &Term, sums: &mut [f32], spare: &mut [f32]) {
+    fn product<'a, S: Simd>(
+        &self,
+        s: S,
+        term: &Term<'a>,
+        sums: &'a mut [f32],
+        spare: &mut [f32],
+    ) -> Unscaled<'a> {
         let layout = term.matrix.layout;
-        let steps = 0..layout.steps();
+        let (steps, words) = (0..layout.steps(), &term.inputs[self.rows.start * term.stride..]);
+        let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
         match layout.encoding {
+            _ if const { S::DECOMPRESSES } && layout.is_compressed => {
+                let block = Block::of(layout, term.matrix.bytes, self.panels.start);
+                compressed::multiply(s, (block, &self.panels), inputs, sums, spare);
+            }
             Encoding::Float(Float::Bf16) => self.sum::<S, tile::Bf16>(s, term, steps, sums, spare),
             Encoding::Float(Float::F16) => self.sum::<S, tile::F16>(s, term, steps, sums, spare),
             Encoding::Float(Float::F32) => self.sum::<S, tile::F32>(s, term, steps, sums, spare),
@@ -178,12 +171,26 @@ impl Item {
             Encoding::Fp8 { group } => self.by_group::<S, tile::E4m3>(s, term, group, sums, spare),
             Encoding::Int4(int4) => {
                 let block = (layout.blocks(int4), term.matrix.bytes, self.panels.start / PANELS);
-                let words = &term.inputs[self.rows.start * term.stride..];
-                let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
-                return nibbles::multiply(s, block, inputs, sums, spare);
+                nibbles::multiply(s, block, inputs, sums, spare);
             }
         }
-        enter!(s, self.scale_and_bias(s, term, sums));
+        let mut product = Unscaled::finished(cast_slice_mut(sums));
+        let vectors = |which| term.matrix.trailers(&self.panels, which);
+        match layout.encoding {
+            Encoding::Int4(int4) => {
+                let block = self.panels.start / PANELS;
+                [product.bias, product.scale] =
+                    layout.blocks(int4).figures(term.matrix.bytes, block);
+                product.steps = Some(inputs);
+            }
+            Encoding::Dynamic | Encoding::Static => {
+                (product.bias, product.scale) =
+                    (vectors(Trailer::Bias), vectors(Trailer::Scale(0)));
+                (product.offset, product.steps) = (Some(vectors(Trailer::Offset(0))), Some(inputs));
+            }
+            _ => product.bias = vectors(Trailer::Bias),
+        }
+        product
     }
 
     /// Sums the products of each `group` of inputs apart, and adds them up under their scales.
@@ -228,9 +235,9 @@ impl Item {
                 steps: count,
                 ahead: ahead as isize,
             };
+            let sums = Sums { values: out, stride: WIDTH, resume: first > steps.start };
             let words = &term.inputs[self.rows.start * term.stride + first * P::WORDS..];
             let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
-            let sums = Sums { values: out, stride: WIDTH, resume: first > steps.start };
             if const { S::SLOW_TO_WIDEN && P::WIDENS } && self.rows.len() >= WIDEN_ROWS {
                 widened::multiply::<S, P, PANELS>(s, inputs, &lines, sums, spare);
             } else {
@@ -246,15 +253,16 @@ impl Item {
     fn chunk<S: Simd>(&self, layout: Layout, steps: Range<usize>) -> (usize, usize) {
         let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
         let count = CHUNK_STEPS.min(steps.len());
+        let width = self.panels.len();
         if self.rows.len() <= TILE_ROWS {
             match panel.saturating_sub(steps.start * line + S::STREAM_AHEAD) / line {
-                0 => (count, (PANELS - 1) * panel + S::STREAM_AHEAD),
+                0 => (count, (width - 1) * panel + S::STREAM_AHEAD),
                 within => (count.min(within), S::STREAM_AHEAD),
             }
         } else if steps.start + count < layout.steps() {
             (count, count * line)
         } else {
-            (count, PANELS * panel - steps.start * line)
+            (count, width * panel - steps.start * line)
         }
     }
 
@@ -282,28 +290,6 @@ impl Item {
                     centred = s.mul_add(offset, s.splat(minus_total), centred);
                 }
                 *sum = s.lanes(s.mul_add(centred, scale, s.load(sum)));
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn scale_and_bias<S: Simd>(&self, s: S, term: &Term, sums: &mut [f32]) {
-        let integers = matches!(term.matrix.layout.encoding, Encoding::Dynamic | Encoding::Static);
-        let rows = sums.as_chunks_mut::<LANES>().0.as_chunks_mut::<PANELS>().0;
-        for (column, panel) in self.panels.clone().enumerate().take(PANELS) {
-            let bias = term.matrix.trailer::<S>(panel, Trailer::Bias);
-            if !integers {
-                for sums in &mut *rows {
-                    sums[column] = s.lanes(s.add(s.load(&sums[column]), bias));
-                }
-                continue;
-            }
-            let offset = term.matrix.trailer::<S>(panel, Trailer::Offset(0));
-            let scale = term.matrix.trailer::<S>(panel, Trailer::Scale(0));
-            for (row, sums) in self.rows.clone().zip(&mut *rows) {
-                let step = s.splat(term.inputs[(row + 1) * term.stride - 1]);
-                let sum = s.int_to_float(s.add_int(s.load(&sums[column]), offset));
-                sums[column] = s.lanes(s.mul_add(s.mul(sum, step), scale, bias));
             }
         }
     }

@@ -1,10 +1,14 @@
 //! The arithmetic, written once over [`Simd`](crate::simd::Simd).
 
 pub mod attention;
+mod compressed;
+mod division;
 pub mod entries;
+mod epilogue;
 pub mod experts;
 pub mod heads;
 pub mod indexer;
+pub mod input;
 pub mod kv;
 pub mod kv_format;
 pub mod lora;

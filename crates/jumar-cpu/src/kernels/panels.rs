@@ -2,8 +2,8 @@
 //!
 //! A panel holds sixteen outputs. First come its lines, each with a few consecutive weights of
 //! every output, then its *trailer*: a vector each for the bias and the scales. A product thus
-//! reads a panel once, from start to end. Four-bit matrices have a layout of their own, which
-//! [`nibbles`] describes.
+//! reads a panel once, from start to end. Four-bit matrices and compressed ones have layouts of
+//! their own, which [`nibbles`] and [`compressed`] describe.
 
 use std::ops::Range;
 
@@ -12,6 +12,7 @@ use jumar_graph::{
     Affine, Bits, Checkpoint, Encoding, Float, Int4, Matrix, Result, StaticInput, View,
 };
 
+use super::compressed::{self, Block};
 use super::nibbles::{self, Blocks};
 use super::stripes::Stripes;
 use crate::simd::math::{self, ROTATION};
@@ -26,6 +27,7 @@ pub struct Layout {
     pub encoding: Encoding,
     /// The format that it is quantized from while loading. Its rows are then rotated.
     pub quantized_from: Option<Float>,
+    pub is_compressed: bool,
     pub outputs: usize,
     pub inputs: usize,
     /// The weights of one output in a line.
@@ -65,7 +67,9 @@ impl Layout {
             Encoding::Dynamic | Encoding::Static => S::INT_DOT.inputs(),
             _ => 1,
         };
-        Self { encoding, quantized_from, outputs: matrix.outputs(), inputs: matrix.inputs(), depth }
+        let (outputs, inputs) = (matrix.outputs(), matrix.inputs());
+        let is_compressed = S::DECOMPRESSES && encoding == Encoding::Float(Float::Bf16);
+        Self { encoding, quantized_from, is_compressed, outputs, inputs, depth }
     }
 
     /// Its shape, given that its encoding is `int4`.
@@ -138,6 +142,7 @@ impl Layout {
     pub fn bytes(self) -> usize {
         match self.encoding {
             Encoding::Int4(int4) => self.blocks(int4).bytes(),
+            _ if self.is_compressed => compressed::bytes(self),
             _ => self.panels() * self.panel_bytes(),
         }
     }
@@ -155,7 +160,9 @@ impl Layout {
             View::Transposed => 2 * stripe * row + 2 * 4 * matrix.stored_columns,
             _ => 0,
         };
-        4 * ((stripe + LANES + 6) * row + 2 * scales + copy)
+        // A block is compressed from a copy of its panels.
+        let block = if self.is_compressed { (compressed::PANELS * LANES / 2 + 1) * row } else { 0 };
+        4 * ((stripe + LANES + 6) * row + 2 * scales + copy + block)
     }
 }
 
@@ -168,6 +175,23 @@ impl Packed<'_> {
         bytemuck::pod_read_unaligned(&self.bytes[at..at + VECTOR])
     }
 
+    /// That vector of each of up to four `panels`, and then zeros.
+    #[inline(always)]
+    pub fn trailers(&self, panels: &Range<usize>, which: Trailer) -> [[f32; LANES]; 4] {
+        let (mut all, layout) = ([[0.0; LANES]; 4], self.layout);
+        let (bytes, stride) = match layout.is_compressed {
+            true => (Block::of(layout, self.bytes, panels.start).biases(panels.start), VECTOR),
+            false => {
+                let first = panels.start * layout.panel_bytes() + layout.trailer_start();
+                (&self.bytes[first + layout.place(which)..], layout.panel_bytes())
+            }
+        };
+        for (own, vector) in all[..panels.len()].iter_mut().enumerate() {
+            *vector = bytemuck::pod_read_unaligned(&bytes[own * stride..][..VECTOR]);
+        }
+        all
+    }
+
     /// The real numbers that row `row` stands for, using `scratch` of twice its padded length.
     #[inline(always)]
     pub fn row<'s, S: Simd>(&self, s: S, row: usize, scratch: &'s mut [f32]) -> &'s [f32] {
@@ -178,11 +202,12 @@ impl Packed<'_> {
         }
         let (out, raw) = scratch.split_at_mut(layout.steps() * layout.depth);
         let raw = &mut cast_slice_mut::<f32, u8>(raw)[..out.len() * layout.encoding.bytes()];
-        let lines = &self.bytes[panel * layout.panel_bytes()..];
+        let lines = || &self.bytes[panel * layout.panel_bytes()..];
         match layout.unit() {
-            1 => read_lane::<1>(lines, lane, raw),
-            2 => read_lane::<2>(lines, lane, raw),
-            _ => read_lane::<4>(lines, lane, raw),
+            _ if layout.is_compressed => compressed::read_row(s, layout, self.bytes, row, raw),
+            1 => read_lane::<1>(lines(), lane, raw),
+            2 => read_lane::<2>(lines(), lane, raw),
+            _ => read_lane::<4>(lines(), lane, raw),
         }
 
         let get = |which| s.lanes(self.trailer::<S>(panel, which))[lane];
@@ -233,6 +258,10 @@ pub fn pack<S: Simd>(
             Some(float) => nibbles::quantize(s, (blocks, float), &mut stripes, &affine.bias, out)?,
             None => nibbles::pack(blocks, &mut stripes, &affine, out)?,
         }
+        return Ok(affine.input);
+    }
+    if layout.is_compressed {
+        compressed::pack(s, layout, &mut stripes, &affine.bias[..layout.outputs], out)?;
         return Ok(affine.input);
     }
     let mut padded = vec![0; LANES * row];
@@ -319,7 +348,7 @@ fn describe<S: Simd>(
 
 /// Turns sixteen rows of `N`-byte units into lines.
 #[inline(always)]
-fn interleave<const N: usize>(rows: &[u8], lines: &mut [u8]) {
+pub(super) fn interleave<const N: usize>(rows: &[u8], lines: &mut [u8]) {
     let units = rows.as_chunks::<N>().0;
     let steps = units.len() / LANES;
     let rows: [&[[u8; N]]; LANES] = std::array::from_fn(|lane| &units[lane * steps..][..steps]);
@@ -332,7 +361,7 @@ fn interleave<const N: usize>(rows: &[u8], lines: &mut [u8]) {
 }
 
 #[inline(always)]
-fn read_lane<const N: usize>(lines: &[u8], lane: usize, row: &mut [u8]) {
+pub(super) fn read_lane<const N: usize>(lines: &[u8], lane: usize, row: &mut [u8]) {
     let lines = lines.as_chunks::<N>().0.as_chunks::<LANES>().0;
     for (unit, line) in row.as_chunks_mut::<N>().0.iter_mut().zip(lines) {
         *unit = line[lane];

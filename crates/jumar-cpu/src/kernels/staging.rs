@@ -6,7 +6,7 @@ use jumar_graph::{Encoding, Float};
 use super::nibbles::{self, Preparation, Runs};
 use super::panels::{Layout, Packed};
 use crate::simd::math::{self, ROTATION};
-use crate::simd::{IntDot, LANES, Simd};
+use crate::simd::{IntDot, LANES, Simd, enter};
 
 /// The form of a staged row. It is padded with zeros, and its last word is its scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,8 +68,18 @@ impl Form {
 }
 
 /// Stages one row. `matrices` gives the one that the form names, if it names any.
-#[inline(always)]
 pub fn stage<'a, S: Simd>(
+    s: S,
+    form: (Form, &(dyn Fn(usize) -> Packed<'a> + Sync)),
+    x: &[f32],
+    out: &mut [f32],
+    scratch: &mut [f32],
+) {
+    enter!(s, convert(s, form, x, out, scratch));
+}
+
+#[inline(always)]
+fn convert<'a, S: Simd>(
     s: S,
     (form, matrices): (Form, impl Fn(usize) -> Packed<'a>),
     x: &[f32],

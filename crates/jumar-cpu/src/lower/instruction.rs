@@ -18,11 +18,30 @@ pub struct Slot {
     pub width: usize,
 }
 
-/// A matrix, by its number in the catalogue, and the staged rows that it multiplies.
+/// Products of the same input.
+#[derive(Clone, Debug)]
+pub struct Products {
+    pub x: Slot,
+    /// The norm that `x` takes first.
+    pub norm: Option<usize>,
+    /// Each form that it is multiplied in, and room for that.
+    pub staged: Vec<(Form, Slot)>,
+    pub targets: Vec<Target>,
+}
+
+/// Heads that take any norm, and then RoPE by any angles, as they are read.
+#[derive(Clone, Copy, Debug)]
+pub struct Turned {
+    pub x: Slot,
+    pub norm: Option<usize>,
+    pub angles: Option<Slot>,
+}
+
+/// A matrix, by its number in the catalogue, and the number of the form that it multiplies.
 #[derive(Clone, Copy, Debug)]
 pub struct Term {
     pub matrix: usize,
-    pub staged: Slot,
+    pub form: usize,
     pub adapted: Option<Adapted>,
 }
 
@@ -47,6 +66,8 @@ pub struct Target {
 
 #[derive(Clone, Debug)]
 pub enum Instruction {
+    /// One whose work a later one does. It runs only in an audit, which must find the node at fault.
+    Audited(Box<Instruction>),
     Input {
         number: usize,
         out: Slot,
@@ -112,13 +133,7 @@ pub enum Instruction {
         head: usize,
         out: Slot,
     },
-    Stage {
-        x: Slot,
-        form: Form,
-        out: Slot,
-    },
-    /// Products of the same input.
-    MatMul(Vec<Target>),
+    MatMul(Products),
     HeadLinear {
         x: Slot,
         linear: HeadLinear,
@@ -127,8 +142,8 @@ pub enum Instruction {
         out: Slot,
     },
     PagedAttention {
-        q: Slot,
-        k: Slot,
+        q: Turned,
+        k: Turned,
         v: Slot,
         attention: Attention,
         layer: usize,
@@ -218,6 +233,12 @@ pub enum Instruction {
     },
 }
 
+impl From<Slot> for Turned {
+    fn from(x: Slot) -> Self {
+        Self { x, norm: None, angles: None }
+    }
+}
+
 impl Target {
     /// Its term and its gate, where adapters may change them.
     pub fn adapted(&self) -> [Option<Adapted>; 2] {
@@ -230,6 +251,7 @@ impl Instruction {
     /// Its name in a profile.
     pub fn kind(&self) -> &'static str {
         match self {
+            Self::Audited(fused) => fused.kind(),
             Self::Input { .. } => "input",
             Self::Embed { .. } => "embed",
             Self::Norm { .. } | Self::SplitNorm { .. } => "norm",
@@ -239,7 +261,7 @@ impl Instruction {
             Self::Scale { .. } => "scale",
             Self::Convolution { .. } => "conv",
             Self::GatedDelta { .. } => "delta",
-            Self::Stage { .. } | Self::StoreTiles { .. } => "convert",
+            Self::StoreTiles { .. } => "convert",
             Self::MatMul(_) | Self::HeadLinear { .. } => "linear",
             Self::LatentAttention { .. } => "attention",
             Self::Indexer { .. } => "indexer",
@@ -254,6 +276,7 @@ impl Instruction {
     /// What it reads, and what it writes.
     pub fn slots(&self) -> (Vec<Slot>, Vec<Slot>) {
         let (read, out) = match *self {
+            Self::Audited(ref fused) => return fused.slots(),
             Self::Input { out, .. } => (vec![], out),
             Self::Embed { ids, mix, out, .. } => (vec![ids, mix.unwrap_or(ids)], out),
             Self::Norm { x, out, .. }
@@ -263,14 +286,15 @@ impl Instruction {
             | Self::Convolution { x, out, .. }
             | Self::Sample { logits: x, out }
             | Self::AllReduce { x, out }
-            | Self::AllGather { x, out, .. }
-            | Self::Stage { x, out, .. } => (vec![x], out),
+            | Self::AllGather { x, out, .. } => (vec![x], out),
             Self::Add { a, b, out }
             | Self::Glu { gate: a, up: b, out, .. }
             | Self::Gate { gate: a, x: b, out, .. }
             | Self::Rope { x: a, angles: b, out, .. }
             | Self::Gather { x: a, rows: b, out } => (vec![a, b], out),
-            Self::PagedAttention { q, k, v, out, .. } => (vec![q, k, v], out),
+            Self::PagedAttention { q, k, v, out, .. } => {
+                ([q.x, k.x, v].into_iter().chain(q.angles).chain(k.angles).collect(), out)
+            }
             Self::LatentAttention { q, new, chosen, out, .. } => {
                 (q.into_iter().chain(new).chain(chosen).collect(), out)
             }
@@ -290,16 +314,15 @@ impl Instruction {
             Self::Experts { x, logits, work, out, .. } => {
                 return (vec![x, logits], std::iter::once(out).chain(work.all()).collect());
             }
-            Self::MatMul(ref targets) => {
-                let read = targets.iter().flat_map(|target| match target.finish {
-                    Finish::Keep | Finish::Activate(_) => vec![target.term.staged],
-                    Finish::Gate(_, gate) => vec![target.term.staged, gate.staged],
-                    Finish::AddTo(rows) => vec![target.term.staged, rows],
+            Self::MatMul(Products { x, ref staged, ref targets, .. }) => {
+                let added = targets.iter().filter_map(|target| match target.finish {
+                    Finish::AddTo(rows) => Some(rows),
+                    _ => None,
                 });
                 let adapted = targets.iter().flat_map(Target::adapted).flatten();
-                let outs = targets.iter().map(|target| target.out);
+                let outs = targets.iter().map(|it| it.out).chain(staged.iter().map(|it| it.1));
                 return (
-                    read.chain(adapted.clone().map(|it| it.x)).collect(),
+                    added.chain([x]).chain(adapted.clone().map(|it| it.x)).collect(),
                     outs.chain(adapted.map(|it| it.shrunk)).collect(),
                 );
             }

@@ -1,14 +1,13 @@
 //! Turns a graph into instructions, fusing into each product what follows it.
 
 mod arena;
+mod fuse;
 mod instruction;
-
-use std::collections::HashMap;
 
 use jumar_graph::{Graph, Kind, Matrix, Node, Op, Rows, Value};
 
 use self::arena::Arena;
-pub use self::instruction::{Adapted, Instruction, Slot, Target, Term};
+pub use self::instruction::{Adapted, Instruction, Products, Slot, Target, Term, Turned};
 use crate::kernels::experts::Mixture;
 use crate::kernels::heads::HeadLinear;
 use crate::kernels::kv::Tile;
@@ -48,16 +47,16 @@ pub fn lower<S: Simd>(graph: &Graph, catalogue: &Catalogue) -> Routine {
         stages: vec![Vec::new()],
         slots: Vec::new(),
         authors: Vec::new(),
-        staged: HashMap::new(),
-        multiplied: None,
         inputs: 0,
     };
     for (value, node) in graph.nodes() {
         let slot = lowering.node::<S>(value, node);
         lowering.slots.push(slot);
     }
-    let Lowering { stages, slots, authors, .. } = lowering;
-    let outputs = graph.outputs().iter().map(|&v| (graph.node(v).stage, slots[v.index()]));
+    let Lowering { mut stages, slots, authors, .. } = lowering;
+    let outputs: Vec<_> = graph.outputs().iter().map(|value| slots[value.index()]).collect();
+    fuse::fuse(&mut stages, &outputs, catalogue);
+    let outputs = graph.outputs().iter().map(|&value| graph.node(value).stage).zip(outputs);
     let arena = Arena::plan(graph, authors.len(), &stages, outputs);
     Routine { graph: graph.clone(), stages, slots, authors, arena }
 }
@@ -70,10 +69,6 @@ struct Lowering<'a> {
     stages: Vec<Vec<Instruction>>,
     slots: Vec<Slot>,
     authors: Vec<Option<Value>>,
-    /// What has been staged already, so that q, k and v stage their input once.
-    staged: HashMap<(Value, Form), Slot>,
-    /// The input of the latest product.
-    multiplied: Option<Value>,
     /// How many inputs the current stage has had.
     inputs: usize,
 }
@@ -153,7 +148,8 @@ impl Lowering<'_> {
                 Instruction::Rope { x: at(x), angles: at(angles), head, out }
             }
             Op::PagedAttention { q, k, v, attention, layer } => {
-                Instruction::PagedAttention { q: at(q), k: at(k), v: at(v), attention, layer, out }
+                let (q, k) = (at(q).into(), at(k).into());
+                Instruction::PagedAttention { q, k, v: at(v), attention, layer, out }
             }
             Op::Convolution { x, ref kernel, layer } => Instruction::Convolution {
                 x: at(x),
@@ -209,26 +205,29 @@ impl Lowering<'_> {
         });
         let (matrix, layout) = self.catalogue.matrix(matrix);
         let form = Form::of::<S>(matrix, layout);
-        let same_input = self.multiplied.replace(x) == Some(x);
-        let mut targets = Vec::new();
-        if same_input && let Some(Instruction::MatMul(earlier)) = self.code().last_mut() {
-            targets = std::mem::take(earlier);
-            self.code().pop();
-        }
-        let staged = self.staged.get(&(x, form)).copied().unwrap_or_else(|| {
-            let source = self.slots[x.index()];
-            let staged = self.buffer(source.rows, form.stride::<S>(source.width), None);
-            self.code().push(Instruction::Stage { x: source, form, out: staged });
-            self.staged.insert((x, form), staged);
-            staged
+        let x = self.slots[x.index()];
+        let same_input = |last: &mut _| matches!(last, Instruction::MatMul(it) if it.x == x);
+        let mut all = match self.code().pop_if(same_input) {
+            Some(Instruction::MatMul(earlier)) => earlier,
+            _ => Products { x, norm: None, staged: Vec::new(), targets: Vec::new() },
+        };
+        let form = all.staged.iter().position(|it| it.0 == form).unwrap_or_else(|| {
+            all.staged.push((form, self.buffer(x.rows, form.stride::<S>(x.width), None)));
+            all.staged.len() - 1
         });
-        targets.push(Target { term: Term { matrix, staged, adapted }, finish: Finish::Keep, out });
-        Instruction::MatMul(targets)
+        all.targets.push(Target {
+            term: Term { matrix, form, adapted },
+            finish: Finish::Keep,
+            out,
+        });
+        Instruction::MatMul(all)
     }
 
     /// Makes `op` the finish of the latest product, if nothing else needs that product as it is.
     fn fuse(&mut self, op: &Op) -> Option<Slot> {
-        let Some(Instruction::MatMul(targets)) = self.stages.last_mut()?.last_mut() else {
+        let Some(Instruction::MatMul(Products { targets, .. })) =
+            self.stages.last_mut()?.last_mut()
+        else {
             return None;
         };
         let at = |value: Value| self.slots[value.index()];

@@ -1,20 +1,18 @@
 //! Runs one instruction: finds its operands and calls its kernel.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use jumar_graph::{AdapterRows, Attention, Collective, Data, Result, Scatter, SequenceRows, Step};
+use jumar_graph::{Attention, Collective, Data, Result, Scatter, SequenceRows, Step};
 
 use super::cache::Pools;
 use crate::kernels::attention::{self, Operands, Run, latent};
 use crate::kernels::experts;
 use crate::kernels::kv::{self, NewRows, Tile};
-use crate::kernels::lora::{self, Update};
-use crate::kernels::matmul::{self, Finish};
 use crate::kernels::recurrent::{self, Delta};
+use crate::kernels::rows::{self, HeadRows};
 use crate::kernels::segments::Segments;
-use crate::kernels::staging;
-use crate::kernels::{indexer, rows, sample};
-use crate::lower::{Adapted, Instruction, Routine, Slot, Target, Term};
-use crate::memory::{Disjoint, Lender};
+use crate::kernels::{indexer, sample};
+use crate::lower::{Instruction, Routine, Slot, Turned};
+use crate::memory::Lender;
 use crate::simd::{Simd, math};
 use crate::thread_pool::ThreadPool;
 use crate::weights::Weights;
@@ -30,7 +28,7 @@ pub struct Execution<'a, S> {
 /// The rows of an operand.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
-    all: &'a [f32],
+    pub all: &'a [f32],
     width: usize,
 }
 
@@ -69,6 +67,7 @@ impl<'a, S: Simd> Execution<'a, S> {
     ) -> Result<()> {
         let s = self.s;
         match *what {
+            Instruction::Audited(ref fused) => self.run(fused, pool, cache, shared)?,
             Instruction::Input { number, out } => {
                 self.write(out).copy_from_slice(match self.step.inputs[number] {
                     Data::Floats(floats) => floats,
@@ -153,33 +152,14 @@ impl<'a, S: Simd> Execution<'a, S> {
                     rows::rope(s, x.row(row), angles.row(row), head, out);
                 });
             }
-            Instruction::Stage { x, form, out } => {
-                let (x, weights) = (self.read(x), self.weights);
-                each_row!(self, pool, |row, out, scratch| {
-                    staging::stage(
-                        s,
-                        (form, |number| weights.matrix(number)),
-                        x.row(row),
-                        out,
-                        scratch,
-                    );
-                });
-            }
-            Instruction::MatMul(ref targets) => self.matmul(pool, targets),
+            Instruction::MatMul(ref products) => self.multiply(pool, products),
             Instruction::PagedAttention { q, k, v, attention, layer, out } => {
                 let ((layer, cache), sequences) = (cache.kv_layer(layer), self.step.sequences);
-                let (k, v) = (self.read(k).all, self.read(v).all);
+                let (k, v) = (self.heads(k), self.read(v).all);
                 kv::write(s, pool, NewRows { k, v, sequences }, layer, cache);
-                let operands =
-                    Operands { q: self.read(q).all, scale: attention.scale, layer, cache };
-                attention::attend(
-                    s,
-                    pool,
-                    operands,
-                    &causal_runs(sequences, attention),
-                    self.write(out),
-                    shared,
-                );
+                let operands = Operands { q: self.heads(q), scale: attention.scale, layer, cache };
+                let runs = causal_runs(sequences, attention);
+                attention::attend(s, pool, operands, &runs, self.write(out), shared);
             }
             Instruction::HeadLinear { x, ref linear, staged, products, out } => {
                 let (weights, written) =
@@ -217,14 +197,15 @@ impl<'a, S: Simd> Execution<'a, S> {
             Instruction::StoreTiles { k, v, segments, tile, out } => {
                 let segments = self.segments(segments, tile, out);
                 let tiles = cast_slice_mut(self.lender.write(self.routine.arena.whole(out)));
-                let (k, v, sequences) = (self.read(k).all, self.read(v).all, &segments.sequences());
+                let (k, v, sequences) =
+                    (self.heads(k.into()), self.read(v).all, &segments.sequences());
                 kv::write(s, pool, NewRows { k, v, sequences }, segments.layer, tiles);
             }
             Instruction::SegmentAttention { q, tiles, segments, tile, out } => {
                 let segments = self.segments(segments, tile, tiles);
                 let cache = cast_slice(self.lender.read(self.routine.arena.whole(tiles)));
                 let (scale, layer) = (Attention::from(tile.heads).scale, segments.layer);
-                let operands = Operands { q: self.read(q).all, scale, layer, cache };
+                let operands = Operands { q: self.heads(q.into()), scale, layer, cache };
                 attention::attend(s, pool, operands, &segments.runs(), self.write(out), shared);
             }
             Instruction::Gather { x, rows, out } => {
@@ -290,51 +271,12 @@ impl<'a, S: Simd> Execution<'a, S> {
         self.step.peers("collective")
     }
 
-    fn matmul(&self, pool: &mut ThreadPool, targets: &[Target]) {
-        let term = |Term { matrix, staged, .. }| matmul::Term {
-            matrix: self.weights.matrix(matrix),
-            inputs: self.read(staged).all,
-            stride: staged.width,
-        };
-        let target = |target: &Target| matmul::Target {
-            rows: target.out.rows.within(self.step.spans).len(),
-            term: term(target.term),
-            finish: match target.finish {
-                Finish::Keep => Finish::Keep,
-                Finish::Activate(activation) => Finish::Activate(activation),
-                Finish::Gate(activation, gate) => Finish::Gate(activation, term(gate)),
-                Finish::AddTo(rows) => Finish::AddTo(self.read(rows).all),
-            },
-            out: Disjoint::new(self.write(target.out)),
-            updates: Default::default(),
-        };
-        let mut all: Vec<_> = targets.iter().map(target).collect();
-        if !self.step.adapters.is_empty() {
-            for (ready, target) in all.iter_mut().zip(targets) {
-                ready.updates =
-                    target.adapted().map(|it| it.map_or_else(Vec::new, |it| self.updates(it)));
-            }
-            lora::shrink(self.s, pool, all.iter_mut().flat_map(|it| &mut it.updates).flatten());
+    fn heads(&self, Turned { x, norm, angles }: Turned) -> HeadRows<'a> {
+        HeadRows {
+            x: self.read(x).all,
+            norm: norm.map(|norm| &self.weights.norms[norm]),
+            angles: angles.map(|angles| (self.read(angles).all, angles.width)),
         }
-        matmul::matmul(self.s, pool, &all);
-    }
-
-    /// One for each run of rows whose adapter changes the product.
-    fn updates(&self, Adapted { number, x, shrunk }: Adapted) -> Vec<Update<'a>> {
-        let (input, mut room, weights) = (self.read(x).all, self.write(shrunk), self.weights);
-        let update = |AdapterRows { slot, rows, .. }: &AdapterRows| {
-            let [a, b] = weights.adapters.factors(*slot, number)?;
-            let shrunk = room.split_off_mut(..rows.len() * lora::shrunk_width(b.inputs));
-            let x = &input[rows.start * x.width..rows.end * x.width];
-            Some(Update {
-                rows: rows.clone(),
-                x,
-                a,
-                b,
-                shrunk: shrunk.expect("the step was checked"),
-            })
-        };
-        self.step.adapted(x.rows).filter_map(update).collect()
     }
 
     pub fn read(&self, slot: Slot) -> Operand<'a> {
@@ -342,7 +284,7 @@ impl<'a, S: Simd> Execution<'a, S> {
         Operand { all, width: slot.width }
     }
 
-    fn write(&self, slot: Slot) -> &'a mut [f32] {
+    pub fn write(&self, slot: Slot) -> &'a mut [f32] {
         self.lender.write(self.routine.arena.spanned(slot, self.step.spans))
     }
 }

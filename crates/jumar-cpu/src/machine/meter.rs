@@ -1,7 +1,6 @@
 //! Counts the time and the work of each instruction, for `--profile`.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use jumar_graph::{Profile, Work};
 
@@ -10,7 +9,7 @@ use super::cache::Pools;
 use super::execute::Execution;
 use crate::kernels::matmul::Finish;
 use crate::kernels::{entries, indexer, recurrent};
-use crate::lower::Instruction;
+use crate::lower::{Instruction, Products};
 use crate::simd::Simd;
 
 /// Calls and their work, by graph, stage and instruction.
@@ -18,12 +17,10 @@ use crate::simd::Simd;
 pub struct Meter(HashMap<[usize; 3], (u64, Work)>);
 
 impl Meter {
-    pub fn add(&mut self, place: [usize; 3], (bytes, products): (usize, usize), time: Duration) {
-        let (calls, work) = self.0.entry(place).or_default();
+    pub fn add(&mut self, place: [usize; 3], work: Work) {
+        let (calls, sum) = self.0.entry(place).or_default();
         *calls += 1;
-        work.time += time;
-        work.bytes += bytes as u64;
-        work.products += products as u64;
+        *sum += work;
     }
 
     pub fn read(self, graphs: &[Loaded]) -> Profile {
@@ -39,14 +36,14 @@ impl Meter {
 
 impl<S: Simd> Execution<'_, S> {
     /// The bytes that an instruction must move, and its multiplications.
-    pub fn work(&self, instruction: &Instruction, cache: &Pools) -> (usize, usize) {
+    pub fn work(&self, instruction: &Instruction, cache: &Pools) -> [usize; 2] {
         let rows = |slot: crate::lower::Slot| slot.rows.within(self.step.spans).len();
         let (mut slots, written) = instruction.slots();
         slots.dedup();
         let values: usize =
             slots.iter().chain(&written).map(|&slot| 4 * rows(slot) * slot.width).sum();
         let (bytes, products) = match *instruction {
-            Instruction::MatMul(ref targets) => {
+            Instruction::MatMul(Products { ref targets, .. }) => {
                 let terms = targets.iter().flat_map(|target| match target.finish {
                     Finish::Gate(_, gate) => vec![target.term, gate],
                     _ => vec![target.term],
@@ -64,7 +61,7 @@ impl<S: Simd> Execution<'_, S> {
                 let keys = chunks.flatten().map(|position| attention.seen(position).len());
                 (
                     cached.sum::<usize>() * cache.tile(layer).token_bytes(),
-                    2 * q.width * keys.sum::<usize>(),
+                    2 * q.x.width * keys.sum::<usize>(),
                 )
             }
             Instruction::HeadLinear { x, ref linear, .. } => {
@@ -103,7 +100,7 @@ impl<S: Simd> Execution<'_, S> {
             }
             _ => (0, 0),
         };
-        (values + bytes, products)
+        [values + bytes, products]
     }
 
     /// The fewest entries that the step must read if a row sees up to `most`, and how many its rows

@@ -3,6 +3,7 @@
 mod cache;
 mod execute;
 mod meter;
+mod products;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +11,7 @@ use std::time::Instant;
 
 use jumar_graph::{
     Attention, BlockCopy, Cache, Checkpoint, Compiled, Error, Footprint, Graph, LowRank, Node, Op,
-    Profile, Program, Result, Step, Value, panic_message,
+    Profile, Program, Result, Step, Value, Work, panic_message,
 };
 
 use self::cache::{CacheLayout, Pools};
@@ -20,8 +21,8 @@ use crate::Cpu;
 use crate::kernels::attention::latent;
 use crate::kernels::entries::Latent;
 use crate::kernels::kv::{MAX_HEAD, Tile};
-use crate::kernels::{attention, indexer, matmul, recurrent, routing, sample};
-use crate::lower::{Routine, lower};
+use crate::kernels::{attention, indexer, input, matmul, recurrent, routing, sample};
+use crate::lower::{Instruction, Routine, lower};
 use crate::memory::{Lender, Region};
 
 use crate::simd::{LANES, Simd};
@@ -62,17 +63,25 @@ impl<S: Simd> Blueprint<S> {
         let catalogue = Catalogue::new::<S>(graphs, weights, settings.quantize)?;
         let longest_row =
             catalogue.layouts().map(|layout| layout.padded_inputs()).max().unwrap_or(0);
-        let mut scratch = matmul::SCRATCH.max(2 * longest_row);
+        let mut scratch = matmul::SCRATCH.max(3 * longest_row);
+        let routines: Vec<_> = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
+        let instructions = routines.iter().flat_map(|routine| routine.stages.iter().flatten());
+        scratch += instructions.map(own_staging).max().unwrap_or(0);
         for graph in graphs {
             for (_, node) in graph.nodes() {
                 scratch = scratch.max(scratch_for(graph, node)?);
             }
         }
-        let routines = graphs.iter().map(|graph| lower::<S>(graph, &catalogue)).collect();
         let cache = CacheLayout::new(graphs, settings.int8_cache, weights)?;
         let packing = catalogue.packing_bytes(weights);
         Ok(Self { simd, settings, catalogue, routines, cache, scratch, packing })
     }
+}
+
+/// The floats in which a thread stages the input of `instruction` for itself.
+fn own_staging(instruction: &Instruction) -> usize {
+    let Instruction::MatMul(products) = instruction else { return 0 };
+    products.staged.iter().map(|(_, slot)| input::OWN_ROWS * slot.width).sum()
 }
 
 /// The floats that each thread needs for `node`, beyond those of products.
@@ -139,7 +148,10 @@ impl<S: Simd> Program for Machine<S> {
         step.check(&routine.graph, self.cache.size)?;
         spans.clone_from_slice(step.spans);
         for (index, instruction) in routine.stages[step.stage].iter().enumerate() {
-            let began = self.meter.is_some().then(Instant::now);
+            if matches!(instruction, Instruction::Audited(_)) && !step.audit {
+                continue;
+            }
+            let began = self.meter.is_some().then(|| (Instant::now(), self.pool.jobs()));
             let execution = Execution {
                 s: self.simd,
                 step,
@@ -150,13 +162,11 @@ impl<S: Simd> Program for Machine<S> {
             let (pool, cache, shared) = (&mut self.pool, &mut self.cache, &mut self.shared_scratch);
             catch_unwind(AssertUnwindSafe(|| execution.run(instruction, pool, cache, shared)))
                 .map_err(|panic| Error::at(routine.name(instruction), panic_message(&*panic)))??;
-            if let Some((meter, began)) = self.meter.as_mut().zip(began) {
-                let time = began.elapsed();
-                meter.add(
-                    [step.graph, step.stage, index],
-                    execution.work(instruction, cache),
-                    time,
-                );
+            if let Some((meter, (began, jobs))) = self.meter.as_mut().zip(began) {
+                let (time, barriers) = (began.elapsed(), pool.jobs() - jobs);
+                let [bytes, products] = execution.work(instruction, cache).map(|it| it as u64);
+                meter
+                    .add([step.graph, step.stage, index], Work { time, bytes, products, barriers });
             }
             if !step.audit {
                 continue;

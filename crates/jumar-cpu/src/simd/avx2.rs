@@ -34,6 +34,7 @@ impl Simd for Avx2 {
     type V = V;
 
     const ACCUMULATORS: usize = 6;
+    const DECOMPRESSES: bool = true;
     const DOT_SHORTS: bool = true;
     // Zen 3 decodes 1% to 5% slower with twice the distance, and no faster with half.
     const STREAM_AHEAD: usize = 512;
@@ -84,6 +85,12 @@ impl Simd for Avx2 {
         fn look_up(table: &[u8; 16], indices: V) -> V {
             let table = _mm256_broadcastsi128_si256(cast(*table));
             halves!(indices => cast(_mm256_shuffle_epi8(table, cast(indices))))
+        }
+        fn zip_bytes(low: V, high: V) -> [V; 2] {
+            [
+                halves!(low, high => cast(_mm256_unpacklo_epi8(cast(low), cast(high)))),
+                halves!(low, high => cast(_mm256_unpackhi_epi8(cast(low), cast(high)))),
+            ]
         }
         fn add_int(a: V, b: V) -> V { halves!(a, b => cast(_mm256_add_epi32(cast(a), cast(b)))) }
         fn int_to_float(v: V) -> V { halves!(v => _mm256_cvtepi32_ps(cast(v))) }

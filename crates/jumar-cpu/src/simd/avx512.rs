@@ -33,6 +33,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     type V = __m512;
 
     const ACCUMULATORS: usize = 24;
+    const DECOMPRESSES: bool = true;
     const DOT_BF16: bool = BF16;
     const DOT_SHORTS: bool = true;
     const INT_DOT: IntDot = if VNNI { IntDot::UnsignedBytes } else { IntDot::Pairs };
@@ -95,6 +96,10 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         }
         fn look_up(table: &[u8; 16], indices: __m512) -> __m512 {
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(indices)))
+        }
+        fn zip_bytes(low: __m512, high: __m512) -> [__m512; 2] {
+            let (low, high) = (cast(low), cast(high));
+            cast([_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)])
         }
         fn add_int(a: __m512, b: __m512) -> __m512 { cast(_mm512_add_epi32(cast(a), cast(b))) }
         fn int_to_float(v: __m512) -> __m512 { _mm512_cvtepi32_ps(cast(v)) }

@@ -70,6 +70,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Whether converting a weight takes the turn of a product, as on the two ports that Intel's
     /// cores have for AVX-512.
     const SLOW_TO_WIDEN: bool = false;
+    /// Whether [`zip_bytes`](Self::zip_bytes) exists, and a core restores compressed weights well
+    /// faster than memory gives them.
+    const DECOMPRESSES: bool = false;
     /// How many bytes ahead to prefetch weights that are read only once.
     const STREAM_AHEAD: usize = 1024;
 
@@ -98,6 +101,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_right(self, v: Self::V, bits: u32) -> Self::V;
     /// The entry of `table` for each byte of `indices`, all of which are below 16.
     fn look_up(self, table: &[u8; 16], indices: Self::V) -> Self::V;
+    /// Pairs each byte of `low` with that of `high`. The first vector gets the first eight pairs of
+    /// every sixteen, and the second the others.
+    fn zip_bytes(self, _low: Self::V, _high: Self::V) -> [Self::V; 2] {
+        unreachable!("only called where DECOMPRESSES holds")
+    }
     /// A wrapping sum of `i32`.
     fn add_int(self, a: Self::V, b: Self::V) -> Self::V;
     fn int_to_float(self, v: Self::V) -> Self::V;
@@ -126,6 +134,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Hints that `address`, which need not be valid, will be read soon.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// Hints that `address`, which need not be valid, will be written soon.
+    #[inline(always)]
+    fn claim(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        #[expect(unsafe_code, reason = "Rust has no stable target feature for this instruction")]
+        // SAFETY: it cannot fault, and a CPU without it takes it for a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        self.prefetch(address);
+    }
 
     /// Stores `v` past the caches, if the CPU can, so that the line need not be read first.
     ///

@@ -2,6 +2,8 @@
 
 mod adapters;
 mod attention;
+mod compressed;
+mod fusion;
 mod latent;
 mod narrow;
 mod recurrent;

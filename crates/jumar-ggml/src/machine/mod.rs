@@ -351,5 +351,6 @@ fn work(node: &Node, step: &Step, began: Instant) -> Work {
         Op::Experts { experts, .. } => 3 * experts.chosen * experts.held[0].gate.outputs(),
         _ => 0,
     };
-    Work { time: began.elapsed(), bytes: 0, products: (per_element * elements(node, step)) as u64 }
+    let products = (per_element * elements(node, step)) as u64;
+    Work { time: began.elapsed(), products, ..Work::default() }
 }

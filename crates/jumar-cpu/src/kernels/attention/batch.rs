@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice_mut, pod_read_unaligned};
+use bytemuck::{cast_slice_mut, from_bytes};
+use jumar_graph::BlockId;
 
-use super::{Bundle, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
+use super::{Bundle, Operands, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
 use crate::kernels::kv::{MAX_HEAD, VALUE_PEAK};
 use crate::kernels::tile::{self, Inputs, Lines, Product, Sums};
 use crate::simd::{LANES, Simd, enter, math};
@@ -16,22 +17,36 @@ const WEIGHTS_SUM: f32 = i32::MAX as f32 / VALUE_PEAK - PIECE as f32;
 /// A number for each key of a piece.
 type Row = [[f32; LANES]; PIECE_TILES];
 
-/// In the order of their scales in a tile.
-#[derive(Clone, Copy)]
-enum Side {
-    Keys,
-    Values,
+/// The tiles of one piece.
+pub struct Tiles<'a> {
+    /// The position of the first one's first lane.
+    pub first_key: usize,
+    pub starts: [usize; PIECE_TILES],
+    /// Those of each one's keys, and of its values.
+    scales: [&'a [[f32; LANES]; 2]; PIECE_TILES],
+}
+
+impl<'a> Tiles<'a> {
+    pub fn new<S: Simd>(s: S, bundle: &Bundle<'a>, blocks: &[BlockId], keys: Range<usize>) -> Self {
+        let (Operands { layer, cache, .. }, first) = (bundle.operands, keys.start / LANES);
+        let (mut starts, mut scales) = ([0; PIECE_TILES], [&[[0.0; LANES]; 2]; PIECE_TILES]);
+        for (own, index) in (first..keys.end.div_ceil(LANES)).enumerate() {
+            starts[own] = layer.locate(blocks, bundle.head, index);
+            let tile = &cache[starts[own]..][..layer.tile.bytes()];
+            scales[own] = from_bytes(&tile[layer.tile.scales_start()..]);
+            scales[own].iter().for_each(|scales| s.prefetch(scales.as_ptr().cast()));
+        }
+        Self { first_key: first * LANES, starts, scales }
+    }
 }
 
 pub struct Batch<'a> {
     pub bundle: &'a Bundle<'a>,
-    /// For each query, one past the last key that it sees.
-    pub ends: &'a [usize],
-    /// Those that the last query sees, from the start of a tile. What lies past the end may be
-    /// another request's.
-    pub keys: Range<usize>,
-    pub tiles: &'a [usize],
-    /// How far from these tiles those of the next piece or head probably lie.
+    /// The keys that each query sees, counted from the first tile. The last sees furthest. What lies
+    /// past its end may be another request's.
+    pub seen: &'a [Range<usize>],
+    pub tiles: &'a Tiles<'a>,
+    /// How far from these tiles those that are read next probably lie.
     pub next: isize,
 }
 
@@ -43,14 +58,15 @@ impl Batch<'_> {
         scores: &mut [f32],
         out: &mut [f32],
     ) {
-        let (tile, bytes, rows) = (self.bundle.tile(), self.bundle.operands.cache, self.ends.len());
+        let (tile, bytes, rows) = (self.bundle.tile(), self.bundle.operands.cache, self.seen.len());
         let (depth, padded, len) = (tile.depth(), tile.padded(), partial_len(tile));
-        let steps = tile.heads.size.div_ceil(depth);
+        let (steps, end) = (tile.heads.size.div_ceil(depth), self.seen[rows - 1].end);
+        let tiles = &self.tiles.starts[..end.div_ceil(LANES)];
 
         // While the keys are read, the values beside them are prefetched.
         let keys = Lines {
             bytes,
-            panels: self.tiles,
+            panels: tiles,
             runs: &[0],
             run_steps: steps,
             steps,
@@ -71,7 +87,7 @@ impl Batch<'_> {
                 [out[at(row, TOTAL)], out[at(row, STEP)]] = self.weigh(s, row, top, scores);
             }
             for (row, weights) in scores.iter_mut().enumerate() {
-                self.stage(s, row, out[at(row, STEP)], weights);
+                self.stage(s, row, out[at(row, STEP)], weights, tiles.len());
             }
         });
 
@@ -81,9 +97,9 @@ impl Batch<'_> {
         let values = Lines {
             bytes,
             panels: &panels[..padded / LANES],
-            runs: self.tiles,
+            runs: tiles,
             run_steps: LANES / depth,
-            steps: self.keys.len().div_ceil(depth),
+            steps: end.div_ceil(depth),
             ahead: self.next - tile.values_start() as isize,
         };
         let sums = Sums { values: out, stride: len, resume: false };
@@ -101,36 +117,22 @@ impl Batch<'_> {
         }
     }
 
-    /// The keys that row `row` sees, counted from the first tile.
+    /// The scales of the tiles that row `row` sees any of.
     #[inline(always)]
-    fn seen(&self, row: usize) -> Range<usize> {
-        let run = &self.bundle.run;
-        let start = run.keys.start.max(self.ends[row].saturating_sub(run.window));
-        let start = start.saturating_sub(self.keys.start);
-        start..self.ends[row].min(self.keys.end) - self.keys.start
-    }
-
-    /// The scales of each tile's keys or values, as far as row `row` sees.
-    #[inline(always)]
-    fn scales<S: Simd>(&self, row: usize, side: Side) -> impl Iterator<Item = S::V> {
-        let start = self.bundle.tile().scales_start() + side as usize * size_of::<S::V>();
-        let cache = &self.bundle.operands.cache[start..];
-        self.tiles[..self.seen(row).end.div_ceil(LANES)].iter().map(
-            #[inline(always)]
-            move |&tile| pod_read_unaligned(&cache[tile..tile + size_of::<S::V>()]),
-        )
+    fn scales(&self, row: usize) -> &[&[[f32; LANES]; 2]] {
+        &self.tiles.scales[..self.seen[row].end.div_ceil(LANES)]
     }
 
     /// Turns the products of a query whose step is `step` into scores, and returns the top one.
     #[inline(always)]
     fn score<S: Simd>(&self, s: S, row: usize, step: f32, scores: &mut Row) -> f32 {
-        let (shorts, seen) = (self.bundle.tile().multiplies_shorts::<S>(), self.seen(row));
+        let (shorts, seen) = (self.bundle.tile().multiplies_shorts::<S>(), &self.seen[row]);
         let (mut top, mut first) = (s.splat(f32::NEG_INFINITY), 0);
-        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, Side::Keys)) {
+        for (lanes, [scale, _]) in scores.iter_mut().zip(self.scales(row)) {
             let product = if shorts { s.int_to_float(s.load(lanes)) } else { s.load(lanes) };
-            let mut score = s.mul(s.mul(product, scale), s.splat(step));
+            let mut score = s.mul(s.mul(product, s.load(scale)), s.splat(step));
             if first < seen.start || seen.end < first + LANES {
-                score = mask(s, score, first, &seen);
+                score = mask(s, score, first, seen);
             }
             (top, *lanes, first) = (s.max(top, score), s.lanes(score), first + LANES);
         }
@@ -143,10 +145,10 @@ impl Batch<'_> {
     fn weigh<S: Simd>(&self, s: S, row: usize, top: f32, scores: &mut Row) -> [f32; 2] {
         let shorts = self.bundle.tile().multiplies_shorts::<S>();
         let [mut total, mut sum, mut peak] = [s.splat(0.0); 3];
-        for (lanes, scale) in scores.iter_mut().zip(self.scales::<S>(row, Side::Values)) {
+        for (lanes, [_, scale]) in scores.iter_mut().zip(self.scales(row)) {
             let odds = math::odds(s, s.sub(s.load(lanes), s.splat(top)));
             // Rounding to 16 bits flushes them anyway.
-            let weights = s.mul(if shorts { odds } else { math::flush(s, odds) }, scale);
+            let weights = s.mul(if shorts { odds } else { math::flush(s, odds) }, s.load(scale));
             (total, sum, peak) = (s.add(total, odds), s.add(sum, weights), s.max(peak, weights));
             *lanes = s.lanes(weights);
         }
@@ -156,8 +158,8 @@ impl Batch<'_> {
 
     /// Puts weights in the form that the values multiply, with zeros for the keys not seen.
     #[inline(always)]
-    fn stage<S: Simd>(&self, s: S, row: usize, step: f32, weights: &mut Row) {
-        let unseen = self.seen(row).end.div_ceil(LANES)..self.tiles.len();
+    fn stage<S: Simd>(&self, s: S, row: usize, step: f32, weights: &mut Row, tiles: usize) {
+        let unseen = self.scales(row).len()..tiles;
         if !self.bundle.tile().multiplies_shorts::<S>() {
             return weights[unseen].fill([0.0; LANES]);
         }

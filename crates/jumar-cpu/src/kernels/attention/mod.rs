@@ -8,6 +8,7 @@
 #![expect(unsafe_code, reason = "threads write different heads of the same rows")]
 
 mod batch;
+mod bundles;
 pub mod latent;
 mod pieces;
 
@@ -17,10 +18,12 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use jumar_graph::{BlockId, Heads};
 
-use self::batch::Batch;
+use self::batch::{Batch, Tiles};
+use self::bundles::Row;
 pub use self::pieces::SHARED_SCRATCH;
 use self::pieces::{PIECE, Queries, STEP, TOP, TOTAL};
-use super::kv::{Layer, Scaling, Tile};
+use super::kv::{Layer, MAX_HEAD, Scaling, Tile};
+use super::rows::HeadRows;
 use super::tile::{self, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
@@ -58,7 +61,7 @@ pub struct Run<'a> {
 /// What a call attends with and to.
 #[derive(Clone, Copy)]
 pub struct Operands<'a> {
-    pub q: &'a [f32],
+    pub q: HeadRows<'a>,
     /// Multiplies each product of a query and a key.
     pub scale: f64,
     pub layer: Layer<'a>,
@@ -76,35 +79,19 @@ pub fn attend<S: Simd>(
     shared: &mut [f32],
 ) {
     assert!(runs.windows(2).all(|pair| pair[0].rows.end <= pair[1].rows.start));
-    pieces::attend(s, pool, &bundle(operands, runs), out, shared);
+    let rows = bundles::rows(runs, &operands.layer);
+    pieces::attend(s, pool, &bundles::bundle(&operands, &rows), out, shared);
 }
 
-/// A few rows of one run, with all the query heads that share one KV head. Their windows all begin
-/// in the same piece, so each merges the same pieces as it would alone.
+/// A few rows, with all the query heads that share one KV head. Each row sees at least as far as
+/// the one before. Their windows all begin in the same piece, so each merges the same pieces as it
+/// would alone.
 struct Bundle<'a> {
-    operands: Operands<'a>,
-    run: Run<'a>,
+    operands: &'a Operands<'a>,
+    rows: &'a [Row<'a>],
     head: usize,
-}
-
-fn bundle<'a>(operands: Operands<'a>, runs: &[Run<'a>]) -> Vec<Bundle<'a>> {
-    let heads = operands.layer.tile.heads;
-    let rows = (BUNDLE / heads.group()).max(1);
-    let mut bundles = Vec::new();
-    for run in runs {
-        for head in 0..heads.kv {
-            let mut first = run.rows.start;
-            while first < run.rows.end {
-                let end = run.keys.end + if run.causal { first - run.rows.start } else { 0 };
-                let keys = run.keys.start.max(end.saturating_sub(run.window))..end;
-                let in_piece = run.window.saturating_add((keys.start / PIECE + 1) * PIECE) - end;
-                let own = first..run.rows.end.min(first + rows.min(in_piece));
-                first = own.end;
-                bundles.push(Bundle { operands, run: Run { rows: own, keys, ..*run }, head });
-            }
-        }
-    }
-    bundles
+    /// The first tile of the next bundle, which the same thread will probably take.
+    next: usize,
 }
 
 impl Bundle<'_> {
@@ -113,31 +100,43 @@ impl Bundle<'_> {
     }
 
     fn queries(&self) -> usize {
-        self.run.rows.len() * self.tile().heads.group()
+        self.rows.len() * self.tile().heads.group()
     }
 
-    /// Where query number `query` is in `q`, and so where its result goes.
+    /// For each query, its row and where it is in `q`, which is also where its result goes.
     #[inline(always)]
-    fn place(&self, query: usize) -> usize {
-        let heads = self.tile().heads;
-        let (row, member) = (self.run.rows.start + query / heads.group(), query % heads.group());
-        (row * heads.query + self.head * heads.group() + member) * heads.size
+    fn places(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let (heads, head) = (self.tile().heads, self.head);
+        let members = head * heads.group()..(head + 1) * heads.group();
+        self.rows.iter().flat_map(move |&Row { number, .. }| {
+            let starts = members.clone().map(move |it| (number * heads.query + it) * heads.size);
+            starts.map(move |start| (number, start..start + heads.size))
+        })
     }
 
-    /// One past the last key that `query` sees.
+    /// A place in each cache line of its queries. They are too scattered for the CPU to foresee.
     #[inline(always)]
-    fn end(&self, query: usize) -> usize {
-        self.run.keys.end + if self.run.causal { query / self.tile().heads.group() } else { 0 }
+    fn lines(&self) -> impl Iterator<Item = usize> {
+        self.places().flat_map(|(_, place)| place.step_by(LANES))
     }
 
-    /// Where the piece begins that this thread will probably take next: its own, or the next head's.
-    fn tile_after(&self, piece: usize) -> usize {
-        let (head, index) = if piece + 1 < self.pieces().end {
-            (self.head, (piece + 1) * PIECE_TILES)
-        } else {
-            ((self.head + 1).min(self.tile().heads.kv - 1), self.run.keys.start / LANES)
-        };
-        self.operands.layer.locate(self.run.blocks, head, index)
+    /// The first row that sees any key of `piece`.
+    fn first_seeing(&self, piece: usize) -> usize {
+        self.rows.partition_point(|row| row.keys.end <= piece * PIECE)
+    }
+
+    /// The tile with which `row` begins `piece`.
+    fn first_tile(&self, row: &Row, piece: usize) -> usize {
+        self.operands.layer.locate(row.blocks, self.head, row.within(piece).start / LANES)
+    }
+
+    /// The tile that is probably read after the rows before number `row` have taken `piece`.
+    fn tile_after(&self, row: usize, piece: usize) -> usize {
+        match (self.rows.get(row), self.rows.get(self.first_seeing(piece + 1))) {
+            (Some(row), _) => self.first_tile(row, piece),
+            (None, Some(row)) => self.first_tile(row, piece + 1),
+            (None, None) => self.next,
+        }
     }
 }
 
@@ -151,22 +150,23 @@ impl Queries for Bundle<'_> {
     }
 
     fn pieces(&self) -> Range<usize> {
-        self.run.keys.start / PIECE..self.end(self.queries() - 1).div_ceil(PIECE)
+        self.rows[0].keys.start / PIECE..self.rows[self.rows.len() - 1].keys.end.div_ceil(PIECE)
     }
 
     fn seeing(&self, piece: usize) -> Range<usize> {
-        let blind_rows = (piece * PIECE + 1).saturating_sub(self.run.keys.end);
-        blind_rows * self.tile().heads.group()..self.queries()
+        self.first_seeing(piece) * self.tile().heads.group()..self.queries()
     }
 
     /// They are as far apart as partial results. After each is the step that makes its scores
     /// exponents of two.
     fn load_queries<S: Simd>(&self, s: S, out: &mut [f32]) {
         let (tile, size) = (self.tile(), self.tile().heads.size);
-        let rows = out.chunks_exact_mut(partial_len(tile)).enumerate().take(self.queries());
+        let (rows, mut room) = (out.chunks_exact_mut(partial_len(tile)), [0.0; 2 * MAX_HEAD]);
         enter!(s, {
-            for (query, out) in rows {
-                let q = &self.operands.q[self.place(query)..][..size];
+            self.lines()
+                .for_each(|at| s.prefetch(self.operands.q.x.as_ptr().wrapping_add(at).cast()));
+            for (place, out) in self.places().zip(rows) {
+                let q = self.operands.q.head(s, place, &mut room);
                 let (words, figures) = out.split_at_mut(tile.padded());
                 figures[STEP] = LOG2_E / self.operands.scale.recip() as f32;
                 if tile.multiplies_shorts::<S>() {
@@ -189,41 +189,40 @@ impl Queries for Bundle<'_> {
     }
 
     fn piece<S: Simd>(&self, s: S, piece: usize, q: &[f32], scores: &mut [f32], out: &mut [f32]) {
-        let len = partial_len(self.tile());
-        let first_tile = self.run.keys.start.max(piece * PIECE) / LANES;
-        let last_key = self.end(self.queries() - 1).min((piece + 1) * PIECE) - 1;
-        let mut tiles = [0; PIECE_TILES];
-        for (tile, index) in tiles.iter_mut().zip(first_tile..=last_key / LANES) {
-            *tile = self.operands.layer.locate(self.run.blocks, self.head, index);
-            let scales =
-                self.operands.cache.as_ptr().wrapping_add(*tile + self.tile().scales_start());
-            s.prefetch(scales);
-            s.prefetch(scales.wrapping_add(4 * LANES));
-        }
-        // A sequence's blocks are mostly evenly spaced, so one distance serves for all the tiles.
-        let next = self.tile_after(piece) as isize - tiles[0] as isize;
-        for first in self.seeing(piece).step_by(BATCH) {
-            let ends: [_; BATCH] = std::array::from_fn(|row| self.end(first + row));
-            let ends = &ends[..BATCH.min(self.queries() - first)];
-            let keys = first_tile * LANES..ends[ends.len() - 1].min(last_key + 1);
-            let tiles = &tiles[..keys.len().div_ceil(LANES)];
-            let batch = Batch { bundle: self, ends, keys, tiles, next };
-            let (q, out) = (&q[first * len..], &mut out[first * len..]);
-            if self.tile().int8 {
-                batch.run::<S, tile::Bytes>(s, q, scores, out);
-            } else {
-                batch.run::<S, tile::Shorts>(s, q, scores, out);
+        let (len, group) = (partial_len(self.tile()), self.tile().heads.group());
+        let (layer, mut done) = (&self.operands.layer, self.first_seeing(piece));
+        for rows in self.rows[done..].chunk_by(|a, b| a.leads_to(b, piece, layer)) {
+            let (last, start) = (&rows[rows.len() - 1], rows[0].within(piece).start);
+            let tiles = Tiles::new(s, self, last.blocks, start..last.within(piece).end);
+            let (first, queries) = (done * group, rows.len() * group);
+            done += rows.len();
+            // A sequence's blocks are mostly evenly spaced, so one distance serves for all the tiles.
+            let next = self.tile_after(done, piece) as isize - tiles.starts[0] as isize;
+            for query in (0..queries).step_by(BATCH) {
+                let (count, mut seen) = (BATCH.min(queries - query), [const { 0..0 }; BATCH]);
+                for (seen, query) in seen[..count].iter_mut().zip(query..) {
+                    let keys = rows[query / group].within(piece);
+                    *seen = keys.start - tiles.first_key..keys.end - tiles.first_key;
+                }
+                let batch = Batch { bundle: self, seen: &seen[..count], tiles: &tiles, next };
+                let (q, out) = (&q[(first + query) * len..], &mut out[(first + query) * len..]);
+                if self.tile().int8 {
+                    batch.run::<S, tile::Bytes>(s, q, scores, out);
+                } else {
+                    batch.run::<S, tile::Shorts>(s, q, scores, out);
+                }
             }
         }
     }
 
     fn finish<S: Simd>(&self, s: S, merged: &[f32], out: &Disjoint<f32>) {
         let (Heads { size, .. }, padded) = (self.tile().heads, self.tile().padded());
-        let results = merged.chunks_exact(partial_len(self.tile())).take(self.queries());
+        let results = merged.chunks_exact(partial_len(self.tile()));
         enter!(s, {
-            for (query, sums) in results.enumerate() {
+            self.lines().for_each(|at| s.claim(out.address(at).cast()));
+            for ((_, place), sums) in self.places().zip(results) {
                 // SAFETY: runs do not share rows, so each query is in exactly one bundle.
-                let out = unsafe { out.part(self.place(query), size) };
+                let out = unsafe { out.part(place.start, size) };
                 let inverse = s.splat(sums[padded + TOTAL].recip());
                 match self.operands.layer.scales {
                     None | Some(Scaling::Balanced(_)) => {

@@ -3,6 +3,8 @@
 #![expect(unsafe_code, reason = "threads merge different slots of the same scratch space")]
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::AcqRel;
 
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
@@ -123,19 +125,25 @@ fn share_pieces<S: Simd, Q: Queries>(
     let room = shared.len() / slot;
     for start in (0..tasks.len() - 1).step_by(room - 1) {
         let (wave, carried) = (&tasks[start..tasks.len().min(start + room)], start.min(1));
-        let fresh = &mut shared[carried * slot..wave.len() * slot];
-        pool.chunks(fresh, slot, |item, partial, scratch| {
-            let (bundle, piece) = wave[carried + item];
-            let (queries, scores) = scratch.split_at_mut(slot);
-            bundle.load_queries(s, queries);
-            bundle.piece(s, piece, queries, scores, partial);
-        });
-
         // Each bundle merges into the first of its slots.
         let begins = |&at: &usize| at == 0 || wave[at].1 == wave[at].0.pieces().start;
         let firsts: Vec<_> = (0..wave.len()).filter(begins).collect();
         let own = |at: usize| firsts[at]..firsts.get(at + 1).map_or(wave.len(), |&next| next);
         let slots = Disjoint::new(shared);
+        // Latent attention has few bundles with large results, so threads divide their queries.
+        let parts = (pool.threads() / firsts.len()).min(slot / LEAST_MERGE).max(1);
+        let merge = |at: usize, part: usize| {
+            let (bundle, piece) = wave[firsts[at]];
+            let [first, end] = [part, part + 1].map(|part| bundle.seeing(piece).end * part / parts);
+            let len = bundle.partial_len();
+            // SAFETY: it is called once for each part, after all the bundle's pieces are done.
+            let results =
+                |task: usize| unsafe { slots.part(task * slot + first * len, (end - first) * len) };
+            let merged = results(firsts[at]);
+            for task in own(at).skip(1) {
+                bundle.merge(s, wave[task].1, first, results(task), merged);
+            }
+        };
         let finish = |at: usize| {
             let (bundle, last) = wave[own(at).end - 1];
             if last + 1 == bundle.pieces().end {
@@ -143,25 +151,29 @@ fn share_pieces<S: Simd, Q: Queries>(
                 bundle.finish(s, unsafe { slots.shared_part(firsts[at] * slot, slot) }, out);
             }
         };
-        // Latent attention has few bundles with large results, so threads divide their queries.
-        let parts = (pool.threads() / firsts.len()).min(slot / LEAST_MERGE).max(1);
-        pool.run(firsts.len() * parts, &|item, _| {
-            let (at, part) = (item / parts, item % parts);
-            let (bundle, piece) = wave[firsts[at]];
-            let [first, end] = [part, part + 1].map(|part| bundle.seeing(piece).end * part / parts);
-            let len = bundle.partial_len();
-            // SAFETY: each item is taken once, and no other has these queries of these slots.
-            let results =
-                |task: usize| unsafe { slots.part(task * slot + first * len, (end - first) * len) };
-            let merged = results(firsts[at]);
-            for task in own(at).skip(1) {
-                bundle.merge(s, wave[task].1, first, results(task), merged);
+
+        // An item is a few pieces of one bundle, for which its queries are loaded once.
+        let each = (wave.len() / (4 * pool.threads())).max(1);
+        let items_of = |at: usize| (own(at).start.max(carried)..own(at).end).step_by(each);
+        let items: Vec<_> =
+            (0..firsts.len()).flat_map(|at| items_of(at).map(move |task| (at, task))).collect();
+        let left: Vec<_> =
+            (0..firsts.len()).map(|at| AtomicUsize::new(items_of(at).len())).collect();
+        pool.run(items.len(), &|item, scratch| {
+            let ((at, first), (queries, scores)) = (items[item], scratch.split_at_mut(slot));
+            wave[first].0.load_queries(s, queries);
+            for (task, (bundle, piece)) in (first..own(at).end).zip(&wave[first..]).take(each) {
+                // SAFETY: each task is in one item.
+                bundle.piece(s, *piece, queries, scores, unsafe { slots.part(task * slot, slot) });
             }
-            if parts == 1 {
+            // The thread that ends a bundle's last item merges it, which saves a barrier.
+            if parts == 1 && left[at].fetch_sub(1, AcqRel) == 1 {
+                merge(at, 0);
                 finish(at);
             }
         });
         if parts > 1 {
+            pool.run(firsts.len() * parts, &|item, _| merge(item / parts, item % parts));
             pool.run(firsts.len(), &|at, _| finish(at));
         }
         let open = firsts[firsts.len() - 1] * slot;

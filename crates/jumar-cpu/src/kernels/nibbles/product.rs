@@ -12,9 +12,9 @@ use super::{Blocks, DEPTH, EXCESS, LINE, PANELS, Runs, WIDTH, Walk};
 use crate::kernels::tile::{Inputs, TILE_ROWS};
 use crate::simd::{LANES, Simd, enter};
 
-/// The most inputs whose weights are unpacked at a time. They then take 24 KiB.
-const CHUNK: usize = 384;
-/// The most rows that unpack weights as they go.
+/// The most inputs whose weights are unpacked at a time. They then take 16 KiB.
+const CHUNK: usize = 256;
+/// The most rows that unpack weights as they go. With registers for their sums, a whole tile does.
 const FEW_ROWS: usize = 3;
 /// Floats of scratch space, for a chunk and the scales of its runs.
 pub const SCRATCH: usize = CHUNK * WIDTH / 4 + CHUNK / 32 * WIDTH;
@@ -111,8 +111,8 @@ impl Source for Wide {
     }
 }
 
-/// Sets `sums`, [`WIDTH`] for each row of `x`, to the finished product by block number `block` of
-/// the matrix `bytes`.
+/// Sets `sums`, [`WIDTH`] for each row of `x`, to the product by block number `block` of the matrix
+/// `bytes`, before the row's step and the block's [`figures`](Blocks::figures).
 pub fn multiply<S: Simd>(
     s: S,
     (blocks, bytes, block): (Blocks, &[u8], usize),
@@ -140,16 +140,6 @@ pub fn multiply<S: Simd>(
             false => whole.add::<S, Even>(s, x.rows, scratch),
         }
     }
-    enter!(s, {
-        let (biases, factors) = (&blocks.trailer(block)[0], &blocks.trailer(block)[1]);
-        for (sums, row) in sums.as_chunks_mut::<WIDTH>().0.iter_mut().zip(1..) {
-            let step = s.splat(x.words[row * x.stride - 1]);
-            let terms = factors.as_chunks().0.iter().zip(biases.as_chunks().0);
-            for (sum, (factor, bias)) in sums.as_chunks_mut().0.iter_mut().zip(terms) {
-                *sum = s.lanes(s.mul_add(s.mul(s.load(sum), step), s.load(factor), s.load(bias)));
-            }
-        }
-    });
 }
 
 /// Whether the registers hold the integer sums of [`FEW_ROWS`] by a whole block, and their totals
@@ -157,6 +147,14 @@ pub fn multiply<S: Simd>(
 /// those as on the products on Zen 5.
 const fn holds_totals<S: Simd>() -> bool {
     2 * FEW_ROWS * PANELS <= S::ACCUMULATORS
+}
+
+impl Walk {
+    #[inline(always)]
+    fn of_a_copy(runs: Runs) -> Self {
+        let (header_bytes, run_bytes) = (PANELS * LINE, runs.len * WIDTH);
+        Self { header_bytes, run_bytes, per_group: 1, ..Self::default() }
+    }
 }
 
 /// Some runs, and the first row that they multiply.
@@ -186,6 +184,9 @@ impl Tile<'_> {
                 1 => self.rows::<S, W, 1>(s),
                 2 => self.rows::<S, W, 2>(s),
                 FEW_ROWS => self.rows::<S, W, FEW_ROWS>(s),
+                4 if const { holds_totals::<S>() } => self.rows::<S, W, 4>(s),
+                5 if const { holds_totals::<S>() } => self.rows::<S, W, 5>(s),
+                TILE_ROWS if const { holds_totals::<S>() } => self.rows::<S, W, TILE_ROWS>(s),
                 _ => self.in_chunks::<S, W>(s, rows, scratch),
             }
         }
@@ -200,8 +201,6 @@ impl Tile<'_> {
         let each = runs.count.div_ceil(runs.slots().div_ceil(CHUNK));
 
         let wide: &mut [Line] = cast_slice_mut(&mut scratch[..SCRATCH]);
-        let (header_bytes, run_bytes) = (PANELS * LINE, runs.len * WIDTH);
-        let copy = Walk { header_bytes, run_bytes, per_group: 1, ..Walk::default() };
         for first in (0..runs.count).step_by(each) {
             let (count, start) = (each.min(runs.count - first), walk.at);
             enter!(s, self.unpack::<S, W>(s, (&mut walk, count), wide));
@@ -213,7 +212,7 @@ impl Tile<'_> {
                 let tile = Tile {
                     runs: Runs { count, ..runs },
                     bytes: cast_slice(wide),
-                    walk: copy,
+                    walk: Walk::of_a_copy(runs),
                     inputs: self.inputs.wrapping_add(row * self.stride + first * runs.words_each()),
                     stride: self.stride,
                     sums: self.sums.wrapping_add(row * WIDTH),
@@ -246,9 +245,9 @@ impl Tile<'_> {
         wide: &mut [Line],
     ) {
         let copies = wide.chunks_exact_mut(PANELS + 2 * PANELS * self.runs.len / DEPTH);
-        for (copy, place) in copies.take(count).zip(walk) {
-            let ((header, steps), (scales, copy)) =
-                (self.run::<W>(place), copy.split_at_mut(PANELS));
+        for (copy, (header, lines)) in copies.take(count).zip(walk) {
+            let header = &self.bytes[header..][..self.walk.header_bytes];
+            let (steps, (scales, copy)) = (self.steps::<W>(lines), copy.split_at_mut(PANELS));
             let mut keys = [s.splat(0.0); PANELS];
             for (panel, (scale, key)) in scales.iter_mut().zip(&mut keys).enumerate() {
                 (*scale, *key) = (cast(W::scale(s, header, panel)), W::key(s, header, panel));
@@ -262,10 +261,8 @@ impl Tile<'_> {
     }
 
     #[inline(always)]
-    fn run<W: Source>(&self, (header, lines): (usize, usize)) -> (&[u8], &[W::Step]) {
-        let steps =
-            cast_slice(&self.bytes[lines..][..self.runs.len / DEPTH * size_of::<W::Step>()]);
-        (&self.bytes[header..][..self.walk.header_bytes], steps)
+    fn steps<W: Source>(&self, start: usize) -> &[W::Step] {
+        cast_slice(&self.bytes[start..][..self.runs.len / DEPTH * size_of::<W::Step>()])
     }
 
     /// # Safety
@@ -275,10 +272,11 @@ impl Tile<'_> {
     unsafe fn rows<S: Simd, W: Source, const R: usize>(&self, s: S) {
         // SAFETY: the caller's promise.
         unsafe {
-            if const { PANELS * R <= S::ACCUMULATORS } {
-                enter!(s, self.add_runs::<S, W, R, PANELS>(s));
-            } else {
-                enter!(s, self.add_runs::<S, W, R, 1>(s));
+            match (const { PANELS * R <= S::ACCUMULATORS }, self.runs.per_token) {
+                (true, true) => enter!(s, self.add_runs::<S, W, R, PANELS, true>(s)),
+                (true, false) => enter!(s, self.add_runs::<S, W, R, PANELS, false>(s)),
+                (false, true) => enter!(s, self.add_runs::<S, W, R, 1, true>(s)),
+                (false, false) => enter!(s, self.add_runs::<S, W, R, 1, false>(s)),
             }
         }
     }
@@ -290,7 +288,16 @@ impl Tile<'_> {
     /// As for [`rows`](Self::rows).
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
-    unsafe fn add_runs<S: Simd, W: Source, const R: usize, const C: usize>(self, s: S) {
+    unsafe fn add_runs<
+        S: Simd,
+        W: Source,
+        const R: usize,
+        const C: usize,
+        const PER_TOKEN: bool,
+    >(
+        self,
+        s: S,
+    ) {
         let is_streamed = const { size_of::<W::Step>() == PANELS * LINE };
         let stream = |from: *const u8, line: usize| {
             s.prefetch(from.wrapping_add(line * LINE + PANELS * S::STREAM_AHEAD));
@@ -299,8 +306,11 @@ impl Tile<'_> {
         let home = self.sums.cast::<[[S::V; PANELS]; R]>();
         // SAFETY: the caller's promise.
         let mut totals = unsafe { home.read_unaligned() };
-        for place in self.walk.take(self.runs.count) {
-            let (header, steps) = self.run::<W>(place);
+        // Told that a copy's runs are all alike, the compiler keeps the whole loop in registers.
+        let walk = if is_streamed { self.walk } else { Walk::of_a_copy(self.runs) };
+        for (header, lines) in walk.take(self.runs.count) {
+            let header = &self.bytes[header..][..walk.header_bytes];
+            let steps = self.steps::<W>(lines);
             if is_streamed {
                 (0..header.len() / LINE).for_each(|line| stream(header.as_ptr(), line));
             } else {
@@ -336,20 +346,13 @@ impl Tile<'_> {
                         (first..first + C).for_each(|line| stream((&raw const *step).cast(), line));
                     }
                 }
-                let mut scales = [s.splat(0.0); C];
                 for c in 0..C {
-                    scales[c] = W::scale(s, header, first + c);
-                }
-                for r in 0..R {
-                    let mut scales = scales;
-                    if !self.runs.per_token {
-                        for c in 0..C {
-                            scales[c] = s.mul(scales[c], s.splat(word(r, 1)));
-                        }
-                    }
-                    for c in 0..C {
+                    let scale = W::scale(s, header, first + c);
+                    for r in 0..R {
+                        let scale =
+                            if PER_TOKEN { scale } else { s.mul(scale, s.splat(word(r, 1))) };
                         let (sum, total) = (s.int_to_float(sums[r][c]), &mut totals[r][first + c]);
-                        *total = s.mul_add(sum, scales[c], *total);
+                        *total = s.settle(s.mul_add(sum, scale, *total));
                     }
                 }
             }

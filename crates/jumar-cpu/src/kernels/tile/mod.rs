@@ -215,6 +215,24 @@ pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sum
     });
 }
 
+/// Like [`multiply`] for lines that are a copy, in one run. It prefetches so many bytes from `start`
+/// on instead, at most a line in each step.
+pub fn multiply_fetching<S: Simd, P: Product<S>>(
+    s: S,
+    inputs: Inputs,
+    lines: &Lines,
+    sums: Sums,
+    (start, bytes): (*const u8, usize),
+) {
+    let first = lines.bytes.as_ptr().addr() + lines.panels[0] + lines.runs[0];
+    let pace =
+        bytes.div_ceil(inputs.rows.div_ceil(TILE_ROWS) * lines.steps).min(size_of::<P::Line>());
+    multiply_tiles::<S, P>(s, inputs, lines, sums, |index, _| {
+        let ahead = (start.addr() + index * lines.steps * pace).wrapping_sub(first).cast_signed();
+        Fetch { ahead, pace, turn: Some(0) }
+    });
+}
+
 /// Like [`multiply`], where `fetch` says what tile `index` of `tiles` is to prefetch.
 #[inline(always)]
 fn multiply_tiles<S: Simd, P: Product<S>>(

@@ -1,0 +1,108 @@
+//! How the threads divide the products of a job into items.
+
+use std::ops::Range;
+
+use super::tile::TILE_ROWS;
+
+/// An item is at most this many panels, all of one four, by at most `BLOCK_ROWS` rows.
+pub const PANELS: usize = 4;
+pub const BLOCK_ROWS: usize = 44 * TILE_ROWS;
+/// No block of rows is made lower than this only to give the threads more items. With so many rows
+/// for each, threads get whole blocks and all read every weight. On two cores that gains 7% with the
+/// 135M and breaks even with the 1.5B, which loses 8% at 32 rows each.
+const OWN_ROWS: usize = 8 * TILE_ROWS;
+
+/// The size of one product.
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub rows: usize,
+    pub panels: usize,
+    /// Whether an item may take fewer than four panels of a four.
+    pub is_divisible: bool,
+}
+
+/// Some rows by some panels of product number `target`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Item {
+    pub target: usize,
+    pub rows: Range<usize>,
+    pub panels: Range<usize>,
+}
+
+/// The items of a job, in order.
+///
+/// They go block by block. A thread then works on the rows that it also had in the ops before and
+/// will have in those after, and they stay in its own cache. They are also cut where one thread's
+/// even share of the panels ends, so that nine fours keep two threads busy alike, and 48 threads too.
+pub struct Division {
+    /// Strips of any number of panels, each with the number of its first item.
+    strips: Vec<(usize, Item)>,
+    pub items: usize,
+}
+
+impl Division {
+    pub fn new(sizes: &[Size], threads: usize) -> Self {
+        let fours: usize = sizes.iter().map(|size| size.panels.div_ceil(PANELS)).sum();
+        let plenty = sizes.iter().all(|size| size.rows >= OWN_ROWS * threads);
+        let blocks = |size: &Size| {
+            let wanted = (4 * threads / fours.max(1)).min(size.rows / OWN_ROWS);
+            let least = size.rows.div_ceil(BLOCK_ROWS);
+            if plenty { least.next_multiple_of(threads) } else { least.max(wanted) }
+        };
+        let total: usize = sizes.iter().map(|size| blocks(size) * size.panels).sum();
+        let (mut all, mut done) = (Self { strips: Vec::new(), items: 0 }, 0);
+        for block in 0..sizes.iter().map(blocks).max().unwrap_or(0) {
+            for (target, size) in sizes.iter().enumerate().filter(|(_, it)| block < blocks(it)) {
+                let edge = |block| block * size.rows / blocks(size);
+                let mut first = 0;
+                while first < size.panels {
+                    let thread = (done + first) * threads / total;
+                    let end = ((thread + 1) * total).div_ceil(threads) - done;
+                    let end = if size.is_divisible { end } else { end.next_multiple_of(PANELS) };
+                    let panels = first..end.min(size.panels);
+                    first = panels.end;
+                    all.push(Item { target, rows: edge(block)..edge(block + 1), panels });
+                }
+                done += size.panels;
+            }
+        }
+        all
+    }
+
+    fn push(&mut self, strip: Item) {
+        let count = strip.panels.end.div_ceil(PANELS) - strip.panels.start / PANELS;
+        self.strips.push((self.items, strip));
+        self.items += count;
+    }
+
+    pub fn item(&self, number: usize) -> Item {
+        let (first, strip) = &self.strips[self.strips.partition_point(|it| it.0 <= number) - 1];
+        let four = (strip.panels.start / PANELS + number - first) * PANELS;
+        let panels = strip.panels.start.max(four)..strip.panels.end.min(four + PANELS);
+        Item { panels, ..strip.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn items_cover_each_product_once_and_every_thread_has_one() {
+        for (rows, threads) in [(0, 2), (1, 1), (1, 2), (1, 48), (100, 3), (600, 2), (600, 48)] {
+            let size = |(panels, is_divisible)| Size { rows, panels, is_divisible };
+            let sizes = [(37, true), (12, false), (13, true)].map(size);
+            let division = Division::new(&sizes, threads);
+            let mut counts = sizes.map(|size| vec![vec![0; size.panels]; rows]);
+            for Item { target, rows, panels } in (0..division.items).map(|it| division.item(it)) {
+                assert!(rows.len() <= BLOCK_ROWS && panels.start / 4 == (panels.end - 1) / 4);
+                assert!(sizes[target].is_divisible || panels.len() == PANELS);
+                counts[target][rows].iter_mut().for_each(|row| {
+                    row[panels.clone()].iter_mut().for_each(|count| *count += 1);
+                });
+            }
+            assert!(counts.concat().concat().iter().all(|&count| count == 1));
+            assert!(rows == 0 || division.items >= threads * 7 / 8, "{rows} on {threads}");
+        }
+    }
+}
