@@ -13,11 +13,12 @@ WORKLOADS = {
     "decode": "decode",
     "long": "decode after 4,096",
     "serve": "16 at once",
+    "agents": "16 behind one prompt",
     "image": "picture",
 }
-COLOURS = {16: "#4c8fd6", 8: "#e0873a"}
+COLOURS = {16: "#4c8fd6", 8: "#e0873a", 4: "#57ab5a"}
 INK = "#7d8590"  # Legible on a light page and on a dark one.
-LEFT, TOP, UNIT, BAR, ROW = 190, 58, 170, 13, 36
+LEFT, TOP, UNIT, BAR, ROW = 200, 58, 100, 12, 46
 
 
 def title(result: Result) -> str:
@@ -54,16 +55,19 @@ def bar(x: float, y: float, width: float, bits: int) -> str:
 
 
 def chart(results: list[Result]) -> str:
-    results = [result for result in results if result["precision"] in COLOURS]
     rows = list(dict.fromkeys(map(title, results)))
     width = max(640, round(LEFT + UNIT * max(result["ratio"] for result in results) + 50))
     bottom = TOP + ROW * len(rows)
     parts = [text(0, 16, "jumar's speed, as a ratio to the faster of llama.cpp and OpenVINO")]
-    for x, bits, name in ((LEFT, 16, "16 bits"), (LEFT + 90, 8, "W8A8")):
+    for x, bits, name in ((LEFT, 16, "16 bits"), (LEFT + 90, 8, "W8A8"), (LEFT + 180, 4, "W4A8")):
         parts += [bar(x, 30, BAR, bits), text(x + BAR + 6, 41, name)]
-    parts += [text(LEFT - 10, TOP + ROW * i + BAR + 5, row, "end") for i, row in enumerate(rows)]
+    parts += [text(LEFT - 10, TOP + ROW * i + BAR + 11, row, "end") for i, row in enumerate(rows)]
     for result in results:
-        y = TOP + ROW * rows.index(title(result)) + (BAR + 1) * (result["precision"] == 8)
+        y = (
+            TOP
+            + ROW * rows.index(title(result))
+            + (BAR + 1) * [*COLOURS].index(result["precision"])
+        )
         length = UNIT * result["ratio"]
         parts += [bar(LEFT, y, length, result["precision"])]
         parts += [text(LEFT + max(length, UNIT) + 6, y + BAR - 2, f"{result['ratio']:.2f}")]

@@ -18,6 +18,7 @@ class Timing:
     chunks: list[float]  # when each piece of text arrived
     done: float
     prompt_tokens: int
+    cached_tokens: int
 
 
 def complete(port: int, request: dict[str, Any]) -> int:
@@ -58,7 +59,6 @@ def generate(port: int, path: str, request: dict[str, Any]) -> Timing:
         raise BenchError(f"asked for {request['max_tokens']} tokens, usage is {usage}")
     if "prompt" in request and usage.get("prompt_tokens") != len(request["prompt"]):
         raise BenchError(f"sent {len(request['prompt'])} tokens, usage is {usage}")
-    if (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
-        raise BenchError(f"a prompt cache helped: {usage}")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     chunks = [at for at, event in events if any(c.get("text") for c in event.get("choices", ()))]
-    return Timing(sent, chunks, done, usage["prompt_tokens"])
+    return Timing(sent, chunks, done, usage["prompt_tokens"], cached)

@@ -15,7 +15,7 @@ from typing import Any
 from .client import BenchError
 from .engines import PEERS, THREADS, Case, Server, default_peers
 from .layout import MODELS
-from .roofline import best_possible, measure_limits
+from .roofline import best_possible, measure_limits, memory_speed
 from .workloads import WORKLOADS, Figures, Workload, warm_up
 
 METRICS = ("tok_s", "ttft_ms", "p99_gap_ms", "start_s", "peak_rss_mib")
@@ -45,7 +45,7 @@ def measure(case: Case, names: list[str], rounds: int, seconds: float) -> dict[s
     servers: dict[str, Server] = {}
     with ExitStack() as stack:
         for number in range(rounds):
-            spent = 0.0
+            spent, read_gbs = 0.0, memory_speed()
             for name in names[number % len(names) :] + names[: number % len(names)]:
                 fresh = name not in servers
                 if fresh:
@@ -56,7 +56,7 @@ def measure(case: Case, names: list[str], rounds: int, seconds: float) -> dict[s
                         server.wait_until_ready()
                         warm_up(work, server)
                     figures, took = sample(work, server, number)
-                samples[name].append(figures)
+                samples[name].append(figures | {"read_gbs": read_gbs})
                 spent += figures.get("start_s", took)
                 if case.workload == "start":
                     stack.close()
@@ -81,7 +81,7 @@ def summarize(
     if any(metric not in figures for figures in medians.values()):
         raise BenchError(f"{case.workload} has no {metric}")
     score = {name: figures[metric] for name, figures in medians.items()}
-    best = max(score.keys() - {"jumar"}, key=lambda name: advantage(metric, score[name], 1))
+    best = max(score.keys() & PEERS.keys(), key=lambda name: advantage(metric, score[name], 1))
     return {
         "model": case.model,
         "precision": case.precision,
@@ -135,6 +135,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     ours = ["jumar"] if os.environ.get("JUMAR") else []
+    ours += ["earlier"] if ours and os.environ.get("JUMAR_EARLIER") else []
     cases = [
         Case(model, precision, name, work.context, work.requests)
         for model in args.model
@@ -153,10 +154,11 @@ def main() -> int:
         work = WORKLOADS[case.workload]
         names = ours + list(dict.fromkeys(args.peers or default_peers(case)))
         metric = args.metric or work.metric
+        samples = measure(case, names, args.rounds, args.seconds)
         limit = None
         if metric == work.metric:
-            limit = best_possible(case.model, case.precision, work, limits)
-        samples = measure(case, names, args.rounds, args.seconds)
+            now = {"read_gbs": statistics.median(row["read_gbs"] for row in samples[names[0]])}
+            limit = best_possible(case.model, case.precision, work, limits | now)
         results.append(summarize(case, samples, metric, limit))
         if not args.json:
             show(results[-1])

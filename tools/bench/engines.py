@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..server import Client, Process, ServerError, free_ports
@@ -26,6 +26,10 @@ class Case:
     sequences: int
     binary: str | None = None  # a build of jumar other than $JUMAR
 
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.workload == "agents"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -38,10 +42,16 @@ def jumar(case: Case, ports: list[int]) -> Launch:
     folder = model_file(case.model, "hf")
     command = [case.binary or os.environ["JUMAR"], "serve", folder, "--port", ports[0]]
     command += ["--management-port", ports[1], "--metrics-port", ports[2], "--threads", THREADS]
-    command += ["--max-model-len", case.context, "--no-enable-prefix-caching"]
+    command += ["--max-model-len", case.context]
+    command += ["--no-enable-prefix-caching"] * (not case.caches_prefixes)
+    command += ["--speculative-config", '{"method": "none"}'] * (case.binary is None)
     return Launch(
         command + ["--quantization", f"w{case.precision}a8"] * (case.precision < 16), [folder]
     )
+
+
+def earlier_jumar(case: Case, ports: list[int]) -> Launch:
+    return jumar(replace(case, binary=os.environ["JUMAR_EARLIER"]), ports)
 
 
 def llama_cpp(case: Case, ports: list[int]) -> Launch:
@@ -50,20 +60,21 @@ def llama_cpp(case: Case, ports: list[int]) -> Launch:
     command: list[object] = [LLAMA_BIN / "llama-server", "-m", files[0]]
     command += ["--host", "127.0.0.1", "--port", ports[0]]
     command += ["-t", THREADS, "-np", case.sequences, "-c", case.context * case.sequences]
-    command += ["--no-cache-prompt", "--cache-ram", 0, "--offline", "--no-ui", "--fit", "off"]
+    command += ["--cache-prompt" if case.caches_prefixes else "--no-cache-prompt"]
+    command += ["--cache-ram", 0, "--offline", "--no-ui", "--fit", "off"]
     if case.model == "vlm":
         files.append(model_file(case.model, f"mmproj-{kind}.gguf"))
         command += ["--mmproj", files[1]]
-    flash = "off" if case.workload == "long" else "on"  # it slows decoding at long context
+    flash = "off" if case.context > 2048 else "on"  # it slows decoding at long context
     return Launch([*command, "--flash-attn", flash], files)
 
 
 def openvino(case: Case, ports: list[int]) -> Launch:
-    static = case.precision == 8 and case.workload in ("prefill", "serve")  # elsewhere it is slower
+    static = case.precision == 8 and case.workload in ("prefill", "serve", "agents")  # or slower
     folder = model_file(case.model, "ov-w8a8" if static else f"ov-{case.precision}")
     kv_precision = "f16" if case.precision == 16 or case.workload == "long" else "u8"
     command = [TOOLS_ENV / "bin/python", HERE / "openvino_server.py", folder, ports[0], THREADS]
-    return Launch([*command, kv_precision, 512], [folder])
+    return Launch([*command, kv_precision, 512, int(case.caches_prefixes)], [folder])
 
 
 def vllm(case: Case, ports: list[int]) -> Launch:
@@ -71,7 +82,8 @@ def vllm(case: Case, ports: list[int]) -> Launch:
     command: list[object] = [VLLM_ENV / "bin/python", "-m", "vllm.entrypoints.openai.api_server"]
     command += ["--model", folder, "--host", "127.0.0.1", "--port", ports[0]]
     command += ["--max-model-len", case.context, "--max-num-seqs", case.sequences]
-    command += ["--no-enable-prefix-caching", "--enforce-eager", "--dtype", "float32"]
+    command += ["--no-enable-prefix-caching"] * (not case.caches_prefixes)
+    command += ["--enforce-eager", "--dtype", "float32"]
     env = {
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CPUS)),
@@ -84,6 +96,7 @@ def vllm(case: Case, ports: list[int]) -> Launch:
 
 
 Launcher = Callable[[Case, list[int]], Launch]
+OURS: dict[str, Launcher] = {"jumar": jumar, "earlier": earlier_jumar}
 PEERS: dict[str, Launcher] = {"llama.cpp": llama_cpp, "openvino": openvino, "vllm": vllm}
 
 
@@ -112,10 +125,11 @@ class Server(Process):
 
     def __init__(self, name: str, case: Case, flags: Sequence[str] = ()) -> None:
         ports = free_ports(3)
-        launch = (jumar if name == "jumar" else PEERS[name])(case, ports)
+        launch = (OURS | PEERS)[name](case, ports)
         for path in launch.weights:
             load_into_page_cache(path)
         self.name, self.port, self.model = name, ports[0], ""
+        self.may_cache = case.caches_prefixes
         self.started = time.perf_counter()
         env = launch.env | {"HF_HUB_OFFLINE": "1"}
         super().__init__([*launch.command, *flags], ROOT / f"{name}.log", env)
@@ -126,7 +140,10 @@ class Server(Process):
         self.model = client.served_model()
 
     def request(self, path: str, **fields: object) -> Timing:
-        return generate(self.port, path, {"model": self.model} | fields)
+        timing = generate(self.port, path, {"model": self.model} | fields)
+        if timing.cached_tokens and not self.may_cache:
+            raise BenchError(f"a prompt cache helped with {timing.cached_tokens} tokens")
+        return timing
 
     @contextmanager
     def turn(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The least HTTP that lets `compare.py` drive OpenVINO, which PyPI ships without a server.
 
-Usage: openvino_server.py MODEL_DIR PORT THREADS KV_PRECISION BATCH_TOKENS
+Usage: openvino_server.py MODEL_DIR PORT THREADS KV_PRECISION BATCH_TOKENS CACHE_PREFIXES
 Streams only, greedy only. Token ids stand in for text, which can only favour OpenVINO.
 """
 
@@ -39,13 +39,15 @@ class Reply:
 class Text:
     """OpenVINO GenAI's continuous batching over a paged KV cache."""
 
-    def __init__(self, folder: Path, properties: dict[str, Any], batch_tokens: int) -> None:
+    def __init__(
+        self, folder: Path, properties: dict[str, Any], batch_tokens: int, cache: bool
+    ) -> None:
         import openvino_genai as genai
 
         scheduler = genai.SchedulerConfig()
-        scheduler.enable_prefix_caching = False
+        scheduler.enable_prefix_caching = cache
         scheduler.max_num_batched_tokens = batch_tokens
-        scheduler.num_kv_blocks = 160  # of 32 tokens: enough for every workload
+        scheduler.num_kv_blocks = 1200 if cache else 160  # of 32 tokens: enough for any workload
         self.pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
         self.running: list[tuple[Any, Reply]] = []
         self.ids = itertools.count()
@@ -76,7 +78,7 @@ class Text:
 class Vision:
     """optimum-intel on the OpenVINO runtime: GenAI has no pipeline for SmolVLM."""
 
-    def __init__(self, folder: Path, properties: dict[str, Any], _batch_tokens: int) -> None:
+    def __init__(self, folder: Path, properties: dict[str, Any], *_: object) -> None:
         from optimum.intel import OVModelForVisualCausalLM
         from transformers import AutoProcessor
 
@@ -103,10 +105,12 @@ class Vision:
         return False
 
 
-def main(folder: str, port: str, threads: str, kv_precision: str, batch_tokens: str) -> None:
+def main(
+    folder: str, port: str, threads: str, kv_precision: str, batch_tokens: str, cache: str
+) -> None:
     kind = Vision if (Path(folder) / "preprocessor_config.json").exists() else Text
     properties = {"INFERENCE_NUM_THREADS": int(threads), "KV_CACHE_PRECISION": kv_precision}
-    engine = kind(Path(folder), properties, int(batch_tokens))
+    engine = kind(Path(folder), properties, int(batch_tokens), cache == "1")
     listener = socket.create_server(("127.0.0.1", int(port)))
     busy = False
     while True:

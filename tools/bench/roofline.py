@@ -40,6 +40,12 @@ def measure_limits() -> dict[str, Any]:
     return limits
 
 
+def memory_speed() -> float:
+    """What the memory gives now, in GB/s. Neighbours can halve that within minutes."""
+    output = subprocess.run([LIMITS, "--read"], check=True, capture_output=True).stdout
+    return float(json.loads(output)["read_gbs"])
+
+
 def text_shape(config: Config) -> Shape:
     # A token meets only the experts that it chooses, and the router has a row for every expert.
     met = config | {"num_experts": config.get("num_experts_per_tok", 0)}
@@ -66,6 +72,8 @@ def best_possible(
 ) -> float | None:
     """The limit of the workload's own metric, if arithmetic or memory sets one."""
     config = json.loads((model_file(model, "hf") / "config.json").read_text())
+    if work.shared:
+        return None  # It counts every prompt as read and kept apart.
     if "num_experts" in config and work.run is serve:
         return None  # How many experts a step reads depends on the routing.
     shape = text_shape(config.get("text_config", config))

@@ -9,7 +9,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .client import BenchError, Timing
 from .engines import Server
@@ -28,6 +28,7 @@ class Workload:
     prompt: int
     output: int
     requests: int = 1
+    shared: int = 0  # of the prompt's tokens, those that begin every request of every round
 
     @property
     def context(self) -> int:
@@ -62,7 +63,8 @@ def decode(work: Workload, server: Server, rng: random.Random) -> Figures:
 
 
 def serve(work: Workload, server: Server, rng: random.Random) -> Figures:
-    prompts = [words(rng, work.prompt) for _ in range(work.requests)]
+    system = words(random.Random("system"), work.shared) if work.shared else []
+    prompts = [system + words(rng, work.prompt - work.shared) for _ in range(work.requests)]
     with ThreadPoolExecutor(work.requests) as pool:
         timings = list(pool.map(lambda prompt: complete(server, prompt, work.output), prompts))
     began = min(t.sent for t in timings)  # all are due at once, however late a thread gets to send
@@ -109,6 +111,9 @@ def warm_up(work: Workload, server: Server) -> None:
     rng = random.Random("warm-up")
     if work.run is image:
         image(work, server, rng)
+    elif work.shared:  # All at once as well, because each of llama.cpp's slots has its own cache.
+        serve(replace(work, requests=1, output=8), server, rng)
+        serve(replace(work, output=8), server, rng)
     elif work.run is not start:
         server.request("/v1/completions", prompt=words(rng, 32), max_tokens=4)
 
@@ -119,6 +124,7 @@ WORKLOADS = {
     "decode": Workload(decode, "tok_s", TEXT, prompt=16, output=128),
     "long": Workload(decode, "tok_s", ("135m",), prompt=4096, output=64),
     "serve": Workload(serve, "tok_s", TEXT, prompt=128, output=64, requests=16),
+    "agents": Workload(serve, "tok_s", ("135m",), 2048 + 32, output=64, requests=16, shared=2048),
     "image": Workload(image, "ttft_ms", ("vlm",), prompt=214, output=1),
     "start": Workload(start, "start_s", TEXT, prompt=8, output=1),
 }
