@@ -118,7 +118,6 @@ impl ThreadPool {
     }
 
     /// How many jobs it has run, of one item or more.
-    #[allow(dead_code, reason = "the profile is about to count them")]
     pub fn jobs(&self) -> u64 {
         self.jobs
     }
