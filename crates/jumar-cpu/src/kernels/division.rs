@@ -10,7 +10,7 @@ pub const BLOCK_ROWS: usize = 44 * TILE_ROWS;
 /// No block of rows is made lower than this only to give the threads more items. With so many rows
 /// for each, threads get whole blocks and all read every weight. On two cores that gains 7% with the
 /// 135M and breaks even with the 1.5B, which loses 8% at 32 rows each.
-const OWN_ROWS: usize = 8 * TILE_ROWS;
+const LEAST_BLOCK_ROWS: usize = 8 * TILE_ROWS;
 
 /// The size of one product.
 #[derive(Clone, Copy)]
@@ -35,22 +35,24 @@ pub struct Item {
 /// will have in those after, and they stay in its own cache. They are also cut where one thread's
 /// even share of the panels ends, so that nine fours keep two threads busy alike, and 48 threads too.
 pub struct Division {
-    /// Strips of any number of panels, each with the number of its first item.
-    strips: Vec<(usize, Item)>,
+    /// Strips of any number of panels, each with its thread and how many items that has before it.
+    strips: Vec<((usize, usize), Item)>,
+    /// The most items that a thread has. All get as many numbers, as the pool shares those evenly.
+    each: usize,
     pub items: usize,
 }
 
 impl Division {
     pub fn new(sizes: &[Size], threads: usize) -> Self {
         let fours: usize = sizes.iter().map(|size| size.panels.div_ceil(PANELS)).sum();
-        let plenty = sizes.iter().all(|size| size.rows >= OWN_ROWS * threads);
+        let plenty = sizes.iter().all(|size| size.rows >= LEAST_BLOCK_ROWS * threads);
         let blocks = |size: &Size| {
-            let wanted = (4 * threads / fours.max(1)).min(size.rows / OWN_ROWS);
+            let wanted = (4 * threads / fours.max(1)).min(size.rows / LEAST_BLOCK_ROWS);
             let least = size.rows.div_ceil(BLOCK_ROWS);
             if plenty { least.next_multiple_of(threads) } else { least.max(wanted) }
         };
         let total: usize = sizes.iter().map(|size| blocks(size) * size.panels).sum();
-        let (mut all, mut done) = (Self { strips: Vec::new(), items: 0 }, 0);
+        let (mut all, mut done) = (Self { strips: Vec::new(), each: 0, items: 0 }, 0);
         for block in 0..sizes.iter().map(blocks).max().unwrap_or(0) {
             for (target, size) in sizes.iter().enumerate().filter(|(_, it)| block < blocks(it)) {
                 let edge = |block| block * size.rows / blocks(size);
@@ -61,25 +63,37 @@ impl Division {
                     let end = if size.is_divisible { end } else { end.next_multiple_of(PANELS) };
                     let panels = first..end.min(size.panels);
                     first = panels.end;
-                    all.push(Item { target, rows: edge(block)..edge(block + 1), panels });
+                    all.push(thread, Item { target, rows: edge(block)..edge(block + 1), panels });
                 }
                 done += size.panels;
             }
         }
-        all
+        Self { items: threads * all.each, ..all }
     }
 
-    fn push(&mut self, strip: Item) {
-        let count = strip.panels.end.div_ceil(PANELS) - strip.panels.start / PANELS;
-        self.strips.push((self.items, strip));
-        self.items += count;
+    fn push(&mut self, thread: usize, strip: Item) {
+        let before = match self.strips.last() {
+            Some(((owner, before), last)) if *owner == thread => before + last.fours(),
+            _ => 0,
+        };
+        self.each = self.each.max(before + strip.fours());
+        self.strips.push(((thread, before), strip));
     }
 
-    pub fn item(&self, number: usize) -> Item {
-        let (first, strip) = &self.strips[self.strips.partition_point(|it| it.0 <= number) - 1];
-        let four = (strip.panels.start / PANELS + number - first) * PANELS;
+    /// `None` for the spare numbers of a thread with fewer items than others.
+    pub fn item(&self, number: usize) -> Option<Item> {
+        let (thread, own) = (number / self.each, number % self.each);
+        let strips = &self.strips[..self.strips.partition_point(|it| it.0 <= (thread, own))];
+        let ((_, before), strip) = strips.last().filter(|it| it.0.0 == thread)?;
+        let four = (strip.panels.start / PANELS + own - before) * PANELS;
         let panels = strip.panels.start.max(four)..strip.panels.end.min(four + PANELS);
-        Item { panels, ..strip.clone() }
+        (!panels.is_empty()).then(|| Item { panels, ..strip.clone() })
+    }
+}
+
+impl Item {
+    fn fours(&self) -> usize {
+        self.panels.end.div_ceil(PANELS) - self.panels.start / PANELS
     }
 }
 
@@ -88,13 +102,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn items_cover_each_product_once_and_every_thread_has_one() {
+    fn items_cover_each_product_once() {
         for (rows, threads) in [(0, 2), (1, 1), (1, 2), (1, 48), (100, 3), (600, 2), (600, 48)] {
             let size = |(panels, is_divisible)| Size { rows, panels, is_divisible };
             let sizes = [(37, true), (12, false), (13, true)].map(size);
             let division = Division::new(&sizes, threads);
             let mut counts = sizes.map(|size| vec![vec![0; size.panels]; rows]);
-            for Item { target, rows, panels } in (0..division.items).map(|it| division.item(it)) {
+            for Item { target, rows, panels } in
+                (0..division.items).filter_map(|it| division.item(it))
+            {
                 assert!(rows.len() <= BLOCK_ROWS && panels.start / 4 == (panels.end - 1) / 4);
                 assert!(sizes[target].is_divisible || panels.len() == PANELS);
                 counts[target][rows].iter_mut().for_each(|row| {
@@ -102,7 +118,19 @@ mod tests {
                 });
             }
             assert!(counts.concat().concat().iter().all(|&count| count == 1));
-            assert!(rows == 0 || division.items >= threads * 7 / 8, "{rows} on {threads}");
+        }
+    }
+
+    #[test]
+    fn each_thread_starts_with_an_even_share_of_the_panels() {
+        for (panels, threads) in [(36, 2), (48, 48), (320, 96), (9496, 192)] {
+            let division = Division::new(&[Size { rows: 1, panels, is_divisible: true }], threads);
+            for thread in 0..threads {
+                let numbers = thread * division.each..(thread + 1) * division.each;
+                let own: usize =
+                    numbers.filter_map(|it| division.item(it)).map(|it| it.panels.len()).sum();
+                assert!((panels / threads..=panels.div_ceil(threads)).contains(&own));
+            }
         }
     }
 }

@@ -61,7 +61,7 @@ impl<'a> Unscaled<'a> {
     /// Sums that need nothing.
     #[inline(always)]
     pub fn finished(sums: &'a mut [Row]) -> Self {
-        let [scale, bias] = [1.0, 0.0].map(|all| [[all; LANES]; PANELS]);
+        let [scale, bias] = [1.0, -0.0].map(|all| [[all; LANES]; PANELS]);
         Self { sums, offset: None, steps: None, scale, bias }
     }
 

@@ -1,7 +1,7 @@
 //! The input of the products of one job: rows that may need a norm, and then each form of them.
 //!
 //! Many rows are staged by a job of their own. A few are staged by every thread for itself, which
-//! takes no longer than waiting for one thread to do it, and saves a barrier.
+//! takes little longer than waiting for one thread to do it, and saves a barrier.
 
 #![expect(unsafe_code, reason = "threads write different rows of each form")]
 
@@ -15,8 +15,13 @@ use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter};
 use crate::thread_pool::ThreadPool;
 
-/// The most rows that each thread stages for itself.
-pub const OWN_ROWS: usize = TILE_ROWS;
+/// The most floats in several rows that each thread stages for itself. That takes a few microseconds.
+const OWN_FLOATS: usize = 32 << 10;
+
+/// The most rows of this `width` that each thread stages for itself.
+pub fn own_rows(width: usize) -> usize {
+    (OWN_FLOATS / width).clamp(1, TILE_ROWS)
+}
 
 pub struct Input<'a> {
     pub x: &'a [f32],

@@ -2,7 +2,7 @@
 //!
 //! One job *shrinks* the input of a group of linear layers by `A`, for all their adapters. Each item
 //! of the layers' own job then *expands* that by `B` onto its sums while they are in cache, and
-//! before their finish. So adapters cost one more job, and undo no fusion.
+//! before their finish. So adapters cost one more job, and one for a norm before them.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};

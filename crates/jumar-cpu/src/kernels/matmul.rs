@@ -97,8 +97,10 @@ pub fn matmul<S: Simd>(s: S, pool: &mut ThreadPool, targets: &[Target], own: Opt
         }
     };
     pool.run_after(&stage, division.items, &|item, scratch| {
-        let (item, (own, scratch)) = (division.item(item), scratch.split_at_mut(own_words));
-        item.run(s, &targets[item.target], own, scratch);
+        let (own, scratch) = scratch.split_at_mut(own_words);
+        if let Some(item) = division.item(item) {
+            item.run(s, &targets[item.target], own, scratch);
+        }
     });
 }
 
@@ -180,7 +182,7 @@ impl Item {
             Encoding::Int4(int4) => {
                 let block = self.panels.start / PANELS;
                 [product.bias, product.scale] =
-                    layout.blocks(int4).figures(term.matrix.bytes, block);
+                    layout.blocks(int4).bias_and_scale(term.matrix.bytes, block);
                 product.steps = Some(inputs);
             }
             Encoding::Dynamic | Encoding::Static => {

@@ -147,6 +147,11 @@ impl Layout {
         }
     }
 
+    /// About what a product reads.
+    pub fn bytes_read(self) -> usize {
+        if self.is_compressed { self.bytes() / 4 * 3 } else { self.bytes() }
+    }
+
     /// The most that [`pack`] holds besides its result, for this layout of `matrix`.
     pub fn packing_bytes(self, matrix: &Matrix, checkpoint: &dyn Checkpoint) -> usize {
         let row = self.padded_inputs();

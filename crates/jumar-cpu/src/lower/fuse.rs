@@ -16,7 +16,8 @@ pub fn fuse(stages: &mut [Vec<Instruction>], outputs: &[Slot], catalogue: &Catal
             let (code, rest) = stage.split_at_mut(at);
             let mut earlier = Earlier { code, readers: &readers, catalogue };
             match &mut rest[0] {
-                Instruction::MatMul(products) => {
+                // Adapters read the input before it is staged, so it must be there.
+                Instruction::MatMul(products) if !products.is_adapted() => {
                     products.norm = earlier.norm(&mut products.x, |_| true);
                 }
                 Instruction::PagedAttention { q, k, attention, .. } => {
@@ -70,7 +71,7 @@ impl Earlier<'_> {
         let (author, (x, operand, _)) = self.code.iter_mut().rev().find_map(|instruction| {
             parts(instruction).filter(|parts| parts.2 == *slot).map(|parts| (instruction, parts))
         })?;
-        *author = Instruction::Audited(Box::new(author.clone()));
+        *author = Instruction::AuditOnly(Box::new(author.clone()));
         *slot = x;
         Some(operand)
     }

@@ -67,7 +67,7 @@ pub struct Target {
 #[derive(Clone, Debug)]
 pub enum Instruction {
     /// One whose work a later one does. It runs only in an audit, which must find the node at fault.
-    Audited(Box<Instruction>),
+    AuditOnly(Box<Instruction>),
     Input {
         number: usize,
         out: Slot,
@@ -239,6 +239,12 @@ impl From<Slot> for Turned {
     }
 }
 
+impl Products {
+    pub fn is_adapted(&self) -> bool {
+        self.targets.iter().flat_map(Target::adapted).any(|it| it.is_some())
+    }
+}
+
 impl Target {
     /// Its term and its gate, where adapters may change them.
     pub fn adapted(&self) -> [Option<Adapted>; 2] {
@@ -251,7 +257,7 @@ impl Instruction {
     /// Its name in a profile.
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Audited(fused) => fused.kind(),
+            Self::AuditOnly(fused) => fused.kind(),
             Self::Input { .. } => "input",
             Self::Embed { .. } => "embed",
             Self::Norm { .. } | Self::SplitNorm { .. } => "norm",
@@ -276,7 +282,7 @@ impl Instruction {
     /// What it reads, and what it writes.
     pub fn slots(&self) -> (Vec<Slot>, Vec<Slot>) {
         let (read, out) = match *self {
-            Self::Audited(ref fused) => return fused.slots(),
+            Self::AuditOnly(ref fused) => return fused.slots(),
             Self::Input { out, .. } => (vec![], out),
             Self::Embed { ids, mix, out, .. } => (vec![ids, mix.unwrap_or(ids)], out),
             Self::Norm { x, out, .. }

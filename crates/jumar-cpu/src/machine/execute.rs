@@ -67,7 +67,7 @@ impl<'a, S: Simd> Execution<'a, S> {
     ) -> Result<()> {
         let s = self.s;
         match *what {
-            Instruction::Audited(ref fused) => self.run(fused, pool, cache, shared)?,
+            Instruction::AuditOnly(ref fused) => self.run(fused, pool, cache, shared)?,
             Instruction::Input { number, out } => {
                 self.write(out).copy_from_slice(match self.step.inputs[number] {
                     Data::Floats(floats) => floats,

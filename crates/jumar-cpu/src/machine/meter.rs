@@ -52,7 +52,7 @@ impl<S: Simd> Execution<'_, S> {
                     terms.map(|term| self.weights.matrix(term.matrix).layout).collect();
                 let weights: usize =
                     layouts.iter().map(|layout| layout.inputs * layout.outputs).sum();
-                (layouts.iter().map(|layout| layout.bytes()).sum(), rows(written[0]) * weights)
+                (layouts.iter().map(|layout| layout.bytes_read()).sum(), rows(written[0]) * weights)
             }
             Instruction::PagedAttention { q, attention, layer, .. } => {
                 let chunks = self.step.sequences.iter().map(|sequence| sequence.positions.clone());
@@ -66,7 +66,7 @@ impl<S: Simd> Execution<'_, S> {
             }
             Instruction::HeadLinear { x, ref linear, .. } => {
                 let layout = self.weights.matrix(linear.heads[0].matrix).layout;
-                (linear.heads.len() * layout.bytes(), rows(x) * x.width * layout.outputs)
+                (linear.heads.len() * layout.bytes_read(), rows(x) * x.width * layout.outputs)
             }
             Instruction::LatentAttention { chosen, attention, .. } => {
                 let (cached, keys) = self.keys_seen(chosen.map_or(usize::MAX, |it| it.width));
@@ -95,7 +95,7 @@ impl<S: Simd> Execution<'_, S> {
                 // At most: the rows may have chosen the same experts, or ones not held here.
                 let layouts = mixture.held[0].map(|part| self.weights.matrix(part.matrix).layout);
                 let (picks, each) = (rows(x) * mixture.router.chosen, layouts.all());
-                let bytes: usize = each.iter().map(|layout| layout.bytes()).sum();
+                let bytes: usize = each.iter().map(|layout| layout.bytes_read()).sum();
                 (picks.min(mixture.held.len()) * bytes, picks * 3 * x.width * layouts.up.outputs)
             }
             _ => (0, 0),

@@ -81,7 +81,7 @@ impl<S: Simd> Blueprint<S> {
 /// The floats in which a thread stages the input of `instruction` for itself.
 fn own_staging(instruction: &Instruction) -> usize {
     let Instruction::MatMul(products) = instruction else { return 0 };
-    products.staged.iter().map(|(_, slot)| input::OWN_ROWS * slot.width).sum()
+    products.staged.iter().map(|(_, slot)| input::own_rows(products.x.width) * slot.width).sum()
 }
 
 /// The floats that each thread needs for `node`, beyond those of products.
@@ -148,7 +148,7 @@ impl<S: Simd> Program for Machine<S> {
         step.check(&routine.graph, self.cache.size)?;
         spans.clone_from_slice(step.spans);
         for (index, instruction) in routine.stages[step.stage].iter().enumerate() {
-            if matches!(instruction, Instruction::Audited(_)) && !step.audit {
+            if matches!(instruction, Instruction::AuditOnly(_)) && !step.audit {
                 continue;
             }
             let began = self.meter.is_some().then(|| (Instant::now(), self.pool.jobs()));

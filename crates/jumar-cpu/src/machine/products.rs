@@ -3,7 +3,7 @@
 use jumar_graph::AdapterRows;
 
 use super::execute::Execution;
-use crate::kernels::input::{Input, OWN_ROWS};
+use crate::kernels::input::{Input, own_rows};
 use crate::kernels::lora::{self, Update};
 use crate::kernels::matmul::{self, Staged};
 use crate::lower::{Adapted, Products, Target, Term};
@@ -25,7 +25,7 @@ impl<'a, S: Simd> Execution<'a, S> {
             forms: staged.iter().map(|&(form, slot)| (form, slot.width)).collect(),
             matrix: &|number| weights.matrix(number),
         };
-        let (own, mut shared) = ((input.rows() <= OWN_ROWS).then_some(&input), Vec::new());
+        let (own, mut shared) = ((input.rows() <= own_rows(x.width)).then_some(&input), Vec::new());
         if own.is_none() {
             shared.extend(staged.iter().map(|&(_, slot)| self.write(slot)));
             input.stage_shared(self.s, pool, &mut shared);

@@ -20,14 +20,15 @@ pub struct Row<'a> {
     pub number: usize,
     pub keys: Range<usize>,
     pub blocks: &'a [BlockId],
-    family: Family,
+    party: Party,
 }
 
 /// Rows that may be bundled.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Family {
-    /// Those of the runs whose first piece ends in this block.
-    Sharing(usize),
+enum Party {
+    /// Those of the runs whose first piece ends in this block, and whose lengths have this logarithm.
+    /// Beside much shorter ones, a run would carry their queries through all its own pieces.
+    Sharing(usize, u32),
     /// Those of the run that begins at this row.
     Alone(usize),
 }
@@ -44,27 +45,28 @@ impl Row<'_> {
     pub fn leads_to(&self, next: &Self, piece: usize, layer: &Layer) -> bool {
         let (keys, size) = (self.within(piece), layer.block_tiles * LANES);
         let blocks = || keys.start / size..keys.end.div_ceil(size);
-        matches!(self.family, Family::Alone(_)) || self.blocks[blocks()] == next.blocks[blocks()]
+        matches!(self.party, Party::Alone(_)) || self.blocks[blocks()] == next.blocks[blocks()]
     }
 }
 
-/// The rows of all runs, by family and then by how far they see.
+/// The rows of all runs, by party and then by how far they see.
 pub fn rows<'a>(runs: &[Run<'a>], layer: &Layer) -> Vec<Row<'a>> {
     let mut rows = Vec::with_capacity(runs.iter().map(|run| run.rows.len()).sum());
     for run in runs {
         let sees_all = run.causal && run.window == usize::MAX;
-        let family = if sees_all && run.keys.end > PIECE && run.rows.len() <= MOST_SHARING_ROWS {
-            Family::Sharing(run.blocks[(PIECE / LANES - 1) / layer.block_tiles].index())
+        let party = if sees_all && run.keys.end > PIECE && run.rows.len() <= MOST_SHARING_ROWS {
+            let block = run.blocks[(PIECE / LANES - 1) / layer.block_tiles];
+            Party::Sharing(block.index(), run.keys.end.ilog(4))
         } else {
-            Family::Alone(run.rows.start)
+            Party::Alone(run.rows.start)
         };
         rows.extend(run.rows.clone().map(|number| {
             let end = run.keys.end + if run.causal { number - run.rows.start } else { 0 };
             let keys = run.keys.start.max(end.saturating_sub(run.window))..end;
-            Row { number, keys, blocks: run.blocks, family }
+            Row { number, keys, blocks: run.blocks, party }
         }));
     }
-    rows.sort_by_key(|row| (row.family, row.keys.end));
+    rows.sort_by_key(|row| (row.party, row.keys.end));
     rows
 }
 
@@ -72,9 +74,9 @@ pub fn bundle<'a>(operands: &'a Operands<'a>, rows: &'a [Row<'a>]) -> Vec<Bundle
     let (heads, mut bundles) = (operands.layer.tile.heads, Vec::<Bundle>::new());
     let most = (BUNDLE / heads.group()).max(1);
     let alike = |a: &Row, b: &Row| a.keys.start / PIECE == b.keys.start / PIECE;
-    for family in rows.chunk_by(|a, b| a.family == b.family) {
+    for party in rows.chunk_by(|a, b| a.party == b.party) {
         for head in 0..heads.kv {
-            for rows in family.chunk_by(alike).flat_map(|rows| rows.chunks(most)) {
+            for rows in party.chunk_by(alike).flat_map(|rows| rows.chunks(most)) {
                 let first = operands.layer.locate(rows[0].blocks, head, rows[0].keys.start / LANES);
                 if let Some(last) = bundles.last_mut() {
                     last.next = first;

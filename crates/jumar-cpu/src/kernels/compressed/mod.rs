@@ -29,7 +29,8 @@ const LINE: usize = 4 * LANES;
 
 type Line = [u8; LINE];
 
-/// The most that a matrix can take. What it does not need is never touched.
+/// The most that a matrix can take. What it does not need is never touched, though the rest of a
+/// huge page is resident all the same, so only a large matrix saves memory.
 pub fn bytes(layout: Layout) -> usize {
     let blocks = layout.panels().div_ceil(PANELS);
     let panels = layout.panels() * (1 + GROUP * rounds(layout));

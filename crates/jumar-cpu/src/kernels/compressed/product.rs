@@ -24,9 +24,9 @@ pub const fn scratch() -> usize {
     PANELS * (CHUNK_ROUNDS * GROUP + 1) * LANES
 }
 
-/// The most rows whose sums for a whole block the registers hold.
+/// The rows of the first tile, whose sums for a whole block the registers must hold.
 const fn first_rows<S: Simd>() -> usize {
-    S::ACCUMULATORS / PANELS
+    if S::ACCUMULATORS >= PANELS * TILE_ROWS { TILE_ROWS } else { 1 }
 }
 
 /// Sets `sums`, which has four vectors for each row of `x`, to its product by `panels` of `block`.
@@ -40,13 +40,13 @@ pub fn multiply<S: Simd>(
     let panels = panels.start % PANELS..panels.start % PANELS + panels.len();
     let (rounds, words) = (block.plain.len(), GROUP * <Bf16 as Product<S>>::WORDS);
     assert!(x.rows * x.stride <= x.words.len() && rounds * words <= x.stride);
-    let mut first = First { block: &mut block, panels, rounds, x, sums, resume: false };
+    let mut first = FirstTile { block: &mut block, panels, rounds, x, sums, resume: false };
     // SAFETY: the assertion covers every round of every row.
     unsafe {
         match x.rows {
             0 => {}
             1 => first.stream::<S, 1>(s),
-            rows if rows > first_rows::<S>() => first.and_the_rest(s, scratch),
+            rows if rows > first_rows::<S>() => first.copy_and_multiply(s, scratch),
             2 => first.stream::<S, 2>(s),
             3 => first.stream::<S, 3>(s),
             4 => first.stream::<S, 4>(s),
@@ -57,7 +57,7 @@ pub fn multiply<S: Simd>(
 }
 
 /// The first rows of `x`, and the next so many `rounds` of a block.
-struct First<'a, 'b> {
+struct FirstTile<'a, 'b> {
     block: &'a mut Block<'b>,
     panels: Range<usize>,
     rounds: usize,
@@ -66,13 +66,14 @@ struct First<'a, 'b> {
     resume: bool,
 }
 
-impl First<'_, '_> {
+impl FirstTile<'_, '_> {
     /// # Safety
     ///
     /// `x` must have `R` rows, with the words of all the rounds.
     unsafe fn stream<S: Simd, const R: usize>(&mut self, s: S) {
         if const { R <= first_rows::<S>() } {
-            let ahead = PANELS * S::STREAM_AHEAD;
+            // In whole rounds, so that an item of fewer panels prefetches its own.
+            let ahead = (PANELS * S::STREAM_AHEAD).next_multiple_of(PANELS * (GROUP - 1) * LINE);
             // SAFETY: the caller's promise.
             enter!(s, unsafe {
                 self.run::<S, R>(
@@ -91,7 +92,7 @@ impl First<'_, '_> {
     /// # Safety
     ///
     /// `x` must have more than [`first_rows`], with the words of all the rounds.
-    unsafe fn and_the_rest<S: Simd>(&mut self, s: S, scratch: &mut [f32]) {
+    unsafe fn copy_and_multiply<S: Simd>(&mut self, s: S, scratch: &mut [f32]) {
         let most = if self.x.rows < 8 * TILE_ROWS { CACHED_ROUNDS } else { CHUNK_ROUNDS };
         let (mut left, done) = (self.rounds, first_rows::<S>());
         while left > 0 {

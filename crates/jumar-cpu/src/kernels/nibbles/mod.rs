@@ -165,7 +165,7 @@ impl Blocks {
 
     /// The biases and the factors of block number `block` of the matrix `bytes`.
     #[inline(always)]
-    pub fn figures(self, bytes: &[u8], block: usize) -> [[[f32; LANES]; PANELS]; 2] {
+    pub fn bias_and_scale(self, bytes: &[u8], block: usize) -> [[[f32; LANES]; PANELS]; 2] {
         let block = &bytes[block * self.block_bytes()..];
         pod_read_unaligned(&block[self.trailer_start()..self.block_bytes()])
     }
@@ -176,7 +176,7 @@ impl Blocks {
         assert!(!self.is_coded);
         let (block, output) = (&bytes[row / WIDTH * self.block_bytes()..], row % WIDTH);
         let order: &[u32] = cast_slice(&bytes[bytes.len() - self.tail_bytes()..]);
-        let (runs, factor) = (self.runs, self.figures(block, 0)[1].as_flattened()[output]);
+        let (runs, factor) = (self.runs, self.bias_and_scale(block, 0)[1].as_flattened()[output]);
         for (run, (header, lines)) in self.walk().take(runs.count).enumerate() {
             let scale: u16 = pod_read_unaligned(&block[header + 2 * output..][..2]);
             let lift = match self.int4.has_offsets {

@@ -112,7 +112,7 @@ impl Source for Wide {
 }
 
 /// Sets `sums`, [`WIDTH`] for each row of `x`, to the product by block number `block` of the matrix
-/// `bytes`, before the row's step and the block's [`figures`](Blocks::figures).
+/// `bytes`, before the row's step and the block's [`bias_and_scale`](Blocks::bias_and_scale).
 pub fn multiply<S: Simd>(
     s: S,
     (blocks, bytes, block): (Blocks, &[u8], usize),
