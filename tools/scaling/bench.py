@@ -8,20 +8,20 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 from tools.server import Server, ServerError, jumar, start
 
 MPIEXEC = [shutil.which("mpiexec.mpich") or "mpiexec", "-n", "2"]
-OVER_TCP = ["env", "MPIR_CVAR_NOLOCAL=1", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=lo", *MPIEXEC]
 WHOLE = "one rank of two threads"
 THREADS = "two ranks of one thread"
 # For each: what goes before `jumar serve`, and what after.
 SETUPS: dict[str, tuple[list[str], list[str]]] = {
     WHOLE: ([], ["--threads", "2"]),
     THREADS: ([], ["--threads", "2", "--tensor-parallel-size", "2"]),
-    "two MPI ranks of one thread": (MPIEXEC, ["--threads", "1"]),
+    "two processes of one thread": (MPIEXEC, ["--threads", "1"]),
 }
 GOAL = 0.85
 
@@ -71,11 +71,27 @@ def decoding(model: str, flags: list[str], rounds: int, tokens: int) -> float:
     return ratio(THREADS)
 
 
-def collectives() -> None:
+def certificates(folder: Path) -> list[Path]:
+    """Makes a file with a certificate and its key, and one with the CA that signed it."""
+    own, key, ca, ca_key = (folder / name for name in ["own.pem", "own.key", "ca.pem", "ca.key"])
+    issue = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes"]
+    signed = ["-CA", str(ca), "-CAkey", str(ca_key), "-addext", "basicConstraints=CA:FALSE"]
+    for out, secret, more in [(ca, ca_key, []), (own, key, signed)]:
+        files = ["-subj", f"/CN={out.stem}", "-out", str(out), "-keyout", str(secret)]
+        subprocess.run([*issue, *files, *more], check=True, capture_output=True)
+    own.write_text(own.read_text() + key.read_text())
+    return [own, ca]
+
+
+def collectives(folder: Path) -> None:
     program = str(Path(jumar()[-1]).parent / "examples/collective")
-    links = {"Threads": [], "MPI, shared memory": MPIEXEC, "MPI, TCP on loopback": OVER_TCP}
-    for index, (name, before) in enumerate(links.items()):
-        printed = subprocess.run([*before, program], check=True, stdout=subprocess.PIPE, text=True)
+    commands = {
+        "Threads": [program],
+        "Processes, on loopback": [*MPIEXEC, program],
+        "The same under TLS": [*MPIEXEC, program, *map(str, certificates(folder))],
+    }
+    for index, (name, command) in enumerate(commands.items()):
+        printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
         rows = re.findall(r"^(\d+) ([\d.]+)$", printed.stdout, re.M)
         if index == 0:
             sizes = " | ".join(f"{int(size):,} B" for size, _ in rows)
@@ -92,7 +108,8 @@ def main() -> int:
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     try:
-        collectives()
+        with tempfile.TemporaryDirectory() as folder:
+            collectives(Path(folder))
         print()
         ratio = decoding(args.model, args.flags, args.rounds, args.tokens)
     except (ServerError, OSError, subprocess.CalledProcessError) as error:

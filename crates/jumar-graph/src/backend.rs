@@ -40,6 +40,23 @@ pub trait Program: Send {
     /// same rows again is harmless.
     fn run(&mut self, step: &Step) -> Result<()>;
 
+    /// How many steps may have [begun](Self::begin) and not be finished, each in another stage.
+    fn pipeline_stages(&self) -> usize {
+        1
+    }
+
+    /// Starts a step of the first graph's first stage, and may return while other ranks work on it.
+    /// Steps take effect in the order that they begin. If another step of that stage is
+    /// [run](Self::run), or the cache is touched, those that have begun are forgotten.
+    fn begin(&mut self, _: &Step) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends the oldest step that has begun, which must be `step`, with the result of running it.
+    fn finish(&mut self, step: &Step) -> Result<()> {
+        self.run(step)
+    }
+
     /// The rows of an output that the latest step of `graph` computed.
     fn output(&self, graph: usize, value: Value) -> &[f32];
 

@@ -29,6 +29,8 @@ pub struct Graph {
     /// for each position. They are not 0 if it was built [after](crate::Builder::after) another.
     pub(crate) first_kv_layer: usize,
     pub(crate) first_entry_layer: usize,
+    /// For each layer of a decoder, how many nodes there are up to its end.
+    pub(crate) layer_ends: Vec<usize>,
     pub(crate) bounds: Option<AttentionBounds>,
     pub(crate) adapters: Option<AdapterSlots>,
 }

@@ -18,6 +18,7 @@ mod ids;
 mod int4;
 mod mesh;
 mod op;
+mod pipeline;
 pub mod planner;
 mod profile;
 pub mod reference;
@@ -46,6 +47,7 @@ pub use op::{
     LatentAttention, LatentInputs, Matrix, Neighbours, Norm, NormKind, Op, Parameter, Routing,
     Scatter, SigmoidRouting, View,
 };
+pub use pipeline::{Cut, Partition, Segment};
 pub use profile::{Profile, Work};
 pub use sampling::{Sampled, SamplingParams, SamplingRow};
 pub use setting::Setting;

@@ -16,6 +16,7 @@ pub enum Setting {
     KvCacheMemoryBytes,
     SwapSpace,
     TensorParallelSize,
+    PipelineParallelSize,
     DataParallelSize,
     EnableExpertParallel,
     SpeculativeConfig,
@@ -23,7 +24,7 @@ pub enum Setting {
 
 impl Setting {
     /// Every setting.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Model,
         Self::MaxModelLen,
         Self::MaxNumSeqs,
@@ -33,6 +34,7 @@ impl Setting {
         Self::KvCacheMemoryBytes,
         Self::SwapSpace,
         Self::TensorParallelSize,
+        Self::PipelineParallelSize,
         Self::DataParallelSize,
         Self::EnableExpertParallel,
         Self::SpeculativeConfig,
@@ -50,6 +52,7 @@ impl Setting {
             Self::KvCacheMemoryBytes => "--kv-cache-memory-bytes",
             Self::SwapSpace => "--swap-space",
             Self::TensorParallelSize => "--tensor-parallel-size",
+            Self::PipelineParallelSize => "--pipeline-parallel-size",
             Self::DataParallelSize => "--data-parallel-size",
             Self::EnableExpertParallel => "--enable-expert-parallel",
             Self::SpeculativeConfig => "--speculative-config",

@@ -5,7 +5,11 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use socket2::{SockRef, TcpKeepalive};
+
 use crate::{Error, Result};
+
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
 pub struct Stream {
     socket: TcpStream,
@@ -25,6 +29,8 @@ impl Stream {
         socket.set_nonblocking(true)?;
         // A collective is a few small frames, each of which the other side is waiting for.
         socket.set_nodelay(true)?;
+        // A firewall forgets a connection that is idle for long, and then drops its packets.
+        SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
         Ok(Self { socket, tls: None })
     }
 

@@ -240,6 +240,7 @@ fn layers(
             x = narrow(&g, x)?;
         }
         x = family.feed_forward(&g, index, x)?;
+        g.end_layer();
     }
     // A tower may have a tap for every layer, and the last is then added after the last layer.
     if let Some(features) = features.next() {

@@ -1,15 +1,18 @@
 //! Times an all-reduce, between threads or, under `mpiexec`, between processes.
 //!
 //! `collective [RANKS]` prints a line for each length: its bytes, and the median microseconds.
+//! Processes use TLS if they are given two files instead: a certificate with its key, and its CA.
 
-use std::time::Instant;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
-    Backend, BlockCopy, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Mesh, Program,
-    Result, Step, Value,
+    Backend, BlockCopy, Cache, Checkpoint, Compiled, Encoding, Footprint, Graph, Mesh, Partition,
+    Program, Result, Step, Value,
 };
-use jumar_ranks::{CpuSet, Fingerprint, Launched, Member, Threads, World};
+use jumar_link::{Given, Link, Tls};
+use jumar_ranks::{CpuSet, Fingerprint, Launched, Member, Seat, Threads, Venue, World};
 
 /// One float, a token of a 1.5B model, and steps of 16 and of 512 such tokens.
 const LENGTHS: [usize; 4] = [1, 1536, 16 * 1536, 512 * 1536];
@@ -88,10 +91,20 @@ fn main() -> Result<()> {
         let ranks = homes.into_iter().map(|home| (sums(), home)).collect();
         return measure(&Threads { ranks, mesh });
     };
-    let job = World::join(launched, Fingerprint::new())?;
+    let file = |at| std::env::args_os().nth(at).map(|path| Given::new(PathBuf::from(path), "file"));
+    let tls = file(1).zip(file(2)).map(|(own, ca)| Tls::mutual(own.clone(), own, vec![ca], vec![]));
+    let seat = Seat {
+        rank: launched.rank,
+        hosts: vec![0; launched.hosts()?.len()],
+        master: "127.0.0.1".into(),
+        venue: Venue::Launcher(launched),
+        link: Link::new(tls.as_ref()).map_err(|error| jumar_graph::Error::at("TLS", error))?,
+        timeout: Duration::from_secs(60),
+    };
+    let job = World::join(seat, Fingerprint::new())?;
     if job.rank() == 0 {
         job.check_model(&Fingerprint::new(), false)?;
-        measure(&*job.lead(sums(), Mesh::tensor(job.ranks())))?;
+        measure(&*job.lead(sums(), Mesh::tensor(job.ranks()), Partition::Even(1)))?;
     } else {
         job.follow(&|_| {
             let (backend, checkpoint) = (sums(), Box::new(WEIGHTS));

@@ -29,9 +29,4 @@ impl Backoff {
         }
         is_short
     }
-
-    /// The time since the spinning ended.
-    pub fn so_far(&self) -> Duration {
-        self.since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
 }

@@ -2,7 +2,8 @@
 //!
 //! To the engine, all the ranks are one [`Backend`](jumar_graph::Backend). Rank 0 runs on the
 //! engine's thread: it sends each step to the others, runs its own share of the graph, and has the
-//! outputs. The others are [`Threads`] of this process, or the processes of an MPI [`World`].
+//! outputs. The others are [`Threads`] of this process, or the processes of a [`World`]. A [`Pipeline`]
+//! puts several such backends in a row, each with some of the layers.
 //!
 //! Sums across ranks go in rank order, so the bits depend on the number of ranks and on nothing
 //! else about them.
@@ -10,13 +11,15 @@
 mod backoff;
 mod cpu_set;
 mod footprint;
+mod job;
 mod link;
-mod mpi;
 mod peers;
+mod pipeline;
 mod rank;
 mod threads;
 mod wire;
 
 pub use cpu_set::CpuSet;
-pub use mpi::{Fingerprint, Launched, Member, World};
+pub use job::{Fingerprint, Launched, Member, Seat, Venue, World, child_rank};
+pub use pipeline::Pipeline;
 pub use threads::Threads;

@@ -1,4 +1,4 @@
-//! What carries messages between ranks. Everything above it is the same for threads and for MPI.
+//! What carries messages between ranks. Everything above it is the same for threads and for processes.
 
 use jumar_graph::{Error, Result};
 

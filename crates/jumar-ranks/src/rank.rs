@@ -11,7 +11,7 @@ use jumar_graph::{
 
 use crate::CpuSet;
 use crate::peers::{Failure, Peers};
-use crate::wire::{Audience, Command, QUIT};
+use crate::wire::{Audience, Command};
 
 /// What rank 0 keeps of each graph.
 pub type Outputs = Vec<GraphOutputs>;
@@ -25,7 +25,6 @@ pub struct GraphOutputs {
 /// All the ranks, as the engine sees them.
 pub struct Leader {
     program: Box<dyn Program>,
-    /// Under MPI the job has them too, to say goodbye with.
     peers: Arc<Mutex<Peers>>,
     outputs: Outputs,
     command: Vec<u32>,
@@ -120,14 +119,11 @@ impl Drop for Joined {
     }
 }
 
-/// Obeys rank 0 until it says to quit, or a rank is lost.
+/// Obeys rank 0 until the link ends, which it does with an error.
 pub fn follow(program: &mut dyn Program, peers: &Peers) -> Result<()> {
     let mut words = Vec::new();
     loop {
         peers.hear(0, &mut words)?;
-        if words == QUIT {
-            return Ok(());
-        }
         // Rank 0 has the same outcome, and it is for rank 0 to act on it.
         let _ = Command::decode(&words, |command| obey(command, program, peers))?;
     }

@@ -11,9 +11,6 @@ use postcard::experimental::serialized_size;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Sent in place of any message, it tells a rank that the job is over.
-pub const QUIT: &[u32] = &[];
-
 /// Who needs what is gathered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {

@@ -73,6 +73,8 @@ pub struct Scheduler {
     waste: u64,
     /// The tenant whose prompts came first in the last step that read any.
     last_leader: TenantId,
+    /// See [`set_stages`](Self::set_stages).
+    stages: usize,
 }
 
 /// Each tenant's sequences that have a prompt to read, in order, each with its *turn*: how many
@@ -114,7 +116,15 @@ impl Scheduler {
             requests: 0,
             waste: 0,
             last_leader: TenantId::default(),
+            stages: 1,
         }
+    }
+
+    /// Plans for so many steps that run at once, each in another stage of a pipeline. They share the
+    /// decodes evenly. A step then begins before the one ahead of it is known to have gone well, so a
+    /// sequence is in several only with tokens that are known, and only if it has no recurrent state.
+    pub fn set_stages(&mut self, stages: usize) {
+        self.stages = stages;
     }
 
     /// What it has to work with.
@@ -174,9 +184,9 @@ impl Scheduler {
             running.into_iter().partition(|&id| self[id].gap() == 1);
 
         // Decodes first: they are cheap, and somebody is watching each one.
-        batch
-            .chunks
-            .extend(decodes.iter().filter_map(|&id| self.next_chunk(id, &ready, &mut budget)));
+        let share = decodes.len().div_ceil(self.stages);
+        let chunks = decodes.iter().filter_map(|&id| self.next_chunk(id, &ready, &mut budget));
+        batch.chunks.extend(chunks.take(share));
         let mut left = budget.min(self.prompt_tokens());
         self.read_prompts(prefills, now, &ready, &mut left, &mut batch);
         for chunk in &mut batch.chunks {
@@ -422,6 +432,9 @@ impl Scheduler {
     ) -> Option<Chunk> {
         let sequence = self.sequences.get_mut(&id).filter(|sequence| !sequence.is_paused)?;
         let (start, is_chained) = (sequence.scheduled, sequence.is_in_flight());
+        if is_chained && self.stages > 1 && (sequence.promised > 0 || self.limits.has_state()) {
+            return None;
+        }
         let end = (start + sequence.gap().min(*budget)).min(self.cache.capacity(sequence));
         let positions = start..ready(id, start).min(end);
         if positions.is_empty() || !self.cache.save(sequence, positions.end) {

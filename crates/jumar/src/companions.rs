@@ -45,7 +45,7 @@ pub fn memory_of(all: &[Companion]) -> OtherModels {
 
 impl Companion {
     fn plan(first: &Config, spec: &PoolingModel, what: Fetch) -> Result<Self> {
-        ensure!(!ranks::is_job(), "under mpiexec or a rank table there can be only one model");
+        ensure!(!ranks::is_job(), "where ranks are processes there can be only one model");
         let config = first.of_pooling_model(spec);
         let folder = fetch(&config, what)?;
         let model = open(&config, &folder, what == Fetch::WithoutWeights)?;

@@ -23,8 +23,9 @@ impl Lowering<'_> {
         let (sentinel, mut kept) = (sentinel(graph), None);
         if let Some(value) = sentinel {
             let node = graph.node(value);
-            (self.e.name, self.e.stage, kept) =
-                (&node.name, node.stage, gathered_rows(graph, value));
+            (self.e.name, self.e.stage) = (&node.name, node.stage);
+            // The last stage of a pipeline has no head to leave the kept rows to.
+            kept = gathered_rows(graph, value).filter(|_| graph.stages() > node.stage + 1);
             let x = self.e.any(value);
             self.e.emit(Action::CheckChunks { kept }, &[x.slot], &[]);
         }

@@ -24,7 +24,7 @@ pub use self::links::Links;
 pub use self::listen::Listen;
 pub use self::log::{Console, Log, LogFormat, Rotation};
 pub use self::memory::Memory;
-pub use self::parallel::{Hosts, Parallel};
+pub use self::parallel::Parallel;
 pub use self::pooling::PoolingModel;
 use crate::Origins;
 

@@ -1,29 +1,20 @@
 //! How a model is spread over devices and hosts.
 
-use std::path::PathBuf;
+use jumar_graph::Partition;
 
 /// Ranks share one copy of a model, and replicas each have their own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parallel {
-    /// The ranks of one replica, if anything has said. Under `mpiexec` nothing needs to.
+    /// The ranks of one stage, if anything has said. A launcher or a rank table can say instead.
     pub ranks: Option<usize>,
     /// Give each rank whole experts, rather than a slice of every one.
     pub expert_parallel: bool,
     /// Engines behind the one port.
     pub replicas: usize,
-    /// Set by `multiNodesInferEnabled`.
-    pub hosts: Option<Hosts>,
+    /// The pipeline stages of one replica, and their layers.
+    pub partition: Partition,
     /// Whether ranks on different hosts may talk without encryption.
     pub allow_unencrypted: bool,
-}
-
-/// One model across several hosts, as MindIE describes it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Hosts {
-    /// `RANK_TABLE_FILE`.
-    pub rank_table: Option<PathBuf>,
-    /// `interNodeTLSEnabled`.
-    pub encrypted: bool,
 }
 
 impl Default for Parallel {
@@ -32,7 +23,7 @@ impl Default for Parallel {
             ranks: None,
             expert_parallel: false,
             replicas: 1,
-            hosts: None,
+            partition: Partition::Even(1),
             allow_unencrypted: false,
         }
     }

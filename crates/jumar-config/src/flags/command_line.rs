@@ -322,7 +322,7 @@ mod tests {
     fn a_fault_in_a_yaml_file_is_named_and_its_keys_are_not_quoted() {
         for (line, word) in [
             ("wombat: 1", "wombat"),
-            ("headless: true", "--headless"),
+            ("grpc: true", "--grpc"),
             ("config: more.yaml", "another file"),
             ("port: [1", "line"),
             ("api-key-file:", "api-key-file is empty"),

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::Args;
-use jumar_graph::Setting;
+use jumar_graph::{Partition, Setting};
 
 use super::values::count;
 use super::{FlagGroup, set_if_given};
@@ -46,6 +46,9 @@ pub struct ParallelFlags {
     /// Ranks that share one copy of the model, each on a device or a NUMA node [default: 1]
     #[arg(long, value_name = "N", value_parser = count(512))]
     tensor_parallel_size: Option<usize>,
+    /// Stages that each have some of the layers, on that many ranks [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(64))]
+    pipeline_parallel_size: Option<usize>,
     /// Give each rank whole experts, rather than a slice of every one
     #[arg(long)]
     enable_expert_parallel: bool,
@@ -72,6 +75,20 @@ fn device(text: &str) -> Result<DeviceChoice> {
 }
 
 impl ParallelFlags {
+    /// Takes each stage's layers from vLLM's variable, once the number of stages is known.
+    pub fn partition(config: &mut Config, environment: &Environment) -> Result<()> {
+        const VARIABLE: &str = "VLLM_PP_LAYER_PARTITION";
+        let stages = config.parallel.partition.stages();
+        if let Some(text) = environment.get(VARIABLE).filter(|_| stages > 1) {
+            let counts: Option<Vec<_>> = text.split(',').map(|it| it.trim().parse().ok()).collect();
+            let counts = counts.filter(|counts| counts.len() == stages).ok_or_else(|| {
+                anyhow!("{VARIABLE}: {text:?} is not a count of layers for each of {stages} stages")
+            })?;
+            config.parallel.partition = Partition::Layers(counts);
+        }
+        Ok(())
+    }
+
     pub fn check(&self, config: &Config) -> Result<()> {
         let all = config.parallel.replicas;
         if let Some(local) = self.data_parallel_size_local.filter(|&local| local != all) {
@@ -111,12 +128,14 @@ impl FlagGroup for ParallelFlags {
     fn apply(&self, config: &mut Config) {
         let parallel = &mut config.parallel;
         set_if_given(&mut parallel.ranks, &self.tensor_parallel_size);
+        set_if_given(&mut parallel.partition, &self.pipeline_parallel_size.map(Partition::Even));
         set_if_given(&mut parallel.replicas, &self.data_parallel_size);
         parallel.expert_parallel |= self.enable_expert_parallel;
         parallel.expert_parallel &= !self.no_enable_expert_parallel;
         parallel.allow_unencrypted |= self.allow_unencrypted_ranks;
         config.origins.set_flags(&[
             (Setting::TensorParallelSize, self.tensor_parallel_size.is_some()),
+            (Setting::PipelineParallelSize, self.pipeline_parallel_size.is_some()),
             (Setting::DataParallelSize, self.data_parallel_size.is_some()),
             (
                 Setting::EnableExpertParallel,
@@ -125,8 +144,8 @@ impl FlagGroup for ParallelFlags {
         ]);
         // The file's cards were chosen for the file's split.
         let ids = &mut config.compute.npu_ids;
-        if ids.len() != parallel.replicas || ids.iter().any(|ids| Some(ids.len()) != parallel.ranks)
-        {
+        let each = parallel.ranks.map(|ranks| ranks * parallel.partition.stages());
+        if ids.len() != parallel.replicas || ids.iter().any(|ids| Some(ids.len()) != each) {
             ids.clear();
         }
     }

@@ -107,6 +107,8 @@ impl EngineFlags {
         }
         download.check(&config)?;
         parallel.check(&config)?;
+        links.check(&config)?;
+        ParallelFlags::partition(&mut config, environment)?;
         config.notes.ignored.extend(line.ignored());
         Ok(config)
     }

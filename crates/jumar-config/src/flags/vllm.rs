@@ -165,8 +165,8 @@ const IGNORED: &[Ignored] = &[
         values: "all2all-backend all2all-timeout-seconds cpu-distributed-timeout-seconds
             data-parallel-address data-parallel-coordinator-startup-timeout-seconds
             data-parallel-rpc-port dbo-decode-token-threshold dbo-prefill-token-threshold
-            dbo-schedule distributed-timeout-seconds dp-sync-interval eplb-config
-            expert-placement-strategy master-addr master-port ubatch-size",
+            dbo-schedule dp-sync-interval eplb-config
+            expert-placement-strategy ubatch-size",
         lists: "numa-bind-cpus numa-bind-nodes",
     },
     Ignored {
@@ -196,7 +196,7 @@ const IGNORED: &[Ignored] = &[
 /// Flags that are refused, and why. The `--no-` form of each is ignored.
 const REFUSED: &[(&str, &str)] = &[
     (
-        "headless headless-client-handshake-address data-parallel-rank data-parallel-hybrid-lb
+        "headless-client-handshake-address data-parallel-rank data-parallel-hybrid-lb
           data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep",
         "replicas on several hosts are separate servers behind a router",
     ),
@@ -255,15 +255,13 @@ const RESTRICTED: &[(&str, &[&str], &str)] = &[
         "replicas on several hosts are separate servers behind a router",
     ),
     (
-        "pipeline-parallel-size decode-context-parallel-size prefill-context-parallel-size",
+        "decode-context-parallel-size prefill-context-parallel-size",
         &["1"],
         "split the model with --tensor-parallel-size",
     ),
-    ("distributed-executor-backend", &["mp", "uni"], "for several hosts, start it under mpiexec"),
-    ("data-parallel-backend", &["mp"], "for several hosts, start it under mpiexec"),
+    ("distributed-executor-backend", &["mp", "uni"], "for several hosts, give --nnodes"),
+    ("data-parallel-backend", &["mp"], "for several hosts, give --nnodes"),
     ("lora-dtype", &["auto"], "adapters are kept in the format that suits the device"),
-    ("nnodes", &["1"], "for several hosts, start it under mpiexec"),
-    ("node-rank", &["0"], "for several hosts, start it under mpiexec"),
     ("convert", &["auto", "none"], "the model's folder says how it pools"),
     ("load-format", &["auto", "hf", "safetensors"], "give the folder of a whole checkpoint"),
     ("config-format", &["auto", "hf"], "the model's config.json is used"),

@@ -1,25 +1,19 @@
 //! `BackendConfig`, and the keys of a model that say how it is split.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
-use jumar_graph::Setting;
+use jumar_graph::{Partition, Setting};
 use serde_json::Value;
 
 use super::section::{Section, whole};
 use super::{Installation, model, schedule};
-use crate::{Config, Hosts};
+use crate::Config;
 
 pub fn read(backend: &Section, installation: &Installation, config: &mut Config) {
     config.requests.tokenizers = backend.number("tokenizerProcessNumber", 1..=32).unwrap_or(8);
     let no_store = |pool: &Value| pool.get("backend").is_none_or(|name| name == "");
     backend.refuse("kvPoolConfig", no_store, "an outside KV store is not supported; leave it out");
-    backend.harmless(&[
-        "backendName",
-        "multiNodesInferPort",
-        "interNodeKmcKsfMaster",
-        "interNodeKmcKsfStandby",
-    ]);
+    backend.harmless(&["backendName", "interNodeKmcKsfMaster", "interNodeKmcKsfStandby"]);
 
     let deploy = backend.section("ModelDeployConfig");
     let models = deploy.get("ModelConfig", "a list of one or more models", |models| {
@@ -39,7 +33,7 @@ pub fn read(backend: &Section, installation: &Installation, config: &mut Config)
     super::lora::read(&deploy, config);
     model::read(&entry, installation, config);
     parallelism(backend, &entry, config);
-    hosts(backend, installation, config);
+    super::links::hosts(backend, installation, config);
     schedule::read(&backend.section("ScheduleConfig"), &entry, config);
 }
 
@@ -50,7 +44,7 @@ fn parallelism(backend: &Section, model: &Section, config: &mut Config) {
         let allowed = "a whole number from 1 to 512, or -1";
         usize::try_from(model.get(key, allowed, |value| whole(value).filter(valid))?).ok()
     };
-    for (key, what) in [("pp", "pipeline"), ("sp", "sequence"), ("cp", "context")] {
+    for (key, what) in [("sp", "sequence"), ("cp", "context")] {
         let why = format!("{what} parallelism is not supported; leave it out, and split by tp");
         model.refuse(key, |value| matches!(whole(value), Some(1 | -1)), &why);
     }
@@ -60,7 +54,10 @@ fn parallelism(backend: &Section, model: &Section, config: &mut Config) {
     let instances = instances.or(listed.map(|(instances, _)| instances)).unwrap_or(1);
     let (tp, dp) = (degree("tp"), degree("dp").unwrap_or(1));
     let world = model.number("worldSize", 1..=512).or(listed.map(|(_, world)| world));
-    let world = world.unwrap_or(tp.unwrap_or(1) * dp);
+    let pp = degree("pp").unwrap_or(1);
+    let world = world.unwrap_or(tp.unwrap_or(1) * dp * pp);
+    config.parallel.partition = Partition::Even(pp);
+    config.origins.set(Setting::PipelineParallelSize, model.origin("pp"));
     let (moe_tp, moe_ep) = (degree("moe_tp"), degree("moe_ep").unwrap_or(1));
     if moe_ep > 1 && moe_tp.is_some_and(|moe_tp| moe_tp > 1) {
         model.reject("moe_tp", "experts split one way at a time, so it or moe_ep must be 1");
@@ -73,23 +70,30 @@ fn parallelism(backend: &Section, model: &Section, config: &mut Config) {
     config.origins.set(Setting::EnableExpertParallel, model.origin("moe_ep"));
     // A rank table takes the place of both `worldSize` and `npuDeviceIds`.
     if backend.switch("multiNodesInferEnabled") == Some(true) {
-        config.parallel.hosts = Some(Hosts { rank_table: None, encrypted: true });
         return;
     }
 
-    if !world.is_multiple_of(dp) || tp.is_some_and(|tp| tp * dp != world) {
-        let key = if tp.is_some() { "tp" } else { "dp" };
-        return model.reject(key, format_args!("tp times dp must be worldSize, which is {world}"));
+    if !world.is_multiple_of(dp * pp) || tp.is_some_and(|tp| tp * dp * pp != world) {
+        let key = if tp.is_some() {
+            "tp"
+        } else if pp > 1 {
+            "pp"
+        } else {
+            "dp"
+        };
+        let problem = format!("tp times dp times pp must be worldSize, which is {world}");
+        return model.reject(key, problem);
     }
-    if moe_ep > 1 && moe_tp.unwrap_or(1) * moe_ep != world {
-        model.reject("moe_ep", format_args!("it must be 1 or worldSize, which is {world}"));
+    if moe_ep > 1 && moe_tp.unwrap_or(1) * moe_ep * pp != world {
+        let most = world / pp;
+        model.reject("moe_ep", format_args!("it must be 1 or worldSize over pp, which is {most}"));
     }
     let cards = cards.unwrap_or_default();
     if listed.is_some() && (cards.len() != instances || cards.iter().any(|c| c.len() != world)) {
         let shape = format!("modelInstanceNumber ({instances}) lists of worldSize ({world}) ids");
         backend.reject("npuDeviceIds", format_args!("it must have {shape}"));
     }
-    config.parallel.ranks = Some(world / dp);
+    config.parallel.ranks = Some(world / dp / pp);
     config.compute.npu_ids = cards.concat().chunks(world / dp).map(<[_]>::to_vec).collect();
     let ranked = model.origin(if tp.is_some() { "tp" } else { "worldSize" });
     config.origins.set(Setting::TensorParallelSize, ranked);
@@ -102,18 +106,4 @@ fn cards(value: &Value) -> Option<Vec<Vec<usize>>> {
         (!ids.is_empty() && BTreeSet::from_iter(&ids).len() == ids.len()).then_some(ids)
     };
     value.as_array().filter(|lists| !lists.is_empty())?.iter().map(instance).collect()
-}
-
-/// Nearly every file asks for TLS between nodes, which means nothing while there is only one.
-fn hosts(backend: &Section, installation: &Installation, config: &mut Config) {
-    let tls = super::links::inter_node(backend, installation);
-    match &mut config.parallel.hosts {
-        Some(hosts) => {
-            hosts.rank_table = installation.environment.get("RANK_TABLE_FILE").map(PathBuf::from);
-            hosts.encrypted = tls.is_some();
-            config.links.rank_tls = tls;
-        }
-        None if backend.has("interNodeTLSEnabled") => backend.ignore("interNodeTLSEnabled"),
-        None => {}
-    }
 }

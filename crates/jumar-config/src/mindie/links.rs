@@ -1,17 +1,31 @@
-//! The keys of TLS between processes: `interNode` for ranks, and `interComm` for KV blocks.
+//! The keys of links between processes: `interNode` for ranks, and `interComm` for KV blocks.
+
+use std::path::PathBuf;
 
 use jumar_server::{Given, Tls};
 
 use super::Installation;
 use super::section::Section;
 use super::server::locate;
+use crate::Config;
 
-/// That between the ranks of one model, from `BackendConfig`.
-pub fn inter_node(backend: &Section, installation: &Installation) -> Option<Tls> {
-    read(backend, installation, "interNode", "interNodeTlsPk")
+/// The hosts of one model, from `BackendConfig`. Nearly every file asks for TLS between nodes, which
+/// means nothing while there is only one.
+pub fn hosts(backend: &Section, installation: &Installation, config: &mut Config) {
+    let (links, environment) = (&mut config.links, installation.environment);
+    let tls = read(backend, installation, "interNode", "interNodeTlsPk");
+    let port = backend.number("multiNodesInferPort", 1024..=65535).unwrap_or(1120);
+    if backend.switch("multiNodesInferEnabled") == Some(true) {
+        links.rank_table = Some(environment.get("RANK_TABLE_FILE").map(PathBuf::from));
+        let own = ["MIES_CONTAINER_IP", "HOST_IP"].map(|name| environment.get(name));
+        links.own_addresses = own.into_iter().flatten().map(Into::into).collect();
+        (links.rank_tls, links.master_port) = (tls, port);
+    } else if backend.has("interNodeTLSEnabled") {
+        backend.ignore("interNodeTLSEnabled");
+    }
 }
 
-/// That between prefill and decode servers, from `ServerConfig`.
+/// TLS between prefill and decode servers, from `ServerConfig`.
 pub fn inter_comm(server: &Section, installation: &Installation) -> Option<Tls> {
     read(server, installation, "interComm", "interCommPk")
 }

@@ -12,7 +12,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::section::Fate;
 use super::*;
-use crate::{Console, Host, Hosts, Rotation};
+use crate::{Console, Host, Rotation};
 
 const EXAMPLE: &str = include_str!("../../../../deploy/mindie-config.json");
 const MANUAL: &str = include_str!("../../../../docs/mindie-config.md");
@@ -177,11 +177,35 @@ fn a_world_divides_into_replicas_and_ranks() {
         CacheSize::Exactly(Bytes(3 << 30))
     );
 
+    let (backend, model) = (json!({"npuDeviceIds": [[0, 1, 2, 3]]}), json!({"pp": 2, "moe_ep": 2}));
+    let found = config(json!({"backend": backend, "model": model}));
+    assert_eq!((found.parallel.ranks, found.parallel.partition.stages()), (Some(2), 2));
+    assert_eq!(found.compute.npu_ids, [[0, 1, 2, 3]]);
+
     let backend = json!({"multiNodesInferEnabled": true, "npuDeviceIds": [[0]]});
     let parts = json!({"backend": backend, "model": {"worldSize": 16}});
-    let split = under(&[("RANK_TABLE_FILE", "/ranks.json")], parts).parallel;
-    let hosts = Hosts { rank_table: Some("/ranks.json".into()), encrypted: true };
-    assert_eq!((split.hosts, split.ranks), (Some(hosts), None));
+    let Config { parallel, links, .. } = under(&[("RANK_TABLE_FILE", "/ranks.json")], parts);
+    assert_eq!((links.rank_table, parallel.ranks), (Some(Some("/ranks.json".into())), None));
+    assert_eq!((links.rank_tls.is_some(), links.master_port), (true, 1120));
+}
+
+#[test]
+fn each_link_has_certificates_of_its_own() {
+    let backend = json!({
+        "multiNodesInferEnabled": true, "interNodeTlsCert": "a.pem", "interNodeTlsPkPwd": "a.txt",
+        "interNodeTlsCaPath": "ca/", "interNodeTlsCrlFiles": ["crl.pem"],
+    });
+    let links = config(json!({"backend": backend, "server": {"interCommPk": "b.key"}})).links;
+    let files = [links.rank_tls, links.kv_tls].map(|tls| {
+        let (clients, tls) = tls.map(|mut tls| (tls.clients.take().unwrap(), tls)).unwrap();
+        let all = [tls.certificate, tls.key].into_iter().chain(tls.passphrase);
+        let all = all.chain(clients.authorities).chain(clients.revocations);
+        let all = all.map(|file| file.value.display().to_string()).collect::<Vec<_>>();
+        all.join(" ").replace("/mindie/", "").replace("security/grpc/", "~/")
+    });
+    assert_eq!(files[0], "a.pem ~/keys/server.key.pem a.txt ca/ca.pem ~/certs/crl.pem");
+    assert_eq!(files[1], "~/certs/server.pem b.key ~/ca/ca.pem");
+    assert_eq!(config(json!({"server": {"interCommTLSEnabled": false}})).links.kv_tls, None);
 }
 
 #[test]
@@ -290,11 +314,11 @@ fn every_problem_is_reported_at_once() {
         "server": {"port": 80, "managementIpAddress": "::", "inferMode": "dmi"},
         "backend": {"npuDeviceIds": [[0, 1]]},
         "deploy": {"maxSeqlen": 9, "LoraModules": [{"name": "a"}], "maxInputTokenLen": "2,048"},
-        "model": {"modelName": null, "worldSize": 4, "pp": 2, "sp": 2, "cp": 2, "cpuMemSize": 0},
+        "model": {"modelName": null, "worldSize": 4, "sp": 2, "cp": 2, "cpuMemSize": 0},
         "schedule": {"maxBatchSize": 8, "maxPreemptCount": 9, "truncation": true},
     }));
     let expected = [
-        "has 14 problems",
+        "has 13 problems",
         "ServerConfig.port is 80: it must be a whole number from 1024 to 65535",
         "ServerConfig.managementIpAddress is \"::\": that listens on every network",
         "ServerConfig.inferMode is \"dmi\": only \"standard\"",
@@ -303,7 +327,6 @@ fn every_problem_is_reported_at_once() {
         "ModelDeployConfig.LoraModules is [{\"name\":\"a\"}]: it must be a list of objects",
         "ModelDeployConfig.maxInputTokenLen is \"2,048\": it must be a whole number",
         "ModelConfig[0].modelName is missing",
-        "ModelConfig[0].pp is 2: pipeline",
         "ModelConfig[0].sp is 2: sequence",
         "ModelConfig[0].cp is 2: context",
         "ScheduleConfig.maxPreemptCount is 9: it must be at most maxBatchSize, which is 8",

@@ -17,11 +17,25 @@ pub struct Device {
     profiled: bool,
     /// Why the program is of no more use. It is not called again after that.
     lost: Option<Error>,
+    /// The bodies that have begun, and can still be finished.
+    begun: usize,
+}
+
+/// What to do with a step of a body.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Call {
+    Run,
+    /// Run it, and fail at the first node whose result is not finite.
+    Audit,
+    /// Send it into the pipeline.
+    Begin,
+    /// Take it out again. It must be the oldest there.
+    Finish,
 }
 
 impl Device {
     pub fn new(program: Box<dyn Program>, seat: Seat, graphs: Graphs, profiled: bool) -> Self {
-        Self { program, seat, graphs, profiled, lost: None }
+        Self { program, seat, graphs, profiled, lost: None, begun: 0 }
     }
 
     /// Counts work from here on, if it is to be profiled.
@@ -55,11 +69,45 @@ impl Device {
         sequences: &[SequenceRows],
         audit: bool,
     ) -> Result<()> {
+        self.call_body(role, inputs, sequences, if audit { Call::Audit } else { Call::Run })
+    }
+
+    /// Like [`body`](Self::body). Only the decoder's can begin and finish apart.
+    pub fn call_body(
+        &mut self,
+        role: Role,
+        inputs: &decoder::Inputs,
+        sequences: &[SequenceRows],
+        call: Call,
+    ) -> Result<()> {
         let (spans, adapters, inputs) = (&inputs.spans(), &inputs.adapters[..], &inputs.data());
-        self.run(
-            role,
-            Step { stage: BODY, spans, inputs, sequences, adapters, audit, ..Step::default() },
-        )
+        let audit = call == Call::Audit;
+        let step =
+            Step { stage: BODY, spans, inputs, sequences, adapters, audit, ..Step::default() };
+        match call {
+            Call::Run | Call::Audit => {
+                self.begun = 0;
+                self.run(role, step)
+            }
+            Call::Begin => {
+                self.begun += 1;
+                self.call(|program| program.begin(&step))
+            }
+            Call::Finish => {
+                self.begun -= 1;
+                self.call(|program| program.finish(&step))
+            }
+        }
+    }
+
+    /// See [`Program::pipeline_stages`].
+    pub fn stages(&self) -> usize {
+        self.program.pipeline_stages()
+    }
+
+    /// Whether a body has begun since the last one was run, and has not been finished.
+    pub fn has_begun(&self) -> bool {
+        self.begun > 0
     }
 
     /// Samples some of the `rows` that the body kept when it ran these `inputs`.

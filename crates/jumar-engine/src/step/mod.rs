@@ -2,7 +2,8 @@
 //! device.
 //!
 //! The loop keeps two steps in flight. While the device runs one, the loop hands out the tokens of
-//! the one before, and plans the one after. So the device finds its next step waiting.
+//! the one before, and plans the one after. So the device finds its next step waiting. A pipeline has
+//! a step in flight for each of its stages.
 
 mod active_request;
 mod choice;
@@ -10,6 +11,7 @@ mod device;
 mod encoder;
 mod inbox;
 mod masks;
+mod pipeline;
 mod queue_timer;
 mod runner;
 mod speculation;
@@ -48,7 +50,9 @@ pub const WATCH: Duration = Duration::from_secs(1);
 
 pub struct StepLoop {
     runner: Worker<Runner>,
-    in_flight: VecDeque<Pending<StepOutput>>,
+    /// A step in a pipeline is `None`, as it is finished only when its tokens are wanted.
+    in_flight: VecDeque<Option<Pending<StepOutput>>>,
+    stages: usize,
     scheduler: Scheduler,
     choices: BTreeMap<SequenceId, Choice>,
     masks: MaskBuilder,
@@ -83,12 +87,14 @@ impl StepLoop {
         status.report(stats, 0, false);
         // A request may be there before the loop has ever been idle.
         device.start_profile();
+        let stages = device.stages();
         let proposer = |it: Speculation| speculation::proposer(it.method, model, limits.block_size);
         let runner = Runner::new(device, settings.speculation.map(proposer).transpose()?);
         let (inbox, messages) = Inbox::open();
         let steps = Self {
             runner: Worker::start("jumar-device", runner)?,
             in_flight: VecDeque::new(),
+            stages,
             scheduler: Scheduler::new(limits, settings.policy),
             choices: BTreeMap::new(),
             masks: MaskBuilder::start(inbox.mask_waker())?,
@@ -123,7 +129,7 @@ impl StepLoop {
             }
             if let Some(step) = self.in_flight.pop_front() {
                 self.report(true);
-                self.finish(step.wait());
+                self.finish(step.unwrap_or_else(|| self.queue(Runner::finish)).wait());
                 self.draft();
                 rest = Duration::ZERO;
             }
@@ -173,12 +179,17 @@ impl StepLoop {
     /// How many steps may be in flight. A draft needs the tokens before it to be known, and the
     /// tower takes its turns between steps.
     fn depth(&self) -> usize {
-        if self.speculation.is_some() || self.tower_has_work() { 1 } else { STEPS_IN_FLIGHT }
+        if self.speculation.is_some() || self.tower_has_work() {
+            1
+        } else {
+            STEPS_IN_FLIGHT.max(self.stages)
+        }
     }
 
     /// Plans a step and hands it to the device. If there is nothing to run, it returns how long
     /// that will last, unless a message comes or a step returns.
     fn submit(&mut self) -> Duration {
+        self.scheduler.set_stages(self.stages.min(self.depth()));
         let (now, encoder) = (self.epoch.elapsed(), self.encoder.as_ref());
         let mut batch = self.scheduler.schedule(now, |id, from| {
             let missing =
@@ -199,7 +210,12 @@ impl StepLoop {
             Task::new(chunk, owner, &self.config, self.encoder.as_ref())
         };
         let tasks = batch.chunks.into_iter().map(task).collect();
-        self.in_flight.push_back(self.on_device(|runner| runner.step(tasks)));
+        if self.stages == 1 {
+            self.in_flight.push_back(Some(self.queue(|runner| runner.step(tasks))));
+        } else {
+            self.queue(|runner| runner.begin(tasks));
+            self.in_flight.push_back(None);
+        }
         Duration::ZERO
     }
 
@@ -325,8 +341,19 @@ impl StepLoop {
         }
     }
 
-    /// Queues `work` behind the steps in flight. If the device is then lost, the engine stops.
+    /// Queues `work` behind the steps in flight.
     fn on_device<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Runner) -> R + Send + 'static,
+    ) -> Pending<R> {
+        self.queue(|runner| {
+            runner.drain();
+            work(runner)
+        })
+    }
+
+    /// Queues `work` for the device's thread. If the device is then lost, the engine stops.
+    fn queue<R: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Runner) -> R + Send + 'static,
     ) -> Pending<R> {

@@ -13,8 +13,9 @@ use jumar_models::decoder::{self, HIDDEN};
 use jumar_scheduler::SequenceId;
 
 use super::active_request::ActiveRequest;
-use super::device::{Device, guarded};
+use super::device::{Call, Device, guarded};
 use super::masks::MaskSlot;
+use super::pipeline::InFlight;
 use super::speculation::{DraftRequest, Proposer};
 use super::task::Task;
 use crate::output::AllowedTokens;
@@ -29,6 +30,7 @@ pub struct Runner {
     /// was to choose one. The next step takes its promised tokens from here.
     latest: HashMap<SequenceId, Option<TokenId>>,
     inputs: decoder::Inputs,
+    pub in_flight: InFlight,
 }
 
 /// What became of a step.
@@ -38,33 +40,46 @@ pub struct StepOutput {
     pub ended: Instant,
 }
 
+/// A step that is under way.
+pub struct Flight {
+    tasks: Vec<Task>,
+    /// The request of each task, unless it is skipped.
+    requests: Vec<Option<Arc<ActiveRequest>>>,
+    began: Instant,
+}
+
 /// A task that is being run.
-struct Active<'a> {
+pub struct Active<'a> {
     task: &'a mut Task,
-    request: Arc<ActiveRequest>,
+    request: &'a ActiveRequest,
 }
 
 impl Runner {
     pub fn new(device: Device, proposer: Option<Box<dyn Proposer>>) -> Self {
-        Self { device, proposer, latest: HashMap::new(), inputs: decoder::Inputs::default() }
+        let (latest, inputs, in_flight) = Default::default();
+        Self { device, proposer, latest, inputs, in_flight }
     }
 
-    pub fn step(&mut self, mut tasks: Vec<Task>) -> StepOutput {
-        let (began, mut batch) = (Instant::now(), Vec::with_capacity(tasks.len()));
-        for task in &mut tasks {
-            if let Some(request) = self.resume(task) {
-                task.has_run = true;
-                batch.push(Active { task, request });
-            }
-        }
-        if batch.iter().any(|active| active.slot().is_some()) {
-            // The rows of one adapter become one product. Decodes stay first, as Ascend prefers.
-            batch.sort_by_key(|active| (active.task.positions().len() > 1, active.slot()));
-        }
-        self.forward(&mut batch);
+    pub fn step(&mut self, tasks: Vec<Task>) -> StepOutput {
+        let flight = self.admit(tasks);
+        self.complete(flight, Call::Run)
+    }
+
+    /// Decides which of `tasks` run.
+    pub fn admit(&self, mut tasks: Vec<Task>) -> Flight {
+        let (began, requests) = (Instant::now(), tasks.iter_mut().map(|it| self.resume(it)));
+        let requests: Vec<_> = requests.collect();
+        tasks.iter_mut().zip(&requests).for_each(|(task, it)| task.has_run = it.is_some());
+        Flight { tasks, requests, began }
+    }
+
+    /// Gets the body's result by `call`, and samples.
+    pub fn complete(&mut self, mut flight: Flight, call: Call) -> StepOutput {
+        let mut batch = flight.batch();
+        self.forward(&mut batch, call);
         self.latest.clear();
         batch.into_iter().for_each(|active| self.conclude(active));
-        StepOutput { tasks, began, ended: Instant::now() }
+        StepOutput { tasks: flight.tasks, began: flight.began, ended: Instant::now() }
     }
 
     /// Adds guesses to the sequences of the latest step.
@@ -81,7 +96,9 @@ impl Runner {
     /// Gives a task its promised token. `None` if it is to be skipped, because its request has
     /// ended or because the chunk before it did not go as the scheduler expected.
     fn resume(&self, task: &mut Task) -> Option<Arc<ActiveRequest>> {
-        if task.chunk.is_chained {
+        // In a pipeline the chunk before is still under way. It is part of a prompt, so it can only
+        // go otherwise than expected by ending the request.
+        if task.chunk.is_chained && self.device.stages() == 1 {
             let token = *self.latest.get(&task.chunk.id)?;
             if task.lacks_token() {
                 task.supply(token?);
@@ -90,12 +107,12 @@ impl Runner {
         task.request.upgrade().filter(|request| !request.is_abandoned())
     }
 
-    fn forward(&mut self, batch: &mut [Active]) {
+    fn forward(&mut self, batch: &mut [Active], call: Call) {
         if batch.is_empty() {
             return;
         }
         let began = Instant::now();
-        match (self.body(batch, false), batch) {
+        match (self.body(batch, call), batch) {
             (Ok(()), batch) => {
                 self.keep_hidden(batch);
                 collect_masks(batch, began.elapsed());
@@ -103,14 +120,14 @@ impl Runner {
             }
             (Err(error), [alone]) => match alone.task.drop_draft() {
                 // A draft token may be at fault, and the request is not to blame for that.
-                true => self.forward(std::slice::from_mut(alone)),
+                true => self.forward(std::slice::from_mut(alone), Call::Run),
                 false => alone.task.result = Err(error),
             },
-            (Err(_), batch) => batch.chunks_mut(1).for_each(|alone| self.forward(alone)),
+            (Err(_), batch) => batch.chunks_mut(1).for_each(|alone| self.forward(alone, Call::Run)),
         }
     }
 
-    fn body(&mut self, batch: &[Active], audit: bool) -> Result<()> {
+    pub fn body(&mut self, batch: &[Active], call: Call) -> Result<()> {
         self.inputs.clear();
         for active in batch {
             match active.slot() {
@@ -124,7 +141,7 @@ impl Runner {
                 tables: &task.chunk.tables,
             })
             .collect();
-        self.device.body(Role::Decoder, &self.inputs, &sequences, audit)
+        self.device.call_body(Role::Decoder, &self.inputs, &sequences, call)
     }
 
     /// Gives each task its hidden states, if a prediction layer is to read them.
@@ -190,10 +207,24 @@ impl Runner {
 
     /// Runs a chunk again to find the first node whose result is not finite.
     fn diagnose(&mut self, active: &Active) -> Error {
-        self.body(std::slice::from_ref(active), true).err().unwrap_or_else(|| {
+        self.body(std::slice::from_ref(active), Call::Audit).err().unwrap_or_else(|| {
             let graph = &self.device.graphs[Role::Decoder];
             Error::at(&graph.node(graph.outputs()[0]).name, "its result is not finite")
         })
+    }
+}
+
+impl Flight {
+    /// The tasks that run, in the order of their rows.
+    pub fn batch(&mut self) -> Vec<Active<'_>> {
+        let tasks = self.tasks.iter_mut().zip(&self.requests);
+        let mut batch: Vec<_> =
+            tasks.filter_map(|(task, it)| Some(Active { task, request: it.as_deref()? })).collect();
+        if batch.iter().any(|active| active.slot().is_some()) {
+            // The rows of one adapter become one product. Decodes stay first, as Ascend prefers.
+            batch.sort_by_key(|active| (active.task.positions().len() > 1, active.slot()));
+        }
+        batch
     }
 }
 

@@ -375,6 +375,12 @@ impl<'a> Scope<'a> {
         self.push(Op::Join { x }, Shape { rows, width: width * count, kind })
     }
 
+    /// Marks the end of a decoder's layer, which is where a pipeline may be [cut](Graph::cut).
+    pub fn end_layer(&self) {
+        let graph = &mut *self.graph.borrow_mut();
+        graph.layer_ends.push(graph.nodes.len());
+    }
+
     /// The whole of the small tensor `name`.
     pub fn parameter(&self, name: &str, rows: usize, width: usize) -> Parameter {
         Parameter { name: format!("{}.{name}", self.path), rows: 0..rows, stored_rows: rows, width }

@@ -12,7 +12,7 @@ use jumar_graph::{
     Share,
 };
 
-use self::mailbox::Mailbox;
+pub use self::mailbox::Mailbox;
 use crate::peers::{Peers, on_rank};
 use crate::rank::{self, Joined, Leader, Outputs, guarded};
 use crate::{CpuSet, footprint};

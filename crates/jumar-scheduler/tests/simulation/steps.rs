@@ -101,3 +101,29 @@ fn text_does_not_wait_behind_a_queue_of_pictures() {
     let text = world.add(&plain(vec![77; 5], 2));
     assert_eq!(world.step(0).chunks.iter().map(|chunk| chunk.id).collect::<Vec<_>>(), [text]);
 }
+
+#[test]
+fn the_steps_in_a_pipeline_share_the_decodes_and_read_one_prompt_together() {
+    let mut world = World::new(ROOMY);
+    (0..5).for_each(|first| _ = world.add(&plain(vec![first], 20)));
+    world.step(0);
+    world.scheduler.set_stages(3);
+    let plan = |world: &mut World| world.scheduler.schedule(TICK, |_, _| usize::MAX);
+    let mut in_flight = [(); 3].map(|()| plan(&mut world));
+    assert_eq!(in_flight.each_ref().map(|batch| batch.chunks.len()), [2, 2, 1]);
+    assert!(plan(&mut world).chunks.is_empty());
+    for turn in (0..3).cycle().take(9) {
+        let ids = |batch: &Batch| Vec::from_iter(batch.chunks.iter().map(|chunk| chunk.id));
+        in_flight[turn].chunks.iter().for_each(|it| world.scheduler.advance(it, &[TokenId(0)]));
+        let next = plan(&mut world);
+        assert_eq!(ids(&next), ids(&in_flight[turn]));
+        in_flight[turn] = next;
+    }
+
+    for (state, expected) in [(0, [&[16][..], &[16], &[8], &[]]), (16, [&[16], &[], &[], &[]])] {
+        let mut world = World::new(Limits { blocks: ByPool { state, ..ROOMY.blocks }, ..ROOMY });
+        world.scheduler.set_stages(4);
+        world.add(&plain(vec![0; 40], 5));
+        assert_eq!([(); 4].map(|()| sizes(&plan(&mut world))), expected);
+    }
+}

@@ -1,4 +1,4 @@
-//! What the processes of an MPI job must have in common.
+//! What the processes of a job must have in common.
 
 use std::fmt::Debug;
 
@@ -24,6 +24,7 @@ pub fn of_config(config: &Config) -> Fingerprint {
         ("--quantization", compute.quantization.map(shown)),
         ("--kv-cache-dtype", Some(shown(compute.kv_cache_dtype))),
         (Setting::TensorParallelSize.flag(), config.parallel.ranks.map(shown)),
+        (Setting::PipelineParallelSize.flag(), Some(shown(config.parallel.partition.stages()))),
         (Setting::EnableExpertParallel.flag(), Some(shown(config.parallel.expert_parallel))),
         ("--allow-unencrypted-ranks", Some(shown(config.parallel.allow_unencrypted))),
         (Setting::MaxModelLen.flag(), engine.max_model_len.map(shown)),

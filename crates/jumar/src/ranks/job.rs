@@ -1,34 +1,30 @@
-//! This process as one rank of an MPI job.
+//! This process as one rank of a job.
 
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use jumar_config::Config;
 use jumar_engine::Bytes;
 use jumar_graph::{Backend, Error, Setting};
 use jumar_hub::Fetch;
 use jumar_models::Model;
-use jumar_ranks::{Launched, Member, World};
+use jumar_ranks::{Launched, Member, Seat, Venue, World, child_rank};
 
 use super::facts::{self, Fact};
+use super::seat;
 use super::table::Table;
-use crate::device::{self, Placement};
+use crate::device::{self, Chosen, Placement};
 use crate::output::{errln, notice};
 use crate::{model, process};
 
-/// A fault that all ranks share is for rank 0 to report. Any other waits this long before it
-/// speaks, by when the job is over if rank 0 had the same to say.
+/// A fault that all ranks share is for the first in each log to report. Any other waits this long
+/// before it speaks, by when the job is over if that one had the same to say.
 const TURN: Duration = Duration::from_secs(3);
 
-/// Why a job on several hosts does not start by default.
-const IN_CLEAR: &str = "MPI does not encrypt, so prompts, picture patches and activations would \
-    cross the network in clear. If it is a private or an encrypted network, add \
-    --allow-unencrypted-ranks.";
-
-/// MPI belongs to the process, and so does this.
+/// The job belongs to the process, and so does this.
 static RANK: OnceLock<Rank> = OnceLock::new();
 
 pub struct Rank {
@@ -36,7 +32,7 @@ pub struct Rank {
     /// The host's CPUs, as counted before this rank moved to its share of them.
     cpus: usize,
     /// The card of each rank, if a rank table gave them.
-    cards: OnceLock<Vec<usize>>,
+    cards: Option<Vec<usize>>,
     /// Whether the other ranks' model has been checked, and if so, whether without its weights.
     checked: Mutex<Option<bool>>,
 }
@@ -44,26 +40,26 @@ pub struct Rank {
 /// A command calls this before it has had any effect, and goes on only in the process
 /// that is to do its work. Any other follows that one here, and breaks when the job is over.
 pub fn lead_or_follow(config: &Config) -> Result<ControlFlow<()>> {
-    let Some(launched) = Launched::detect() else {
-        if let Some(table) = table(config)? {
-            let file = config.parallel.hosts.as_ref().and_then(|hosts| hosts.rank_table.as_ref());
-            let file = file.map(|file| file.display().to_string()).unwrap_or_default();
-            let variable = ["-genv".into(), "RANK_TABLE_FILE".into(), file];
-            let caution = if config.parallel.allow_unencrypted { "" } else { IN_CLEAR };
-            bail!(
-                "multiNodesInferEnabled: jumar spans hosts through MPI. With the same files on \
-                 each, and ssh between them, run this on the first only:\n\n  {}\n\n{caution}",
-                table.command(variable.into_iter().chain(this_command()))?
-            );
-        }
+    let table = config.links.rank_table.as_ref().map(|path| Table::read(path.as_deref()));
+    let table = table.transpose()?;
+    let Some(seat) = seat::find(config, table.as_ref())? else {
         return Ok(ControlFlow::Continue(()));
     };
-    let (cpus, job) = (process::cpus(), World::join(launched, facts::of_config(config))?);
-    let (cards, checked) = Default::default();
-    let rank = RANK.get_or_init(|| Rank { job, cpus, cards, checked });
-    rank.check(config)?;
+    let cards = table.map(|table| table.cards());
+    check(config, &seat, cards.as_deref())?;
+    let (cpus, job) = (process::cpus(), World::join(seat, facts::of_config(config))?);
+    let rank = RANK.get_or_init(|| Rank { job, cpus, cards, checked: Mutex::default() });
+    job.check_settings()?;
     if job.rank() == 0 {
         return Ok(ControlFlow::Continue(()));
+    }
+    let Seat { venue, hosts, master, .. } = job.seat();
+    if matches!(venue, Venue::Port(_)) && hosts[job.rank()] == job.rank() {
+        tracing::info!(
+            "joined as rank {} of {}; rank 0 at {master} serves",
+            job.rank(),
+            job.ranks()
+        );
     }
     let open = |weights_optional| {
         rank.member(config, weights_optional).map_err(|error| match error.downcast() {
@@ -82,12 +78,13 @@ pub fn conclude(outcome: Result<()>) -> ExitCode {
         job.inspect(|job| job.finish());
         return ExitCode::SUCCESS;
     };
-    if launched.is_some_and(|launched| launched.rank > 0) {
+    if launched.map_or(child_rank().is_some(), |launched| launched.rank > 0) {
         std::thread::sleep(TURN);
     }
-    errln!("{}", notice::error(&error.to_string()));
+    let message = error.to_string();
+    errln!("{}", notice::error(&message));
     match (job, launched) {
-        (Some(job), _) => job.abort(),
+        (Some(job), _) => job.abort(&message),
         (None, Some(launched)) => launched.give_up(),
         (None, None) => {}
     }
@@ -98,6 +95,42 @@ pub fn conclude(outcome: Result<()>) -> ExitCode {
 pub fn host_memory() -> Option<Bytes> {
     let sharing = Rank::get().map_or(1, |rank| rank.job.neighbours().len() as u64);
     jumar_engine::host_memory().map(|Bytes(all)| Bytes(all / sharing))
+}
+
+/// Refuses settings that do not suit the ranks that there are.
+fn check(config: &Config, seat: &Seat, cards: Option<&[usize]>) -> Result<()> {
+    let (parallel, started) = (&config.parallel, seat.hosts.len());
+    ensure!(
+        parallel.replicas == 1,
+        Error::of_setting(
+            Setting::DataParallelSize,
+            "a job of several processes is one replica; start a job for each, behind a router"
+        )
+    );
+    let there_are = match seat.venue {
+        Venue::Launcher(_) => format!("mpiexec started {started} ranks"),
+        Venue::Port(_) => format!("the rank table has {started} ranks"),
+    };
+    let listed = cards.map_or(started, <[_]>::len);
+    ensure!(listed == started, "RANK_TABLE_FILE: it lists {listed} ranks, but {there_are}");
+    let stages = parallel.partition.stages();
+    ensure!(
+        started.is_multiple_of(stages),
+        Error::of_setting(
+            Setting::PipelineParallelSize,
+            format!("it is {stages}, but {there_are}")
+        )
+    );
+    let wanted = super::given_ranks(parallel).unwrap_or(started / stages);
+    let each = if stages > 1 { format!(" for each of {stages} stages") } else { String::new() };
+    ensure!(
+        wanted * stages == started,
+        Error::of_setting(
+            Setting::TensorParallelSize,
+            format!("it is {wanted}{each}, but {there_are}")
+        )
+    );
+    Ok(())
 }
 
 impl Rank {
@@ -120,40 +153,8 @@ impl Rank {
             self.job.check_model(&facts, assumed)?;
             *checked = Some(assumed);
         }
-        Ok(self.job.lead(own, super::mesh(&config.parallel, self.job.ranks())))
-    }
-
-    fn check(&self, config: &Config) -> Result<()> {
-        self.job.check_settings()?;
-        let (parallel, started) = (&config.parallel, self.job.ranks());
-        let hosts = self.job.hosts();
-        ensure!(
-            hosts == 1 || parallel.allow_unencrypted,
-            "the ranks are on {hosts} hosts. {IN_CLEAR}"
-        );
-        ensure!(
-            parallel.replicas == 1,
-            Error::of_setting(
-                Setting::DataParallelSize,
-                "an MPI job is one replica; start a job for each, behind a router"
-            )
-        );
-        let wanted = parallel.ranks.unwrap_or(started);
-        ensure!(
-            wanted == started,
-            Error::of_setting(
-                Setting::TensorParallelSize,
-                format!("it is {wanted}, but mpiexec started {started} ranks")
-            )
-        );
-        if let Some(table) = table(config)? {
-            let listed = self.cards.get_or_init(|| table.cards()).len();
-            ensure!(
-                listed == started,
-                "RANK_TABLE_FILE: it lists {listed} ranks, but mpiexec started {started}"
-            );
-        }
-        Ok(())
+        let mesh = super::first_placement(config).share.mesh;
+        Ok(self.job.lead(own, mesh, config.parallel.partition.clone()))
     }
 
     fn member(&self, config: &Config, weights_optional: bool) -> Result<Member> {
@@ -173,7 +174,7 @@ impl Rank {
     /// This rank's backend, and its kind.
     fn own_backend(&self, config: &Config, model: &Model) -> Result<(Box<dyn Backend>, Fact)> {
         let mut compute = config.compute.clone();
-        if let Some(cards) = self.cards.get() {
+        if let Some(cards) = &self.cards {
             compute.npu_ids = vec![cards.clone()];
         }
         let (rank, neighbours) = (self.job.rank(), self.job.neighbours());
@@ -184,38 +185,32 @@ impl Rank {
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
-        let first = super::first_placement(config, self.job.ranks());
+        let first = super::first_placement(config);
         let place = Placement { rank, ranks, is_process: true, threads, ..first };
         let chosen = device::choose(&compute, place, model)?;
+        if matches!(chosen, Chosen::Ascend(_)) {
+            self.check_hccl(config, first.share.mesh.ranks())?;
+        }
         let kind = facts::of_backend(&chosen);
         Ok((chosen.into_backend(), kind))
     }
-}
 
-/// The rank table, if the settings span hosts.
-fn table(config: &Config) -> Result<Option<Table>> {
-    let Some(hosts) = &config.parallel.hosts else { return Ok(None) };
-    ensure!(
-        !hosts.encrypted,
-        "interNodeTLSEnabled: jumar spans hosts through MPI, which does not encrypt; on a private \
-         or an encrypted network, set it to false and add --allow-unencrypted-ranks"
-    );
-    Table::read(hosts.rank_table.as_deref()).map(Some)
-}
-
-/// How this process was started, fit to be shown and to be run from any shell.
-fn this_command() -> impl Iterator<Item = String> {
-    let program =
-        std::env::current_exe().map_or("jumar".into(), std::path::PathBuf::into_os_string);
-    let words = std::iter::once(program).chain(std::env::args_os().skip(1));
-    words.scan(false, |is_key, word| {
-        let word = word.to_string_lossy().into_owned();
-        let flag = word.split('=').next().unwrap_or_default().replace('_', "-");
-        let names_key = flag == "--api-key";
-        Some(match std::mem::replace(is_key, names_key && !word.contains('=')) {
-            true => "KEY".into(),
-            false if names_key && word.contains('=') => "--api-key=KEY".into(),
-            false => word,
-        })
-    })
+    /// Ascend chips add up their results over HCCL, which our TLS does not cover. The `ranks` of a
+    /// stage are the only ones that do so.
+    fn check_hccl(&self, config: &Config, ranks: usize) -> Result<()> {
+        const IN_CLEAR: &str = "the ranks of one layer are on several hosts, and HCCL carries their \
+            activations from chip to chip, outside jumar's TLS";
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        let Seat { hosts, link, .. } = self.job.seat();
+        let spans_hosts = |stage: &[usize]| stage.iter().any(|host| *host != stage[0]);
+        if link.is_encrypted() && hosts.chunks(ranks).any(spans_hosts) {
+            ensure!(
+                config.parallel.allow_unencrypted,
+                "{IN_CLEAR}. Give each host a pipeline stage of its own or, if the chips' network is \
+                 private, add --allow-unencrypted-ranks."
+            );
+            WARNING.call_once(|| tracing::warn!("{IN_CLEAR}"));
+        }
+        Ok(())
+    }
 }

@@ -2,13 +2,14 @@
 
 mod facts;
 mod job;
+mod seat;
 mod table;
 
 use anyhow::Result;
 use jumar_config::{Config, Parallel};
 use jumar_graph::{Backend, Mesh, Share};
 use jumar_models::Model;
-use jumar_ranks::{CpuSet, Threads};
+use jumar_ranks::{CpuSet, Pipeline, Threads};
 
 use self::job::Rank;
 pub use self::job::{conclude, host_memory, lead_or_follow};
@@ -21,7 +22,7 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
     }
     let (parallel, compute) = (&config.parallel, &config.compute);
     let (ranks, replicas) = (count(parallel), parallel.replicas);
-    let first = first_placement(config, ranks);
+    let first = first_placement(config);
     if ranks == 1 && replicas == 1 {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
@@ -35,17 +36,26 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
             device::backend(compute, Placement { replica, rank, threads, ..first }, model)?;
         Ok((backend, cpu_sets[index].clone()))
     };
+    let (mesh, partition) = (first.share.mesh, &parallel.partition);
     let replica = |replica| {
-        let mesh = first.share.mesh;
-        let ranks = (0..ranks).map(|number| rank(replica, number)).collect::<Result<_>>()?;
-        Ok(Box::new(Threads { ranks, mesh }) as Box<dyn Backend>)
+        let stage = |stage: usize| {
+            let numbers = stage * mesh.ranks()..(stage + 1) * mesh.ranks();
+            let ranks = numbers.map(|number| rank(replica, number)).collect::<Result<_>>()?;
+            Ok(Box::new(Threads { ranks, mesh }) as Box<dyn Backend>)
+        };
+        if partition.stages() == 1 {
+            return stage(0);
+        }
+        let stages = (0..partition.stages()).map(stage).collect::<Result<_>>()?;
+        Ok(Box::new(Pipeline { stages, partition: partition.clone() }))
     };
     (0..replicas).map(replica).collect()
 }
 
-/// That of the first of `ranks`, with all the threads.
-fn first_placement(config: &Config, ranks: usize) -> Placement {
-    let share = Share { rank: 0, mesh: mesh(&config.parallel, ranks) };
+/// That of the first rank, with all the threads.
+fn first_placement(config: &Config) -> Placement {
+    let (parallel, ranks) = (&config.parallel, count(&config.parallel));
+    let share = Share { rank: 0, mesh: mesh(parallel, ranks / parallel.partition.stages()) };
     Placement {
         ranks,
         share,
@@ -61,7 +71,13 @@ pub fn is_job() -> bool {
 
 /// The ranks of a replica, in this process or in others.
 pub fn count(parallel: &Parallel) -> usize {
-    Rank::get().map_or(parallel.ranks.unwrap_or(1), Rank::ranks)
+    Rank::get()
+        .map_or(given_ranks(parallel).unwrap_or(1) * parallel.partition.stages(), Rank::ranks)
+}
+
+/// The ranks of one stage, if the settings say.
+fn given_ranks(parallel: &Parallel) -> Option<usize> {
+    parallel.ranks
 }
 
 fn mesh(parallel: &Parallel, ranks: usize) -> Mesh {

@@ -1,6 +1,6 @@
 //! MindIE's rank table, which says what hosts and cards a model is spread over.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 /// The hosts, that of rank 0 first, each with its cards in the order of their ranks.
 #[derive(Debug)]
-pub struct Table(Vec<(IpAddr, Vec<usize>)>);
+pub struct Table(Vec<Server>);
 
 #[derive(Deserialize)]
 struct File {
@@ -17,20 +17,21 @@ struct File {
     server_list: Vec<Server>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 struct Server {
+    server_id: Option<String>,
     container_ip: IpAddr,
     device: Vec<Device>,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 struct Device {
     device_id: Number,
     rank_id: Number,
 }
 
 /// The file writes them as strings.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
 struct Number(usize);
 
@@ -79,21 +80,39 @@ impl Table {
         ensure!(ranks.into_iter().eq(0..=last), "rank_id: each of 0 to {last} must appear once");
 
         servers.sort_by_key(|server| server.device[0].rank_id.0);
-        let cards = |server: &Server| server.device.iter().map(|d| d.device_id.0).collect();
-        Ok(Self(servers.iter().map(|server| (server.container_ip, cards(server))).collect()))
+        Ok(Self(servers))
     }
 
-    /// The card of each rank, as [`command`](Self::command) numbers the ranks.
+    /// The card of each rank, where the ranks are numbered host by host.
     pub fn cards(&self) -> Vec<usize> {
-        self.0.iter().flat_map(|(_, cards)| cards).copied().collect()
+        self.0.iter().flat_map(|server| &server.device).map(|device| device.device_id.0).collect()
     }
 
-    /// The shell's line that starts `program` on every card.
-    pub fn command(&self, program: impl Iterator<Item = String>) -> Result<String> {
-        let host = |(address, cards): &(IpAddr, Vec<_>)| format!("{address}:{}", cards.len());
-        let hosts = self.0.iter().map(host).collect::<Vec<_>>().join(",");
-        let program = shlex::try_join(program.collect::<Vec<_>>().iter().map(String::as_str))?;
-        Ok(format!("mpiexec -hosts {hosts} -n {} {program}", self.cards().len()))
+    pub fn hosts(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The address of rank 0.
+    pub fn master(&self) -> IpAddr {
+        self.0[0].container_ip
+    }
+
+    /// The number of this host: the only one that is called by one of `names`, or else the only one
+    /// whose address this machine has.
+    pub fn find(&self, names: &[String]) -> Result<usize> {
+        let only = |is_it: &dyn Fn(&Server) -> bool| {
+            let mut found = (0..self.hosts()).filter(|&host| is_it(&self.0[host]));
+            found.next().filter(|_| found.next().is_none())
+        };
+        let by_name = |name: &String| {
+            only(&|it| name.parse() == Ok(it.container_ip))
+                .or_else(|| only(&|it| it.server_id.as_ref() == Some(name)))
+        };
+        let by_address = || only(&|it| UdpSocket::bind((it.container_ip, 0)).is_ok());
+        names.iter().find_map(by_name).or_else(by_address).context(
+            "RANK_TABLE_FILE: it is not clear which of its servers this is; set MIES_CONTAINER_IP \
+             to this one's container_ip, or give --node-rank",
+        )
     }
 }
 
@@ -118,11 +137,8 @@ mod tests {
     fn the_master_comes_first() -> Result<()> {
         let table = Table::parse(&table().to_string())?;
         assert_eq!(table.cards(), [6, 4, 0, 1]);
-        assert_eq!(
-            table
-                .command(["jumar", "serve", "--config=it's here"].map(String::from).into_iter())?,
-            r#"mpiexec -hosts 192.0.2.1:2,192.0.2.2:2 -n 4 jumar serve "--config=it's here""#
-        );
+        assert_eq!(table.master().to_string(), "192.0.2.1");
+        assert_eq!(table.find(&["other".into(), "192.0.2.2".into()])?, 1);
         Ok(())
     }
 

@@ -180,12 +180,10 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
         String::from_utf8(output.stderr).unwrap()
     };
     let flags = [
-        "--headless",
         "--data-parallel-rank 1",
         "--data-parallel-start-rank 2",
         "--kv-transfer-config {}",
         "--convert classify",
-        "--pipeline-parallel-size 2",
         "--load-format sharded_state",
         "--tokenizer-mode mistral",
         "--distributed-executor-backend ray",
@@ -195,6 +193,7 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
         assert!(all.contains(flag.split(' ').next().unwrap()), "{flag} is not in: {all}");
     }
     assert!(refusal("-dp 4 --data-parallel-size-local 2").contains("--data-parallel-size-local 2"));
+    assert!(refusal("--headless").contains("--headless"));
     assert!(refusal("--request-timeout 0").contains("--request-timeout"));
     for (flags, word) in [
         ("--wombat_gb 4", "--wombat-gb"),

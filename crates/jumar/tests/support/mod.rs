@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
 mod config;
+pub mod pki;
 pub mod pooling;
 
 use std::ffi::OsStr;

@@ -1,7 +1,5 @@
 //! TLS, from MindIE's file and from vLLM's flags.
 
-mod pki;
-
 use std::fs;
 use std::io::Read;
 use std::process::Command;
@@ -11,7 +9,7 @@ use rustls::version::{TLS12, TLS13};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use self::pki::{Authority, Client};
+use crate::support::pki::{Authority, Client};
 use crate::support::{COMPLETIONS, ConfigFile, Server, eventually, fixture, jumar, with};
 use crate::{completion, llama};
 

@@ -130,6 +130,12 @@ fn two_ranks_add_up_over_hccl() {
 }
 
 #[test]
+fn pipeline_stages_match_transformers() {
+    matches(B910, &["-pp", "2"], &["qwen3_vl", "qwen3_5", "deepseek_v3"], BF16);
+    matches(P310, &["-pp", "2"], &["qwen3_moe"], ROUNDED);
+}
+
+#[test]
 fn processes_add_up_over_hccl_or_else_on_the_host() {
     for fault in ["", "HcclAllReduce@1:1:4"].into_iter().filter(|_| has_mpich()) {
         let stand_in = StandIn::new(P310).with("FAULTS", fault);

@@ -1,4 +1,4 @@
-//! Jobs across two hosts. Any user can have MPI take two loopback addresses for hosts. Cutting the
+//! Jobs across two hosts. Any user can have `mpiexec` take two loopback addresses for hosts. Cutting the
 //! link takes network namespaces with a virtual cable between them, and so the right to make those.
 
 use std::fs::File;
@@ -36,7 +36,7 @@ impl Hosts {
             assert!(ip(&format!("-n {host} link set cable up")));
             assert!(ip(&format!("-n {host} link set lo up")));
         }
-        // MPI passes over a device that is not yet running.
+        // Until the cable is running, the other host is out of reach.
         for host in &hosts.0 {
             let show = || Command::new("ip").args(["-n", host, "link", "show", "cable"]).output();
             let is_up = || String::from_utf8_lossy(&show().unwrap().stdout).contains("state UP");
@@ -55,8 +55,7 @@ impl Hosts {
         command.args(["netns", "exec", first, MPIEXEC, "-launcher", "ssh", "-launcher-exec"]);
         command.arg(ssh).args(["-localhost", ADDRESSES[0], "-hosts", &ADDRESSES.join(",")]);
         command.args(["-n", "2"]).args(serve(&fixture("qwen3"), &[OPT_IN]));
-        // Left to itself, MPI would find that the two hosts share their memory.
-        command.env("UCX_TLS", "tcp,self").env("OTHER_HOST", second).env_remove("JUMAR_API_KEY");
+        command.env("OTHER_HOST", second).env_remove("JUMAR_API_KEY");
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 enter(first);
@@ -86,8 +85,7 @@ fn enter(host: &str) {
 fn on_loopback(addresses: &str, jumar: &[String]) -> Command {
     let mut command = Command::new(MPIEXEC);
     command.args(["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", addresses, "-n", "2"]);
-    command.args(jumar).env("UCX_TLS", "tcp,self").env("UCX_NET_DEVICES", "lo");
-    command.env_remove("JUMAR_API_KEY");
+    command.args(jumar).env_remove("JUMAR_API_KEY");
     command
 }
 

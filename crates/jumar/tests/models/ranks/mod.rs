@@ -4,6 +4,9 @@
 mod hosts;
 #[cfg(target_os = "linux")]
 pub mod mpi;
+#[cfg(target_os = "linux")]
+mod nodes;
+mod stages;
 
 use std::path::PathBuf;
 
@@ -136,13 +139,15 @@ fn a_restart_works_at_once_after_sigterm_and_after_sigkill() {
     assert_eq!(bits(&again(), &probe(20, 0, 4)), answer);
 }
 
-/// MindIE's file for two hosts, and a rank table of one card on each.
-fn two_hosts(encrypted: bool) -> (ConfigFile, PathBuf) {
-    let backend = json!({"multiNodesInferEnabled": true, "interNodeTLSEnabled": encrypted});
-    let config = ConfigFile::new(fixture("qwen3"), json!({"backend": backend}));
-    let server = |rank: usize| {
-        let device = json!({"device_id": "0", "rank_id": rank.to_string()});
-        json!({"container_ip": format!("192.0.2.{}", rank + 1), "device": [device]})
+/// MindIE's file for two hosts with more keys of the `backend` and the `model`, and a rank table with
+/// so many `cards` on each.
+fn two_hosts(cards: usize, backend: Value, model: Value) -> (ConfigFile, PathBuf) {
+    let backend = with(&backend, json!({"multiNodesInferEnabled": true}));
+    let config = ConfigFile::new(fixture("qwen3"), json!({"backend": backend, "model": model}));
+    let server = |host: usize| {
+        let device = |card: usize| json!({"device_id": card.to_string(), "rank_id": (host * cards + card).to_string()});
+        let devices: Vec<_> = (0..cards).map(device).collect();
+        json!({"container_ip": format!("127.0.0.{}", host + 1), "device": devices})
     };
     let table = json!({"server_count": "2", "server_list": [server(1), server(0)]});
     let path = config.home().join("ranks.json");
@@ -151,14 +156,13 @@ fn two_hosts(encrypted: bool) -> (ConfigFile, PathBuf) {
 }
 
 #[test]
-fn a_rank_table_gives_the_mpiexec_line_unless_encryption_is_wanted() {
+fn a_rank_table_needs_its_certificates_or_leave_to_do_without() {
     let output = |encrypted: bool, has_table: bool| {
-        let (config, table) = two_hosts(encrypted);
-        let mut command = config.command(&["--api-key", "secret"]);
+        let (config, table) = two_hosts(1, json!({"interNodeTLSEnabled": encrypted}), json!({}));
+        let mut command = config.command(&["--node-rank", "0"]);
         command.envs(has_table.then_some(("RANK_TABLE_FILE", table))).output().unwrap()
     };
-    let line = ["mpiexec -hosts 192.0.2.1:1,192.0.2.2:1 -n 2 ", "config.json --api-key KEY"];
-    assert_fails(output(false, true), &[&line[..], &["in clear", OPT_IN]].concat());
+    assert_fails(output(false, true), &["in clear", "interNodeTLSEnabled", OPT_IN]);
     assert_fails(output(false, false), &["multiNodesInferEnabled", "RANK_TABLE_FILE"]);
-    assert_fails(output(true, true), &["interNodeTLSEnabled", "does not encrypt"]);
+    assert_fails(output(true, true), &["interNodeTlsCert", "security/grpc/certs/server.pem"]);
 }

@@ -1,11 +1,13 @@
 //! Jobs under MPICH's `mpiexec`, on one host.
 
-use std::fs::{read, read_to_string};
+use std::fs::read;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
+
+use serde_json::json;
 
 use super::requests;
 use crate::lora::{BOTH, check_adapters};
@@ -21,7 +23,9 @@ pub fn has_mpich() -> bool {
     assert!(found || std::env::var_os("CI").is_none(), "CI needs Debian's mpich");
     if !found {
         // The macros' output would be hidden with that of a test that passes.
-        std::io::stderr().write_all(b"NOT RUN: a test of MPI. It needs Debian's mpich.\n").unwrap();
+        std::io::stderr()
+            .write_all(b"NOT RUN: a test under mpiexec. It needs Debian's mpich.\n")
+            .unwrap();
     }
     found
 }
@@ -50,7 +54,6 @@ fn mpiexec(ranks: &[Vec<String>]) -> Command {
 pub struct Job {
     pub server: Server,
     processes: Vec<u32>,
-    shared_files: Vec<String>,
 }
 
 impl Job {
@@ -61,9 +64,7 @@ impl Job {
     pub fn spawn(command: Command) -> Self {
         let server = Server::spawn(command);
         let processes = family(server.pid());
-        let maps: String = processes.iter().map(|&pid| about(pid, "maps")).collect();
-        let shared = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/"));
-        Self { server, processes, shared_files: shared.map(Into::into).collect() }
+        Self { server, processes }
     }
 
     /// The process of a rank.
@@ -82,19 +83,11 @@ impl Job {
         client
     }
 
-    /// Waits until no process, shared memory or port is left, and says whether all went well.
+    /// Waits until no process is left, and says whether all went well.
     pub fn ends(&mut self) -> bool {
         let status = self.server.wait();
         let alive = |&pid: &u32| !about(pid, "cmdline").is_empty();
         eventually("every process to end", || (!self.processes.iter().any(alive)).then_some(()));
-        assert!(!self.shared_files.iter().any(|file| Path::new(file).exists()));
-        // A killed process loses its command line before the kernel has detached its segments.
-        eventually("every shared segment to go", || {
-            let segments = read_to_string("/proc/sysvipc/shm").unwrap_or_default();
-            let mut makers =
-                segments.lines().filter_map(|l| l.split_whitespace().nth(4)?.parse().ok());
-            (!makers.any(|pid| self.processes.contains(&pid))).then_some(())
-        });
         status.success()
     }
 
@@ -126,7 +119,7 @@ pub fn signal(pid: u32, name: &str) {
     assert!(kill.unwrap().success());
 }
 
-fn reply(mut client: TcpStream) -> String {
+pub fn reply(mut client: TcpStream) -> String {
     let mut reply = String::new();
     client.read_to_string(&mut reply).unwrap();
     reply
@@ -137,9 +130,10 @@ fn processes_give_the_same_bits_as_threads() {
     if !has_mpich() {
         return;
     }
-    for (name, ranks) in [("qwen3", 3), ("qwen2_5_vl", 2)] {
-        let threads = Server::start(fixture(name), &["--tensor-parallel-size", &ranks.to_string()]);
-        let (job, requests) = (Job::start(name, ranks, &[]), requests(name));
+    for (name, each, stages) in [("qwen3", 3, 1), ("qwen2_5_vl", 2, 1), ("qwen2", 1, 3)] {
+        let threads = Server::start(fixture(name), &["--tensor-parallel-size", &each.to_string()]);
+        let job = Job::start(name, each * stages, &["-pp", &stages.to_string()]);
+        let requests = requests(name);
         assert!(together(&job.server, &requests) == together(&threads, &requests), "{name}");
     }
 }
@@ -256,12 +250,12 @@ fn mindies_file_for_two_hosts_is_served() {
     if !has_mpich() {
         return;
     }
-    let (config, table) = super::two_hosts(false);
+    let (config, table) = super::two_hosts(1, json!({"interNodeTLSEnabled": false}), json!({}));
     let (serve, mut command) = (config.command(&["--device", "cpu"]), Command::new(MPIEXEC));
     command.args(["-n", "2", "-genv", "RANK_TABLE_FILE"]).arg(table);
     command.arg(serve.get_program()).args(serve.get_args()).env("HOME", config.home());
     let mut job = Job::spawn(command);
-    job.server.ask(&serde_json::json!({"model": "tiny", "prompt": "Hi", "max_tokens": 2}));
+    job.server.ask(&json!({"model": "tiny", "prompt": "Hi", "max_tokens": 2}));
     job.server.terminate();
     assert!(job.ends());
 }

@@ -42,7 +42,15 @@ impl Authority {
     }
 
     pub fn issue_until(&self, serial: u64, year: i32) -> Identity {
-        let mut params = CertificateParams::new(["localhost".into()]).unwrap();
+        self.sign("localhost", serial, year)
+    }
+
+    pub fn issue_for(&self, host: &str, serial: u64) -> Identity {
+        self.sign(host, serial, 3000)
+    }
+
+    fn sign(&self, host: &str, serial: u64, year: i32) -> Identity {
+        let mut params = CertificateParams::new([host.into()]).unwrap();
         (params.serial_number, params.not_after) = (Some(serial.into()), date_time_ymd(year, 1, 1));
         let key = KeyPair::generate().unwrap();
         Identity { certificate: params.signed_by(&key, &self.0).unwrap(), key, serial }
