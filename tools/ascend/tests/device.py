@@ -23,7 +23,7 @@ acl, atb, base, opapi, hccl = (
 )
 acl.aclGetRecentErrMsg.restype = c.c_char_p
 base.aclCreateTensor.restype = base.aclCreateTensorList.restype = c.c_void_p
-base.aclCreateScalar.restype = c.c_void_p
+base.aclCreateScalar.restype = base.aclCreateIntArray.restype = c.c_void_p
 acl.aclInit(None)
 
 

@@ -1,5 +1,7 @@
 """aclnn's operators against their formulas."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -94,6 +96,18 @@ def test_weight_only_int8(device, kind, group):
     device.aclnn("WeightQuantBatchMatmulV2", rows, weight, *factors, None, None, None, group, y)
     widened = (w.reshape(N, groups, -1) + offset[..., None]) * scale[..., None]
     assert_close(device.get(y), x @ decode(encode(widened, kind), kind).reshape(N, K).T, kind)
+
+
+@not_on_910
+def test_only_the_910b_takes_four_bits(device):
+    x, w, y = device.normal(F16, M, K), device.int8(N, K) // 16, device.empty(F16, M, N)
+    fields = w.astype(np.int64).reshape(N, K // 8, 8) & 15
+    words = (fields << 4 * np.arange(8)).sum(-1).astype(np.int32)
+    weight = device.put(words, I32).for_aclnn((K // 8, N), (1, K // 8))
+    arguments = (device.put(x, F16), weight, device.put(np.full(N, 0.5), F16), *[None] * 4, 0, y)
+    with nullcontext() if IS_910B else pytest.raises(StatusError, match=r"^161002"):
+        device.aclnn("WeightQuantBatchMatmulV2", *arguments)
+        assert_close(device.get(y), x @ w.T / 2, F16)
 
 
 def grouped_matmul(device, x, weight, groups, kind, scales=(None, None)):

@@ -73,6 +73,16 @@ def test_only_the_910b_has_a_weight_for_each_head(device, kind, by_output):
         assert_close(device.get(y), np.einsum("mhk,hnk->mhn", x, w), kind)
 
 
+@pytest.mark.parametrize("kind", HALVES)
+def test_only_the_910b_adds_a_product_to_an_f32_sum(device, kind):
+    x, w, start = device.normal(kind, 5, 40), device.normal(kind, 21, 40), device.normal(F32, 5, 21)
+    total = device.put(start, F32)
+    packed = parameters(32, (1, "B", 1), (4, "i", -1), (8, "B", 1))
+    with nullcontext() if IS_910B else pytest.raises(StatusError, match=r"^1 .*enAccum"):
+        device.atb("Linear", packed, [device.put(x, kind), device.put(w, kind), total], [total])
+        assert_close(device.get(total), start + x @ w.T, F32)
+
+
 def test_relu_takes_f32_but_not_f16(device):
     x = device.normal(F16, 3, 40)
     y = device.atb("Activation", activation(1), [device.put(x, F32)], [device.empty(F32, 3, 40)])

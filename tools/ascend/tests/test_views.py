@@ -106,3 +106,22 @@ def test_only_the_910b_scatters_rows(spare):
         assert_close(scatter(4, 1), np.eye(5)[:, [4, 1]] @ rows, F16)
     with pytest.raises(StatusError, match="^507015 .*not below 5" if IS_910B else "^161002"):
         scatter(0, 5)
+
+
+def test_rows_are_divided_by_their_largest_magnitudes(device):
+    x = device.normal(F16, 4, 40) * np.array([[1], [0], [64], [1]])
+    rows, y, peaks = device.put(x, F16), device.empty(F16, 4, 40), device.empty(F16, 4, 1)
+    device.aclnn("Abs", rows, y)
+    device.aclnn("Amax", y, base.aclCreateIntArray((c.c_int64 * 1)(1), c.c_uint64(1)), True, peaks)
+    device.aclnn("ClampMin", peaks, scalar(0.25), peaks)
+    device.aclnn("Div", rows, peaks, y)
+    assert_close(device.get(y), x / np.abs(x).max(1, keepdims=True).clip(0.25), F16)
+
+
+def test_sixteen_bits_are_added_to_f32_before_a_softmax(device):
+    x, term = device.normal(F32, 4, 40), device.normal(F16, 1, 40)
+    total, y = device.put(x, F32), device.empty(F32, 4, 40)
+    device.aclnn("Add", total, device.put(term, F16), scalar(1), total)
+    device.aclnn("Softmax", total, -1, y)
+    powers = np.exp(x + term)
+    assert_close(device.get(y), powers / powers.sum(1, keepdims=True), F32)

@@ -1,4 +1,5 @@
-// Linear: floats, static int8, int8 with a scale for each row, and a weight for each head.
+// Linear: floats, which may be added to an f32 sum; static int8; int8 with a scale for each row;
+// and a weight for each head.
 #include "atb/operation.h"
 #include "core/product.h"
 #include "core/view.h"
@@ -31,6 +32,9 @@ bool is_linear_mix(const infer::LinearParam &p, const Tensors &in, const Operand
         bool has_type = x.type == F16 || (x.type == BF16 && !on_nz_chip());
         bool bias_fits = !p.has_bias || in[2].type == x.type ||
                          (in[2].type == F32 && weight.format == ND && !on_nz_chip());
+        if (p.accumulates) {
+            return has_type && weight.format == ND && in[2].type == F32 && y.type == F32;
+        }
         return has_type && bias_fits && y.type == x.type;
     }
     if (x.type != I8 || y.type != p.result_type) return false;
@@ -77,6 +81,7 @@ uint64_t linear_workspace(const infer::LinearParam &p, int64_t m, const Weight &
 Floats linear_of_floats(const infer::LinearParam &p, const Tensors &in, const Weight &weight) {
     Floats y(in[0].rows() * weight.n);
     multiply(in[0].floats().data(), in[0].rows(), weight, y.data());
+    if (p.accumulates) add_to_rows(y, in[2].floats());
     if (!p.has_bias) return y;
     // A bias of 16 bits is added by a second kernel, to the rounded product.
     if (in[2].type != F32) round_to(weight.type, y);
@@ -116,7 +121,10 @@ void plan_by_head(bool by_output, const Tensors &in, const Operand &y, Kernel &k
 }
 
 void check_linear_parameters(const infer::LinearParam &p) {
-    require_zero(p.transpose_x, p.accumulates, p.reserved);
+    require_zero(p.transpose_x, p.reserved);
+    REQUIRE(!p.accumulates ||
+                (on(Chip::Ascend910B) && !p.has_bias && !p.is_int8() && !p.is_by_head()),
+            INVALID_PARAMETER, "enAccum is for floats with no bias, on the 910B");
     REQUIRE(p.product_type == 0 ||
                 (p.is_by_head() && on(Chip::Ascend910B) && !p.has_bias && !p.is_int8()),
             INVALID_PARAMETER, "matmulType 1 is for floats with no bias, on the 910B");
@@ -144,7 +152,12 @@ Definition define_linear(infer::LinearParam p) {
         Dims result = x.dims;
         result.back() = weight.n;
         require_shape(y, "the result", result);
-        if (p.is_per_token()) {
+        if (p.accumulates) {
+            // The kernel adds to what is in the result's memory.
+            require_shape(in[2], "the sum", result);
+            REQUIRE(in[2].address == y.address, INVALID_PARAMETER, "the result is not the sum");
+            kernel.results = Results::InPlace;
+        } else if (p.is_per_token()) {
             require_shape(in[2], "the outputs' scale", {weight.n});
             require_shape(in[3], "the rows' scale", {x.rows()});
         } else {
@@ -158,7 +171,7 @@ Definition define_linear(infer::LinearParam p) {
             y.store(p.is_int8() ? linear_of_int8(p, in, weight) : linear_of_floats(p, in, weight));
         };
     };
-    return {2u + bool(p.has_bias) + p.is_int8() + p.is_per_token(), 1, plan};
+    return {2u + bool(p.has_bias) + bool(p.accumulates) + p.is_int8() + p.is_per_token(), 1, plan};
 }
 
 }  // namespace
@@ -168,6 +181,7 @@ Status CreateOperation(const infer::LinearParam &p, Operation **operation) {
     const char *name = p.is_per_token() ? "Linear.per_token"
                        : p.is_int8()    ? "Linear.int8"
                        : p.is_by_head() ? "Linear.by_head"
+                       : p.accumulates  ? "Linear.accumulating"
                        : p.has_bias     ? "Linear.bias"
                                         : "Linear.float";
     return create(name, p, operation, define_linear);

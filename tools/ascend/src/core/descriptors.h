@@ -14,6 +14,10 @@ struct aclScalar {
     float value;
 };
 
+struct aclIntArray {
+    standin::Dims values;
+};
+
 struct aclTensorList {
     std::vector<const aclTensor *> tensors;
 };
@@ -22,6 +26,7 @@ namespace standin {
 
 extern Handles<aclTensor> &acl_tensors;
 extern Handles<aclScalar> &acl_scalars;
+extern Handles<aclIntArray> &acl_int_arrays;
 extern Handles<aclTensorList> &acl_tensor_lists;
 
 }  // namespace standin

@@ -48,6 +48,16 @@ void read_panel(const Weight &weight, const uint8_t *data, int64_t first, int64_
     }
 }
 
+// The same for signed numbers of four bits.
+void unpack_panel(const uint8_t *data, int64_t outputs, int64_t k, int64_t stride, float *panel) {
+    for (int64_t output = 0; output < outputs; output++, data += k / 2, panel += stride) {
+        for (int64_t i = 0; i < k / 2; i++) {
+            panel[2 * i] = int8_t(data[i] << 4) >> 4;
+            panel[2 * i + 1] = int8_t(data[i]) >> 4;
+        }
+    }
+}
+
 template <int ROWS>
 void multiply_tile(const float *x, const float *panel, int64_t stride, float (*y)[PANEL]) {
     for (int first = 0; first < PANEL; first += 4) {
@@ -78,7 +88,11 @@ void multiply(const float *x, int64_t m, const Weight &weight, float *y,
     };
     for (int64_t first = 0; first < n; first += PANEL) {
         int64_t outputs = std::min(PANEL, n - first);
-        read_panel(weight, data, first, stride, panel.data(), convert);
+        if (weight.is_packed) {
+            unpack_panel(data + first * k / 2, outputs, k, stride, panel.data());
+        } else {
+            read_panel(weight, data, first, stride, panel.data(), convert);
+        }
         for (int64_t i = 0; dequantize && i < outputs; i++) {
             dequantize(first + i, panel.data() + i * stride);
         }

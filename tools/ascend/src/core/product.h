@@ -14,8 +14,10 @@ struct Weight {
     Address address;
     int64_t n, k;
     bool stored_by_output;  // As [n, k], and otherwise as [k, n].
+    bool is_packed = false;  // As i32 [n, k / 8], with the first of eight in the lowest four bits.
 
     Tensor stored() const {
+        if (is_packed) return {type, format, {n, k / 8}, address};
         return {type, format, stored_by_output ? Dims{n, k} : Dims{k, n}, address};
     }
 

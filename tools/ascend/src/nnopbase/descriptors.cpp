@@ -56,6 +56,20 @@ int aclDestroyScalar(const aclScalar *scalar) {
     });
 }
 
+aclIntArray *aclCreateIntArray(const int64_t *values, uint64_t count) {
+    aclIntArray *handle = nullptr;
+    call(__func__, [&] {
+        handle = acl_int_arrays.add(std::make_shared<aclIntArray>(Dims(values, values + count)));
+    });
+    return handle;
+}
+
+int aclDestroyIntArray(const aclIntArray *array) {
+    return call(__func__, [&] {
+        if (array) acl_int_arrays.take(array);
+    });
+}
+
 aclTensorList *aclCreateTensorList(const aclTensor *const *tensors, uint64_t count) {
     aclTensorList *handle = nullptr;
     call(__func__, [&] {

@@ -1,4 +1,4 @@
-// BatchMatMul of f32, which the matrix cores take only at a lower precision.
+// BatchMatMul of f16, or of f32, which the matrix cores take only at a lower precision.
 #include <bit>
 
 #include "core/settings.h"
@@ -12,7 +12,7 @@ namespace {
 constexpr int8_t ALLOW_FP32_DOWN_PRECISION = 1;
 
 // The NZ chips round an operand to f16. The 910B rounds it to HF32, which has f32's range, and is
-// taken here to be no more precise than f16. On all of them the sums and the result are f32.
+// taken here to be no more precise than f16. On all of them the sums are f32.
 Floats as_multiplied(const View &operand) {
     Floats values = operand.floats();
     if (on_nz_chip()) {
@@ -44,17 +44,17 @@ extern "C" int aclnnBatchMatMulGetWorkspaceSize(const aclTensor *self, const acl
                                                 aclOpExecutor **executor) {
     return plan(__func__, size, executor, [&] {
         View a = strided(self, "self"), b = strided(mat2, "mat2");
-        ACCEPT(
-            a.tensor.type == F32 && b.tensor.type == F32 && math_type == ALLOW_FP32_DOWN_PRECISION,
-            "the stand-in takes only f32, with cubeMathType 1");
+        Type type = a.tensor.type;
+        ACCEPT(type != BF16 && b.tensor.type == type && math_type == ALLOW_FP32_DOWN_PRECISION,
+               "the stand-in takes only f16 or f32, with cubeMathType 1");
         ACCEPT(a.tensor.rank() == 3 && b.tensor.rank() == 3, "both must have three dimensions");
         int64_t batch = a.tensor.dims[0], m = a.tensor.dims[1], k = a.tensor.dims[2];
         int64_t n = b.tensor.width();
         ACCEPT(b.tensor.dims == Dims({batch, k, n}), "%s cannot multiply %s",
                a.tensor.text().c_str(), b.tensor.text().c_str());
-        View y = result_of(result, F32, {batch, m, n});
+        View y = result_of(result, type, {batch, m, n});
         uint64_t workspace = operand_workspace(a) + operand_workspace(b);
-        if (on_nz_chip()) workspace += Tensor{F32, NZ, y.tensor.dims}.bytes();
+        if (on_nz_chip()) workspace += Tensor{type, NZ, y.tensor.dims}.bytes();
         Kernel kernel{{a.span(), b.span()}, {y.span()}, workspace};
         kernel.compute = [=] {
             Floats left = as_multiplied(a), right = as_multiplied(b), sums(batch * m * n);

@@ -1,7 +1,8 @@
-// Operators on strided views: InplaceCopy, Mul, Exp, Softplus and Cumsum.
+// Operators on strided views: copies, arithmetic, and functions of each number or of each row.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include "opapi/arguments.h"
 #include "opapi/executor.h"
@@ -46,6 +47,24 @@ Kernel changing(const aclTensor *input, const aclTensor *result, Results results
     return kernel;
 }
 
+// The kernel of an operator on pairs of numbers. A second operand of 16 bits may be cast to f32.
+Kernel combining(const aclTensor *self, const aclTensor *other, const aclTensor *result,
+                 auto combine) {
+    View a = strided(self, "self"), b = strided(other, "other");
+    bool casts = a.tensor.type != b.tensor.type;
+    ACCEPT(!casts || a.tensor.type == F32, "the stand-in promotes only the second operand");
+    View y = result_of(result, a.tensor.type, broadcast_shape(a.tensor.dims, b.tensor.dims));
+    uint64_t workspace = gathering_bytes(a) + gathering_bytes(b) + casts * 2 * b.tensor.bytes();
+    Kernel kernel{{a.span(), b.span()}, {y.span()}, workspace, Results::InPlace};
+    kernel.compute = [=] {
+        Floats values = a.broadcast_to(y.tensor.dims).floats();
+        Floats others = b.broadcast_to(y.tensor.dims).floats();
+        std::ranges::transform(values, others, values.begin(), combine);
+        y.store(values);
+    };
+    return kernel;
+}
+
 }  // namespace
 
 extern "C" int aclnnInplaceCopyGetWorkspaceSize(aclTensor *target, const aclTensor *source,
@@ -76,22 +95,67 @@ DEFINE_LAUNCH(aclnnInplaceCopy)
 extern "C" int aclnnMulGetWorkspaceSize(const aclTensor *self, const aclTensor *other,
                                         aclTensor *result, uint64_t *size,
                                         aclOpExecutor **executor) {
-    return plan(__func__, size, executor, [&] {
-        View a = strided(self, "self"), b = strided(other, "other");
-        ACCEPT(a.tensor.type == b.tensor.type, "the stand-in multiplies only numbers of one type");
-        View y = result_of(result, a.tensor.type, broadcast_shape(a.tensor.dims, b.tensor.dims));
-        uint64_t workspace = gathering_bytes(a) + gathering_bytes(b);
-        Kernel kernel{{a.span(), b.span()}, {y.span()}, workspace, Results::InPlace};
-        kernel.compute = [=] {
-            Floats values = a.broadcast_to(y.tensor.dims).floats();
-            Floats factors = b.broadcast_to(y.tensor.dims).floats();
-            std::ranges::transform(values, factors, values.begin(), std::multiplies());
-            y.store(values);
-        };
-        return kernel;
-    });
+    return plan(__func__, size, executor,
+                [&] { return combining(self, other, result, std::multiplies()); });
 }
 DEFINE_LAUNCH(aclnnMul)
+
+extern "C" int aclnnDivGetWorkspaceSize(const aclTensor *self, const aclTensor *other,
+                                        aclTensor *result, uint64_t *size,
+                                        aclOpExecutor **executor) {
+    return plan(__func__, size, executor,
+                [&] { return combining(self, other, result, std::divides()); });
+}
+DEFINE_LAUNCH(aclnnDiv)
+
+extern "C" int aclnnAddGetWorkspaceSize(const aclTensor *self, const aclTensor *other,
+                                        const aclScalar *alpha, aclTensor *result, uint64_t *size,
+                                        aclOpExecutor **executor) {
+    return plan(__func__, size, executor, [&] {
+        ACCEPT(acl_scalars.get(alpha)->value == 1, "the stand-in takes only an alpha of 1");
+        return combining(self, other, result, std::plus());
+    });
+}
+DEFINE_LAUNCH(aclnnAdd)
+
+extern "C" int aclnnAbsGetWorkspaceSize(const aclTensor *self, aclTensor *result, uint64_t *size,
+                                        aclOpExecutor **executor) {
+    return plan(__func__, size, executor, [&] {
+        return changing(self, result, Results::InPlace, [](Floats &values) {
+            for (float &value : values) value = std::abs(value);
+        });
+    });
+}
+DEFINE_LAUNCH(aclnnAbs)
+
+extern "C" int aclnnClampMinGetWorkspaceSize(const aclTensor *self, const aclScalar *least_scalar,
+                                             aclTensor *result, uint64_t *size,
+                                             aclOpExecutor **executor) {
+    return plan(__func__, size, executor, [&] {
+        float least = acl_scalars.get(least_scalar)->value;
+        return changing(self, result, Results::InPlace, [=](Floats &values) {
+            for (float &value : values) value = std::max(value, least);
+        });
+    });
+}
+DEFINE_LAUNCH(aclnnClampMin)
+
+extern "C" int aclnnSoftmaxGetWorkspaceSize(const aclTensor *self, int64_t dim, aclTensor *result,
+                                            uint64_t *size, aclOpExecutor **executor) {
+    return plan(__func__, size, executor, [&] {
+        Tensor x = described(self, "self").view;
+        ACCEPT(dim == -1 || dim == x.rank() - 1, "the stand-in takes only the last dimension");
+        return changing(self, result, Results::Apart, [width = x.width()](Floats &values) {
+            for (auto start = values.begin(); start != values.end(); start += width) {
+                std::span row(start, width);
+                float largest = std::ranges::max(row), total = 0;
+                for (float &value : row) total += value = std::exp(value - largest);
+                for (float &value : row) value /= total;
+            }
+        });
+    });
+}
+DEFINE_LAUNCH(aclnnSoftmax)
 
 // Its page lists only the 910B, but its source has a list of types for the older chips too.
 extern "C" int aclnnExpGetWorkspaceSize(const aclTensor *self, aclTensor *result, uint64_t *size,

@@ -75,6 +75,27 @@ extern "C" int aclnnMinGetWorkspaceSize(const aclTensor *input, aclTensor *resul
 }
 DEFINE_LAUNCH(aclnnMin)
 
+extern "C" int aclnnAmaxGetWorkspaceSize(const aclTensor *input, const aclIntArray *axes, bool keep,
+                                         aclTensor *result, uint64_t *size,
+                                         aclOpExecutor **executor) {
+    return plan(__func__, size, executor, [&] {
+        Dims dims = acl_int_arrays.get(axes)->values;
+        ACCEPT(dims.size() == 1 && keep, "the stand-in takes only one dimension, and keeps it");
+        Rows x(input, dims[0]);
+        Tensor out = dense(result, "out", x.view.type, {x.with_width(1)});
+        auto compute = [=] {
+            Floats largest;
+            for (int64_t index = 0; index < x.view.rows(); index++) {
+                Floats row = x.row(index);
+                largest.push_back(extreme(F32, row.data(), row.size(), true));
+            }
+            out.store(largest);
+        };
+        return Kernel{{x.span()}, {out}, x.workspace(), Results::Apart, {}, compute};
+    });
+}
+DEFINE_LAUNCH(aclnnAmax)
+
 extern "C" int aclnnArgMaxGetWorkspaceSize(const aclTensor *input, int64_t dim, bool keep,
                                            aclTensor *result, uint64_t *size,
                                            aclOpExecutor **executor) {

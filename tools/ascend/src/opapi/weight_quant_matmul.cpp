@@ -1,4 +1,5 @@
-// WeightQuantBatchMatmulV2: float rows by an int8 weight that is widened as (w + offset) × scale.
+// WeightQuantBatchMatmulV2: float rows by a weight of eight bits or of four, which is widened as
+// (w + offset) × scale.
 #include "core/settings.h"
 #include "opapi/arguments.h"
 #include "opapi/executor.h"
@@ -32,6 +33,15 @@ Factors factors_of(const aclTensor *handle, const char *role, Type type, const W
     return {view, strides[1], strides[0]};
 }
 
+// An i32 holds eight weights along the stored rows, of which the stand-in takes only outputs.
+Weight packed_weight(const aclTensor *handle, int64_t k) {
+    ACCEPT(k % 8 == 0, "%ld inputs are not whole words", k);
+    Weight weight = weight_of(handle, k / 8, false, false);
+    ACCEPT(weight.stored_by_output, "the stand-in takes a packed weight only transposed");
+    weight.k = k, weight.is_packed = true;
+    return weight;
+}
+
 }  // namespace
 
 extern "C" int aclnnWeightQuantBatchMatmulV2GetWorkspaceSize(
@@ -44,10 +54,14 @@ extern "C" int aclnnWeightQuantBatchMatmulV2GetWorkspaceSize(
         ACCEPT(!result_scale && !result_offset, "the stand-in does not quantize the result");
         Tensor x = dense(input, "x"), view = described(given_weight, "the weight").view;
         ACCEPT(is_half(x.type) && x.rank() == 2, "x cannot be %s", x.text().c_str());
-        ACCEPT(view.type == I8 && view.rank() == 2, "the weight cannot be %s", view.text().c_str());
+        bool is_packed = view.type == I32 && view.format == ND && !on_nz_chip();
+        ACCEPT((view.type == I8 || is_packed) && view.rank() == 2, "the weight cannot be %s",
+               view.text().c_str());
         // Only the 310P's NZ weight is described as [n, k].
         Weight weight =
-            weight_of(given_weight, x.width(), on_nz_chip() && view.format == NZ, false);
+            is_packed
+                ? packed_weight(given_weight, x.width())
+                : weight_of(given_weight, x.width(), on_nz_chip() && view.format == NZ, false);
         int64_t m = x.rows(), n = weight.n, k = weight.k;
         ACCEPT(on_nz_chip() || std::max(n, k) <= 65535, "n or k is above 65,535");
         ACCEPT(group == 0 || (group > 0 && group % 32 == 0 && group < k),
