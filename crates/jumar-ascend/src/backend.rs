@@ -1,7 +1,7 @@
 //! The backend's settings.
 
-use jumar_graph::Float;
 use jumar_graph::conformance::{Observer, Subject};
+use jumar_graph::{Bits, Float};
 
 use crate::chip::Chip;
 use crate::form::Form;
@@ -14,8 +14,8 @@ pub struct Ascend {
     pub chip: Chip,
     /// Threads for reading weights, and for sampling from whole rows of logits.
     pub threads: usize,
-    /// Turn float linear layers into dynamic W8A8 while loading them.
-    pub quantize: bool,
+    /// What float linear layers are quantized to while they load.
+    pub quantize: Option<Bits>,
     /// The model's float type. Values are in bf16 if it is that and the chip has it, else in f16.
     pub float: Float,
     /// The most of the device's memory to plan for, if not all that is free.
@@ -38,16 +38,6 @@ impl Ascend {
         form.exists_on(self.chip.family) && !self.avoided.contains(&form)
     }
 
-    /// Whether the ops of `subject` can be lowered for this chip. Compiling refuses others by name.
-    pub fn lowers(&self, subject: Subject) -> bool {
-        match subject {
-            Subject::HeadLinear | Subject::LatentAttention | Subject::IndexedAttention => {
-                !self.chip.family.is_nz()
-            }
-            _ => true,
-        }
-    }
-
     /// The error, as conformance measures it, that rounding to 16 bits can explain.
     pub fn tolerance(&self, subject: Subject) -> f32 {
         let step = match self.half() {
@@ -59,13 +49,21 @@ impl Ascend {
             Subject::Sample => 2e-5,
             // A rounded input can land on the next int8 step.
             Subject::StaticInt8 | Subject::DynamicInt8 => 4e-2,
+            // The reference has the weights before they were rounded.
+            Subject::Linear | Subject::Experts | Subject::SigmoidRouting
+                if self.quantize == Some(Bits::Four) && self.uses(Form::Int4) =>
+            {
+                0.25
+            }
             Subject::Embed | Subject::Linear | Subject::Experts | Subject::SigmoidRouting
-                if self.quantize =>
+                if self.quantize.is_some() =>
             {
                 4e-2
             }
             // Grouped weights take float inputs, even where their checkpoint would round them.
             Subject::Int4 => 4e-2,
+            // Its weights are rounded to int8.
+            Subject::Fp8 if self.uses(Form::WeightOnlyInt8) => 4e-2,
             // The kernels of the 310P and the 910 keep scores and sums in f16 too.
             Subject::PagedAttention | Subject::WindowAttention | Subject::SegmentAttention => {
                 (4.0 * step).max(1e-2)

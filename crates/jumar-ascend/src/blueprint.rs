@@ -1,9 +1,9 @@
 //! Compiled graphs, and the memory that they will take on the chip and on the host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jumar_graph::{
-    Cache, Checkpoint, Compiled, DeviceFootprint, Encoding, Error, Float, Footprint, Graph, Op,
+    Bits, Cache, Checkpoint, Compiled, DeviceFootprint, Error, Float, Footprint, Graph, Op,
     Program, Result,
 };
 
@@ -13,7 +13,7 @@ use crate::form::Form;
 use crate::half::Half;
 use crate::lower::{Action, Instruction, Routine};
 use crate::program::{self, Machine};
-use crate::weights::{Catalogue, Kernel, loading_bytes};
+use crate::weights::{Catalogue, Linear, loading_bytes};
 
 const MIB: usize = 1 << 20;
 /// ATB's context, the kernels' code, whole pages, and room for a workspace that was underestimated.
@@ -27,10 +27,8 @@ pub struct Blueprint {
     backend: Ascend,
     routines: Vec<Routine>,
     catalogue: Catalogue,
-    /// Layers that were meant to run at 8 bits or fewer, and run at 16.
-    widened: usize,
-    /// Four-bit layers that run at 8 bits.
-    unpacked: usize,
+    /// How many quantized layers run in each way.
+    widths: BTreeMap<&'static str, usize>,
 }
 
 impl Blueprint {
@@ -39,21 +37,15 @@ impl Blueprint {
         let routines =
             graphs.iter().map(|graph| Routine::new(backend, graph, checkpoint, &mut catalogue));
         let routines = routines.collect::<Result<_>>()?;
-        let mut widened = 0;
-        for linear in catalogue.linears.iter().filter(|linear| linear.kernel == Kernel::Float) {
-            for matrix in linear.members.iter().flatten() {
-                let is_float = matches!(checkpoint.encoding(matrix)?, Encoding::Float(_));
-                widened +=
-                    usize::from(!is_float || backend.quantize && !backend.uses(Form::DynamicInt8));
+        let (asked, mut widths) =
+            (Bits::of_matrices(graphs, |_| backend.quantize), BTreeMap::new());
+        for Linear { members, kernel, .. } in &catalogue.linears {
+            for matrix in members.iter().flatten() {
+                let note = kernel.note(checkpoint.encoding(matrix)?, asked.get(matrix).copied());
+                note.into_iter().for_each(|note| *widths.entry(note).or_default() += 1);
             }
         }
-        let mut unpacked = 0;
-        for linear in catalogue.linears.iter().filter(|linear| linear.kernel != Kernel::Float) {
-            for matrix in linear.members.iter().flatten() {
-                unpacked += usize::from(matches!(checkpoint.encoding(matrix)?, Encoding::Int4(_)));
-            }
-        }
-        Ok(Self { backend: backend.clone(), routines, catalogue, widened, unpacked })
+        Ok(Self { backend: backend.clone(), routines, catalogue, widths })
     }
 
     /// The most that one launch is expected to ask for. Only the chip's libraries can say exactly,
@@ -79,7 +71,8 @@ impl Blueprint {
             routine.stages.iter().flatten().map(|instruction| launch(&routine.graph, instruction))
         });
         // The operators that work in scratch memory may copy their operands out of it.
-        32 * MIB + launches.fold(program::scratch_bytes(&self.routines, None), usize::max)
+        32 * MIB
+            + launches.fold(program::scratch_bytes(&self.backend, &self.routines, None), usize::max)
     }
 
     /// What a communicator takes, if one will be made.
@@ -105,15 +98,9 @@ impl Blueprint {
         if backend.float == Float::Bf16 && backend.half() == Half::F16 {
             notes.push(format!("An {} has no bf16, so the model runs in f16.", chip.name));
         }
-        if self.unpacked > 0 {
-            notes.push(format!("{} four-bit layers run at 8 bits.", self.unpacked));
-        }
-        if self.widened > 0 {
-            let (count, name) = (self.widened, &chip.name);
-            notes.push(format!(
-                "{count} quantized layers run at 16 bits, as an {name} has no kernel for them."
-            ));
-        }
+        notes.extend(
+            self.widths.iter().map(|(how, count)| format!("On an {}, {count} {how}.", chip.name)),
+        );
         if chip.is_assumed {
             let free = mib(chip.free as usize);
             notes.push(format!("No card was asked: each chip is taken to have {free} free, which --chip-memory changes."));
@@ -130,7 +117,7 @@ impl Compiled for Blueprint {
     fn footprint(&self) -> Footprint {
         let (backend, chip) = (&self.backend, &self.backend.chip);
         let arenas = program::activation_bytes(&self.routines)
-            + program::scratch_bytes(&self.routines, None);
+            + program::scratch_bytes(&self.backend, &self.routines, None);
         let paging = program::paging_bytes(&self.routines);
         let share = backend.memory_share.map(|share| (chip.total as f64 * share) as u64);
         let cache_bytes = program::cache_bytes(&self.routines);

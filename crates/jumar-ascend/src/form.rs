@@ -22,6 +22,12 @@ pub enum Form {
     DynamicInt8,
     /// Products of int8 weights and float inputs.
     WeightOnlyInt8,
+    /// Products of four-bit weights and float inputs.
+    Int4,
+    /// A residual in f32, beside values in bf16.
+    WideResidual,
+    /// A float product that adds its result to such a residual.
+    Accumulation,
     /// One product for many experts of a layer.
     GroupedExperts,
     /// Saving the recurrent states of all sequences with one kernel.
@@ -36,15 +42,28 @@ impl Form {
     /// The forms that may be at fault when a trial of `subject` fails, the likeliest first.
     pub fn behind(subject: Subject) -> &'static [Self] {
         match subject {
-            Subject::Linear => &[Self::FusedBias, Self::SwiGlu],
+            Subject::Linear => &[
+                Self::FusedBias,
+                Self::SwiGlu,
+                Self::Accumulation,
+                Self::WideResidual,
+                Self::Int4,
+                Self::DynamicInt8,
+            ],
+            Subject::Elementwise => &[Self::WideResidual],
+            Subject::Int4 => &[Self::Int4, Self::WeightOnlyInt8, Self::DynamicInt8, Self::SwiGlu],
             Subject::StaticInt8 => &[Self::StaticInt8, Self::SwiGlu],
             Subject::DynamicInt8 => &[Self::DynamicInt8, Self::SwiGlu],
-            Subject::WeightOnlyInt8 => &[Self::WeightOnlyInt8, Self::SwiGlu],
+            Subject::WeightOnlyInt8 | Subject::Fp8 => &[Self::WeightOnlyInt8, Self::SwiGlu],
             Subject::PagedAttention | Subject::WindowAttention => &[Self::Chunks],
             Subject::GatedDelta => &[Self::ScatterStates],
-            Subject::Experts | Subject::SigmoidRouting => {
-                &[Self::GroupedExperts, Self::FusedBias, Self::SwiGlu]
-            }
+            Subject::Experts | Subject::SigmoidRouting => &[
+                Self::GroupedExperts,
+                Self::FusedBias,
+                Self::SwiGlu,
+                Self::Int4,
+                Self::DynamicInt8,
+            ],
             Subject::Sample => &[Self::TopK],
             _ => &[],
         }
@@ -53,8 +72,12 @@ impl Form {
     /// Whether chips of this family have it.
     pub fn exists_on(self, family: Family) -> bool {
         match self {
-            Self::Chunks | Self::DynamicInt8 | Self::WeightOnlyInt8 => family != Family::Ascend910,
-            Self::GroupedExperts | Self::ScatterStates => family == Family::Ascend910B,
+            Self::Chunks | Self::WeightOnlyInt8 => family != Family::Ascend910,
+            Self::Int4
+            | Self::WideResidual
+            | Self::Accumulation
+            | Self::GroupedExperts
+            | Self::ScatterStates => family == Family::Ascend910B,
             _ => true,
         }
     }
@@ -70,6 +93,9 @@ impl fmt::Display for Form {
             Self::StaticInt8 => "static W8A8 layers run at 16 bits",
             Self::DynamicInt8 => "dynamic W8A8 layers run at 16 bits",
             Self::WeightOnlyInt8 => "W8A16 layers run at 16 bits",
+            Self::Int4 => "four-bit layers run at 8 bits",
+            Self::WideResidual => "the residual is rounded to bf16 in each layer",
+            Self::Accumulation => "products are added to the residual by calls of their own",
             Self::GroupedExperts => "each expert runs as a product of its own",
             Self::ScatterStates => "recurrent states are saved by plain copies",
             Self::TopK => "whole rows of logits are copied to the host",

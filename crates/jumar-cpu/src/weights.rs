@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use jumar_graph::{
-    Bits, Checkpoint, Graph, Matrix, Norm, NormWeights, Op, Parameter, Result, StaticInput,
+    Bits, Checkpoint, Graph, Matrix, Norm, NormWeights, Parameter, Result, StaticInput,
 };
 
 use crate::adapters::{Adapters, SlotLayout};
@@ -47,7 +47,8 @@ impl Catalogue {
         quantize: Option<Bits>,
     ) -> Result<Self> {
         let ops = || graphs.iter().flat_map(Graph::nodes).map(|(_, node)| &node.op);
-        let quantized = widths(graphs, checkpoint, quantize);
+        let preferred = |matrix: &Matrix| checkpoint.prefers_int8(matrix).then_some(Bits::Eight);
+        let quantized = Bits::of_matrices(graphs, |matrix| quantize.or_else(|| preferred(matrix)));
         let mut all = Self { adapters: SlotLayout::new(graphs), ..Self::default() };
         for op in ops() {
             for matrix in op.matrices() {
@@ -155,37 +156,6 @@ impl Catalogue {
         let parameters = self.parameters.iter().map(transposed).collect::<Result<_>>()?;
         Ok(Weights { region, matrices, norms, parameters, adapters: self.adapters.allocate()? })
     }
-}
-
-/// What each float matrix is quantized to, if that is `asked` or the checkpoint prefers it. The
-/// [`Graph::float_matrices`] stay as they are, and at eight bits, so do tables that are only looked up.
-///
-/// At four, tables and the head get eight: rounding the head alone to four costs as much as rounding
-/// all the layers. Towers get eight too, because they multiply many rows and gain no speed.
-fn widths<'a>(
-    graphs: &'a [Graph],
-    checkpoint: &dyn Checkpoint,
-    asked: Option<Bits>,
-) -> HashMap<&'a Matrix, Bits> {
-    let mut widths = HashMap::new();
-    for graph in graphs {
-        let is_tower =
-            graph.nodes().any(|(_, node)| matches!(node.op, Op::SegmentAttention { .. }));
-        for (_, node) in graph.nodes() {
-            let (is_table, is_head) = (matches!(node.op, Op::Embed { .. }), node.stage > 0);
-            for matrix in node.op.matrices() {
-                let preferred = || checkpoint.prefers_int8(matrix).then_some(Bits::Eight);
-                let Some(bits) = asked.or_else(preferred) else { continue };
-                match bits {
-                    Bits::Eight if is_table => {}
-                    _ if is_table || is_head || is_tower => _ = widths.insert(matrix, Bits::Eight),
-                    _ => _ = widths.entry(matrix).or_insert(bits),
-                }
-            }
-        }
-    }
-    graphs.iter().flat_map(Graph::float_matrices).for_each(|matrix| _ = widths.remove(matrix));
-    widths
 }
 
 impl Weights {

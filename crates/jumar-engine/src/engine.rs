@@ -54,6 +54,7 @@ impl Engine {
         if let Some(shortage) = plan.shortage() {
             return Err(Error::at("the plan", shortage));
         }
+        model.check_all_scales(&graphs)?;
         let (settings, seat) = (&settings, Seat::new(beside.map(|it| &it.seat), replicas.len()));
         let load = |compiled: Box<dyn Compiled>| {
             let is_estimated = compiled.footprint().warm_up;

@@ -19,7 +19,7 @@ mod recurrence;
 mod weights;
 
 use jumar_graph::conformance::{Observer, Subject};
-use jumar_graph::{Backend, Checkpoint, Compiled, Float, Graph, Result};
+use jumar_graph::{Backend, Bits, Checkpoint, Compiled, Float, Graph, Result};
 
 use crate::blueprint::Blueprint;
 pub use crate::ffi::{Device, Kind, Library};
@@ -31,8 +31,8 @@ pub struct Ggml {
     pub device: &'static Device,
     /// Threads for reading weights, and for the kernels of ggml's CPU device.
     pub threads: usize,
-    /// Turn float linear layers into 8 bits while loading them.
-    pub quantize: bool,
+    /// What float linear layers are quantized to while they load.
+    pub quantize: Option<Bits>,
     /// With f16 or f32, float weights are converted to that. Otherwise they keep their type, if
     /// it suits the device.
     pub float: Option<Float>,
@@ -45,7 +45,7 @@ pub struct Ggml {
 impl Ggml {
     /// The backend with nothing changed.
     pub fn on(device: &'static Device, threads: usize) -> Self {
-        Self { device, threads, quantize: false, float: None, memory_share: None, observer: None }
+        Self { device, threads, quantize: None, float: None, memory_share: None, observer: None }
     }
 
     /// The error, as conformance measures it, that a device's rounding can explain.
@@ -67,9 +67,15 @@ impl Ggml {
             // Inputs are rounded to the type of the weights.
             Subject::HeadLinear => 2e-2,
             Subject::Embed | Subject::Linear | Subject::Experts | Subject::SigmoidRouting
-                if !self.quantize =>
+                if self.quantize.is_none() =>
             {
                 2e-2
+            }
+            // The reference has the weights before they were rounded.
+            Subject::Linear | Subject::Experts | Subject::SigmoidRouting
+                if self.quantize == Some(Bits::Four) =>
+            {
+                0.25
             }
             // Inputs are quantized in the device's way, if at all, and not in the checkpoint's.
             _ => 4e-2,

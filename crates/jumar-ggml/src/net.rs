@@ -16,6 +16,10 @@ pub const ALIGNMENT: usize = 256;
 pub enum Type {
     F32 = 0,
     F16 = 1,
+    /// Blocks of an f16 scale and [`Type::BLOCK`] values of four bits, which stand for 8 less.
+    Q4 = 2,
+    /// Blocks of an f16 scale, an f16 that is added, and as many unsigned values of four bits.
+    Q4Offset = 3,
     /// Blocks of an f16 scale and [`Type::BLOCK`] int8 values.
     Q8 = 8,
     I32 = 26,
@@ -138,13 +142,17 @@ pub struct Net {
 }
 
 impl Type {
-    /// Elements in a block of [`Type::Q8`].
+    /// The types that come in blocks, the smallest first.
+    pub const QUANTIZED: [Self; 3] = [Self::Q4, Self::Q4Offset, Self::Q8];
+    /// Elements in a block.
     pub const BLOCK: usize = 32;
 
     pub fn bytes(self, elements: usize) -> usize {
         match self {
             Self::F32 | Self::I32 => 4 * elements,
             Self::F16 | Self::Bf16 => 2 * elements,
+            Self::Q4 => elements / Self::BLOCK * (2 + Self::BLOCK / 2),
+            Self::Q4Offset => elements / Self::BLOCK * (4 + Self::BLOCK / 2),
             Self::Q8 => elements / Self::BLOCK * (2 + Self::BLOCK),
         }
     }
@@ -155,6 +163,8 @@ impl fmt::Display for Type {
         f.pad(match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
+            Self::Q4 => "q4_0",
+            Self::Q4Offset => "q4_1",
             Self::Q8 => "q8_0",
             Self::I32 => "i32",
             Self::Bf16 => "bf16",

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Int4, KvLayer, Matrix, Norm, Parameter, Result};
 
-/// A source of weights. The first three methods need only headers, so that every tensor is checked,
-/// and memory is planned, before any is read.
+/// A source of weights. Its tensors are checked, and memory is planned, before any weight is read.
 pub trait Checkpoint: Sync {
     /// How `matrix` is stored, after checking all the tensors that belong to it.
     fn encoding(&self, matrix: &Matrix) -> Result<Encoding>;
@@ -24,6 +23,11 @@ pub trait Checkpoint: Sync {
 
     /// Checks the tensor of `parameter`.
     fn check_parameter(&self, parameter: &Parameter) -> Result<()>;
+
+    /// Checks the scales and offsets of `matrix`, and reads none of its weights.
+    fn check_scales(&self, _matrix: &Matrix) -> Result<()> {
+        Ok(())
+    }
 
     /// Fills `out` with the little-endian bytes of `rows`, counted from the first of `matrix`.
     /// Each has only the columns of `matrix`.
@@ -89,14 +93,6 @@ pub enum Encoding {
         /// Inputs that share a scale. The last group may be short.
         group: usize,
     },
-}
-
-/// What float weights can be quantized to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "they are numbers")]
-pub enum Bits {
-    Eight,
-    Four,
 }
 
 /// All of a linear layer but its weight. What its [`Encoding`] does not use is left empty.
@@ -196,20 +192,6 @@ impl Encoding {
         match self {
             Self::Float(float) => float.bytes(),
             _ => 1,
-        }
-    }
-
-    /// The same numbers in the terms of int8, for a device that has no four-bit product. Four-bit
-    /// groups that int8 cannot describe, and all other encodings, stay as they are.
-    pub fn as_int8(self, inputs: usize) -> Self {
-        match self {
-            Self::Int4(Int4 { groups: 1, has_offsets: false, per_token: true, .. }) => {
-                Self::Dynamic
-            }
-            Self::Int4(Int4 { group, is_scattered: false, .. }) if inputs.is_multiple_of(group) => {
-                Self::WeightOnly { group }
-            }
-            other => other,
         }
     }
 

@@ -21,6 +21,7 @@ mod op;
 mod pipeline;
 pub mod planner;
 mod profile;
+mod quantize;
 pub mod reference;
 mod sampling;
 mod setting;
@@ -34,7 +35,7 @@ pub use backend::{Backend, Compiled, DeviceFootprint, Footprint, Program};
 pub use builder::{Builder, DeltaInputs, Mixture, Projection, Qkv, Scope};
 pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, StateWrite};
 pub use checkpoint::{
-    Affine, Bits, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
+    Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
 pub use collective::Collective;
 pub use error::{Advice, Error, ErrorKind};
@@ -49,6 +50,7 @@ pub use op::{
 };
 pub use pipeline::{Cut, Partition, Segment};
 pub use profile::{Profile, Work};
+pub use quantize::{Bits, Rounded};
 pub use sampling::{Sampled, SamplingParams, SamplingRow};
 pub use setting::Setting;
 pub use shape::{Dim, Extent, Kind, Rows, Shape, Value};

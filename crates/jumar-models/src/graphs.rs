@@ -1,8 +1,9 @@
 //! A model's graphs, by the role that each plays in a step.
 
+use std::collections::HashSet;
 use std::ops::Index;
 
-use jumar_graph::{AttentionBounds, Extent, Graph, Result};
+use jumar_graph::{AttentionBounds, Checkpoint, Extent, Graph, Result};
 
 use crate::decoder::{self, Output, Sizes};
 use crate::{Drafter, Model};
@@ -70,6 +71,14 @@ impl Index<Role> for Graphs {
 }
 
 impl Model {
+    /// Reads and checks the scales of all its quantized layers, which are a few percent of their
+    /// bytes, so that damage there does not show only at the end of a long load.
+    pub fn check_all_scales(&self, graphs: &Graphs) -> Result<()> {
+        let (nodes, mut seen) = (graphs.all.iter().flat_map(Graph::nodes), HashSet::new());
+        let matrices = nodes.flat_map(|(_, node)| node.op.matrices());
+        matrices.filter(|it| seen.insert(&it.path)).try_for_each(|it| self.check_scales(it))
+    }
+
     /// Builds the graphs that serve it, from its configs alone.
     pub fn graphs(&self, capacity: Capacity) -> Result<Graphs> {
         if let Some(pooling) = &self.pooling {

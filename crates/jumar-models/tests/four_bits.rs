@@ -70,6 +70,10 @@ fn floats(shape: [usize; 2], at: impl Fn(usize, usize) -> f32) -> Tensor {
     tensor(Dtype::F32, shape, |a, b| at(a, b).to_le_bytes())
 }
 
+fn filled(dtype: Dtype, byte: u8) -> Tensor {
+    tensor(dtype, [ROWS, COLUMNS], |_, _| [byte])
+}
+
 fn words(shape: [usize; 2], at: impl Fn(usize, usize) -> u32) -> Tensor {
     tensor(Dtype::I32, shape, |a, b| at(a, b).to_le_bytes())
 }
@@ -139,6 +143,17 @@ fn gptq(format: &str) -> Saved {
         .into(),
         weight: |i, j| asymmetric(i, j, shuffled(j)),
     }
+}
+
+fn symmetric_gptq() -> Saved {
+    let zeros = words([GROUPS, ROWS / 8], |_, _| 0x7777_7777);
+    let saved = gptq("gptq").setting("sym", true).with("qzeros", zeros);
+    Saved { weight: |i, j| symmetric(i, j, shuffled(j)), ..saved }
+}
+
+fn reordered_compressed() -> Saved {
+    let saved = compressed().with("weight_g_idx", words([1, COLUMNS], |_, j| shuffled(j) as u32));
+    Saved { weight: |i, j| asymmetric(i, j, shuffled(j)), ..saved }
 }
 
 fn w4a8() -> Saved {
@@ -240,9 +255,12 @@ impl Saved {
     }
 }
 
-fn every_format() -> [Saved; 9] {
+fn every_format() -> [Saved; 12] {
     [
         compressed(),
+        reordered_compressed(),
+        compressed().with("weight_g_idx", words([1, COLUMNS], |_, _| u32::MAX)),
+        symmetric_gptq(),
         awq(),
         gptq("gptq"),
         gptq("gptq_v2"),
@@ -369,17 +387,43 @@ fn what_is_inconsistent_is_refused_by_name_before_any_weight_is_read() {
 }
 
 #[test]
-fn impossible_values_are_refused_by_name_as_they_are_read() {
-    let filled = |dtype, byte| tensor(dtype, [ROWS, COLUMNS], move |_, _| [byte]);
+fn impossible_scales_and_offsets_are_refused_by_name_before_any_weight_is_read() {
+    let damaged = |shape: [usize; 2]| {
+        floats(shape, move |a, b| if [a + 1, b + 1] == shape { f32::NAN } else { 1.0 })
+    };
+    let blocks = fp8().tensors["weight_scale_inv"].1[..].try_into().unwrap();
+    let int8 = |label| {
+        w4a8()
+            .setting("layer.weight", label)
+            .without("weight_offset")
+            .with("weight", filled(Dtype::I8, 1))
+    };
     let cases = [
-        (awq().with("scales", floats([GROUPS, ROWS], |_, _| f32::NAN)), "layer.scales"),
+        (awq().with("scales", damaged([GROUPS, ROWS])), "layer.scales"),
+        (fp8().with("weight_scale_inv", damaged(blocks)), "layer.weight_scale_inv"),
+        (int8("W8A8_DYNAMIC").with("weight_scale", damaged([ROWS, 1])), "layer.weight_scale"),
+        (int8("W8A16").with("weight_offset", damaged([ROWS, 1])), "layer.weight_offset"),
         (w4a8().with("weight_offset", floats([ROWS, 1], scale)), "layer.weight_offset"),
         (w4a16(1).with("weight_offset", floats([ROWS, 1], scale)), "layer.weight_offset"),
-        (older_w4a8().with("weight", filled(Dtype::I8, 8)), "layer.weight "),
-        (fp8().with("weight", filled(Dtype::F8_E4M3, 0xff)), "layer.weight "),
+        (gptq("gptq").setting("sym", true), "layer.qzeros"),
+        (symmetric_gptq().setting("checkpoint_format", "gptq_v2"), "layer.qzeros"),
     ];
     for (saved, name) in cases {
-        let error = Layer::read(&saved.open().unwrap(), &whole()).err().unwrap();
+        let error = saved.open().unwrap().check_scales(&whole()).unwrap_err();
         assert!(error.to_string().contains(name), "{error} does not name {name}");
+    }
+    for saved in every_format() {
+        saved.open().unwrap().check_scales(&whole()).unwrap();
+    }
+}
+
+#[test]
+fn impossible_weights_are_refused_by_name_as_they_are_read() {
+    for saved in [
+        older_w4a8().with("weight", filled(Dtype::I8, 8)),
+        fp8().with("weight", filled(Dtype::F8_E4M3, 0xff)),
+    ] {
+        let error = Layer::read(&saved.open().unwrap(), &whole()).err().unwrap();
+        assert!(error.to_string().contains("layer.weight "), "{error}");
     }
 }

@@ -9,6 +9,7 @@ pub struct Descriptors {
     tensors: Vec<aclnn::Tensor>,
     lists: Vec<aclnn::List>,
     scalars: Vec<aclnn::Scalar>,
+    arrays: Vec<aclnn::IntArray>,
 }
 
 /// How an operator is to see a tensor.
@@ -21,7 +22,8 @@ pub enum View {
 
 impl Descriptors {
     pub fn new(cann: &'static Cann) -> Self {
-        Self { cann, tensors: Vec::new(), lists: Vec::new(), scalars: Vec::new() }
+        let (tensors, lists, scalars, arrays) = Default::default();
+        Self { cann, tensors, lists, scalars, arrays }
     }
 
     pub fn scalar(&mut self, mut value: f32) -> aclnn::Scalar {
@@ -30,6 +32,14 @@ impl Descriptors {
         let scalar = unsafe { create((&raw mut value).cast(), acl::ACL_FLOAT) };
         self.scalars.push(scalar);
         scalar
+    }
+
+    /// A list of one axis.
+    pub fn axis(&mut self, axis: i64) -> aclnn::IntArray {
+        // SAFETY: it copies one number.
+        let array = unsafe { (self.cann.compute().nnopbase.aclCreateIntArray)(&axis, 1) };
+        self.arrays.push(array);
+        array
     }
 
     pub fn strided(&mut self, view: Strided) -> aclnn::Tensor {
@@ -109,6 +119,7 @@ impl Drop for Descriptors {
             self.tensors.iter().for_each(|&tensor| _ = (functions.aclDestroyTensor)(tensor));
             self.lists.iter().for_each(|&list| _ = (functions.aclDestroyTensorList)(list));
             self.scalars.iter().for_each(|&scalar| _ = (functions.aclDestroyScalar)(scalar));
+            self.arrays.iter().for_each(|&array| _ = (functions.aclDestroyIntArray)(array));
         }
     }
 }

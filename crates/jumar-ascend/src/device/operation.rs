@@ -15,6 +15,8 @@ use crate::half::Half;
 pub enum Operation {
     /// `x [m, k]`, `weight [n, k]`, and perhaps `bias [1, n]`.
     Linear { has_bias: bool },
+    /// `x`, `weight` and an f32 `sum [m, n]`, which is its output too.
+    Accumulate,
     /// Int8 `x` and `weight`, then i32 `bias [1, n]` and `scale [1, n]`.
     StaticLinear(Half),
     /// Int8 `x` and `weight`, then f32 `scale [n]` and `row_scale [m]`.
@@ -91,7 +93,7 @@ impl Operation {
     /// ATB's name for it.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Linear { .. } | Self::HeadLinear => "Linear",
+            Self::Linear { .. } | Self::Accumulate | Self::HeadLinear => "Linear",
             Self::StaticLinear(_) | Self::PerTokenLinear(_) => "Linear",
             Self::Quantize | Self::Add | Self::Multiply => "Elewise",
             Self::RmsNorm { .. } => "RmsNorm",
@@ -158,6 +160,12 @@ impl Operation {
             Self::Linear { has_bias } => linear(has_bias, None, 0),
             Self::StaticLinear(out) => linear(true, Some(out), 0),
             Self::PerTokenLinear(out) => linear(false, Some(out), atb::PER_TOKEN),
+            Self::Accumulate => words(atb::LinearParam {
+                transposeB: 1,
+                outDataType: acl::ACL_DT_UNDEFINED,
+                enAccum: 1,
+                ..Zeroable::zeroed()
+            }),
             Self::HeadLinear => words(atb::LinearParam {
                 transposeB: 1,
                 outDataType: acl::ACL_DT_UNDEFINED,

@@ -19,12 +19,13 @@ pub enum Operator<'a> {
     DynamicQuant { x: Tensor<'a>, out: Tensor<'a>, scales: Tensor<'a> },
     /// Rounds each row to int8 and multiplies, on the 310P. The weight is NZ `[n, k]`.
     QuantMatmulDequant { x: Tensor<'a>, weight: Tensor<'a>, scale: Tensor<'a>, out: Tensor<'a> },
-    /// `x * ((weight + offset) * scale)ᵀ`, for a weight `[n, k]`. A `group` of 0 is a whole row.
+    /// `x * ((weight + offset) * scale)ᵀ`, for an int8 weight `[n, k]`, or for i32 `[n, k / 8]` with
+    /// four bits for each. A `group` of 0 is a whole row.
     WeightQuantMatmul {
         x: Tensor<'a>,
         weight: Tensor<'a>,
         scale: Tensor<'a>,
-        offset: Tensor<'a>,
+        offset: Option<Tensor<'a>>,
         group: usize,
         out: Tensor<'a>,
     },
@@ -36,6 +37,18 @@ pub enum Operator<'a> {
     Copy { from: Strided, to: Strided },
     /// `a * b`, broadcast. ATB's own product takes no f32.
     Multiply { a: Strided, b: Strided, out: Tensor<'a> },
+    /// `a + b`, broadcast. Unlike ATB's sum, it adds 16 bits to f32.
+    Add { a: Tensor<'a>, b: Tensor<'a>, out: Tensor<'a> },
+    /// `a / b`, broadcast.
+    Divide { a: Tensor<'a>, b: Tensor<'a>, out: Tensor<'a> },
+    /// `|x|`.
+    Abs { x: Tensor<'a>, out: Tensor<'a> },
+    /// `max(x, least)`.
+    AtLeast { x: Tensor<'a>, least: f32, out: Tensor<'a> },
+    /// The largest of each row of a matrix, as a column.
+    RowMax { x: Tensor<'a>, out: Tensor<'a> },
+    /// The softmax along the last axis.
+    Softmax { x: Tensor<'a>, out: Tensor<'a> },
     /// `a [batch, m, k]` times `b [batch, k, n]`.
     BatchMatmul { a: Strided, b: Strided, out: Tensor<'a> },
     /// `exp(x)`.
@@ -66,6 +79,12 @@ impl Operator<'_> {
             Self::Topk { .. } => "aclnnTopk",
             Self::Copy { .. } => "aclnnInplaceCopy",
             Self::Multiply { .. } => "aclnnMul",
+            Self::Add { .. } => "aclnnAdd",
+            Self::Divide { .. } => "aclnnDiv",
+            Self::Abs { .. } => "aclnnAbs",
+            Self::AtLeast { .. } => "aclnnClampMin",
+            Self::RowMax { .. } => "aclnnAmax",
+            Self::Softmax { .. } => "aclnnSoftmax",
             Self::BatchMatmul { .. } => "aclnnBatchMatMul",
             Self::Exp { .. } => "aclnnExp",
             Self::Softplus { .. } => "aclnnSoftplus",
@@ -106,10 +125,9 @@ impl Operator<'_> {
                 }
                 Self::WeightQuantMatmul { x, weight, scale, offset, group, out } => {
                     // The 310P takes an NZ weight as it is, and the 910B its transpose.
-                    let [w, scale, offset] = [weight, scale, offset].map(|tensor| {
-                        let view = if weight.is_nz { View::Plain } else { View::Transposed };
-                        made.view(tensor, view)
-                    });
+                    let view = if weight.is_nz { View::Plain } else { View::Transposed };
+                    let [w, scale] = [weight, scale].map(|tensor| made.view(tensor, view));
+                    let offset = offset.map_or(none, |offset| made.view(offset, view));
                     let (x, out, group) = (made.tensor(x), made.tensor(out), group as i32);
                     let plan = transmute::<Handle, aclnn::aclnnWeightQuantBatchMatmulV2>(function);
                     plan(x, w, scale, offset, none, none, none, group, out, bytes, executor)
@@ -137,6 +155,31 @@ impl Operator<'_> {
                 Self::Multiply { a, b, out } => {
                     let plan = transmute::<Handle, aclnn::aclnnMul>(function);
                     plan(made.strided(a), made.strided(b), made.tensor(out), bytes, executor)
+                }
+                Self::Add { a, b, out } => {
+                    let [a, b, out] = [a, b, out].map(|tensor| made.tensor(tensor));
+                    let plan = transmute::<Handle, aclnn::aclnnAdd>(function);
+                    plan(a, b, made.scalar(1.0), out, bytes, executor)
+                }
+                Self::Divide { a, b, out } => {
+                    let plan = transmute::<Handle, aclnn::aclnnDiv>(function);
+                    plan(made.tensor(a), made.tensor(b), made.tensor(out), bytes, executor)
+                }
+                Self::Abs { x, out } => {
+                    let plan = transmute::<Handle, aclnn::aclnnAbs>(function);
+                    plan(made.tensor(x), made.tensor(out), bytes, executor)
+                }
+                Self::AtLeast { x, least, out } => {
+                    let plan = transmute::<Handle, aclnn::aclnnClampMin>(function);
+                    plan(made.tensor(x), made.scalar(least), made.tensor(out), bytes, executor)
+                }
+                Self::RowMax { x, out } => {
+                    let plan = transmute::<Handle, aclnn::aclnnAmax>(function);
+                    plan(made.tensor(x), made.axis(1), true, made.tensor(out), bytes, executor)
+                }
+                Self::Softmax { x, out } => {
+                    let plan = transmute::<Handle, aclnn::aclnnSoftmax>(function);
+                    plan(made.tensor(x), -1, made.tensor(out), bytes, executor)
                 }
                 Self::BatchMatmul { a, b, out } => {
                     let (a, b, out) = (made.strided(a), made.strided(b), made.tensor(out));

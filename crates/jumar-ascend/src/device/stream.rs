@@ -40,8 +40,8 @@ struct Queue {
     thread: ThreadId,
     allocations: Vec<Region>,
     workspace: Region,
-    /// Whether work has been queued since the last wait.
-    is_busy: bool,
+    /// The calls that have been queued since the last wait.
+    backlog: usize,
     is_lost: bool,
 }
 
@@ -61,10 +61,10 @@ impl Stream {
         let mut handle = null_mut();
         // SAFETY: it writes one pointer.
         cann.check("aclrtCreateStream", unsafe { (cann.acl.aclrtCreateStream)(&mut handle) })?;
-        let (thread, (allocations, space, is_busy, is_lost)) =
+        let (thread, (allocations, space, backlog, is_lost)) =
             (thread::current().id(), Default::default());
         let queue =
-            Queue { cann, device, handle, thread, allocations, workspace: space, is_busy, is_lost };
+            Queue { cann, device, handle, thread, allocations, workspace: space, backlog, is_lost };
         let (context, operators, staging) = (None, Operators::default(), null_mut());
         let mut stream = Self { queue, context, operators, staging, staged: 0, observer };
         // SAFETY: it writes one pointer.
@@ -96,7 +96,12 @@ impl Stream {
 
     /// Whether all its work has ended well.
     pub fn is_idle(&self) -> bool {
-        !self.queue.is_busy && !self.queue.is_lost
+        self.queue.backlog == 0 && !self.queue.is_lost
+    }
+
+    /// The launches that have been queued since the last wait.
+    pub fn backlog(&self) -> usize {
+        self.queue.backlog
     }
 
     /// Takes the stream to be lost from now on.
@@ -204,7 +209,7 @@ impl Stream {
 
     /// Tells the observer what is about to be done, and gives the stream to do it on.
     pub(super) fn announce(&mut self, call: &str) -> Handle {
-        self.queue.is_busy = true;
+        self.queue.backlog += 1;
         self.observer.iter().for_each(|observer| observer(call));
         self.queue.handle
     }
@@ -270,7 +275,9 @@ impl Queue {
         let status =
             unsafe { (self.cann.acl.aclrtSynchronizeStreamWithTimeout)(self.handle, PATIENCE_MS) };
         let waited = self.cann.check("a wait for the device", status);
-        self.is_busy &= waited.is_err();
+        if waited.is_ok() {
+            self.backlog = 0;
+        }
         waited.inspect_err(|fault| self.is_lost |= !fault.is_out_of_memory())
     }
 

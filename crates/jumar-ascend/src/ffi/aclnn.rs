@@ -17,6 +17,8 @@ pub type Tensor = Handle;
 pub type List = Handle;
 /// An `aclScalar *`.
 pub type Scalar = Handle;
+/// An `aclIntArray *`.
+pub type IntArray = Handle;
 
 functions! {
     /// Destroying a list destroys its tensors too.
@@ -28,6 +30,8 @@ functions! {
         fn aclDestroyTensorList(List) -> i32;
         fn aclCreateScalar(Handle, i32) -> Scalar;
         fn aclDestroyScalar(Scalar) -> i32;
+        fn aclCreateIntArray(*const i64, u64) -> IntArray;
+        fn aclDestroyIntArray(IntArray) -> i32;
     }
 }
 
@@ -118,6 +122,55 @@ pub type aclnnInplaceCopy = unsafe extern "C" fn(
 pub type aclnnMul = unsafe extern "C" fn(
     x: Tensor,
     other: Tensor,
+    out: Tensor,
+    workspaceSize: *mut u64,
+    executor: *mut Handle,
+) -> i32;
+
+pub type aclnnAdd = unsafe extern "C" fn(
+    x: Tensor,
+    other: Tensor,
+    alpha: Scalar,
+    out: Tensor,
+    workspaceSize: *mut u64,
+    executor: *mut Handle,
+) -> i32;
+
+pub type aclnnDiv = unsafe extern "C" fn(
+    x: Tensor,
+    other: Tensor,
+    out: Tensor,
+    workspaceSize: *mut u64,
+    executor: *mut Handle,
+) -> i32;
+
+pub type aclnnAbs = unsafe extern "C" fn(
+    x: Tensor,
+    out: Tensor,
+    workspaceSize: *mut u64,
+    executor: *mut Handle,
+) -> i32;
+
+pub type aclnnClampMin = unsafe extern "C" fn(
+    x: Tensor,
+    clipValueMin: Scalar,
+    out: Tensor,
+    workspaceSize: *mut u64,
+    executor: *mut Handle,
+) -> i32;
+
+pub type aclnnAmax = unsafe extern "C" fn(
+    x: Tensor,
+    dim: IntArray,
+    keepDim: bool,
+    out: Tensor,
+    workspaceSize: *mut u64,
+    executor: *mut Handle,
+) -> i32;
+
+pub type aclnnSoftmax = unsafe extern "C" fn(
+    x: Tensor,
+    dim: i64,
     out: Tensor,
     workspaceSize: *mut u64,
     executor: *mut Handle,

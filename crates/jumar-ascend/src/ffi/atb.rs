@@ -95,10 +95,10 @@ pub struct LinearParam {
     pub hasBias: u8,
     pub zero0: u8,
     pub outDataType: i32,
-    pub zero1: u8,
+    pub enAccum: u8,
     pub matmulType: u8,
     pub quantMode: u8,
-    pub zero2: [u8; 21],
+    pub zero1: [u8; 21],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -49,7 +49,6 @@ impl Lowering<'_> {
         inputs: LatentInputs,
         LatentAttention { heads, rank, rope, scale }: LatentAttention,
     ) -> Result<Placed> {
-        self.e.require_latents()?;
         let (latent, turned) = (Columns::plain(rank), Columns::head(rope));
         let size = latent.padded() + turned.padded();
         if size > LARGEST_ENTRY {
@@ -82,7 +81,6 @@ impl Lowering<'_> {
         [q, k, weights]: [Value; 3],
         indexer: Indexer,
     ) -> Result<Placed> {
-        self.e.require_latents()?;
         let (Indexer { heads, size, keys }, e) = (indexer, &mut self.e);
         let head = Columns::head(size);
         let reads = [(q, head.repeat(heads)), (k, head), (weights, Columns::plain(heads))]

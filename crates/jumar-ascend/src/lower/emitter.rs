@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 
 use bytemuck::cast_slice;
-use jumar_graph::conformance::Subject;
-use jumar_graph::{Checkpoint, Error, Graph, Result, Rows, Value};
+use jumar_graph::{Checkpoint, Error, Graph, Rows, Value};
 
 use super::{Action, Instruction, Slot, Source};
 use crate::backend::Ascend;
 use crate::columns::Columns;
 use crate::device::{Operation, Type};
-use crate::half::Half;
 use crate::weights::{Catalogue, Vector};
 
 /// Rows on the device, and their layout.
@@ -89,22 +87,14 @@ impl<'a> Emitter<'a> {
         out
     }
 
-    /// `x` in the type `half`.
-    pub fn cast(&mut self, x: Placed, half: Half) -> Placed {
-        if x.slot.ty == Type::Half(half) {
+    /// `x` in the type `ty`.
+    pub fn cast(&mut self, x: Placed, ty: Type) -> Placed {
+        if x.slot.ty == ty {
             return x;
         }
-        let slot = self.slot(x.slot.rows, x.slot.width, Type::Half(half));
+        let slot = self.slot(x.slot.rows, x.slot.width, ty);
         self.emit(Action::Concatenate { runs: 1 }, &[x.slot], &[slot]);
         Placed { slot, ..x }
-    }
-
-    /// Refuses a part of latent attention on a chip that has no kernels for it.
-    pub fn require_latents(&self) -> Result<()> {
-        match self.backend.lowers(Subject::LatentAttention) {
-            true => Ok(()),
-            false => Err(self.refuse("latent attention needs a 910B")),
-        }
     }
 
     /// The error for a node that the chip cannot run.

@@ -36,13 +36,19 @@ pub enum Action {
     Launch { operation: Operation, constant: Option<Vector> },
     /// `x`, for the norm of this number.
     Norm(usize),
-    /// `x`, for the linear layer of this number. It writes the integers, and each row's scale.
+    /// `x`, for the linear layer of this number. It writes the integers and each row's scale, and
+    /// on the first 910 it may work in a copy of `x`.
     Quantize(usize),
     /// `x`, or what `Quantize` made of it, for the linear layer of this number.
     Linear(usize),
+    /// `x` and an f32 sum, to which it adds the product of the float layer of this number.
+    Accumulate(usize),
+    /// `x` and an f32 sum, to which it adds `x`.
+    AddWide,
     /// `x`, for the adapters' factor of this number. Rows that take no adapter become zeros.
     Adapter(usize),
-    /// `x`, for the linear layer of this number, which has a member for each head.
+    /// `x`, for the linear layer of this number, which has a member for each head. Where that is a
+    /// batched product, it also writes the result with the heads first.
     HeadLinear(usize),
     /// `x`, of whose runs of `grain` columns it takes those at `indices`.
     Select { grain: usize, indices: Vector },
@@ -141,6 +147,7 @@ impl Instruction {
             }
             | Action::Norm(_)
             | Action::Linear(_)
+            | Action::HeadLinear(_)
             | Action::Adapter(_)
             | Action::ExpertLinear(_)
             | Action::Scatter { .. }
@@ -159,10 +166,10 @@ impl Action {
         match self {
             Self::Feed(_) => "input",
             Self::Launch { operation: Operation::Gather { .. }, .. } => "gather",
-            Self::Launch { .. } | Self::SumTerms(_) => "pointwise",
+            Self::Launch { .. } | Self::SumTerms(_) | Self::AddWide => "pointwise",
             Self::Norm(_) => "norm",
             Self::Quantize(_) => "quantize",
-            Self::Linear(_) | Self::HeadLinear(_) => "linear",
+            Self::Linear(_) | Self::Accumulate(_) | Self::HeadLinear(_) => "linear",
             Self::Select { .. } | Self::Concatenate { .. } => "slice",
             Self::Adapter(_) => "adapter",
             Self::Rope => "rope",

@@ -12,6 +12,7 @@ mod emitter;
 mod instruction;
 mod products;
 mod recurrent;
+mod residual;
 mod store;
 
 use std::collections::{HashMap, HashSet};
@@ -54,11 +55,14 @@ pub struct Routine {
 
 struct Lowering<'a> {
     e: Emitter<'a>,
-    products: Products,
+    products: Products<'a>,
     /// The layout in which attention, or what leads to it, reads a value.
     wanted: HashMap<Value, Columns>,
     /// The logits of a head or of a router.
     logits: HashSet<Value>,
+    /// The values that a residual goes on from, and the f32 sums that have got that far.
+    residuals: HashSet<Value>,
+    wide: HashMap<Value, Placed>,
     readers: Vec<usize>,
     stores: Vec<Store>,
     reaches: Vec<(Reach, Option<(Masks, Vector)>)>,
@@ -82,9 +86,11 @@ impl Routine {
         };
         let mut lowering = Lowering {
             e: Emitter::new(backend, graph, checkpoint, catalogue),
-            products: Products::new(graph),
+            products: Products::new(graph, backend.quantize),
             wanted: wanted_layouts(graph),
             logits: logits(graph),
+            residuals: residual::residuals(backend, graph),
+            wide: HashMap::new(),
             readers: graph.readers(),
             stores: Vec::new(),
             reaches: Vec::new(),
@@ -137,7 +143,7 @@ impl<'a> Lowering<'a> {
                 let mut x = e.any(x);
                 // In bf16 a logit of 20 is a multiple of an eighth, which shows in every logprob.
                 if self.logits.contains(&value) && self.readers[value.index()] == 1 {
-                    x = e.cast(x, Half::F16);
+                    x = e.cast(x, Type::Half(Half::F16));
                 }
                 let (input, outputs) = (Input { x, routing: None }, self.layout(value));
                 let y = self.products.linear(
@@ -153,11 +159,7 @@ impl<'a> Lowering<'a> {
             Op::SplitNorm { x, ref norm, ref own, is_copy } => {
                 self.split_norm([value, x], norm, (own, is_copy))?
             }
-            Op::Add { a, b } => {
-                let a = e.any(a);
-                let (b, out) = (e.laid_out(b, a.columns), e.like(a));
-                e.launch(Operation::Add, &[a.slot, b.slot], out)
-            }
+            Op::Add { a, b } => self.add(value, [a, b]),
             Op::Activate { x, activation } => {
                 let x = e.any(x);
                 let out = e.like(x);

@@ -1,8 +1,8 @@
 //! Lowers linear layers, gated MLPs and experts.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use jumar_graph::{Activation, Encoding, Experts, Graph, Matrix, Result, Value};
+use jumar_graph::{Activation, Bits, Experts, Graph, Matrix, Result, Value};
 
 use super::emitter::{Emitter, Placed};
 use super::{Action, Routing, Slot};
@@ -14,9 +14,9 @@ use crate::weights::{Kernel, Linear};
 /// The bits of the scale and the offset with which a static layer quantizes its input.
 type InputStep = Option<[u32; 2]>;
 
-pub struct Products {
-    /// The matrices that are never quantized while loading.
-    floats: HashSet<Matrix>,
+pub struct Products<'a> {
+    /// What float matrices are quantized to while they load.
+    asked: HashMap<&'a Matrix, Bits>,
     /// The integers and row scales that have been made of a buffer with rows of some width, for
     /// layers that share an input.
     quantized: HashMap<(usize, usize, InputStep), [Slot; 2]>,
@@ -29,9 +29,10 @@ pub struct Input {
     pub routing: Option<Routing<Slot>>,
 }
 
-impl Products {
-    pub fn new(graph: &Graph) -> Self {
-        Self { floats: graph.float_matrices().cloned().collect(), quantized: HashMap::new() }
+impl<'g> Products<'g> {
+    pub fn new(graph: &'g Graph, quantize: Option<Bits>) -> Self {
+        let asked = Bits::of_matrices(std::slice::from_ref(graph), |_| quantize);
+        Self { asked, quantized: HashMap::new() }
     }
 
     /// Multiplies by `members`; see [`Linear::members`]. `outputs` is the layout of each product.
@@ -53,11 +54,16 @@ impl Products {
             Linear::new((e.backend.chip.family, half), members, [x.columns, outputs], kernel);
         let quantizes = linear.quantizes_apart();
         let number = e.catalogue.add_linear(linear);
-        let quantized =
-            |e: &mut Emitter| [e.slot(rows, x.slot.width, Type::I8), e.slot(rows, 1, Type::F32)];
+        let quantized = |e: &mut Emitter| {
+            let integers = e.slot(rows, x.slot.width, Type::I8);
+            match kernel {
+                Kernel::Rescaled => vec![integers, e.slot(rows, 1, x.slot.ty), e.like(x).slot],
+                _ => vec![integers, e.slot(rows, 1, Type::F32)],
+            }
+        };
 
         if let Some(Routing { ends, experts, .. }) = routing {
-            let space = if quantizes { quantized(e).to_vec() } else { vec![e.like(out).slot] };
+            let space = if quantizes { quantized(e) } else { vec![e.like(out).slot] };
             let writes = [&[out.slot][..], &space].concat();
             e.emit(Action::ExpertLinear(number), &[x.slot, ends, experts], &writes);
             return Ok(out);
@@ -68,7 +74,7 @@ impl Products {
                 self.quantized.entry((x.slot.buffer, x.slot.width, step)).or_insert_with(|| {
                     let slots = quantized(e);
                     e.emit(Action::Quantize(number), &[x.slot], &slots);
-                    slots
+                    [slots[0], slots[1]]
                 })
             }
         };
@@ -155,14 +161,9 @@ impl Products {
         matrices: impl Iterator<Item = &'a Matrix>,
         inputs: Columns,
     ) -> Result<Option<Kernel>> {
-        let kernel = |matrix| {
-            let encoding = match e.checkpoint.encoding(matrix)? {
-                Encoding::Float(_) if e.backend.quantize && !self.floats.contains(matrix) => {
-                    Encoding::Dynamic
-                }
-                stored => stored,
-            };
-            Ok(Kernel::choose(e.backend, matrix, encoding, inputs))
+        let kernel = |matrix: &Matrix| {
+            let (encoding, asked) = (e.checkpoint.encoding(matrix)?, self.asked.get(matrix));
+            Ok(Kernel::choose(e.backend, (matrix, inputs), encoding, asked.copied()))
         };
         let mut kernels = matrices.map(kernel).collect::<Result<Vec<_>>>()?;
         kernels.dedup();
@@ -172,16 +173,19 @@ impl Products {
 
 /// Each head of `x` times its own matrix. The kernel has no int8 form, so such weights are widened.
 pub fn head_linear(e: &mut Emitter, x: Value, heads: &[Matrix]) -> Result<Placed> {
-    e.require_latents()?;
     heads.iter().try_for_each(|matrix| e.checkpoint.encoding(matrix).map(drop))?;
     let [inputs, outputs] = [heads[0].inputs(), heads[0].outputs()].map(Columns::plain);
     let members = heads.iter().map(|matrix| vec![matrix.clone()]).collect();
     let form = (e.backend.chip.family, e.backend.half());
-    let number =
-        e.catalogue.add_linear(Linear::new(form, members, [inputs, outputs], Kernel::Float));
-    let x = e.laid_out(x, inputs.repeat(heads.len()));
+    let mut linear = Linear::new(form, members, [inputs, outputs], Kernel::Float);
+    // The chips that use NZ lack that kernel. They run a batched product, whose weights are ND,
+    // and whose result has each head's rows together.
+    let is_batched = std::mem::take(&mut linear.is_nz);
+    let (number, x) = (e.catalogue.add_linear(linear), e.laid_out(x, inputs.repeat(heads.len())));
     let out = e.place(x.slot.rows, outputs.repeat(heads.len()));
-    e.emit(Action::HeadLinear(number), &[x.slot], &[out.slot]);
+    let writes: Vec<_> =
+        [out.slot].into_iter().chain(is_batched.then(|| e.like(out).slot)).collect();
+    e.emit(Action::HeadLinear(number), &[x.slot], &writes);
     Ok(out)
 }
 

@@ -120,6 +120,10 @@ impl Run<'_> {
 
     /// Writes `rows` to one store or two. The first layer of a reach also makes its paging.
     pub fn write_cache(&mut self, stores: &[usize], number: usize, rows: &[Tensor]) -> Ran {
+        let is_entries = matches!(self.routine.stores[stores[0]], Store::Entries(_));
+        if is_entries && self.backend.chip.family.is_nz() {
+            return self.copy_entries(stores[0], rows[0]);
+        }
         if !self.pagings.contains_key(&number) {
             let (reach, masks) = &self.routine.reaches[number];
             let masks =

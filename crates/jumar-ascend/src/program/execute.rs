@@ -23,14 +23,16 @@ impl Run<'_> {
                 self.stream.launch(*operation, &inputs, &outputs)?;
             }
             (&Action::Norm(number), &[x], &[out]) => self.norm(number, x, out)?,
-            (&Action::Quantize(number), &[x], &[q, scales]) => {
-                self.quantize((number, 0), x, [q, scales])?;
-            }
+            (&Action::Quantize(number), &[x], space) => self.quantize((number, 0), x, space)?,
+            (&Action::Accumulate(number), &[x, _], &[sum]) => self.accumulate(number, x, sum)?,
+            (Action::AddWide, &[x, _], &[sum]) => self.add_wide(sum, x)?,
             (&Action::Linear(number), x, &[out]) => self.linear((number, 0), x, out)?,
             (&Action::Adapter(number), &[x], &[out]) => {
                 self.adapter(number, reads[0].rows, [x, out])?
             }
-            (&Action::HeadLinear(number), &[x], &[out]) => self.head_linear(number, x, out)?,
+            (&Action::HeadLinear(number), &[x], &[out, ..]) => {
+                self.head_linear(number, [x, out], outputs.get(1).copied())?;
+            }
             (Action::Select { grain, indices }, &[x], &[out]) => {
                 let [x, out] =
                     [x, out].map(|it| it.shaped(&[it.dim(0), it.dim(1) / grain, *grain]));

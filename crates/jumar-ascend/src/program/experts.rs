@@ -96,14 +96,15 @@ impl Run<'_> {
         for expert in 0..count {
             let start = self.first_row(expert);
             let [x, out] = [x, out].map(|it| it.rows(start..self.expert_ends[expert]));
-            match *space {
-                _ if x.dim(0) == 0 => {}
-                [q, scales] => {
-                    let quantized = [q, scales].map(|it| it.rows(0..x.dim(0)));
-                    self.quantize((number, expert), x, quantized)?;
-                    self.linear((number, expert), &quantized, out)?;
-                }
-                _ => self.linear((number, expert), &[x], out)?,
+            if x.dim(0) == 0 {
+                continue;
+            }
+            if linear.quantizes_apart() {
+                let space: Vec<_> = space.iter().map(|it| it.rows(0..x.dim(0))).collect();
+                self.quantize((number, expert), x, &space)?;
+                self.linear((number, expert), &space[..2], out)?;
+            } else {
+                self.linear((number, expert), &[x], out)?;
             }
         }
         Ok(())

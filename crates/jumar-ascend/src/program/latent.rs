@@ -1,7 +1,7 @@
 //! Latent attention, and the indexer that makes it sparse.
 //!
 //! Every row attends as a decode. One that has more keys than the indexer chooses gets those copied
-//! to pages of its own, and attends to them there.
+//! to pages of its own, and attends to them there. Only the 910B has the kernel for that.
 
 use std::ops::Range;
 
@@ -12,11 +12,11 @@ use super::run::{Ran, Run};
 use crate::device::{Attention, Operation, Operator, Region, Strided, Tensor, Type, part_bytes};
 use crate::lower::CHOSEN_PAGE;
 
-const GATHER: Operation = Operation::Gather { axis: 0 };
+pub const GATHER: Operation = Operation::Gather { axis: 0 };
 /// The most rows that choose their keys, or attend to them, at once.
-const MOST_ROWS: usize = 32;
+pub const MOST_ROWS: usize = 32;
 /// Fewer choose at once if their scores would be more numbers than this.
-const MOST_SCORES: usize = 32 << 20;
+pub const MOST_SCORES: usize = 32 << 20;
 /// Each position ranks so much lower than the one before, so that the earlier wins a tie. Ties are
 /// common only at zero, where no head's score is positive.
 const TIE_BREAK: f32 = 1e-30;
@@ -39,9 +39,20 @@ pub fn indexer_bytes(Indexer { heads, keys, .. }: Indexer, size: usize, bounds: 
 }
 
 /// The rows of a sequence, counted from its first in the step, that have more than so many `keys`.
-fn sparse_rows(sequence: &SequenceRows, keys: usize) -> Range<usize> {
+pub fn sparse_rows(sequence: &SequenceRows, keys: usize) -> Range<usize> {
     let Range { start, end } = sequence.positions;
     keys.clamp(start, end) - start..end - start
+}
+
+/// A sequence's entries in one store, up to a whole page.
+#[derive(Clone, Copy)]
+pub struct Entries {
+    /// Where each is in the cache.
+    pub slots: Tensor<'static>,
+    /// In f32, as a batch of one.
+    pub values: Tensor<'static>,
+    /// What breaks ties between them.
+    pub order: Tensor<'static>,
 }
 
 impl Run<'_> {
@@ -54,6 +65,10 @@ impl Run<'_> {
         chosen: Option<Tensor>,
     ) -> Ran {
         self.write_cache(&[store], reach, &[k])?;
+        let chosen = chosen.zip(self.routine.reaches[reach].0.chosen);
+        if self.backend.chip.family.is_nz() {
+            return self.latent_products(store, attention, [q, out], chosen);
+        }
         let (cache, size) = (self.store(store), k.dim(1));
         let [q, out] = [q, out]
             .map(|it| it.shaped(&[it.dim(0), attention.heads, it.dim(1) / attention.heads]));
@@ -68,28 +83,54 @@ impl Run<'_> {
         }
 
         // So far, a row with too many keys has seen only the first of them.
-        let Some((chosen, keys)) = chosen.zip(self.routine.reaches[reach].0.chosen) else {
-            return Ok(());
-        };
-        let sequences = self.sequences();
-        let sparse = sequences
-            .iter()
-            .flat_map(|(first, it)| sparse_rows(it, keys).map(move |row| first + row));
-        let sparse: Vec<_> = sparse.collect();
+        let Some((chosen, keys)) = chosen else { return Ok(()) };
         let (entries, pages) =
             (cache.shaped(&[cache.dim(0) * cache.dim(1), size]), chosen.dim(1) / CHOSEN_PAGE);
-        for group in sparse.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(MOST_ROWS)) {
+        for group in self.sparse_groups(keys) {
             let (count, mut space) = (group.len(), self.scratch);
-            let [q, chosen, out] = [q, chosen, out].map(|it| it.rows(group[0]..group[0] + count));
+            let [q, chosen, out] = [q, chosen, out].map(|it| it.rows(group.clone()));
             let own = space.take(Type::Half(k.half()), &[count, chosen.dim(1), size]);
             self.stream.launch(GATHER, &[entries, chosen], &[own])?;
             let own = own.shaped(&[count * pages, CHOSEN_PAGE, 1, size]);
             let table = self.numbers(0..count * pages, &mut space)?.shaped(&[count, pages]);
             let (lengths, on_host) =
-                (self.numbers(group.iter().map(|_| keys), &mut space)?, vec![keys as i32; count]);
+                (self.numbers(group.map(|_| keys), &mut space)?, vec![keys as i32; count]);
             self.stream.launch(operation, &[q, own, table, lengths.with_host(&on_host)], &[out])?;
         }
         Ok(())
+    }
+
+    /// The step's rows that have more than so many `keys`, in runs that attend at once.
+    pub fn sparse_groups(&self, keys: usize) -> Vec<Range<usize>> {
+        let sequences = self.sequences();
+        let sparse = sequences
+            .iter()
+            .flat_map(|(first, it)| sparse_rows(it, keys).map(move |row| first + row));
+        let sparse: Vec<_> = sparse.collect();
+        let groups = sparse.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(MOST_ROWS));
+        groups.map(|group| group[0]..group[0] + group.len()).collect()
+    }
+
+    /// Gathers the entries that a `sequence` has before position `end`. The last fills its page.
+    pub fn entries(
+        &mut self,
+        store: usize,
+        (sequence, end): (&SequenceRows, usize),
+        space: &mut Region,
+    ) -> Ran<Entries> {
+        let (pages, blocks) = (self.cache, sequence.tables.blocks(CachePool::Full));
+        let (cache, context) = (self.store(store), end.next_multiple_of(CHOSEN_PAGE));
+        let slots =
+            self.numbers((0..context).map(|at| pages.slot_of(blocks, at.min(end - 1))), space)?;
+        let size = cache.dim(3);
+        let stored = space.take(Type::Half(cache.half()), &[context, size]);
+        let (values, order) =
+            (space.take(Type::F32, &[1, context, size]), space.take(Type::F32, &[context]));
+        let all = cache.shaped(&[cache.dim(0) * cache.dim(1), size]);
+        self.stream.launch(GATHER, &[all, slots], &[stored])?;
+        self.copy(stored, values)?;
+        self.upload(&(0..context).map(|at| at as f32 * -TIE_BREAK).collect::<Vec<_>>(), order)?;
+        Ok(Entries { slots, values, order })
     }
 
     /// Writes the slots of the keys that rank highest, best first, for the rows that must choose.
@@ -100,30 +141,16 @@ impl Run<'_> {
         [q, k, weights, out]: [Tensor; 4],
     ) -> Ran {
         self.write_cache(&[store], reach, &[k])?;
-        let (cache, size) = (self.store(store), k.dim(1));
+        let size = k.dim(1);
         for (first, sequence) in self.sequences() {
             let (sparse, end) = (sparse_rows(sequence, indexer.keys), sequence.positions.end);
             if sparse.is_empty() {
                 continue;
             }
-            let (context, mut space) = (end.next_multiple_of(CHOSEN_PAGE), self.scratch);
-            let (pages, blocks) = (self.cache, sequence.tables.blocks(CachePool::Full));
-            let slots = self.numbers(
-                (0..context).map(|at| pages.slot_of(blocks, at.min(end - 1))),
-                &mut space,
-            )?;
-            let stored = space.take(Type::Half(k.half()), &[context, size]);
-            let (keys, order) =
-                (space.take(Type::F32, &[1, context, size]), space.take(Type::F32, &[context]));
-            self.stream.launch(
-                GATHER,
-                &[cache.shaped(&[cache.dim(0) * cache.dim(1), size]), slots],
-                &[stored],
-            )?;
-            self.copy(stored, keys)?;
-            self.upload(&(0..context).map(|at| at as f32 * -TIE_BREAK).collect::<Vec<_>>(), order)?;
-
-            let most = (MOST_SCORES / (indexer.heads * context)).clamp(1, MOST_ROWS);
+            let mut space = self.scratch;
+            let Entries { slots, values: keys, order } =
+                self.entries(store, (sequence, end), &mut space)?;
+            let most = (MOST_SCORES / (indexer.heads * keys.dim(1))).clamp(1, MOST_ROWS);
             for start in sparse.clone().step_by(most) {
                 let rows = first + start..first + sparse.end.min(start + most);
                 let [q, weights, out] = [q, weights, out].map(|it| it.rows(rows.clone()));
@@ -136,7 +163,9 @@ impl Run<'_> {
                     [q, keys.shaped(&[1, seen, size]), weights],
                     &mut space,
                 )?;
-                self.hide_later_keys(position, [ranks, order.rows(0..seen)], &mut space)?;
+                let positions = position..position + rows.len();
+                let terms = self.hide_later_keys(positions, order.rows(0..seen), &mut space)?;
+                self.add(ranks, terms)?;
                 let [values, indices] =
                     [Type::F32, Type::I64].map(|ty| space.take(ty, &[out.dim(0), out.dim(1)]));
                 self.stream.launch_operator(Operator::Topk { x: ranks, values, indices })?;
@@ -169,14 +198,15 @@ impl Run<'_> {
         Ok(ranks.shaped(&[rows, context]))
     }
 
-    /// Adds `order` to the `ranks` of rows that begin at `position`, and sinks the keys after each.
-    fn hide_later_keys(
+    /// What to add to the scores of rows at these `positions`: their keys' `order`, or for a later
+    /// key, enough to sink it.
+    pub fn hide_later_keys(
         &mut self,
-        position: usize,
-        [ranks, order]: [Tensor; 2],
+        positions: Range<usize>,
+        order: Tensor,
         space: &mut Region,
-    ) -> Ran {
-        let (rows, context) = (ranks.dim(0), ranks.dim(1));
+    ) -> Ran<Tensor<'static>> {
+        let (position, rows, context) = (positions.start, positions.len(), order.dim(0));
         let (terms, near) = (space.take(Type::F32, &[rows, context]), position..context);
         let term = |row: usize, at: usize| {
             if at > position + row { f32::MIN / 2.0 } else { at as f32 * -TIE_BREAK }
@@ -187,6 +217,6 @@ impl Run<'_> {
         self.upload(&edge, on_device)?;
         self.copy(order, terms)?;
         self.copy(on_device, Strided::from(terms).narrow(1, near))?;
-        self.add(ranks, terms)
+        Ok(terms)
     }
 }

@@ -8,6 +8,7 @@ mod execute;
 mod experts;
 mod feed;
 mod latent;
+mod latent_products;
 mod overflow;
 mod paging;
 mod products;
@@ -72,7 +73,8 @@ pub fn activation_bytes(routines: &[Routine]) -> usize {
 }
 
 /// The most that one instruction works in, for a cache of this `size` or as a plan can tell.
-pub fn scratch_bytes(routines: &[Routine], size: Option<Cache>) -> usize {
+pub fn scratch_bytes(backend: &Ascend, routines: &[Routine], size: Option<Cache>) -> usize {
+    let is_nz = backend.chip.family.is_nz();
     let most = |routine: &Routine| {
         let bounds = Bounds::of(routine, size);
         let needed =
@@ -82,6 +84,10 @@ pub fn scratch_bytes(routines: &[Routine], size: Option<Cache>) -> usize {
                     states::convolution_bytes(bytes, bytes / 2 / writes[0].width)
                 }
                 (Action::GatedDelta(delta), _) => delta::scratch_bytes(delta.heads, bounds),
+                (Action::LatentAttention { attention, .. }, [_, k, chosen @ ..]) if is_nz => {
+                    let chosen = chosen.first().map(|it| it.width);
+                    latent_products::scratch_bytes(attention.heads, k.width, chosen, bounds)
+                }
                 (Action::LatentAttention { .. }, [_, k, chosen]) => {
                     latent::attention_bytes(chosen.width, k.width, bounds)
                 }
@@ -117,8 +123,10 @@ impl Machine {
         }
         let page = KvCache::page(&routines, size)?;
         let tables = |routine| Bounds::of(routine, Some(size)).bytes(routine, page);
-        let (scratch, tables) =
-            (scratch_bytes(&routines, Some(size)), routines.iter().map(tables).sum::<usize>());
+        let (scratch, tables) = (
+            scratch_bytes(&backend, &routines, Some(size)),
+            routines.iter().map(tables).sum::<usize>(),
+        );
         let both = stream.allocate(scratch + tables).map_err(at("the masks"))?;
         let (scratch, paging) = (both.part(0..scratch), both.part(scratch..both.bytes()));
         let cache = KvCache::new(&mut stream, &backend, &routines, size, page)
@@ -280,7 +288,10 @@ impl Drop for Machine {
 /// Only products are counted. What a device reads is its own affair.
 fn work(catalogue: &Catalogue, instruction: &Instruction, step: &Step, began: Instant) -> Work {
     let products = match instruction.action {
-        Action::Linear(number) | Action::ExpertLinear(number) | Action::HeadLinear(number) => {
+        Action::Linear(number)
+        | Action::Accumulate(number)
+        | Action::ExpertLinear(number)
+        | Action::HeadLinear(number) => {
             let (linear, out) = (&catalogue.linears[number], instruction.writes[0]);
             out.rows.within(step.spans).len() * linear.inputs.padded() * out.width
         }

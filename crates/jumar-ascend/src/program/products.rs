@@ -3,7 +3,7 @@
 use jumar_graph::{AdapterRows, Rows};
 
 use super::run::{Ran, Run};
-use crate::device::{Operation, Operator, Tensor};
+use crate::device::{Operation, Operator, Strided, Tensor};
 use crate::form::Form;
 use crate::weights::{Kernel, Part};
 
@@ -11,32 +11,71 @@ use crate::weights::{Kernel, Part};
 pub type Member = (usize, usize);
 
 impl Run<'_> {
-    /// Rounds `x` to the integers `q`. A dynamic layer also gives the scale of each row.
-    pub fn quantize(
-        &mut self,
-        (number, member): Member,
-        x: Tensor,
-        [q, scales]: [Tensor; 2],
-    ) -> Ran {
+    /// Rounds `x` to the integers that begin `space`. A dynamic layer also gives each row's scale.
+    pub fn quantize(&mut self, (number, member): Member, x: Tensor, space: &[Tensor]) -> Ran {
         let linear = &self.weights.catalogue.linears[number];
         let part = |part| linear.tensor(self.weights.memory, part, member);
-        Ok(match linear.kernel {
-            Kernel::Static => {
-                let inputs = [x, part(Part::InputScale), part(Part::InputOffset)];
-                self.stream.launch(Operation::Quantize, &inputs, &[q])
+        let x = match (linear.kernel, space) {
+            (Kernel::Static, _) => x,
+            (Kernel::Rescaled, &[_, peaks, unit]) => {
+                // A row of zeros must not be divided by zero.
+                let least = half::f16::MIN_POSITIVE.to_f32();
+                for operator in [
+                    Operator::Abs { x, out: unit },
+                    Operator::RowMax { x: unit, out: peaks },
+                    Operator::AtLeast { x: peaks, least, out: peaks },
+                    Operator::Divide { a: x, b: peaks, out: unit },
+                ] {
+                    self.stream.launch_operator(operator)?;
+                }
+                unit
             }
             // ATB's own operation takes no row of more than 7,552 in bf16, and most MLPs have one.
-            _ => self.stream.launch_operator(Operator::DynamicQuant { x, out: q, scales }),
-        }?)
+            (_, &[out, scales]) => {
+                return Ok(self.stream.launch_operator(Operator::DynamicQuant {
+                    x,
+                    out,
+                    scales,
+                })?);
+            }
+            _ => unreachable!("lowering gives each kernel its space"),
+        };
+        let inputs = [x, part(Part::InputScale), part(Part::InputOffset)];
+        Ok(self.stream.launch(Operation::Quantize, &inputs, &space[..1])?)
     }
 
-    pub fn head_linear(&mut self, number: usize, x: Tensor, out: Tensor) -> Ran {
+    /// Adds the product of `x` by a float layer to an f32 `sum`.
+    pub fn accumulate(&mut self, number: usize, x: Tensor, sum: Tensor) -> Ran {
+        let linear = &self.weights.catalogue.linears[number];
+        let [weight, bias] =
+            [Part::Weight, Part::Bias].map(|part| linear.tensor(self.weights.memory, part, 0));
+        self.stream.launch(Operation::Accumulate, &[x, weight, sum], &[sum])?;
+        if linear.has_bias { self.add_wide(sum, bias) } else { Ok(()) }
+    }
+
+    /// Adds a `term` of 16 bits to an f32 `sum`.
+    pub fn add_wide(&mut self, sum: Tensor, term: Tensor) -> Ran {
+        Ok(self.stream.launch_operator(Operator::Add { a: sum, b: term, out: sum })?)
+    }
+
+    /// With `space` for the result, it runs as a batched product.
+    pub fn head_linear(
+        &mut self,
+        number: usize,
+        [x, out]: [Tensor; 2],
+        space: Option<Tensor>,
+    ) -> Ran {
         let (linear, memory) = (&self.weights.catalogue.linears[number], self.weights.memory);
-        let by_head = |it: Tensor| {
-            it.shaped(&[it.dim(0), linear.members.len(), it.dim(1) / linear.members.len()])
-        };
-        let inputs = [by_head(x), linear.stack(memory, Part::Weight)];
-        self.stream.launch(Operation::HeadLinear, &inputs, &[by_head(out)])?;
+        let (heads, weights) = (linear.members.len(), linear.stack(memory, Part::Weight));
+        let by_head = |it: Tensor| it.shaped(&[it.dim(0), heads, it.dim(1) / heads]);
+        if let Some(space) = space {
+            let exchanged = |it: Tensor| Strided::from(it).permuted(&[1, 0, 2]);
+            let products = space.shaped(&[heads, out.dim(0), linear.width()]);
+            self.matmul(exchanged(by_head(x)), Strided::from(weights).transposed(), products)?;
+            self.copy(exchanged(products), by_head(out))?;
+        } else {
+            self.stream.launch(Operation::HeadLinear, &[by_head(x), weights], &[by_head(out)])?;
+        }
         match linear.has_bias {
             true => self.add(out, linear.stack(memory, Part::Bias).shaped(&[1, out.dim(1)])),
             false => Ok(()),
@@ -68,9 +107,13 @@ impl Run<'_> {
             (Kernel::Float, &[x]) => {
                 stream.launch(Operation::Linear { has_bias: false }, &[x, weight], &[out])
             }
-            (Kernel::Static, &[q, _]) => {
+            (Kernel::Static | Kernel::Rescaled, &[q, peaks]) => {
                 let inputs = [q, weight, part(Part::Offset), part(Part::Scale)];
-                stream.launch(Operation::StaticLinear(half), &inputs, &[out])
+                stream.launch(Operation::StaticLinear(half), &inputs, &[out])?;
+                match linear.kernel {
+                    Kernel::Rescaled => stream.launch(Operation::Multiply, &[out, peaks], &[out]),
+                    _ => Ok(()),
+                }
             }
             (Kernel::Dynamic, &[q, scales]) => {
                 let inputs = [q, weight, part(Part::Scale), scales];
@@ -80,8 +123,8 @@ impl Run<'_> {
                 let scale = part(Part::Scale);
                 stream.launch_operator(Operator::QuantMatmulDequant { x, weight, scale, out })
             }
-            (Kernel::WeightOnly { group }, &[x]) => {
-                let (scale, offset) = (part(Part::Scale), part(Part::Offset));
+            (Kernel::WeightOnly { group, has_offsets, .. }, &[x]) => {
+                let (scale, offset) = (part(Part::Scale), has_offsets.then(|| part(Part::Offset)));
                 stream.launch_operator(Operator::WeightQuantMatmul {
                     x,
                     weight,

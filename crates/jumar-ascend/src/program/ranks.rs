@@ -11,6 +11,9 @@ use crate::device::{Cann, Communicator, Fault, Outcome, ROOT_BYTES, Stream, Tens
 use crate::form::Form;
 use crate::lower::Gathering;
 
+/// A stream holds 1,024 tasks or more, and a launch is up to four. This leaves room for a layer's.
+const MOST_BACKLOG: usize = 128;
+
 #[derive(Default)]
 pub enum Link {
     /// Ranks first meet in a step.
@@ -138,6 +141,10 @@ impl Run<'_> {
             // A launch on a full stream waits with no limit, so nothing may pile up behind a sum that
             // a failed rank will not join. Meeting the ranks first brings that rank's error instead.
             self.step.peers(node)?.all_reduce(&mut [0.0])?;
+            // A rank whose kernel has faulted does not know yet, and a wait does have a limit.
+            if self.stream.backlog() >= MOST_BACKLOG {
+                self.stream.wait()?;
+            }
             return Ok(communicator.all_reduce(self.stream, x, out)?);
         }
         let mut bits = self.download(&[x])?;

@@ -1,9 +1,12 @@
 //! Turns the rows of a checkpoint's matrix into what a kernel reads.
 
-use jumar_graph::{Affine, Checkpoint, Encoding, Error, Matrix, Result};
+use jumar_graph::{Affine, Bits, Checkpoint, Encoding, Error, Float, Matrix, Result, StaticInput};
 
 use super::{Kernel, Linear};
 use crate::half::Half;
+
+/// The input of a [`Kernel::Rescaled`], whose rows have been brought to between -1 and 1.
+const UNIT_ROWS: StaticInput = StaticInput { scale: 1.0 / 127.0, offset: 0.0, zero: 0 };
 
 pub struct Converter<'a> {
     matrix: &'a Matrix,
@@ -46,7 +49,7 @@ impl<'a> Converter<'a> {
 
     /// The scale and the offset of a static layer's input, rounded as the device holds them.
     pub fn input(&self) -> (f32, i8) {
-        let input = self.affine.input;
+        let input = if self.kernel == Kernel::Rescaled { UNIT_ROWS } else { self.affine.input };
         (self.half.value(self.half.bits(input.scale)), input.offset.round_ties_even() as i8)
     }
 
@@ -58,19 +61,24 @@ impl<'a> Converter<'a> {
         terms: RowTerms,
     ) -> Result<&'b [u8]> {
         let affine = &self.affine;
+        let unit = if self.kernel == Kernel::Rescaled { self.input().0 } else { 1.0 };
         *terms.bias = affine.bias[row];
         match (self.kernel, self.encoding) {
             (Kernel::Float, Encoding::Float(float)) if float == self.half.float() => {}
-            (Kernel::Float, encoding) => {
+            (kernel, encoding) if !kernel.keeps(encoding) => {
                 *terms.bias += affine.decode_row(encoding, row, stored, &mut self.reals);
-                return self.narrow();
-            }
-            (Kernel::Dynamic, Encoding::Float(float)) => {
-                float.decode(stored, &mut self.reals);
-                terms.scale[0] = quantize(&self.reals, &mut self.integers);
+                let (bits, group, float) = match kernel {
+                    Kernel::Float => return self.narrow(),
+                    Kernel::WeightOnly { bits, group, .. } => (bits, group, self.half.float()),
+                    _ => (Bits::Eight, 0, Float::F32),
+                };
+                let size = if group == 0 { self.reals.len() } else { group };
+                let groups = self.reals.chunks(size).zip(self.integers.chunks_mut(size));
+                for (scale, (reals, integers)) in terms.scale.iter_mut().zip(groups) {
+                    *scale = bits.round(reals, float, integers).scale * unit;
+                }
                 return Ok(&self.integers);
             }
-            (Kernel::Dynamic, _) => terms.scale[0] = affine.scale[row],
             (Kernel::Static, _) => {
                 // The terms are worked out again for the input's scale and offset as they were
                 // rounded. If rounding changed neither, they are the checkpoint's own.
@@ -86,6 +94,7 @@ impl<'a> Converter<'a> {
                 let offsets = terms.offset.iter_mut().zip(&affine.offset[groups]);
                 offsets.for_each(|(out, &offset)| *out = -f64::from(offset));
             }
+            _ => terms.scale[0] = affine.scale[row] * unit,
         }
         Ok(stored)
     }
@@ -97,14 +106,4 @@ impl<'a> Converter<'a> {
         }
         Ok(bytemuck::cast_slice(&self.halves))
     }
-}
-
-/// Rounds a row to integers, and returns their scale.
-fn quantize(reals: &[f32], integers: &mut [u8]) -> f32 {
-    let scale = reals.iter().fold(0f32, |most, x| most.max(x.abs())) / 127.0;
-    let inverse = if scale > 0.0 { scale.recip() } else { 0.0 };
-    for (integer, x) in integers.iter_mut().zip(reals) {
-        *integer = ((x * inverse + 0.5f32.copysign(*x)) as i8).cast_unsigned();
-    }
-    scale
 }

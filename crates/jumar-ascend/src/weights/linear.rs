@@ -1,30 +1,14 @@
-//! A linear layer on the device: the kernel that runs it, and the tensors that the kernel reads.
+//! A linear layer on the device, as the tensors that its kernel reads.
 
 use std::ops::Range;
 
-use jumar_graph::{Encoding, Matrix};
+use jumar_graph::{Bits, Matrix};
 
-use crate::backend::Ascend;
+use super::Kernel;
 use crate::chip::Family;
 use crate::columns::Columns;
 use crate::device::{Region, Tensor, Type, part_bytes};
-use crate::form::Form;
 use crate::half::Half;
-
-/// The weight-only kernel takes no wider matrix than this.
-const WEIGHT_ONLY_WIDTH: usize = 65_535;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kernel {
-    /// Quantized weights that the chip has no kernel for are widened to this too.
-    Float,
-    Static,
-    Dynamic,
-    /// A `group` of 0 is a whole row.
-    WeightOnly {
-        group: usize,
-    },
-}
 
 /// The tensors of a layer. Those that its kernel does not read are empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,28 +43,6 @@ pub struct Linear {
     pub(super) start: usize,
 }
 
-impl Kernel {
-    /// The kernel for `matrix`, which is stored as `encoding` and reads rows laid out as `inputs`.
-    pub fn choose(backend: &Ascend, matrix: &Matrix, encoding: Encoding, inputs: Columns) -> Self {
-        let (kernel, form) = match encoding.as_int8(matrix.inputs()) {
-            Encoding::Float(_) | Encoding::Int4(_) | Encoding::Fp8 { .. } => return Self::Float,
-            Encoding::Static => (Self::Static, Form::StaticInt8),
-            Encoding::Dynamic => (Self::Dynamic, Form::DynamicInt8),
-            Encoding::WeightOnly { group } => {
-                let group = if group == matrix.inputs() { 0 } else { group };
-                let keeps_groups = group.is_multiple_of(32) && inputs.padded() == inputs.width();
-                // Two matrices may be stacked.
-                let widest = inputs.padded().max(2 * Columns::plain(matrix.outputs()).padded());
-                if group > 0 && !keeps_groups || widest > WEIGHT_ONLY_WIDTH {
-                    return Self::Float;
-                }
-                (Self::WeightOnly { group }, Form::WeightOnlyInt8)
-            }
-        };
-        if backend.uses(form) { kernel } else { Self::Float }
-    }
-}
-
 impl Part {
     pub const ALL: [Self; 6] =
         [Self::Weight, Self::Bias, Self::Scale, Self::Offset, Self::InputScale, Self::InputOffset];
@@ -107,7 +69,7 @@ impl Linear {
 
     /// Whether its inputs are quantized by a launch of their own.
     pub fn quantizes_apart(&self) -> bool {
-        self.kernel == Kernel::Static || self.kernel == Kernel::Dynamic && !self.is_nz
+        self.kernel.is_static() || self.kernel == Kernel::Dynamic && !self.is_nz
     }
 
     /// The room that it takes in the allocation.
@@ -122,7 +84,7 @@ impl Linear {
         match (part, self.kernel) {
             (Part::Weight, _) => region.tensor(ty, &[rows, columns]).nz(self.is_nz),
             (Part::InputScale | Part::InputOffset, _) => region.tensor(ty, &[1]),
-            (Part::Scale | Part::Offset, Kernel::Dynamic | Kernel::WeightOnly { group: 0 }) => {
+            (Part::Scale | Part::Offset, Kernel::Dynamic | Kernel::WeightOnly { group: 0, .. }) => {
                 region.tensor(ty, &[rows * columns])
             }
             _ => region.tensor(ty, &[rows, columns]),
@@ -140,15 +102,20 @@ impl Linear {
         let (half, outputs, inputs) = (Type::Half(self.half), self.width(), self.inputs.padded());
         match (part, self.kernel) {
             (Part::Weight, Kernel::Float) => (half, [outputs, inputs]),
+            // The kernel takes a word for eight weights, the first in its lowest bits.
+            (Part::Weight, Kernel::WeightOnly { bits: Bits::Four, .. }) => {
+                (Type::I32, [outputs, inputs / 8])
+            }
             (Part::Weight, _) => (Type::I8, [outputs, inputs]),
             (Part::Bias, _) => (half, [1, outputs]),
-            (Part::Scale, Kernel::Static) => (self.static_scale, [1, outputs]),
-            (Part::Offset, Kernel::Static) => (Type::I32, [1, outputs]),
-            (Part::InputScale, Kernel::Static) => (half, [1, 1]),
-            (Part::InputOffset, Kernel::Static) => (Type::I8, [1, 1]),
+            (Part::Scale, kernel) if kernel.is_static() => (self.static_scale, [1, outputs]),
+            (Part::Offset, kernel) if kernel.is_static() => (Type::I32, [1, outputs]),
+            (Part::InputScale, kernel) if kernel.is_static() => (half, [1, 1]),
+            (Part::InputOffset, kernel) if kernel.is_static() => (Type::I8, [1, 1]),
             (Part::Scale, Kernel::Dynamic) => (Type::F32, [1, outputs]),
-            (Part::Scale | Part::Offset, Kernel::WeightOnly { group }) => {
-                (half, [outputs, inputs.checked_div(group).unwrap_or(1)])
+            (Part::Scale, Kernel::WeightOnly { group, .. })
+            | (Part::Offset, Kernel::WeightOnly { group, has_offsets: true, .. }) => {
+                (half, [outputs, if group == 0 { 1 } else { inputs.div_ceil(group) }])
             }
             _ => (half, [0, 0]),
         }

@@ -11,7 +11,7 @@ use bytemuck::cast_slice;
 use jumar_graph::{Checkpoint, Error, Matrix, Parameter, Result};
 
 use super::convert::{Converter, RowTerms};
-use super::{Catalogue, Coefficients, Kernel, Linear, Part, Table};
+use super::{Catalogue, Coefficients, Linear, Part, Table};
 use crate::device::Type;
 use crate::half::Half;
 
@@ -153,8 +153,11 @@ fn read_member(
         let start = linear.span(part, member..member + 1).start;
         if bytes.is_empty() { Ok(()) } else { send(Piece::whole(bytes, start)) }
     };
-    let (size, outputs) = (linear.shape(Part::Weight).0.bytes(), linear.outputs);
-    let (row_bytes, width) = (size * linear.inputs.padded(), linear.width());
+    let ((ty, [width, elements]), outputs) = (linear.shape(Part::Weight), linear.outputs);
+    // Four-bit weights have a byte each until their piece is whole.
+    let (is_packed, size) = (elements < linear.inputs.padded(), ty.bytes());
+    let size = if is_packed { 1 } else { size };
+    let row_bytes = size * linear.inputs.padded();
     let groups = linear.shape(Part::Scale).1.iter().product::<usize>() / width;
     let (mut bias, mut scale) = (vec![0f32; width], vec![0f32; width * groups]);
     let mut offset = vec![0f64; width * groups];
@@ -180,9 +183,13 @@ fn read_member(
                 let out = &mut piece[(place - start) * row_bytes..][..row_bytes];
                 linear.inputs.spread(size, converter.row(row, stored, terms)?, out);
             }
+            if is_packed {
+                piece =
+                    piece.as_chunks().0.iter().map(|[low, high]| low & 15 | high << 4).collect();
+            }
             send(Piece::of_rows(linear, member, first + padded.start..first + padded.end, piece))?;
         }
-        if linear.kernel == Kernel::Static && first == 0 {
+        if linear.kernel.is_static() && first == 0 {
             let (scale, offset) = converter.input();
             send_numbers(Part::InputScale, &mut [scale.into()].into_iter())?;
             send_numbers(Part::InputOffset, &mut [offset.into()].into_iter())?;

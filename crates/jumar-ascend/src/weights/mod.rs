@@ -2,6 +2,7 @@
 
 mod adapters;
 mod convert;
+mod kernel;
 mod linear;
 mod load;
 mod table;
@@ -11,7 +12,8 @@ use std::ops::Range;
 
 use jumar_graph::{Matrix, Norm, Parameter};
 
-pub use self::linear::{Kernel, Linear, Part};
+pub use self::kernel::Kernel;
+pub use self::linear::{Linear, Part};
 pub use self::load::{Piece, loading_bytes};
 pub use self::table::Table;
 use crate::columns::Columns;

@@ -5,6 +5,7 @@
 mod calls;
 mod faults;
 mod long;
+mod numbers;
 
 use std::path::Path;
 use std::process::Command;
@@ -13,8 +14,8 @@ use jumar_ascend::{Ascend, Cann, Chip, Form};
 use jumar_graph::conformance::{Case, Magnitudes, RandomWeights, Scale, Subject, Trial};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Attention, Backend, BlockCopy, BlockId, BlockTables, Builder, ByPool, Cache, CachePool, Data,
-    Encoding, ErrorKind, Float, Graph, Heads, Program, Projection, Qkv, Result, SequenceRows, Step,
+    Attention, Backend, Bits, BlockCopy, BlockId, BlockTables, Builder, ByPool, Cache, CachePool,
+    Data, Encoding, Float, Graph, Heads, Program, Projection, Qkv, Result, SequenceRows, Step,
 };
 
 const CHIPS: [&str; 3] = ["Ascend910B3", "Ascend310P3", "Ascend910ProB"];
@@ -118,12 +119,7 @@ fn attend(
 fn the_op_table_passes() {
     on_each_chip(|backend| {
         for subject in Subject::ALL {
-            if backend.lowers(subject) {
-                assert_conforms(&backend, subject, if subject == Subject::Sample { 60 } else { 6 });
-            } else {
-                let error = Case::small(subject).unwrap().run(&backend).unwrap_err();
-                assert_eq!(error.kind, ErrorKind::Unsupported, "{error}");
-            }
+            assert_conforms(&backend, subject, if subject == Subject::Sample { 60 } else { 6 });
         }
     });
 }
@@ -131,9 +127,11 @@ fn the_op_table_passes() {
 #[test]
 fn floats_are_quantized_as_they_load() {
     on_each_chip(|backend| {
-        let backend = Ascend { quantize: true, ..backend };
-        assert_conforms(&backend, Subject::Linear, 3);
-        assert_conforms(&backend, Subject::Experts, 3);
+        for bits in [Bits::Eight, Bits::Four] {
+            let backend = Ascend { quantize: Some(bits), ..backend.clone() };
+            assert_conforms(&backend, Subject::Linear, 3);
+            assert_conforms(&backend, Subject::Experts, 3);
+        }
     });
 }
 

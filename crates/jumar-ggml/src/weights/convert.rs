@@ -1,14 +1,14 @@
 //! Reads rows of a matrix, in whatever encoding, as one of ggml's types.
 //!
-//! ggml has no product of int8 by int8 with a checkpoint's own scales. Its Q8_0 has a scale for
-//! each 32 weights, so it can hold a checkpoint's integers as they are, and each device then treats
-//! the inputs in its own way.
+//! ggml has no product of int8 by int8 with a checkpoint's own scales. Its Q8_0, Q4_0 and Q4_1 have
+//! a scale for each 32 weights, so they can hold a checkpoint's integers as they are, and each
+//! device then treats the inputs in its own way.
 
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use jumar_graph::{Affine, Checkpoint, Encoding, Error, Float, Matrix, Result, StaticInput};
+use jumar_graph::{Affine, Bits, Checkpoint, Encoding, Error, Float, Matrix, Result, StaticInput};
 
 use crate::net::Type;
 
@@ -20,6 +20,27 @@ pub struct Reader<'a> {
     stored: Vec<u8>,
     reals: Vec<f32>,
     halves: Vec<f16>,
+}
+
+/// Whether the quantized type `ty` has enough bits for weights in `encoding`, or for floats that
+/// are `asked` to be quantized.
+pub fn holds(ty: Type, encoding: Encoding, asked: Option<Bits>) -> bool {
+    match encoding {
+        _ if ty == Type::Q8 => true,
+        Encoding::Float(_) => asked == Some(Bits::Four),
+        Encoding::Int4(int4) => fills_blocks(encoding) && (ty != Type::Q4 || !int4.has_offsets),
+        _ => false,
+    }
+}
+
+/// Whether each block is of integers that have one scale.
+fn fills_blocks(encoding: Encoding) -> bool {
+    match encoding {
+        Encoding::Float(_) | Encoding::Fp8 { .. } => false,
+        Encoding::Int4(int4) => !int4.is_scattered && int4.group.is_multiple_of(Type::BLOCK),
+        Encoding::WeightOnly { group } => group.is_multiple_of(Type::BLOCK),
+        Encoding::Dynamic | Encoding::Static => true,
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -43,7 +64,7 @@ impl<'a> Reader<'a> {
             let shift = self.affine.decode_row(self.encoding, row, stored, &mut self.reals);
             self.affine.bias[row] += shift;
             match ty {
-                Type::Q8 => self.write_q8(row, stored, out),
+                Type::Q4 | Type::Q4Offset | Type::Q8 => self.write_blocks(ty, row, stored, out),
                 Type::F16 => self.write_f16(out)?,
                 Type::Bf16 => Float::Bf16.encode(&self.reals, out),
                 Type::F32 | Type::I32 => Float::F32.encode(&self.reals, out),
@@ -65,33 +86,37 @@ impl<'a> Reader<'a> {
         self.affine.bias
     }
 
-    fn write_q8(&self, row: usize, stored: &[u8], out: &mut [u8]) {
-        let one_scale = match self.encoding {
-            Encoding::Float(_) | Encoding::Fp8 { .. } => false,
-            Encoding::Int4(int4) => !int4.is_scattered && int4.group.is_multiple_of(Type::BLOCK),
-            Encoding::WeightOnly { group } => group.is_multiple_of(Type::BLOCK),
-            Encoding::Dynamic | Encoding::Static => true,
-        };
-        for (block, out) in out.chunks_mut(2 + Type::BLOCK).enumerate() {
-            let columns = block * Type::BLOCK..(block + 1) * Type::BLOCK;
-            let (head, integers) = out.split_at_mut(2);
-            let scale = match one_scale
-                .then(|| self.affine.step(self.encoding, row, stored.len(), columns.start))
-            {
-                Some((scale, 0.0)) => {
-                    integers.copy_from_slice(&stored[columns]);
-                    scale
+    fn write_blocks(&self, ty: Type, row: usize, stored: &[u8], out: &mut [u8]) {
+        let (encoding, mut integers) = (self.encoding, [0; Type::BLOCK]);
+        let blocks = out.chunks_mut(ty.bytes(Type::BLOCK));
+        for (start, out) in (0..).step_by(Type::BLOCK).zip(blocks) {
+            let step = fills_blocks(encoding)
+                .then(|| self.affine.step(encoding, row, stored.len(), start));
+            let (scale, offset) = match step {
+                // Less their offset, only four-bit weights still fit in a byte.
+                Some(step) if step.1 == 0.0 || matches!(encoding, Encoding::Int4(_)) => {
+                    integers.copy_from_slice(&stored[start..start + Type::BLOCK]);
+                    step
                 }
-                // Less their offset, four-bit weights still fit in a byte.
-                Some((scale, offset)) if matches!(self.encoding, Encoding::Int4(_)) => {
-                    for (integer, w) in integers.iter_mut().zip(&stored[columns]) {
-                        *integer = w.wrapping_add_signed(-offset as i8);
-                    }
-                    scale
+                _ => {
+                    let bits = if ty == Type::Q8 { Bits::Eight } else { Bits::Four };
+                    let reals = &self.reals[start..start + Type::BLOCK];
+                    (bits.round(reals, Float::F16, &mut integers).scale, 0.0)
                 }
-                _ => quantize(&self.reals[columns], integers),
             };
-            head.copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+            if ty == Type::Q8 {
+                let (head, values) = out.split_at_mut(2);
+                Float::F16.encode(&[scale], head);
+                values.copy_from_slice(&integers.map(|w| w.wrapping_add_signed(-offset as i8)));
+                continue;
+            }
+            // Only Q4_1 has room for the second number. A byte has a weight of each half of a block.
+            let (head, values) = out.split_at_mut(out.len() - Type::BLOCK / 2);
+            Float::F16.encode(&[scale, -(8.0 + offset) * scale], head);
+            let (low, high) = integers.split_at(Type::BLOCK / 2);
+            for (value, (low, high)) in values.iter_mut().zip(low.iter().zip(high)) {
+                *value = low.wrapping_add(8) | high.wrapping_add(8) << 4;
+            }
         }
     }
 
@@ -104,14 +129,4 @@ impl<'a> Reader<'a> {
         out.copy_from_slice(bytemuck::cast_slice(&self.halves));
         Ok(())
     }
-}
-
-/// Rounds a block to integers, and returns their scale.
-fn quantize(reals: &[f32], integers: &mut [u8]) -> f32 {
-    let scale = reals.iter().fold(0f32, |most, x| most.max(x.abs())) / 127.0;
-    let inverse = if scale > 0.0 { scale.recip() } else { 0.0 };
-    for (integer, x) in integers.iter_mut().zip(reals) {
-        *integer = ((x * inverse + 0.5f32.copysign(*x)) as i8).cast_unsigned();
-    }
-    scale
 }

@@ -4,18 +4,18 @@ mod adapters;
 mod convert;
 mod load;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use jumar_graph::{Checkpoint, Encoding, Float, Graph, Matrix, Norm, Op, Parameter, Result};
+use jumar_graph::{Bits, Checkpoint, Encoding, Float, Graph, Matrix, Norm, Op, Parameter, Result};
 
 pub use self::load::Tables;
 use crate::Ggml;
 use crate::ffi::{Kind, Weight};
 use crate::net::{ALIGNMENT, Area, Kernel, Net, Type};
 
-/// CANN cuts an 8-bit product into parts of this many outputs, and when there are several rows, it
+/// CANN cuts a quantized product into parts of this many outputs, and when there are several rows, it
 /// writes every part but the first to the wrong place. It claims to support such products.
-const CANN_Q8_OUTPUTS: usize = 65_535;
+const CANN_QUANTIZED_OUTPUTS: usize = 65_535;
 
 /// Every tensor on the device, and what it is for.
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub struct Catalogue {
 /// A linear layer, or the same one of each expert or head.
 pub struct Product {
     stack: Vec<Matrix>,
-    /// Whether the checkpoint or the settings call for 8 bits.
+    /// Whether the checkpoint or the settings call for 8 bits or fewer.
     quantized: bool,
     pub weight: usize,
     /// Headers do not show whether there is one. It is dropped once it has been read as zeros.
@@ -68,6 +68,7 @@ pub struct Scaling {
 impl Catalogue {
     pub fn new(backend: &Ggml, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Self> {
         let routers: HashSet<_> = graphs.iter().flat_map(Graph::float_matrices).collect();
+        let widths = Bits::of_matrices(graphs, |_| backend.quantize);
         let mut all = Self::default();
         all.add_adapters(backend, graphs);
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
@@ -111,7 +112,13 @@ impl Catalogue {
                         _ if routers.contains(stack[0]) => Role::Router,
                         _ => Role::Layer,
                     };
-                    all.add_product(backend, checkpoint, &stack, role)?;
+                    all.add_product(
+                        backend,
+                        checkpoint,
+                        &stack,
+                        role,
+                        widths.get(stack[0]).copied(),
+                    )?;
                 }
             }
         }
@@ -145,9 +152,11 @@ impl Catalogue {
         self.weights.iter().map(|weight| weight.bytes() / weight.shape[2]).max().unwrap_or(0)
     }
 
-    /// Host memory for loading. CANN rearranges a whole 8-bit tensor there, from one copy to another.
+    /// Host memory for loading. CANN rearranges a whole quantized tensor there, from one copy to another.
     pub fn loading_bytes(&self, backend: &Ggml) -> usize {
-        let staged = |weight: &&Weight| backend.device.kind == Kind::Cann && weight.ty == Type::Q8;
+        let staged = |weight: &&Weight| {
+            backend.device.kind == Kind::Cann && Type::QUANTIZED.contains(&weight.ty)
+        };
         let staged = self.weights.iter().filter(staged).map(Weight::bytes).max().unwrap_or(0);
         load::working_bytes(backend.threads, self.largest_piece)
             + (1 + load::readers(backend.threads)) * staged
@@ -162,41 +171,49 @@ impl Catalogue {
         let names = |types: &mut dyn Iterator<Item = Type>| {
             Vec::from_iter(types.map(|ty| ty.to_string()).collect::<BTreeSet<_>>()).join(" and ")
         };
-        let (wanted, kept) = (types(true).count(), types(true).filter(|&t| t == Type::Q8).count());
-        let wider = names(&mut types(true).filter(|&ty| ty != Type::Q8));
+        let mut by_bits = BTreeMap::<_, Vec<_>>::new();
+        // That rounds away the share of a block's header.
+        let bits = |ty: Type| (8 * ty.bytes(Type::BLOCK) / Type::BLOCK) & !1;
+        types(true).for_each(|ty| by_bits.entry(bits(ty)).or_default().push(ty));
+        let part = |(bits, types): (&usize, &Vec<Type>)| {
+            let width = format!("at {bits} bits ({})", names(&mut types.iter().copied()));
+            match by_bits.len() {
+                1 => width,
+                _ => format!("{width} in {} of its layers", types.len()),
+            }
+        };
+        let parts = Vec::from_iter(by_bits.iter().map(part)).join(", and ");
         let formats = Vec::from_iter(self.formats.iter().copied()).join(" and ");
-        match kept {
-            _ if wanted == 0 => format!("weights are in {}", names(&mut types(false))),
-            0 => format!(
-                "{formats} weights run at 16 bits ({wider}), as it has no 8-bit product for them"
-            ),
-            _ if kept == wanted => format!("{formats} weights run at 8 bits (q8_0)"),
-            _ => format!(
-                "{formats} weights run at 8 bits (q8_0) in {kept} of {wanted} layers, and at 16 bits \
-                 ({wider}) where it has no 8-bit product of their shape"
-            ),
+        match by_bits.keys().last() {
+            None => format!("weights are in {}", names(&mut types(false))),
+            Some(16..) => {
+                format!("{formats} weights run {parts}, as it has no 8-bit product for those")
+            }
+            _ => format!("{formats} weights run {parts}"),
         }
     }
 
+    /// `asked` is what float weights are to be quantized to.
     fn add_product(
         &mut self,
         backend: &Ggml,
         checkpoint: &dyn Checkpoint,
         stack: &[&Matrix],
         role: Role,
+        asked: Option<Bits>,
     ) -> Result<()> {
         let (first, encoding) = (stack[0], checkpoint.encoding(stack[0])?);
-        let mut any_static = false;
-        for matrix in stack {
-            any_static |= checkpoint.encoding(matrix)? == Encoding::Static;
-        }
+        let encodings = stack.iter().map(|matrix| checkpoint.encoding(matrix));
+        let encodings = encodings.collect::<Result<Vec<_>>>()?;
+        let any_static = encodings.contains(&Encoding::Static);
         let shape = [first.inputs(), first.outputs(), stack.len()];
         let quantized = matches!(role, Role::Layer | Role::Experts)
-            && (backend.quantize || !matches!(encoding, Encoding::Float(_)));
+            && (asked.is_some() || !matches!(encoding, Encoding::Float(_)));
 
         self.formats.extend(quantized.then_some(match encoding {
             Encoding::Int4(_) => "four-bit",
             Encoding::Fp8 { .. } => "FP8",
+            Encoding::Float(_) if backend.quantize == Some(Bits::Four) => "four-bit",
             _ => "W8A8",
         }));
         let float = match (backend.float, encoding) {
@@ -207,8 +224,10 @@ impl Catalogue {
             (Some(float @ (Float::F16 | Float::F32)), _) | (_, Encoding::Float(float)) => float,
             _ => Float::F16,
         };
-        let eight_bits = (quantized && shape[0].is_multiple_of(Type::BLOCK)).then_some(Type::Q8);
-        let wishes = eight_bits.into_iter().chain([float.into(), Type::F16, Type::F32]);
+        let holds_all = |&ty: &Type| encodings.iter().all(|&it| convert::holds(ty, it, asked));
+        let has_blocks = quantized && shape[0].is_multiple_of(Type::BLOCK);
+        let blocks = Type::QUANTIZED.into_iter().filter(|ty| has_blocks && holds_all(ty));
+        let wishes = blocks.chain([float.into(), Type::F16, Type::F32]);
         // If it takes none, the check of the whole graph will name the node.
         let ty = wishes.into_iter().find(|&ty| backend.multiplies(ty, shape, role));
         let ty = ty.unwrap_or(Type::F16);
@@ -264,8 +283,9 @@ impl Ggml {
             net.mul_mat(weight, x, false);
         }
         let trusted = !self.device.is_first_910() || matches!(ty, Type::F16 | Type::F32);
-        let too_wide =
-            self.device.kind == Kind::Cann && ty == Type::Q8 && shape[1] >= CANN_Q8_OUTPUTS;
+        let too_wide = self.device.kind == Kind::Cann
+            && Type::QUANTIZED.contains(&ty)
+            && shape[1] >= CANN_QUANTIZED_OUTPUTS;
         trusted && !too_wide && self.device.accepts(&net).is_ok()
     }
 }

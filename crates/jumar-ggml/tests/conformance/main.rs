@@ -14,9 +14,9 @@ use jumar_ggml::{Ggml, Kind, Library};
 use jumar_graph::conformance::{Alone, Case, Magnitudes, RandomWeights, Scale, Subject, Trial};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Activation, Backend, BlockCopy, BlockId, BlockTables, Builder, ByPool, Cache, CachePool, Data,
-    Encoding, Float, Graph, Heads, Mixture, Program, Projection, Qkv, Result, SequenceRows, Share,
-    Step,
+    Activation, Backend, Bits, BlockCopy, BlockId, BlockTables, Builder, ByPool, Cache, CachePool,
+    Data, Encoding, Float, Graph, Heads, Int4, Mixture, Program, Projection, Qkv, Result,
+    SequenceRows, Share, Step,
 };
 
 const CARDS: [&str; 4] =
@@ -172,7 +172,7 @@ fn eight_bit_weights_are_kept_where_the_device_has_them() {
     let encodings = [Encoding::Dynamic, Encoding::Static, Encoding::Float(Float::F16)];
     for (index, note) in [(P310, "16 bits (f16)"), (B910, "8 bits"), (FIRST_910, "16 bits (f16)")] {
         let Some(backend) = card(index) else { return };
-        let backend = Ggml { quantize: true, ..backend };
+        let backend = Ggml { quantize: Some(Bits::Eight), ..backend };
         for encoding in encodings.into_iter().chain(groups) {
             let compiled = backend.compile(std::slice::from_ref(&graph), &weights(encoding));
             let notes = compiled.unwrap().footprint().notes;
@@ -181,6 +181,37 @@ fn eight_bit_weights_are_kept_where_the_device_has_them() {
                 run(&mut *load(on, &graph, encoding), &graph, &x, Step::default()).unwrap()
             });
             assert_close(&found, &expected, &backend);
+        }
+    }
+}
+
+#[test]
+fn four_bit_weights_take_the_smallest_type_that_the_device_has() {
+    let (graph, x, plain) = (layer(48), wave(9 * 64), Int4::new(32, 64));
+    let [offsets, scattered] =
+        [Int4 { has_offsets: true, ..plain }, Int4 { is_scattered: true, ..plain }];
+    let encodings = [plain, Int4::new(64, 64), offsets, scattered].map(Encoding::Int4);
+    for (backend, types) in [
+        (backends().into_iter().next(), ["q4_0", "q4_0", "q4_1", "q8_0", "q4_0"]),
+        (card(B910), ["q4_0", "q4_0", "q8_0", "q8_0", "q4_0"]),
+        (card(P310), ["f16"; 5]),
+    ] {
+        let Some(backend) = backend else { return };
+        let backend = Ggml { quantize: Some(Bits::Four), ..backend };
+        for (encoding, ty) in encodings.into_iter().chain([Encoding::Float(Float::F16)]).zip(types)
+        {
+            let compiled = backend.compile(std::slice::from_ref(&graph), &weights(encoding));
+            let notes = compiled.unwrap().footprint().notes;
+            assert!(notes[0].contains(&format!("bits ({ty})")), "{notes:?} for {encoding:?}");
+            assert_trials_pass(&backend, &graph, encoding);
+            assert_trials_pass(&backend, &mixture(), encoding);
+            if let Encoding::Int4(_) = encoding {
+                let [found, expected] =
+                    [&backend as &dyn Backend, &Reference::default()].map(|on| {
+                        run(&mut *load(on, &graph, encoding), &graph, &x, Step::default()).unwrap()
+                    });
+                assert_close(&found, &expected, &backend);
+            }
         }
     }
 }
@@ -207,7 +238,8 @@ fn layer(outputs: usize) -> Graph {
 #[test]
 fn a_head_too_wide_for_cann_at_8_bits_runs_at_16() {
     let Some(backend) = card(B910) else { return };
-    let (backend, encoding) = (Ggml { quantize: true, ..backend }, Encoding::Float(Float::Bf16));
+    let (backend, encoding) =
+        (Ggml { quantize: Some(Bits::Eight), ..backend }, Encoding::Float(Float::Bf16));
     for (outputs, bits) in [(65_520, "at 8 bits"), (65_535, "at 16 bits"), (151_936, "at 16 bits")]
     {
         let compiled = backend.compile(&[layer(outputs)], &weights(encoding));

@@ -11,10 +11,10 @@ use super::weights::{RandomWeights, separate};
 use crate::reference::Reference;
 use crate::{
     Attention, Axis, Backend, BlockId, BlockTables, Builder, Cache, CachePool, Checkpoint,
-    Collective, Data, DeltaHeads, DeltaInputs, DeltaRule, Encoding, Float, Graph, Heads, Kind,
-    LatentAttention, LatentInputs, Mesh, Mixture, Node, Op, Parameter, Projection, Qkv, Result,
-    Routing, Sampled, SamplingParams, SamplingRow, SequenceRows, Share, SigmoidRouting, StateWrite,
-    Step,
+    Collective, Data, DeltaHeads, DeltaInputs, DeltaRule, Encoding, Float, Graph, Heads, Int4,
+    Kind, LatentAttention, LatentInputs, Mesh, Mixture, Node, Op, Parameter, Projection, Qkv,
+    Result, Routing, Sampled, SamplingParams, SamplingRow, SequenceRows, Share, SigmoidRouting,
+    StateWrite, Step,
 };
 
 /// Where rows are independent, they repeat after this many, and the reference computes only those.
@@ -146,13 +146,18 @@ impl Trial {
             (_, rows) if is_attention => rows.clamp(19, MOST_ATTENDING),
             (_, rows) => rows.max(PERIOD),
         };
-        // A backend may fuse a gate with its two products.
+        // A backend may fuse a gate with its two products, and a sum with one.
+        let is_float = |encoding| matches!(encoding, Encoding::Float(_));
         let products = match node.op {
             Op::Glu { gate, .. } => graph.node(gate).op.matrices(),
+            Op::Add { b, .. } => match &graph.node(b).op {
+                Op::Linear { matrix, .. } if is_float(checkpoint.encoding(matrix)?) => vec![matrix],
+                _ => Vec::new(),
+            },
             _ => node.op.matrices(),
         };
         let encoding = match products.first() {
-            Some(matrix) => checkpoint.encoding(matrix)?.as_int8(matrix.inputs()),
+            Some(matrix) => checkpoint.encoding(matrix)?,
             None => Encoding::Float(Float::F32),
         };
         let (b, mut some_experts) = (Builder::default(), false);
@@ -221,7 +226,17 @@ impl Trial {
                 let sizes = format!("{:?}, {runs} of {run}", norm.kind);
                 (g.norm(x(runs * run)?, norm.kind, run, norm.epsilon), sizes)
             }
-            Op::Add { .. } => (g.add(x(width)?, x(width)?), format!("{width}")),
+            // Two in a row are a residual, which a backend may keep in a wider type.
+            Op::Add { .. } => {
+                let (term, sizes) = match products.first().map(|it| shrink(it.inputs())) {
+                    Some(inputs) => (
+                        g.linear(x(inputs)?, Projection::to(width))?,
+                        format!("{inputs} to {width}, {}", name(encoding)),
+                    ),
+                    None => (x(width)?, format!("{width}")),
+                };
+                (g.add(g.add(x(width)?, term)?, x(width)?), sizes)
+            }
             &Op::Activate { activation, .. } => {
                 (g.activate(activation, x(width)?), format!("{activation:?}, {width}"))
             }
@@ -318,6 +333,13 @@ impl Trial {
                 let divides =
                     |group: &usize| widths.iter().all(|width| width.is_multiple_of(*group));
                 Encoding::WeightOnly { group: (1..=most).rev().find(divides).unwrap_or(1) }
+            }
+            // A row that has been shrunk must still have one group, or several.
+            Encoding::Int4(int4 @ Int4 { groups: 1, .. }) => {
+                Encoding::Int4(Int4 { group: usize::MAX, ..int4 })
+            }
+            Encoding::Int4(int4) if scale == Scale::Tiny => {
+                Encoding::Int4(Int4 { group: int4.group.min(64), ..int4 })
             }
             other => other,
         };
@@ -494,7 +516,8 @@ fn name(encoding: Encoding) -> &'static str {
         Encoding::Static => "static int8",
         Encoding::Dynamic => "int8",
         Encoding::WeightOnly { .. } => "int8 weights",
-        Encoding::Int4(_) => "int4 weights",
+        Encoding::Int4(Int4 { groups: 1, .. }) => "int4 weights",
+        Encoding::Int4(_) => "int4 weights in groups",
         Encoding::Fp8 { .. } => "fp8 weights",
     }
 }

@@ -26,6 +26,8 @@ enum Offsets<'a> {
     None(Vec<Numbers<'a>>),
     Numbers(Numbers<'a>),
     Packed(Fields<'a>),
+    /// Symmetric GPTQ stores zero points too, which must all be the middle one.
+    PackedNone(Fields<'a>),
 }
 
 /// The weights of `matrix`, if it has four bits. It reads nothing.
@@ -79,6 +81,9 @@ impl<'a> FourBit<'a> {
         let packed = |tensor, packing| Fields::of(tensor, packing, [rows, int4.groups]);
         let offsets = match all.scheme {
             Scheme::Awq(_) => Offsets::Packed(packed(need("qzeros")?, Packing::AWQ)?),
+            Scheme::Gptq { zeros, .. } if grouping.is_symmetric => {
+                Offsets::PackedNone(packed(need("qzeros")?, zeros)?)
+            }
             Scheme::Gptq { zeros, .. } => Offsets::Packed(packed(need("qzeros")?, zeros)?),
             Scheme::ModelSlim(_) if grouping.per_token => {
                 let stored = ["weight_offset", "weight_offset_second"].into_iter().filter_map(get);
@@ -95,7 +100,7 @@ impl<'a> FourBit<'a> {
                 zeros => Offsets::Packed(packed(zeros, Packing::WORDS_OF_ROWS)?),
             },
         };
-        int4.has_offsets = !matches!(offsets, Offsets::None(_));
+        int4.has_offsets = matches!(offsets, Offsets::Numbers(_) | Offsets::Packed(_));
 
         if let Some(tensor) = get("weight_shape") {
             let declared = whole_numbers(tensor, 2)?;
@@ -120,38 +125,60 @@ impl<'a> FourBit<'a> {
         Encoding::Int4(self.int4).part(matrix, &self.group_of)
     }
 
+    pub fn check_scales(&self, matrix: &Matrix) -> Result<()> {
+        for scales in [&self.scales].into_iter().chain(&self.row_scales) {
+            scales.finite()?;
+        }
+        match self.offsets {
+            // Any four bits are a zero point.
+            Offsets::Packed(_) => Ok(()),
+            _ => self.read_offsets(matrix.stored_rows).map(drop),
+        }
+    }
+
     /// Reads all but the weight, and keeps what belongs to `matrix`.
     pub fn read_affine(self, matrix: &Matrix) -> Result<Affine> {
         let (rows, groups) = (matrix.stored_rows, self.int4.groups);
-        let mut scale = self.scales.scales()?;
+        let mut scale = self.scales.finite()?;
         if self.by_group {
             scale = (0..scale.len()).map(|at| scale[at % groups * rows + at / groups]).collect();
         }
-        if let Some(factors) = self.row_scales {
-            for (scales, factor) in scale.chunks_mut(groups).zip(factors.scales()?) {
+        if let Some(factors) = &self.row_scales {
+            for (scales, factor) in scale.chunks_mut(groups).zip(factors.finite()?) {
                 scales.iter_mut().for_each(|scale| *scale *= factor);
             }
         }
-        let offset = match self.offsets {
+        let offset = self.read_offsets(rows)?;
+        let bias = self.bias.map_or_else(|| Ok(vec![0.0; rows]), |bias| bias.read())?;
+        let all = Affine { bias, scale, offset, group_of: self.group_of, ..Affine::default() };
+        Ok(all.part(matrix, Encoding::Int4(self.int4)))
+    }
+
+    /// Those of the whole tensor, which has so many `rows`.
+    fn read_offsets(&self, rows: usize) -> Result<Vec<f32>> {
+        let groups = self.int4.groups;
+        match &self.offsets {
             Offsets::None(stored) => {
                 for numbers in stored {
                     numbers.checked(|offset| offset == 0.0, "an offset other than 0")?;
                 }
-                vec![0.0; scale.len()]
+                Ok(vec![0.0; rows * groups])
             }
             Offsets::Numbers(numbers) => numbers.checked(
                 |offset| offset.abs() <= 8.0 && offset.fract() == 0.0,
                 "an offset that is not a whole number from -8 to 8",
-            )?,
-            Offsets::Packed(fields) => {
-                let mut zeros = vec![0; scale.len()];
+            ),
+            Offsets::Packed(fields) | Offsets::PackedNone(fields) => {
+                let mut zeros = vec![0; rows * groups];
                 fields.read(&Vec::from_iter(0..rows), 0..groups, &mut zeros)?;
-                zeros.into_iter().map(|zero| zero.cast_signed().into()).collect()
+                if !self.int4.has_offsets && zeros.iter().any(|&zero| zero != 0) {
+                    let problem = "has a zero point other than 8, so config.json is wrong about \
+                                   sym or about checkpoint_format";
+                    return Err(fields.tensor.error(problem));
+                }
+                Ok(zeros.into_iter().map(|zero| zero.cast_signed().into()).collect())
             }
-        };
-        let bias = self.bias.map_or_else(|| Ok(vec![0.0; rows]), |bias| bias.read())?;
-        let all = Affine { bias, scale, offset, group_of: self.group_of, ..Affine::default() };
-        Ok(all.part(matrix, Encoding::Int4(self.int4)))
+        }
     }
 }
 
@@ -181,6 +208,10 @@ fn groups(
 /// The group of each input, or nothing if the groups are consecutive.
 fn scattering(order: &Tensor, int4: Int4, columns: usize) -> Result<Vec<u32>> {
     let (stored, mut sizes) = (whole_numbers(order, columns)?, vec![0; int4.groups]);
+    // compressed-tensors saves this placeholder if no calibration has reordered the inputs.
+    if order.name.ends_with(".weight_g_idx") && stored.iter().all(|&group| group == -1) {
+        return Ok(Vec::new());
+    }
     for &group in &stored {
         match usize::try_from(group).ok().and_then(|group| sizes.get_mut(group)) {
             Some(size) if *size < int4.group => *size += 1,

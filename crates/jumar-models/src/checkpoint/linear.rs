@@ -4,7 +4,7 @@ use jumar_graph::{Affine, Encoding, Matrix, Result, StaticInput};
 use safetensors::Dtype;
 
 use super::scheme::{Compressed, Label, Scheme};
-use super::{Numbers, Tensor, Weights};
+use super::{NOT_FINITE, Numbers, Tensor, Weights};
 
 /// A layer whose tensors have been found and checked, but not read.
 pub struct Linear<'a> {
@@ -125,14 +125,24 @@ impl<'a> Linear<'a> {
         Ok(Self { weight, encoding, bias, scales })
     }
 
+    pub fn check_scales(&self, matrix: &Matrix) -> Result<()> {
+        match &self.scales {
+            // An `Affine` repeats these for each row of a block.
+            Scales::Blocks { scale, .. } => scale.finite().map(drop),
+            _ => self.read_affine(matrix).map(drop),
+        }
+    }
+
     /// Reads all but the weight, and keeps what belongs to `matrix`.
     pub fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
         let rows = matrix.stored_rows;
         let or_zeros = |numbers: &Option<Numbers>, count| {
-            numbers.as_ref().map_or_else(|| Ok(vec![0.0; count]), Numbers::read)
+            numbers.as_ref().map_or_else(|| Ok(vec![0.0; count]), Numbers::finite)
         };
-        let per_row = |scale: &Numbers| Ok(scale.read()?.into_iter().cycle().take(rows).collect());
-        let mut all = Affine { bias: or_zeros(&self.bias, rows)?, ..Affine::default() };
+        let per_row =
+            |scale: &Numbers| Ok(scale.finite()?.into_iter().cycle().take(rows).collect());
+        let bias = self.bias.as_ref().map_or_else(|| Ok(vec![0.0; rows]), Numbers::read)?;
+        let mut all = Affine { bias, ..Affine::default() };
         match &self.scales {
             Scales::None => {}
             Scales::Dynamic { scale, offset } => {
@@ -142,17 +152,17 @@ impl<'a> Linear<'a> {
                 all.scale = per_row(scale)?;
             }
             Scales::Blocks { scale, block } => {
-                let (scales, groups) = (scale.scales()?, matrix.stored_columns.div_ceil(block[1]));
+                let (scales, groups) = (scale.finite()?, matrix.stored_columns.div_ceil(block[1]));
                 let of_row = |row| &scales[row / block[0] * groups..][..groups];
                 all.scale = (0..rows).flat_map(of_row).copied().collect();
             }
             Scales::WeightOnly { scale, offset } => {
-                all.scale = scale.read()?;
+                all.scale = scale.finite()?;
                 all.offset = or_zeros(offset, all.scale.len())?;
             }
             Scales::Folded { input, offset, scale, sum_bias } => {
                 all.input =
-                    StaticInput { scale: input.step()?, offset: offset.read()?[0], zero: 0 };
+                    StaticInput { scale: input.step()?, offset: offset.finite()?[0], zero: 0 };
                 all.sum_bias = sum_bias.read_all(i32::from_le_bytes)?;
                 all.scale = match scale.dtype {
                     // The low half holds the bits of an f32; it is not a number to convert.
@@ -161,6 +171,9 @@ impl<'a> Linear<'a> {
                     }
                     _ => scale.read_all(f32::from_le_bytes)?,
                 };
+                if let Some(number) = all.scale.iter().find(|scale| !scale.is_finite()) {
+                    return Err(scale.error(format!("has {NOT_FINITE}: {number}")));
+                }
             }
             Scales::Unfolded { input, zero, scale } => {
                 let (step, zero) = (input.step()?, or_zeros(zero, 1)?[0]);

@@ -30,6 +30,7 @@ use crate::json::Json;
 
 /// How the name of a router's weight ends.
 const ROUTER: &str = ".gate.weight";
+const NOT_FINITE: &str = "a number that is not finite";
 
 /// The weights of a model, float or quantized.
 pub struct Weights {
@@ -281,6 +282,17 @@ impl Checkpoint for Weights {
         if self.is_assumed() { Ok(()) } else { self.parameter(parameter).map(drop) }
     }
 
+    fn check_scales(&self, matrix: &Matrix) -> Result<()> {
+        match matrix.view {
+            _ if !self.is_quantized() || self.is_assumed() => Ok(()),
+            View::Transposed => self.check_scales(&matrix.transposed()),
+            _ => match FourBit::find(self, matrix)? {
+                Some(layer) => layer.check_scales(matrix),
+                None => Linear::find(self, matrix)?.check_scales(matrix),
+            },
+        }
+    }
+
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         if matrix.view == View::Transposed {
             return self.read_transpose(matrix, rows, out);
@@ -380,8 +392,8 @@ impl<'a> Numbers<'a> {
         }
     }
 
-    fn scales(&self) -> Result<Vec<f32>> {
-        self.checked(f32::is_finite, "a scale that is not finite")
+    fn finite(&self) -> Result<Vec<f32>> {
+        self.checked(f32::is_finite, NOT_FINITE)
     }
 
     /// Its one element, which inputs will be divided by.

@@ -254,16 +254,18 @@ fn layout(json: &Json, keys: &[&str], known: &[&'static str]) -> Result<&'static
 /// The groups of AWQ or GPTQ. GPTQModel lets some layers have other sizes.
 fn weight_only(json: &Json) -> Result<Grouping> {
     let (mut sizes, exceptions) = (vec![group_size(json, 128)?], json.section("dynamic"));
+    let mut is_symmetric = json.or("sym", false)?;
     for (pattern, _) in exceptions.entries() {
+        is_symmetric &= exceptions.section(pattern).or("sym", true)?;
         exceptions.section(pattern).only("bits", 4)?;
         sizes.push(group_size(&exceptions.section(pattern), sizes[0])?);
     }
-    Ok(Grouping { sizes, per_token: false, is_symmetric: false })
+    Ok(Grouping { sizes, per_token: false, is_symmetric })
 }
 
 fn awq(json: &Json) -> Result<Scheme> {
     layout(json, &["version", "checkpoint_format", "format"], &["gemm"])?;
-    Ok(Scheme::Awq(weight_only(json)?))
+    Ok(Scheme::Awq(Grouping { is_symmetric: false, ..weight_only(json)? }))
 }
 
 fn gptq(json: &Json) -> Result<Scheme> {

@@ -130,6 +130,10 @@ impl Checkpoint for Model {
         self.route(parameter, Weights::check_parameter)
     }
 
+    fn check_scales(&self, matrix: &Matrix) -> Result<()> {
+        self.route(matrix, Weights::check_scales)
+    }
+
     fn read_rows(&self, matrix: &Matrix, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         self.route(matrix, |weights, matrix| weights.read_rows(matrix, rows, out))
     }

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 pub use self::calibration::Calibration;
 pub use self::recipe::{Coverage, Recipe};
-use self::rounding::{GROUP, Squares};
+use self::rounding::Squares;
 use crate::Model;
 use crate::checkpoint::{INDEX, Tensor, Weights};
 use crate::json::Json;
@@ -85,7 +85,8 @@ pub fn export(
     let weights = &model.weights;
     if recipe.quantized.is_empty() {
         let problem = format!(
-            "none of its layers can be quantized; at four bits, {GROUP} must divide their inputs"
+            "none of its layers can be quantized; at four bits, {} must divide their inputs",
+            Bits::GROUP
         );
         return Err(Error::at(weights.folder.display(), problem));
     }
@@ -236,7 +237,7 @@ fn entries((tensor, float): Item, bits: Bits) -> Vec<Entry> {
         ],
         Bits::Four => vec![
             (name("_packed"), Dtype::I32, vec![rows, columns / 8]),
-            (name("_scale"), tensor.dtype, vec![rows, columns / GROUP]),
+            (name("_scale"), tensor.dtype, vec![rows, columns / Bits::GROUP]),
             (name("_shape"), Dtype::I64, vec![tensor.shape.len()]),
         ],
     }
@@ -273,7 +274,7 @@ fn quantization_config(model: &Model, recipe: &Recipe) -> Value {
         Bits::Four => {
             let mut weights = side("group", false);
             weights["num_bits"] = 4.into();
-            weights["group_size"] = GROUP.into();
+            weights["group_size"] = Bits::GROUP.into();
             ("pack-quantized", weights)
         }
     };

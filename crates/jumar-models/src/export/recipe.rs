@@ -10,7 +10,6 @@ use jumar_graph::{Attention, Bits, Graph, Matrix, Op, Result, Value};
 
 use super::calibration::{Calibration, is_glu};
 use super::for_each_row;
-use super::rounding::GROUP;
 use crate::{Model, Tensor, Weights};
 
 /// How much of the inputs' unevenness moves into the weights. On SmolLM2, the projections of
@@ -76,7 +75,7 @@ impl Recipe {
             readers.entry(*x).or_default().extend(reading);
             // The format has no short groups.
             let is_cut_evenly = |matrix: &Matrix| {
-                bits == Bits::Eight || matrix.stored_columns.is_multiple_of(GROUP)
+                bits == Bits::Eight || matrix.stored_columns.is_multiple_of(Bits::GROUP)
             };
             if !node.op.matrices().into_iter().all(is_cut_evenly) {
                 recipe

@@ -27,7 +27,7 @@ pub fn choose(compute: &Compute, placement: Placement, model: &Model) -> Result<
     let quantize = quantizes(compute, model)?;
     Ok(match Target::of(compute, placement)? {
         Some(target) => {
-            proof::prove(target.for_model(model, quantize)?, model, placement.share)?.open(None)?
+            proof::prove(target.for_model(model, quantize), model, placement.share)?.open(None)?
         }
         None => Chosen::Cpu(own_kernels(compute, placement, quantize)?),
     })

@@ -35,7 +35,7 @@ pub struct Target {
     pub avoided: Vec<Form>,
     pub ggml_path: Option<PathBuf>,
     pub threads: usize,
-    pub quantize: bool,
+    pub quantize: Option<Bits>,
     /// What `--dtype` says.
     pub float: Option<Float>,
     /// That, or else the model's own type.
@@ -89,7 +89,7 @@ impl Target {
             avoided: Vec::new(),
             ggml_path: compute.ggml_path.clone(),
             threads: placement.threads,
-            quantize: false,
+            quantize: None,
             float: compute.float(),
             model_float: compute.float().unwrap_or(Float::F16),
             memory_share: placement.memory_share,
@@ -104,13 +104,8 @@ impl Target {
     }
 
     /// This target, set up for running `model`.
-    pub fn for_model(self, model: &Model, quantize: Option<Bits>) -> Result<Self> {
-        ensure!(
-            quantize != Some(Bits::Four),
-            "--quantization w4a8 needs --device cpu, as {} has no four-bit product here; give w8a8",
-            self.name()
-        );
-        Ok(Self { quantize: quantize.is_some(), model_float: model.weights.float(), ..self })
+    pub fn for_model(self, model: &Model, quantize: Option<Bits>) -> Self {
+        Self { quantize, model_float: model.weights.float(), ..self }
     }
 
     /// What `--device` calls it.

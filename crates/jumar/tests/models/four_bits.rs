@@ -2,17 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::memory::{large_config, plan};
 use crate::quantized::{divergence, rescaled};
 use crate::support::{Server, fixture, with};
-use crate::{assert_fails, bits, edit_json, jumar, printed, probe, read_json, together};
+use crate::{
+    assert_fails, assert_will_not_start, bits, edit_json, jumar, printed, probe, read_json,
+    together,
+};
 
 const W4A8: [&str; 2] = ["--quantization", "w4a8"];
 
-fn released() -> PathBuf {
+pub fn released() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/released/quantize-w4a8")
 }
 
@@ -104,13 +108,34 @@ fn what_quantize_writes_is_read_as_transformers_reads_it() {
         |folder: &Path| read_json(folder.join("config.json"))["quantization_config"].clone();
     assert_eq!(scheme(&out), scheme(&released()));
 
+    for flags in [&[][..], &["--tensor-parallel-size", "2"]] {
+        assert_reads_as_transformers(&Server::start(released(), flags));
+    }
+}
+
+/// The `server` has the [`released`] folder.
+#[track_caller]
+pub fn assert_reads_as_transformers(server: &Server) {
     let record = read_json(released().with_extension("json"));
     let request = with(&probe(1, 0, 1), json!({"prompt": record["prompt"]}));
     let expected: Vec<f64> = serde_json::from_value(record["logprobs"].clone()).unwrap();
-    for flags in [&[][..], &["--tensor-parallel-size", "2"]] {
-        // transformers rounds the inputs to other int8 steps. Four bits themselves cost about 0.15.
-        let found = prompt_logprobs(&Server::start(released(), flags), &request);
-        let error = mean_square(&found, &expected);
-        assert!(error < 0.01, "{flags:?}: {error}");
+    // transformers rounds the inputs to other int8 steps. Four bits themselves cost about 0.15.
+    let error = mean_square(&prompt_logprobs(server, &request), &expected);
+    assert!(error < 0.01, "{error}");
+}
+
+#[test]
+fn a_damaged_scale_ends_the_start() {
+    const DAMAGED: &str = "model.layers.1.mlp.up_proj.weight_scale";
+    let folder = TempDir::new().unwrap();
+    for file in std::fs::read_dir(released()).unwrap().map(Result::unwrap) {
+        let mut bytes = std::fs::read(file.path()).unwrap();
+        if file.path().extension().is_some_and(|it| it == "safetensors") {
+            let (length, header) = SafeTensors::read_metadata(&bytes).unwrap();
+            let (start, _) = header.info(DAMAGED).unwrap().data_offsets;
+            bytes[8 + length + start..][..2].fill(0xff);
+        }
+        std::fs::write(folder.path().join(file.file_name()), bytes).unwrap();
     }
+    assert_will_not_start(folder.path(), &[], &[DAMAGED, "not finite"]);
 }

@@ -33,17 +33,12 @@ pub fn check_device(mut target: Target, source: Option<Source>, compute: &Comput
     if let Some(source) = source {
         let opened = Model::open(&model::fetch_source(&source, Fetch::WithoutWeights)?, &options)?;
         outln!("model       {}, {}", source.model, opened.family);
-        target = target.for_model(&opened, device::quantizes(compute, &opened)?)?;
+        target = target.for_model(&opened, device::quantizes(compute, &opened)?);
         model = Some(opened);
     }
 
     let backend = target.open(None)?;
-    let is_lowered = |&subject: &Subject| match &backend {
-        Chosen::Ascend(ascend) => ascend.lowers(subject),
-        _ => true,
-    };
-    let mut checks: Vec<_> =
-        Subject::ALL.into_iter().filter(is_lowered).map(Check::Table).collect();
+    let mut checks = Vec::from(Subject::ALL.map(Check::Table));
     if let Some(model) = &model {
         checks.extend(probe::checks_of(model, share, Scale::Real)?);
     }

@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::time::{Duration, Instant};
 
 use image::{Rgb, RgbImage};
-use jumar_graph::{AttentionBounds, Op};
+use jumar_graph::{AttentionBounds, Op, View};
 use jumar_models::{Capacity, Model, Options};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -19,7 +19,7 @@ use crate::vision::{about, png};
 use crate::{assert_fails, printed, probe, read_json};
 
 /// A fixture with other sizes, whose weights are all zeros.
-fn with_sizes(name: &str, config: Value) -> TempDir {
+pub fn with_sizes(name: &str, config: Value) -> TempDir {
     let folder = variant(name, "config.json", config);
     let path = folder.path().join("model.safetensors");
     fs::remove_file(&path).unwrap();
@@ -38,11 +38,14 @@ fn with_sizes(name: &str, config: Value) -> TempDir {
         });
     };
     for (_, node) in graphs.all().iter().flat_map(|graph| graph.nodes()) {
-        for matrix in node.op.matrices() {
+        for matrix in node.op.matrices().into_iter().filter(|it| it.view != View::Transposed) {
             add(format!("{}.weight", matrix.path), &[matrix.stored_rows, matrix.stored_columns]);
             add(format!("{}.bias", matrix.path), &[matrix.stored_rows]);
         }
-        if let Op::Norm { norm, .. } = &node.op {
+        for parameter in node.op.parameters() {
+            add(parameter.name.clone(), &[parameter.stored_rows, parameter.width]);
+        }
+        if let Op::Norm { norm, .. } | Op::SplitNorm { norm, .. } = &node.op {
             add(format!("{}.weight", norm.path), &[norm.width]);
             add(format!("{}.bias", norm.path), &[norm.width]);
         }
@@ -75,7 +78,7 @@ fn picture([across, down]: [u32; 2], shade: u8) -> Value {
 }
 
 /// The shapes of one input in all calls of an operation.
-fn shapes(stand_in: &StandIn, server: &Server, operation: &str, input: usize) -> Vec<Vec<u64>> {
+pub fn shapes(stand_in: &StandIn, server: &Server, operation: &str, input: usize) -> Vec<Vec<u64>> {
     let dims = |call: Value| serde_json::from_value(call["inputs"][input]["dims"].clone()).unwrap();
     stand_in.calls(server, operation).into_iter().map(dims).collect()
 }

@@ -3,6 +3,7 @@
 mod failures;
 mod faults;
 mod serving;
+mod sizes;
 
 use std::ffi::OsStr;
 use std::fs;

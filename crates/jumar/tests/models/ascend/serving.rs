@@ -4,6 +4,7 @@ use image::RgbImage;
 use serde_json::{Value, json};
 
 use super::{B910, BF16, FIRST_910, INT8, P310, ROUNDED, SMALL, StandIn, TWO_RANKS};
+use crate::four_bits::{assert_reads_as_transformers, released};
 use crate::lora::{BOTH, check_adapters};
 use crate::parity::{OTHER_KEYS, check};
 use crate::ranks::mpi::{MPIEXEC, has_mpich, serve};
@@ -85,11 +86,21 @@ fn a_hybrid_matches_transformers() {
 }
 
 #[test]
-fn latent_attention_runs_on_a_910b_and_is_refused_elsewhere() {
+fn latent_attention_runs_on_every_chip() {
     matches(B910, &["--dtype", "float16"], &["deepseek_v3"], ROUNDED);
     matches(B910, &[], &["glm_moe_dsa"], OTHER_KEYS);
-    let plan = jumar("plan", fixture("deepseek_v3"), &["--chip", P310]);
-    assert_fails(plan, &["layers.0.self_attn", P310, "latent attention needs a 910B"]);
+    matches(P310, &[], &["deepseek_v3"], ROUNDED);
+    matches(FIRST_910, &[], &["deepseek_v32"], OTHER_KEYS);
+}
+
+#[test]
+fn a_four_bit_checkpoint_runs_on_every_chip_and_on_ranks() {
+    for (chip, flags) in [(B910, &TWO_RANKS[..]), (P310, &[]), (FIRST_910, &[])] {
+        let stand_in = StandIn::new(chip);
+        let server = stand_in.serve_folder(released(), &[&SMALL, flags].concat());
+        assert_reads_as_transformers(&server);
+        assert!(!server.log().contains("accepted"), "{}", server.log());
+    }
 }
 
 #[test]
@@ -183,10 +194,11 @@ fn a_mixed_batch_gives_each_request_its_own_answer() {
 fn a_decode_step_waits_once_and_makes_fourteen_calls_a_layer() {
     // Four candidates come back, each as a value and an index, and on the 310P two pairs of extremes.
     for (chip, expected) in [(B910, 40.0), (P310, 40.0 + 256.0)] {
-        let [(one, _), (two, [waits, bytes])] = [1, 2].map(|layers| {
+        let [(one, _), (two, [waits, bytes])] = [2, 3].map(|layers| {
             let model = variant("qwen2", "config.json", json!({"num_hidden_layers": layers}));
             let stand_in = StandIn::new(chip);
-            let server = stand_in.serve_folder(model.path(), &SMALL);
+            let flags = [&SMALL[..], &["--dtype", "bfloat16"]].concat();
+            let server = stand_in.serve_folder(model.path(), &flags);
             let counts =
                 || ["launches", "waits", "bytes_to_host"].map(|name| stand_in.count(&server, name));
             let cost = |tokens| {
@@ -251,8 +263,10 @@ fn a_plan_needs_no_card() {
     ] {
         assert!(table.contains(words), "{table}");
     }
-    let widened = printed(plan(&["--chip", FIRST_910, "--quantization", "w8a8"]));
-    assert!(widened.contains("run at 16 bits"), "{widened}");
+    for (chip, words) in [(B910, "layers run at 4 bits"), (FIRST_910, "layers run at 8 bits")] {
+        let table = printed(plan(&["--chip", chip, "--quantization", "w4a8"]));
+        assert!(table.contains(words), "{table}");
+    }
     assert_fails(
         plan(&["--chip", B910, "--chip-memory", "512MiB"]),
         &["not enough memory on ascend:0"],
