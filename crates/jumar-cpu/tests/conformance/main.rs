@@ -56,43 +56,7 @@ fn check(subject: Subject, settings: fn(Kernels) -> Cpu) {
     outcome.unwrap();
 }
 
-macro_rules! subjects {
-    ($($name:ident: $subject:ident,)*) => {
-        $(#[test]
-        fn $name() {
-            check(Subject::$subject, plain);
-        })*
-
-        #[test]
-        fn every_subject_is_covered() {
-            assert_eq!([$(Subject::$subject),*], Subject::ALL);
-        }
-    };
-}
-
-subjects! {
-    embed: Embed,
-    linear: Linear,
-    dynamic_int8: DynamicInt8,
-    static_int8: StaticInt8,
-    weight_only_int8: WeightOnlyInt8,
-    int4: Int4,
-    fp8: Fp8,
-    elementwise: Elementwise,
-    columns: Columns,
-    move_rows: MoveRows,
-    paged_attention: PagedAttention,
-    window_attention: WindowAttention,
-    gated_delta: GatedDelta,
-    head_linear: HeadLinear,
-    latent_attention: LatentAttention,
-    indexed_attention: IndexedAttention,
-    segment_attention: SegmentAttention,
-    experts: Experts,
-    sigmoid_routing: SigmoidRouting,
-    gate: Gate,
-    sample: Sample,
-}
+jumar_graph::test_each_subject!(|subject| check(subject, plain));
 
 #[test]
 fn quantizing_while_loading() {

@@ -96,6 +96,49 @@ impl Subject {
     ];
 }
 
+/// Declares a test for each [`Subject`], which calls `$check` with it.
+#[macro_export]
+macro_rules! test_each_subject {
+    ($check:expr) => {
+        $crate::test_each_subject! {
+            $check;
+            embed: Embed,
+            linear: Linear,
+            dynamic_int8: DynamicInt8,
+            static_int8: StaticInt8,
+            weight_only_int8: WeightOnlyInt8,
+            int4: Int4,
+            fp8: Fp8,
+            elementwise: Elementwise,
+            columns: Columns,
+            move_rows: MoveRows,
+            paged_attention: PagedAttention,
+            window_attention: WindowAttention,
+            gated_delta: GatedDelta,
+            head_linear: HeadLinear,
+            latent_attention: LatentAttention,
+            indexed_attention: IndexedAttention,
+            segment_attention: SegmentAttention,
+            experts: Experts,
+            sigmoid_routing: SigmoidRouting,
+            gate: Gate,
+            sample: Sample,
+        }
+    };
+    ($check:expr; $($name:ident: $subject:ident,)*) => {
+        $(#[test]
+        fn $name() {
+            ($check)($crate::conformance::Subject::$subject);
+        })*
+
+        #[test]
+        fn every_subject_is_covered() {
+            use $crate::conformance::Subject;
+            assert_eq!([$(Subject::$subject),*], Subject::ALL);
+        }
+    };
+}
+
 /// A graph, its weights and the steps to run on it.
 pub struct Case {
     graph: Graph,
