@@ -11,7 +11,11 @@ from pathlib import Path
 from .layout import LLAMA_BIN, LLAMA_SOURCE, TOOLS_ENV, model_file
 from .shapes import CONFIGS, Config, tensors
 
-HUB = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "vlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+HUB = {
+    "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "vlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
 
 
 def run(*command: str | Path) -> None:

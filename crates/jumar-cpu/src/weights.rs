@@ -47,8 +47,7 @@ impl Catalogue {
         quantize: Option<Bits>,
     ) -> Result<Self> {
         let ops = || graphs.iter().flat_map(Graph::nodes).map(|(_, node)| &node.op);
-        let preferred = |matrix: &Matrix| checkpoint.prefers_int8(matrix).then_some(Bits::Eight);
-        let quantized = Bits::of_matrices(graphs, |matrix| quantize.or_else(|| preferred(matrix)));
+        let quantized = Bits::of_matrices(graphs, |it| checkpoint.preferred_bits(it).or(quantize));
         let mut all = Self { adapters: SlotLayout::new(graphs), ..Self::default() };
         for op in ops() {
             for matrix in op.matrices() {

@@ -37,7 +37,7 @@ pub use crate::request::{
     Client, EngineRequest, GenerationParams, NewSequence, Picture, ProcessedPrompt,
 };
 pub use crate::settings::{
-    CacheSize, EngineSettings, Method, OtherModels, Resources, Speculation, Swap,
+    CacheSize, EngineSettings, Lookup, OtherModels, Pace, Resources, Speculation, Swap,
 };
 pub use crate::status::{Stats, Status};
 pub use crate::step::MASK_THREADS;

@@ -86,35 +86,76 @@ pub enum CacheSize {
     Nothing,
 }
 
-/// Speculative decoding.
+/// Speculative decoding. Guesses come from prompt lookup, and from the
+/// [drafter](jumar_models::Drafter) if the model was opened with one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Speculation {
     /// The most tokens in a draft.
     pub tokens: usize,
-    /// Where they come from.
-    pub method: Method,
+    /// The matches that prompt lookup goes by.
+    pub lookup: Lookup,
+    /// How many of those tokens are guessed.
+    pub pace: Pace,
 }
 
-/// A way to guess the next tokens.
+/// Prompt lookup: where a sequence's last tokens have stood before, what followed is the draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    /// Prompt lookup: where a sequence's last tokens have stood before, what followed is the draft.
-    Ngram {
-        /// The fewest last tokens that must match.
-        shortest_match: usize,
-        /// The most that are compared.
-        longest_match: usize,
-    },
-    /// The [drafter](jumar_models::Drafter) that the model was opened with.
-    Drafter,
+pub struct Lookup {
+    /// The fewest last tokens that must match.
+    pub shortest_match: usize,
+    /// The most that are compared.
+    pub longest_match: usize,
+}
+
+/// What decides the number of guesses in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// Every draft is as long as it can be, so nothing depends on timing. Beside a drafter, lookup
+    /// is not used.
+    Fixed,
+    /// A guess is made if its measured odds are worth its measured cost.
+    Adaptive,
+    /// The same, in little memory: a recurrent model sets aside states for one whole draft in all.
+    Frugal,
 }
 
 impl Speculation {
+    /// What runs unless the operator says otherwise. A draft and the token before it fill the
+    /// smallest step of the head.
+    pub const AUTO: Self = Self { tokens: 7, lookup: Lookup::ANY, pace: Pace::Frugal };
+
     /// Drafts of up to so many `tokens`, by prompt lookup with matches of these lengths.
     pub const fn ngram(tokens: usize, matches: RangeInclusive<usize>) -> Self {
         let (shortest_match, longest_match) = (*matches.start(), *matches.end());
-        Self { tokens, method: Method::Ngram { shortest_match, longest_match } }
+        let lookup = Lookup { shortest_match, longest_match };
+        Self { tokens, lookup, pace: Pace::Adaptive }
     }
+
+    /// Drafts of up to so many `tokens`, by the drafter or by lookup, whichever promises more.
+    pub const fn drafting(tokens: usize) -> Self {
+        Self { tokens, lookup: Lookup::ANY, pace: Pace::Adaptive }
+    }
+
+    /// The same, with every draft as long as it can be.
+    pub const fn fixed(self) -> Self {
+        Self { pace: Pace::Fixed, ..self }
+    }
+
+    /// The most guesses in a step of a recurrent model, which saves a state after each. Long drafts
+    /// pay only in small batches, so an adaptive pace does not need one for all the `sequences`.
+    pub(crate) fn state_slots(self, sequences: usize) -> usize {
+        let each = match self.pace {
+            Pace::Fixed => self.tokens,
+            Pace::Adaptive => self.tokens.min(3),
+            Pace::Frugal => 0,
+        };
+        self.tokens.max(sequences * each)
+    }
+}
+
+impl Lookup {
+    /// Matches of any length that says something about the odds.
+    pub const ANY: Self = Self { shortest_match: 1, longest_match: 16 };
 }
 
 impl Default for EngineSettings {

@@ -5,17 +5,17 @@ use std::ops::Range;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::{Int4, KvLayer, Matrix, Norm, Parameter, Result};
+use crate::{Bits, Int4, KvLayer, Matrix, Norm, Parameter, Result};
 
 /// A source of weights. Its tensors are checked, and memory is planned, before any weight is read.
 pub trait Checkpoint: Sync {
     /// How `matrix` is stored, after checking all the tensors that belong to it.
     fn encoding(&self, matrix: &Matrix) -> Result<Encoding>;
 
-    /// Whether `matrix` should be quantized as it loads, even if others are not. That is only asked
+    /// What `matrix` should be quantized to as it loads, whatever the others are. That is only asked
     /// for where it changes no result, so a backend may ignore it.
-    fn prefers_int8(&self, _matrix: &Matrix) -> bool {
-        false
+    fn preferred_bits(&self, _matrix: &Matrix) -> Option<Bits> {
+        None
     }
 
     /// Checks the tensors of `norm`.

@@ -49,6 +49,8 @@ pub struct Model {
     pub weights: Weights,
     /// What guesses tokens for it, if [`Options::drafter`] asked for that.
     pub drafter: Option<Drafter>,
+    /// Its prediction layer, if it has one and no drafter was asked for. It may be made the `drafter`.
+    pub spare_drafter: Option<Drafter>,
     /// How it pools, if it is an embedder or a reranker.
     pub pooling: Option<Pooling>,
     /// Its adapters, once they have been [opened](lora::Lora::open).
@@ -109,10 +111,14 @@ impl Model {
             neutral_generation: neutral.overridden(&options.generation)?,
             weights,
             drafter: None,
+            spare_drafter: None,
             pooling,
             lora: None,
         };
         let open = |it| Drafter::open(it, (&model, &text, family.prediction_layer), options);
-        Ok(Self { drafter: options.drafter.as_ref().map(open).transpose()?, ..model })
+        Ok(match &options.drafter {
+            Some(source) => Self { drafter: Some(open(source)?), ..model },
+            None => Self { spare_drafter: open(&DrafterSource::PredictionLayer).ok(), ..model },
+        })
     }
 }

@@ -14,7 +14,7 @@ use jumar_server::{Deployment, Dialect, Models};
 
 use crate::companions::{self, Companion};
 use crate::model::{fetch, fetch_tokenizer, open};
-use crate::{device, pace, process, ranks};
+use crate::{device, pace, process, ranks, speculation};
 
 /// A model that has been checked and planned.
 pub struct Launch {
@@ -27,6 +27,8 @@ pub struct Launch {
     folder: PathBuf,
     /// The folder of `--tokenizer`.
     tokenizer: Option<PathBuf>,
+    /// Why the model guesses less than it would by default.
+    forgone: Option<String>,
 }
 
 /// The engine's settings for running `model` on this host.
@@ -74,9 +76,10 @@ impl Launch {
         let (companions, mut settings) =
             (companions::plan_all(&config, what)?, engine_settings(&config, &model)?);
         settings.resources.other_models = companions::memory_of(&companions);
-        let planned = Planned::new(&model, &each, &settings)?;
+        let (mut planned, forgone) = speculation::plan(&config, &mut model, &each, settings)?;
+        planned.plan.notes.extend(forgone.clone());
         let tokenizer = fetch_tokenizer(&config)?;
-        Ok(Self { model, backends, planned, companions, config, folder, tokenizer })
+        Ok(Self { model, backends, planned, companions, config, folder, tokenizer, forgone })
     }
 
     /// What the status routes report.
@@ -116,7 +119,7 @@ impl Launch {
             let (most, context) = (self.model.text.context, plan.context);
             tracing::warn!("the model's context of {most} does not fit in memory; using {context}");
         }
-        if matches!(self.config.drafter, Some(DrafterSource::Model { quantize: true, .. }))
+        if matches!(self.config.drafter, Some(DrafterSource::Model { quantize: Some(_), .. }))
             && device::likely_kernels(&self.config.compute).is_none()
         {
             tracing::warn!(
@@ -127,8 +130,8 @@ impl Launch {
         if self.model.pooling.is_some() && self.config.engine.speculation.is_some() {
             tracing::warn!("ignoring --speculative-config, since this model generates no tokens");
         }
-        if let Some(limits) = self.planned.lowered_limits() {
-            tracing::info!("{limits}");
+        for note in self.forgone.into_iter().chain(self.planned.lowered_limits()) {
+            tracing::info!("{note}");
         }
         if let Some(asked) = self.config.memory.limit.filter(|&asked| asked > plan.limit) {
             tracing::warn!(

@@ -31,6 +31,7 @@ mod pace;
 mod process;
 mod ranks;
 mod remedies;
+mod speculation;
 
 pub use crate::api::{Error, Finish, Message, Model, Options, Piece, Reply, Request, Stream};
 #[doc(hidden)]

@@ -37,6 +37,8 @@ pub struct Config {
     pub tokenizer: Option<Source>,
     /// What guesses tokens for it, if the method of speculation runs a drafter.
     pub drafter: Option<DrafterSource<Source>>,
+    /// Nothing has said whether to speculate, so that is decided when the device is known.
+    pub is_speculation_open: bool,
     /// The embedders and rerankers that are served beside it.
     pub pooling_models: Vec<PoolingModel>,
     /// How to download them.
@@ -108,6 +110,7 @@ impl Default for Config {
             source: Source::default(),
             tokenizer: None,
             drafter: None,
+            is_speculation_open: true,
             pooling_models: Vec::new(),
             hub: jumar_hub::Options::default(),
             model: jumar_models::Options::default(),

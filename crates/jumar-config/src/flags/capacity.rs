@@ -54,7 +54,7 @@ pub struct CapacityFlags {
     /// Compute every prompt from its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
-    /// Speculative decoding, as in '{"method": "mtp", "num_speculative_tokens": 2}'; the methods are ngram, mtp, draft_model and none
+    /// Speculative decoding, as in '{"method": "mtp", "num_speculative_tokens": 2}'; the methods are auto, ngram, mtp, draft_model and none [default: auto on the CPU, else none]
     #[arg(long, value_name = "JSON", value_parser = SpeculativeConfig::parse)]
     speculative_config: Option<SpeculativeConfig>,
     /// When a step counts as stuck, and health fails [default: 600]

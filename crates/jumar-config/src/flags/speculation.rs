@@ -2,13 +2,15 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use jumar_engine::{Method, Speculation};
-use jumar_graph::Setting;
+use jumar_engine::Speculation;
+use jumar_graph::{Bits, Setting};
 use jumar_models::DrafterSource;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::{Config, Origin, Quantization, Source};
+
+const AUTO: Speculation = Speculation::AUTO;
 
 #[derive(Clone)]
 pub enum SpeculativeConfig {
@@ -32,17 +34,23 @@ impl SpeculativeConfig {
         let method = keys.take("method")?.or_else(|| model.as_deref().map(method_of));
         let method: String = method.context("it needs a method, such as \"ngram\" or \"mtp\"")?;
         keys.0.remove("enforce_eager");
-        let drafting = |tokens| Some(Speculation { tokens, method: Method::Drafter });
         let (speculation, drafter) = match method.as_str() {
             "none" => (None, None),
+            "auto" => (Some(Speculation { tokens: keys.tokens(AUTO.tokens)?, ..AUTO }), None),
             "ngram" | "[ngram]" => (Some(keys.ngram()?), None),
-            "draft_model" => (drafting(keys.tokens(3)?), Some(keys.draft_model(model.take())?)),
+            "draft_model" => {
+                (Some(keys.drafting(AUTO.tokens, 3)?), Some(keys.draft_model(model.take())?))
+            }
             // vLLM also has a name for each family's layer, and reads them all as "mtp".
             name if name == "mtp" || name.ends_with("_mtp") => {
-                (drafting(keys.tokens(1)?), Some(DrafterSource::PredictionLayer))
+                (Some(keys.drafting(1, 1)?), Some(DrafterSource::PredictionLayer))
             }
             _ => return Ok(Self::Other(method)),
         };
+        ensure!(
+            method != "auto" || keys.is_adaptive()?,
+            "adaptive: \"auto\" always is; name a method, such as \"ngram\" or \"mtp\""
+        );
         let unused = model.filter(|model| *model != method).map(|_| "model".into());
         let ignored = unused.into_iter().chain(keys.0.keys().cloned()).collect();
         Ok(Self::Known { speculation, drafter, ignored })
@@ -54,6 +62,7 @@ impl SpeculativeConfig {
             Self::Known { speculation, drafter, ignored } => {
                 notes.extend(ignored.iter().map(|key| format!("--speculative-config.{key}")));
                 (config.engine.speculation, config.drafter) = (*speculation, drafter.clone());
+                config.is_speculation_open = false;
                 config.origins.set(Setting::SpeculativeConfig, Origin::Flag);
             }
             Self::Other(method) => notes.push(format!("--speculative-config with {method}")),
@@ -81,7 +90,20 @@ impl Keys {
         Ok(tokens)
     }
 
+    fn is_adaptive(&mut self) -> Result<bool> {
+        Ok(self.take("adaptive")?.unwrap_or(true))
+    }
+
+    /// By default a draft has up to `most` tokens, or exactly `fixed` if it is not to adapt.
+    fn drafting(&mut self, most: usize, fixed: usize) -> Result<Speculation> {
+        Ok(match self.is_adaptive()? {
+            true => Speculation::drafting(self.tokens(most)?),
+            false => Speculation::drafting(self.tokens(fixed)?).fixed(),
+        })
+    }
+
     fn ngram(&mut self) -> Result<Speculation> {
+        let is_adaptive = self.is_adaptive()?;
         let least = self.take::<usize>("prompt_lookup_min")?;
         let longest = self.take("prompt_lookup_max")?.unwrap_or(least.unwrap_or(0).max(5));
         let (shortest, tokens) = (least.unwrap_or(longest.min(3)), self.tokens(5)?);
@@ -92,7 +114,8 @@ impl Keys {
         if let Some(key) = self.0.keys().next() {
             bail!("unknown field `{key}` for \"ngram\"");
         }
-        Ok(Speculation::ngram(tokens, shortest..=longest))
+        let speculation = Speculation::ngram(tokens, shortest..=longest);
+        Ok(if is_adaptive { speculation } else { speculation.fixed() })
     }
 
     fn draft_model(&mut self, model: Option<String>) -> Result<DrafterSource<Source>> {
@@ -101,13 +124,11 @@ impl Keys {
             Quantization::from_str(&name, true).or_else(|error| bail!("quantization: {error}"))
         });
         // The other names are formats of checkpoints, which are told by their tensors.
-        let quantization = quantization.transpose()?;
-        ensure!(
-            quantization != Some(Quantization::W4a8),
-            "quantization: a draft model is quantized only to w8a8 as it loads; for four bits, \
-             give it a folder from `jumar quantize --scheme w4a8`"
-        );
-        let quantize = quantization == Some(Quantization::W8a8);
+        let quantize = match quantization.transpose()? {
+            Some(Quantization::W8a8) => Some(Bits::Eight),
+            Some(Quantization::W4a8) => Some(Bits::Four),
+            _ => None,
+        };
         let location = Source { model, revision: self.take("revision")? };
         Ok(DrafterSource::Model { location, quantize })
     }
@@ -130,8 +151,7 @@ mod tests {
     fn each_of_vllms_names_for_a_prediction_layer_means_the_same() {
         for method in ["mtp", "deepseek_mtp", "qwen3_5_mtp", "qwen3_next_mtp", "glm4_moe_mtp"] {
             let config = applied(json!({"method": method, "disable_padded_drafter_batch": true}));
-            let expected = Speculation { tokens: 1, method: Method::Drafter };
-            assert_eq!(config.engine.speculation, Some(expected));
+            assert_eq!(config.engine.speculation, Some(Speculation::drafting(1)));
             assert!(matches!(config.drafter, Some(DrafterSource::PredictionLayer)));
             assert_eq!(config.notes.ignored, ["--speculative-config.disable_padded_drafter_batch"]);
         }
@@ -139,8 +159,9 @@ mod tests {
 
     #[test]
     fn a_model_alone_is_a_draft_model_unless_its_name_says_otherwise() {
-        let config = applied(json!({"model": "a/b", "revision": "c", "quantization": "w8a8"}));
-        let Some(DrafterSource::Model { location, quantize: true }) = config.drafter else {
+        let config = applied(json!({"model": "a/b", "revision": "c", "quantization": "w4a8"}));
+        let Some(DrafterSource::Model { location, quantize: Some(Bits::Four) }) = config.drafter
+        else {
             panic!("{:?}", config.drafter);
         };
         assert_eq!((&*location.model, location.revision.as_deref()), ("a/b", Some("c")));
@@ -158,7 +179,8 @@ mod tests {
 
     #[test]
     fn none_turns_it_off() {
-        assert_eq!(applied(json!({"method": "none"})).engine.speculation, None);
+        let config = applied(json!({"method": "none"}));
+        assert_eq!((config.engine.speculation, config.is_speculation_open), (None, false));
     }
 
     #[test]
@@ -169,7 +191,8 @@ mod tests {
             (json!({"method": "draft_model"}), "model"),
             (json!({"method": "mtp", "num_speculative_tokens": 0}), "num_speculative_tokens"),
             (json!({"model": "a", "quantization": "nf4"}), "quantization"),
-            (json!({"model": "a", "quantization": "w4a8"}), "quantization"),
+            (json!({"method": "mtp", "adaptive": "no"}), "adaptive"),
+            (json!({"method": "auto", "adaptive": false}), "adaptive"),
             (json!({"method": "ngram", "prompt_lookup": 2}), "prompt_lookup"),
         ] {
             let error = SpeculativeConfig::parse(&value.to_string()).err().unwrap().to_string();

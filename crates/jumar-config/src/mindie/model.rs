@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use jumar_engine::{Bytes, Method, Speculation};
+use jumar_engine::{Bytes, Speculation};
 use jumar_frontend::Truncation;
 use jumar_graph::Setting;
 use jumar_models::DrafterSource;
@@ -136,24 +136,24 @@ fn object(value: &Value) -> Option<Map<String, Value>> {
 
 /// MindIE's `memory_decoding` and `la` both become prompt lookup, with drafts of the same length.
 fn plugins(params: &Section, config: &mut Config) {
-    let lookup = |tokens| Some(Speculation::ngram(tokens, 3..=5));
+    let lookup = |tokens| Some((Speculation::ngram(tokens, 3..=5), None));
     let remembered = params.number("decoding_length", 1..=16).unwrap_or(16);
     let ahead = params.number("level", 3..=16).unwrap_or(4usize) - 1;
     let predicted = params.number("num_speculative_tokens", 0..=64).unwrap_or(1usize).max(1);
     params.harmless(&["dynamic_algo", "window", "guess_set_size"]);
 
-    let engine = &mut config.engine;
+    let (engine, mut guessing) = (&mut config.engine, None);
     engine.enable_prefix_caching = false;
     for name in params.text("plugin_type").into_iter().flat_map(|names| names.split(',')) {
         match name.trim() {
             "prefix_cache" => engine.enable_prefix_caching = true,
-            "memory_decoding" => engine.speculation = lookup(remembered),
-            "la" => engine.speculation = lookup(ahead),
+            "memory_decoding" => guessing = lookup(remembered),
+            "la" => guessing = lookup(ahead),
             // Prompts are always read in chunks, beside the decodes.
             "splitfuse" | "" => {}
             "mtp" => {
-                engine.speculation =
-                    Some(Speculation { tokens: predicted, method: Method::Drafter })
+                let layer = Some(DrafterSource::PredictionLayer);
+                guessing = Some((Speculation::drafting(predicted), layer));
             }
             other => params.reject(
                 "plugin_type",
@@ -161,8 +161,9 @@ fn plugins(params: &Section, config: &mut Config) {
             ),
         }
     }
-    if engine.speculation.is_some_and(|speculation| speculation.method == Method::Drafter) {
-        config.drafter = Some(DrafterSource::PredictionLayer);
+    if let Some((speculation, drafter)) = guessing {
+        (engine.speculation, config.drafter) = (Some(speculation), drafter);
+        config.is_speculation_open = false;
     }
     config.origins.set(Setting::SpeculativeConfig, params.origin("plugin_type"));
 }

@@ -214,9 +214,9 @@ fn largest(pools: Proportions, accepted: impl Fn(ByPool<usize>) -> bool) -> usiz
     bisect(MOST_BLOCKS, |size| is_good(pools.blocks(size)))
 }
 
-/// A sequence has a slot to read, one to write, one for each draft token and one snapshot.
+/// A sequence has a slot to read, one to write and one snapshot. Each draft token needs one too.
 fn slots(sequences: usize, settings: &EngineSettings) -> usize {
-    let drafts = settings.speculation.map_or(0, |speculation| sequences * speculation.tokens);
+    let drafts = settings.speculation.map_or(0, |speculation| speculation.state_slots(sequences));
     let snapshots = if settings.enable_prefix_caching { sequences.max(LEAST_SNAPSHOTS) } else { 0 };
     2 * sequences + drafts.min(settings.max_num_batched_tokens) + snapshots
 }

@@ -10,10 +10,9 @@ use super::active_request::ActiveRequest;
 use super::encoder::PendingPictures;
 use super::masks::{MaskBuilder, MaskSlot};
 use super::queue_timer::QueueTimer;
-use super::speculation::Pacing;
+use super::speculation::Guesser;
 use crate::output::{End, Logprobs, NextMask, OutputProcessor, PromptOutput, TokenOutput};
 use crate::request::{EngineRequest, NewSequence, ProcessedPrompt};
-use crate::settings::Speculation;
 
 pub struct Choice {
     pub request: Arc<ActiveRequest>,
@@ -22,7 +21,7 @@ pub struct Choice {
     pub timer: QueueTimer,
     /// Set for as long as its output processor is guided.
     pub mask: Option<MaskSlot>,
-    pub pacing: Pacing,
+    pub guesser: Guesser,
     has_asked_for_mask: bool,
     output: Box<dyn OutputProcessor>,
     /// Whether it is not the first of its request.
@@ -49,7 +48,7 @@ impl Choice {
             output,
             is_sibling: index > 0,
             generated: 0,
-            pacing: Pacing::default(),
+            guesser: Guesser::default(),
             prompt_logprobs: Vec::new(),
         };
         sequences.into_iter().enumerate().map(choice).collect()
@@ -86,13 +85,10 @@ impl Choice {
         PendingPictures { prompt: Arc::clone(&self.prompt), position, salt }
     }
 
-    /// How many guesses it wants for its next step. A guided answer wants none, as their
-    /// masks are not known.
-    pub fn guesses_wanted(&mut self, speculation: Speculation) -> usize {
-        if self.mask.is_some() {
-            return 0;
-        }
-        self.pacing.guesses(speculation).min(self.max_tokens - self.generated - 1)
+    /// How many guesses its next step has a use for. A guided answer has none, as their masks are
+    /// not known.
+    pub fn room_for_guesses(&self) -> usize {
+        if self.mask.is_some() { 0 } else { self.max_tokens.saturating_sub(self.generated + 1) }
     }
 
     pub fn is_mask_ready(&self) -> bool {

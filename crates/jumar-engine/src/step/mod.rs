@@ -36,13 +36,13 @@ pub use self::inbox::{AdapterWriter, Inbox};
 pub use self::masks::MASK_THREADS;
 use self::masks::MaskBuilder;
 use self::runner::{Runner, StepOutput};
-use self::speculation::DraftRequest;
+use self::speculation::{DraftRunner, Outcome, Speculator};
 use self::task::Task;
 pub use self::warm_up::WarmUp;
 use self::worker::{Pending, Worker};
 use crate::fault::Fault;
 use crate::plan::STEPS_IN_FLIGHT;
-use crate::settings::{EngineSettings, Speculation};
+use crate::settings::EngineSettings;
 use crate::status::{Stats, Status};
 
 /// How often an idle loop asks whether its device is still there.
@@ -60,9 +60,7 @@ pub struct StepLoop {
     paused: Vec<SequenceId>,
     encoder: Option<Encoder>,
     config: TextConfig,
-    speculation: Option<Speculation>,
-    /// The chunks of the latest step, until the proposer has seen them.
-    draft_requests: Vec<DraftRequest>,
+    speculator: Option<Speculator>,
     messages: Receiver<Message>,
     is_closed: bool,
     status: Arc<Status>,
@@ -88,8 +86,7 @@ impl StepLoop {
         // A request may be there before the loop has ever been idle.
         device.start_profile();
         let stages = device.stages();
-        let proposer = |it: Speculation| speculation::proposer(it.method, model, limits.block_size);
-        let runner = Runner::new(device, settings.speculation.map(proposer).transpose()?);
+        let runner = Runner::new(device, DraftRunner::new(model, limits.block_size));
         let (inbox, messages) = Inbox::open();
         let steps = Self {
             runner: Worker::start("jumar-device", runner)?,
@@ -101,8 +98,7 @@ impl StepLoop {
             paused: Vec::new(),
             encoder,
             config: model.text.clone(),
-            speculation: settings.speculation,
-            draft_requests: Vec::new(),
+            speculator: settings.speculation.map(|it| Speculator::new(it, model, &limits)),
             messages,
             is_closed: false,
             status,
@@ -130,7 +126,7 @@ impl StepLoop {
             if let Some(step) = self.in_flight.pop_front() {
                 self.report(true);
                 self.finish(step.unwrap_or_else(|| self.queue(Runner::finish)).wait());
-                self.draft();
+                self.speculate();
                 rest = Duration::ZERO;
             }
             if self.in_flight.is_empty() && self.tower_has_work() {
@@ -179,11 +175,9 @@ impl StepLoop {
     /// How many steps may be in flight. A draft needs the tokens before it to be known, and the
     /// tower takes its turns between steps.
     fn depth(&self) -> usize {
-        if self.speculation.is_some() || self.tower_has_work() {
-            1
-        } else {
-            STEPS_IN_FLIGHT.max(self.stages)
-        }
+        // In a pipeline, the time of a step would show its wait behind others and not its cost.
+        let waits = self.speculator.as_ref().is_some_and(|it| it.is_guessing() || self.stages > 1);
+        if waits || self.tower_has_work() { 1 } else { STEPS_IN_FLIGHT.max(self.stages) }
     }
 
     /// Plans a step and hands it to the device. If there is nothing to run, it returns how long
@@ -241,6 +235,7 @@ impl StepLoop {
         tasks.retain(|task| task.has_run);
         let batch_size = tasks.len();
         self.stats.count_step(tasks.iter().map(|task| task.chunk.positions.len() as u64).sum());
+        self.speculator.iter_mut().for_each(|it| it.time(&tasks, began..ended));
         for task in tasks {
             let id = task.chunk.id;
             // Its request may have ended since the step was submitted.
@@ -274,11 +269,9 @@ impl StepLoop {
         }
         self.stats.generated_tokens += chosen.len() as u64;
         if chunk.positions.end > known {
-            let accepted = chosen.len().saturating_sub(1);
-            choice.pacing.record(accepted);
             self.stats.drafts += 1;
             self.stats.draft_tokens += (chunk.positions.end - known) as u64;
-            self.stats.accepted_tokens += accepted as u64;
+            self.stats.accepted_tokens += chosen.len().saturating_sub(1) as u64;
         }
         self.scheduler.advance(&chunk, &chosen);
 
@@ -289,29 +282,15 @@ impl StepLoop {
             self.scheduler.set_paused(id, true);
             self.paused.push(id);
         }
-        if let Some(speculation) = self.speculation.filter(|_| !choice.pacing.has_given_up) {
-            let wanted = if wants_token { choice.guesses_wanted(speculation) } else { 0 };
-            let owner = (&*choice, &self.scheduler[id]);
-            self.draft_requests.push(DraftRequest::new(chunk, hidden, owner, wanted));
+        if let Some(speculator) = &mut self.speculator {
+            let owner = (choice, &self.scheduler[id]);
+            speculator.observe(Outcome { chunk, hidden, chosen: &chosen, goes_on }, owner);
         }
         if !goes_on {
             self.scheduler.remove(id);
             self.choices.remove(&id);
         }
         Ok(())
-    }
-
-    /// Has the proposer guess what follows the latest step, whose tokens have gone out already.
-    fn draft(&mut self) {
-        let requests = std::mem::take(&mut self.draft_requests);
-        if !requests.is_empty() {
-            for request in self.on_device(|runner| runner.propose(requests)).wait() {
-                self.scheduler.propose(request.id, request.draft().to_vec());
-                if let Some(choice) = self.choices.get_mut(&request.id) {
-                    choice.pacing.has_given_up = request.has_failed;
-                }
-            }
-        }
     }
 
     fn tower_has_work(&self) -> bool {

@@ -13,10 +13,10 @@ use jumar_models::decoder::{self, HIDDEN};
 use jumar_scheduler::SequenceId;
 
 use super::active_request::ActiveRequest;
-use super::device::{Call, Device, guarded};
+use super::device::{Call, Device};
 use super::masks::MaskSlot;
 use super::pipeline::InFlight;
-use super::speculation::{DraftRequest, Proposer};
+use super::speculation::DraftRunner;
 use super::task::Task;
 use crate::output::AllowedTokens;
 
@@ -25,7 +25,7 @@ const MASK_POLL: Duration = Duration::from_micros(50);
 
 pub struct Runner {
     pub device: Device,
-    proposer: Option<Box<dyn Proposer>>,
+    pub drafter: Option<DraftRunner>,
     /// The sequences of the latest step that can go on, each with the token that it chose, if it
     /// was to choose one. The next step takes its promised tokens from here.
     latest: HashMap<SequenceId, Option<TokenId>>,
@@ -55,9 +55,9 @@ pub struct Active<'a> {
 }
 
 impl Runner {
-    pub fn new(device: Device, proposer: Option<Box<dyn Proposer>>) -> Self {
+    pub fn new(device: Device, drafter: Option<DraftRunner>) -> Self {
         let (latest, inputs, in_flight) = Default::default();
-        Self { device, proposer, latest, inputs, in_flight }
+        Self { device, drafter, latest, inputs, in_flight }
     }
 
     pub fn step(&mut self, tasks: Vec<Task>) -> StepOutput {
@@ -80,17 +80,6 @@ impl Runner {
         self.latest.clear();
         batch.into_iter().for_each(|active| self.conclude(active));
         StepOutput { tasks: flight.tasks, began: flight.began, ended: Instant::now() }
-    }
-
-    /// Adds guesses to the sequences of the latest step.
-    pub fn propose(&mut self, mut requests: Vec<DraftRequest>) -> Vec<DraftRequest> {
-        if let Some(proposer) = &mut self.proposer
-            && let Err(error) =
-                guarded("draft", || proposer.propose(&mut self.device, &mut requests))
-        {
-            tracing::warn!("guessing failed at {error}; no answer is affected");
-        }
-        requests
     }
 
     /// Gives a task its promised token. `None` if it is to be skipped, because its request has

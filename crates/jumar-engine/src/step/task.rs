@@ -99,6 +99,11 @@ impl Task {
         self.chunk.positions.start..self.chunk.positions.start + self.inputs.tokens.len()
     }
 
+    /// How many guesses it checks, or `None` if it reads a prompt or computes an answer again.
+    pub fn guesses(&self) -> Option<usize> {
+        (self.generates() && self.positions().len() == 1 + self.draft_len).then_some(self.draft_len)
+    }
+
     /// Leaves its draft out. False if it has none.
     pub fn drop_draft(&mut self) -> bool {
         let draft_len = std::mem::take(&mut self.draft_len);

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 
-use jumar_engine::{Method, Swap};
+use jumar_engine::{Lookup, Swap};
 use jumar_frontend::OutputFormat;
 use jumar_graph::Op;
 use jumar_models::DrafterSource;
@@ -42,10 +42,10 @@ struct Guess {
 }
 
 /// A fixture with a drafter: the folder `draft` beside its `model`, or else its prediction layer.
-struct Drafting(TempDir);
+pub struct Drafting(TempDir);
 
 impl Drafting {
-    fn by_layer(family: &str) -> Self {
+    pub fn by_layer(family: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let model = folder.path().join("model");
         std::fs::create_dir(&model).unwrap();
@@ -59,14 +59,14 @@ impl Drafting {
         Self(folder)
     }
 
-    fn by_model(family: &str, draft: &str) -> Self {
+    pub fn by_model(family: &str, draft: &str) -> Self {
         let pair = Self::by_layer(family);
         let draft = fixtures().join("models").join(draft).join("model");
         symlink(draft, pair.0.path().join("draft")).unwrap();
         pair
     }
 
-    fn path(&self) -> &str {
+    pub fn path(&self) -> &str {
         self.0.path().to_str().unwrap()
     }
 }
@@ -75,24 +75,24 @@ fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
 }
 
-/// The drafter that the model in `folder` is to be opened with.
+/// The drafter that the model in `folder` is to be opened with, unless the settings are for lookup.
 pub fn source(folder: &Path, settings: &Settings) -> Option<DrafterSource> {
-    settings.engine.speculation.filter(|it| it.method == Method::Drafter)?;
+    settings.engine.speculation.filter(|it| it.lookup == Lookup::ANY)?;
     let location = folder.with_file_name("draft");
     Some(match location.exists() {
-        true => DrafterSource::Model { location, quantize: false },
+        true => DrafterSource::Model { location, quantize: None },
         false => DrafterSource::PredictionLayer,
     })
 }
 
 fn guessing(tokens: usize) -> impl Fn(&mut Settings) + Copy {
     move |settings| {
-        settings.engine.speculation = Some(Speculation { tokens, method: Method::Drafter });
+        settings.engine.speculation = Some(Speculation::drafting(tokens).fixed());
         settings.engine.block_size = 16;
     }
 }
 
-fn is_drafter(step: &Step) -> bool {
+pub fn is_drafter(step: &Step) -> bool {
     step.graph != 0 && !(step.sequences.is_empty() && step.sampling.is_empty())
 }
 

@@ -4,6 +4,7 @@ mod devices;
 mod drafters;
 mod limits;
 mod overlap;
+mod pacing;
 mod policies;
 mod pools;
 
@@ -376,7 +377,7 @@ async fn a_padded_url_draws_on_the_same_allowance() {
 async fn a_step_that_fails_only_with_a_guess_is_run_without() {
     let mut request = text(30, 5, 40);
     request.sampling.logit_bias = vec![(40, 100.0)];
-    let rules = Speculation::ngram(4, 1..=4);
+    let rules = Speculation::ngram(4, 1..=4).fixed();
     let refuse_guesses = |step: &Step| match step.sequences {
         [sequence] if sequence.positions.start > 0 && sequence.positions.len() > 1 => {
             Err(Error::at("a.node", "no"))
@@ -405,7 +406,7 @@ async fn a_fault_in_a_draft_after_the_stop_token_fails_nobody() {
             seen.store(true, Ordering::SeqCst);
         }
     };
-    let rules = Speculation::ngram(4, 1..=4);
+    let rules = Speculation::ngram(4, 1..=4).fixed();
     let backend = Reference { probe: Some(Arc::new(spoil)) };
     let engine = start_on(&backend, |settings| settings.engine.speculation = Some(rules));
     assert_eq!(answer(&engine, request).await.len(), 2);
@@ -504,7 +505,7 @@ async fn guessing_saves_steps_and_changes_nothing() {
         request.sampling.logit_bias = vec![(40, 60.0), (41, 60.0)];
         (request.sampling.temperature, request.sampling.seed) = (Some(temperature), Some(1));
         let mut runs = Vec::new();
-        for speculation in [None, Some(Speculation::ngram(4, 2..=4))] {
+        for speculation in [None, Some(Speculation::ngram(4, 2..=4).fixed())] {
             let (steps, hook) = recorder();
             let engine = start(|settings| settings.engine.speculation = speculation, hook);
             let mut events = drain(engine.generate(request.clone()).await.unwrap()).await.unwrap();

@@ -18,7 +18,7 @@ pub fn constrained(shape: OutputFormat, tokens: u64) -> Request {
 }
 
 /// A token that was only promised when its step was planned must count for the penalties, and a
-/// guess must too. Speculation runs one step at a time, so the two engines check each other.
+/// guess must too. A fixed pace runs one step at a time, so the two engines check each other.
 #[tokio::test]
 async fn a_promised_token_is_sampled_after_as_a_known_one_is() {
     let mut request = Request { n: 3, prompt_logprobs: Some(1), ..text(30, 100, 60) };
@@ -27,7 +27,7 @@ async fn a_promised_token_is_sampled_after_as_a_known_one_is() {
     (sampling.repetition_penalty, sampling.frequency_penalty) = (Some(1.3), Some(0.5));
     sampling.logit_bias = vec![(40, 20.0), (41, 20.0)];
     let mut answers = Vec::new();
-    for speculation in [None, Some(Speculation::ngram(3, 1..=3))] {
+    for speculation in [None, Some(Speculation::ngram(3, 1..=3).fixed())] {
         let engine = start(|settings| settings.engine.speculation = speculation, |_| Ok(()));
         let mut events = answer(&engine, request.clone()).await;
         events.sort_by_key(|event| event.choice);

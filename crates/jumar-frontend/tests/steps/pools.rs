@@ -13,7 +13,7 @@ use super::*;
 /// Only windows, windows beside full attention, and states beside it.
 const FAMILIES: [&str; 3] = ["mistral", "gemma3", HYBRID];
 const HYBRID: &str = "qwen3_5";
-const GUESSES: Speculation = Speculation::ngram(3, 1..=3);
+const GUESSES: Speculation = Speculation::ngram(3, 1..=3).fixed();
 
 /// Their answers are of two tokens, and so are often guessed, rightly and wrongly.
 pub fn repetitive() -> [Request; 4] {

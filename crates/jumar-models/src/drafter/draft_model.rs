@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use jumar_graph::{
-    Affine, Builder, CachePool, Checkpoint, Encoding, Error, Graph, KeySizes, KvLayer, KvScales,
-    Matrix, Norm, NormWeights, Parameter, Result, Setting,
+    Affine, Bits, Builder, CachePool, Checkpoint, Encoding, Error, Graph, KeySizes, KvLayer,
+    KvScales, Matrix, Norm, NormWeights, Parameter, Result, Setting,
 };
 
 use super::Drafter;
@@ -27,13 +27,13 @@ const MOST_PADDING: usize = 256;
 pub struct DraftModel {
     pub(super) text: TextConfig,
     weights: Weights,
-    quantize: bool,
+    quantize: Option<Bits>,
 }
 
 impl DraftModel {
     pub(super) fn open(
         folder: &Path,
-        quantize: bool,
+        quantize: Option<Bits>,
         target: &TextConfig,
         options: &Options,
     ) -> Result<Self> {
@@ -118,8 +118,8 @@ impl Checkpoint for Model {
         self.route(matrix, Weights::encoding)
     }
 
-    fn prefers_int8(&self, matrix: &Matrix) -> bool {
-        self.draft_model(matrix).is_some_and(|draft| draft.quantize)
+    fn preferred_bits(&self, matrix: &Matrix) -> Option<Bits> {
+        self.draft_model(matrix)?.quantize
     }
 
     fn check_norm(&self, norm: &Norm) -> Result<()> {

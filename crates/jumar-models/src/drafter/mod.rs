@@ -8,7 +8,7 @@ mod prediction_layer;
 
 use std::path::PathBuf;
 
-use jumar_graph::{Builder, Graph, Result};
+use jumar_graph::{Bits, Builder, Graph, Result};
 
 pub use self::draft_model::DraftModel;
 pub(crate) use self::prediction_layer::Layout;
@@ -26,8 +26,8 @@ pub enum DrafterSource<Location = PathBuf> {
     Model {
         /// Where it is.
         location: Location,
-        /// Run it in W8A8, whatever the format of the model that it drafts for.
-        quantize: bool,
+        /// What to quantize it to, whatever the format of the model that it drafts for.
+        quantize: Option<Bits>,
     },
 }
 

@@ -89,7 +89,8 @@ fn waiting_and_leaving_show_in_the_metrics() {
 
 #[test]
 fn each_replica_is_an_engine_with_its_own_count_of_drafts() {
-    let server = llama(&["-dp", "2", "--speculative-config", r#"{"method": "ngram"}"#]);
+    let server =
+        llama(&["-dp", "2", "--speculative-config", r#"{"method": "ngram", "adaptive": false}"#]);
     server.ask(&completion(json!({"max_tokens": 30, "logit_bias": forcing(9)})));
     server.await_metric(r#"vllm:generation_tokens_total engine="0""#, 30.);
     let count = |name| server.metric(&format!("vllm:spec_decode_num_{name}_total"));

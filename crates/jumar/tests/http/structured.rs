@@ -123,7 +123,7 @@ fn guesses_batches_and_preemption_change_nothing() {
     // The cache holds one sequence of the full context, and no more.
     let crowded = llama(&[
         "--speculative-config={\"method\": \"ngram\", \"num_speculative_tokens\": 4, \
-         \"prompt_lookup_min\": 1}",
+         \"prompt_lookup_min\": 1, \"adaptive\": false}",
         "--max-model-len=256",
         "--kv-cache-memory-bytes=65536",
     ]);

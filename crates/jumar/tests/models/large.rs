@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::memory::{number, only_config, plan};
+use crate::speculation::NO_GUESSES;
 use crate::support::with;
 
 fn qwen3_5(model_type: &str, sizes: Value) -> Value {
@@ -111,7 +112,7 @@ fn the_largest_models_are_sized_from_their_configs() {
         (kimi_k2_5(), 594..610, 61 * (512 + 64)),
         (minimax_m2_7(), 230..240, 62 * 2 * 8 * 128),
     ] {
-        let plan = plan(only_config(&config).path(), &["--memory-limit", "2TiB"]);
+        let plan = plan(only_config(&config).path(), &["--memory-limit", "2TiB", NO_GUESSES]);
         assert!(plan["fits"] == true && plan["weights_assumed"] == true, "{plan}");
         assert!(gigabytes.contains(&(number(&plan, "weights_bytes") / 1_000_000_000)), "{plan}");
         let token = number(&plan, "kv_cache_bytes") / number(&plan, "kv_cache_tokens");

@@ -122,7 +122,8 @@ fn four_adapters_and_the_base_keep_their_bits_in_one_batch() {
         }
         assert!(!alone[..index].contains(&alone[index]), "{} changes nothing", names[index]);
     }
-    let guessing = r#"--speculative-config={"method": "ngram", "prompt_lookup_min": 1}"#;
+    let guessing =
+        r#"--speculative-config={"method": "ngram", "prompt_lookup_min": 1, "adaptive": false}"#;
     let setups: [&[&str]; 3] = [
         &["--threads", "3"],
         &["--max-num-batched-tokens", "23", OPT_IN, "--max-lora-rank", "64"],

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::speculation::NO_GUESSES;
 use crate::support::{COMPLETIONS, Server, fixture, with};
 use crate::{assert_fails, assert_will_not_start, edit_json, jumar, probe, together};
 
@@ -95,7 +96,7 @@ fn the_default_number_of_sequences_follows_the_memory_for_states() {
         "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
     }));
     let sized = |flags: &[&str]| {
-        let plan = plan(folder.path(), flags);
+        let plan = plan(folder.path(), &[flags, &[NO_GUESSES]].concat());
         let slots = number(&plan, "state_bytes") / (48 * 4 * (48 * 128 * 128 + 3 * 10240));
         (number(&plan, "max_num_seqs"), slots, plan["fits"] == true)
     };

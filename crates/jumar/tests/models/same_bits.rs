@@ -6,7 +6,7 @@ use crate::parity::cases;
 use crate::support::{Server, fixture, with};
 use crate::{bits, probe, together};
 
-const GUESS: &str = r#"{"method": "ngram", "prompt_lookup_min": 1}"#;
+const GUESS: &str = r#"{"method": "ngram", "prompt_lookup_min": 1, "adaptive": false}"#;
 const SETUPS: [&[&str]; 6] = [
     &["--speculative-config", GUESS, "--block-size", "16", "--max-num-batched-tokens", "40"],
     &["--threads", "2", "--block-size", "16"],

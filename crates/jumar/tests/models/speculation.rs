@@ -4,15 +4,21 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::memory::{only_config, plan};
 use crate::parity::cases;
 use crate::ranks::mpi::{Job, has_mpich};
 use crate::support::{Server, fixture, variant, with};
 use crate::{Tensor, assert_will_not_start, bits, copy, edit_tensors, probe, read_json, together};
 
-pub const MTP: &str = r#"--speculative-config={"method": "mtp", "num_speculative_tokens": 2}"#;
+/// Its drafts do not follow timing, so their counts can be compared.
+pub const MTP: &str =
+    r#"--speculative-config={"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}"#;
 
 fn drafted_by(model: impl AsRef<Path>, more: Value) -> String {
-    format!("--speculative-config={}", with(&json!({"model": model.as_ref()}), more))
+    format!(
+        "--speculative-config={}",
+        with(&json!({"model": model.as_ref(), "adaptive": false}), more)
+    )
 }
 
 /// The draft tokens that the server has tried, and those that it has accepted.
@@ -40,7 +46,8 @@ pub fn assert_guesses_as_the_cpu_does(server: &Server) {
 /// Each tensor that is added undoes a change of sign in one of the layer's own.
 #[test]
 fn a_prediction_layer_from_modelslim_uses_its_rotation_table_and_head() {
-    let (model, flag) = (copy("deepseek_v3"), r#"--speculative-config={"method": "mtp"}"#);
+    let (model, flag) =
+        (copy("deepseek_v3"), r#"--speculative-config={"method": "mtp", "adaptive": false}"#);
     let expected = fingerprint(&Server::start(model.path(), &[flag]));
     let negate = |tensor: &mut Tensor| tensor.change(|all| all.iter_mut().for_each(|x| *x = -*x));
     edit_tensors(model.path().join("model.safetensors"), |tensors| {
@@ -97,11 +104,58 @@ fn a_prediction_layer_changes_no_bit() {
 fn a_quantized_draft_model_changes_no_bit() {
     let (model, request, ranks) = (fixture("llama"), probe(33, 0, 40), ["-tp", "2"]);
     let expected = bits(&Server::start(&model, &ranks), &request);
-    let flag = drafted_by(&model, json!({"quantization": "w8a8"}));
-    let server = Server::start(&model, &[&ranks[..], &[&flag]].concat());
-    assert!(bits(&server, &request) == expected);
-    let [tried, accepted] = guesses(&server);
-    assert!(accepted > tried / 2.0, "{accepted} of {tried}");
+    // The fixture's weights are less than a page in either format.
+    let wide = only_config(&with(
+        &read_json(model.join("config.json")),
+        json!({"intermediate_size": 1 << 17}),
+    ));
+    let weights = ["w8a8", "w4a8"].map(|format| {
+        let flag = drafted_by(&model, json!({"quantization": format}));
+        let flags = [&ranks[..], &[&flag]].concat();
+        let server = Server::start(&model, &flags);
+        assert!(bits(&server, &request) == expected);
+        let [tried, accepted] = guesses(&server);
+        assert!(accepted > tried / 3.0, "{accepted} of {tried} in {format}");
+        plan(&model, &[&drafted_by(wide.path(), json!({"quantization": format}))])["weights_bytes"]
+            .as_u64()
+            .unwrap()
+    });
+    assert!(weights[1] < weights[0], "{weights:?}");
+}
+
+pub const NO_GUESSES: &str = r#"--speculative-config={"method": "none"}"#;
+
+#[test]
+fn a_server_guesses_unless_it_is_told_not_to() {
+    let request = with(&probe(33, 0, 300), json!({"logit_bias": {"40": 100}}));
+    let [usual, plain] =
+        [&[][..], &[NO_GUESSES]].map(|flags| Server::start(fixture("qwen3_5"), flags));
+    assert!(bits(&usual, &request) == bits(&plain, &request));
+    usual.await_metric("vllm:num_requests_running", 0.0);
+    assert!(guesses(&usual)[1] > 0.0 && guesses(&plain)[0] == 0.0);
+}
+
+#[test]
+fn by_default_guessing_takes_only_what_the_plan_can_spare() {
+    let has_layer = |plan: &Value| plan.get("drafter_bytes").is_some();
+    let says = |plan: &Value, words: &str| plan["notes"].to_string().contains(words);
+    let (model, short) = (fixture("deepseek_v3"), "--max-model-len=16384");
+    let long = variant("deepseek_v3", "config.json", json!({"max_position_embeddings": 16384}));
+    assert!(has_layer(&plan(long.path(), &[short])));
+    assert!(!has_layer(&plan(long.path(), &[short, NO_GUESSES])));
+    // The layer would be one of three, and so take a third of this cache.
+    let cache = "--kv-cache-memory-bytes=8MiB";
+    let (usual, plain) = (plan(&model, &[cache]), plan(&model, &[cache, NO_GUESSES]));
+    assert!(says(&usual, "The prediction layer is off, because with it the KV cache"), "{usual}");
+    assert_eq!(usual["total_bytes"], plain["total_bytes"]);
+
+    // A recurrent model that only just fits has no room for the states after guesses.
+    let (model, flags) = (fixture("qwen3_5"), ["--max-model-len=256", "--max-num-seqs=2"]);
+    let fitted = |more: &[&str]| plan(&model, &[&flags[..], more].concat());
+    let least = fitted(&["--memory-limit=1", NO_GUESSES])["total_bytes"].to_string();
+    let tight = fitted(&["--memory-limit", &least]);
+    assert!(tight["fits"] == true && says(&tight, "Speculation is off"), "{tight}");
+    assert!(fitted(&[])["state_bytes"].as_u64() > tight["state_bytes"].as_u64());
 }
 
 #[test]

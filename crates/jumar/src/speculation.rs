@@ -1,0 +1,84 @@
+//! Speculation that nobody asked for. It takes only what the plan can spare.
+
+use anyhow::Result;
+use jumar_config::Config;
+use jumar_engine::{Pace, Plan, Speculation};
+use jumar_frontend::{Planned, Settings};
+use jumar_graph::{Backend, Setting};
+use jumar_models::Model;
+
+use crate::device;
+
+/// Guessing may take up to one part in so many of the KV cache, or of the memory for requests.
+const SPARED: u64 = 8;
+
+/// Plans `model`. Under `auto` it guesses by lookup, and by its prediction layer if it has one, as
+/// far as that leaves the plan much as it would be without. The note says what it goes without.
+///
+/// `auto` is the default only on our own kernels. Elsewhere the rows of a step change the last bits
+/// of its results, so guesses that follow timing would make even a lone request unrepeatable. And in
+/// a pipeline, guesses would leave all stages but one idle.
+pub fn plan(
+    config: &Config,
+    model: &mut Model,
+    backends: &[&dyn Backend],
+    mut settings: Settings,
+) -> Result<(Planned, Option<String>)> {
+    let suits = device::likely_kernels(&config.compute).is_some()
+        && config.parallel.partition.stages() == 1;
+    if config.is_speculation_open && suits {
+        settings.engine.speculation = Some(Speculation::AUTO);
+    }
+    let auto = settings.engine.speculation.take_if(|it| it.pace == Pace::Frugal);
+    let mut planned = Planned::new(model, backends, &settings)?;
+    if auto.is_none() || model.pooling.is_some() || !planned.plan.fits() {
+        return Ok((planned, None));
+    }
+    settings.engine.speculation = auto;
+    let plain = planned.plan.clone();
+    let attempt = |model: &Model| match Planned::new(model, backends, &settings) {
+        Ok(guessing) => loss(&plain, &guessing.plan).map_or(Ok(guessing), Err),
+        Err(error) => Err(format!("the plan would fail at {error}")),
+    };
+    let note = |what: &str, loss: String, method: &str| {
+        let flag = format!(r#"{} '{{"method": "{method}"}}'"#, Setting::SpeculativeConfig.flag());
+        Some(format!("{what} is off, because with it {loss}. {flag} asks for it."))
+    };
+
+    let mut without = None;
+    model.drafter = model.spare_drafter.take();
+    if model.drafter.is_some() {
+        match attempt(model) {
+            Ok(drafting) => return Ok((drafting, None)),
+            Err(loss) => without = note("The prediction layer", loss, "mtp"),
+        }
+        model.spare_drafter = model.drafter.take();
+    }
+    match attempt(model) {
+        Ok(looking_up) => planned = looking_up,
+        Err(loss) => without = note("Speculation", loss, "ngram"),
+    }
+    Ok((planned, without))
+}
+
+/// What the `plain` plan would lose by becoming that for `guessing`, if it is more than it can spare.
+fn loss(plain: &Plan, guessing: &Plan) -> Option<String> {
+    let requests = |plan: &Plan| {
+        plan.parts.iter().find(|part| part.name == "request").map_or(0, |part| part.bytes.0)
+    };
+    let shrinks = |from: u64, to: u64| to < from - from / SPARED;
+    let (before, after) = (plain.cache_tokens(), guessing.cache_tokens());
+    if !guessing.fits() {
+        Some("the model would not fit".into())
+    } else if guessing.context < plain.context {
+        Some(format!("the context would be only {}", guessing.context))
+    } else if guessing.sequences < plain.sequences {
+        Some(format!("only {} sequences would run at once", guessing.sequences))
+    } else if shrinks(before as u64, after as u64) {
+        Some(format!("the KV cache would hold only {after} tokens"))
+    } else if shrinks(requests(plain), requests(guessing)) {
+        Some("requests would have less memory".into())
+    } else {
+        None
+    }
+}
