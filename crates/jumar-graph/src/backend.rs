@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockCopy, ByPool, Cache, Checkpoint, Error, Graph, LowRank, Profile, Result, Step, Value,
+    BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, LowRank, Profile,
+    Result, Step, Value,
 };
 
 /// A device, with its settings.
@@ -64,6 +65,23 @@ pub trait Program: Send {
     /// a sequence out and back in.
     fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()>;
 
+    /// All that decides the bytes of a cache block, besides the weights, the tokens and the block's
+    /// size. Programs that say the same can take each other's blocks.
+    fn block_format(&mut self) -> Result<String> {
+        Err(cannot_move_blocks())
+    }
+
+    /// Appends a block to `out`, exactly as it is stored. It takes no more than its share of
+    /// [`Footprint::cache_bytes`] on every device, and a few bytes for each rank.
+    fn export_block(&mut self, _: CachePool, _: BlockId, _out: &mut Vec<u8>) -> Result<()> {
+        Err(cannot_move_blocks())
+    }
+
+    /// Fills a block with the bytes of one that was exported in the same format.
+    fn import_block(&mut self, _: CachePool, _: BlockId, _bytes: &[u8]) -> Result<()> {
+        Err(cannot_move_blocks())
+    }
+
     /// Puts one layer of an adapter in a slot of the graph that [has them](Graph::with_adapters).
     fn write_adapter(&mut self, slot: usize, layer: &LowRank) -> Result<()> {
         layer.check(None, slot)
@@ -80,6 +98,10 @@ pub trait Program: Send {
     fn profile(&mut self) -> Profile {
         Profile::default()
     }
+}
+
+fn cannot_move_blocks() -> Error {
+    Error::unsupported("KV cache", "this backend cannot export or import blocks")
 }
 
 /// Upper bounds on memory, in bytes. Outside `devices`, only this process's host memory counts.

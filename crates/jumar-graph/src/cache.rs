@@ -148,6 +148,21 @@ impl Cache {
         CachePool::ALL.map(each).into_iter().fold(0, u64::saturating_add)
     }
 
+    /// Checks that `block` is one that steps can use.
+    pub fn check_block(self, pool: CachePool, block: BlockId) -> Result<()> {
+        Self { swap_blocks: ByPool::default(), ..self }.check_copies(&[BlockCopy {
+            pool,
+            from: block,
+            to: block,
+        }])
+    }
+
+    /// Checks that the `bytes` to import are as many as a block `has`.
+    pub fn check_length(bytes: &[u8], has: usize) -> Result<()> {
+        let problem = || format!("a block has {has} bytes, and {} were given", bytes.len());
+        if bytes.len() == has { Ok(()) } else { Err(Error::at("KV cache", problem())) }
+    }
+
     /// Checks that every block in `copies` exists.
     pub fn check_copies(self, copies: &[BlockCopy]) -> Result<()> {
         copies.iter().try_for_each(|&BlockCopy { pool, from, to }| {

@@ -1,5 +1,7 @@
 //! A graph, and what can be asked of one.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use serde::{Deserialize, Serialize};
 
 use crate::op::plain_ops;
@@ -53,6 +55,16 @@ impl Graph {
     /// All nodes with their results, in the order that they run.
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = (Value, &Node)> {
         self.nodes.iter().enumerate().map(|(index, node)| (Value(index), node))
+    }
+
+    /// Tells apart sets of `graphs` that compute differently, within one build. It does not depend
+    /// on how many rows they have room for.
+    pub fn fingerprint<'a>(graphs: impl IntoIterator<Item = &'a Self>) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for node in graphs.into_iter().flat_map(|graph| &graph.nodes) {
+            format!("{node:?}").hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     /// The node that computes `value`.

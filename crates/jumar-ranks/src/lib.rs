@@ -9,6 +9,7 @@
 //! else about them.
 
 mod backoff;
+mod blocks;
 mod cpu_set;
 mod footprint;
 mod job;

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, ThreadId};
 
 use jumar_graph::{
-    BlockCopy, Error, Graph, LowRank, Op, Profile, Program, Result, Share, Step, Value,
-    panic_message,
+    BlockCopy, BlockId, CachePool, Collective, Error, Graph, LowRank, Op, Profile, Program, Result,
+    Share, Step, Value, panic_message,
 };
 
 use crate::CpuSet;
+use crate::blocks::{self, Errand};
 use crate::peers::{Failure, Peers};
 use crate::wire::{Audience, Command};
 
@@ -70,14 +71,27 @@ impl Leader {
     }
 
     fn give(&mut self, command: Command) -> Result<()> {
+        self.announce(command)?;
+        obey(command, &mut *self.program, &lock(&self.peers), &mut Vec::new())
+    }
+
+    fn announce(&mut self, command: Command) -> Result<()> {
         let caller = thread::current().id();
         if self.settled.replace(caller) != Some(caller) {
             self.home.settle();
         }
-        let peers = lock(&self.peers);
         command.encode(&mut self.command);
-        peers.tell_followers(&self.command)?;
-        obey(command, &mut *self.program, &peers)
+        lock(&self.peers).tell_followers(&self.command)
+    }
+
+    /// Has every rank run an `errand`, and appends the parts that they make to `out`.
+    fn gather(&mut self, errand: Errand, out: &mut Vec<u8>) -> Result<()> {
+        let (command, mut own) = (Command::Blocks(errand), Vec::new());
+        self.announce(command)?;
+        let peers = lock(&self.peers);
+        obey(command, &mut *self.program, &peers, &mut own)?;
+        let others = (1..peers.place().1).map(|rank| blocks::receive(&peers, rank));
+        blocks::join([Ok(own)].into_iter().chain(others), out)
     }
 }
 
@@ -95,6 +109,26 @@ impl Program for Leader {
 
     fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.give(Command::CopyBlocks(copies))
+    }
+
+    fn block_format(&mut self) -> Result<String> {
+        let mut formats = Vec::new();
+        self.gather(Errand::Describe, &mut formats)?;
+        let formats = blocks::split(&formats, lock(&self.peers).place().1)?;
+        Ok(Vec::from_iter(formats.into_iter().map(String::from_utf8_lossy)).join("; "))
+    }
+
+    fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {
+        self.gather(Errand::Export(pool, block), out)
+    }
+
+    fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
+        let parts = blocks::split(bytes, lock(&self.peers).place().1)?;
+        let command = Command::Blocks(Errand::Import(pool, block));
+        self.announce(command)?;
+        let peers = lock(&self.peers);
+        (1..parts.len()).try_for_each(|rank| blocks::send(&peers, rank, parts[rank]))?;
+        obey(command, &mut *self.program, &peers, &mut parts[0].to_vec())
     }
 
     /// Only rank 0 reads the adapter's folder. Each rank takes its part of the layer.
@@ -124,12 +158,28 @@ pub fn follow(program: &mut dyn Program, peers: &Peers) -> Result<()> {
     let mut words = Vec::new();
     loop {
         peers.hear(0, &mut words)?;
-        // Rank 0 has the same outcome, and it is for rank 0 to act on it.
-        let _ = Command::decode(&words, |command| obey(command, program, peers))?;
+        Command::decode(&words, |command| comply(command, program, peers))??;
     }
 }
 
-fn obey(command: Command, program: &mut dyn Program, peers: &Peers) -> Result<()> {
+/// A follower's share of a command. Only the loss of a rank is an error here: rank 0 has the same
+/// outcome of the work, and it is for rank 0 to act on it.
+fn comply(command: Command, program: &mut dyn Program, peers: &Peers) -> Result<()> {
+    let is_outward = if let Command::Blocks(it) = command { Some(it.is_outward()) } else { None };
+    let mut part = if is_outward == Some(true) { blocks::receive(peers, 0)? } else { Vec::new() };
+    match obey(command, program, peers, &mut part) {
+        Ok(()) if is_outward == Some(false) => blocks::send(peers, 0, &part),
+        _ => Ok(()),
+    }
+}
+
+/// `part` is this rank's part of a block, if the command moves one.
+fn obey(
+    command: Command,
+    program: &mut dyn Program,
+    peers: &Peers,
+    part: &mut Vec<u8>,
+) -> Result<()> {
     let outcome = guarded(|| match command {
         Command::Run(step, audience) => {
             peers.gather_for(audience);
@@ -137,6 +187,7 @@ fn obey(command: Command, program: &mut dyn Program, peers: &Peers) -> Result<()
         }
         Command::CopyBlocks(copies) => program.copy_blocks(copies),
         Command::WriteAdapter(slot, layer) => program.write_adapter(slot, layer),
+        Command::Blocks(errand) => errand.run(program, part),
     });
     let failure = |error| Failure { error, for_good: program.is_lost().is_some() };
     peers.conclude(outcome.err().map(failure))

@@ -11,6 +11,8 @@ use postcard::experimental::serialized_size;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::blocks::Errand;
+
 /// Who needs what is gathered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {
@@ -26,6 +28,7 @@ pub enum Command<'a> {
     Run(Step<'a>, Audience),
     CopyBlocks(&'a [BlockCopy]),
     WriteAdapter(usize, &'a LowRank),
+    Blocks(Errand),
 }
 
 /// A command that can own its data, as it must once it has arrived.
@@ -43,6 +46,7 @@ enum Message<'a> {
     },
     CopyBlocks(Cow<'a, [BlockCopy]>),
     WriteAdapter(usize, Cow<'a, LowRank>),
+    Blocks(Errand),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +92,7 @@ impl<'a> Command<'a> {
             }
             Self::CopyBlocks(copies) => Message::CopyBlocks(copies.into()),
             Self::WriteAdapter(slot, layer) => Message::WriteAdapter(slot, Cow::Borrowed(layer)),
+            Self::Blocks(errand) => Message::Blocks(errand),
         };
         pack_into(&message, words);
     }
@@ -120,6 +125,7 @@ impl<'a> Command<'a> {
             }
             Message::CopyBlocks(copies) => obey(Command::CopyBlocks(&copies)),
             Message::WriteAdapter(slot, layer) => obey(Command::WriteAdapter(slot, &layer)),
+            Message::Blocks(errand) => obey(Command::Blocks(errand)),
         })
     }
 }
@@ -171,6 +177,7 @@ mod tests {
             Command::Run(step, audience) => format!("{step:?} {audience:?}"),
             Command::CopyBlocks(copies) => format!("{copies:?}"),
             Command::WriteAdapter(slot, layer) => format!("{slot} {layer:?}"),
+            Command::Blocks(errand) => format!("{errand:?}"),
         };
         assert_eq!(Command::decode(&words, shown), Ok(format!("{step:?} Leader")));
         assert!((0..words.len()).all(|len| Command::decode(&words[..len], shown).is_err()));

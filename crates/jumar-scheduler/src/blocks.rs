@@ -91,11 +91,11 @@ impl BlockPool {
     }
 
     pub fn is_held(&self, block: BlockId) -> bool {
-        self.blocks[block.index()].holders > 0
+        self.holders(block) > 0
     }
 
     pub fn is_shared(&self, block: BlockId) -> bool {
-        self.blocks[block.index()].holders > 1
+        self.holders(block) > 1
     }
 
     /// Whether a block has one holder, and is in the prefix cache only as a transient one.

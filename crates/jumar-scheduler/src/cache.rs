@@ -27,8 +27,8 @@ const GENERATION_PROMPT: usize = 8;
 const FIRST_WAYPOINT: usize = 128;
 
 pub struct CacheManager {
-    limits: Limits,
-    pools: ByPool<BlockPool>,
+    pub limits: Limits,
+    pub pools: ByPool<BlockPool>,
     swap: ByPool<SwapSpace>,
 }
 
@@ -50,7 +50,9 @@ pub struct Start {
     /// blocks or the snapshot for that prefix are missing.
     pub matched: usize,
     /// What it takes from the prefix cache.
-    hits: ByPool<Vec<BlockId>>,
+    pub hits: ByPool<Vec<BlockId>>,
+    /// Whether the rest of the computed tokens' blocks are to be loaded from a slower tier.
+    pub is_load: bool,
 }
 
 impl CacheManager {
@@ -88,24 +90,16 @@ impl CacheManager {
             hashes.iter().map_while(|hash| self.pools[pool].find(hash)).collect()
         };
         let mut hits = ByPool::only_full(found(CachePool::Full, wanted));
-        let (matched, mut usable, mut window_from) = (hits.full.len(), 0, 0);
-        for (blocks, hash) in (1..).zip(&wanted[..matched]) {
-            if limits.window.is_some() && self.pools.window.find(hash).is_none() {
-                window_from = blocks;
-            }
-            if window_from <= limits.window_start(blocks * limits.block_size)
-                && (!limits.has_state() || self.pools.state.find(hash).is_some())
-            {
-                usable = blocks;
-            }
-        }
+        let matched = hits.full.len();
+        let usable =
+            limits.usable(&wanted[..matched], |pool, it| self.pools[pool].find(it).is_some());
         let computed = sequence.computed.max(usable * limits.block_size);
         hits.full.truncate(computed / limits.block_size);
         if computed > sequence.computed {
             hits.window = found(CachePool::Window, &wanted[limits.window_start(computed)..usable]);
             hits.state = found(CachePool::State, &wanted[usable - 1..usable]);
         }
-        Start { computed, matched, hits }
+        Start { computed, matched, hits, is_load: false }
     }
 
     /// Whether a sequence's known tokens fit beside the `running` sequences and the `reserved`
@@ -149,7 +143,7 @@ impl CacheManager {
 
     /// Gives a sequence its blocks, and returns the copies that bring it back from swap space.
     pub fn start(&mut self, sequence: &mut Sequence, start: Start) -> Vec<BlockCopy> {
-        let Start { computed, matched, hits } = start;
+        let Start { computed, matched, hits, is_load } = start;
         for pool in CachePool::ALL {
             for &block in &hits[pool] {
                 self.pools[pool].share(block);
@@ -161,13 +155,21 @@ impl CacheManager {
         sequence.window_start = self.limits.window_start(computed);
         let mut window = vec![BlockId::default(); sequence.window_start];
         window.extend(hits.window);
-        let state = if from_swap { self.pools.state.take() } else { hits.state.first().copied() };
+        let state = if from_swap || is_load {
+            self.pools.state.take()
+        } else {
+            hits.state.first().copied()
+        };
         sequence.tables = BlockTables { full: hits.full, window, state, state_writes: Vec::new() };
         sequence.divergence_block =
             if matched * self.limits.block_size > computed { matched } else { 0 };
         sequence.published = 0;
         sequence.restart_at(computed);
         self.fill(sequence, sequence.tokens().len());
+        match is_load {
+            true => sequence.expect_load(found.full, &self.limits),
+            false => _ = sequence.cached.get_or_insert(computed),
+        }
 
         let mut copies = Vec::new();
         for pool in CachePool::ALL.into_iter().filter(|_| from_swap) {
@@ -264,7 +266,7 @@ impl CacheManager {
     /// The token counts at which a sequence leaves a lasting snapshot or window: where it left a
     /// cached prefix (for a shared system prompt), before the generation prompt (for the next turn of
     /// a chat), and at the prompt's last whole block (for the same prompt again).
-    fn likely_prefixes(&self, sequence: &Sequence) -> [usize; 3] {
+    pub fn likely_prefixes(&self, sequence: &Sequence) -> [usize; 3] {
         let (size, prompt) = (self.limits.block_size, sequence.prompt_length);
         let turn = prompt.saturating_sub(GENERATION_PROMPT + self.limits.lookahead.hashed) / size;
         [sequence.divergence_block, turn, (prompt - 1) / size].map(|blocks| blocks * size)
@@ -355,7 +357,7 @@ impl CacheManager {
         let window = &blocks.window[..blocks.window.len().min(written - sequence.window_start)];
         let blocks = ByPool { full: &blocks.full[..written], window, ..blocks };
         let fits = |pool: CachePool| blocks[pool].len() <= self.swap[pool].available();
-        if written == 0 || !CachePool::ALL.into_iter().all(fits) {
+        if written == 0 || sequence.is_loading() || !CachePool::ALL.into_iter().all(fits) {
             return None;
         }
         let stored = ByPool::from_fn(|pool| self.swap[pool].take(blocks[pool].len()));
@@ -389,6 +391,7 @@ impl CacheManager {
             .for_each(|pool| self.pools[pool].release(sequence.blocks()[pool]));
         (sequence.tables, sequence.window_start) = Default::default();
         sequence.latest_snapshot = None;
+        sequence.stored.missing.clear();
     }
 
     /// Takes all that a sequence may have spoilt out of the prefix cache.

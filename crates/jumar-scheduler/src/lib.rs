@@ -20,9 +20,11 @@ mod router;
 mod scheduler;
 mod sequence;
 mod swap;
+mod tiers;
 
 pub use limits::{Limits, Lookahead};
 pub use policy::{Order, Policy, StageWeights};
 pub use router::Router;
 pub use scheduler::{Batch, Chunk, Scheduler, SequenceId};
 pub use sequence::{MediaSpan, Prompt, Sequence, TenantId};
+pub use tiers::{BlockKey, Load};

@@ -2,6 +2,8 @@
 
 use jumar_graph::{ByPool, CachePool};
 
+use crate::blocks::BlockHash;
+
 /// The sizes of the cache and of a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -61,6 +63,27 @@ impl Limits {
             CachePool::Window => self.window_end(0, tokens),
             CachePool::State => self.has_state().into(),
         }
+    }
+
+    /// The most of these `matched` blocks of the full pool after which a sequence can go on, given
+    /// which window blocks and snapshots a cache `has`.
+    pub(crate) fn usable(
+        &self,
+        matched: &[BlockHash],
+        has: impl Fn(CachePool, &BlockHash) -> bool,
+    ) -> usize {
+        let (mut usable, mut window_from) = (0, 0);
+        for (blocks, hash) in (1..).zip(matched) {
+            if self.window.is_some() && !has(CachePool::Window, hash) {
+                window_from = blocks;
+            }
+            if window_from <= self.window_start(blocks * self.block_size)
+                && (!self.has_state() || has(CachePool::State, hash))
+            {
+                usable = blocks;
+            }
+        }
+        usable
     }
 
     /// The first block of the window pool that the token at `position` reads.

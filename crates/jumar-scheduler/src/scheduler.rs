@@ -9,7 +9,7 @@ use jumar_graph::{BlockCopy, BlockTables, ByPool, TokenId};
 use crate::cache::{CacheManager, Start};
 use crate::fair_share::{Claim, Holdings, Reserved};
 use crate::policy::Stage;
-use crate::{Limits, Policy, Prompt, Sequence, TenantId};
+use crate::{Limits, Load, Policy, Prompt, Sequence, TenantId};
 
 /// Names a sequence. Older ones have lower numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,6 +28,8 @@ pub struct Batch {
     pub swapped_in: Vec<SequenceId>,
     /// Blocks to copy before anything is computed. Their order does not matter.
     pub copies: Vec<BlockCopy>,
+    /// Sequences that have started, and sit out every step until their blocks have been loaded.
+    pub loads: Vec<Load>,
     /// When the queue delay ends, if that is what holds the queue back.
     pub held_until: Option<Duration>,
 }
@@ -59,8 +61,8 @@ pub struct Chunk {
 pub struct Scheduler {
     limits: Limits,
     policy: Policy,
-    cache: CacheManager,
-    sequences: BTreeMap<SequenceId, Sequence>,
+    pub(crate) cache: CacheManager,
+    pub(crate) sequences: BTreeMap<SequenceId, Sequence>,
     running: BTreeSet<SequenceId>,
     waiting: BTreeSet<SequenceId>,
     /// Counts arrivals and starts. A sequence's id is its value on arrival.
@@ -176,10 +178,8 @@ impl Scheduler {
     /// theirs is in flight: the batch is left without chunks, until that step has returned.
     pub fn schedule(&mut self, now: Duration, ready: impl Fn(SequenceId, usize) -> usize) -> Batch {
         let (mut batch, mut budget) = (Batch::default(), self.limits.max_tokens);
-        let Ok(running) = self.rebalance(&ready, &mut batch).and_then(|()| self.grow(&mut batch))
-        else {
-            return batch;
-        };
+        let Ok(holdings) = self.rebalance(&ready, &mut batch) else { return batch };
+        let Ok(running) = self.grow(&mut batch) else { return batch };
         let (decodes, prefills): (Vec<_>, Vec<_>) =
             running.into_iter().partition(|&id| self[id].gap() == 1);
 
@@ -188,7 +188,7 @@ impl Scheduler {
         let chunks = decodes.iter().filter_map(|&id| self.next_chunk(id, &ready, &mut budget));
         batch.chunks.extend(chunks.take(share));
         let mut left = budget.min(self.prompt_tokens());
-        self.read_prompts(prefills, now, &ready, &mut left, &mut batch);
+        self.read_prompts((prefills, holdings), now, &ready, &mut left, &mut batch);
         for chunk in &mut batch.chunks {
             let sequence = self.sequences.get_mut(&chunk.id).expect("it is running");
             self.cache.save_snapshots(sequence, &chunk.positions);
@@ -327,7 +327,7 @@ impl Scheduler {
     /// first in a step, so that none waits for another's backlog.
     fn read_prompts(
         &mut self,
-        begun: Vec<SequenceId>,
+        (begun, holdings): (Vec<SequenceId>, Option<Holdings>),
         now: Duration,
         ready: impl Fn(SequenceId, usize) -> usize,
         budget: &mut usize,
@@ -337,7 +337,9 @@ impl Scheduler {
         if begun.is_empty() && !may_admit {
             return;
         }
-        let mut holdings = self.holdings();
+        // Since those were counted, a sequence has grown by a block at most, unless any was preempted.
+        let counted = holdings.filter(|_| batch.preempted.is_empty());
+        let mut holdings = counted.unwrap_or_else(|| self.holdings());
         let queue = if may_admit { self.queue(&holdings) } else { Vec::new() };
         let mut lines =
             Vec::from_iter(self.lines(begun.into_iter().map(|id| (id, 0)).chain(queue)));
@@ -384,17 +386,18 @@ impl Scheduler {
     }
 
     /// Enforces fair shares. While a waiting sequence of an under-served tenant or request does not
-    /// fit, this preempts the youngest sequence of the one that holds too much.
+    /// fit, this preempts the youngest sequence of the one that holds too much. It returns the
+    /// holdings that it has left, if it had to count them.
     fn rebalance(
         &mut self,
         ready: impl Fn(SequenceId, usize) -> usize,
         batch: &mut Batch,
-    ) -> Result<(), VictimInFlight> {
+    ) -> Result<Option<Holdings>, VictimInFlight> {
         while !self.waiting.is_empty() {
             let holdings = self.holdings();
             // This is the usual case, and it spares sorting the queue.
             if self.waiting.iter().all(|&id| holdings.victim(&self[id], 0, 0).is_none()) {
-                break;
+                return Ok(Some(holdings));
             }
             let mut lines: Vec<_> = self.lines(self.queue(&holdings)).into_values().collect();
             lines.sort_by_cached_key(|line| self.claim(&holdings, line[0].0).rank);
@@ -412,10 +415,10 @@ impl Scheduler {
                 }
                 None
             });
-            let Some((Admission::NoRoom, victim)) = owed else { break };
+            let Some((Admission::NoRoom, victim)) = owed else { return Ok(Some(holdings)) };
             self.preempt(victim, batch)?;
         }
-        Ok(())
+        Ok(None)
     }
 
     fn level(&self, stage: Stage, id: SequenceId) -> u64 {
@@ -430,7 +433,8 @@ impl Scheduler {
         ready: impl Fn(SequenceId, usize) -> usize,
         budget: &mut usize,
     ) -> Option<Chunk> {
-        let sequence = self.sequences.get_mut(&id).filter(|sequence| !sequence.is_paused)?;
+        let sequence =
+            self.sequences.get_mut(&id).filter(|it| !it.is_paused && !it.is_loading())?;
         let (start, is_chained) = (sequence.scheduled, sequence.is_in_flight());
         if is_chained && self.stages > 1 && (sequence.promised > 0 || self.limits.has_state()) {
             return None;
@@ -502,7 +506,7 @@ impl Scheduler {
     }
 
     /// Takes away a sequence's blocks, and has it wait.
-    fn requeue(&mut self, id: SequenceId) {
+    pub(crate) fn requeue(&mut self, id: SequenceId) {
         let sequence = self.sequences.get_mut(&id).expect("it has not ended");
         self.cache.release(sequence);
         self.running.remove(&id);
@@ -535,6 +539,10 @@ impl Scheduler {
             hash.is_some() && other.hashes.get(blocks - 1) == hash
         };
         let on_its_way = |other: &Sequence| {
+            // A load may hang on a peer, so it is waited for only by those who want all of it.
+            if other.is_loading() {
+                return shares(other, other.computed / block_size);
+            }
             let next = (matched + 1).max(computed / block_size + 1);
             shares(other, next) && other.computed < next * block_size
                 || matched > 0
@@ -544,11 +552,12 @@ impl Scheduler {
         if self.cache.is_out_of_slots() || ahead().any(|other| on_its_way(&self[other])) {
             return Admission::Deferred;
         }
+        let start = self.cache.reach_into_store(sequence, start);
         // The tower serves one sequence at a time, so a queue for it must not take all the places.
         let stalls = |id, from| ready(id, from) < self[id].tokens().len();
         let stalled = || ahead().filter(|&id| stalls(id, self[id].scheduled)).count();
         let most_stalled = (max_sequences / 2).clamp(1, 2);
-        if stalls(id, computed) && stalled() >= most_stalled {
+        if stalls(id, start.computed) && stalled() >= most_stalled {
             return Admission::Deferred;
         }
         let running = self.running().map(|id| &self[id]);
@@ -563,12 +572,12 @@ impl Scheduler {
     /// Starts a sequence, with what the prefix cache or swap space has for it.
     fn admit(&mut self, id: SequenceId, start: Start, now: Duration, batch: &mut Batch) {
         let sequence = self.sequences.get_mut(&id).expect("it is waiting");
-        sequence.cached.get_or_insert(start.computed);
         sequence.started.get_or_insert(now);
         self.last_started.insert(sequence.prompt.tenant, self.clock);
         self.clock += 1;
         batch.swapped_in.extend(sequence.is_swapped().then_some(id));
         batch.copies.extend(self.cache.start(sequence, start));
+        batch.loads.extend(sequence.load(id));
         self.waiting.remove(&id);
         self.running.insert(id);
         self.waste = 0;

@@ -7,6 +7,7 @@ use jumar_graph::{BlockId, BlockTables, ByPool, TokenId};
 
 use crate::blocks::BlockHash;
 use crate::limits::Limits;
+use crate::tiers::Stored;
 
 /// Names a party whose requests together get an even share of the places and the blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,6 +72,7 @@ pub struct Sequence {
     pub(crate) published: usize,
     /// Where its computed tokens are while it is swapped out.
     pub(crate) swap_blocks: ByPool<Vec<BlockId>>,
+    pub(crate) stored: Stored,
     pub(crate) was_preempted: bool,
     pub(crate) arrived: Duration,
     pub(crate) started: Option<Duration>,
@@ -119,11 +121,20 @@ impl Sequence {
         self.tokens().len() - self.prompt_length
     }
 
-    /// The hashes of the blocks that it could take from the prefix cache. The last token is always
-    /// computed, for the sake of its logits.
+    /// The hashes of the blocks that it could take from the prefix cache.
     pub(crate) fn reusable(&self, block_size: usize) -> &[BlockHash] {
-        let whole = if self.prompt.reuse { (self.tokens().len() - 1) / block_size } else { 0 };
-        &self.hashes[..whole.min(self.hashes.len())]
+        if self.prompt.reuse { self.skippable(block_size) } else { &[] }
+    }
+
+    /// The hashes of the blocks that it need not compute itself. The last token is always computed,
+    /// for the sake of its logits.
+    pub(crate) fn skippable(&self, block_size: usize) -> &[BlockHash] {
+        &self.hashes[..self.hashes.len().min((self.tokens().len() - 1) / block_size)]
+    }
+
+    /// Whether it waits for the blocks of a [`Load`](crate::Load).
+    pub fn is_loading(&self) -> bool {
+        !self.stored.missing.is_empty()
     }
 
     /// How many tokens, known or promised, are to be computed. The last of an answer never is.

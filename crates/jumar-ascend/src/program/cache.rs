@@ -121,17 +121,46 @@ impl KvCache {
                     stream.download(self.block(pool, from), &mut self.swap[pool][span(to)])?;
                 }
                 (Some(from), None) => {
-                    let mut left = &self.swap[pool][span(from)];
-                    for part in self.block(pool, to) {
-                        stream.upload(&left[..part.bytes()], part)?;
-                        left = &left[part.bytes()..];
-                    }
+                    self.upload(stream, pool, to, &self.swap[pool][span(from)])?
                 }
                 (None, None) => {
                     let mut pairs = self.block(pool, from).into_iter().zip(self.block(pool, to));
                     pairs.try_for_each(|(from, to)| stream.copy(from, to))?;
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// The bytes in a block of `pool`.
+    pub fn block_bytes(&self, pool: CachePool) -> usize {
+        self.block(pool, BlockId(0)).iter().map(|part| part.bytes()).sum()
+    }
+
+    /// Appends a block of the chip's to `out`.
+    pub fn download(
+        &self,
+        stream: &mut Stream,
+        pool: CachePool,
+        block: BlockId,
+        out: &mut Vec<u8>,
+    ) -> Outcome {
+        let start = out.len();
+        out.resize(start + self.block_bytes(pool), 0);
+        stream.download(self.block(pool, block), &mut out[start..])
+    }
+
+    /// Fills a block of the chip's. `left` must be as long as it is.
+    pub fn upload(
+        &self,
+        stream: &mut Stream,
+        pool: CachePool,
+        block: BlockId,
+        mut left: &[u8],
+    ) -> Outcome {
+        for part in self.block(pool, block) {
+            stream.upload(&left[..part.bytes()], part)?;
+            left = &left[part.bytes()..];
         }
         Ok(())
     }

@@ -22,7 +22,8 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use jumar_graph::{
-    BlockCopy, Cache, Checkpoint, Error, LowRank, Profile, Program, Result, Step, Value, Work,
+    BlockCopy, BlockId, Cache, CachePool, Checkpoint, Error, Graph, LowRank, Profile, Program,
+    Result, Step, Value, Work,
 };
 
 use self::cache::KvCache;
@@ -33,7 +34,7 @@ pub use self::run::host_bytes;
 use self::run::{Failure, Run, State, Weights};
 use self::unchecked::Unchecked;
 use crate::backend::Ascend;
-use crate::device::{Cann, Fault, Region, Stream, part_bytes};
+use crate::device::{Cann, Fault, Outcome, Region, Stream, part_bytes};
 use crate::lower::{Action, Instruction, Routine};
 use crate::weights::{Catalogue, Piece};
 
@@ -218,6 +219,18 @@ impl Machine {
         Ok(())
     }
 
+    /// Moves blocks, once the cache is clear of what no head has checked.
+    fn with_cache(
+        &mut self,
+        work: impl FnOnce(&mut KvCache, &mut Stream) -> Outcome,
+    ) -> Result<()> {
+        self.guarded(|Self { stream, cache, unchecked, backend, .. }| {
+            let cleaned = stream.enter().and_then(|()| unchecked.clean(stream, cache));
+            let moved = cleaned.and_then(|()| work(cache, stream));
+            moved.map_err(|fault| Failure::Device(fault).at("KV cache", &backend.chip))
+        })
+    }
+
     fn guarded(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.lost.clone().map_or(Ok(()), Err)?;
         // This stays only after a panic, which leaves the ranks' queued sums out of step for good.
@@ -263,10 +276,27 @@ impl Program for Machine {
 
     fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.cache.size.check_copies(copies)?;
-        self.guarded(|Self { stream, cache, unchecked, backend, .. }| {
-            let cleaned = stream.enter().and_then(|()| unchecked.clean(stream, cache));
-            let copied = cleaned.and_then(|()| cache.copy(stream, copies));
-            copied.map_err(|fault| Failure::Device(fault).at("KV cache", &backend.chip))
+        self.with_cache(|cache, stream| cache.copy(stream, copies))
+    }
+
+    fn block_format(&mut self) -> Result<String> {
+        let Ascend { chip, quantize, avoided, .. } = &self.backend;
+        let (family, half, page) = (chip.family, self.backend.half(), self.cache.page);
+        let graphs = Graph::fingerprint(self.routines.iter().map(|it| &it.graph));
+        Ok(format!("Ascend {family:?} {half:?} {quantize:?} {avoided:?} {page} {graphs:x}"))
+    }
+
+    fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {
+        self.cache.size.check_block(pool, block)?;
+        self.with_cache(|cache, stream| cache.download(stream, pool, block, out))
+    }
+
+    /// It waits, or a fault in the copy would show in a step, after the block had been cached.
+    fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
+        self.cache.size.check_block(pool, block)?;
+        Cache::check_length(bytes, self.cache.block_bytes(pool))?;
+        self.with_cache(|cache, stream| {
+            cache.upload(stream, pool, block, bytes).and_then(|()| stream.wait())
         })
     }
 

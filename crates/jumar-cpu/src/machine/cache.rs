@@ -136,6 +136,13 @@ impl Pools {
         }
     }
 
+    /// The bytes of a block that steps can use.
+    pub fn block(&mut self, pool: CachePool, block: BlockId) -> Result<&mut [u8]> {
+        self.size.check_block(pool, block)?;
+        let bytes = self.size.block_bytes(pool, self.layout.bytes) as usize;
+        Ok(&mut self.regions[pool].bytes_mut()[block.index() * bytes..][..bytes])
+    }
+
     pub fn copy(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.size.check_copies(copies)?;
         for &BlockCopy { pool, from, to } in copies {

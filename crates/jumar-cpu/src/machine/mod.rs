@@ -10,8 +10,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use jumar_graph::{
-    Attention, BlockCopy, Cache, Checkpoint, Compiled, Error, Footprint, Graph, LowRank, Node, Op,
-    Profile, Program, Result, Step, Value, Work, panic_message,
+    Attention, BlockCopy, BlockId, Cache, CachePool, Checkpoint, Compiled, Error, Footprint, Graph,
+    LowRank, Node, Op, Profile, Program, Result, Step, Value, Work, panic_message,
 };
 
 use self::cache::{CacheLayout, Pools};
@@ -43,6 +43,7 @@ pub struct Blueprint<S> {
 
 struct Machine<S> {
     simd: S,
+    settings: Cpu,
     pool: ThreadPool,
     weights: Weights,
     cache: Pools,
@@ -137,8 +138,17 @@ impl<S: Simd> Compiled for Blueprint<S> {
         let graphs = self.routines.into_iter().map(loaded).collect::<Result<_>>()?;
         let weights = self.catalogue.load(self.simd, &mut pool, checkpoint, progress)?;
         let shared_scratch = vec![0.0; pool.threads() * attention::SHARED_SCRATCH];
-        let simd = self.simd;
-        Ok(Box::new(Machine { simd, pool, weights, cache, shared_scratch, graphs, meter: None }))
+        let (simd, settings) = (self.simd, self.settings);
+        Ok(Box::new(Machine {
+            simd,
+            settings,
+            pool,
+            weights,
+            cache,
+            shared_scratch,
+            graphs,
+            meter: None,
+        }))
     }
 }
 
@@ -190,6 +200,21 @@ impl<S: Simd> Program for Machine<S> {
 
     fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.cache.copy(copies)
+    }
+
+    fn block_format(&mut self) -> Result<String> {
+        let graphs = Graph::fingerprint(self.graphs.iter().map(|it| &it.routine.graph));
+        // The number of threads changes no bit.
+        Ok(format!("{:?} {graphs:x}", Cpu { threads: 0, ..self.settings }))
+    }
+
+    fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {
+        self.cache.block(pool, block).map(|bytes| out.extend_from_slice(bytes))
+    }
+
+    fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
+        let block = self.cache.block(pool, block)?;
+        Cache::check_length(bytes, block.len()).map(|()| block.copy_from_slice(bytes))
     }
 
     fn profile(&mut self) -> Profile {

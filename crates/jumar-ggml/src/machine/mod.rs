@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use jumar_cpu::Sampler;
 use jumar_graph::{
-    BlockCopy, ByPool, Cache, Data, Error, Graph, Kind, LowRank, Node, Op, Profile, Program,
-    Result, Step, Value, Work,
+    BlockCopy, BlockId, ByPool, Cache, CachePool, Data, Error, Graph, Kind, LowRank, Node, Op,
+    Profile, Program, Result, Step, Value, Work,
 };
 
 use self::feed::Feeder;
@@ -286,6 +286,23 @@ impl Program for Machine {
         self.cache.check_copies(copies)?;
         self.swap.copy(&mut self.session, copies);
         Ok(())
+    }
+
+    fn block_format(&mut self) -> Result<String> {
+        let Ggml { device, quantize, float, .. } = &self.blueprint.backend;
+        let graphs = Graph::fingerprint(self.blueprint.layouts.iter().map(|it| &it.graph));
+        Ok(format!("ggml {:?} {quantize} {float:?} {graphs:x}", device.kind))
+    }
+
+    fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {
+        self.cache.check_block(pool, block)?;
+        self.swap.export(&mut self.session, pool, block, out);
+        Ok(())
+    }
+
+    fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
+        self.cache.check_block(pool, block)?;
+        self.swap.import(&mut self.session, pool, block, bytes)
     }
 
     fn is_lost(&mut self) -> Option<Error> {

@@ -1,9 +1,10 @@
 //! The blocks of the KV cache that are in host memory, and copies to and from them.
 
-use jumar_graph::{BlockCopy, BlockId, ByPool, Cache};
+use jumar_graph::{BlockCopy, BlockId, ByPool, Cache, CachePool, Result};
 
 use crate::cache::CacheTensor;
 use crate::ffi::Session;
+use crate::net::Address;
 
 pub struct Swap {
     /// The blocks on the device. Those on the host are numbered after them.
@@ -19,6 +20,41 @@ impl Swap {
             (tensor, block, vec![0; block * cache.swap_blocks[tensor.pool]])
         };
         Self { on_device: cache.blocks, tensors: tensors.map(with_room).collect() }
+    }
+
+    pub fn export(
+        &self,
+        session: &mut Session,
+        pool: CachePool,
+        block: BlockId,
+        out: &mut Vec<u8>,
+    ) {
+        for (address, bytes) in self.parts(pool, block) {
+            let start = out.len();
+            out.resize(start + bytes, 0);
+            session.read(address, &mut out[start..]);
+        }
+    }
+
+    pub fn import(
+        &self,
+        session: &mut Session,
+        pool: CachePool,
+        block: BlockId,
+        mut left: &[u8],
+    ) -> Result<()> {
+        Cache::check_length(left, self.parts(pool, block).map(|(_, bytes)| bytes).sum())?;
+        for (address, bytes) in self.parts(pool, block) {
+            session.write(address, &left[..bytes]);
+            left = &left[bytes..];
+        }
+        Ok(())
+    }
+
+    /// Where a block on the device lies in each tensor of its pool, and its bytes there.
+    fn parts(&self, pool: CachePool, block: BlockId) -> impl Iterator<Item = (Address, usize)> {
+        let tensors = self.tensors.iter().filter(move |it| it.0.pool == pool);
+        tensors.map(move |&(tensor, bytes, _)| (tensor.area.at(block.index() * bytes), bytes))
     }
 
     pub fn copy(&mut self, session: &mut Session, copies: &[BlockCopy]) {

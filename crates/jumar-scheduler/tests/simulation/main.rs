@@ -5,6 +5,7 @@ mod policies;
 mod pools;
 mod random;
 mod steps;
+mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -73,10 +74,13 @@ struct World {
     drafted: HashMap<(BlockId, usize), u64>,
     /// That of the job that was added last.
     tenant: TenantId,
+    /// The tiers behind the prefix cache, if it has any.
+    store: Option<tiers::Store>,
 }
 
 impl World {
     fn step(&mut self, now: usize) -> Batch {
+        self.finish_loads(now);
         let ready = |id, from| match self.live[&id].picture {
             Some((start, _, takes)) if now < self.live[&id].arrives + takes => start.max(from),
             _ => usize::MAX,
@@ -94,6 +98,7 @@ impl World {
         let prefills = batch.chunks.iter().filter(reads).count();
         assert!(prefills <= self.policy.max_prefills.unwrap_or(usize::MAX));
         self.copy(&mut batch, self.flaky && now.is_multiple_of(3));
+        self.begin_loads(&mut batch, now);
 
         let held: ByPool<Vec<BlockId>> = ByPool::from_fn(|pool| {
             self.scheduler
@@ -139,7 +144,7 @@ impl World {
         } else {
             assert_eq!(chunk.positions.start, sequence.computed());
         }
-        assert!(job.reuse || sequence.cached() == 0);
+        assert!(job.reuse || sequence.cached() == 0 || self.store.is_some());
         assert!(chunk.positions.end < job.prompt.len() + job.answer, "it ran past its last token");
         let known = tokens.len();
         tokens.extend(sequence.draft());
@@ -195,12 +200,14 @@ impl World {
             assert_eq!(self.drafted.get(&place), Some(&keys), "a drafter read another's keys");
         }
         let room = job.prompt.len() + job.answer - sequence.tokens().len();
+        let guesses = job.guesses;
+        self.save(chunk.id, room == 0);
         if room == 0 {
             self.scheduler.remove(chunk.id);
             self.live.remove(&chunk.id);
         } else if !chosen.is_empty() && !self.overlaps {
             // Mostly right, sometimes not.
-            self.scheduler.propose(chunk.id, vec![TokenId(0); job.guesses.min(room - 1)]);
+            self.scheduler.propose(chunk.id, vec![TokenId(0); guesses.min(room - 1)]);
         }
     }
 
@@ -253,6 +260,7 @@ impl World {
         let prompt = Prompt { tokens, max_tokens, media, reuse, salt, priority, sibling, tenant };
         let id = self.scheduler.add(prompt, arrives as u32 * TICK);
         self.live.insert(id, job.clone());
+        self.look_in_store(id);
         id
     }
 
@@ -273,6 +281,7 @@ impl World {
             slots: HashMap::new(),
             drafted: HashMap::new(),
             tenant: TenantId::default(),
+            store: None,
         }
     }
 }

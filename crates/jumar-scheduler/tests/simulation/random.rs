@@ -97,8 +97,10 @@ proptest! {
         flaky in prop::bool::weighted(0.1),
         overlaps in any::<bool>(),
         jobs in jobs(),
+        has_store in prop::bool::weighted(0.3),
     ) {
-        let mut world = World { flaky, overlaps, ..World::under(policy, limits) };
+        let store = (has_store && limits.prefix_cache).then(tiers::Store::default);
+        let mut world = World { flaky, overlaps, store, ..World::under(policy, limits) };
         // Even one at a time, a token a step, they would be done by then. A token that was not
         // chosen costs up to two more steps, and with a state, its whole chunk.
         let deadline = 40 + jobs.len() * (LONGEST + 6) * (1 + usize::from(flaky));
@@ -116,7 +118,7 @@ proptest! {
                 world.live.remove(&id);
             }
             let was_busy = !world.in_flight.is_empty();
-            let idle = world.step(now).chunks.is_empty() && !was_busy;
+            let idle = world.step(now).chunks.is_empty() && !was_busy && !world.is_loading();
             let excused = world.live.is_empty() || now < 40 || flaky && now.is_multiple_of(3);
             prop_assert!(!idle || excused, "it stalled at step {now}");
             if now >= 30 && world.live.is_empty() {
