@@ -15,8 +15,8 @@ mod mindie;
 mod origins;
 
 pub use self::config::{
-    CacheDtype, Chat, Compute, Config, Console, Device, Dtype, Host, KernelSet, Links, Listen, Log,
-    LogFormat, Memory, Notes, Parallel, PoolingModel, Quantization, Rotation, Source,
+    CacheDtype, Chat, Compute, Config, Console, Device, Dtype, Host, KernelSet, KvTransfer, Links,
+    Listen, Log, LogFormat, Memory, Notes, Parallel, PoolingModel, Quantization, Rotation, Source,
 };
 pub use self::environment::Environment;
 pub use self::flags::{

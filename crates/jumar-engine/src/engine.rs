@@ -4,6 +4,7 @@ use std::panic::resume_unwind;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use jumar_graph::{ByPool, Compiled, Error, Result};
 use jumar_models::Model;
@@ -18,6 +19,7 @@ use crate::request::EngineRequest;
 use crate::settings::{EngineSettings, Resources};
 use crate::status::{Stats, Status};
 use crate::step::{Choice, Device, Encoder, Inbox, StepLoop, WarmUp};
+use crate::store::BlockStore;
 use crate::turns::Seat;
 
 /// A running model. Its threads end when it has been dropped and their work is done.
@@ -27,6 +29,7 @@ pub struct Engine {
     router: Option<Mutex<Router>>,
     seat: Seat,
     adapters: Option<Adapters>,
+    store: Option<Arc<BlockStore>>,
     context: usize,
 }
 
@@ -69,6 +72,10 @@ impl Engine {
             }
             Ok(device)
         };
+        let open = |it| BlockStore::open(model, &settings.store, it, plan.cache.block_size);
+        let store = plan.store.map(open).transpose()?;
+        let mut devices = load_all(replicas, load)?;
+        let store = store.map(|it| it.for_devices(&mut devices).map(Arc::new)).transpose()?;
         let (limits, ending) = (limits(model, plan, settings, resources), Arc::default());
         let start = |device: Device| {
             let status = Status::new(&ending, settings.step_timeout);
@@ -79,10 +86,16 @@ impl Engine {
             }
             let encoder = |vision| Encoder::new(vision, feature_cells, &device);
             let encoder = vision.clone().map(encoder);
-            let inbox = StepLoop::start(device, encoder, model, settings, limits, status.clone())?;
+            let inbox = StepLoop::start(
+                device,
+                (encoder, store.clone()),
+                model,
+                settings,
+                limits,
+                status.clone(),
+            )?;
             Ok(Replica { entrance: Entrance::Generation(inbox), status })
         };
-        let devices = load_all(replicas, load)?;
         let replicas: Vec<_> = devices.into_iter().map(start).collect::<Result<_>>()?;
         let is_routed = replicas.len() > 1 && model.pooling.is_none();
         let router = is_routed.then(|| Mutex::new(Router::new(limits, replicas.len())));
@@ -92,7 +105,7 @@ impl Engine {
         });
         let adapters =
             model.lora.as_ref().map(|it| Adapters::start(it, writers.collect())).transpose()?;
-        Ok(Self { replicas, router, seat, adapters, context: plan.context })
+        Ok(Self { replicas, router, seat, adapters, store, context: plan.context })
     }
 
     /// Queues a request on the best replica for its first prompt, and returns that one's index and
@@ -132,6 +145,24 @@ impl Engine {
         self.adapters.as_ref()
     }
 
+    /// Its blocks outside the device, if it keeps or exchanges any.
+    pub fn store(&self) -> Option<&Arc<BlockStore>> {
+        self.store.as_ref()
+    }
+
+    /// Waits until the blocks of the requests that have ended are on disk, if they go there. It gives
+    /// up after the store's timeout.
+    pub fn flush(&self) {
+        let Some(store) = self.store.as_ref().filter(|it| it.settings.folder.is_some()) else {
+            return;
+        };
+        let is_idle = || self.statuses().all(|status| status.load().unwrap_or(0) == 0);
+        let began = Instant::now();
+        while !(is_idle() && store.is_settled()) && began.elapsed() < store.settings.timeout {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
     /// An error unless every replica is idle or making progress.
     pub fn health(&self) -> Result<(), Fault> {
         self.statuses().try_for_each(Status::health)
@@ -152,6 +183,12 @@ impl Engine {
     }
 }
 
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
 fn limits(model: &Model, plan: &Plan, settings: &EngineSettings, resources: Resources) -> Limits {
     let cache = plan.cache;
     let guesses = settings.speculation.map_or(0, |speculation| speculation.tokens);
@@ -168,7 +205,7 @@ fn limits(model: &Model, plan: &Plan, settings: &EngineSettings, resources: Reso
         max_sequences: settings.max_num_seqs,
         max_tokens: settings.max_num_batched_tokens,
         max_tokens_beside_decodes: resources.prompt_tokens_beside_streams.unwrap_or(usize::MAX),
-        prefix_cache: settings.enable_prefix_caching,
+        prefix_cache: settings.hashes_blocks(),
         swap_blocks: ByPool::from_fn(|pool| cache.swap_blocks[pool] as u32),
         max_swaps: settings.swap.map_or(0, |swap| swap.max_preempt_count),
         lookahead: lookahead.unwrap_or_default(),

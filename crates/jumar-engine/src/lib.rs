@@ -18,9 +18,11 @@ mod request;
 mod settings;
 mod status;
 mod step;
+mod store;
 mod turns;
 
 pub use jumar_scheduler::{Order, Policy, StageWeights, TenantId};
+pub use jumar_store::{AllowedPeer, Folder, LinkSettings, Role, Room, StoreStats, Ticket, Tier};
 
 pub use crate::adapters::{Adapter, AdapterError, Adapters};
 pub use crate::bytes::Bytes;
@@ -41,3 +43,4 @@ pub use crate::settings::{
 };
 pub use crate::status::{Stats, Status};
 pub use crate::step::MASK_THREADS;
+pub use crate::store::{BlockStore, Taker, Transfer};

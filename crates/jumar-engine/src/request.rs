@@ -10,6 +10,7 @@ use jumar_scheduler::TenantId;
 use crate::adapters::Adapter;
 use crate::fault::Fault;
 use crate::output::{End, OutputProcessor};
+use crate::store::Transfer;
 
 /// One or more sequences that share their parameters, and that fail or are cancelled together.
 pub struct EngineRequest {
@@ -17,6 +18,8 @@ pub struct EngineRequest {
     pub params: GenerationParams,
     /// The sequences. There is at least one.
     pub sequences: Vec<NewSequence>,
+    /// What it has to do with another server.
+    pub transfer: Transfer,
     /// The engine keeps this until no work for the request is left.
     pub client: Box<dyn Client>,
 }
@@ -59,6 +62,8 @@ pub struct GenerationParams {
     pub prompt_logprobs: Option<usize>,
     /// From 1, which goes first, to 9.
     pub priority: u8,
+    /// Whether it may take the blocks of other requests' prompts.
+    pub reuses_prefixes: bool,
     /// Seeds the hash chain of the prefix cache.
     pub cache_salt: Option<[u8; 32]>,
     /// The LoRA adapter that answers, if any. It keeps its slot for as long as this is held.

@@ -27,6 +27,8 @@ pub struct EngineSettings {
     pub block_size: usize,
     /// Reuse the blocks of equal prefixes.
     pub enable_prefix_caching: bool,
+    /// Where blocks are kept besides the device, and how they go to other servers.
+    pub store: jumar_store::Settings,
     /// A step that takes longer than this is taken to be stuck.
     pub step_timeout: Duration,
     /// Whether, and how, to draft tokens ahead.
@@ -158,6 +160,14 @@ impl Lookup {
     pub const ANY: Self = Self { shortest_match: 1, longest_match: 16 };
 }
 
+impl EngineSettings {
+    /// Whether complete blocks are known by their hashes. They are between servers, even if no request
+    /// may reuse another's.
+    pub(crate) fn hashes_blocks(&self) -> bool {
+        self.enable_prefix_caching || self.store.is_on()
+    }
+}
+
 impl Default for EngineSettings {
     fn default() -> Self {
         Self {
@@ -169,6 +179,7 @@ impl Default for EngineSettings {
             max_num_batched_tokens: 512,
             block_size: 32,
             enable_prefix_caching: true,
+            store: jumar_store::Settings::default(),
             step_timeout: Duration::from_secs(600),
             speculation: None,
             profile: false,

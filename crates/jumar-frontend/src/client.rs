@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use jumar_engine::{
-    Adapters, Bytes, Engine, EngineRequest, Fault, NewSequence, Plan, ProcessedPrompt, Stats,
-    TenantId,
+    Adapters, BlockStore, Bytes, Engine, EngineRequest, Fault, NewSequence, Plan, ProcessedPrompt,
+    Stats, TenantId, Transfer,
 };
 use jumar_grammar::Matcher;
 use jumar_graph::{Error, TokenId};
@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use crate::admission::{Admission, Ticket};
 use crate::budget::{Budget, Lease, MemoryPool, PoolUsage};
 use crate::generation::Generation;
+use crate::handover::Half;
 use crate::input::{InputProcessor, RequestParams};
 use crate::output::{Detokenizer, EventChannel, Guide};
 use crate::plan::Planned;
@@ -52,6 +53,7 @@ struct Accepted {
     matcher: Option<(Matcher, Lease)>,
     reply: Lease,
     ticket: Ticket,
+    transfer: Transfer,
 }
 
 impl EngineClient {
@@ -114,6 +116,7 @@ impl EngineClient {
         if self.task() != Task::Generate {
             return Err(self.cannot(Task::Generate));
         }
+        let half = Half::begin(request.handover.as_ref(), self.engine.store())?;
         let (input, context) = (&self.input, self.context());
         let (request, body, mut params, grammar) = input.check(request, Arc::new(body)).await?;
         if let Some(name) = &request.adapter {
@@ -154,12 +157,17 @@ impl EngineClient {
             }
             None => None,
         };
-        Ok(self.submit(Accepted { params, prompts: prepared, matcher, reply, ticket })?)
+        if let Half::Prefill(_) = half {
+            params.generation.max_tokens = params.generation.max_tokens.min(1);
+        }
+        drop(body);
+        let transfer = half.transfer().await;
+        Ok(self.submit(Accepted { params, prompts: prepared, matcher, reply, ticket, transfer })?)
     }
 
     /// Gives the engine a sequence for each answer, each with a detokenizer of its own.
     fn submit(&self, accepted: Accepted) -> Result<Generation, Fault> {
-        let Accepted { params, prompts, matcher, reply, ticket } = accepted;
+        let Accepted { params, prompts, matcher, reply, ticket, transfer } = accepted;
         let (matcher, matcher_memory) = matcher.unzip();
         let (sender, events) = unbounded_channel();
         let sequence = |(choice, prompt): (usize, &Arc<ProcessedPrompt>)| {
@@ -178,7 +186,7 @@ impl EngineClient {
         let sequences: Vec<_> = repeated.enumerate().map(sequence).collect();
         let choices = sequences.len();
         let client = Box::new(EventChannel::new(sender, (ticket, matcher_memory)));
-        let request = EngineRequest { params: params.generation, sequences, client };
+        let request = EngineRequest { params: params.generation, sequences, transfer, client };
         let (replica, status) = self.engine.submit(request)?;
         Ok(Generation {
             prompts: prompts.iter().map(|it| TokenId::numbers(&it.tokens).to_vec()).collect(),
@@ -206,6 +214,16 @@ impl EngineClient {
     /// The model's LoRA adapters, if it has room for any.
     pub fn adapters(&self) -> Option<&Adapters> {
         self.engine.adapters()
+    }
+
+    /// Its KV blocks outside the device, if it keeps or exchanges any.
+    pub fn store(&self) -> Option<&BlockStore> {
+        self.engine.store().map(Arc::as_ref)
+    }
+
+    /// Waits a while for the blocks that are on their way to the disk.
+    pub fn flush(&self) {
+        self.engine.flush();
     }
 
     /// The model's tokenizer.

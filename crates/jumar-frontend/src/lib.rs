@@ -9,6 +9,7 @@ mod budget;
 mod client;
 mod event;
 mod generation;
+mod handover;
 mod input;
 mod output;
 mod plan;
@@ -19,7 +20,8 @@ mod settings;
 mod tokenizer;
 
 pub use jumar_engine::{
-    Adapter, AdapterError, Adapters, Bytes, Fault, Logprobs, Plan, Stats, StepStats, TenantId,
+    Adapter, AdapterError, Adapters, BlockStore, Bytes, Fault, Logprobs, Plan, Stats, StepStats,
+    StoreStats, TenantId, Ticket, Tier,
 };
 pub use jumar_grammar::OutputFormat;
 pub use jumar_models::vision::{Edges, MediaIo, MediaOptions};
@@ -28,6 +30,7 @@ pub use crate::budget::{Budget, JSON_VALUE_COST, Lease, MemoryPool, PoolSize, Po
 pub use crate::client::EngineClient;
 pub use crate::event::{Event, EventKind, Finish};
 pub use crate::generation::Generation;
+pub use crate::handover::Handover;
 pub use crate::plan::Planned;
 pub use crate::pooling::{
     Cut, MAX_INPUTS, PendingResults, PoolingInputs, PoolingRequest, Results, Task,

@@ -6,6 +6,8 @@ use jumar_models::MediaOptions;
 use jumar_text::Chat;
 use serde_json::Value;
 
+use crate::handover::Handover;
+
 /// The most alternatives that logprobs can list.
 pub const MAX_LOGPROBS: usize = Logprobs::MAX_TOP;
 /// The most answers in one request.
@@ -52,6 +54,8 @@ pub struct Request {
     pub calling: Calling,
     /// What becomes of the thinking in an answer to a chat.
     pub thinking: Thinking,
+    /// Set if another server does the other half of it.
+    pub handover: Option<Handover>,
 }
 
 /// The form that an answer must take.
@@ -218,6 +222,7 @@ impl Request {
                 withdrawn: Vec::new(),
             },
             thinking: Thinking::default(),
+            handover: None,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod config;
 pub mod decoder;
+mod digest;
 mod drafter;
 mod experts;
 mod export;
@@ -55,6 +56,8 @@ pub struct Model {
     pub pooling: Option<Pooling>,
     /// Its adapters, once they have been [opened](lora::Lora::open).
     pub lora: Option<lora::Lora>,
+    /// The [`Options::overrides`] that it was opened with.
+    pub overrides: serde_json::Map<String, serde_json::Value>,
 }
 
 /// How to open a model.
@@ -114,6 +117,7 @@ impl Model {
             spare_drafter: None,
             pooling,
             lora: None,
+            overrides: options.overrides.clone(),
         };
         let open = |it| Drafter::open(it, (&model, &text, family.prediction_layer), options);
         Ok(match &options.drafter {

@@ -39,12 +39,13 @@ impl Errand {
 }
 
 /// Appends `parts` to `out`, so that [`split`] can find them again. It takes one at a time, and
-/// stops at the first error.
+/// stops at the first error. A lone part stays as it is, so one rank is the same as none.
 pub fn join(parts: impl IntoIterator<Item = Result<Vec<u8>>>, out: &mut Vec<u8>) -> Result<()> {
-    let mut last: Option<Range<usize>> = None;
-    for part in parts {
-        let part = part?;
-        if last.clone().is_some_and(|last| out[last] == part) {
+    let (mut parts, mut last) = (parts.into_iter().peekable(), None::<Range<usize>>);
+    while let Some(part) = parts.next().transpose()? {
+        if last.is_none() && parts.peek().is_none() {
+            out.extend(part);
+        } else if last.clone().is_some_and(|last| out[last] == part) {
             out.extend(SAME.to_le_bytes());
         } else {
             out.extend((part.len() as u32).to_le_bytes());
@@ -57,6 +58,9 @@ pub fn join(parts: impl IntoIterator<Item = Result<Vec<u8>>>, out: &mut Vec<u8>)
 
 /// The `count` parts that [`join`] made `bytes` of.
 pub fn split(mut bytes: &[u8], count: usize) -> Result<Vec<&[u8]>> {
+    if count == 1 {
+        return Ok(vec![bytes]);
+    }
     let wrong = || Error::at("KV cache", format!("a block is not one of {count} parts"));
     let mut parts = Vec::new();
     while let Some((length, rest)) = bytes.split_first_chunk() {

@@ -75,6 +75,11 @@ impl Peers {
         self.audience.set(audience);
     }
 
+    /// How many there are in all.
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
     /// Why the ranks can no longer work together.
     pub fn lost(&self) -> Option<Error> {
         let rounds = self.rounds.borrow();

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, ThreadId};
 
 use jumar_graph::{
-    BlockCopy, BlockId, CachePool, Collective, Error, Graph, LowRank, Op, Profile, Program, Result,
-    Share, Step, Value, panic_message,
+    BlockCopy, BlockId, CachePool, Error, Graph, LowRank, Op, Profile, Program, Result, Share,
+    Step, Value, panic_message,
 };
 
 use crate::CpuSet;
@@ -90,7 +90,7 @@ impl Leader {
         self.announce(command)?;
         let peers = lock(&self.peers);
         obey(command, &mut *self.program, &peers, &mut own)?;
-        let others = (1..peers.place().1).map(|rank| blocks::receive(&peers, rank));
+        let others = (1..peers.ranks()).map(|rank| blocks::receive(&peers, rank));
         blocks::join([Ok(own)].into_iter().chain(others), out)
     }
 }
@@ -114,7 +114,7 @@ impl Program for Leader {
     fn block_format(&mut self) -> Result<String> {
         let mut formats = Vec::new();
         self.gather(Errand::Describe, &mut formats)?;
-        let formats = blocks::split(&formats, lock(&self.peers).place().1)?;
+        let formats = blocks::split(&formats, lock(&self.peers).ranks())?;
         Ok(Vec::from_iter(formats.into_iter().map(String::from_utf8_lossy)).join("; "))
     }
 
@@ -123,7 +123,7 @@ impl Program for Leader {
     }
 
     fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
-        let parts = blocks::split(bytes, lock(&self.peers).place().1)?;
+        let parts = blocks::split(bytes, lock(&self.peers).ranks())?;
         let command = Command::Blocks(Errand::Import(pool, block));
         self.announce(command)?;
         let peers = lock(&self.peers);

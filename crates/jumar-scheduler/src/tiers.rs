@@ -52,7 +52,9 @@ impl Scheduler {
         let wanted = sequence.skippable(limits.block_size);
         let more = wanted[cached..].iter().take_while(|hash| have(CachePool::Full, hash));
         let matched = cached + more.count();
-        let usable = limits.usable(&wanted[..matched], have);
+        // What only the prefix cache has may be evicted before the sequence starts.
+        let last = wanted[..matched].iter().rposition(|hash| have(CachePool::Full, hash));
+        let usable = limits.usable(&wanted[..last.map_or(0, |last| last + 1)], have);
         (sequence.stored.matched, sequence.stored.usable) = (matched, usable);
     }
 

@@ -130,6 +130,12 @@ impl Launch {
         if self.model.pooling.is_some() && self.config.engine.speculation.is_some() {
             tracing::warn!("ignoring --speculative-config, since this model generates no tokens");
         }
+        let (engine, is_linked) = (&self.config.engine, self.config.kv_transfer.is_on);
+        if self.model.pooling.is_some() && (is_linked || engine.store.is_on()) {
+            tracing::warn!("this model generates no tokens, so no KV blocks are kept or exchanged");
+        } else if engine.store.extends_prefix_cache() && !engine.enable_prefix_caching {
+            tracing::warn!("no KV blocks are kept for later requests, since prefix caching is off");
+        }
         for note in self.forgone.into_iter().chain(self.planned.lowered_limits()) {
             tracing::info!("{note}");
         }

@@ -66,6 +66,10 @@ impl Launch {
             other.changes.push(if in_file { "maxPreemptCount 0" } else { "--swap-space 0" }.into());
             found.push(self.shortened(&other));
         }
+        if !elsewhere && other.config.engine.store.memory.take().is_some() {
+            other.changes.push("--kv-offloading-size 0".into());
+            found.push(self.shortened(&other));
+        }
         if other.config.engine.max_num_seqs > FEW_SEQUENCES {
             other.config.engine.max_num_seqs = FEW_SEQUENCES;
             other.changes.push(format!("{} {FEW_SEQUENCES}", name(Setting::MaxNumSeqs)));

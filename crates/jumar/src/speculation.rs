@@ -46,7 +46,8 @@ pub fn plan(
     };
 
     let mut without = None;
-    model.drafter = model.spare_drafter.take();
+    // The layer's keys are part of a block, and a peer may have had no room for it.
+    model.drafter = model.spare_drafter.take_if(|_| !config.kv_transfer.is_on);
     if model.drafter.is_some() {
         match attempt(model) {
             Ok(drafting) => return Ok((drafting, None)),

@@ -33,7 +33,9 @@ impl Config {
         let server_room =
             Bytes(self.requests.server_room.0 + traces + self.api_keys.planned_bytes());
         let requests = RequestSettings { body_room, server_room, ..self.requests.clone() };
-        Ok(Settings { engine: self.engine.clone(), resources, requests })
+        let mut engine = self.engine.clone();
+        engine.store.link = self.kv_link();
+        Ok(Settings { engine, resources, requests })
     }
 }
 

@@ -8,6 +8,7 @@ mod log;
 mod memory;
 mod parallel;
 mod pooling;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ pub use self::log::{Console, Log, LogFormat, Rotation};
 pub use self::memory::Memory;
 pub use self::parallel::Parallel;
 pub use self::pooling::PoolingModel;
+pub use self::transfer::KvTransfer;
 use crate::Origins;
 
 /// What the operator asked for. It is the same on any machine.
@@ -55,6 +57,8 @@ pub struct Config {
     pub parallel: Parallel,
     /// How it connects to other processes.
     pub links: Links,
+    /// Whether it exchanges KV blocks with other servers.
+    pub kv_transfer: KvTransfer,
     /// How much memory to take.
     pub memory: Memory,
     /// Batching, scheduling and the limits on requests.
@@ -119,6 +123,7 @@ impl Default for Config {
             compute: Compute::default(),
             parallel: Parallel::default(),
             links: Links::default(),
+            kv_transfer: KvTransfer::default(),
             memory: Memory::default(),
             engine: EngineSettings::default(),
             requests: RequestSettings::default(),

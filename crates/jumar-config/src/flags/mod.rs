@@ -15,6 +15,8 @@ mod observability;
 mod pooling;
 mod serve;
 mod speculation;
+mod store;
+mod transfer;
 mod values;
 mod vllm;
 mod yaml;
@@ -35,6 +37,7 @@ use self::media::MediaFlags;
 pub use self::model::SourceFlags;
 use self::model::{ChatFlags, ModelFlags};
 pub use self::serve::ServeFlags;
+use self::store::OffloadingFlags;
 use crate::{Config, Environment};
 
 /// A group of flags.
@@ -70,6 +73,8 @@ pub struct EngineFlags {
     #[command(flatten)]
     capacity: CapacityFlags,
     #[command(flatten)]
+    offloading: OffloadingFlags,
+    #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]
     media: MediaFlags,
@@ -97,11 +102,14 @@ impl EngineFlags {
             parallel,
             links,
             capacity,
+            offloading,
             chat,
             media,
         } = self;
-        let groups: [&dyn FlagGroup; _] =
-            [source, download, model, generation, compute, parallel, links, capacity, chat, media];
+        let groups: [&dyn FlagGroup; _] = [
+            source, download, model, generation, compute, parallel, links, capacity, offloading,
+            chat, media,
+        ];
         for group in groups {
             group.apply(&mut config);
         }

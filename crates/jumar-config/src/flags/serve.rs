@@ -9,6 +9,7 @@ use super::http::{HttpFlags, SecurityFlags};
 use super::lora::LoraFlags;
 use super::observability::ObservabilityFlags;
 use super::pooling::PoolingFlags;
+use super::transfer::TransferFlags;
 use super::{CommandLine, EngineFlags, FlagGroup};
 use crate::{Config, Environment, mindie};
 
@@ -36,6 +37,8 @@ pub struct ServeFlags {
     pooling: PoolingFlags,
     #[command(flatten)]
     lora: LoraFlags,
+    #[command(flatten)]
+    transfer: TransferFlags,
 }
 
 impl ServeFlags {
@@ -61,6 +64,7 @@ impl ServeFlags {
         };
         let mut config = self.engine.apply_to(base, line, environment)?;
         self.http.apply(&mut config);
+        self.transfer.apply(&mut config);
         self.security.check(&config)?;
         self.security.apply(&mut config);
         self.security.apply_keys(&mut config, environment)?;

@@ -183,7 +183,7 @@ const IGNORED: &[Ignored] = &[
         switches: "async-scheduling enable-extensible-kv-cache enable-prefill-hold
             long-prefill-token-threshold-adaptive scheduler-reserve-full-isl use-v2-block-manager",
         values: "additional-config async-scheduling-depth cache-aware-admission-threshold
-            cache-aware-admission-window cpu-offload-gb kv-offloading-backend kv-offloading-size
+            cache-aware-admission-window cpu-offload-gb
             long-prefill-token-threshold max-long-partial-prefills max-num-active-seqs
             max-num-partial-prefills max-num-scheduled-tokens num-gpu-blocks-override
             num-scheduler-steps offload-backend offload-group-size offload-num-in-group
@@ -201,9 +201,9 @@ const REFUSED: &[(&str, &str)] = &[
         "replicas on several hosts are separate servers behind a router",
     ),
     (
-        "kv-transfer-config ec-transfer-config ec-manager-config mm-encoder-only
+        "ec-transfer-config ec-manager-config mm-encoder-only
           mm-tensor-refs-config enable-prompt-token-ids enable-scale-out tokens-only",
-        "one server does all of a request, from its text to its answer",
+        "a server takes whole requests, and only KV blocks pass between servers",
     ),
     (
         "kv-events-config ec-events-config",

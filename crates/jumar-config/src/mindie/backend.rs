@@ -12,7 +12,9 @@ use crate::Config;
 pub fn read(backend: &Section, installation: &Installation, config: &mut Config) {
     config.requests.tokenizers = backend.number("tokenizerProcessNumber", 1..=32).unwrap_or(8);
     let no_store = |pool: &Value| pool.get("backend").is_none_or(|name| name == "");
-    backend.refuse("kvPoolConfig", no_store, "an outside KV store is not supported; leave it out");
+    let own = "an outside KV store is not supported; leave it out, and give --kv-offloading-size or \
+        --kv-offloading-dir for jumar's own";
+    backend.refuse("kvPoolConfig", no_store, own);
     backend.harmless(&["backendName", "interNodeKmcKsfMaster", "interNodeKmcKsfStandby"]);
 
     let deploy = backend.section("ModelDeployConfig");

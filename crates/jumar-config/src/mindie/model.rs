@@ -1,6 +1,7 @@
 //! `ModelDeployConfig`, and the entries of its `ModelConfig`.
 
 use std::path::Path;
+use std::time::Duration;
 
 use jumar_engine::{Bytes, Speculation};
 use jumar_frontend::Truncation;
@@ -76,9 +77,13 @@ pub fn read(model: &Section, installation: &Installation, config: &mut Config) {
         "backendType",
         "trustRemoteCode",
         "async_scheduler_wait_time",
-        "kv_trans_timeout",
         "kv_link_timeout",
     ]);
+    // A time of 0 or less leaves the default.
+    let timeout = model.get("kv_trans_timeout", "a whole number of seconds", whole);
+    if let Some(seconds @ 1..) = timeout {
+        config.engine.store.timeout = Duration::from_secs(seconds.min(3600) as u64);
+    }
     let own_defaults = installation.switch(model, "REMOVE_GENERATION_CONFIG_DICT") != Some(true);
     config.requests.use_generation_config = own_defaults;
     memory(model, installation, config);

@@ -7,8 +7,8 @@ use std::time::Duration;
 use jumar_server::{Clients, Dialect, Given, Tls};
 
 use super::Installation;
-use super::section::{Section, is_false, is_word};
-use crate::{Config, Listen};
+use super::section::{Section, is_false};
+use crate::{Config, KvTransfer, Listen};
 
 /// The folder that MindIE's clients put their pictures in.
 const MEDIA_FOLDER: &str = "/data/multimodal_inputs";
@@ -16,6 +16,7 @@ const MEDIA_FOLDER: &str = "/data/multimodal_inputs";
 pub fn read(server: &Section, installation: &Installation, config: &mut Config) {
     config.listen = listeners(server, installation);
     config.links.kv_tls = super::links::inter_comm(server, installation);
+    config.kv_transfer = transfer(server, config.links.kv_tls.is_none());
 
     let seconds = |key, most| Duration::from_secs(server.number(key, 1..=most).unwrap_or(600));
     let ours = &mut config.server;
@@ -29,8 +30,6 @@ pub fn read(server: &Section, installation: &Installation, config: &mut Config) 
     let access = &mut config.requests.media.access;
     access.local_path = Some(PathBuf::from(MEDIA_FOLDER)).filter(|folder| folder.is_dir());
 
-    let standard = "only \"standard\" is supported: one server does both prefill and decode";
-    server.refuse("inferMode", is_word(&["standard"]), standard);
     server.refuse("distDPServerEnabled", is_false, "only rank 0 can serve; set it to false");
     server.refuse("layerwiseDisaggregated", is_false, "layers cannot be split; set it to false");
     server.harmless(&[
@@ -39,13 +38,23 @@ pub fn read(server: &Section, installation: &Installation, config: &mut Config) 
         "HealthCheckConfig",
         "kmcKsfMaster",
         "kmcKsfStandby",
-        "interCommPort",
         "layerwiseDisaggregatedRoleType",
         "layerwiseDisaggregatedMasterIpAddress",
         "layerwiseDisaggregatedSlaveIpAddress",
         "layerwiseDisaggregatedDataPort",
         "layerwiseDisaggregatedCrtlPort",
     ]);
+}
+
+/// The file names no role: under `dmi`, each request says which half it is.
+fn transfer(server: &Section, allow_unencrypted: bool) -> KvTransfer {
+    let is_on = server.word("inferMode", &[("standard", false), ("dmi", true)]).unwrap_or(false);
+    let port = server.number("interCommPort", 1024..=65535);
+    if port.is_some() && !is_on {
+        server.ignore("interCommPort");
+    }
+    let port = is_on.then(|| Given::new(port.unwrap_or(1121), server.path("interCommPort")));
+    KvTransfer { is_on, port, allow_unencrypted, ..KvTransfer::default() }
 }
 
 fn listeners(server: &Section, installation: &Installation) -> Listen {

@@ -311,7 +311,7 @@ fn bytes_that_are_not_text_are_refused_with_their_line() {
 #[test]
 fn every_problem_is_reported_at_once() {
     let text = problems(json!({
-        "server": {"port": 80, "managementIpAddress": "::", "inferMode": "dmi"},
+        "server": {"port": 80, "managementIpAddress": "::", "inferMode": "pd"},
         "backend": {"npuDeviceIds": [[0, 1]]},
         "deploy": {"maxSeqlen": 9, "LoraModules": [{"name": "a"}], "maxInputTokenLen": "2,048"},
         "model": {"modelName": null, "worldSize": 4, "sp": 2, "cp": 2, "cpuMemSize": 0},
@@ -321,7 +321,7 @@ fn every_problem_is_reported_at_once() {
         "has 13 problems",
         "ServerConfig.port is 80: it must be a whole number from 1024 to 65535",
         "ServerConfig.managementIpAddress is \"::\": that listens on every network",
-        "ServerConfig.inferMode is \"dmi\": only \"standard\"",
+        "ServerConfig.inferMode is \"pd\": it must be one of standard, dmi",
         "BackendConfig.npuDeviceIds is [[0,1]]: it must have modelInstanceNumber (1) lists of",
         "ModelDeployConfig.maxSeqlen is not a known key: did you mean maxSeqLen?",
         "ModelDeployConfig.LoraModules is [{\"name\":\"a\"}]: it must be a list of objects",

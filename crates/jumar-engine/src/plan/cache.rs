@@ -125,7 +125,8 @@ impl Plan {
             kv_cache: Bytes(self.cache.bytes(self.cache.blocks, bytes)),
             ..device
         };
-        self.devices = devices(replicas, self.cache).into_iter().map(with_cache).collect();
+        self.devices =
+            devices(replicas, self.cache_with_copies()).into_iter().map(with_cache).collect();
     }
 
     /// States take up to half of the space, and keys and values the rest.
@@ -189,8 +190,10 @@ impl Plan {
 
     /// Tells whether so many more blocks fit, here and on every device.
     fn room(&self, replicas: &[Footprint]) -> impl Fn(ByPool<usize>) -> bool {
-        let (devices, spare) =
-            (devices(replicas, self.cache), self.limit.0.saturating_sub(self.total().0));
+        let (devices, spare) = (
+            devices(replicas, self.cache_with_copies()),
+            self.limit.0.saturating_sub(self.total().0),
+        );
         move |blocks| {
             let fits = |(device, each): &(DevicePlan, ByPool<u64>)| {
                 let cache = self.cache.bytes(self.cache.blocks + blocks, *each);
@@ -217,7 +220,7 @@ fn largest(pools: Proportions, accepted: impl Fn(ByPool<usize>) -> bool) -> usiz
 /// A sequence has a slot to read, one to write and one snapshot. Each draft token needs one too.
 fn slots(sequences: usize, settings: &EngineSettings) -> usize {
     let drafts = settings.speculation.map_or(0, |speculation| speculation.state_slots(sequences));
-    let snapshots = if settings.enable_prefix_caching { sequences.max(LEAST_SNAPSHOTS) } else { 0 };
+    let snapshots = if settings.hashes_blocks() { sequences.max(LEAST_SNAPSHOTS) } else { 0 };
     2 * sequences + drafts.min(settings.max_num_batched_tokens) + snapshots
 }
 
@@ -243,7 +246,7 @@ fn where_held(replicas: &[Footprint]) -> String {
 }
 
 /// A replica's weights and [`Footprint::cache_bytes`], summed over this process and its devices.
-fn whole(replica: &Footprint) -> (u64, ByPool<u64>) {
+pub(super) fn whole(replica: &Footprint) -> (u64, ByPool<u64>) {
     let elsewhere = replica.devices.iter().filter(|device| device.limit.is_some());
     elsewhere.fold((replica.weights, replica.cache_bytes), |(weights, cache), device| {
         (weights + device.weights, cache + device.cache_bytes)

@@ -2,6 +2,7 @@
 
 mod cache;
 mod pools;
+mod store;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -12,6 +13,7 @@ use jumar_graph::{
 use jumar_models::{Capacity, Graphs, Model, Role};
 
 use self::cache::repeated;
+pub use self::store::StorePlan;
 use crate::adapters::Adapters;
 use crate::bytes::Bytes;
 use crate::settings::{CacheSize, EngineSettings, OtherModels, Resources};
@@ -44,6 +46,7 @@ pub struct Plan {
     pub devices: Vec<DevicePlan>,
     /// What else the backends have to say, a line each.
     pub notes: Vec<String>,
+    pub(crate) store: Option<StorePlan>,
 }
 
 /// What one rank or device holds. It is displayed as its name and its replicas.
@@ -265,13 +268,23 @@ impl Plan {
             |role: Role| sum(&|r| r.activations[graphs.number(role)] + input_bytes(&graphs[role]));
         let (hidden, vocabulary) = (4 * text.hidden as u64, text.vocabulary as u64);
         let cache = Cache::default();
-        let (parts, devices, notes) = Default::default();
+        let (parts, devices, notes, store) = Default::default();
         let limit = resources.memory_limit;
         let window = graphs.all().iter().filter_map(Graph::window).max();
         let is_full_used = graphs.all().iter().any(|graph| graph.uses(CachePool::Full));
         let kv_pool = CachePool::of_window(window.filter(|_| !is_full_used));
-        let mut plan =
-            Plan { parts, limit, context, sequences, window, kv_pool, cache, devices, notes };
+        let mut plan = Plan {
+            parts,
+            limit,
+            context,
+            sequences,
+            window,
+            kv_pool,
+            cache,
+            devices,
+            notes,
+            store,
+        };
         for note in replicas.iter().flat_map(|replica| &replica.notes) {
             if !plan.notes.contains(note) {
                 plan.notes.push(note.clone());
@@ -347,6 +360,7 @@ impl Plan {
         };
         self.add("request", *requests.start(), "");
         self.add_swap_and_states(replicas, settings, resources.cache_size)?;
+        self.add_store(replicas, settings)?;
         let mut tightest = Self { limit: Bytes(0), ..self.clone() };
         tightest.add_cache(replicas, settings, resources.cache_size);
         grow(self, spare(&tightest) / 2);
@@ -364,7 +378,12 @@ fn suited(
 ) -> (EngineSettings, Resources) {
     if model.pooling.is_some() {
         (settings.swap, settings.speculation) = (None, None);
+        settings.store = jumar_store::Settings::default();
     }
+    if !settings.enable_prefix_caching && !settings.store.listens() {
+        settings.store.memory = None;
+    }
+    settings.store.folder.take_if(|_| !settings.enable_prefix_caching);
     if model.text.is_encoder() {
         (settings.enable_prefix_caching, resources.cache_size) = (false, CacheSize::Nothing);
     }

@@ -11,6 +11,7 @@ use super::encoder::PendingPictures;
 use super::masks::{MaskBuilder, MaskSlot};
 use super::queue_timer::QueueTimer;
 use super::speculation::Guesser;
+use super::tiers::Dealings;
 use crate::output::{End, Logprobs, NextMask, OutputProcessor, PromptOutput, TokenOutput};
 use crate::request::{EngineRequest, NewSequence, ProcessedPrompt};
 
@@ -22,6 +23,7 @@ pub struct Choice {
     /// Set for as long as its output processor is guided.
     pub mask: Option<MaskSlot>,
     pub guesser: Guesser,
+    pub dealings: Dealings,
     has_asked_for_mask: bool,
     output: Box<dyn OutputProcessor>,
     /// Whether it is not the first of its request.
@@ -35,7 +37,7 @@ pub struct Choice {
 impl Choice {
     /// One for each sequence of a request.
     pub fn all_of(request: EngineRequest, context: usize) -> Vec<Self> {
-        let EngineRequest { params, sequences, client } = request;
+        let EngineRequest { params, sequences, transfer, client } = request;
         let request = Arc::new(ActiveRequest::new(params, client));
         let choice = |(index, NewSequence { prompt, seed, output })| Self {
             request: Arc::clone(&request),
@@ -44,6 +46,7 @@ impl Choice {
             seed,
             timer: QueueTimer::start(),
             mask: output.is_guided().then(MaskSlot::default),
+            dealings: Dealings::new(transfer.clone()),
             has_asked_for_mask: false,
             output,
             is_sibling: index > 0,
@@ -63,7 +66,7 @@ impl Choice {
             media: pictures
                 .map(|p| MediaSpan { positions: p.tokens.clone(), digest: p.digest })
                 .collect(),
-            reuse: params.prompt_logprobs.is_none(),
+            reuse: params.reuses_prefixes && params.prompt_logprobs.is_none(),
             salt: params.block_salt(),
             priority: params.priority,
             sibling: self.is_sibling,

@@ -139,7 +139,7 @@ impl Device {
         self.lost.as_ref()
     }
 
-    fn call(&mut self, work: impl FnOnce(&mut dyn Program) -> Result<()>) -> Result<()> {
+    pub fn call(&mut self, work: impl FnOnce(&mut dyn Program) -> Result<()>) -> Result<()> {
         if let Some(cause) = &self.lost {
             return Err(cause.clone());
         }

@@ -12,8 +12,8 @@ use crate::status::Status;
 pub enum Message {
     /// The answers to one request.
     Request(Vec<Choice>),
-    /// A grammar's mask is ready, so a paused sequence may be able to go on.
-    MaskReady,
+    /// A grammar's mask is ready or a block has moved, so a sequence may be able to go on.
+    Wake,
     /// Layers for a slot of the device's adapters, and where to say how writing them went.
     Adapter(usize, Arc<Vec<LowRank>>, Sender<Result<()>>),
     /// No more requests will come.
@@ -32,10 +32,10 @@ impl Inbox {
         (Self(sender), messages)
     }
 
-    /// A function that wakes the loop when a mask is ready.
-    pub(super) fn mask_waker(&self) -> impl Fn() + Clone + Send + use<> {
+    /// A function that wakes the loop.
+    pub(super) fn waker(&self) -> impl Fn() + Clone + Send + Sync + use<> {
         let sender = self.0.clone();
-        move || _ = sender.send(Message::MaskReady)
+        move || _ = sender.send(Message::Wake)
     }
 
     pub fn adapter_writer(&self, status: &Arc<Status>) -> AdapterWriter {

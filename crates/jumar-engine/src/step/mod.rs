@@ -16,6 +16,7 @@ mod queue_timer;
 mod runner;
 mod speculation;
 mod task;
+mod tiers;
 mod warm_up;
 mod worker;
 
@@ -38,12 +39,14 @@ use self::masks::MaskBuilder;
 use self::runner::{Runner, StepOutput};
 use self::speculation::{DraftRunner, Outcome, Speculator};
 use self::task::Task;
+use self::tiers::Tiers;
 pub use self::warm_up::WarmUp;
 use self::worker::{Pending, Worker};
 use crate::fault::Fault;
 use crate::plan::STEPS_IN_FLIGHT;
 use crate::settings::EngineSettings;
 use crate::status::{Stats, Status};
+use crate::store::BlockStore;
 
 /// How often an idle loop asks whether its device is still there.
 pub const WATCH: Duration = Duration::from_secs(1);
@@ -59,6 +62,7 @@ pub struct StepLoop {
     /// The sequences whose masks were late for a step. They sit out steps until those are ready.
     paused: Vec<SequenceId>,
     encoder: Option<Encoder>,
+    tiers: Option<Tiers>,
     config: TextConfig,
     speculator: Option<Speculator>,
     messages: Receiver<Message>,
@@ -75,7 +79,7 @@ impl StepLoop {
     /// Starts the loop's threads.
     pub fn start(
         mut device: Device,
-        encoder: Option<Encoder>,
+        (encoder, store): (Option<Encoder>, Option<Arc<BlockStore>>),
         model: &Model,
         settings: &EngineSettings,
         limits: Limits,
@@ -94,9 +98,10 @@ impl StepLoop {
             stages,
             scheduler: Scheduler::new(limits, settings.policy),
             choices: BTreeMap::new(),
-            masks: MaskBuilder::start(inbox.mask_waker())?,
+            masks: MaskBuilder::start(inbox.waker())?,
             paused: Vec::new(),
             encoder,
+            tiers: store.map(|store| Tiers::new(store, inbox.waker())),
             config: model.text.clone(),
             speculator: settings.speculation.map(|it| Speculator::new(it, model, &limits)),
             messages,
@@ -119,6 +124,7 @@ impl StepLoop {
             self.receive(rest);
             self.remove_where(|choice| choice.request.is_abandoned());
             self.resume_paused();
+            self.move_blocks();
             rest = Duration::ZERO;
             while self.in_flight.len() < self.depth() && rest.is_zero() {
                 rest = self.submit();
@@ -154,7 +160,7 @@ impl StepLoop {
                         _ = reply.send(runner.device.write_adapter(slot, &layers))
                     });
                 }
-                Message::MaskReady => {}
+                Message::Wake => {}
                 Message::Closed => self.is_closed = true,
             }
             next = self.messages.try_recv().ok();
@@ -163,7 +169,9 @@ impl StepLoop {
 
     fn add(&mut self, choice: Choice) {
         let arrived = choice.timer.since().saturating_duration_since(self.epoch);
-        self.choices.insert(self.scheduler.add(choice.sequence(), arrived), choice);
+        let id = self.scheduler.add(choice.sequence(), arrived);
+        self.choices.insert(id, choice);
+        self.look_in_store(id);
         self.received += 1;
     }
 
@@ -190,6 +198,7 @@ impl StepLoop {
                 encoder.and_then(|it| it.first_missing(self.choices[&id].pictures_from(from)));
             missing.unwrap_or(usize::MAX)
         });
+        self.begin_loads(&batch);
         if batch.chunks.is_empty() && batch.preempted.is_empty() && batch.copies.is_empty() {
             return batch.held_until.map_or(WATCH, |until| WATCH.min(until - now));
         }
@@ -286,6 +295,7 @@ impl StepLoop {
             let owner = (choice, &self.scheduler[id]);
             speculator.observe(Outcome { chunk, hidden, chosen: &chosen, goes_on }, owner);
         }
+        self.note_blocks(id, !goes_on);
         if !goes_on {
             self.scheduler.remove(id);
             self.choices.remove(&id);
@@ -353,6 +363,7 @@ impl StepLoop {
         }
         let Some(Choice { request, .. }) = self.choices.remove(&id) else { return };
         tracing::error!("a request failed at {error}");
+        self.forget_blocks(id);
         self.scheduler.discard(id);
         self.remove_where(|choice| Arc::ptr_eq(&choice.request, &request));
         request.fail(Fault::Failed(error.to_string()));

@@ -95,6 +95,7 @@ impl RequestParams {
             logprobs: alternatives("logprobs", request.logprobs)?,
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
             priority: within("priority", request.priority, 1..=9)?,
+            reuses_prefixes: input.settings.engine.enable_prefix_caching,
             cache_salt: request.cache_salt,
             adapter: None,
             tenant: input.tenant,

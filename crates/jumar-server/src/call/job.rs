@@ -32,7 +32,7 @@ pub struct Call {
     pub log: Arc<RequestLog>,
     pub tenant: Arc<Tenant>,
     pub deadlines: Deadlines,
-    peer: Peer,
+    pub peer: Peer,
     registration: Registration,
     pub(super) attempt: Attempt,
 }
@@ -63,6 +63,9 @@ impl Call {
         let log = Arc::clone(RequestLog::of(&head.extensions)?);
         log.note_generation(&head.headers);
         let tenant = log.tenant()?;
+        if head.headers.contains_key("d-target") {
+            return Err(ApiError::invalid("d-target", crate::management::refused::CLUSTER));
+        }
         if let Some(id) = head.headers.get("req-id") {
             log.add_alias("req-id", id.as_bytes())?;
         }

@@ -6,7 +6,8 @@ use axum::routing::any;
 use crate::error::{ApiError, shorten};
 use crate::openapi::Routes;
 
-const CLUSTER: &str = "the cluster controller's protocol (inferMode dmi) is not supported";
+pub const CLUSTER: &str = "the protocol of MindIE's C++ controller is not supported; use the Python \
+    coordinator of mindie-motor, with deploy_mode cpcd_separate";
 
 pub const ON_INFERENCE: &[(&str, &str)] = &[("/dresult", CLUSTER)];
 pub const ON_MANAGEMENT: &[(&str, &str)] = &[

@@ -83,7 +83,8 @@ mod tests {
 
     #[test]
     fn on_the_network_only_a_key_or_a_certificate_can_stop_the_service() {
-        let (stranger, certified) = (Peer::default(), Peer { certificate: Some([7; 32]) });
+        let (stranger, certified) =
+            (Peer::default(), Peer { certificate: Some([7; 32]), reached: None });
         assert_eq!(check_caller(false, false, stranger).unwrap_err().status, StatusCode::FORBIDDEN);
         for (is_loopback, is_operator, peer) in
             [(true, false, stranger), (false, true, stranger), (false, false, certified)]

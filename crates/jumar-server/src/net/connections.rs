@@ -1,5 +1,6 @@
 //! The life of a connection: how long it may dawdle, and how it ends.
 
+use std::net::IpAddr;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -77,6 +78,8 @@ pub struct Signals {
 pub struct Peer {
     /// The digest of the client's TLS certificate, which has been verified.
     pub certificate: Option<[u8; 32]>,
+    /// Which of this host's addresses it has reached.
+    pub reached: Option<IpAddr>,
 }
 
 /// Gives one answer to every request.
@@ -93,7 +96,8 @@ impl Service {
         // A token must not wait for the one before it to be acknowledged. If this fails the
         // connection is dead, as its first read will show.
         _ = stream.set_nodelay(true);
-        let anonymous = Peer::default();
+        let reached = stream.local_addr().ok().map(|address| address.ip().to_canonical());
+        let anonymous = Peer { certificate: None, reached };
         let Some(tls) = tls else {
             return converse(stream, anonymous, router, limits, signals).await;
         };
@@ -105,7 +109,7 @@ impl Service {
         match greeting {
             Ok(HandshakeOutcome::Secure(stream)) => {
                 let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-                let peer = Peer { certificate: own.map(|own| blake3::hash(own).into()) };
+                let peer = Peer { certificate: own.map(|own| blake3::hash(own).into()), reached };
                 converse(*stream, peer, router, limits, signals).await;
             }
             Ok(HandshakeOutcome::Plain(stream)) => {

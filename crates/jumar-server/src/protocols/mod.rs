@@ -19,6 +19,7 @@ mod token_lists;
 mod toolbox;
 mod transcript;
 
+pub use self::fields::TransferParams;
 pub use self::openai::parse_both_ways;
 pub use self::pooling::tei;
 use crate::dialect::Conventions;

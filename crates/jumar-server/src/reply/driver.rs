@@ -8,7 +8,7 @@ use std::time::Duration;
 use axum::body::{Body, Bytes};
 use axum::response::Response;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
-use jumar_frontend::{Lease, Request};
+use jumar_frontend::{BlockStore, Handover, Lease, Request};
 use tokio::time::timeout;
 
 use super::frames::Frames;
@@ -18,6 +18,7 @@ use crate::app::App;
 use crate::call::Call;
 use crate::dialect::Conventions;
 use crate::error::ApiError;
+use crate::protocols::TransferParams;
 use crate::respond::{self, keep_alive, offload};
 
 /// A request that a protocol has parsed.
@@ -43,13 +44,20 @@ pub async fn respond<P: Protocol>(
     let filler = app.settings.sse_keep_alive.zip(P::KEEP_ALIVE);
     request.sampling.greedy_unless_asked |= conventions.greedy_unless_asked;
     call.deadlines.own = own_timeout;
+    let ticket = match &request.handover {
+        Some(Handover::Prefill(ticket)) => {
+            let address = app.engine.store().and_then(BlockStore::address);
+            Some(TransferParams::ticket(ticket, address, call.peer.reached))
+        }
+        _ => None,
+    };
     let mut starting = Box::pin(async move {
         let echo_bytes = request.echo_bytes as usize;
         let job = call.start(request, body).await.map_err(reword)?;
         Ok::<_, ApiError>(Reply::new(app, job, echo_bytes))
     });
     if !stream {
-        return Box::new(Writer { protocol, reply: starting.await? }).whole().await;
+        return Box::new(Writer { protocol, reply: starting.await?, ticket }).whole().await;
     }
 
     let patience = filler.map_or(Duration::MAX, |(interval, _)| interval);
@@ -61,7 +69,7 @@ pub async fn respond<P: Protocol>(
         Err(_) => (starting.right_future(), filler.map(|(_, filler)| Ok(filler.into()))),
     };
     let frames = starting.map(move |started| match started {
-        Ok(reply) => Box::new(Writer { protocol, reply }).stream().left_stream(),
+        Ok(reply) => Box::new(Writer { protocol, reply, ticket: None }).stream().left_stream(),
         Err(error) => {
             log.note_error(&error);
             stream::iter(error_frames(protocol, &error, conventions).transpose()).right_stream()
@@ -88,6 +96,8 @@ fn error_frames<P: Protocol>(
 struct Writer<P> {
     protocol: P,
     reply: Reply,
+    /// What a prefill server adds to its reply, whatever the protocol.
+    ticket: Option<TransferParams>,
 }
 
 /// Some bytes of a reply, and the writer if more may follow.
@@ -124,7 +134,15 @@ impl<P: Protocol> Writer<P> {
 
     /// The job's memory stays leased until these bytes have been sent.
     fn last_parts(mut self, parts: Range<usize>) -> Result<Bytes, ApiError> {
-        Ok(respond::holding(self.parts(parts)?, self.reply.job))
+        let mut bytes = self.parts(parts)?;
+        if let Some(ticket) = &self.ticket {
+            // It takes the place of the brace that closes the reply.
+            bytes.pop();
+            bytes.extend(br#","kv_transfer_params":"#);
+            respond::encode_into(&mut bytes, ticket)?;
+            bytes.push(b'}');
+        }
+        Ok(respond::holding(bytes, self.reply.job))
     }
 
     fn stream(self: Box<Self>) -> impl Stream<Item = Result<Vec<u8>, ApiError>> {

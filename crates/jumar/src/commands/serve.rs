@@ -54,6 +54,7 @@ fn serve(config: &Config) -> Result<()> {
     });
     // Whatever is still decoding belongs to a client that has gone.
     runtime.shutdown_background();
+    models.first.flush();
     served
 }
 

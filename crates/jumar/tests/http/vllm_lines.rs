@@ -182,7 +182,7 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
     let flags = [
         "--data-parallel-rank 1",
         "--data-parallel-start-rank 2",
-        "--kv-transfer-config {}",
+        "--ec-transfer-config {}",
         "--convert classify",
         "--load-format sharded_state",
         "--tokenizer-mode mistral",

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use crate::lora::{BOTH, check_adapters};
 use crate::parity::{OTHER_KEYS, check};
 use crate::speculation::{MTP, assert_guesses_as_the_cpu_does};
+use crate::store::assert_moves_blocks;
 use crate::support::pooling::folder;
 use crate::support::{ConfigFile, Server, fixture};
 use crate::{assert_fails, assert_will_not_start, jumar, pooling, printed, probe, together};
@@ -290,5 +291,13 @@ fn a_device_that_fails_while_serving_ends_the_process_with_one_message() {
             matches!(errors[..], [line] if line.contains("cann:0") && line.contains(cause)),
             "{log}"
         );
+    }
+}
+
+#[test]
+fn blocks_move_between_cards_and_to_disk() {
+    let Some(cards) = Cards::new(&[B910]) else { return };
+    for name in ["gemma3", "qwen3_5"] {
+        assert_moves_blocks(|more| cards.serve(name, "cann:0", more), &probe(100, 1, 4));
     }
 }

@@ -15,6 +15,7 @@ mod ranks;
 mod rust_api;
 mod same_bits;
 mod speculation;
+mod store;
 #[path = "../support/mod.rs"]
 mod support;
 mod vision;

@@ -5,6 +5,7 @@ mod http;
 mod mindie;
 mod series;
 mod shares;
+mod store;
 mod vllm;
 
 use std::sync::Arc;
@@ -68,6 +69,7 @@ impl Metrics {
             self.http.register(rest);
             shares::register_memory(rest, engine);
             shares::register_tenants(rest, &tenants);
+            engine.store().iter().for_each(|it| store::register(rest, it.stats()));
             register_reloads(rest);
             let mut text = String::new();
             encode(&mut text, &registry).map_err(ApiError::internal)?;

@@ -2,6 +2,7 @@
 
 mod constraint;
 mod content;
+mod handover;
 mod options;
 mod rendering;
 mod salt;
@@ -10,6 +11,7 @@ mod unsupported;
 
 pub use self::constraint::{ResponseType, any_object, constrain};
 pub use self::content::{Content, Parts};
+pub use self::handover::TransferParams;
 pub use self::options::{ReplyOptions, describe_options, read_options};
 pub use self::rendering::{Effort, Rendering};
 pub use self::salt::CacheSalt;

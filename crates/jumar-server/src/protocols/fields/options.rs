@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use utoipa::ToSchema;
 
 use super::constraint::Constraints;
-use super::with_sampling;
+use super::{handover, with_sampling};
 use crate::error::{ApiError, shorten};
 use crate::json::{Json, TextOrList};
 use crate::openapi::Operation;
@@ -76,14 +76,15 @@ pub struct ReplyOptions {
 
 /// The request has no prompts yet.
 pub fn read_options(json: &Json) -> Result<(Request, ReplyOptions), ApiError> {
-    let (request, options) = json.read::<Options>()?.split()?;
+    let (mut request, options) = json.read::<Options>()?.split()?;
+    handover::Fields::read(json, &mut request, options.stream)?;
     let constraint = json.read::<Constraints>()?.into_engine()?;
     Ok((Request { constraint, ..request }, options))
 }
 
 /// Adds the fields that [`read_options`] reads.
 pub fn describe_options(operation: Operation) -> Operation {
-    operation.reads::<Options>().reads::<Constraints>()
+    operation.reads::<Options>().reads::<Constraints>().reads::<handover::Fields>()
 }
 
 impl Options {

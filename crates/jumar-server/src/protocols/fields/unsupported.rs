@@ -193,7 +193,7 @@ const FIELDS: &[Field] = &[
     parameter("adapter_id", &[r#""None""#]),
     never("lora", &["[]"]),
     never("lora_path", &[]),
-    never("kv_transfer_params", &["{}"]),
+    only(FLAT, "kv_transfer_params", &["{}"]),
     never("ec_transfer_params", &["{}"]),
     never("vllm_xargs", &["{}"]),
 ];

@@ -279,3 +279,29 @@ fn clients_with_different_certificates_share_no_prefix_cache() {
     let salt = Some("shared");
     assert_eq!([(&ann, salt), (&bob, salt), (&bob, salt)].map(cached), [0, 0, 32]);
 }
+
+#[test]
+fn kv_blocks_go_only_to_a_peer_with_a_sound_certificate() {
+    let home = Home::new();
+    let (revoked, foreign) = (home.authority.issue(2), Authority::new("theirs").issue(3));
+    home.write("crl.pem", home.authority.revoke(&[&revoked]));
+    for (name, own) in
+        [("sound", home.authority.issue(4)), ("revoked", revoked), ("foreign", foreign)]
+    {
+        home.write(name, own.certificate.pem() + own.key.serialize_pem().as_str());
+    }
+    let serve = |name| {
+        let [own, authority, list] = [name, "ca/ca.pem", "crl.pem"].map(|file| home.path(file));
+        let files = ["--link-certfile", &own, "--link-ca-certs", &authority, "--link-crl", &list];
+        llama(&[&files[..], &["--kv-transfer-config", "{}"]].concat())
+    };
+    let (prefill, request) = (serve("sound"), completion(json!({"prompt": vec![30; 70]})));
+    for (name, cached) in [("sound", 64), ("revoked", 0), ("foreign", 0)] {
+        let first = with(&request, json!({"kv_transfer_params": {"do_remote_decode": true}}));
+        let (decode, ticket) = (serve(name), prefill.ask(&first)["kv_transfer_params"].take());
+        let reply = decode.ask(&with(&request, json!({"kv_transfer_params": ticket})));
+        assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached, "{name}");
+        assert_eq!(decode.log().contains("certificate"), cached == 0, "{}", decode.log());
+    }
+    prefill.await_log("revoked");
+}

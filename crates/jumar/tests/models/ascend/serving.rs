@@ -9,6 +9,7 @@ use crate::lora::{BOTH, check_adapters};
 use crate::parity::{OTHER_KEYS, check};
 use crate::ranks::mpi::{MPIEXEC, has_mpich, serve};
 use crate::speculation::{MTP, assert_guesses_as_the_cpu_does};
+use crate::store::assert_moves_blocks;
 use crate::support::pooling::folder;
 use crate::support::{self, ConfigFile, Server, fixture, variant, with};
 use crate::vision::{about, png};
@@ -43,6 +44,19 @@ fn a_310p_matches_transformers() {
 fn a_first_910_matches_transformers() {
     matches(FIRST_910, &[], &["qwen2_yarn", "qwen2_5_vl"], ROUNDED);
     matches(FIRST_910, &[], &["qwen2_static", "qwen2_mixed"], INT8);
+}
+
+#[test]
+fn blocks_move_between_chips_and_to_disk() {
+    let setups: [(_, _, &[&str]); 3] =
+        [(P310, "gemma3", &[]), (B910, "qwen3_5", &[]), (B910, "deepseek_v3", &TWO_RANKS)];
+    for (chip, name, flags) in setups {
+        let stand_in = StandIn::new(chip);
+        assert_moves_blocks(
+            |more| stand_in.serve(name, &[flags, more].concat()),
+            &probe(140, 1, 4),
+        );
+    }
 }
 
 #[test]

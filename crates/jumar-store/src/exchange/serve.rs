@@ -1,0 +1,89 @@
+//! The listening side: a thread for each caller, which reads the tiers and never the device.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use jumar_link::{Error, Incoming, Listener, Result};
+
+use super::desk::{Desk, Found, LIFETIME};
+use super::wire::{Answer, HEARTBEAT, LIST, Wire, garbled};
+use crate::budget::Budget;
+use crate::{Key, Sizes, Store};
+
+#[derive(Clone)]
+pub struct Server {
+    store: Weak<Store>,
+    desk: Arc<Desk>,
+    callers: Budget,
+    /// The memory of the blocks that are being sent.
+    sending: Budget,
+    block: u64,
+    timeout: Duration,
+}
+
+impl Server {
+    pub fn new(store: Weak<Store>, desk: Arc<Desk>, sizes: Sizes, timeout: Duration) -> Self {
+        let (callers, sending) =
+            (Budget::new(sizes.connections as u64), Budget::new(sizes.reading));
+        Self { store, desk, callers, sending, block: sizes.block, timeout }
+    }
+
+    pub fn start(self, listener: Listener) -> io::Result<()> {
+        let accept = move || {
+            while self.store.strong_count() > 0 {
+                match listener.accept(HEARTBEAT) {
+                    Ok(caller) => caller.into_iter().for_each(|caller| self.admit(caller)),
+                    // The process is out of files, and trying again at once would only spin.
+                    Err(_) => std::thread::sleep(HEARTBEAT),
+                }
+            }
+        };
+        crate::thread("jumar-kv-listen").spawn(accept).map(drop)
+    }
+
+    /// One for which there is no room is hung up on, and reads its prompt itself.
+    fn admit(&self, caller: Incoming) {
+        let Some(seat) = self.callers.try_lease(1) else { return };
+        let (server, peer) = (self.clone(), caller.peer());
+        let attend = move || {
+            match server.attend(caller) {
+                Ok(()) | Err(Error::Closed) => {}
+                Err(error) => tracing::warn!("gave no more KV blocks to {peer}: {error}"),
+            }
+            drop(seat);
+        };
+        _ = crate::thread("jumar-kv-give").spawn(attend);
+    }
+
+    fn attend(&self, caller: Incoming) -> Result<()> {
+        let wire = &mut Wire { connection: caller.greet(self.timeout)?, timeout: self.timeout };
+        let ((room, format), began) = (wire.receive_hello()?, Instant::now());
+        let mut keys = loop {
+            match self.desk.take(room, HEARTBEAT) {
+                Found::Ready(ready) if ready.format == format => break ready.keys,
+                Found::Ready(_) => return wire.send_answer(Answer::OtherFormat),
+                Found::Nothing if !room.may_open_late || began.elapsed() > self.timeout => {
+                    return wire.send_answer(Answer::NoOffer);
+                }
+                Found::Filling | Found::Nothing => wire.send_answer(Answer::Wait)?,
+            }
+        };
+        let store = self.store.upgrade().ok_or(Error::Closed)?;
+        keys.retain(|key| store.has(key));
+        wire.send_answer(Answer::Ready)?;
+        wire.send_bytes(LIST, Some(&Vec::from_iter(keys.iter().flat_map(|key| key.0))))?;
+        loop {
+            // The caller's request may have to wait for its turn.
+            let key = *keys.get(wire.receive_number(LIFETIME)?).ok_or_else(garbled)?;
+            self.send_block(wire, &store, key)?;
+        }
+    }
+
+    fn send_block(&self, wire: &mut Wire, store: &Store, key: Key) -> Result<()> {
+        let began = Instant::now();
+        let lease = self.sending.lease(self.block, &|| began.elapsed() < self.timeout);
+        let parcel = lease.and_then(|lease| store.read_own(key, self.block, lease).ok());
+        wire.send_bytes(key, parcel.as_ref().map(|(parcel, _)| parcel.bytes()))
+    }
+}
