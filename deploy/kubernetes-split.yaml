@@ -214,13 +214,13 @@ spec:
       terminationGracePeriodSeconds: 140
       securityContext: {runAsNonRoot: true, runAsUser: 10001}
       containers:
-        - name: router
+        - name: splitter
           image: vllm-router
           imagePullPolicy: IfNotPresent
           command: [vllm-router]
           args:
             - --host=0.0.0.0
-            - --port=8000
+            - --port=8001
             - --vllm-pd-disaggregation
             - --prefill-policy=cache_aware
             - --decode-policy=power_of_two
@@ -229,12 +229,38 @@ spec:
             - --service-discovery-port=8000
             - --prefill-selector=role=prefill
             - --decode-selector=role=decode
-            - --health-check-interval-secs=5
+            - --health-check-interval-secs=1
+            - --health-failure-threshold=1
+          ports:
+            - {name: split, containerPort: 8001}
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+          # It is ready while it has a healthy server, and is not restarted for having none.
+          readinessProbe:
+            httpGet: {path: /readiness, port: split}
+            periodSeconds: 5
+          livenessProbe:
+            httpGet: {path: /liveness, port: split}
+            initialDelaySeconds: 15
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+        # The router above does not retry a request whose prefill server dies, and this one does.
+        - name: router
+          image: vllm-router
+          imagePullPolicy: IfNotPresent
+          command: [vllm-router]
+          args:
+            - --host=0.0.0.0
+            - --port=8000
+            - --prometheus-port=29001
+            - --worker-urls=http://127.0.0.1:8001
+            - --retry-max-retries=12
+            - --disable-circuit-breaker
           ports:
             - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-          # It is ready while it has a healthy server, and is not restarted for having none.
           readinessProbe:
             httpGet: {path: /readiness, port: http}
             periodSeconds: 5

@@ -29,6 +29,7 @@ from tools.server import (
 CHAT = "/v1/chat/completions"
 CLIENTS = 8
 PHASE_SECONDS = 8
+START_SECONDS = 90
 LINK = ["--kv-transfer-config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}']
 
 # The text of an answer, and the logprob of each of its tokens.
@@ -60,9 +61,16 @@ def each(flag: str, servers: list[Server]) -> list[str]:
     return [word for server in servers for word in (flag, server.url)]
 
 
-def vllm(python: Path, workers: Workers) -> contextlib.AbstractContextManager[Client]:
-    servers = each("--prefill", workers.prefill) + each("--decode", workers.decode)
-    return route(python, "vllm_router.launch_router", ["--vllm-pd-disaggregation", *servers])
+@contextlib.contextmanager
+def vllm(python: Path, workers: Workers) -> Iterator[Client]:
+    """One that splits requests never retries them, so a plain one stands in front of it."""
+    module, split = "vllm_router.launch_router", ["--vllm-pd-disaggregation"]
+    split += each("--prefill", workers.prefill) + each("--decode", workers.decode)
+    split += ["--health-check-interval-secs", "1", "--health-failure-threshold", "1"]
+    with route(python, module, split) as inner:
+        retry = ["--retry-max-retries", "12", "--disable-circuit-breaker"]
+        with route(python, module, ["--worker-urls", inner.url, *retry]) as outer:
+            yield outer
 
 
 def sglang(python: Path, workers: Workers) -> contextlib.AbstractContextManager[Client]:
@@ -77,6 +85,17 @@ def instance(number: int, role: str, server: Server) -> Json:
     endpoint = {"id": 0, "ip": HOST, "business_port": port, "mgmt_port": port, "status": "normal"}
     names = {"id": number, "job_name": f"{role}-{number}", "model_name": "model", "role": role}
     return names | {"status": "active", "parallel_config": {}, "endpoints": {HOST: {"0": endpoint}}}
+
+
+def await_answer(router: Client, process: Process) -> None:
+    """For a router that has no probe on the port of its clients."""
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ServerError):
+            answer(router, -2)
+            return
+        time.sleep(0.5)
+    raise ServerError(f"it answers nothing:\n{process.last_lines()}")
 
 
 @contextlib.contextmanager
@@ -97,13 +116,13 @@ def motor(python: Path, workers: Workers) -> Iterator[Client]:
         command = [python, "-m", "motor.coordinator.main"]
         coordinator = Process(command, Path(folder, "log"), {"USER_CONFIG_PATH": str(path)})
         try:
-            coordinator.await_route(management, "/liveness", 300)
+            coordinator.await_route(management, "/liveness", START_SECONDS)
             roles = [("prefill", s) for s in workers.prefill] + [
                 ("decode", s) for s in workers.decode
             ]
             instances = [instance(number, *role) for number, role in enumerate(roles, 1)]
             management.ask("/instances/refresh", {"event": "add", "instances": instances})
-            coordinator.await_route(inference, "/v1/models", 300)
+            await_answer(inference, coordinator)
             yield inference
         finally:
             coordinator.stop()
