@@ -125,8 +125,10 @@ impl Plan {
             kv_cache: Bytes(self.cache.bytes(self.cache.blocks, bytes)),
             ..device
         };
-        self.devices =
-            devices(replicas, self.cache_with_copies()).into_iter().map(with_cache).collect();
+        self.devices = devices(replicas, self.cache_with_copies(&replicas[0]))
+            .into_iter()
+            .map(with_cache)
+            .collect();
     }
 
     /// States take up to half of the space, and keys and values the rest.
@@ -191,7 +193,7 @@ impl Plan {
     /// Tells whether so many more blocks fit, here and on every device.
     fn room(&self, replicas: &[Footprint]) -> impl Fn(ByPool<usize>) -> bool {
         let (devices, spare) = (
-            devices(replicas, self.cache_with_copies()),
+            devices(replicas, self.cache_with_copies(&replicas[0])),
             self.limit.0.saturating_sub(self.total().0),
         );
         move |blocks| {

@@ -14,7 +14,7 @@ const READING: u64 = 64 * MIB;
 const FRAMING: u64 = 16;
 /// The points of a prompt at which its state and its window are saved.
 const RESUME_POINTS: u64 = 4;
-/// While ranks join a block or split it, a process has so many more copies of its part.
+/// While ranks join a block or split it, a process has so many more copies of it.
 const COPIES: usize = 3;
 /// Calls between servers for each place. A claim stays open while its request is in the queue.
 const CALLS: usize = 8;
@@ -92,9 +92,11 @@ impl Plan {
         Ok(())
     }
 
-    /// The cache, with as many more blocks on the host as a rank in another process needs for the store.
-    pub(super) fn cache_with_copies(&self) -> Cache {
-        let copies = ByPool::from_fn(|_| self.store.map_or(0, |_| COPIES));
+    /// The cache, with as many more blocks on the host as a rank in another process needs for the
+    /// store. In a pipeline, the parts of all the others pass through it too.
+    pub(super) fn cache_with_copies(&self, replica: &Footprint) -> Cache {
+        let others = replica.devices.iter().filter(|it| it.swap_bytes != ByPool::default()).count();
+        let copies = ByPool::from_fn(|_| self.store.map_or(0, |_| COPIES * (1 + others)));
         Cache { swap_blocks: self.cache.swap_blocks + copies, ..self.cache }
     }
 }

@@ -291,7 +291,7 @@ impl Program for Machine {
     fn block_format(&mut self) -> Result<String> {
         let Ggml { device, quantize, float, .. } = &self.blueprint.backend;
         let graphs = Graph::fingerprint(self.blueprint.layouts.iter().map(|it| &it.graph));
-        Ok(format!("ggml {:?} {quantize} {float:?} {graphs:x}", device.kind))
+        Ok(format!("ggml {:?} {quantize:?} {float:?} {graphs:x}", device.kind))
     }
 
     fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {

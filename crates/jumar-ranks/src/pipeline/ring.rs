@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 
 use jumar_graph::{
-    AdapterSlots, BlockCopy, Cut, Error, Graph, LowRank, Profile, Program, Result, Step, Value,
+    AdapterSlots, BlockCopy, BlockId, CachePool, Cut, Error, Graph, LowRank, Profile, Program,
+    Result, Step, Value,
 };
 
 use super::station::{Parcel, Route, Station, find, missing};
+use crate::blocks::{self, Errand};
 use crate::link::Link;
 use crate::peers::Failure;
 use crate::rank::Joined;
@@ -64,8 +66,8 @@ impl Ring {
     }
 
     /// Does the first stage's part of `command`, and sends it on its way.
-    fn launch(&mut self, command: Command) -> Result<()> {
-        let mut parcel = self.spare.pop().unwrap_or_default();
+    fn launch(&mut self, command: Command, parts: Vec<Vec<u8>>) -> Result<()> {
+        let mut parcel = Parcel { parts, ..self.spare.pop().unwrap_or_default() };
         self.first.work(command, &mut parcel);
         // If every other stage held a parcel, each would wait for the next to take it.
         if self.away + 1 == self.first.route.stages {
@@ -112,11 +114,11 @@ impl Ring {
         Ok(())
     }
 
-    /// Has every stage obey `command`.
-    fn round(&mut self, command: Command) -> Result<()> {
+    /// Has every stage obey `command`, and returns the parts that they have added.
+    fn round(&mut self, command: Command, parts: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         self.forget()?;
-        self.launch(command)?;
-        self.collect(|_, _| Ok(()))
+        self.launch(command, parts)?;
+        self.collect(|_, parcel| Ok(std::mem::take(&mut parcel.parts)))
     }
 
     fn run_tail(&mut self, step: &Step, returned: Command) -> Result<()> {
@@ -147,7 +149,7 @@ impl Program for Ring {
     }
 
     fn begin(&mut self, step: &Step) -> Result<()> {
-        self.launch(Command::Run(*step, Audience::All))
+        self.launch(Command::Run(*step, Audience::All), Vec::new())
     }
 
     fn finish(&mut self, step: &Step) -> Result<()> {
@@ -162,12 +164,28 @@ impl Program for Ring {
     }
 
     fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
-        self.round(Command::CopyBlocks(copies))
+        self.round(Command::CopyBlocks(copies), Vec::new()).map(drop)
+    }
+
+    fn block_format(&mut self) -> Result<String> {
+        let formats = self.round(Command::Blocks(Errand::Describe), Vec::new())?;
+        Ok(Vec::from_iter(formats.iter().map(|it| String::from_utf8_lossy(it))).join(" | "))
+    }
+
+    fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {
+        let parts = self.round(Command::Blocks(Errand::Export(pool, block)), Vec::new())?;
+        blocks::join(parts.into_iter().map(Ok), out)
+    }
+
+    fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
+        // Each stage takes its part from the end.
+        let parts = blocks::split(bytes, self.pipeline_stages())?.into_iter().rev().map(Vec::from);
+        self.round(Command::Blocks(Errand::Import(pool, block)), parts.collect()).map(drop)
     }
 
     fn write_adapter(&mut self, slot: usize, layer: &LowRank) -> Result<()> {
         layer.check(self.tail.adapters.as_ref(), slot)?;
-        self.round(Command::WriteAdapter(slot, layer))
+        self.round(Command::WriteAdapter(slot, layer), Vec::new()).map(drop)
     }
 
     fn is_lost(&mut self) -> Option<Error> {

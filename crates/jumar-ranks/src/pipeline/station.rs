@@ -6,16 +6,19 @@ use std::collections::BTreeSet;
 
 use jumar_graph::{Cut, Data, Error, Graph, Program, Result, Step, Value};
 
+use crate::blocks;
 use crate::link::Link;
 use crate::peers::{Failure, Peers};
 use crate::rank::guarded;
-use crate::wire::{Audience, Command, pack, unpack};
+use crate::wire::{Audience, Command, garbled, pack, unpack};
 
 /// What goes from one stage to the next.
 #[derive(Default)]
 pub struct Parcel {
     /// The command. The inputs of a step are the values that [cross](Cut::carried) that cut.
     pub words: Vec<u32>,
+    /// If the command moves a block: the parts that have been gathered, or are still to be handed out.
+    pub parts: Vec<Vec<u8>>,
     pub failure: Option<Failure>,
 }
 
@@ -81,14 +84,14 @@ impl Station {
 
     /// Does this stage's part of `command`, and makes `parcel` ready for the next stage.
     pub fn work(&mut self, command: Command, parcel: &mut Parcel) {
-        let outcome = guarded(|| self.obey(command, &mut parcel.words));
+        let outcome = guarded(|| self.obey(command, parcel));
         parcel.failure = outcome.err().map(|error| Failure {
             error: in_stage(self.route.stage, error),
             for_good: self.program.is_lost().is_some(),
         });
     }
 
-    fn obey(&mut self, command: Command, words: &mut Vec<u32>) -> Result<()> {
+    fn obey(&mut self, command: Command, Parcel { words, parts, .. }: &mut Parcel) -> Result<()> {
         let program = &mut *self.program;
         match command {
             Command::Run(step, _) => return self.run(step, words),
@@ -97,6 +100,14 @@ impl Station {
                 program.write_adapter(slot, layer)?
             }
             Command::WriteAdapter(..) => {}
+            Command::Blocks(errand) if errand.is_outward() => {
+                errand.run(program, &mut parts.pop().ok_or_else(garbled)?)?
+            }
+            Command::Blocks(errand) => {
+                let mut part = Vec::new();
+                errand.run(program, &mut part)?;
+                parts.push(part);
+            }
         }
         command.encode(words);
         Ok(())
@@ -117,22 +128,27 @@ impl Station {
     }
 
     /// It may wait for the next stage to take the parcel.
-    pub fn send(&self, Parcel { words, failure }: &Parcel) -> Result<()> {
+    pub fn send(&self, Parcel { words, parts, failure }: &Parcel) -> Result<()> {
         let next = (self.route.stage + 1) % self.route.stages;
-        self.ring.tell(next..next + 1, &pack(failure))?;
+        self.ring.tell(next..next + 1, &pack(&(failure, parts.len())))?;
         if failure.is_none() {
             self.ring.tell(next..next + 1, words)?;
+            parts.iter().try_for_each(|part| blocks::send(&self.ring, next, part))?;
         }
         Ok(())
     }
 
-    pub fn receive(&self, Parcel { words, failure }: &mut Parcel) -> Result<()> {
+    pub fn receive(&self, Parcel { words, parts, failure }: &mut Parcel) -> Result<()> {
         let Route { stage, stages, .. } = self.route;
         let previous = (stage + stages - 1) % stages;
         self.ring.hear(previous, words)?;
-        *failure = unpack(words)?;
+        let count: usize;
+        (*failure, count) = unpack(words)?;
+        parts.clear();
         if failure.is_none() {
             self.ring.hear(previous, words)?;
+            *parts =
+                (0..count).map(|_| blocks::receive(&self.ring, previous)).collect::<Result<_>>()?;
         }
         Ok(())
     }

@@ -86,9 +86,8 @@ fn pictures_move() {
 
 #[test]
 fn the_parts_of_ranks_move_together() {
-    for name in ["qwen3_5", "deepseek_v3"] {
-        on_the_cpu(name, &["-tp", "2", "--threads", "2"], &probe(100, 1, 6));
-    }
+    on_the_cpu("deepseek_v3", &["-tp", "2", "--threads", "2"], &probe(100, 1, 6));
+    on_the_cpu("qwen3_5", &["-pp", "2", "-tp", "2", "--threads", "4"], &probe(100, 1, 6));
     if has_mpich() {
         let job = Job::start("qwen3", 2, &[LINK]);
         let threads = Server::start(fixture("qwen3"), &["-tp", "2", "--threads", "2", LINK]);
