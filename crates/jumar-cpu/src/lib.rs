@@ -77,7 +77,7 @@ impl Cpu {
     }
 }
 
-/// A set of kernels. All but one give the same accuracy.
+/// A set of kernels. All give the same accuracy, but for those that round inputs to bf16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernels {
     /// As `Avx512Vnni`, but the inputs of a product with bf16 weights are rounded to bf16, as they
@@ -89,6 +89,10 @@ pub enum Kernels {
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// As `NeonI8mm`, but with Arm's bf16 products, whose inputs are rounded as for `Avx512Bf16`.
+    NeonBf16,
+    /// NEON with the matrix product for int8.
+    NeonI8mm,
     /// NEON with the dot-product extension.
     Neon,
     /// Plain Rust, for any CPU.
@@ -103,8 +107,16 @@ trait WithSimd {
 
 impl Kernels {
     /// Every set, fastest first.
-    pub const ALL: [Self; 6] =
-        [Self::Avx512Bf16, Self::Avx512Vnni, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
+    pub const ALL: [Self; 8] = [
+        Self::Avx512Bf16,
+        Self::Avx512Vnni,
+        Self::Avx512,
+        Self::Avx2,
+        Self::NeonBf16,
+        Self::NeonI8mm,
+        Self::Neon,
+        Self::Portable,
+    ];
 
     /// The sets that this CPU can run, fastest first. There is always at least one.
     pub fn available() -> impl Iterator<Item = Self> {
@@ -118,7 +130,7 @@ impl Kernels {
 
     /// Whether it rounds the inputs of some products to bf16.
     pub fn rounds_inputs(self) -> bool {
-        self == Self::Avx512Bf16
+        matches!(self, Self::Avx512Bf16 | Self::NeonBf16)
     }
 
     fn dispatch<W: WithSimd>(self, work: W) -> Option<W::Output> {
@@ -132,7 +144,11 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => simd::Avx2::detect().map(|simd| work.with(simd)),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => simd::Neon::detect().map(|simd| work.with(simd)),
+            Self::NeonBf16 => simd::NeonBf16::detect().map(|simd| work.with(simd)),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonI8mm => simd::NeonI8mm::detect().map(|simd| work.with(simd)),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => <simd::Neon>::detect().map(|simd| work.with(simd)),
             _ => (self == Self::Portable).then(|| work.with(Portable)),
         }
     }
@@ -145,6 +161,8 @@ impl fmt::Display for Kernels {
             Self::Avx512Vnni => "AVX-512 + VNNI",
             Self::Avx512 => "AVX-512",
             Self::Avx2 => "AVX2",
+            Self::NeonBf16 => "NEON + BF16",
+            Self::NeonI8mm => "NEON + I8MM",
             Self::Neon => "NEON",
             Self::Portable => "portable",
         })

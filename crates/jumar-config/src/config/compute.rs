@@ -59,6 +59,7 @@ pub enum KernelSet {
     Avx512,
     Avx512Base,
     Avx2,
+    I8mm,
     Neon,
     Portable,
 }

@@ -15,7 +15,7 @@ use super::input::Input;
 use super::lora::{self, Update};
 use super::nibbles;
 use super::panels::{Layout, Packed, Trailer};
-use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS, widened};
+use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS, squares, widened};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
 use crate::thread_pool::ThreadPool;
@@ -242,6 +242,8 @@ impl Item {
             let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
             if const { S::SLOW_TO_WIDEN && P::WIDENS } && self.rows.len() >= WIDEN_ROWS {
                 widened::multiply::<S, P, PANELS>(s, inputs, &lines, sums, spare);
+            } else if const { P::SQUARE.is_some() } && self.rows.len() > TILE_ROWS {
+                squares::multiply::<S, P>(s, inputs, &lines, sums, spare);
             } else {
                 tile::multiply::<S, P>(s, inputs, &lines, sums);
             }

@@ -16,7 +16,7 @@ mod portable;
 use bytemuck::Pod;
 
 #[cfg(target_arch = "aarch64")]
-pub use self::neon::Neon;
+pub use self::neon::{Neon, NeonBf16, NeonI8mm};
 pub use self::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use self::{
@@ -52,6 +52,15 @@ impl IntDot {
     }
 }
 
+/// What the words of [`Simd::add_squares`] hold.
+#[derive(Clone, Copy)]
+pub enum Square {
+    /// Four signed bytes, as for [`Simd::dot_int`].
+    Bytes,
+    /// Two bf16, as for [`Simd::dot_bf16`].
+    Bf16,
+}
+
 /// A set of vector instructions. Holding one proves that the CPU has them.
 ///
 /// Its methods are fast only when inlined into [`enter`](Self::enter), so every function and
@@ -66,6 +75,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const DOT_BF16: bool = false;
     /// Whether [`dot_shorts`](Self::dot_shorts) exists.
     const DOT_SHORTS: bool = false;
+    /// Whether [`zip_words`](Self::zip_words) and [`add_squares`](Self::add_squares) exist.
+    const SQUARES: bool = false;
     const INT_DOT: IntDot = IntDot::Pairs;
     /// Whether converting a weight takes the turn of a product, as on the two ports that Intel's
     /// cores have for AVX-512.
@@ -129,6 +140,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Adds to `sum` the products of the pairs of bf16 within each lane.
     fn dot_bf16(self, _w: Self::V, _x: Self::V, _sum: Self::V) -> Self::V {
         unreachable!("only called where DOT_BF16 holds")
+    }
+    /// Each lane of `first`, followed by that of `second`.
+    fn zip_words(self, _first: Self::V, _second: Self::V) -> [Self::V; 2] {
+        unreachable!("only called where SQUARES holds")
+    }
+    /// Multiplies two words of each of two rows, `x`, by two words of each of eight outputs, `w`.
+    /// Each four lanes of `sum` are a square of two rows by two outputs, row by row.
+    fn add_squares(self, _: Square, _w: Self::V, _x: [[f32; 2]; 2], _sum: Self::V) -> Self::V {
+        unreachable!("only called where SQUARES holds")
     }
 
     /// Hints that `address`, which need not be valid, will be read soon.

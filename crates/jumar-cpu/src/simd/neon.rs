@@ -1,4 +1,5 @@
-//! NEON with the dot-product extension: a vector is four registers.
+//! NEON with the dot-product extension, alone or with the matrix products for int8, and then those
+//! for bf16. A vector is four registers.
 
 #![expect(unsafe_code, reason = "intrinsics")]
 
@@ -7,16 +8,22 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
 
-use super::{IntDot, LANES, Simd, intrinsics};
+use super::{IntDot, LANES, Simd, Square, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon<const I8MM: bool = false, const BF16: bool = false>(());
+
+pub type NeonI8mm = Neon<true, false>;
+pub type NeonBf16 = Neon<true, true>;
 
 type V = [float32x4_t; 4];
 
-impl Neon {
+impl<const I8MM: bool, const BF16: bool> Neon<I8MM, BF16> {
     pub fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        let base = is_aarch64_feature_detected!("dotprod");
+        let (i8mm, bf16) =
+            (is_aarch64_feature_detected!("i8mm"), is_aarch64_feature_detected!("bf16"));
+        (base && (i8mm || !I8MM) && (bf16 || !BF16)).then_some(Self(()))
     }
 }
 
@@ -30,37 +37,68 @@ macro_rules! quarters {
     ]};
 }
 
-/// Stable Rust has no intrinsic for this instruction.
-#[inline]
-#[target_feature(enable = "dotprod")]
-fn sdot(mut sum: float32x4_t, w: float32x4_t, x: float32x4_t) -> float32x4_t {
-    // SAFETY: it touches only these registers, and the function requires the extension.
-    unsafe {
-        asm!(
-            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
-            inout(vreg) sum,
-            in(vreg) w,
-            in(vreg) x,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    sum
+/// Defines instructions that add to `sum` the products of `a` and `b`, whose lanes are as given.
+/// Stable Rust has no intrinsics for them.
+macro_rules! products {
+    ($($name:ident: $feature:literal, $lanes:literal;)*) => {$(
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+            // SAFETY: it touches only these registers, and the function requires the extension.
+            unsafe {
+                asm!(
+                    concat!(stringify!($name), " {0:v}.4s, {1:v}.", $lanes, ", {2:v}.", $lanes),
+                    inout(vreg) sum,
+                    in(vreg) a,
+                    in(vreg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+    )*};
 }
 
-impl Simd for Neon {
+products! {
+    sdot: "dotprod", "16b";
+    smmla: "i8mm", "16b";
+    bfdot: "bf16", "8h";
+    bfmmla: "bf16", "8h";
+}
+
+impl<const I8MM: bool, const BF16: bool> Simd for Neon<I8MM, BF16> {
     type V = V;
 
     const ACCUMULATORS: usize = 6;
+    const DOT_BF16: bool = BF16;
+    const SQUARES: bool = I8MM;
     const INT_DOT: IntDot = IntDot::SignedBytes;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "dotprod")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
+        #[target_feature(enable = "dotprod,i8mm")]
+        fn with_i8mm<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "dotprod,i8mm,bf16")]
+        fn with_bf16<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        const { assert!(I8MM || !BF16) };
         // SAFETY: `self` exists only where `detect` found these instructions.
-        unsafe { enabled(work) }
+        unsafe {
+            if BF16 {
+                with_bf16(work)
+            } else if I8MM {
+                with_i8mm(work)
+            } else {
+                plain(work)
+            }
+        }
     }
 
     intrinsics! {
@@ -117,6 +155,21 @@ impl Simd for Neon {
 
         fn dot_int(w: V, x: V, sum: V) -> V { quarters!(w, x, sum => sdot(sum, w, x)) }
         fn dot_small(w: V, x: V, sum: V) -> V { quarters!(w, x, sum => sdot(sum, w, x)) }
+        fn dot_bf16(w: V, x: V, sum: V) -> V {
+            assert!(BF16);
+            quarters!(w, x, sum => bfdot(sum, x, w))
+        }
+        fn zip_words(a: V, b: V) -> [V; 2] {
+            cast(quarters!(a, b => [vzip1q_f32(a, b), vzip2q_f32(a, b)]))
+        }
+        fn add_squares(square: Square, w: V, x: [[f32; 2]; 2], sum: V) -> V {
+            let x = vcombine_f32(cast(x[0]), cast(x[1]));
+            match square {
+                Square::Bytes if I8MM => quarters!(w, sum => smmla(sum, x, w)),
+                Square::Bf16 if BF16 => quarters!(w, sum => bfmmla(sum, x, w)),
+                _ => unreachable!("this set lacks that extension"),
+            }
+        }
 
         fn settle(v: V) -> V {
             quarters!(v => {

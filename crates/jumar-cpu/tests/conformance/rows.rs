@@ -31,7 +31,8 @@ pub fn project(
     x.chunks(at_once * inputs).flat_map(run).collect()
 }
 
-/// Weights are streamed for a few rows, taken in chunks for more, and may be widened for many.
+/// Weights are streamed for a few rows, taken in chunks for more, and may be widened for many. Arm's
+/// matrix instructions take rows and steps in pairs, so both come in odd numbers too.
 #[test]
 fn a_row_has_the_same_bits_among_any_number_of_others() {
     let floats = [Float::Bf16, Float::F16, Float::F32].map(Encoding::Float);
@@ -40,7 +41,7 @@ fn a_row_has_the_same_bits_among_any_number_of_others() {
         let x: Vec<_> = (0..60 * inputs).map(|i| (i as f32 * 0.37).sin()).collect();
         for encoding in floats.into_iter().chain(integers) {
             for kernels in sets() {
-                let [alone, some, all] = [1, 20, 60]
+                let [alone, some, all] = [1, 17, 60]
                     .map(|rows| project(&plain(kernels), encoding, &x, [inputs, 90], rows));
                 assert!(alone == some && alone == all, "{kernels}, {inputs} of {encoding:?}");
             }

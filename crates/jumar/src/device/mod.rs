@@ -77,6 +77,7 @@ fn allowed_kernels(compute: &Compute) -> impl Iterator<Item = Kernels> {
         }
         Some(KernelSet::Avx512Base) => kernels == Kernels::Avx512,
         Some(KernelSet::Avx2) => kernels == Kernels::Avx2,
+        Some(KernelSet::I8mm) => matches!(kernels, Kernels::NeonI8mm | Kernels::NeonBf16),
         Some(KernelSet::Neon) => kernels == Kernels::Neon,
         Some(KernelSet::Portable) => kernels == Kernels::Portable,
     };

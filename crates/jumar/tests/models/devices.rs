@@ -87,6 +87,8 @@ fn each_set_of_kernels_that_this_cpu_has_can_be_chosen() {
             Kernels::Avx512Vnni => &["--kernels", "avx512", "--dtype", "float32"],
             Kernels::Avx512 => &["--kernels", "avx512-base"],
             Kernels::Avx2 => &["--kernels", "avx2"],
+            Kernels::NeonBf16 => &["--kernels", "i8mm"],
+            Kernels::NeonI8mm => &["--kernels", "i8mm", "--dtype", "float32"],
             Kernels::Neon => &["--kernels", "neon"],
             Kernels::Portable => &["--kernels", "portable"],
         };

@@ -7,12 +7,13 @@
 
 #![expect(unsafe_code, reason = "bounds are checked once, outside the loop")]
 
+pub mod squares;
 pub mod widened;
 
 use bytemuck::{Pod, cast};
 use jumar_graph::Encoding;
 
-use crate::simd::{LANES, Simd, enter};
+use crate::simd::{LANES, Simd, Square, enter};
 
 /// The most rows in a tile. Six rows by four panels, their lines and a broadcast take 29 of
 /// AVX-512's 32 registers, and one more without VNNI; six by one take 15 of AVX2's 16.
@@ -26,6 +27,8 @@ pub trait Product<S: Simd> {
     const WORDS: usize = 1;
     /// Whether it is an [`F32`] product of weights that must first be converted.
     const WIDENS: bool = false;
+    /// The matrix instruction that gives the same bits, if the CPU has one.
+    const SQUARE: Option<Square> = None;
 
     /// What multiplies word number `word`.
     fn weights(s: S, line: &Self::Line, word: usize) -> S::V;
@@ -100,6 +103,8 @@ impl<S: Simd> Product<S> for Bf16 {
     type Line = [u8; 4 * LANES];
     const WORDS: usize = if S::DOT_BF16 { 1 } else { 2 };
     const WIDENS: bool = !S::DOT_BF16;
+    const SQUARE: Option<Square> =
+        if S::SQUARES && S::DOT_BF16 { Some(Square::Bf16) } else { None };
 
     #[inline(always)]
     fn weights(s: S, line: &Self::Line, word: usize) -> S::V {
@@ -150,6 +155,7 @@ impl<S: Simd> Product<S> for Shorts {
 
 impl<S: Simd> Product<S> for Int8Fours {
     type Line = [u8; 4 * LANES];
+    const SQUARE: Option<Square> = if S::SQUARES { Some(Square::Bytes) } else { None };
 
     #[inline(always)]
     fn weights(_: S, line: &Self::Line, _: usize) -> S::V {
