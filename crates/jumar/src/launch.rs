@@ -62,6 +62,12 @@ impl Launch {
     }
 
     fn plan(config: &Config, folder: PathBuf, weights_optional: bool) -> Result<Self> {
+        let plan = |config: &Config| Self::plan_exactly(config, folder.clone(), weights_optional);
+        ranks::numa::choose(config, &ranks::numa::candidates(config), plan)
+    }
+
+    /// Plans with the split that `config` has, where none means one rank.
+    fn plan_exactly(config: &Config, folder: PathBuf, weights_optional: bool) -> Result<Self> {
         let mut model = open(config, &folder, weights_optional)?;
         model.lora = Lora::open(&model, &config.lora)?;
         let mut config = config.clone();

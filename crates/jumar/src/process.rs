@@ -22,6 +22,8 @@ pub fn prepare() {
 
 /// Left alone, glibc keeps freed blocks of up to 32 MiB in each of many arenas, and resident
 /// memory then creeps past any plan. With one arena, what a thread frees is what the next reuses.
+/// Its lock does not limit many cores: in a step, workers allocate nothing, and nearly all that a
+/// rank does is small enough for its thread's own cache.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code, reason = "a foreign call")]
 fn tame_allocator() {

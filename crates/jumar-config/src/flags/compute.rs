@@ -43,7 +43,7 @@ pub struct ComputeFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Scaling")]
 pub struct ParallelFlags {
-    /// Ranks that share one copy of the model, each on a device or a NUMA node [default: 1]
+    /// Ranks that share one copy of the model, each on a device or a NUMA node [default: 1; on a CPU, one for each node]
     #[arg(long, value_name = "N", value_parser = count(512))]
     tensor_parallel_size: Option<usize>,
     /// Stages that each have some of the layers, on that many ranks [default: 1]

@@ -2,6 +2,7 @@
 
 mod facts;
 mod job;
+pub mod numa;
 mod seat;
 mod table;
 
@@ -23,7 +24,7 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
     let (parallel, compute) = (&config.parallel, &config.compute);
     let (ranks, replicas) = (count(parallel), parallel.replicas);
     let first = first_placement(config);
-    if ranks == 1 && replicas == 1 {
+    if ranks == 1 && replicas == 1 && !numa::spans_nodes(compute) {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
     let (cpu_sets, all) = (CpuSet::allowed().divide(replicas * ranks), device::threads(compute));

@@ -1,8 +1,14 @@
 //! Where on a host each rank runs and keeps its memory.
 
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 use std::fs::{read_dir, read_to_string};
 use std::path::Path;
+
+/// A rank of fewer threads would gain too little to pay for two collectives in each layer.
+const LEAST_THREADS: usize = 4;
 
 /// Some CPUs, and the NUMA nodes that they are on. The default is anywhere.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +24,8 @@ struct Cpu {
     node: usize,
     core: usize,
     id: usize,
+    /// Whether its node has memory that this process may use.
+    has_memory: bool,
 }
 
 impl CpuSet {
@@ -34,18 +42,20 @@ impl CpuSet {
             Some((number, list(&folder.path().join("cpulist"))))
         };
         let folders = read_dir(system.join("node")).into_iter().flatten().flatten();
-        let nodes: Vec<(usize, Vec<usize>)> = folders.filter_map(node).collect();
-        let cpu = |id| {
-            let node = nodes.iter().find(|(_, cpus)| cpus.contains(&id));
-            let siblings = list(&system.join(format!("cpu/cpu{id}/topology/thread_siblings_list")));
-            let core = siblings.first().copied().unwrap_or(id);
-            Cpu { node: node.map_or(0, |(number, _)| *number), core, id }
-        };
+        let mut nodes: Vec<(usize, Vec<usize>)> = folders.filter_map(node).collect();
+        nodes.sort();
         let status = read_to_string(root.join("proc/thread-self/status")).unwrap_or_default();
-        let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(numbers);
+        let memories = field("Mems_allowed_list:");
+        let cpu = |id| {
+            let node = nodes.iter().find(|(_, cpus)| cpus.contains(&id)).map_or(0, |node| node.0);
+            let siblings = list(&system.join(format!("cpu/cpu{id}/topology/thread_siblings_list")));
+            let has_memory = memories.as_ref().is_none_or(|nodes| nodes.contains(&node));
+            Cpu { node, core: siblings.first().copied().unwrap_or(id), id, has_memory }
+        };
         // The mask may name CPUs that could be plugged in, but are not.
         let online = list(&system.join("cpu/online"));
-        let allowed = numbers(allowed.unwrap_or_default()).into_iter();
+        let allowed = field("Cpus_allowed_list:").into_iter().flatten();
         let mut cpus: Vec<_> =
             allowed.filter(|id| online.is_empty() || online.contains(id)).map(cpu).collect();
         cpus.sort();
@@ -58,7 +68,7 @@ impl CpuSet {
         if self.cpus.len() < parts {
             return vec![self.clone(); parts];
         }
-        let nodes: Vec<&[Cpu]> = self.cpus.chunk_by(|a, b| a.node == b.node).collect();
+        let nodes: Vec<&[Cpu]> = self.by_node().collect();
         let by_node: Vec<Vec<Cpu>> = if parts.is_multiple_of(nodes.len()) {
             let within = |node| runs(node, parts / nodes.len()).map(<[Cpu]>::to_vec);
             nodes.iter().copied().flat_map(within).collect()
@@ -78,8 +88,32 @@ impl CpuSet {
         (!self.cpus.is_empty()).then_some(self.cpus.len())
     }
 
+    /// Whether so many threads need the cores of more than one node.
+    pub fn spans_nodes(&self, threads: usize) -> bool {
+        let cores = |node: &[Cpu]| node.chunk_by(|a, b| a.core == b.core).count();
+        self.numa && self.nodes().len() > 1 && self.by_node().all(|node| cores(node) < threads)
+    }
+
+    /// The numbers of ranks above one, most first, among which so many threads are worth dividing.
+    /// Each rank then has as many whole nodes as the next, and memory on them.
+    pub fn ranks_by_node(&self, threads: usize) -> Vec<usize> {
+        let nodes = self.nodes().len();
+        let suits = |&ranks: &usize| {
+            let suited = |rank: &Self| {
+                rank.nodes().len() * ranks == nodes && rank.cpus.iter().any(|cpu| cpu.has_memory)
+            };
+            self.divide(ranks).iter().all(suited)
+        };
+        let most = if self.spans_nodes(threads) { nodes.min(threads / LEAST_THREADS) } else { 1 };
+        (2..=most).rev().filter(suits).collect()
+    }
+
+    fn by_node(&self) -> impl Iterator<Item = &[Cpu]> {
+        self.cpus.chunk_by(|a, b| a.node == b.node)
+    }
+
     fn nodes(&self) -> Vec<usize> {
-        self.cpus.chunk_by(|a, b| a.node == b.node).map(|cpus| cpus[0].node).collect()
+        self.by_node().map(|cpus| cpus[0].node).collect()
     }
 
     /// Moves the calling thread here, with the memory that it touches and the threads that it
@@ -114,13 +148,19 @@ fn runs<T>(items: &[T], parts: usize) -> impl Iterator<Item = &[T]> {
     (0..parts).map(move |part| &items[border(part)..border(part + 1)])
 }
 
-/// Reads the kernel's form of a set, such as `0-3,8`.
+/// Reads the kernel's form of a set, such as `0-3,8`. Some kernels put a NUL after the line.
 fn numbers(list: &str) -> Vec<usize> {
     let range = |text: &str| {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
     };
-    list.trim().split(',').filter_map(range).flatten().map(usize::from).collect()
+    list.trim_end_matches('\0')
+        .trim()
+        .split(',')
+        .filter_map(range)
+        .flatten()
+        .map(usize::from)
+        .collect()
 }
 
 /// Writes it, after a noun.
@@ -180,71 +220,4 @@ mod system {
 mod system {
     pub fn run_on(_: impl Iterator<Item = usize>) {}
     pub fn allocate_on(_: &[usize]) {}
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The CPU sets of `parts` ranks on a host with these nodes, where CPU `n + 16` is the second
-    /// thread of core `n`.
-    fn cpu_sets(nodes: &[&str], allowed: &str, parts: usize) -> Vec<String> {
-        let root = tempfile::tempdir().unwrap();
-        let write = |name: &str, text: &str| {
-            let path = root.path().join(name);
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(path, format!("{text}\n")).unwrap();
-        };
-        write("proc/thread-self/status", &format!("Name:\tjumar\nCpus_allowed_list:\t{allowed}"));
-        write("sys/devices/system/cpu/online", "0-31");
-        write("sys/devices/system/node/possible", "0-3");
-        for (node, cpus) in nodes.iter().enumerate() {
-            write(&format!("sys/devices/system/node/node{node}/cpulist"), cpus);
-        }
-        for cpu in 0..32 {
-            let file = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
-            write(&file, &format!("{},{}", cpu % 16, cpu % 16 + 16));
-        }
-        CpuSet::under(root.path()).divide(parts).iter().map(CpuSet::to_string).collect()
-    }
-
-    const TWO: [&str; 2] = ["0-7,16-23", "8-15,24-31"];
-
-    #[test]
-    fn ranks_get_whole_nodes_or_whole_cores_of_one() {
-        let both = ["CPUs 0-7,16-23 of node 0", "CPUs 8-15,24-31 of node 1"];
-        assert_eq!(cpu_sets(&TWO, "0-63", 2), both);
-        let middle = ["CPUs 4-7,20-23 of node 0", "CPUs 8-11,24-27 of node 1"];
-        assert_eq!(cpu_sets(&TWO, "0-31", 4)[1..3], middle);
-        let four = ["0-3,16-19", "4-7,20-23", "8-11,24-27", "12-15,28-31"];
-        assert_eq!(cpu_sets(&four, "0-31", 2)[1], "CPUs 8-15,24-31 of nodes 2-3");
-        // A node of memory alone gets no rank.
-        assert_eq!(cpu_sets(&[TWO[0], TWO[1], ""], "0-31", 2), both);
-    }
-
-    #[test]
-    fn only_allowed_cpus_are_used() {
-        assert_eq!(cpu_sets(&TWO, "8-11", 2), ["CPUs 8-9 of node 1", "CPUs 10-11 of node 1"]);
-        assert_eq!(cpu_sets(&TWO, "3-11", 2), ["CPUs 3-7 of node 0", "CPUs 8-11 of node 1"]);
-        // One CPU on a node is too few to set the pace.
-        assert_eq!(cpu_sets(&TWO, "7-14", 2), ["CPUs 7-10 of nodes 0-1", "CPUs 11-14 of node 1"]);
-        assert_eq!(cpu_sets(&TWO, "0-15", 3)[1], "CPUs 5-9 of nodes 0-1");
-        assert_eq!(cpu_sets(&[], "2,5", 3), ["CPUs 2,5"; 3]);
-        assert_eq!(cpu_sets(&[], "", 2), ["any CPU"; 2]);
-    }
-
-    #[test]
-    #[cfg(target_os = "linux")]
-    fn threads_inherit_a_cpu_set() {
-        let last = CpuSet::allowed().divide(2).remove(1);
-        let found = std::thread::scope(|scope| {
-            let rank = scope.spawn(|| {
-                last.settle();
-                std::thread::spawn(CpuSet::allowed).join().unwrap()
-            });
-            rank.join().unwrap()
-        });
-        assert!(found.cpus().is_some());
-        assert_eq!(found, last);
-    }
 }
