@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 
+const STARTS_IN_A_SPAN: usize = 16;
+
 /// A buffer, in any units of size and time.
 #[derive(Clone, Debug)]
 pub struct Buffer {
@@ -32,19 +34,29 @@ pub fn place(buffers: &[Buffer]) -> Placement {
     let mut order: Vec<usize> = (0..buffers.len()).collect();
     order.sort_by_key(|&index| Reverse(buffers[index].size));
 
+    // Time is cut into spans in which few buffers start, and each span lists those placed in it. So a
+    // buffer is compared with its neighbours, and not with all the thousands of a large model.
+    let mut starts = Vec::from_iter(buffers.iter().map(|buffer| *buffer.life.start()));
+    starts.sort_unstable();
+    let span = |time: &usize| starts.partition_point(|start| start <= time) / STARTS_IN_A_SPAN;
+    let mut placed = vec![Vec::<(usize, &Buffer)>::new(); span(&usize::MAX) + 1];
+
     let mut placement = Placement { offsets: vec![0; buffers.len()], size: 0 };
-    let mut by_offset: Vec<(usize, &Buffer)> = Vec::with_capacity(buffers.len());
+    let mut taken = Vec::new();
     for index in order {
         let buffer = &buffers[index];
+        let spans = &mut placed[span(buffer.life.start())..=span(buffer.life.end())];
+        let met = spans.iter().flatten().filter(|(_, other)| other.meets(buffer));
+        taken.extend(met.map(|(start, other)| (*start, start + other.size)));
+        taken.sort_unstable();
         let mut offset = 0;
-        for &(start, other) in by_offset.iter().filter(|(_, other)| other.meets(buffer)) {
+        for (start, end) in taken.drain(..) {
             if offset + buffer.size <= start {
                 break;
             }
-            offset = offset.max(start + other.size);
+            offset = offset.max(end);
         }
-        let rank = by_offset.partition_point(|&(start, _)| start <= offset);
-        by_offset.insert(rank, (offset, buffer));
+        spans.iter_mut().for_each(|span| span.push((offset, buffer)));
         placement.offsets[index] = offset;
         placement.size = placement.size.max(offset + buffer.size);
     }
@@ -69,7 +81,7 @@ mod tests {
 
         #[test]
         fn live_buffers_never_overlap(
-            specs in prop::collection::vec((1..100usize, 0..30usize, 0..10usize), 0..60),
+            specs in prop::collection::vec((1..100usize, 0..60usize, 0..20usize), 0..100),
         ) {
             let buffer = |(size, start, age)| Buffer { size, life: start..=start + age };
             let buffers: Vec<_> = specs.into_iter().map(buffer).collect();
