@@ -17,6 +17,7 @@ mod origins;
 pub use self::config::{
     CacheDtype, Chat, Compute, Config, Console, Device, Dtype, Host, KernelSet, KvTransfer, Links,
     Listen, Log, LogFormat, Memory, Notes, Parallel, PoolingModel, Quantization, Rotation, Source,
+    Splits,
 };
 pub use self::environment::Environment;
 pub use self::flags::{

@@ -158,6 +158,23 @@ impl Catalogue {
 }
 
 impl Weights {
+    /// Appends all that is kept of a matrix to `words`.
+    pub fn read(&self, number: usize, words: &mut Vec<f32>) {
+        let Packed { input, bytes, .. } = self.matrix(number);
+        words.extend([input.scale, input.offset, bytemuck::cast(input.zero)]);
+        words.extend(bytes.chunks(4).map(bytemuck::pod_read_unaligned::<f32>));
+    }
+
+    /// Replaces a matrix by one of the same layout from the start of `words`, and gives the rest.
+    pub fn write<'a>(&mut self, number: usize, words: &'a [f32]) -> &'a [f32] {
+        let (layout, start, input) = &mut self.matrices[number];
+        let (own, rest) = words.split_at(3 + layout.bytes() / 4);
+        *input = StaticInput { scale: own[0], offset: own[1], zero: bytemuck::cast(own[2]) };
+        self.region.bytes_mut()[*start..][..layout.bytes()]
+            .copy_from_slice(bytemuck::cast_slice(&own[3..]));
+        rest
+    }
+
     pub fn matrix(&self, number: usize) -> Packed<'_> {
         let (layout, start, input) = self.matrices[number];
         Packed { layout, input, bytes: &self.region.bytes()[start..start + layout.bytes()] }

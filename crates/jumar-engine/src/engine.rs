@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use jumar_graph::{ByPool, Compiled, Error, Result};
+use jumar_graph::{ByPool, Compiled, Error, Result, SharedLoad};
 use jumar_models::Model;
 use jumar_models::vision::Vision;
 use jumar_scheduler::{Limits, Lookahead, Router};
@@ -30,6 +30,7 @@ pub struct Engine {
     seat: Seat,
     adapters: Option<Adapters>,
     store: Option<Arc<BlockStore>>,
+    expert_loads: Vec<SharedLoad>,
     context: usize,
 }
 
@@ -76,6 +77,9 @@ impl Engine {
         let store = plan.store.map(open).transpose()?;
         let mut devices = load_all(replicas, load)?;
         let store = store.map(|it| it.for_devices(&mut devices).map(Arc::new)).transpose()?;
+        let expert_loads = Vec::from_iter(devices.iter().filter_map(Device::expert_load));
+        // The rows of a warm-up all go to the same few experts.
+        expert_loads.iter().for_each(|load| load.lock().clear());
         let (limits, ending) = (limits(model, plan, settings, resources), Arc::default());
         let start = |device: Device| {
             let status = Status::new(&ending, settings.step_timeout);
@@ -105,7 +109,7 @@ impl Engine {
         });
         let adapters =
             model.lora.as_ref().map(|it| Adapters::start(it, writers.collect())).transpose()?;
-        Ok(Self { replicas, router, seat, adapters, store, context: plan.context })
+        Ok(Self { replicas, router, seat, adapters, store, expert_loads, context: plan.context })
     }
 
     /// Queues a request on the best replica for its first prompt, and returns that one's index and
@@ -163,6 +167,11 @@ impl Engine {
         }
     }
 
+    /// The rows that have gone to each replica's experts, if those are counted.
+    pub fn expert_loads(&self) -> &[SharedLoad] {
+        &self.expert_loads
+    }
+
     /// An error unless every replica is idle or making progress.
     pub fn health(&self) -> Result<(), Fault> {
         self.statuses().try_for_each(Status::health)
@@ -200,6 +209,7 @@ fn limits(model: &Model, plan: &Plan, settings: &EngineSettings, resources: Reso
     Limits {
         block_size: cache.block_size,
         blocks: ByPool::from_fn(|pool| cache.blocks[pool] as u32),
+        groups: plan.groups,
         window: plan.window,
         kv_pool: plan.kv_pool,
         max_sequences: settings.max_num_seqs,

@@ -78,8 +78,8 @@ impl Stats {
     /// Those of a replica that has done nothing yet.
     pub(crate) fn idle(limits: &Limits) -> Self {
         Self {
-            blocks: limits.blocks[limits.kv_pool].into(),
-            swap_blocks: limits.swap_blocks[limits.kv_pool].into(),
+            blocks: limits.in_all(limits.blocks)[limits.kv_pool].into(),
+            swap_blocks: limits.in_all(limits.swap_blocks)[limits.kv_pool].into(),
             block_size: limits.block_size as u64,
             max_sequences: limits.max_sequences as u64,
             free_sequences: limits.max_sequences as u64,

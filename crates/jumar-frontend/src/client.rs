@@ -293,6 +293,11 @@ impl EngineClient {
         self.engine.stats().collect()
     }
 
+    /// The rows that have gone to each replica's experts, if those are counted.
+    pub fn expert_loads(&self) -> &[jumar_graph::SharedLoad] {
+        self.engine.expert_loads()
+    }
+
     /// The name and the usage of each pool of request memory.
     pub fn pool_usage(&self) -> [(&'static str, PoolUsage); 5] {
         self.input.pools.named().map(|(name, pool)| (name, pool.usage()))

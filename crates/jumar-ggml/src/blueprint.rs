@@ -33,6 +33,15 @@ pub struct Needs {
 
 impl Blueprint {
     pub fn new(backend: &Ggml, graphs: &[Graph], checkpoint: &dyn Checkpoint) -> Result<Self> {
+        if let Some((_, node)) =
+            graphs.iter().flat_map(Graph::nodes).find(|(_, it)| it.op.exchanges())
+        {
+            let problem =
+                "ggml cannot exchange rows or heads between ranks; the CPU and Ascend can";
+            let setting = graphs[0].shared().mesh.exchanging_setting();
+            return Err(jumar_graph::Error::unsupported(&node.name, problem)
+                .with_advice("leave out", setting));
+        }
         let (catalogue, backend) = (Catalogue::new(backend, graphs, checkpoint)?, backend.clone());
         let mut all = Self { backend, layouts: Vec::new(), catalogue, needs: Vec::new() };
         for (number, graph) in graphs.iter().enumerate() {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, LowRank, Profile,
-    Result, Step, Value,
+    Result, SharedLoad, Step, Value,
 };
 
 /// A device, with its settings.
@@ -87,6 +87,22 @@ pub trait Program: Send {
         layer.check(None, slot)
     }
 
+    /// Appends the weights in one slot of an [exchanged](crate::Exchanged) layer to `words`, in the
+    /// form that the backend keeps them in.
+    fn read_expert(&mut self, layer: usize, slot: usize, _words: &mut Vec<f32>) -> Result<()> {
+        Err(immovable(layer, slot))
+    }
+
+    /// Fills that slot with `words` that the same layer of another rank gave.
+    fn write_expert(&mut self, layer: usize, slot: usize, _words: &[f32]) -> Result<()> {
+        Err(immovable(layer, slot))
+    }
+
+    /// The rows that have gone to each expert, if the program counts them.
+    fn expert_load(&self) -> Option<SharedLoad> {
+        None
+    }
+
     /// Why no step can succeed any more, if that is so: a rank or a device has gone. It is cheap
     /// to ask.
     fn is_lost(&mut self) -> Option<Error> {
@@ -98,6 +114,10 @@ pub trait Program: Send {
     fn profile(&mut self) -> Profile {
         Profile::default()
     }
+}
+
+fn immovable(layer: usize, slot: usize) -> Error {
+    Error::at(format!("expert slot {slot} of layer {layer}"), "this backend cannot move it")
 }
 
 fn cannot_move_blocks() -> Error {
@@ -119,6 +139,9 @@ pub struct Footprint {
     pub swap_bytes: ByPool<u64>,
     /// A cache block must hold a multiple of this many tokens.
     pub block_multiple: usize,
+    /// The groups of ranks that each have a cache of their own, if there are several. Each has all
+    /// the blocks of the [`Cache`], under [other numbers](Cache::locate), and the bytes above count all.
+    pub cache_groups: Option<usize>,
     /// Each rank or device, unless all runs in one rank on the CPU.
     pub devices: Vec<DeviceFootprint>,
     /// What else a plan should say, a line each.

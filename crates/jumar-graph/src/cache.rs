@@ -148,6 +148,14 @@ impl Cache {
         CachePool::ALL.map(each).into_iter().fold(0, u64::saturating_add)
     }
 
+    /// The group that holds a block, and the block's number there. Where there are
+    /// [several groups](crate::Footprint::cache_groups), each one's blocks and swap space follow those
+    /// of the one before.
+    pub fn locate(self, pool: CachePool, block: BlockId) -> (usize, BlockId) {
+        let each = (self.blocks[pool] + self.swap_blocks[pool]).max(1);
+        (block.index() / each, BlockId((block.index() % each) as u32))
+    }
+
     /// Checks that `block` is one that steps can use.
     pub fn check_block(self, pool: CachePool, block: BlockId) -> Result<()> {
         Self { swap_blocks: ByPool::default(), ..self }.check_copies(&[BlockCopy {

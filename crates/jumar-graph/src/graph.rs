@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
 use crate::op::plain_ops;
-use crate::{AdapterSlots, CachePool, Extent, KvLayer, Matrix, Op, Shape, Value};
+use crate::{AdapterSlots, CachePool, Extent, KvLayer, Matrix, Op, Shape, Share, Value};
 
 /// An op, its result's shape and its name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,6 +35,7 @@ pub struct Graph {
     pub(crate) layer_ends: Vec<usize>,
     pub(crate) bounds: Option<AttentionBounds>,
     pub(crate) adapters: Option<AdapterSlots>,
+    pub(crate) share: Option<Share>,
 }
 
 /// The most that a step's paged attention covers, for a backend whose workspace grows with it.
@@ -105,6 +106,24 @@ impl Graph {
     /// The bounds given to [`with_bounds`](Self::with_bounds), if any.
     pub fn bounds(&self) -> Option<AttentionBounds> {
         self.bounds
+    }
+
+    /// The rank whose [share](Self::share) it is.
+    pub fn shared(&self) -> Share {
+        self.share.unwrap_or(Share::ALONE)
+    }
+
+    /// A copy to which the nodes are yet to be added.
+    pub(crate) fn without_nodes(&self) -> Self {
+        Self {
+            extents: self.extents.clone(),
+            nodes: Vec::new(),
+            outputs: self.outputs.clone(),
+            kv_layers: self.kv_layers.clone(),
+            adapters: self.adapters.clone(),
+            layer_ends: Vec::new(),
+            ..*self
+        }
     }
 
     /// For each value, how many nodes and outputs read it.

@@ -7,12 +7,14 @@
 
 mod adapters;
 mod backend;
+mod balancing;
 mod builder;
 mod cache;
 mod checkpoint;
 mod collective;
 pub mod conformance;
 mod error;
+mod exchange;
 mod graph;
 mod ids;
 mod int4;
@@ -28,10 +30,12 @@ mod setting;
 mod shape;
 mod share;
 mod split;
+mod spread;
 mod step;
 
 pub use adapters::{AdaptedLayer, AdapterRows, AdapterSlots, LowRank};
 pub use backend::{Backend, Compiled, DeviceFootprint, Footprint, Program};
+pub use balancing::{Balancing, ExpertLoad, LayerLoad, Phase, Rebalancing, SharedLoad};
 pub use builder::{Builder, DeltaInputs, Mixture, Projection, Qkv, Scope};
 pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, StateWrite};
 pub use checkpoint::{
@@ -39,14 +43,15 @@ pub use checkpoint::{
 };
 pub use collective::Collective;
 pub use error::{Advice, Error, ErrorKind};
+pub use exchange::{Buffers, Dispatch, Exchange, ExpertLayout};
 pub use graph::{AttentionBounds, Graph, Node};
 pub use ids::{BlockId, TokenId};
 pub use int4::Int4;
 pub use mesh::{Axis, Mesh, Share};
 pub use op::{
-    Activation, Attention, DeltaHeads, DeltaRule, Expert, Experts, Heads, Indexer, KvLayer,
-    LatentAttention, LatentInputs, Matrix, Neighbours, Norm, NormKind, Op, Parameter, Routing,
-    Scatter, SigmoidRouting, View,
+    Activation, Attention, Deal, DeltaHeads, DeltaRule, Exchanged, Expert, Experts, Heads, Indexer,
+    Interleave, KvLayer, LatentAttention, LatentInputs, Matrix, Neighbours, Norm, NormKind, Op,
+    Parameter, Redistribution, Routing, Scatter, SigmoidRouting, View,
 };
 pub use pipeline::{Cut, Partition, Segment};
 pub use profile::{Profile, Work};

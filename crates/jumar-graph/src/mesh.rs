@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Setting;
+
 /// The ranks that run the same layers, as a grid. A rank's number counts along `tensor` first, so the
 /// ranks that talk most are neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +56,21 @@ impl Mesh {
     /// How many ranks it has.
     pub fn ranks(self) -> usize {
         self.data * self.context * self.tensor
+    }
+
+    /// Whether its ranks need more than sums and gathers within one tensor group.
+    pub fn needs_exchange(self) -> bool {
+        self.exchanges || self.sequence > 1 || self.count(Axis::Rows) > 1
+    }
+
+    /// The setting that makes them need more.
+    pub fn exchanging_setting(self) -> Setting {
+        match self {
+            Self { data: 2.., .. } => Setting::DataParallelSize,
+            Self { context: 2.., .. } => Setting::PrefillContextParallelSize,
+            Self { sequence: 2.., .. } => Setting::DecodeContextParallelSize,
+            _ => Setting::EplbConfig,
+        }
     }
 
     /// The ranks in each group along `axis`.

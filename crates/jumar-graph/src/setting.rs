@@ -19,12 +19,15 @@ pub enum Setting {
     PipelineParallelSize,
     DataParallelSize,
     EnableExpertParallel,
+    EplbConfig,
+    DecodeContextParallelSize,
+    PrefillContextParallelSize,
     SpeculativeConfig,
 }
 
 impl Setting {
     /// Every setting.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 16] = [
         Self::Model,
         Self::MaxModelLen,
         Self::MaxNumSeqs,
@@ -37,6 +40,9 @@ impl Setting {
         Self::PipelineParallelSize,
         Self::DataParallelSize,
         Self::EnableExpertParallel,
+        Self::EplbConfig,
+        Self::DecodeContextParallelSize,
+        Self::PrefillContextParallelSize,
         Self::SpeculativeConfig,
     ];
 
@@ -55,6 +61,9 @@ impl Setting {
             Self::PipelineParallelSize => "--pipeline-parallel-size",
             Self::DataParallelSize => "--data-parallel-size",
             Self::EnableExpertParallel => "--enable-expert-parallel",
+            Self::EplbConfig => "--eplb-config",
+            Self::DecodeContextParallelSize => "--decode-context-parallel-size",
+            Self::PrefillContextParallelSize => "--prefill-context-parallel-size",
             Self::SpeculativeConfig => "--speculative-config",
         }
     }

@@ -12,7 +12,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use crate::split::{Split, keep_rows};
-use crate::{Axis, Error, Experts, Graph, Mesh, Node, Op, Result, Share, Value};
+use crate::{
+    Axis, Error, Expert, Graph, Interleave, Mesh, Node, Op, Result, Setting, Share, Value,
+};
 
 /// What a rank computes of a node's result.
 #[derive(Clone)]
@@ -34,7 +36,7 @@ enum Part {
 
 /// A rank's part of a value: the runs `own`, if its columns are cut into `of` equal runs.
 #[derive(Clone, PartialEq)]
-struct Portion {
+pub(crate) struct Portion {
     own: Range<usize>,
     of: usize,
     /// Whether an earlier rank has the same.
@@ -55,27 +57,79 @@ impl Graph {
     /// content, though not as [`Value`]s. Its steps need [`peers`](crate::Step::peers).
     pub fn share(&self, share: Share) -> Result<Self> {
         let (Share { rank, mesh }, ranks) = (share, share.mesh.ranks());
-        let Mesh { expert_groups, .. } = mesh;
-        if rank >= ranks || expert_groups == 0 || !ranks.is_multiple_of(expert_groups) {
-            let problem = format!("it is not one of {ranks} ranks in {expert_groups} equal groups");
-            return Err(Error::at(format!("rank {rank}"), problem));
+        let Mesh { data, context, tensor, sequence, expert_groups, exchanges } = mesh;
+        let divides = |part: usize, all: usize| part > 0 && all.is_multiple_of(part);
+        let with_rows = if exchanges { ranks } else { tensor };
+        if rank >= ranks
+            || !divides(expert_groups, with_rows)
+            || !divides(sequence, tensor)
+            || data.min(context) > 1
+        {
+            return Err(Error::at(format!("rank {rank}"), format!("it has no place in {mesh:?}")));
         }
         let (parts, deferred) = Default::default();
         let mut division =
             Division { graph: self, share, readers: self.readers(), parts, deferred };
-        if ranks > 1 {
+        if tensor > 1 {
             self.nodes().for_each(|(value, _)| division.divide(value));
             division.check()?;
         }
 
-        let (mut own, mut renamed) = (self.clone(), Vec::<Value>::new());
-        for (value, mut node) in (0..).map(Value).zip(std::mem::take(&mut own.nodes)) {
-            node.op.operands_mut().into_iter().for_each(|operand| *operand = renamed[operand.0]);
-            own.push_part(node, division.parts.remove(&value), division.deferred.contains(&value));
+        let (mut own, mut renamed) = (self.without_nodes(), Vec::<Value>::new());
+        own.share = Some(share);
+        for (value, node) in self.nodes() {
+            let part = division.parts.remove(&value);
+            let mut op = match (&node.op, &part) {
+                (&Op::Experts { x, logits, ref experts }, Some(Part::Experts(numbers, inner))) => {
+                    let held = experts.held[numbers.clone()].iter();
+                    let held = held.map(|expert| narrow_expert(expert, inner)).collect();
+                    Op::Experts { x, logits, experts: experts.holding(numbers.start, held) }
+                }
+                (op, _) => op.clone(),
+            };
+            op.operands_mut().into_iter().for_each(|operand| *operand = renamed[operand.0]);
+            own.interleave(&mut op, &node.name)?;
+            let node = Node { name: node.name.clone(), op, ..*node };
+            own.push_part(node, part, division.deferred.contains(&value));
             renamed.push(Value(own.nodes.len() - 1));
         }
         own.outputs.iter_mut().for_each(|output| *output = renamed[output.0]);
         Ok(own)
+    }
+
+    /// Deals the positions of a layer's full cache to neighbours that would each hold the same.
+    fn interleave(&mut self, op: &mut Op, name: &str) -> Result<()> {
+        let ((rank, ranks), tensor) =
+            (self.shared().place(Axis::Sequence), self.shared().mesh.tensor);
+        let interleave = Some(Interleave { rank, ranks });
+        let (heads, kv) = match op {
+            _ if ranks == 1 => return Ok(()),
+            Op::PagedAttention { attention, layer, .. } if attention.window.is_none() => {
+                attention.interleave = interleave;
+                self.kv_layers[*layer - self.first_kv_layer].interleave = interleave;
+                (attention.heads.query, attention.heads.kv)
+            }
+            Op::LatentAttention { attention, .. } => {
+                attention.interleave = interleave;
+                (attention.heads, 1)
+            }
+            Op::Indexer { .. } => (0, 0),
+            _ => return Ok(()),
+        };
+        let problem = if heads == 0 {
+            format!("{name} chooses among all positions, so those cannot be dealt to ranks")
+        } else if !tensor.is_multiple_of(kv * ranks) {
+            format!(
+                "it divides the cache of ranks that have the same KV head, and {name} has {kv}, so \
+                 it needs a multiple of {} ranks, not {tensor}",
+                kv * ranks
+            )
+        } else if !heads.is_multiple_of(tensor) {
+            format!("it needs equally many heads on each of {tensor} ranks, but {name} has {heads}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::of_setting(Setting::DecodeContextParallelSize, problem))
     }
 
     /// Adds `part` of a node, and the collective that makes it whole if it needs one now.
@@ -93,7 +147,7 @@ impl Graph {
                 node.op = Op::SplitNorm { x, norm, own, is_copy };
                 None
             }
-            Some(Part::Partial) => Some(Op::AllReduce { x }),
+            Some(Part::Partial | Part::Experts(..)) => Some(Op::AllReduce { x }),
             Some(Part::Gathered(own)) => {
                 self.keep_columns(&mut node, &own);
                 Some(Op::AllGather { x, own })
@@ -103,12 +157,6 @@ impl Graph {
                     Op::Linear { matrix, .. } => matrix.columns = own,
                     Op::Embed { table, .. } => keep_rows(&mut table.rows, &own),
                     _ => unreachable!("only products and look-ups are divided by terms"),
-                }
-                Some(Op::AllReduce { x })
-            }
-            Some(Part::Experts(numbers, inner)) => {
-                if let Op::Experts { experts, .. } = &mut node.op {
-                    keep_experts(experts, numbers, &inner);
                 }
                 Some(Op::AllReduce { x })
             }
@@ -131,6 +179,8 @@ impl Division<'_> {
                     || self.graph.sampled_logits() == Some(value);
                 cut(matrix.outputs(), rank, ranks).filter(|_| is_head).map(Part::Gathered)
             }),
+            // `Graph::spread` deals those whose rows are exchanged.
+            Split::Experts(_) if self.share.mesh.exchanges => None,
             Split::Experts(experts) => {
                 let (group, width) = (ranks / expert_groups, experts.held[0].up.outputs());
                 let numbers = deal(experts.held.len(), rank / group, expert_groups);
@@ -157,14 +207,14 @@ impl Division<'_> {
         let is_input = |&(x, _): &(Value, usize)| matches!(self.graph.node(x).op, Op::Input);
         for (value, node) in self.graph.nodes() {
             if let Split::Heads(runs, groups) = self.graph.split(value)
-                && share_heads(runs.count, groups, self.share).is_some()
+                && share_heads(runs.count, groups, self.share.place(Axis::Tensor)).is_some()
                 && !self.parts.contains_key(&value)
                 && !runs.operands.iter().any(is_input)
             {
                 let problem =
                     format!("its heads cannot be divided among {} ranks", self.share.mesh.tensor);
                 let error = Error::unsupported(&node.name, problem);
-                return Err(error.with_advice("lower", crate::Setting::TensorParallelSize));
+                return Err(error.with_advice("lower", Setting::TensorParallelSize));
             }
         }
         Ok(())
@@ -174,7 +224,9 @@ impl Division<'_> {
     fn block(&mut self, middle: Value) -> Option<Range<usize>> {
         let ((rank, ranks), node) = (self.share.place(Axis::Tensor), self.graph.node(middle));
         let portion = match (self.heads_behind(middle), &node.op) {
-            (Some((heads, groups)), _) => share_heads(heads, groups, self.share)?,
+            (Some((heads, groups)), _) => {
+                share_heads(heads, groups, self.share.place(Axis::Tensor))?
+            }
             (None, Op::Activate { .. } | Op::Glu { .. }) => {
                 Portion::new(cut(node.shape.width, rank, ranks)?, node.shape.width)
             }
@@ -233,12 +285,12 @@ impl Portion {
         Self { own, of, is_copy: false }
     }
 
-    fn columns(&self, width: usize) -> Range<usize> {
+    pub fn columns(&self, width: usize) -> Range<usize> {
         self.own.start * width / self.of..self.own.end * width / self.of
     }
 
     /// The least that covers it, if a value can only be cut into so many `runs`.
-    fn among(&self, runs: usize) -> Self {
+    pub fn among(&self, runs: usize) -> Self {
         if runs.is_multiple_of(self.of) {
             return self.clone();
         }
@@ -249,13 +301,13 @@ impl Portion {
 }
 
 /// Number `part` of `parts` runs of `0..count` that differ by at most one, if none is empty.
-fn deal(count: usize, part: usize, parts: usize) -> Option<Range<usize>> {
+pub(crate) fn deal(count: usize, part: usize, parts: usize) -> Option<Range<usize>> {
     (count >= parts).then(|| (part * count).div_ceil(parts)..((part + 1) * count).div_ceil(parts))
 }
 
 /// Like [`deal`], but cut at the roundest numbers that leave runs nearly equal. Kernels take runs of
 /// 16 or 64 columns, and weights are quantized in groups of up to 128.
-fn cut(width: usize, part: usize, parts: usize) -> Option<Range<usize>> {
+pub(crate) fn cut(width: usize, part: usize, parts: usize) -> Option<Range<usize>> {
     let suits = |&unit: &usize| width.is_multiple_of(unit * parts) || width >= 16 * unit * parts;
     let unit = [128, 64, 16].into_iter().find(suits).unwrap_or(1);
     let units = deal(width.div_ceil(unit), part, parts)?;
@@ -264,8 +316,12 @@ fn cut(width: usize, part: usize, parts: usize) -> Option<Range<usize>> {
 
 /// A rank's heads. It takes whole groups if there are enough. Otherwise several ranks each keep a
 /// copy of one group's keys, and divide its heads.
-fn share_heads(heads: usize, groups: usize, share: Share) -> Option<Portion> {
-    let ((rank, ranks), size) = (share.place(Axis::Tensor), heads / groups);
+pub(crate) fn share_heads(
+    heads: usize,
+    groups: usize,
+    (rank, ranks): (usize, usize),
+) -> Option<Portion> {
+    let size = heads / groups;
     if let Some(own) = deal(groups, rank, ranks) {
         return Some(Portion::new(own, groups));
     }
@@ -275,12 +331,11 @@ fn share_heads(heads: usize, groups: usize, share: Share) -> Option<Portion> {
     Some(Portion::new(group * size + own.start..group * size + own.end, heads))
 }
 
-fn keep_experts(experts: &mut Experts, numbers: Range<usize>, inner: &Range<usize>) {
-    experts.first = numbers.start;
-    experts.held = experts.held.drain(numbers).collect();
-    for expert in &mut experts.held {
-        keep_rows(&mut expert.gate.rows, inner);
-        keep_rows(&mut expert.up.rows, inner);
-        expert.down.columns = inner.clone();
-    }
+/// An expert with only these of its `inner` columns.
+pub(crate) fn narrow_expert(expert: &Expert, inner: &Range<usize>) -> Expert {
+    let mut expert = expert.clone();
+    keep_rows(&mut expert.gate.rows, inner);
+    keep_rows(&mut expert.up.rows, inner);
+    expert.down.columns = inner.clone();
+    expert
 }

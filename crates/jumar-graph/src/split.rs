@@ -83,6 +83,7 @@ impl Graph {
             | Op::Sample { .. }
             | Op::AllReduce { .. }
             | Op::SplitNorm { .. }
+            | Op::Redistribute { .. }
             | Op::AllGather { .. } => Split::Whole,
         }
     }
@@ -110,7 +111,7 @@ impl Graph {
             Op::SegmentAttention { heads, .. } => _ = keep_heads(heads),
             Op::PagedAttention { attention, layer, .. } => {
                 let cached = &mut self.kv_layers[*layer - self.first_kv_layer];
-                cached.first_kv = keep_heads(&mut attention.heads);
+                cached.first_kv += keep_heads(&mut attention.heads);
                 cached.heads = attention.heads;
             }
             Op::GatedDelta { rule, .. } => {

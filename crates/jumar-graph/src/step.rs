@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    AdapterRows, BlockTables, Cache, CachePool, Collective, Error, Graph, Kind, Op, Result,
-    SamplingRow, Value,
+    AdapterRows, BlockTables, Cache, CachePool, Collective, Error, Exchange, Graph, Kind, Op,
+    Result, SamplingRow, Value,
 };
 
 /// The rows of an input.
@@ -47,12 +47,19 @@ pub struct Step<'a> {
     pub audit: bool,
     /// The other ranks, if the graph is a share.
     pub peers: Option<&'a dyn Collective>,
+    /// How rows reach those ranks, if the graph has been [spread](Graph::spread).
+    pub exchange: Option<&'a Exchange<'a>>,
 }
 
 impl<'a> Step<'a> {
     /// The other ranks, for the collective op at `place`.
     pub fn peers(&self, place: &str) -> Result<&'a dyn Collective> {
         self.peers.ok_or_else(|| Error::at(place, "it needs other ranks, and the step has none"))
+    }
+
+    /// The exchange, for the op at `place`.
+    pub fn exchange(&self, place: &str) -> Result<&'a Exchange<'a>> {
+        self.exchange.ok_or_else(|| Error::at(place, "it exchanges rows, and the step cannot"))
     }
 
     /// Checks every length and index in the step, so that no kernel meets one out of range.

@@ -7,6 +7,11 @@ use crate::link::link_bytes;
 /// What being one of `ranks` adds to a backend's memory: its link, and the largest command
 /// as it is sent and as it is decoded.
 pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
+    link_bytes(ranks) + step_bytes(graphs)
+}
+
+/// Two copies of the largest command.
+pub fn step_bytes(graphs: &[Graph]) -> u64 {
     let inputs = |graph: &Graph| {
         let words = graph.inputs().map(|(_, node)| {
             let rows = node.shape.rows;
@@ -19,7 +24,7 @@ pub fn overhead(graphs: &[Graph], ranks: usize) -> u64 {
         let layer = graph.adapters().map_or(0, |slots| 5 * slots.largest_layer());
         2 * 4 * (words.sum::<usize>() + tables) as u64 + layer as u64
     };
-    link_bytes(ranks) + graphs.iter().map(inputs).max().unwrap_or(0)
+    graphs.iter().map(inputs).max().unwrap_or(0)
 }
 
 /// Gives a rank its lines in the plan: one for each device, and one for host memory if it has no

@@ -11,6 +11,7 @@
 mod backoff;
 mod blocks;
 mod cpu_set;
+mod divided;
 mod footprint;
 mod job;
 mod link;
@@ -21,6 +22,7 @@ mod threads;
 mod wire;
 
 pub use cpu_set::CpuSet;
+pub use divided::{Divided, Event, Observer};
 pub use job::{Fingerprint, Launched, Member, Seat, Venue, World, child_rank};
 pub use pipeline::Pipeline;
 pub use threads::Threads;

@@ -139,7 +139,7 @@ impl Peers {
         }
     }
 
-    fn share(&self) -> Share {
+    pub fn share(&self) -> Share {
         Share { rank: self.rank, mesh: self.mesh.get() }
     }
 

@@ -1,12 +1,13 @@
 //! A loaded rank: rank 0 leads, and the others follow its commands.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, ThreadId};
 
 use jumar_graph::{
-    BlockCopy, BlockId, CachePool, Error, Graph, LowRank, Op, Profile, Program, Result, Share,
-    Step, Value, panic_message,
+    BlockCopy, BlockId, Cache, CachePool, Error, Graph, LowRank, Op, Profile, Program, Result,
+    Share, SharedLoad, Step, Value, panic_message,
 };
 
 use crate::CpuSet;
@@ -28,6 +29,7 @@ pub struct Leader {
     program: Box<dyn Program>,
     peers: Arc<Mutex<Peers>>,
     outputs: Outputs,
+    cache: Cache,
     command: Vec<u32>,
     home: CpuSet,
     /// The latest caller, which has been moved to `home`. A thread of rank 0's own would cost two
@@ -60,9 +62,14 @@ pub fn shares(graphs: &[Graph], share: Share) -> Result<(Vec<Graph>, Outputs)> {
 }
 
 impl Leader {
-    pub fn new(program: Box<dyn Program>, outputs: Outputs, peers: Arc<Mutex<Peers>>) -> Self {
+    pub fn new(
+        program: Box<dyn Program>,
+        outputs: Outputs,
+        cache: Cache,
+        peers: Arc<Mutex<Peers>>,
+    ) -> Self {
         let (command, home, _threads) = Default::default();
-        Self { program, peers, outputs, command, home, settled: None, _threads }
+        Self { program, peers, outputs, cache, command, home, settled: None, _threads }
     }
 
     /// This leader, on the CPUs of `home` and with these followers.
@@ -84,14 +91,26 @@ impl Leader {
         lock(&self.peers).tell_followers(&self.command)
     }
 
-    /// Has every rank run an `errand`, and appends the parts that they make to `out`.
+    /// The ranks whose parts an `errand` is about: all, or those of the group that has its block.
+    fn holders(&self, errand: Errand) -> Range<usize> {
+        let mesh = lock(&self.peers).share().mesh;
+        let (Errand::Export(pool, block) | Errand::Import(pool, block)) = errand else {
+            return 0..mesh.ranks();
+        };
+        let (group, each) = (self.cache.locate(pool, block).0, mesh.ranks() / mesh.data);
+        group * each..(group + 1) * each
+    }
+
+    /// Has every rank run an `errand`, and appends the parts that its holders make to `out`.
     fn gather(&mut self, errand: Errand, out: &mut Vec<u8>) -> Result<()> {
         let (command, mut own) = (Command::Blocks(errand), Vec::new());
         self.announce(command)?;
-        let peers = lock(&self.peers);
+        let (holders, peers) = (self.holders(errand), lock(&self.peers));
         obey(command, &mut *self.program, &peers, &mut own)?;
         let others = (1..peers.ranks()).map(|rank| blocks::receive(&peers, rank));
-        blocks::join([Ok(own)].into_iter().chain(others), out)
+        let parts = [Ok(own)].into_iter().chain(others).enumerate();
+        let held = parts.filter(|(rank, part)| holders.contains(rank) || part.is_err());
+        blocks::join(held.map(|(_, part)| part), out)
     }
 }
 
@@ -114,7 +133,7 @@ impl Program for Leader {
     fn block_format(&mut self) -> Result<String> {
         let mut formats = Vec::new();
         self.gather(Errand::Describe, &mut formats)?;
-        let formats = blocks::split(&formats, lock(&self.peers).ranks())?;
+        let formats = blocks::split(&formats, self.holders(Errand::Describe).len())?;
         Ok(Vec::from_iter(formats.into_iter().map(String::from_utf8_lossy)).join("; "))
     }
 
@@ -123,17 +142,23 @@ impl Program for Leader {
     }
 
     fn import_block(&mut self, pool: CachePool, block: BlockId, bytes: &[u8]) -> Result<()> {
-        let parts = blocks::split(bytes, lock(&self.peers).ranks())?;
-        let command = Command::Blocks(Errand::Import(pool, block));
+        let (errand, holders) =
+            (Errand::Import(pool, block), self.holders(Errand::Import(pool, block)));
+        let (command, parts) = (Command::Blocks(errand), blocks::split(bytes, holders.len())?);
+        let part = |rank| if holders.contains(&rank) { parts[rank - holders.start] } else { &[] };
         self.announce(command)?;
         let peers = lock(&self.peers);
-        (1..parts.len()).try_for_each(|rank| blocks::send(&peers, rank, parts[rank]))?;
-        obey(command, &mut *self.program, &peers, &mut parts[0].to_vec())
+        (1..peers.ranks()).try_for_each(|rank| blocks::send(&peers, rank, part(rank)))?;
+        obey(command, &mut *self.program, &peers, &mut part(0).to_vec())
     }
 
     /// Only rank 0 reads the adapter's folder. Each rank takes its part of the layer.
     fn write_adapter(&mut self, slot: usize, layer: &LowRank) -> Result<()> {
         self.give(Command::WriteAdapter(slot, layer))
+    }
+
+    fn expert_load(&self) -> Option<SharedLoad> {
+        self.program.expert_load()
     }
 
     fn is_lost(&mut self) -> Option<Error> {

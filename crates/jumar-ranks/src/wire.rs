@@ -70,6 +70,7 @@ impl<'a> Command<'a> {
                     audit,
                     sampling: _,
                     peers: _,
+                    exchange: _,
                 } = step;
                 let input = |data: &Data<'a>| match *data {
                     Data::Floats(data) => Input::Floats(data.into()),

@@ -12,6 +12,8 @@ pub type BlockHash = [u8; 32];
 /// Each block is in one of three states: held by sequences, *idle* (held by none, but worth
 /// keeping for its hash), or empty.
 pub struct BlockPool {
+    /// The number of the first block.
+    first: usize,
     blocks: Vec<Block>,
     /// Lowest first, so that a lightly used cache stays compact and its tail is never touched.
     empty: BinaryHeap<Reverse<BlockId>>,
@@ -41,10 +43,12 @@ pub enum Retention {
 }
 
 impl BlockPool {
-    pub fn new(count: u32) -> Self {
+    /// A pool of `count` blocks, numbered from `first`.
+    pub fn new(first: u32, count: u32) -> Self {
         Self {
+            first: first as usize,
             blocks: vec![Block::default(); count as usize],
-            empty: (0..count).map(BlockId).map(Reverse).collect(),
+            empty: (first..first + count).map(BlockId).map(Reverse).collect(),
             idle: BTreeMap::new(),
             idle_lasting: 0,
             by_hash: HashMap::new(),
@@ -87,7 +91,7 @@ impl BlockPool {
     }
 
     pub fn holders(&self, block: BlockId) -> u32 {
-        self.blocks[block.index()].holders
+        self.blocks[block.index() - self.first].holders
     }
 
     pub fn is_held(&self, block: BlockId) -> bool {
@@ -101,19 +105,19 @@ impl BlockPool {
     /// Whether a block has one holder, and is in the prefix cache only as a transient one.
     pub fn is_expendable(&self, block: BlockId) -> bool {
         matches!(
-            self.blocks[block.index()],
+            self.blocks[block.index() - self.first],
             Block { holders: 1, retention: Retention::Transient, .. }
         )
     }
 
     /// Whether a block has one holder and is not in the prefix cache, so nobody else can read it.
     pub fn is_private(&self, block: BlockId) -> bool {
-        matches!(self.blocks[block.index()], Block { holders: 1, hash: None, .. })
+        matches!(self.blocks[block.index() - self.first], Block { holders: 1, hash: None, .. })
     }
 
     /// Becomes one more holder of a block that is held, or that [`find`](Self::find) gave.
     pub fn share(&mut self, block: BlockId) {
-        let state = &mut self.blocks[block.index()];
+        let state = &mut self.blocks[block.index() - self.first];
         if state.holders == 0 && state.hash.is_some() {
             self.idle.remove(&(state.retention, state.idle_since));
             self.idle_lasting -= usize::from(state.retention == Retention::Lasting);
@@ -125,7 +129,7 @@ impl BlockPool {
     /// Whichever is there has at least this `retention` from now on.
     pub fn publish(&mut self, block: BlockId, hash: BlockHash, retention: Retention) {
         let cached = *self.by_hash.entry(hash).or_insert(block);
-        self.blocks[cached.index()].hash = Some(hash);
+        self.blocks[cached.index() - self.first].hash = Some(hash);
         if retention == Retention::Lasting {
             self.keep(cached);
         }
@@ -134,17 +138,17 @@ impl BlockPool {
     /// Makes a block a lasting one, if it is in the prefix cache.
     pub fn keep(&mut self, block: BlockId) {
         if let Block { hash: Some(_), retention: Retention::Transient, .. } =
-            self.blocks[block.index()]
+            self.blocks[block.index() - self.first]
         {
             self.share(block);
-            self.blocks[block.index()].retention = Retention::Lasting;
+            self.blocks[block.index() - self.first].retention = Retention::Lasting;
             self.release(&[block]);
         }
     }
 
     /// Removes a block from the prefix cache. It must not be in the idle list.
     pub fn uncache(&mut self, block: BlockId) {
-        let state = &mut self.blocks[block.index()];
+        let state = &mut self.blocks[block.index() - self.first];
         state.retention = Retention::Transient;
         if let Some(hash) = state.hash.take() {
             self.by_hash.remove(&hash);
@@ -164,7 +168,7 @@ impl BlockPool {
     /// block is of no use without those before it.
     pub fn release(&mut self, blocks: &[BlockId]) {
         for &block in blocks.iter().rev() {
-            let state = &mut self.blocks[block.index()];
+            let state = &mut self.blocks[block.index() - self.first];
             state.holders -= 1;
             match (state.holders, state.hash) {
                 (0, None) => self.empty.push(Reverse(block)),

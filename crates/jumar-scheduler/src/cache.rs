@@ -56,10 +56,13 @@ pub struct Start {
 }
 
 impl CacheManager {
-    pub fn new(limits: Limits) -> Self {
+    /// The cache of one `group`.
+    pub fn new(limits: Limits, group: usize) -> Self {
         let Limits { blocks, swap_blocks, .. } = limits;
-        let pools = ByPool::from_fn(|pool| BlockPool::new(blocks[pool]));
-        let swap = ByPool::from_fn(|pool| SwapSpace::new(blocks[pool], swap_blocks[pool]));
+        let first = |pool| group as u32 * (blocks[pool] + swap_blocks[pool]);
+        let pools = ByPool::from_fn(|pool| BlockPool::new(first(pool), blocks[pool]));
+        let swap =
+            ByPool::from_fn(|pool| SwapSpace::new(first(pool) + blocks[pool], swap_blocks[pool]));
         Self { limits, pools, swap }
     }
 
@@ -108,10 +111,10 @@ impl CacheManager {
         &self,
         sequence: &Sequence,
         start: &Start,
-        running: impl ExactSizeIterator<Item = &'a Sequence>,
+        running: impl Iterator<Item = &'a Sequence> + Clone,
         reserved: ByPool<usize>,
     ) -> bool {
-        let (tokens, spare) = (sequence.tokens().len(), running.len());
+        let (tokens, spare) = (sequence.tokens().len(), running.clone().count());
         let own = |pool: CachePool, first: usize| {
             let shared = start.hits[pool].iter().filter(|&&block| self.pools[pool].is_held(block));
             tokens.div_ceil(self.limits.block_size) - first - shared.count()

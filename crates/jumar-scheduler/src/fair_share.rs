@@ -123,6 +123,7 @@ impl Holdings {
     }
 
     fn dominant(&self, places: usize, blocks: usize) -> usize {
-        (places * self.limits.blocks.full as usize).max(blocks * self.limits.max_sequences)
+        (places * self.limits.groups * self.limits.blocks.full as usize)
+            .max(blocks * self.limits.max_sequences)
     }
 }

@@ -14,6 +14,7 @@
 mod blocks;
 mod cache;
 mod fair_share;
+mod groups;
 mod limits;
 mod policy;
 mod router;

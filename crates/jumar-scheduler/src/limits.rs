@@ -14,6 +14,9 @@ pub struct Limits {
     /// [`window_span`](Self::window_span). A model with a state needs two slots for each sequence
     /// that may run, and any other has none.
     pub blocks: ByPool<u32>,
+    /// The groups of ranks that each have a cache of that size, and swap space. A running sequence is
+    /// in one. Each group's blocks are numbered after all those of the one before.
+    pub groups: usize,
     /// The longest sliding window, if the model has any.
     pub window: Option<usize>,
     /// The pool whose size is reported as that of the KV cache: the full one, unless no layer uses it.
@@ -50,6 +53,11 @@ impl Limits {
     /// steps of `max_tokens`, so that one can be planned while the other runs.
     pub fn window_span(window: usize, max_tokens: usize, block_size: usize) -> usize {
         (window + 2 * max_tokens).div_ceil(block_size) + 1
+    }
+
+    /// The blocks of all groups.
+    pub fn in_all(&self, each: ByPool<u32>) -> ByPool<u32> {
+        ByPool::from_fn(|pool| self.groups as u32 * each[pool])
     }
 
     pub(crate) fn has_state(&self) -> bool {

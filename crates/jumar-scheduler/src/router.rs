@@ -23,8 +23,10 @@ struct Replica {
 impl Router {
     /// A router over `replicas` schedulers, each with these limits.
     pub fn new(limits: Limits, replicas: usize) -> Self {
-        let replica =
-            |_| Replica { cache: BlockPool::new(limits.blocks[limits.kv_pool]), last_chosen: 0 };
+        let replica = |_| Replica {
+            cache: BlockPool::new(0, limits.in_all(limits.blocks)[limits.kv_pool]),
+            last_chosen: 0,
+        };
         Self { limits, replicas: (0..replicas).map(replica).collect(), routed: 0 }
     }
 
@@ -40,9 +42,7 @@ impl Router {
 
         let merit = |(index, (replica, load)): (usize, (&Replica, &Option<usize>))| {
             let (load, hits) = ((*load)?, replica.hits(wanted));
-            // A whole prompt is worth a lead of a quarter of the places, and never a wait for one.
-            // So a hot prefix spills over, and is then held by the next replica too.
-            let lead = (hits * max_sequences).div_ceil(4 * wanted.len().max(1));
+            let lead = lead(hits, wanted.len(), max_sequences);
             let is_fair = load == least || (load <= least + lead && load < max_sequences);
             is_fair.then_some((Reverse(hits), load, replica.last_chosen, index))
         };
@@ -52,6 +52,13 @@ impl Router {
         self.replicas[chosen].remember(&sequence.hashes);
         Some(chosen)
     }
+}
+
+/// How many more sequences than the least loaded a cache may have, and still be chosen for its `hits`
+/// among the `wanted` blocks. A whole prompt is worth a quarter of the `places`, and never a wait for
+/// one. So a hot prefix spills over, and is then held by the next cache too.
+pub(crate) fn lead(hits: usize, wanted: usize, places: usize) -> usize {
+    (hits * places).div_ceil(4 * wanted.max(1))
 }
 
 impl Replica {
@@ -79,6 +86,7 @@ mod tests {
     const LIMITS: Limits = Limits {
         block_size: 4,
         blocks: ByPool { full: 32, window: 0, state: 0 },
+        groups: 1,
         window: None,
         kv_pool: CachePool::Full,
         max_sequences: 16,

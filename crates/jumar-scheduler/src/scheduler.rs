@@ -61,9 +61,10 @@ pub struct Chunk {
 pub struct Scheduler {
     limits: Limits,
     policy: Policy,
-    pub(crate) cache: CacheManager,
+    /// One for each group.
+    pub(crate) caches: Vec<CacheManager>,
     pub(crate) sequences: BTreeMap<SequenceId, Sequence>,
-    running: BTreeSet<SequenceId>,
+    pub(crate) running: BTreeSet<SequenceId>,
     waiting: BTreeSet<SequenceId>,
     /// Counts arrivals and starts. A sequence's id is its value on arrival.
     clock: u64,
@@ -109,7 +110,7 @@ impl Scheduler {
         Self {
             limits,
             policy,
-            cache: CacheManager::new(limits),
+            caches: (0..limits.groups).map(|group| CacheManager::new(limits, group)).collect(),
             sequences: BTreeMap::new(),
             running: BTreeSet::new(),
             waiting: BTreeSet::new(),
@@ -146,7 +147,7 @@ impl Scheduler {
 
     /// How many blocks the running sequences hold in each pool.
     pub fn used_blocks(&self) -> ByPool<usize> {
-        self.cache.used_blocks()
+        self.caches.iter().fold(ByPool::default(), |sum, cache| sum + cache.used_blocks())
     }
 
     /// The sequences that wait in swap space.
@@ -158,7 +159,7 @@ impl Scheduler {
 
     /// How many blocks of swap space are in use in each pool.
     pub fn used_swap_blocks(&self) -> ByPool<usize> {
-        self.cache.used_swap_blocks()
+        self.caches.iter().fold(ByPool::default(), |sum, cache| sum + cache.used_swap_blocks())
     }
 
     /// Puts a sequence at the back of the queue.
@@ -191,9 +192,9 @@ impl Scheduler {
         self.read_prompts((prefills, holdings), now, &ready, &mut left, &mut batch);
         for chunk in &mut batch.chunks {
             let sequence = self.sequences.get_mut(&chunk.id).expect("it is running");
-            self.cache.save_snapshots(sequence, &chunk.positions);
-            add_draft(&mut self.cache, sequence, chunk, &mut left);
-            self.cache.fill_lookahead(sequence, chunk.positions.end);
+            self.caches[sequence.group].save_snapshots(sequence, &chunk.positions);
+            add_draft(&mut self.caches[sequence.group], sequence, chunk, &mut left);
+            self.caches[sequence.group].fill_lookahead(sequence, chunk.positions.end);
             chunk.tables = CacheManager::tables(sequence, chunk.positions.start);
             sequence.promised += usize::from(chunk.positions.end >= sequence.length());
             sequence.scheduled = chunk.positions.end;
@@ -223,9 +224,9 @@ impl Scheduler {
         if self.limits.prefix_cache {
             sequence.extend_hashes(&self.limits);
         }
-        self.cache.commit(sequence, end.min(known + chosen.len() - 1));
+        self.caches[sequence.group].commit(sequence, end.min(known + chosen.len() - 1));
         if sequence.computed < end {
-            self.cache.release_state_writes(sequence);
+            self.caches[sequence.group].release_state_writes(sequence);
             sequence.restart_at(sequence.computed);
         } else if end >= known {
             sequence.promised -= 1;
@@ -239,7 +240,7 @@ impl Scheduler {
         batch.chunks.retain(|chunk| !batch.swapped_in.contains(&chunk.id));
         for id in batch.swapped_out.drain(..).chain(batch.swapped_in.drain(..)) {
             let sequence = self.sequences.get_mut(&id).expect("it has not ended");
-            self.cache.release_swap(sequence);
+            self.caches[sequence.group].release_swap(sequence);
             sequence.restart_at(0);
             self.requeue(id);
         }
@@ -265,15 +266,15 @@ impl Scheduler {
         self.running.remove(&id);
         self.waiting.remove(&id);
         if let Some(mut sequence) = self.sequences.remove(&id) {
-            self.cache.release(&mut sequence);
-            self.cache.release_swap(&mut sequence);
+            self.caches[sequence.group].release(&mut sequence);
+            self.caches[sequence.group].release_swap(&mut sequence);
         }
     }
 
     /// Ends a sequence that went wrong. No later one will be given its blocks.
     pub fn discard(&mut self, id: SequenceId) {
         if let Some(sequence) = self.sequences.get(&id) {
-            self.cache.uncache(sequence);
+            self.caches[sequence.group].uncache(sequence);
         }
         self.remove(id);
     }
@@ -286,7 +287,9 @@ impl Scheduler {
 
     fn holdings(&self) -> Holdings {
         let mut holdings = Holdings::new(self.limits);
-        self.running().for_each(|id| holdings.add(id, &self[id], self.cache.usage(&self[id])));
+        self.running().for_each(|id| {
+            holdings.add(id, &self[id], self.caches[self[id].group].usage(&self[id]))
+        });
         holdings
     }
 
@@ -369,7 +372,11 @@ impl Scheduler {
                     ) {
                         Admission::Fits(start) => {
                             self.admit(id, start, now, batch);
-                            holdings.add(id, &self[id], self.cache.usage(&self[id]));
+                            holdings.add(
+                                id,
+                                &self[id],
+                                self.caches[self[id].group].usage(&self[id]),
+                            );
                         }
                         Admission::Deferred => {}
                         Admission::NoRoom => _ = claims.insert(tenant, own),
@@ -401,7 +408,8 @@ impl Scheduler {
             }
             let mut lines: Vec<_> = self.lines(self.queue(&holdings)).into_values().collect();
             lines.sort_by_cached_key(|line| self.claim(&holdings, line[0].0).rank);
-            let free = self.limits.blocks.full as usize - self.used_blocks().full;
+            let free =
+                self.limits.in_all(self.limits.blocks).full as usize - self.used_blocks().full;
             let mut wanted = 0;
             let owed = lines.into_iter().find_map(|line| {
                 // Blocks that come free go to the better claims first.
@@ -439,9 +447,10 @@ impl Scheduler {
         if is_chained && self.stages > 1 && (sequence.promised > 0 || self.limits.has_state()) {
             return None;
         }
-        let end = (start + sequence.gap().min(*budget)).min(self.cache.capacity(sequence));
+        let end = (start + sequence.gap().min(*budget))
+            .min(self.caches[sequence.group].capacity(sequence));
         let positions = start..ready(id, start).min(end);
-        if positions.is_empty() || !self.cache.save(sequence, positions.end) {
+        if positions.is_empty() || !self.caches[sequence.group].save(sequence, positions.end) {
             return None;
         }
         *budget -= positions.len();
@@ -472,12 +481,16 @@ impl Scheduler {
         let (mut order, mut served) = (self.ranked(Stage::Decode, self.running().collect()), 0);
         while let Some(&id) = order.get(served) {
             let sequence = self.sequences.get_mut(&id).expect("it is running");
-            if self.cache.fill(sequence, sequence.length()) {
+            if self.caches[sequence.group].fill(sequence, sequence.length()) {
                 served += 1;
             } else {
                 let holdings = self.holdings();
                 let share = |&at: &usize| holdings.share(self[order[at]].prompt.tenant);
-                let victim = (1..order.len()).max_by_key(share).unwrap_or(0);
+                // Only a sequence of the same group has blocks that it could take.
+                let mut rivals =
+                    (0..order.len()).filter(|&at| self[order[at]].group == self[id].group);
+                let first = rivals.next().expect("it is one of them");
+                let victim = rivals.max_by_key(share).unwrap_or(first);
                 self.preempt(order.remove(victim), batch)?;
                 served -= usize::from(victim < served);
             }
@@ -492,7 +505,7 @@ impl Scheduler {
             .filter(|sequence| !sequence.is_in_flight())
             .ok_or(VictimInFlight)?;
         let may_swap = batch.swapped_out.len() < self.limits.max_swaps;
-        match may_swap.then(|| self.cache.swap_out(sequence)).flatten() {
+        match may_swap.then(|| self.caches[sequence.group].swap_out(sequence)).flatten() {
             Some(copies) => {
                 batch.copies.extend(copies);
                 batch.swapped_out.push(id);
@@ -508,7 +521,7 @@ impl Scheduler {
     /// Takes away a sequence's blocks, and has it wait.
     pub(crate) fn requeue(&mut self, id: SequenceId) {
         let sequence = self.sequences.get_mut(&id).expect("it has not ended");
-        self.cache.release(sequence);
+        self.caches[sequence.group].release(sequence);
         self.running.remove(&id);
         self.waiting.insert(id);
     }
@@ -526,8 +539,11 @@ impl Scheduler {
         if prefix_cache {
             sequence.extend_hashes(&self.limits);
         }
+        let group = self.best_group(id, reserved);
+        self.sequences.get_mut(&id).expect("it is waiting").group = group;
         let sequence = &self.sequences[&id];
-        let (wanted, start) = (sequence.reusable(block_size), self.cache.look_up(sequence));
+        let (wanted, start) =
+            (sequence.reusable(block_size), self.caches[sequence.group].look_up(sequence));
         let Start { computed, matched, .. } = start;
 
         // If a running sequence is about to compute a prefix that this one shares, wait and hit
@@ -547,12 +563,14 @@ impl Scheduler {
             shares(other, next) && other.computed < next * block_size
                 || matched > 0
                     && shares(other, matched)
-                    && self.cache.will_offer(other, matched * block_size)
+                    && self.caches[sequence.group].will_offer(other, matched * block_size)
         };
-        if self.cache.is_out_of_slots() || ahead().any(|other| on_its_way(&self[other])) {
+        if self.caches[sequence.group].is_out_of_slots()
+            || ahead().any(|other| self[other].group == group && on_its_way(&self[other]))
+        {
             return Admission::Deferred;
         }
-        let start = self.cache.reach_into_store(sequence, start);
+        let start = self.caches[sequence.group].reach_into_store(sequence, start);
         // The tower serves one sequence at a time, so a queue for it must not take all the places.
         let stalls = |id, from| ready(id, from) < self[id].tokens().len();
         let stalled = || ahead().filter(|&id| stalls(id, self[id].scheduled)).count();
@@ -560,9 +578,13 @@ impl Scheduler {
         if stalls(id, start.computed) && stalled() >= most_stalled {
             return Admission::Deferred;
         }
-        let running = self.running().map(|id| &self[id]);
-        if running.len() + reserved.places >= max_sequences
-            || !self.cache.has_room(sequence, &start, running, reserved.blocks)
+        if self.running.len() + reserved.places >= max_sequences
+            || !self.caches[sequence.group].has_room(
+                sequence,
+                &start,
+                self.running_in(group),
+                reserved.blocks,
+            )
         {
             return Admission::NoRoom;
         }
@@ -576,7 +598,7 @@ impl Scheduler {
         self.last_started.insert(sequence.prompt.tenant, self.clock);
         self.clock += 1;
         batch.swapped_in.extend(sequence.is_swapped().then_some(id));
-        batch.copies.extend(self.cache.start(sequence, start));
+        batch.copies.extend(self.caches[sequence.group].start(sequence, start));
         batch.loads.extend(sequence.load(id));
         self.waiting.remove(&id);
         self.running.insert(id);

@@ -56,6 +56,8 @@ pub struct Sequence {
     /// How many tokens those steps will choose.
     pub(crate) promised: usize,
     pub(crate) is_paused: bool,
+    /// The group whose cache or swap space it is in, or would start in.
+    pub(crate) group: usize,
     /// Its blocks. `state` is the slot with the state after the computed tokens, and `state_writes` are
     /// the slots that steps in flight will write.
     pub(crate) tables: BlockTables,

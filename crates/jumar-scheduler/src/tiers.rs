@@ -48,7 +48,8 @@ impl Scheduler {
         let limits = *self.limits();
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
         sequence.extend_hashes(&limits);
-        let cached = self.cache.look_up(sequence).matched;
+        // It may start in any group.
+        let cached = self.caches.iter().map(|it| it.look_up(sequence).matched).min().unwrap_or(0);
         let wanted = sequence.skippable(limits.block_size);
         let more = wanted[cached..].iter().take_while(|hash| have(CachePool::Full, hash));
         let matched = cached + more.count();
@@ -64,7 +65,11 @@ impl Scheduler {
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
         let missing = std::mem::take(&mut sequence.stored.missing);
         for &(key, block) in &missing[..arrived] {
-            self.cache.pools[key.pool].publish(block, key.hash, Retention::Lasting);
+            self.caches[sequence.group].pools[key.pool].publish(
+                block,
+                key.hash,
+                Retention::Lasting,
+            );
         }
         if arrived == missing.len() {
             sequence.cached.get_or_insert(sequence.computed);
@@ -86,7 +91,8 @@ impl Scheduler {
         }
         sequence.stored.named = end;
         let mut keys = Vec::from_iter((first..end).map(|at| sequence.key(CachePool::Full, at)));
-        let likely = self.cache.likely_prefixes(sequence).map(|it| it / limits.block_size);
+        let likely =
+            self.caches[sequence.group].likely_prefixes(sequence).map(|it| it / limits.block_size);
         for blocks in likely.into_iter().chain(is_ending.then_some(end)) {
             if (first + 1..=end).contains(&blocks) {
                 keys.extend(sequence.keys_to_resume(blocks, &limits));
@@ -105,7 +111,7 @@ impl Scheduler {
 
     /// Where the prefix cache has a block. No step that has been planned so far will change it.
     pub fn find_block(&self, key: &BlockKey) -> Option<BlockId> {
-        self.cache.pools[key.pool].find(&key.hash)
+        self.caches.iter().find_map(|cache| cache.pools[key.pool].find(&key.hash))
     }
 }
 

@@ -23,6 +23,9 @@ impl Lowering<'_> {
         form: jumar_graph::Attention,
     ) -> Result<Placed> {
         let (qkv, out, attention) = self.attention(qkv, form.heads, form.scale)?;
+        if let Some(interleave) = form.interleave {
+            return Ok(self.interleaved(interleave, (attention.heads, attention.scale), &qkv, out));
+        }
         let (heads, size) = (form.heads.kv, Columns::head(form.heads.size).padded());
         let stores = [(); 2].map(|()| self.store(Store::Heads { pool: form.pool(), heads, size }));
         let reach = self.reach(Reach { window: form.window, chosen: None });
@@ -47,7 +50,7 @@ impl Lowering<'_> {
     pub(super) fn latent_attention(
         &mut self,
         inputs: LatentInputs,
-        LatentAttention { heads, rank, rope, scale }: LatentAttention,
+        LatentAttention { heads, rank, rope, scale, interleave }: LatentAttention,
     ) -> Result<Placed> {
         let (latent, turned) = (Columns::plain(rank), Columns::head(rope));
         let size = latent.padded() + turned.padded();
@@ -65,6 +68,10 @@ impl Lowering<'_> {
         };
         let (q, k) =
             (join(inputs.q_latent, inputs.q_rope, heads), join(inputs.latent, inputs.k_rope, 1));
+        if let Some(interleave) = interleave {
+            let out = self.e.place(q.rows, latent.repeat(heads));
+            return Ok(self.interleaved(interleave, (heads, scale as f32), &[q, k], out));
+        }
         let chosen = inputs.chosen.map(|chosen| self.e.values[&chosen]);
         let reach = self.reach(Reach { window: None, chosen: chosen.map(|it| it.columns.width()) });
         let (store, out) =

@@ -24,8 +24,11 @@ impl Lowering<'_> {
         if let Some(value) = sentinel {
             let node = graph.node(value);
             (self.e.name, self.e.stage) = (&node.name, node.stage);
-            // The last stage of a pipeline has no head to leave the kept rows to.
-            kept = gathered_rows(graph, value).filter(|_| graph.stages() > node.stage + 1);
+            // The last stage of a pipeline has no head to leave the kept rows to. Where ranks exchange
+            // rows, the head may not run here, and the body has waited anyway.
+            let exchanges = graph.nodes().any(|(_, node)| node.op.exchanges());
+            let has_head = graph.stages() > node.stage + 1 && !exchanges;
+            kept = gathered_rows(graph, value).filter(|_| has_head);
             let x = self.e.any(value);
             self.e.emit(Action::CheckChunks { kept }, &[x.slot], &[]);
         }

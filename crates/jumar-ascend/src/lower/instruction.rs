@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use jumar_graph::{Indexer, Rows, Scatter, Value};
 
-use super::Delta;
+use super::{Delta, Interleaved};
 use crate::columns::Columns;
 use crate::device::{Attention, Operation, Type};
 use crate::weights::Vector;
@@ -85,6 +85,15 @@ pub enum Action {
     SumTerms(usize),
     /// `x`.
     AllReduce,
+    /// `x`, for the node `value`, with the layouts of `x` and of the result.
+    Redistribute { value: Value, columns: [Columns; 2] },
+    /// `x` and the router's logits, with their layouts, for the experts of the node `value`. It writes
+    /// the rows that come to this rank, then a routing's `experts`, `ends` and `shares`.
+    Dispatch { value: Value, columns: [Columns; 2] },
+    /// The results of those rows. It writes the terms of this rank's rows, which have `chosen` each.
+    Combine { chosen: usize, columns: Columns },
+    /// `q`, and the new rows of each store. It works in all ranks' queries and their partial results.
+    Interleaved(Interleaved),
     /// A value that the caller reads. It writes nothing.
     Output { value: Value, from: Gathering },
     /// The logits. It writes the indices of the likeliest, their values, and a copy of the logits.
@@ -154,6 +163,7 @@ impl Instruction {
             | Action::Convolution { .. }
             | Action::GatedDelta(_)
             | Action::SumTerms(_)
+            | Action::Combine { .. }
             | Action::AllReduce => &self.writes[..1],
             _ => &[],
         }
@@ -161,6 +171,11 @@ impl Instruction {
 }
 
 impl Action {
+    /// Whether other ranks wait for it, even in a step in which this one has no rows.
+    pub fn is_awaited(&self) -> bool {
+        matches!(self, Self::Redistribute { .. } | Self::Dispatch { .. } | Self::Combine { .. })
+    }
+
     /// What a profile calls it.
     pub fn name(&self) -> &'static str {
         match self {
@@ -175,12 +190,15 @@ impl Action {
             Self::Rope => "rope",
             Self::Scatter { .. } => "scatter",
             Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
-            Self::LatentAttention { .. } => "attention",
+            Self::LatentAttention { .. } | Self::Interleaved(_) => "attention",
             Self::Indexer { .. } => "indexer",
             Self::Convolution { .. } => "convolution",
             Self::LogDecay { .. } | Self::GatedDelta(_) => "delta rule",
             Self::Route { .. } | Self::ExpertLinear(_) => "experts",
             Self::AllReduce => "all-reduce",
+            Self::Redistribute { .. } | Self::Dispatch { .. } | Self::Combine { .. } => {
+                "all-to-all"
+            }
             Self::CheckChunks { .. } | Self::Output { .. } => "output",
             Self::OpenWatch | Self::CloseWatch | Self::Wait => "output",
             Self::Sample { .. } => "sample",

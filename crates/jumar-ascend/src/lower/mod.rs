@@ -9,6 +9,7 @@ mod attention;
 mod checks;
 mod columns;
 mod emitter;
+mod exchange;
 mod instruction;
 mod products;
 mod recurrent;
@@ -23,6 +24,7 @@ pub use self::arena::Arena;
 pub use self::attention::CHOSEN_PAGE;
 pub use self::checks::Handover;
 use self::emitter::{Emitter, Placed};
+pub use self::exchange::{FIGURES, Interleaved};
 pub use self::instruction::{Action, Gathering, Instruction, Routing, Slot, Source};
 use self::products::{Input, Products};
 pub use self::recurrent::{Delta, PIECE};
@@ -217,6 +219,7 @@ impl<'a> Lowering<'a> {
                 let operands = [e.any(x), e.any(logits)];
                 self.products.experts(e, value, operands, experts)?
             }
+            Op::Redistribute { x, .. } => self.redistribute(value, x),
             Op::AllReduce { x } => {
                 let x = e.laid_out(x, Columns::plain(node.shape.width));
                 let out = e.like(x);

@@ -124,31 +124,47 @@ impl<'g> Products<'g> {
         experts: &Experts,
     ) -> Result<Placed> {
         let (rows, columns) = (x.slot.rows, Columns::plain(x.columns.width()));
-        let pairs = rows.dim.times(rows.times * experts.chosen);
+        let all = experts.exchanged.map_or(rows, |exchanged| exchanged.all);
+        let [pairs, all_pairs] = [rows, all].map(|it| it.dim.times(it.times * experts.chosen));
         let routing = Routing {
             rows: e.slot(pairs, 1, Type::I32),
-            experts: e.slot(pairs, 1, Type::I32),
-            ends: e.slot(rows, experts.held.len(), Type::I64),
+            experts: e.slot(all_pairs, 1, Type::I32),
+            ends: e.slot(all, experts.held.len(), Type::I64),
             places: e.slot(pairs, 1, Type::I32),
             shares: e.slot(pairs, 1, e.half()),
         };
-        let writes = [routing.rows, routing.experts, routing.ends, routing.places, routing.shares];
         if let jumar_graph::Routing::Sigmoid(routing) = &experts.routing {
             e.checkpoint.check_parameter(&routing.bias)?;
             e.catalogue.add_host_parameter(&routing.bias);
         }
-        e.emit(Action::Route { value, logits: logits.columns }, &[logits.slot], &writes);
+        let (gather, sorted) = (Operation::Gather { axis: 0 }, e.place(all_pairs, x.columns));
+        if experts.exchanged.is_some() {
+            let action = Action::Dispatch { value, columns: [x.columns, logits.columns] };
+            let writes = [sorted.slot, routing.experts, routing.ends, routing.shares];
+            e.emit(action, &[x.slot, logits.slot], &writes);
+        } else {
+            let writes =
+                [routing.rows, routing.experts, routing.ends, routing.places, routing.shares];
+            e.emit(Action::Route { value, logits: logits.columns }, &[logits.slot], &writes);
+            e.launch(gather, &[x.slot, routing.rows], sorted);
+        }
 
-        let (gather, sorted) = (Operation::Gather { axis: 0 }, e.place(pairs, x.columns));
         let routed = |x| Input { x, routing: Some(routing) };
-        let sorted = e.launch(gather, &[x.slot, routing.rows], sorted);
         let gates: Vec<_> = experts.held.iter().map(|expert| [&expert.gate, &expert.up]).collect();
         let inner = self.gated(e, routed(sorted), &gates, experts.activation)?;
         let downs = experts.held.iter().map(|expert| vec![expert.down.clone()]).collect();
         let results = self.linear(e, routed(inner), downs, columns)?;
 
-        let (terms, sum) = (e.like(results), e.place(rows, columns));
-        e.launch(gather, &[results.slot, routing.places], terms);
+        let (terms, sum) = (e.place(pairs, columns), e.place(rows, columns));
+        if experts.exchanged.is_some() {
+            e.emit(
+                Action::Combine { chosen: experts.chosen, columns },
+                &[results.slot],
+                &[terms.slot],
+            );
+        } else {
+            e.launch(gather, &[results.slot, routing.places], terms);
+        }
         e.launch(Operation::Multiply, &[terms.slot, routing.shares], terms);
         e.emit(Action::SumTerms(experts.chosen), &[terms.slot], &[sum.slot]);
         Ok(sum)

@@ -11,6 +11,8 @@ pub enum Store {
     Heads { pool: CachePool, heads: usize, size: usize },
     /// One entry of this size for each token, which all heads share.
     Entries(usize),
+    /// The same, for one in so many `ranks` of the tokens.
+    Interleaved { size: usize, ranks: usize },
     /// A recurrent state of so many elements.
     State(Type, usize),
 }
@@ -27,7 +29,7 @@ impl Store {
     pub fn pool(self) -> CachePool {
         match self {
             Self::Heads { pool, .. } => pool,
-            Self::Entries(_) => CachePool::Full,
+            Self::Entries(_) | Self::Interleaved { .. } => CachePool::Full,
             Self::State(..) => CachePool::State,
         }
     }
@@ -37,6 +39,7 @@ impl Store {
         match self {
             Self::Heads { heads, size, .. } => 2 * heads * size,
             Self::Entries(size) => 2 * size,
+            Self::Interleaved { size, ranks } => 2 * size / ranks,
             Self::State(ty, elements) => ty.bytes() * elements,
         }
     }

@@ -31,7 +31,7 @@ fn stores(routines: &[Routine]) -> impl Iterator<Item = Store> {
 pub fn largest_page(routines: &[Routine]) -> usize {
     let page = |store| match store {
         Store::Heads { size, .. } => PAGE_ELEMENTS / size,
-        Store::Entries(_) | Store::State(..) => LARGEST_PAGE,
+        Store::Entries(_) | Store::Interleaved { .. } | Store::State(..) => LARGEST_PAGE,
     };
     stores(routines).map(page).fold(LARGEST_PAGE, usize::min)
 }
@@ -67,6 +67,7 @@ impl KvCache {
                 }
                 Store::Heads { heads, size, .. } => (ty, vec![pages, page, heads, size]),
                 Store::Entries(size) => (ty, vec![pages, page, 1, size]),
+                Store::Interleaved { size, ranks } => (ty, vec![pages, page / ranks, 1, size]),
                 Store::State(ty, elements) => (ty, vec![size.blocks.state, elements]),
             }
         };

@@ -11,7 +11,8 @@ impl Run<'_> {
     pub fn execute(&mut self, instruction: &Instruction, is_timed: bool) -> Ran {
         let Instruction { action, reads, writes, name } = instruction;
         let (result, memory) = (writes.first().or(reads.first()), self.weights.memory);
-        if result.is_some_and(|result| result.rows.within(self.step.spans).is_empty()) {
+        let is_empty = result.is_some_and(|result| result.rows.within(self.step.spans).is_empty());
+        if is_empty && !action.is_awaited() {
             return Ok(());
         }
         let mut inputs: Vec<_> = reads.iter().map(|&slot| self.spanned(slot)).collect();
@@ -88,6 +89,22 @@ impl Run<'_> {
             }
             (&Action::SumTerms(count), &[terms], &[out]) => self.sum_terms(count, terms, out)?,
             (Action::AllReduce, &[x], &[out]) => self.all_reduce(name, x, out)?,
+            (&Action::Redistribute { value, columns }, &[x], &[out]) => {
+                self.redistribute(value, columns, [x, out])?
+            }
+            (
+                &Action::Dispatch { value, columns: [a, b] },
+                &[x, logits],
+                &[sorted, experts, ends, shares],
+            ) => {
+                self.dispatch(value, [(x, a), (logits, b)], [sorted, experts, ends, shares])?;
+            }
+            (&Action::Combine { chosen, columns }, &[results], &[terms]) => {
+                self.combine(chosen, columns, [results, terms])?
+            }
+            (&Action::Interleaved(what), reads, &[out, queries, partial]) => {
+                self.interleaved(name, what, reads, [out, queries, partial])?
+            }
             (Action::Output { value, from }, &[x], []) => {
                 let rows = self.gather(name, &[x], from)?;
                 self.state.outputs.insert(*value, rows);
@@ -101,7 +118,7 @@ impl Run<'_> {
             (Action::Wait, ..) => _ = self.download(&[])?,
             _ => unreachable!("lowering gives each action its operands"),
         }
-        if self.step.audit {
+        if self.step.audit && !is_empty {
             for &slot in result.into_iter().chain(instruction.may_overflow().iter().skip(1)) {
                 let Type::Half(half) = slot.ty else { continue };
                 half.check(&self.download(&[self.spanned(slot)])?)?;

@@ -2,7 +2,7 @@
 
 use jumar_graph::{Experts, Op, SigmoidRouting, Value};
 
-use super::run::{Ran, Run, unpack};
+use super::run::{Ran, Run};
 use crate::columns::Columns;
 use crate::device::{Operation, Operator, Tensor};
 use crate::form::Form;
@@ -13,28 +13,37 @@ use crate::weights::{Kernel, Part};
 const MOST_GROUPS: usize = 128;
 
 /// One of a row's experts.
-struct Choice {
-    /// Its number among those that are held, or their count if it is on another rank.
-    expert: usize,
+pub struct Choice {
+    /// Its number among all, until [`Run::route`] counts it among those that are held.
+    pub expert: usize,
     /// Its place among the first choices of all rows, then the second, and so on.
-    term: usize,
-    share: f32,
+    pub term: usize,
+    pub share: f32,
 }
 
 impl Run<'_> {
-    pub fn route(
+    /// The choices of each row in turn, for the experts of the node `value`.
+    pub fn choices(
         &mut self,
         value: Value,
         (logits, columns): (Tensor, Columns),
-        out: Routing<Tensor>,
-    ) -> Ran {
-        let op = &self.routine.graph.node(value).op;
+    ) -> Ran<Vec<Choice>> {
+        let (op, rows) = (&self.routine.graph.node(value).op, logits.dim(0));
         let Op::Experts { experts, .. } = op else { unreachable!("only experts are routed") };
         let bias = op.parameters().pop().map_or(&[][..], |it| &self.weights.parameters[it]);
-        let (rows, held, bits) = (logits.dim(0), experts.held.len(), self.download(&[logits])?);
-        let (half, mut logits) = (logits.half(), vec![0.0; rows * columns.width()]);
-        unpack(&bits, (half, columns), &mut logits);
-        let mut choices = choose(experts, (&mut logits, bias), rows);
+        let mut logits = self.on_host(logits, columns)?;
+        Ok(if rows == 0 { Vec::new() } else { choose(experts, (&mut logits, bias), rows) })
+    }
+
+    pub fn route(&mut self, value: Value, logits: (Tensor, Columns), out: Routing<Tensor>) -> Ran {
+        let op = &self.routine.graph.node(value).op;
+        let Op::Experts { experts, .. } = op else { unreachable!("only experts are routed") };
+        let (rows, held) = (logits.0.dim(0), experts.held.len());
+        let mut choices = self.choices(value, logits)?;
+        // Those of other ranks come last.
+        choices
+            .iter_mut()
+            .for_each(|it| it.expert = it.expert.wrapping_sub(experts.first).min(held));
         choices.sort_by_key(|choice| choice.expert);
 
         let (mut places, mut shares) = (vec![0; choices.len()], vec![0; choices.len()]);
@@ -46,16 +55,19 @@ impl Run<'_> {
         };
         self.expert_ends =
             (0..held).map(|expert| choices.partition_point(|it| it.expert <= expert)).collect();
-        // Each grouped product counts from its own first row.
-        let end = |expert: usize| {
-            self.expert_ends[expert] - self.first_row(expert - expert % MOST_GROUPS)
-        };
-        let ends: Vec<_> = (0..held).map(|expert| end(expert) as i64).collect();
         self.upload(&each(&|choice| choice.term % rows), out.rows)?;
         self.upload(&each(&|choice| choice.expert), out.experts)?;
-        self.upload(&ends, out.ends)?;
+        self.upload_ends(out.ends)?;
         self.upload(&places, out.places)?;
         self.upload(&shares, out.shares)
+    }
+
+    /// Uploads where each expert's rows end. Each grouped product counts from its own first row.
+    pub fn upload_ends(&mut self, ends: Tensor) -> Ran {
+        let end = |(expert, end): (usize, &usize)| {
+            (end - self.first_row(expert - expert % MOST_GROUPS)) as i64
+        };
+        self.upload(&Vec::from_iter(self.expert_ends.iter().enumerate().map(end)), ends)
     }
 
     /// Multiplies each row of `x` by its expert. Those whose expert is on another rank give zeros.
@@ -159,7 +171,7 @@ fn choose(experts: &Experts, (logits, bias): (&mut [f32], &[f32]), rows: usize) 
         let chosen = highest(&ranks, experts.chosen, &mut order);
         let sum = chosen.iter().map(|&number| odds[number]).sum::<f32>() + SigmoidRouting::EPSILON;
         choices.extend(chosen.iter().enumerate().map(|(rank, &number)| Choice {
-            expert: number.wrapping_sub(experts.first).min(experts.held.len()),
+            expert: number,
             term: rank * rows + row,
             share: odds[number] / if experts.normalise { sum } else { total } * scale,
         }));

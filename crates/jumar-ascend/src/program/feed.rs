@@ -36,7 +36,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn send(&mut self, rows: &[f32], columns: Columns, out: Tensor) -> Ran {
+    pub fn send(&mut self, rows: &[f32], columns: Columns, out: Tensor) -> Ran {
         let mut bits = vec![0; rows.len()];
         self.half().encode(rows, &mut bits);
         if columns.padded() == columns.width() {

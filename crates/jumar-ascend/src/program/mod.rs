@@ -4,9 +4,11 @@ mod attention;
 mod cache;
 mod candidates;
 mod delta;
+mod exchange;
 mod execute;
 mod experts;
 mod feed;
+mod interleaved;
 mod latent;
 mod latent_products;
 mod overflow;
@@ -83,6 +85,9 @@ pub fn scratch_bytes(backend: &Ascend, routines: &[Routine], size: Option<Cache>
                 (Action::Convolution { .. }, _) => {
                     let bytes = writes[0].most_bytes(&routine.graph, false);
                     states::convolution_bytes(bytes, bytes / 2 / writes[0].width)
+                }
+                (&Action::Interleaved(what), [_, k, ..]) => {
+                    interleaved::scratch_bytes(what, k.width, bounds)
                 }
                 (Action::GatedDelta(delta), _) => delta::scratch_bytes(delta.heads, bounds),
                 (Action::LatentAttention { attention, .. }, [_, k, chosen @ ..]) if is_nz => {
@@ -192,6 +197,7 @@ impl Machine {
             pagings: HashMap::new(),
             scratch: self.scratch,
             expert_ends: Vec::new(),
+            dispatch: None,
         };
         let instructions = &routine.stages[step.stage];
         for (done, instruction) in instructions.iter().enumerate() {
@@ -207,6 +213,7 @@ impl Machine {
                     && step.sequences.len() <= 1;
                 let error = failure.at(&instruction.name, chip);
                 run.abandon(is_poisoned);
+                drop(run);
                 let first = can_audit.then(|| self.step(&Step { audit: true, ..*step }).err());
                 return Err(first.flatten().unwrap_or(error));
             }
@@ -297,6 +304,23 @@ impl Program for Machine {
         Cache::check_length(bytes, self.cache.block_bytes(pool))?;
         self.with_cache(|cache, stream| {
             cache.upload(stream, pool, block, bytes).and_then(|()| stream.wait())
+        })
+    }
+
+    fn read_expert(&mut self, layer: usize, slot: usize, words: &mut Vec<f32>) -> Result<()> {
+        self.guarded(|Self { stream, weights, routines, backend, .. }| {
+            let members = (&exchange::linears_of(routines, layer)[..], slot);
+            let read = stream.enter().and_then(|()| weights.read_members(stream, members, words));
+            read.map_err(|fault| Failure::Device(fault).at("moving an expert", &backend.chip))
+        })
+    }
+
+    fn write_expert(&mut self, layer: usize, slot: usize, words: &[f32]) -> Result<()> {
+        self.guarded(|Self { stream, weights, routines, backend, .. }| {
+            let members = (&exchange::linears_of(routines, layer)[..], slot);
+            let written =
+                stream.enter().and_then(|()| weights.write_members(stream, members, words));
+            written.map_err(|fault| Failure::Device(fault).at("moving an expert", &backend.chip))
         })
     }
 

@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use jumar_cpu::Sampler;
-use jumar_graph::{Data, Error, Graph, Kind, Matrix, Parameter, Result, SequenceRows, Step, Value};
+use jumar_graph::{
+    Data, Dispatch, Error, Graph, Kind, Matrix, Parameter, Result, SequenceRows, Step, Value,
+};
 
 use super::cache::KvCache;
 use super::overflow::Watch;
@@ -41,6 +43,8 @@ pub struct Run<'a> {
     pub scratch: Region,
     /// Where each expert's rows end, in the latest layer that was routed.
     pub expert_ends: Vec<usize>,
+    /// The rows that have come to those experts from other ranks, until their results go back.
+    pub dispatch: Option<Dispatch<'a>>,
 }
 
 pub struct Weights {

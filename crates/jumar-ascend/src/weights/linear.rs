@@ -91,6 +91,12 @@ impl Linear {
         }
     }
 
+    /// All the memory of one member, given the allocation.
+    pub fn regions(&self, weights: Region, member: usize) -> Vec<Region> {
+        let spans = Part::ALL.into_iter().map(|part| self.span(part, member..member + 1));
+        spans.filter(|span| !span.is_empty()).map(|span| weights.part(span)).collect()
+    }
+
     /// That tensor of every member, one after another.
     pub fn stack(&self, weights: Region, part: Part) -> Tensor<'static> {
         let ((ty, [rows, columns]), count) = (self.shape(part), self.members.len());

@@ -25,7 +25,8 @@ fn masks_are_made_on_the_device_and_hide_just_what_they_should() {
             (&backend, Some(600)),
             (&as_decodes, Some(600)),
         ] {
-            let form = Attention { heads: Heads { query: 1, kv: 1, size: 2 }, scale: 1e-9, window };
+            let form =
+                Attention { scale: 1e-9, window, ..Heads { query: 1, kv: 1, size: 2 }.into() };
             let (graph, blocks) = (attention(ROWS, form), Vec::from_iter(0..11));
             let program = &mut *load(backend, &graph, Cache::of(11, 128));
             let sent = count("bytes_to_device");

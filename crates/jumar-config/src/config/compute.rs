@@ -98,8 +98,9 @@ pub enum Quantization {
 #[expect(missing_docs, reason = "clap would print them in --help")]
 pub enum CacheDtype {
     #[default]
-    #[value(aliases = ["float16", "bfloat16"])]
     Auto,
+    #[value(alias = "bfloat16")]
+    Float16,
     Int8,
 }
 
@@ -111,6 +112,7 @@ impl Compute {
             threads: self.threads,
             kernels: self.kernels,
             dtype: Dtype::Float32,
+            kv_cache_dtype: CacheDtype::Float16,
             ..Self::default()
         }
     }

@@ -8,6 +8,7 @@ mod log;
 mod memory;
 mod parallel;
 mod pooling;
+pub(crate) mod splits;
 mod transfer;
 
 use std::collections::BTreeMap;
@@ -27,6 +28,7 @@ pub use self::log::{Console, Log, LogFormat, Rotation};
 pub use self::memory::Memory;
 pub use self::parallel::Parallel;
 pub use self::pooling::PoolingModel;
+pub use self::splits::Splits;
 pub use self::transfer::KvTransfer;
 use crate::Origins;
 
@@ -141,12 +143,13 @@ impl Default for Config {
 impl Chat {
     /// The template and parsers for a model of this `family`.
     pub fn of(&self, family: &str) -> &ChatSettings {
-        self.by_family.get(family).unwrap_or(&self.usual)
+        let named = self.by_family.iter().find(|(name, _)| names(name, family));
+        self.by_family.get(family).or(named.map(|(_, it)| it)).unwrap_or(&self.usual)
     }
 
     /// Warns of the entries that are for other families than the model's.
     pub fn warn_of_others(&self, family: &str) {
-        for other in self.by_family.keys().filter(|other| *other != family) {
+        for other in self.by_family.keys().filter(|other| !names(other, family)) {
             tracing::warn!("models.{other} does not apply to this model; models.{family} would");
         }
     }
@@ -154,6 +157,11 @@ impl Chat {
     pub(crate) fn each(&mut self) -> impl Iterator<Item = &mut ChatSettings> {
         self.by_family.values_mut().chain([&mut self.usual])
     }
+}
+
+/// Whether an entry of this `name` is for `family`. MindIE has one name for all of DeepSeek's.
+fn names(name: &str, family: &str) -> bool {
+    name == family || name == "deepseekv2" && family.starts_with("deepseek_v3")
 }
 
 impl Notes {

@@ -1,6 +1,8 @@
 //! How a model is spread over devices and hosts.
 
-use jumar_graph::Partition;
+use jumar_graph::{Error, Mesh, Partition, Setting};
+
+use super::Splits;
 
 /// Ranks share one copy of a model, and replicas each have their own.
 #[derive(Clone, Debug, PartialEq)]
@@ -9,6 +11,8 @@ pub struct Parallel {
     pub ranks: Option<usize>,
     /// Give each rank whole experts, rather than a slice of every one.
     pub expert_parallel: bool,
+    /// How else those ranks divide the model.
+    pub splits: Splits,
     /// Engines behind the one port.
     pub replicas: usize,
     /// The pipeline stages of one replica, and their layers.
@@ -17,11 +21,25 @@ pub struct Parallel {
     pub allow_unencrypted: bool,
 }
 
+impl Parallel {
+    /// How the `ranks` of a stage are arranged.
+    pub fn mesh(&self, ranks: usize) -> Result<Mesh, Error> {
+        let mesh = self.splits.mesh(ranks, self.expert_parallel)?;
+        if self.partition.stages() > 1 && (mesh.exchanges || self.splits.groups() > 1) {
+            let problem = "pipeline stages do not combine with ranks that exchange tokens";
+            let error = Error::of_setting(Setting::PipelineParallelSize, problem);
+            return Err(error.with_advice("leave it out, or else", mesh.exchanging_setting()));
+        }
+        Ok(mesh)
+    }
+}
+
 impl Default for Parallel {
     fn default() -> Self {
         Self {
             ranks: None,
             expert_parallel: false,
+            splits: Splits::default(),
             replicas: 1,
             partition: Partition::Even(1),
             allow_unencrypted: false,

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use jumar_graph::{Partition, Setting};
 
+use super::splits::SplitFlags;
 use super::values::count;
 use super::{FlagGroup, set_if_given};
 use crate::{CacheDtype, Compute, Config, Device, Dtype, Environment, KernelSet, Quantization};
@@ -32,7 +33,7 @@ pub struct ComputeFlags {
     /// w8a8 and w4a8 quantize a float model as it loads; quantized checkpoints need no flag
     #[arg(long, short, value_enum, value_name = "NAME")]
     quantization: Option<Quantization>,
-    /// The format of the KV cache; auto is 16 bits
+    /// The format of the KV cache; auto is 16 bits, or int8 for a checkpoint with fa_quant_type
     #[arg(long, value_enum, value_name = "DTYPE", default_value_t)]
     kv_cache_dtype: CacheDtype,
     /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work
@@ -52,9 +53,11 @@ pub struct ParallelFlags {
     /// Give each rank whole experts, rather than a slice of every one
     #[arg(long)]
     enable_expert_parallel: bool,
-    /// Copies of the model behind the one port [default: 1]
+    /// Copies of the model behind the one port; with expert parallelism, groups of one model [default: 1]
     #[arg(long, value_name = "N", value_parser = count(64))]
     data_parallel_size: Option<usize>,
+    #[command(flatten)]
+    splits: SplitFlags,
     /// Let ranks on different hosts exchange prompts, pictures and activations in clear
     #[arg(long)]
     allow_unencrypted_ranks: bool,
@@ -89,9 +92,16 @@ impl ParallelFlags {
         Ok(())
     }
 
-    pub fn check(&self, config: &Config) -> Result<()> {
-        let all = config.parallel.replicas;
-        if let Some(local) = self.data_parallel_size_local.filter(|&local| local != all) {
+    pub fn finish(&self, config: &mut Config) -> Result<()> {
+        self.splits.balance(config)?;
+        let (all, splits) = (config.parallel.replicas, &mut config.parallel.splits);
+        if splits.balances() && !config.parallel.expert_parallel {
+            config.notes.ignored.push("expert load balancing, as no rank has whole experts".into());
+            (splits.balancing, splits.counts_folder, splits.map_record) = Default::default();
+        }
+        // Where the groups of one model are follows from where its ranks are.
+        let local = self.data_parallel_size_local.filter(|_| splits.data == 1);
+        if let Some(local) = local.filter(|&local| local != all) {
             bail!(
                 "--data-parallel-size-local {local} is not supported, only all {all}: replicas on \
                  several hosts are separate servers behind a router"
@@ -126,12 +136,22 @@ impl FlagGroup for ComputeFlags {
 
 impl FlagGroup for ParallelFlags {
     fn apply(&self, config: &mut Config) {
+        let tensor =
+            config.parallel.ranks.map(|ranks| ranks.div_ceil(config.parallel.splits.groups()));
+        self.splits.apply(config);
         let parallel = &mut config.parallel;
-        set_if_given(&mut parallel.ranks, &self.tensor_parallel_size);
         set_if_given(&mut parallel.partition, &self.pipeline_parallel_size.map(Partition::Even));
-        set_if_given(&mut parallel.replicas, &self.data_parallel_size);
         parallel.expert_parallel |= self.enable_expert_parallel;
         parallel.expert_parallel &= !self.no_enable_expert_parallel;
+        (parallel.replicas, parallel.splits.data) =
+            match (self.data_parallel_size, parallel.expert_parallel) {
+                (Some(groups), true) => (1, groups),
+                (Some(replicas), false) => (replicas, 1),
+                (None, true) => (parallel.replicas, parallel.splits.data),
+                (None, false) => (parallel.replicas * parallel.splits.data, 1),
+            };
+        parallel.ranks =
+            self.tensor_parallel_size.or(tensor).map(|it| it * parallel.splits.groups());
         parallel.allow_unencrypted |= self.allow_unencrypted_ranks;
         config.origins.set_flags(&[
             (Setting::TensorParallelSize, self.tensor_parallel_size.is_some()),

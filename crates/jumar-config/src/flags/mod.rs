@@ -15,6 +15,7 @@ mod observability;
 mod pooling;
 mod serve;
 mod speculation;
+mod splits;
 mod store;
 mod transfer;
 mod values;
@@ -114,7 +115,7 @@ impl EngineFlags {
             group.apply(&mut config);
         }
         download.check(&config)?;
-        parallel.check(&config)?;
+        parallel.finish(&mut config)?;
         links.check(&config)?;
         ParallelFlags::partition(&mut config, environment)?;
         config.notes.ignored.extend(line.ignored());

@@ -109,7 +109,7 @@ const IGNORED: &[Ignored] = &[
     },
     Ignored {
         because: "It tunes a feature that is refused or absent",
-        switches: "allow-deprecated-quantization cohere-is-reasoning-model dcp-q-replicate
+        switches: "allow-deprecated-quantization cohere-is-reasoning-model
             disable-hybrid-kv-cache-manager disable-sliding-window enable-cumem-allocator
             enable-fault-tolerance enable-flash-late-interaction enable-hc-sp
             enable-lora-embedding-modules enable-mamba-cache-stochastic-rounding
@@ -118,8 +118,8 @@ const IGNORED: &[Ignored] = &[
             enable-tower-connector-lora fully-sharded-loras kv-sharing-fast-prefill
             mm-encoder-fp8-scale-save-every-wrap sleep-mode-offload-cudagraph specialize-active-lora
             swa-bounded-replay use-replayssm",
-        values: "anthropic-disabled-thinking-effort cohere-format cp-kv-cache-interleave-size
-            data-parallel-supervisor-port dcp-comm-backend dcp-kv-cache-interleave-size
+        values: "anthropic-disabled-thinking-effort cohere-format
+            data-parallel-supervisor-port
             dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s
             dp-supervisor-probe-timeout-s elastic-ep-max-dp-size endpoint-plugin-stop-timeout
             engram-config fault-tolerance-config gdn-prefill-backend kda-decode-backend
@@ -159,14 +159,14 @@ const IGNORED: &[Ignored] = &[
     },
     Ignored {
         because: "It tunes the links between ranks",
-        switches: "disable-custom-all-reduce disable-nccl-for-dp-synchronization
-            enable-batch-sharded-sampling enable-dbo enable-ep-weight-filter enable-eplb
+        switches: "dcp-q-replicate disable-custom-all-reduce disable-nccl-for-dp-synchronization
+            enable-batch-sharded-sampling enable-dbo enable-ep-weight-filter
             enable-shm-tensor-arena numa-bind",
         values: "all2all-backend all2all-timeout-seconds cpu-distributed-timeout-seconds
             data-parallel-address data-parallel-coordinator-startup-timeout-seconds
+            cp-kv-cache-interleave-size dcp-comm-backend dcp-kv-cache-interleave-size
             data-parallel-rpc-port dbo-decode-token-threshold dbo-prefill-token-threshold
-            dbo-schedule dp-sync-interval eplb-config
-            expert-placement-strategy ubatch-size",
+            dbo-schedule dp-sync-interval expert-placement-strategy ubatch-size",
         lists: "numa-bind-cpus numa-bind-nodes",
     },
     Ignored {
@@ -182,7 +182,7 @@ const IGNORED: &[Ignored] = &[
         because: "It tunes the scheduler or the cache",
         switches: "async-scheduling enable-extensible-kv-cache enable-prefill-hold
             long-prefill-token-threshold-adaptive scheduler-reserve-full-isl use-v2-block-manager",
-        values: "additional-config async-scheduling-depth cache-aware-admission-threshold
+        values: "async-scheduling-depth cache-aware-admission-threshold
             cache-aware-admission-window cpu-offload-gb
             long-prefill-token-threshold max-long-partial-prefills max-num-active-seqs
             max-num-partial-prefills max-num-scheduled-tokens num-gpu-blocks-override
@@ -253,11 +253,6 @@ const RESTRICTED: &[(&str, &[&str], &str)] = &[
         "data-parallel-start-rank",
         &["0"],
         "replicas on several hosts are separate servers behind a router",
-    ),
-    (
-        "decode-context-parallel-size prefill-context-parallel-size",
-        &["1"],
-        "split the model with --tensor-parallel-size",
     ),
     ("distributed-executor-backend", &["mp", "uni"], "for several hosts, give --nnodes"),
     ("data-parallel-backend", &["mp"], "for several hosts, give --nnodes"),

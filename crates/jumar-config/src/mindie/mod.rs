@@ -10,6 +10,7 @@ mod model;
 mod schedule;
 mod section;
 mod server;
+mod splits;
 #[cfg(test)]
 mod tests;
 
@@ -74,7 +75,8 @@ fn interpret(document: &Map<String, Value>, installation: &Installation) -> (Con
     (config, ledger.into_inner())
 }
 
-fn load(path: &Path) -> Result<Map<String, Value>> {
+/// The object in a JSON file, as an editor may have saved it.
+pub(crate) fn load(path: &Path) -> Result<Map<String, Value>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "at over 10 MiB, it is not a config file");

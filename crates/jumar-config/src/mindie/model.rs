@@ -116,7 +116,8 @@ fn families(model: &Section, config: &mut Config) {
     let families = model.section("models");
     for name in families.keys() {
         let family = families.section(name);
-        family.harmless(&["kv_cache_options", "ep_level"]);
+        family.harmless(&["kv_cache_options"]);
+        super::splits::experts(&family, config);
         let reasoning = match family.switch("enable_reasoning") {
             Some(true) => ReasoningParser::Auto,
             _ => ReasoningParser::Off,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jumar_engine::{Bytes, CacheSize, Order, Policy, StageWeights, Swap};
 use jumar_frontend::Truncation;
+use jumar_graph::Mesh;
 use jumar_graph::Setting;
 use jumar_text::{CallFormat, ReasoningParser};
 use serde_json::json;
@@ -167,15 +168,23 @@ fn plugins_switch_on_the_prefix_cache_and_speculation() {
 #[test]
 fn a_world_divides_into_replicas_and_ranks() {
     let backend = json!({"modelInstanceNumber": 2, "npuDeviceIds": [[0, 1, 2, 3], [7, 6, 5, 4]]});
-    let model = json!({"worldSize": 4, "dp": 2, "tp": 2, "moe_ep": 4, "npuMemSize": 3});
+    let model = json!({"worldSize": 4, "dp": 2, "tp": 2, "npuMemSize": 3});
     let found = config(json!({"backend": backend, "model": model}));
     let split = &found.parallel;
-    assert_eq!((split.replicas, split.ranks, split.expert_parallel), (4, Some(2), true));
+    assert_eq!((split.replicas, split.ranks, split.expert_parallel), (4, Some(2), false));
     assert_eq!(found.compute.npu_ids, [[0, 1], [2, 3], [7, 6], [5, 4]]);
     assert_eq!(
         found.engine_settings(HOST).unwrap().resources.cache_size,
         CacheSize::Exactly(Bytes(3 << 30))
     );
+
+    // Groups that share their experts are one model.
+    let model = json!({"worldSize": 4, "dp": 2, "tp": 2, "sp": 2, "moe_tp": 2, "moe_ep": 2});
+    let found = config(json!({"backend": backend, "model": model}));
+    assert_eq!((found.parallel.replicas, found.parallel.ranks), (2, Some(4)));
+    assert_eq!(found.compute.npu_ids, [[0, 1, 2, 3], [7, 6, 5, 4]]);
+    let mesh = Mesh { data: 2, sequence: 2, expert_groups: 2, exchanges: true, ..Mesh::tensor(2) };
+    assert_eq!(found.parallel.mesh(4), Ok(mesh));
 
     let (backend, model) = (json!({"npuDeviceIds": [[0, 1, 2, 3]]}), json!({"pp": 2, "moe_ep": 2}));
     let found = config(json!({"backend": backend, "model": model}));
@@ -314,7 +323,7 @@ fn every_problem_is_reported_at_once() {
         "server": {"port": 80, "managementIpAddress": "::", "inferMode": "pd"},
         "backend": {"npuDeviceIds": [[0, 1]]},
         "deploy": {"maxSeqlen": 9, "LoraModules": [{"name": "a"}], "maxInputTokenLen": "2,048"},
-        "model": {"modelName": null, "worldSize": 4, "sp": 2, "cp": 2, "cpuMemSize": 0},
+        "model": {"modelName": null, "worldSize": 4, "sp": 0, "moe_ep": 2, "cpuMemSize": 0},
         "schedule": {"maxBatchSize": 8, "maxPreemptCount": 9, "truncation": true},
     }));
     let expected = [
@@ -327,8 +336,8 @@ fn every_problem_is_reported_at_once() {
         "ModelDeployConfig.LoraModules is [{\"name\":\"a\"}]: it must be a list of objects",
         "ModelDeployConfig.maxInputTokenLen is \"2,048\": it must be a whole number",
         "ModelConfig[0].modelName is missing",
-        "ModelConfig[0].sp is 2: sequence",
-        "ModelConfig[0].cp is 2: context",
+        "ModelConfig[0].sp is 0: it must be a whole number",
+        "ModelConfig[0].moe_ep is 2: moe_tp times moe_ep must be worldSize",
         "ScheduleConfig.maxPreemptCount is 9: it must be at most maxBatchSize, which is 8",
         "ScheduleConfig.maxPreemptCount is 9: swapping needs a cpuMemSize above 0",
         "truncation is not a known key: did you mean BackendConfig.ModelDeployConfig.truncation?",

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use jumar_graph::{Activation, Expert, Experts, Matrix};
+use jumar_graph::{Activation, Exchange, Expert, Experts, Matrix, Result};
 
 use super::matmul::{self, Finish, Term};
 use super::panels::{Layout, Packed};
@@ -39,6 +39,7 @@ pub struct Work<T> {
     products: T,
 }
 
+#[derive(Clone, Copy)]
 pub struct Operands<'a> {
     pub x: &'a [f32],
     /// With the width of a row.
@@ -84,26 +85,88 @@ impl Mixture {
         &self,
         s: S,
         pool: &mut ThreadPool,
-        Operands { x, logits: (logits, count), bias, matrix }: Operands,
+        operands: Operands,
         Work { picks, staged, staged_apart, products }: Work<&mut [f32]>,
         out: &mut [f32],
     ) {
-        let Layout { inputs: hidden, outputs: inner, .. } = matrix(self.held[0].up.matrix).layout;
-        let (picks, grouped) = picks.split_at_mut(picks.len() / 2);
-        let chosen = self.router.chosen;
+        let (picks, room) = self.route(s, pool, operands, picks);
+        let (grouped, groups) = self.group(picks, room);
+        self.multiply(s, pool, operands, (grouped, &groups), [staged, staged_apart, products]);
+        self.add_up(s, pool, picks, products, (out, self.hidden(operands)));
+    }
+
+    /// Like [`run`](Self::run), but each pick is computed by a rank that holds its expert, and this
+    /// one computes those that come to it.
+    pub fn run_exchanged<S: Simd>(
+        &self,
+        (s, pool): (S, &mut ThreadPool),
+        (exchange, layer): (&Exchange, usize),
+        operands: Operands,
+        Work { picks, staged, staged_apart, products }: Work<&mut [f32]>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let (hidden, (picks, room)) = (self.hidden(operands), self.route(s, pool, operands, picks));
+        let chosen = Vec::from_iter(picks.iter().map(|pick| pick.expert as usize));
+        let mut dispatch = exchange.dispatch(layer, (operands.x, hidden), &chosen)?;
+        let starts = std::iter::once(&0).chain(&dispatch.ends);
+        let groups = Vec::from_iter(starts.zip(&dispatch.ends).map(|(&start, &end)| start..end));
+        for (expert, places) in (0..).zip(&groups) {
+            for place in places.clone() {
+                let row = dispatch.order[place] as u32;
+                room[place] = Pick { row, expert, share: 0.0, place: place as u32 };
+            }
+        }
+        let (matrix, grouped) =
+            (&|number| (operands.matrix)(number), &room[..dispatch.order.len()]);
+        let arrived = Operands { x: dispatch.rows(), logits: (&[], 0), bias: &[], matrix };
+        self.multiply(s, pool, arrived, (grouped, &groups), [staged, staged_apart, products]);
+        let (results, places) = dispatch.combine(products)?;
+        for (pick, place) in picks.iter_mut().zip(places) {
+            pick.place = place.map_or(Pick::NOWHERE, |place| place as u32);
+        }
+        self.add_up(s, pool, picks, results, (out, hidden));
+        Ok(())
+    }
+
+    fn hidden(&self, operands: Operands) -> usize {
+        (operands.matrix)(self.held[0].up.matrix).layout.inputs
+    }
+
+    /// Gives the picks of every row, and the half of `buffer` that is for them when grouped.
+    fn route<'a, S: Simd>(
+        &self,
+        s: S,
+        pool: &mut ThreadPool,
+        Operands { logits: (logits, count), bias, .. }: Operands,
+        buffer: &'a mut [f32],
+    ) -> (&'a mut [Pick], &'a mut [Pick]) {
+        let (picks, room) = buffer.split_at_mut(buffer.len() / 2);
+        let width = self.router.chosen * size_of::<Pick>() / 4;
+        let picks = &mut picks[..logits.len() / count * width];
         rows::each(
             s,
             pool,
-            (picks, chosen * size_of::<Pick>() / 4),
+            (picks, width),
             #[inline(always)]
             |row, picks, scratch| {
                 let logits = &logits[row * count..][..count];
                 self.router.route(s, row, (logits, bias), cast_slice_mut(picks), scratch);
             },
         );
-        let picks: &mut [Pick] = cast_slice_mut(picks);
-        let (grouped, groups) = self.group(picks, cast_slice_mut(grouped));
+        (cast_slice_mut(picks), cast_slice_mut(room))
+    }
 
+    /// Leaves the result of each of the `grouped` picks in `products`. The `groups` are the places
+    /// of each held expert's.
+    fn multiply<S: Simd>(
+        &self,
+        s: S,
+        pool: &mut ThreadPool,
+        Operands { x, matrix, .. }: Operands,
+        (grouped, groups): (&[Pick], &[Range<usize>]),
+        [staged, staged_apart, products]: [&mut [f32]; 3],
+    ) {
+        let Layout { inputs: hidden, outputs: inner, .. } = matrix(self.held[0].up.matrix).layout;
         let stride = self.widths.staged;
         // Gives each pick its row of `source`, in the form that its expert's `factor` multiplies.
         let stage = |pool: &mut ThreadPool, factor: Which, source: Source, out: &mut [f32]| {
@@ -127,7 +190,7 @@ impl Mixture {
             let inputs: &[f32] = staged;
             Term { matrix: matrix(factor.matrix), inputs: &inputs[places.start * stride..], stride }
         };
-        let used = || self.held.iter().zip(&groups).filter(|(_, places)| !places.is_empty());
+        let used = || self.held.iter().zip(groups).filter(|(_, places)| !places.is_empty());
 
         stage(pool, |expert| expert.up, Source::Rows(x), staged);
         if !self.alike {
@@ -150,7 +213,18 @@ impl Mixture {
             )
         });
         matmul::one_after_another(s, pool, down, products);
+    }
 
+    /// Each row adds up its `results` in the order in which it chose them.
+    fn add_up<S: Simd>(
+        &self,
+        s: S,
+        pool: &mut ThreadPool,
+        picks: &[Pick],
+        results: &[f32],
+        (out, hidden): (&mut [f32], usize),
+    ) {
+        let chosen = self.router.chosen;
         rows::each(
             s,
             pool,
@@ -159,8 +233,8 @@ impl Mixture {
             |row, out, _| {
                 out.fill(0.0);
                 for pick in &picks[row * chosen..][..chosen] {
-                    if (pick.expert as usize) < self.held.len() {
-                        let result = &products[pick.place as usize * hidden..][..hidden];
+                    if pick.place != Pick::NOWHERE {
+                        let result = &results[pick.place as usize * hidden..][..hidden];
                         rows::add_share(pick.share, result, out);
                     }
                 }

@@ -32,8 +32,13 @@ pub struct Pick {
     /// Counted from the first that is held.
     pub expert: u32,
     pub share: f32,
-    /// Where it stands when picks are grouped by expert.
+    /// Where it stands when picks are grouped by expert, or [`NOWHERE`](Self::NOWHERE).
     pub place: u32,
+}
+
+impl Pick {
+    /// The place of a pick whose result this rank does not have.
+    pub const NOWHERE: u32 = u32::MAX;
 }
 
 /// Floats of scratch space for a row of so many logits.
@@ -91,7 +96,7 @@ impl Router {
                 Some(_) => odds[number],
             };
             let expert = number.wrapping_sub(self.first) as u32;
-            *pick = Pick { row: row as u32, expert, share, place: 0 };
+            *pick = Pick { row: row as u32, expert, share, place: Pick::NOWHERE };
             total += share;
         }
         let total = match (best, self.normalise) {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use jumar_graph::{Activation, Attention, DeltaHeads, Indexer, LatentAttention, Rows, Scatter};
 
+use super::Exchanging;
 use crate::kernels::experts::{Mixture, Work};
 use crate::kernels::heads::HeadLinear;
 use crate::kernels::kv::Tile;
@@ -231,6 +232,7 @@ pub enum Instruction {
         first: usize,
         out: Slot,
     },
+    Exchange(Exchanging),
 }
 
 impl From<Slot> for Turned {
@@ -276,6 +278,7 @@ impl Instruction {
             Self::Experts { .. } => "experts",
             Self::Sample { .. } => "sample",
             Self::AllReduce { .. } | Self::AllGather { .. } => "collective",
+            Self::Exchange(exchanging) => exchanging.kind(),
         }
     }
 
@@ -317,6 +320,7 @@ impl Instruction {
             Self::GatedDelta { inputs, prepared, out, .. } => {
                 return (inputs.into(), vec![out, prepared]);
             }
+            Self::Exchange(ref exchanging) => return exchanging.slots(),
             Self::Experts { x, logits, work, out, .. } => {
                 return (vec![x, logits], std::iter::once(out).chain(work.all()).collect());
             }

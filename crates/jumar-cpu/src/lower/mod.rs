@@ -1,12 +1,14 @@
 //! Turns a graph into instructions, fusing into each product what follows it.
 
 mod arena;
+mod exchange;
 mod fuse;
 mod instruction;
 
 use jumar_graph::{Graph, Kind, Matrix, Node, Op, Rows, Value};
 
 use self::arena::Arena;
+pub use self::exchange::{Attending, Exchanging, Interleaved};
 pub use self::instruction::{Adapted, Instruction, Products, Slot, Target, Term, Turned};
 use crate::kernels::experts::Mixture;
 use crate::kernels::heads::HeadLinear;
@@ -86,7 +88,8 @@ impl Lowering<'_> {
             self.buffer(shape.rows, shape.width, (shape.kind == Kind::Float).then_some(value));
         let at = |value: Value| self.slots[value.index()];
         let instruction = match node.op {
-            Op::Join { .. } => unreachable!("handled above"),
+            _ if node.op.exchanges() => Instruction::Exchange(self.exchanging::<S>(node, out)),
+            Op::Join { .. } | Op::Redistribute { .. } => unreachable!("handled above"),
             Op::Input => {
                 // An input that is not in the first stage begins its own.
                 if node.stage == self.stages.len() {

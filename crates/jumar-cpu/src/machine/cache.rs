@@ -1,10 +1,8 @@
 //! The cache in memory: a region for each pool, in which a block holds all that pool's layers.
 
-use std::ops::Range;
-
 use jumar_graph::{
-    BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, LatentAttention, Op,
-    Result, SequenceRows,
+    BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, Interleave,
+    LatentAttention, Op, Result, SequenceRows,
 };
 
 use crate::kernels::entries::{Entries, Latent};
@@ -18,8 +16,8 @@ use crate::simd::LANES;
 #[derive(Default)]
 pub struct CacheLayout {
     kv_layers: Vec<KvLayer>,
-    /// For each layer of latents or of an indexer's keys, its bytes among those of a token.
-    entry_layers: Vec<Range<usize>>,
+    /// Each layer of latents or of an indexer's keys, with the bytes of one entry.
+    entry_layers: Vec<(Place, usize)>,
     /// Whether latents are at 8 bits. An indexer's keys never are, as rounding changes its choice.
     int8_latents: bool,
     /// The bytes that come before each recurrent layer in a slot.
@@ -32,8 +30,16 @@ struct KvLayer {
     tile: Tile,
     scales: Option<Scaling>,
     pool: CachePool,
+    place: Place,
+}
+
+/// A layer's part of a block.
+#[derive(Clone, Copy)]
+struct Place {
     /// The bytes per token of the layers before it in its pool.
     before: usize,
+    /// It holds one in so many of the block's positions.
+    ranks: usize,
 }
 
 pub struct Pools {
@@ -50,8 +56,8 @@ impl CacheLayout {
         for layer in graphs.iter().flat_map(Graph::kv_layers) {
             let ((tile, scales), pool) =
                 (kv_format::choose(layer, int8, checkpoint)?, layer.pool());
-            all.kv_layers.push(KvLayer { tile, scales, pool, before: all.bytes[pool] as usize });
-            all.bytes[pool] += tile.token_bytes() as u64;
+            let place = all.place(pool, tile.token_bytes(), layer.interleave);
+            all.kv_layers.push(KvLayer { tile, scales, pool, place });
         }
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
             let entry = match node.op {
@@ -60,8 +66,8 @@ impl CacheLayout {
                 _ => 0,
             };
             if entry > 0 {
-                all.entry_layers.push(all.bytes.full as usize..all.bytes.full as usize + entry);
-                all.bytes.full += entry as u64;
+                let place = all.place(CachePool::Full, entry, node.op.interleave());
+                all.entry_layers.push((place, entry));
             }
             let floats = match &node.op {
                 Op::GatedDelta { rule, .. } => Some(recurrent::state_len(rule.heads)),
@@ -73,6 +79,13 @@ impl CacheLayout {
             }
         }
         Ok(all)
+    }
+
+    /// Makes room for a layer that has so many `bytes` for each position that it holds.
+    fn place(&mut self, pool: CachePool, bytes: usize, interleave: Option<Interleave>) -> Place {
+        let (before, ranks) = (self.bytes[pool] as usize, Interleave::ranks_of(interleave));
+        self.bytes[pool] += bytes.div_ceil(ranks) as u64;
+        Place { before, ranks }
     }
 
     /// What the pools can make resident beyond their blocks: the rest of their last huge pages.
@@ -100,12 +113,13 @@ impl Pools {
     }
 
     pub fn kv_layer(&mut self, layer: usize) -> (kv::Layer<'_>, &mut [u8]) {
-        let KvLayer { tile, ref scales, pool, before } = self.layout.kv_layers[layer];
+        let KvLayer { tile, ref scales, pool, place: Place { before, ranks } } =
+            self.layout.kv_layers[layer];
         let layer = kv::Layer {
             tile,
             pool,
             block_bytes: self.size.block_bytes(pool, self.layout.bytes) as usize,
-            block_tiles: self.size.block_size / LANES,
+            block_tiles: self.size.block_size / ranks / LANES,
             start: self.size.block_size * before,
             scales: scales.as_ref(),
         };
@@ -117,12 +131,12 @@ impl Pools {
     }
 
     pub fn entries(&mut self, layer: usize) -> (Entries, &mut [u8]) {
-        let (own, block_size) = (&self.layout.entry_layers[layer], self.size.block_size);
+        let (Place { before, ranks }, token_bytes) = self.layout.entry_layers[layer];
         let entries = Entries {
             block_bytes: self.size.block_bytes(CachePool::Full, self.layout.bytes) as usize,
-            block_size,
-            start: block_size * own.start,
-            token_bytes: own.len(),
+            block_size: self.size.block_size / ranks,
+            start: self.size.block_size * before,
+            token_bytes,
         };
         (entries, self.regions.full.bytes_mut())
     }

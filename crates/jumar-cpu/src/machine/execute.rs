@@ -157,7 +157,13 @@ impl<'a, S: Simd> Execution<'a, S> {
                 let ((layer, cache), sequences) = (cache.kv_layer(layer), self.step.sequences);
                 let (k, v) = (self.heads(k), self.read(v).all);
                 kv::write(s, pool, NewRows { k, v, sequences }, layer, cache);
-                let operands = Operands { q: self.heads(q), scale: attention.scale, layer, cache };
+                let operands = Operands {
+                    q: self.heads(q),
+                    scale: attention.scale,
+                    layer,
+                    cache,
+                    weights: None,
+                };
                 let runs = causal_runs(sequences, attention);
                 attention::attend(s, pool, operands, &runs, self.write(out), shared);
             }
@@ -172,7 +178,8 @@ impl<'a, S: Simd> Execution<'a, S> {
                 layout.write(s, new.map(|slot| self.read(slot).all), sequences, (entries, cache));
                 let q = q.map(|slot| self.read(slot).all);
                 let chosen = chosen.map(|slot| (cast_slice(self.read(slot).all), slot.width));
-                let operands = latent::Operands { layout, q, chosen, entries, cache };
+                let operands =
+                    latent::Operands { layout, q, chosen, entries, cache, weights: None };
                 latent::attend(s, pool, &operands, sequences, self.write(out), shared);
             }
             Instruction::Indexer { q, k, weights, indexer, layer, out } => {
@@ -205,7 +212,8 @@ impl<'a, S: Simd> Execution<'a, S> {
                 let segments = self.segments(segments, tile, tiles);
                 let cache = cast_slice(self.lender.read(self.routine.arena.whole(tiles)));
                 let (scale, layer) = (Attention::from(tile.heads).scale, segments.layer);
-                let operands = Operands { q: self.heads(q.into()), scale, layer, cache };
+                let operands =
+                    Operands { q: self.heads(q.into()), scale, layer, cache, weights: None };
                 attention::attend(s, pool, operands, &segments.runs(), self.write(out), shared);
             }
             Instruction::Gather { x, rows, out } => {
@@ -224,17 +232,10 @@ impl<'a, S: Simd> Execution<'a, S> {
                 }
             }
             Instruction::Experts { x, logits, ref mixture, work, out } => {
-                let operands = experts::Operands {
-                    x: self.read(x).all,
-                    logits: (self.read(logits).all, logits.width),
-                    bias: mixture
-                        .router
-                        .sigmoid
-                        .map_or(&[], |it| &self.weights.parameters[it.bias]),
-                    matrix: &|number| self.weights.matrix(number),
-                };
-                mixture.run(s, pool, operands, work.map(|slot| self.write(slot)), self.write(out));
+                let (work, out) = (work.map(|slot| self.write(slot)), self.write(out));
+                self.with_experts([x, logits], mixture, |it| mixture.run(s, pool, it, work, out));
             }
+            Instruction::Exchange(ref what) => self.exchange(what, pool, cache, shared)?,
             Instruction::Sample { logits, out } => {
                 let logits = (self.read(logits).all, logits.width);
                 sample::sample(s, pool, logits, self.step.sampling, self.write(out));
@@ -253,6 +254,21 @@ impl<'a, S: Simd> Execution<'a, S> {
             }
         }
         Ok(())
+    }
+
+    pub fn with_experts<T>(
+        &self,
+        [x, logits]: [Slot; 2],
+        mixture: &experts::Mixture,
+        run: impl FnOnce(experts::Operands) -> T,
+    ) -> T {
+        let weights = self.weights;
+        run(experts::Operands {
+            x: self.read(x).all,
+            logits: (self.read(logits).all, logits.width),
+            bias: mixture.router.sigmoid.map_or(&[], |it| &weights.parameters[it.bias]),
+            matrix: &|number| weights.matrix(number),
+        })
     }
 
     fn segments(&self, bounds: Slot, tile: Tile, tiles: Slot) -> Segments {

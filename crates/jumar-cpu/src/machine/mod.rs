@@ -1,6 +1,7 @@
 //! Compiled graphs: the memory that they need, and then the machine that holds it.
 
 mod cache;
+mod exchange;
 mod execute;
 mod meter;
 mod products;
@@ -11,7 +12,8 @@ use std::time::Instant;
 
 use jumar_graph::{
     Attention, BlockCopy, BlockId, Cache, CachePool, Checkpoint, Compiled, Error, Footprint, Graph,
-    LowRank, Node, Op, Profile, Program, Result, Step, Value, Work, panic_message,
+    Heads, Interleave, LowRank, Node, Op, Profile, Program, Result, Step, Value, Work,
+    panic_message,
 };
 
 use self::cache::{CacheLayout, Pools};
@@ -22,7 +24,7 @@ use crate::kernels::attention::latent;
 use crate::kernels::entries::Latent;
 use crate::kernels::kv::{MAX_HEAD, Tile};
 use crate::kernels::{attention, indexer, input, matmul, recurrent, routing, sample};
-use crate::lower::{Instruction, Routine, lower};
+use crate::lower::{Exchanging, Instruction, Routine, lower};
 use crate::memory::{Lender, Region};
 
 use crate::simd::{LANES, Simd};
@@ -95,7 +97,8 @@ fn scratch_for(graph: &Graph, node: &Node) -> Result<usize> {
                 let problem = format!("its heads have {size} elements; the limit is {most}");
                 return Err(Error::at(&node.name, problem));
             }
-            attention::scratch(Tile { heads, int8: false })
+            let query = heads.query * Interleave::ranks_of(node.op.interleave());
+            attention::scratch(Tile { heads: Heads { query, ..heads }, int8: false })
         }
         Op::LatentAttention { attention, .. } => latent::scratch(Latent { attention, int8: false }),
         Op::Indexer { indexer, .. } => indexer::scratch(indexer),
@@ -152,6 +155,22 @@ impl<S: Simd> Compiled for Blueprint<S> {
     }
 }
 
+impl<S> Machine<S> {
+    /// The numbers of the matrices in one slot of an exchanged layer.
+    fn expert(&self, layer: usize, slot: usize) -> Result<[usize; 3]> {
+        let mut instructions = self.graphs.iter().flat_map(|it| it.routine.stages.iter().flatten());
+        let found = instructions.find_map(|instruction| match instruction {
+            Instruction::Exchange(Exchanging::Experts { layer: own, mixture, .. })
+                if *own == layer =>
+            {
+                Some(mixture.held.get(slot)?.all().map(|factor| factor.matrix))
+            }
+            _ => None,
+        });
+        found.ok_or_else(|| Error::at(format!("layer {layer}"), format!("it has no slot {slot}")))
+    }
+}
+
 impl<S: Simd> Program for Machine<S> {
     fn run(&mut self, step: &Step) -> Result<()> {
         let Loaded { routine, arena, spans } = &mut self.graphs[step.graph];
@@ -200,6 +219,16 @@ impl<S: Simd> Program for Machine<S> {
 
     fn copy_blocks(&mut self, copies: &[BlockCopy]) -> Result<()> {
         self.cache.copy(copies)
+    }
+
+    fn read_expert(&mut self, layer: usize, slot: usize, words: &mut Vec<f32>) -> Result<()> {
+        self.expert(layer, slot)?.into_iter().for_each(|matrix| self.weights.read(matrix, words));
+        Ok(())
+    }
+
+    fn write_expert(&mut self, layer: usize, slot: usize, words: &[f32]) -> Result<()> {
+        self.expert(layer, slot)?.into_iter().fold(words, |rest, it| self.weights.write(it, rest));
+        Ok(())
     }
 
     fn block_format(&mut self) -> Result<String> {

@@ -103,7 +103,10 @@ impl Plan {
         self.cache.blocks = self.cache.blocks + blocks;
 
         let tokens = |pool| {
-            format!("{} tokens of {}", blocks[pool] * self.cache.block_size, Bytes(token[pool]))
+            let groups =
+                if self.groups > 1 { format!("{} groups of ", self.groups) } else { "".into() };
+            let each = Bytes(token[pool] / self.groups as u64);
+            format!("{groups}{} tokens of {each}", blocks[pool] * self.cache.block_size)
         };
         let held = match self.window {
             None => tokens(CachePool::Full),
@@ -163,9 +166,13 @@ impl Plan {
         self.cache.swap_blocks = blocks(count);
         let tokens = count * cache.block_size;
         let purpose = format!("{tokens} tokens of preempted sequences{}", repeated(replicas));
-        let bytes = cache.bytes(blocks(count), each).saturating_add(records(blocks(count)));
+        let bytes = cache.bytes(blocks(count), each).saturating_add(self.records(blocks(count)));
         self.add("swap", bytes.saturating_mul(replicas.len() as u64), purpose);
         Ok(())
+    }
+
+    fn records(&self, blocks: ByPool<usize>) -> u64 {
+        BLOCK_BYTES * (self.groups * (blocks.full + blocks.window + blocks.state)) as u64
     }
 
     fn proportions(&self, settings: &EngineSettings) -> Proportions {
@@ -209,7 +216,7 @@ impl Plan {
     fn on_host(&self, replicas: &[Footprint], blocks: ByPool<usize>) -> u64 {
         let count = replicas.len() as u64;
         let each = replicas.iter().map(|replica| self.cache.bytes(blocks, replica.cache_bytes));
-        each.fold(count * count.min(2) * records(blocks), u64::saturating_add)
+        each.fold(count * count.min(2) * self.records(blocks), u64::saturating_add)
     }
 }
 
@@ -224,10 +231,6 @@ fn slots(sequences: usize, settings: &EngineSettings) -> usize {
     let drafts = settings.speculation.map_or(0, |speculation| speculation.state_slots(sequences));
     let snapshots = if settings.hashes_blocks() { sequences.max(LEAST_SNAPSHOTS) } else { 0 };
     2 * sequences + drafts.min(settings.max_num_batched_tokens) + snapshots
-}
-
-fn records(blocks: ByPool<usize>) -> u64 {
-    BLOCK_BYTES * (blocks.full + blocks.window + blocks.state) as u64
 }
 
 pub(super) fn repeated(replicas: &[Footprint]) -> &'static str {

@@ -42,6 +42,8 @@ pub struct Plan {
     pub kv_pool: CachePool,
     /// The cache of each replica.
     pub cache: Cache,
+    /// The groups of ranks in a replica that each have such a cache.
+    pub groups: usize,
     /// Each rank, device or replica, unless all runs in one rank on the CPU.
     pub devices: Vec<DevicePlan>,
     /// What else the backends have to say, a line each.
@@ -126,9 +128,9 @@ impl Plan {
         devices.chain([here]).find(|memory| memory.needed > memory.limit)
     }
 
-    /// Tokens that a replica's KV cache holds.
+    /// Tokens that a replica's KV cache holds, in all its groups.
     pub fn cache_tokens(&self) -> usize {
-        self.cache.blocks[self.kv_pool] * self.cache.block_size
+        self.groups * self.cache.blocks[self.kv_pool] * self.cache.block_size
     }
 
     /// The memory that is set aside for requests.
@@ -281,6 +283,7 @@ impl Plan {
             window,
             kv_pool,
             cache,
+            groups: replicas[0].cache_groups.unwrap_or(1),
             devices,
             notes,
             store,

@@ -40,8 +40,9 @@ impl Plan {
             return Ok(());
         }
         let framing = FRAMING * (1 + replicas[0].devices.len() as u64);
-        let block_bytes =
-            ByPool::from_fn(|pool| cache.block_bytes(pool, whole(&replicas[0]).1) + framing);
+        let block_bytes = ByPool::from_fn(|pool| {
+            cache.block_bytes(pool, whole(&replicas[0]).1) / self.groups as u64 + framing
+        });
         let block = CachePool::ALL.map(|pool| block_bytes[pool]).into_iter().fold(0, u64::max);
         let cost = |tokens: usize| {
             let blocks = |tokens: usize| tokens.div_ceil(cache.block_size) as u64;

@@ -131,6 +131,10 @@ impl Device {
         self.call(|program| program.copy_blocks(copies))
     }
 
+    pub fn expert_load(&self) -> Option<jumar_graph::SharedLoad> {
+        self.program.expert_load()
+    }
+
     /// Why no step can succeed any more, if that is so.
     pub fn lost(&mut self) -> Option<&Error> {
         if self.lost.is_none() {

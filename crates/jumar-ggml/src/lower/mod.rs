@@ -179,6 +179,7 @@ impl Lowering<'_> {
             | Op::Embed { .. }
             | Op::Sample { .. }
             | Op::AllReduce { .. }
+            | Op::Redistribute { .. }
             | Op::AllGather { .. } => {
                 return None;
             }

@@ -56,7 +56,8 @@ impl Scope<'_> {
             })
         };
         let held = (0..count).map(expert).collect::<Result<_>>()?;
-        let experts = Experts { routing, chosen, normalise, activation, first: 0, held };
+        let experts =
+            Experts { routing, chosen, normalise, activation, first: 0, held, exchanged: None };
         self.push(Op::Experts { x, logits, experts }, shape)
     }
 

@@ -50,7 +50,7 @@ impl Scope<'_> {
             let wanted = Shape { width: indexer.keys, kind: Kind::Index, ..shape };
             self.expect("the choice of keys", chosen, wanted)?;
         }
-        let attention = LatentAttention { heads, rank, rope, scale };
+        let attention = LatentAttention { heads, rank, rope, scale, interleave: None };
         self.push(Op::LatentAttention { inputs, attention, layer: self.entry_layer() }, shape)
     }
 

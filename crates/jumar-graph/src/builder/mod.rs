@@ -291,8 +291,16 @@ impl<'a> Scope<'a> {
             _ => (qkv.k, 0),
         };
         let key_norm = if let Op::Norm { norm, .. } = source(unturned) { Some(norm) } else { None };
-        let cached =
-            KvLayer { path, heads, window, turned, key_norm, first_kv: 0, stored_kv: heads.kv };
+        let cached = KvLayer {
+            path,
+            heads,
+            window,
+            turned,
+            key_norm,
+            first_kv: 0,
+            stored_kv: heads.kv,
+            interleave: None,
+        };
         self.graph.borrow_mut().kv_layers.push(cached);
         let Qkv { q, k, v } = qkv;
         self.push(Op::PagedAttention { q, k, v, attention, layer }, shape)

@@ -170,6 +170,7 @@ impl Trial {
             }
             // The first needs other ranks, and the second is tried with the attention that reads it.
             Op::SplitNorm { .. } | Op::Indexer { .. } => return Ok(None),
+            Op::Redistribute { .. } => return Ok(None),
             Op::Convolution { kernel: Parameter { width: taps, .. }, .. } => {
                 (g.convolution(x(width)?, *taps, 0, width), format!("{width} over {taps}"))
             }
@@ -282,7 +283,10 @@ impl Trial {
                         let window = attention.window.map(|window| window.min(rows / 2));
                         let kind = if window.is_some() { ", in a window" } else { ", paged" };
                         (
-                            g.paged_attention(qkv, Attention { heads, window, ..attention }),
+                            g.paged_attention(
+                                qkv,
+                                Attention { heads, window, interleave: None, ..attention },
+                            ),
                             sizes + kind,
                         )
                     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Activation, Matrix, Parameter};
+use crate::{Activation, Matrix, Parameter, Rows};
 
 /// Gated MLPs, of which each row goes through a few.
 ///
@@ -23,6 +23,25 @@ pub struct Experts {
     pub first: usize,
     /// All of them, unless ranks share them. One that is not held adds nothing.
     pub held: Vec<Expert>,
+    /// Set if rows are [dispatched](crate::Exchange::dispatch) to their experts' ranks. `held` is
+    /// then what this rank's slots have at the start, and `first` is 0.
+    pub exchanged: Option<Exchanged>,
+}
+
+/// A mixture whose rows go to the ranks that hold their experts.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Exchanged {
+    /// Its number among the mixtures of all graphs.
+    pub layer: usize,
+    /// The rows of all the ranks, any of which may come to this one.
+    pub all: Rows,
+}
+
+impl Experts {
+    /// The same mixture, of which the experts from number `first` on are `held`.
+    pub(crate) fn holding(&self, first: usize, held: Vec<Expert>) -> Self {
+        Self { routing: self.routing.clone(), first, held, ..*self }
+    }
 }
 
 /// How a router's logits become probabilities and ranks.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Value;
+use crate::{Interleave, Value};
 
 /// Causal attention in which all heads share one cached entry for each position: a latent `c` and a
 /// rotary key `r`. The latent is both the rest of the key and the value. For each head:
@@ -24,6 +24,8 @@ pub struct LatentAttention {
     pub rope: usize,
     /// Multiplies each product of a query and a key.
     pub scale: f64,
+    /// Set if this rank holds only some positions.
+    pub interleave: Option<Interleave>,
 }
 
 /// The operands of [`LatentAttention`]. RoPE has already turned those that need it.

@@ -2,14 +2,16 @@
 
 mod experts;
 mod latent;
+mod ranks;
 mod weights;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::experts::{Expert, Experts, Routing, SigmoidRouting};
+pub use self::experts::{Exchanged, Expert, Experts, Routing, SigmoidRouting};
 pub use self::latent::{Indexer, LatentAttention, LatentInputs};
+pub use self::ranks::{Deal, Interleave, Redistribution};
 pub use self::weights::{Matrix, Neighbours, Norm, NormKind, Parameter, View};
 use crate::{CachePool, Value};
 
@@ -53,12 +55,14 @@ pub struct Attention {
     pub scale: f64,
     /// With a sliding window, the most keys that a query sees, its own among them.
     pub window: Option<usize>,
+    /// Set if this rank holds only some positions. It then has one KV head, and no window.
+    pub interleave: Option<Interleave>,
 }
 
 impl From<Heads> for Attention {
     /// The usual form: no window, and a scale of one over the root of a head's size.
     fn from(heads: Heads) -> Self {
-        Self { heads, scale: (heads.size as f64).sqrt().recip(), window: None }
+        Self { heads, scale: (heads.size as f64).sqrt().recip(), window: None, interleave: None }
     }
 }
 
@@ -135,6 +139,8 @@ pub struct KvLayer {
     pub first_kv: usize,
     /// The KV heads that the checkpoint has.
     pub stored_kv: usize,
+    /// See [`Attention::interleave`].
+    pub interleave: Option<Interleave>,
 }
 
 impl KvLayer {
@@ -228,6 +234,8 @@ pub enum Op {
     /// all-reduce each row's sum of squares. One whose columns an earlier rank has too `is_copy`, and
     /// adds zero.
     SplitNorm { x: Value, norm: Norm, own: Range<usize>, is_copy: bool },
+    /// This rank's part of a value that the ranks deal anew, given its part `x`.
+    Redistribute { x: Value, how: Redistribution },
 }
 
 /// The operands of an op, borrowed in the way that the op is.
@@ -247,6 +255,7 @@ macro_rules! operands {
             | Op::Join { x }
             | Op::Sample { logits: x }
             | Op::AllReduce { x }
+            | Op::Redistribute { x, .. }
             | Op::AllGather { x, .. } => vec![x],
             Op::Add { a, b } => vec![a, b],
             Op::Glu { gate, up: x, .. } | Op::Gate { gate, x, .. } => vec![gate, x],
@@ -286,6 +295,7 @@ macro_rules! plain_ops {
             | Op::AllReduce { .. }
             | Op::AllGather { .. }
             | Op::SplitNorm { .. }
+            | Op::Redistribute { .. }
     };
 }
 pub(crate) use plain_ops;
@@ -319,6 +329,7 @@ impl Op {
             Self::Sample { .. } => "sample",
             Self::AllReduce { .. } => "all-reduce",
             Self::AllGather { .. } => "all-gather",
+            Self::Redistribute { .. } => "all-to-all",
         }
     }
 
@@ -340,6 +351,24 @@ impl Op {
             Self::Convolution { .. } | Self::GatedDelta { .. } => Some(CachePool::State),
             Self::Embed { .. } | Self::Linear { .. } | Self::HeadLinear { .. } => None,
             Self::Experts { .. } | Self::SegmentAttention { .. } | plain_ops!() => None,
+        }
+    }
+
+    /// Which positions of its cache this rank holds, unless that is all.
+    pub fn interleave(&self) -> Option<Interleave> {
+        match self {
+            Self::PagedAttention { attention, .. } => attention.interleave,
+            Self::LatentAttention { attention, .. } => attention.interleave,
+            _ => None,
+        }
+    }
+
+    /// Whether it needs the step's [`Exchange`](crate::Exchange).
+    pub fn exchanges(&self) -> bool {
+        match self {
+            Self::Redistribute { .. } => true,
+            Self::Experts { experts, .. } => experts.exchanged.is_some(),
+            _ => self.interleave().is_some(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! The backend that defines what every op means. It is scalar, slow and allocates freely.
 
+mod exchange;
 mod ops;
 mod past;
 mod sample;
@@ -135,6 +136,7 @@ impl Program for Interpreter {
                     Some(Data::Indices(data)) => bytemuck::cast_slice(data).to_vec(),
                     None => unreachable!("the step was checked"),
                 },
+                _ if node.op.exchanges() => self.exchange(&graph, value, step)?,
                 _ => self.evaluate(&graph, value, step),
             };
             match &node.op {
@@ -208,6 +210,7 @@ impl Interpreter {
 
         match node.op {
             Op::Input => unreachable!("inputs come from the step"),
+            Op::Redistribute { .. } => unreachable!("it is an exchange"),
             Op::Embed { ids, mix, ref table } => each_row(&|at| {
                 let mut sum = vec![0.0; table.inputs()];
                 for column in 0..width(ids) {

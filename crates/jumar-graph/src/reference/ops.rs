@@ -163,14 +163,17 @@ pub fn mix<'a>(
     let mut sum = vec![0.0; x.len()];
     for (number, expert) in (experts.first..).zip(&experts.held) {
         if let Some((_, share)) = chosen.iter().find(|(chosen, _)| *chosen == number) {
-            let pairs = layer(&expert.gate).apply(x).into_iter().zip(layer(&expert.up).apply(x));
-            let inner: Vec<_> =
-                pairs.map(|(gate, up)| activate(experts.activation, gate) * up).collect();
-            let result = layer(&expert.down).apply(&inner);
+            let result = expert_result(x, expert.all().map(&layer), experts.activation);
             sum.iter_mut().zip(result).for_each(|(sum, y)| *sum += share * y);
         }
     }
     sum
+}
+
+/// One expert applied to one row.
+pub fn expert_result(x: &[f32], [gate, up, down]: [&Layer; 3], activation: Activation) -> Vec<f32> {
+    let pairs = gate.apply(x).into_iter().zip(up.apply(x));
+    down.apply(&Vec::from_iter(pairs.map(|(gate, up)| activate(activation, gate) * up)))
 }
 
 /// Turns one head.
@@ -210,8 +213,7 @@ pub fn attend_to_latents(
     let heads = Heads { query: 1, kv: 1, size: rank + rope };
     let seen: Vec<_> = seen.iter().map(|&entry| (entry, entry)).collect();
     let head = |(latent, rope): (&[f32], &[f32])| {
-        let whole =
-            attend(&[latent, rope].concat(), &seen, Attention { heads, scale, window: None });
+        let whole = attend(&[latent, rope].concat(), &seen, Attention { scale, ..heads.into() });
         whole.into_iter().take(rank)
     };
     q_latent.chunks(rank).zip(q_rope.chunks(rope)).flat_map(head).collect()

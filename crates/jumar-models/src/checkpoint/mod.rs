@@ -79,6 +79,12 @@ impl Weights {
         !matches!(self.scheme, Scheme::Float)
     }
 
+    /// Whether msModelSlim calibrated it for attention over an int8 cache.
+    pub fn wants_int8_cache(&self) -> bool {
+        let kind = self.description().and_then(|it| it.get::<String>("fa_quant_type").ok()?);
+        kind.is_some_and(|kind| !kind.is_empty())
+    }
+
     /// The float type that was asked for, or else the model's own 16-bit one.
     pub fn float(&self) -> Float {
         self.narrow

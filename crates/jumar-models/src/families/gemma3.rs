@@ -77,8 +77,10 @@ impl Gemma3 {
         let v = project("v_proj", x, kv * size)?;
         let q = g.rope(g.at("q_norm").zero_centered_norm(q, size, self.epsilon)?, angles)?;
         let k = g.rope(g.at("k_norm").zero_centered_norm(k, size, self.epsilon)?, angles)?;
-        let mixed =
-            g.paged_attention(Qkv { q, k, v }, Attention { heads, scale: self.scale, window })?;
+        let mixed = g.paged_attention(
+            Qkv { q, k, v },
+            Attention { scale: self.scale, window, ..heads.into() },
+        )?;
         project("o_proj", mixed, g.width(x))
     }
 }

@@ -115,7 +115,7 @@ impl World {
     fn answer(
         &self,
         open: &dyn Fn(bool) -> Result<Member>,
-    ) -> Result<(Box<dyn Program>, Post, Division)> {
+    ) -> Result<(Box<dyn Program>, Post, Division, Cache)> {
         let (peers, mut words) = (lock(&self.peers), Vec::new());
         let mut member = Err(Error::at("model", "it is not open"));
         loop {
@@ -141,7 +141,7 @@ impl World {
                     });
                     peers.tell(0..1, &pack(&loaded.as_ref().map(|_| ())))?;
                     if let Ok((program, post)) = loaded {
-                        return Ok((program, post, division));
+                        return Ok((program, post, division, cache));
                     }
                 }
             }
@@ -151,14 +151,14 @@ impl World {
     /// Follows the first rank of its stage or, if it is that rank, the stage before.
     fn obey(
         &self,
-        (mut program, post, division): (Box<dyn Program>, Post, Division),
+        (mut program, post, division, cache): (Box<dyn Program>, Post, Division, Cache),
     ) -> Result<()> {
         let peers = self.stage_peers(&post);
         let cut = post.cut.filter(|_| post.share.rank == 0);
         let route = cut.map(|cut| Route::new(&cut, post.stage, &division.graphs[0]));
         drop(division);
         let Some(route) = route else { return rank::follow(&mut *program, &peers) };
-        let leader = Leader::new(program, post.outputs, Arc::new(Mutex::new(peers)));
+        let leader = Leader::new(program, post.outputs, cache, Arc::new(Mutex::new(peers)));
         Err(Station::new(Box::new(leader), route, self.ring(post.share.mesh)).relay())
     }
 
@@ -257,7 +257,7 @@ impl Compiled for Shares {
         job.answers::<()>()?;
 
         let peers = Arc::new(Mutex::new(job.stage_peers(&post)));
-        let leader = Box::new(Leader::new(own, post.outputs, peers));
+        let leader = Box::new(Leader::new(own, post.outputs, cache, peers));
         let Some(cut) = post.cut else { return Ok(leader) };
         let ends = (Route::new(&cut, 0, &division.graphs[0]), Tail::new(&cut, &division.graphs));
         Ok(Box::new(Ring::new(leader, ends, job.ring(division.mesh), Joined::default())))

@@ -117,7 +117,7 @@ impl Compiled for Shares {
             let thread = Builder::new().name(format!("jumar-rank-{rank}")).spawn(follow);
             followers.0.push(thread.map_err(cannot_start)?);
         }
-        let leader = Leader::new(program, outputs, Arc::new(Mutex::new(peers)));
+        let leader = Leader::new(program, outputs, cache, Arc::new(Mutex::new(peers)));
         Ok(Box::new(leader.among(home, followers)))
     }
 }

@@ -149,6 +149,11 @@ impl World {
         let known = tokens.len();
         tokens.extend(sequence.draft());
         let (positions, tables) = (&chunk.positions, &chunk.tables);
+        let Limits { blocks, swap_blocks, .. } = self.limits;
+        let group = |pool, block: &BlockId| block.0 / (blocks[pool] + swap_blocks[pool]);
+        let groups = tables.full.iter().map(|block| group(CachePool::Full, block));
+        let groups = groups.chain(tables.state.iter().map(|slot| group(CachePool::State, slot)));
+        assert_eq!(BTreeSet::from_iter(groups).len(), 1, "its blocks are in several groups");
         let window = self.limits.window.map(|window| (positions.start + 1).saturating_sub(window));
         for (pool, first) in [(CachePool::Full, Some(0)), (CachePool::Window, window)] {
             for at in first.unwrap_or(positions.end)..positions.end {
@@ -216,7 +221,8 @@ impl World {
         assert!(batch.swapped_out.len() <= max_swaps);
         for &BlockCopy { pool, from, to } in &batch.copies {
             let (blocks, swap_blocks) = (blocks[pool], swap_blocks[pool]);
-            assert!((from.0 < blocks) != (to.0 < blocks) && from.max(to).0 < blocks + swap_blocks);
+            let [source, target] = [from, to].map(|it| it.0 % (blocks + swap_blocks));
+            assert!((source < blocks) != (target < blocks) && from.0 - source == to.0 - target);
             let uses =
                 batch.copies.iter().filter(|it| it.pool == pool && (it.from == to || it.to == to));
             assert_eq!(uses.count(), 1, "the order of the copies matters");
@@ -293,6 +299,7 @@ const fn full(blocks: u32) -> ByPool<u32> {
 const ROOMY: Limits = Limits {
     block_size: 4,
     blocks: full(64),
+    groups: 1,
     window: None,
     kv_pool: CachePool::Full,
     max_sequences: 8,

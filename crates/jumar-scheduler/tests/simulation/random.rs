@@ -52,6 +52,7 @@ fn limits() -> impl Strategy<Value = Limits> {
             };
             Limits {
                 window,
+                groups: 1 + (spare as usize + block_size) % 4 / 2 * (1 + max_sequences % 2),
                 kv_pool: CachePool::Full,
                 block_size,
                 blocks,

@@ -29,7 +29,9 @@ pub fn choose(compute: &Compute, placement: Placement, model: &Model) -> Result<
         Some(target) => {
             proof::prove(target.for_model(model, quantize), model, placement.share)?.open(None)?
         }
-        None => Chosen::Cpu(own_kernels(compute, placement, quantize)?),
+        None => {
+            Chosen::Cpu(own_kernels(compute, placement, quantize, has_int8_cache(compute, model))?)
+        }
     })
 }
 
@@ -67,6 +69,14 @@ pub fn quantizes(compute: &Compute, model: &Model) -> Result<Option<Bits>> {
     })
 }
 
+/// Whether the CPU's kernels keep the KV cache at eight bits.
+pub fn has_int8_cache(compute: &Compute, model: &Model) -> bool {
+    match compute.kv_cache_dtype {
+        CacheDtype::Auto => model.weights.wants_int8_cache(),
+        asked => asked == CacheDtype::Int8,
+    }
+}
+
 /// The sets of kernels that this CPU has and the settings allow, fastest first.
 fn allowed_kernels(compute: &Compute) -> impl Iterator<Item = Kernels> {
     let may_round = matches!(compute.dtype, Dtype::Auto | Dtype::Bfloat16);
@@ -85,8 +95,12 @@ fn allowed_kernels(compute: &Compute) -> impl Iterator<Item = Kernels> {
         .filter(move |&kernels| named(kernels) && (may_round || !kernels.rounds_inputs()))
 }
 
-fn own_kernels(compute: &Compute, placement: Placement, quantize: Option<Bits>) -> Result<Cpu> {
-    let int8_cache = compute.kv_cache_dtype == CacheDtype::Int8;
+fn own_kernels(
+    compute: &Compute,
+    placement: Placement,
+    quantize: Option<Bits>,
+    int8_cache: bool,
+) -> Result<Cpu> {
     let candidates: Vec<_> = allowed_kernels(compute)
         .map(|kernels| Cpu { kernels, threads: placement.threads, quantize, int8_cache })
         .collect();

@@ -26,6 +26,11 @@ pub fn of_config(config: &Config) -> Fingerprint {
         (Setting::TensorParallelSize.flag(), config.parallel.ranks.map(shown)),
         (Setting::PipelineParallelSize.flag(), Some(shown(config.parallel.partition.stages()))),
         (Setting::EnableExpertParallel.flag(), Some(shown(config.parallel.expert_parallel))),
+        // Each rank places its own experts. The mesh comes from rank 0.
+        (
+            Setting::EplbConfig.flag(),
+            Some(digest(shown(&config.parallel.splits.balancing).as_bytes())),
+        ),
         ("--allow-unencrypted-ranks", Some(shown(config.parallel.allow_unencrypted))),
         (Setting::MaxModelLen.flag(), engine.max_model_len.map(shown)),
         (Setting::MaxNumSeqs.flag(), Some(shown(engine.max_num_seqs))),

@@ -121,7 +121,7 @@ fn check(config: &Config, seat: &Seat, cards: Option<&[usize]>) -> Result<()> {
             format!("it is {stages}, but {there_are}")
         )
     );
-    let wanted = super::given_ranks(parallel).unwrap_or(started / stages);
+    let wanted = parallel.ranks.unwrap_or(started / stages);
     let each = if stages > 1 { format!(" for each of {stages} stages") } else { String::new() };
     ensure!(
         wanted * stages == started,
@@ -153,7 +153,7 @@ impl Rank {
             self.job.check_model(&facts, assumed)?;
             *checked = Some(assumed);
         }
-        let mesh = super::first_placement(config).share.mesh;
+        let mesh = super::first_placement(config)?.share.mesh;
         Ok(self.job.lead(own, mesh, config.parallel.partition.clone()))
     }
 
@@ -185,14 +185,14 @@ impl Rank {
         };
         let share = (self.cpus / self.job.sharing()).clamp(1, process::cpus());
         let threads = compute.threads.unwrap_or(share);
-        let first = super::first_placement(config);
+        let first = super::first_placement(config)?;
         let place = Placement { rank, ranks, is_process: true, threads, ..first };
         let chosen = device::choose(&compute, place, model)?;
         if matches!(chosen, Chosen::Ascend(_)) {
             self.check_hccl(config, first.share.mesh.ranks())?;
         }
         let kind = facts::of_backend(&chosen);
-        Ok((chosen.into_backend(), kind))
+        Ok((super::divided(config, chosen.into_backend(), 0), kind))
     }
 
     /// Ascend chips add up their results over HCCL, which our TLS does not cover. The `ranks` of a

@@ -1,5 +1,6 @@
 //! Each replica's backend, from those of its ranks.
 
+mod experts;
 mod facts;
 mod job;
 pub mod numa;
@@ -8,9 +9,10 @@ mod table;
 
 use anyhow::Result;
 use jumar_config::{Config, Parallel};
-use jumar_graph::{Backend, Mesh, Share};
+use jumar_engine::Speculation;
+use jumar_graph::{Backend, Share};
 use jumar_models::Model;
-use jumar_ranks::{CpuSet, Pipeline, Threads};
+use jumar_ranks::{CpuSet, Divided, Pipeline, Threads};
 
 use self::job::Rank;
 pub use self::job::{conclude, host_memory, lead_or_follow};
@@ -23,7 +25,7 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
     }
     let (parallel, compute) = (&config.parallel, &config.compute);
     let (ranks, replicas) = (count(parallel), parallel.replicas);
-    let first = first_placement(config);
+    let first = first_placement(config)?;
     if ranks == 1 && replicas == 1 && !numa::spans_nodes(compute) {
         return Ok(vec![device::backend(compute, first, model)?]);
     }
@@ -35,7 +37,7 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
         let threads = room.map_or(dealt, |cpus| cpus.min(dealt));
         let backend =
             device::backend(compute, Placement { replica, rank, threads, ..first }, model)?;
-        Ok((backend, cpu_sets[index].clone()))
+        Ok((divided(config, backend, replica), cpu_sets[index].clone()))
     };
     let (mesh, partition) = (first.share.mesh, &parallel.partition);
     let replica = |replica| {
@@ -54,15 +56,31 @@ pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>>
 }
 
 /// That of the first rank, with all the threads.
-fn first_placement(config: &Config) -> Placement {
+fn first_placement(config: &Config) -> Result<Placement> {
     let (parallel, ranks) = (&config.parallel, count(&config.parallel));
-    let share = Share { rank: 0, mesh: mesh(parallel, ranks / parallel.partition.stages()) };
-    Placement {
+    let share = Share { rank: 0, mesh: parallel.mesh(ranks / parallel.partition.stages())? };
+    Ok(Placement {
         ranks,
         share,
         memory_share: config.memory.share,
         ..Placement::alone(&config.compute)
-    }
+    })
+}
+
+/// A rank's `backend`, made fit for any split. Only the first `replica` writes files of counts.
+fn divided(config: &Config, backend: Box<dyn Backend>, replica: usize) -> Box<dyn Backend> {
+    let splits = &config.parallel.splits;
+    let usual = config.is_speculation_open.then_some(Speculation::AUTO);
+    Box::new(Divided {
+        backend,
+        balancing: splits.balancing.clone(),
+        decode_rows: 1 + config
+            .engine
+            .speculation
+            .or(usual)
+            .map_or(0, |speculation| speculation.tokens),
+        observer: experts::observer(splits).filter(|_| replica == 0),
+    })
 }
 
 /// Whether this process is one of several ranks.
@@ -72,15 +90,6 @@ pub fn is_job() -> bool {
 
 /// The ranks of a replica, in this process or in others.
 pub fn count(parallel: &Parallel) -> usize {
-    Rank::get()
-        .map_or(given_ranks(parallel).unwrap_or(1) * parallel.partition.stages(), Rank::ranks)
-}
-
-/// The ranks of one stage, if the settings say.
-fn given_ranks(parallel: &Parallel) -> Option<usize> {
-    parallel.ranks
-}
-
-fn mesh(parallel: &Parallel, ranks: usize) -> Mesh {
-    Mesh { expert_groups: if parallel.expert_parallel { ranks } else { 1 }, ..Mesh::tensor(ranks) }
+    let each = parallel.ranks.unwrap_or(parallel.splits.groups());
+    Rank::get().map_or(each * parallel.partition.stages(), Rank::ranks)
 }

@@ -36,8 +36,9 @@ pub fn find(config: &Config, table: Option<&Table>) -> Result<Option<Seat>> {
         }
         (None, None) => {
             let (nodes, stages) = (links.nodes, config.parallel.partition.stages());
-            // Unless it is given, a stage has a rank on each of its hosts.
-            let each = super::given_ranks(&config.parallel).unwrap_or(nodes.div_ceil(stages));
+            // Unless it is given, a stage has a rank on each of its hosts, or in each of its groups.
+            let usual = nodes.div_ceil(stages).max(config.parallel.splits.groups());
+            let each = config.parallel.ranks.unwrap_or(usual);
             let node = links.node_rank.unwrap_or(0);
             let layout = by_nodes(config, (node, nodes), stages * each, LOOPBACK.into())?;
             if nodes == 1 {

@@ -186,6 +186,14 @@ fn ranks_take_a_card_each() {
     assert_will_not_start(fixture("qwen3_moe"), &cards.flags("cann:1", &by_expert), &words);
     cards.break_with("");
     assert_will_not_start(fixture("qwen2"), &cards.flags("cann:2", &two), &["there is no cann:3"]);
+    for (flags, name) in [
+        (&["-dp", "2", "-ep"][..], "--data-parallel-size"),
+        (&["-pcp", "2"], "--prefill-context-parallel-size"),
+        (&["-tp", "2", "-dcp", "2"], "--decode-context-parallel-size"),
+    ] {
+        let words = ["ggml cannot exchange", name];
+        assert_will_not_start(fixture("deepseek_v3"), &cards.flags("ggml-cpu", flags), &words);
+    }
 }
 
 #[test]

@@ -48,6 +48,8 @@ pub struct Operands<'a> {
     pub chosen: Option<(&'a [u32], usize)>,
     pub entries: Entries,
     pub cache: &'a [u8],
+    /// Gets each query's weight, if its result is to be merged with those over other keys.
+    pub weights: Option<&'a Disjoint<'a, f32>>,
 }
 
 /// Consecutive queries of one sequence, counted over all the heads of all rows.
@@ -186,6 +188,11 @@ impl Queries for Bundle<'_> {
             for (query, sums) in self.queries.clone().zip(merged.chunks_exact(len)) {
                 // SAFETY: each query is in exactly one bundle.
                 let out = unsafe { out.part(query * rank, rank) };
+                if let Some(weights) = self.operands.weights {
+                    // SAFETY: the same holds for its weight.
+                    let own = unsafe { weights.part(query, 1) };
+                    own[0] = pieces::weight(&sums[len - LANES..]);
+                }
                 let inverse = s.splat(sums[len - LANES + TOTAL].recip());
                 math::zip!(s, [sums], out, |[sum]| s.mul(sum, inverse));
             }

@@ -66,6 +66,8 @@ pub struct Operands<'a> {
     pub scale: f64,
     pub layer: Layer<'a>,
     pub cache: &'a [u8],
+    /// Gets each query's weight, if its result is to be merged with those over other keys.
+    pub weights: Option<&'a Disjoint<'a, f32>>,
 }
 
 /// Fills the rows of `out` that `runs` cover, each of which must be in only one. `shared` is
@@ -223,6 +225,11 @@ impl Queries for Bundle<'_> {
             for ((_, place), sums) in self.places().zip(results) {
                 // SAFETY: runs do not share rows, so each query is in exactly one bundle.
                 let out = unsafe { out.part(place.start, size) };
+                if let Some(weights) = self.operands.weights {
+                    // SAFETY: the same holds for its weight.
+                    let own = unsafe { weights.part(place.start / size, 1) };
+                    own[0] = pieces::weight(&sums[padded..]);
+                }
                 let inverse = s.splat(sums[padded + TOTAL].recip());
                 match self.operands.layer.scales {
                     None | Some(Scaling::Balanced(_)) => {

@@ -24,6 +24,12 @@ pub const TOTAL: usize = 1;
 /// What one unit is worth, in the integers of a query or of its weights.
 pub const STEP: usize = 2;
 
+/// The log to base two of the sum of a softmax, from those `figures`.
+#[inline(always)]
+pub fn weight(figures: &[f32]) -> f32 {
+    figures[TOP] + figures[TOTAL].log2()
+}
+
 /// Queries that take each piece from the cache together. No two have a result in the same place.
 ///
 /// A query's *partial result*, over some keys, is its weighted sum of values in whole vectors, and

@@ -1,6 +1,7 @@
 //! Prometheus metrics: MindIE's, vLLM's, and some that neither has.
 
 mod buckets;
+mod experts;
 mod http;
 mod mindie;
 mod series;
@@ -69,6 +70,7 @@ impl Metrics {
             self.http.register(rest);
             shares::register_memory(rest, engine);
             shares::register_tenants(rest, &tenants);
+            experts::register(rest, engine);
             engine.store().iter().for_each(|it| store::register(rest, it.stats()));
             register_reloads(rest);
             let mut text = String::new();

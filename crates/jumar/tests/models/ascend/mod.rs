@@ -4,6 +4,7 @@ mod failures;
 mod faults;
 mod serving;
 mod sizes;
+mod splits;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -1,11 +1,13 @@
 //! One model on several ranks: as threads here, and as processes in the modules below.
 
+pub mod balancing;
 #[cfg(target_os = "linux")]
 mod hosts;
 #[cfg(target_os = "linux")]
 pub mod mpi;
 #[cfg(target_os = "linux")]
 mod nodes;
+pub mod splits;
 mod stages;
 
 use std::path::PathBuf;
