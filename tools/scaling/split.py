@@ -104,6 +104,8 @@ def motor(python: Path, workers: Workers) -> Iterator[Client]:
     with tempfile.TemporaryDirectory() as folder:
         config = {
             "scheduler_config": {"deploy_mode": "cpcd_separate", "scheduler_type": "round_robin"},
+            # With no controller it never learns of a death, and each try may pick the dead server.
+            "exception_config": {"max_retry": 20},
             "inference_workers_config": {"num_workers": 1, "worker_metaserver_base_port": 0},
             "http_config": {
                 "coordinator_api_host": HOST,

@@ -26,6 +26,8 @@ pub struct BlockStore {
     format: Format,
     /// Each list of blocks that a step loop has yet to save holds a clone.
     pub(crate) backlog: Arc<()>,
+    /// Each request that waits for a peer holds a clone.
+    waiting: Arc<()>,
 }
 
 /// What a request has to do with another server.
@@ -74,9 +76,9 @@ impl BlockStore {
             let seconds = began.elapsed().as_secs_f32();
             tracing::info!("hashed the weights in {seconds:.2} s, to know their KV blocks by");
         }
-        let (settings, backlog) = (settings.clone(), Arc::default());
+        let (settings, (backlog, waiting)) = (settings.clone(), Default::default());
         let format = Format(format.finalize().into());
-        Ok(Self { store, settings, block_bytes: plan.block_bytes, format, backlog })
+        Ok(Self { store, settings, block_bytes: plan.block_bytes, format, backlog, waiting })
     }
 
     /// Completes the format with what the replicas' `devices` say of their blocks.
@@ -86,7 +88,13 @@ impl BlockStore {
             device.call(|program| program.block_format().map(|format| formats.push(format)))?;
         }
         formats.dedup();
-        let format = blake3::keyed_hash(&self.format.0, format!("{formats:?}").as_bytes());
+        if let [first, other, ..] = &formats[..] {
+            let problem = format!(
+                "replicas cannot share it unless they run alike: one has {first}, and another {other}"
+            );
+            return Err(Error::at("the KV store", problem));
+        }
+        let format = blake3::keyed_hash(&self.format.0, formats.concat().as_bytes());
         Ok(Self { format: Format(format.into()), ..self })
     }
 
@@ -109,15 +117,25 @@ impl BlockStore {
     /// Waits, on a thread of its own, until a peer has read a prompt and can hand over the blocks in
     /// its `room`, or has failed. The `taker` is then told, or else dropped.
     pub fn take(self: Arc<Self>, (host, port): (String, u16), room: Room, taker: impl Taker) {
-        let take = move || match self
-            .store
-            .claim((&host, port), (room, self.format), &|| taker.is_waiting())
-        {
-            Ok(claim) => taker.accept(Transfer::Take(claim.into())),
-            Err(Miss::Unwanted) => {}
-            Err(miss) => self.store.report_failure(miss),
+        let take = move || {
+            let _counted = Arc::clone(&self.waiting);
+            match self.store.claim((&host, port), (room, self.format), &|| taker.is_waiting()) {
+                Ok(claim) => taker.accept(Transfer::Take(claim.into())),
+                Err(Miss::Unwanted) => {}
+                Err(miss) => self.store.report_failure(miss),
+            }
         };
         _ = jumar_store::thread("jumar-kv-claim").spawn(take);
+    }
+
+    /// Whether any request is waiting for a peer to read its prompt.
+    pub fn is_awaiting_peers(&self) -> bool {
+        Arc::strong_count(&self.waiting) > 1
+    }
+
+    /// Counts and logs that a prompt must be read here because of `cause`.
+    pub fn report_failure(&self, cause: &str) {
+        self.store.report_failure(cause);
     }
 
     /// What the tiers hold, and their totals.

@@ -138,8 +138,9 @@ impl EngineClient {
         let mut reply_bytes = request.echo_bytes.saturating_add(matcher_bytes);
         for prompt in request.prompts {
             let prompt = input.complete(input.tokenize(prompt, &body).await?, &params).await?;
-            reply_bytes =
-                reply_bytes.saturating_add(params.reply_bytes(prompt.tokens.len(), context));
+            let tokens = prompt.tokens.len();
+            let end = context.min(tokens.saturating_add(half.longest_answer()));
+            reply_bytes = reply_bytes.saturating_add(params.reply_bytes(tokens, end));
             if reply_bytes > limit {
                 let problem = format!(
                     "the reply could take more than the limit of {}; lower max_tokens, n, the \
@@ -157,9 +158,8 @@ impl EngineClient {
             }
             None => None,
         };
-        if let Half::Prefill(_) = half {
-            params.generation.max_tokens = params.generation.max_tokens.min(1);
-        }
+        // This comes only now, so that both servers truncate the prompt alike.
+        params.generation.max_tokens = params.generation.max_tokens.min(half.longest_answer());
         drop(body);
         let transfer = half.transfer().await;
         Ok(self.submit(Accepted { params, prompts: prepared, matcher, reply, ticket, transfer })?)
@@ -347,7 +347,8 @@ impl EngineClient {
                 return Ok(lease);
             }
             let Stats { running, step_tokens, .. } = self.stats_of_all_models();
-            if running == 0 && step_tokens == before {
+            let peers_work = self.store().is_some_and(BlockStore::is_awaiting_peers);
+            if running == 0 && step_tokens == before && !peers_work {
                 return Err(Refusal::Crowded);
             }
         }

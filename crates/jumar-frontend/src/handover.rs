@@ -52,7 +52,11 @@ impl Half {
         Ok(match (handover, role) {
             (Handover::Prefill(ticket), _) => Self::Prefill(store.give(Room::of(ticket))),
             (Handover::Decode(Some((peer, ticket))), _) => decode(peer, Room::of(ticket)),
-            (Handover::Decode(None), _) => Self::Whole,
+            (Handover::Decode(None), _) => {
+                store
+                    .report_failure("the request's kv_transfer_params name no server or no ticket");
+                Self::Whole
+            }
             (&Handover::Room { room, .. }, Some(Role::Prefill)) => {
                 Self::Prefill(store.give(Room::numbered(room)))
             }
@@ -64,6 +68,11 @@ impl Half {
                 return Err(Refusal::invalid("bootstrap_room", problem));
             }
         })
+    }
+
+    /// The most tokens in an answer.
+    pub fn longest_answer(&self) -> usize {
+        if matches!(self, Self::Prefill(_)) { 1 } else { usize::MAX }
     }
 
     /// Waits until the peer has read the prompt, if there is one. Whatever goes wrong, this server

@@ -44,19 +44,28 @@ pub(crate) struct Stored {
 
 impl Scheduler {
     /// Notes how much of a waiting sequence's prompt can be loaded, given what the tiers `have`.
-    pub fn look_in_store(&mut self, id: SequenceId, have: impl Fn(CachePool, &BlockHash) -> bool) {
+    /// Returns how many of its whole blocks it would still have to compute.
+    pub fn look_in_store(
+        &mut self,
+        id: SequenceId,
+        have: impl Fn(CachePool, &BlockHash) -> bool,
+    ) -> usize {
         let limits = *self.limits();
-        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        let Some(sequence) = self.sequences.get_mut(&id) else { return 0 };
         sequence.extend_hashes(&limits);
         // It may start in any group.
-        let cached = self.caches.iter().map(|it| it.look_up(sequence).matched).min().unwrap_or(0);
+        let starts = Vec::from_iter(self.caches.iter().map(|it| it.look_up(sequence)));
+        let cached = starts.iter().map(|start| start.matched).min().unwrap_or(0);
+        let computed = starts.iter().map(|start| start.computed).max().unwrap_or(0);
         let wanted = sequence.skippable(limits.block_size);
         let more = wanted[cached..].iter().take_while(|hash| have(CachePool::Full, hash));
         let matched = cached + more.count();
         // What only the prefix cache has may be evicted before the sequence starts.
         let last = wanted[..matched].iter().rposition(|hash| have(CachePool::Full, hash));
         let usable = limits.usable(&wanted[..last.map_or(0, |last| last + 1)], have);
+        let left = wanted.len().saturating_sub(usable.max(computed / limits.block_size));
         (sequence.stored.matched, sequence.stored.usable) = (matched, usable);
+        left
     }
 
     /// Ends a load of which the first so many blocks have `arrived`, and puts those in the prefix

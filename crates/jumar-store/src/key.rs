@@ -14,7 +14,7 @@ pub struct Key(pub(crate) [u8; 32]);
 /// The lowest is evicted first. It is the time of a block's last use, less a microsecond for each
 /// block before it in its sequence, since a block is of no use without those.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank(pub(crate) SystemTime);
+pub struct Recency(pub(crate) SystemTime);
 
 impl Format {
     /// The key of the block with this `hash` in the pool of this number.
@@ -30,7 +30,7 @@ impl Key {
     }
 }
 
-impl Rank {
+impl Recency {
     /// That of block number `index` of a sequence that was `used` then.
     pub fn new(used: SystemTime, index: usize) -> Self {
         Self(used.checked_sub(Duration::from_micros(index as u64)).unwrap_or(UNIX_EPOCH))

@@ -17,9 +17,11 @@ mod store;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::exchange::{AllowedPeer, Claim, Offer, Room, Ticket};
-pub use self::key::{Format, Key, Rank};
+pub use self::key::{Format, Key, Recency};
 pub use self::settings::{Folder, LinkSettings, Role, Settings, Sizes};
-pub use self::store::{Miss, Parcel, Reservation, Slot, Store, StoreStats, Tier, memory_cost};
+pub use self::store::{
+    Miss, Parcel, PendingSave, Reservation, Store, StoreStats, Tier, memory_cost,
+};
 
 /// The builder of a thread that waits for blocks. There can be hundreds, so its stack is small.
 pub fn thread(name: &str) -> std::thread::Builder {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jumar_link::{Given, Tls};
 
 use crate::AllowedPeer;
-use crate::exchange::{CONNECTION_BYTES, DESK_BYTES};
+use crate::exchange::{CONNECTION_BYTES, DESK_BYTES, LIST_BYTES};
 
 /// The tiers. With none of them, there is no store.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ pub struct LinkSettings {
     pub peers: Vec<AllowedPeer>,
     /// Without it, blocks go in clear.
     pub tls: Option<Tls>,
-    /// Whether it may listen in clear where other hosts can reach it.
+    /// Whether blocks may go to or come from other hosts in clear.
     pub allow_unencrypted: bool,
 }
 
@@ -63,7 +63,7 @@ pub struct Sizes {
     pub memory: u64,
     /// The largest block.
     pub block: u64,
-    /// Blocks on their way to a device, and as much again on their way to peers.
+    /// Blocks on their way to a device from each tier, and as much again on their way to peers.
     pub reading: u64,
     /// Blocks on their way from a device, and as much again on their way to the disk.
     pub writing: u64,
@@ -90,13 +90,14 @@ impl Settings {
     /// The most memory that a store of these `sizes` takes besides its tier.
     pub fn working_bytes(&self, sizes: &Sizes) -> u64 {
         let Sizes { reading, writing, .. } = *sizes;
-        let disk = self.folder.as_ref().map(|it| writing + crate::disk::working_bytes(it.bytes));
-        let calls = sizes.connections as u64 * CONNECTION_BYTES;
-        reading
+        let disk =
+            self.folder.as_ref().map(|it| reading + writing + crate::disk::working_bytes(it.bytes));
+        let calls = reading + sizes.connections as u64 * CONNECTION_BYTES + LIST_BYTES;
+        u64::from(sizes.memory > 0) * reading
             + u64::from(self.extends_prefix_cache() || self.listens()) * writing
             + disk.unwrap_or(0)
             + u64::from(self.link.is_some()) * calls
-            + u64::from(self.listens()) * (reading + calls + DESK_BYTES)
+            + u64::from(self.listens()) * (calls + DESK_BYTES)
     }
 }
 

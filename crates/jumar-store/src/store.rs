@@ -10,7 +10,7 @@ use crate::budget::{Budget, Lease};
 use crate::disk::Disk;
 use crate::exchange::Exchange;
 use crate::index::{ENTRY_BYTES, Index};
-use crate::{Claim, Folder, Format, Key, Offer, Rank, Room, Settings, Sizes, lock};
+use crate::{Claim, Folder, Format, Key, Offer, Recency, Room, Settings, Sizes, lock};
 
 /// The allocator maps a block of this size or more, in whole pages.
 const MAPPED: u64 = 128 << 10;
@@ -20,10 +20,11 @@ pub struct Store {
     memory: Mutex<Index<Arc<Vec<u8>>>>,
     disk: Option<Disk>,
     exchange: Option<Exchange>,
-    /// The blocks that have a [`Slot`], with their ranks.
-    pending: Mutex<HashMap<Key, Rank>>,
-    /// For blocks on their way to a device, from a device, and to the disk.
-    loads: Budget,
+    /// The blocks that have a [`PendingSave`], with their recencies.
+    pending: Mutex<HashMap<Key, Recency>>,
+    /// For blocks on their way to a device. Each tier has its own, so one that hangs stops no other.
+    loads: [Budget; 3],
+    /// For blocks on their way from a device, and to the disk.
     exports: Budget,
     writes: Budget,
     stats: Mutex<StoreStats>,
@@ -59,9 +60,12 @@ pub enum Miss {
     /// It has been evicted.
     #[error("a block is no longer in the store")]
     Gone,
-    /// Its file cannot be read, or is not what was written.
+    /// Its file is missing, or is not what was written.
     #[error("{0}")]
     Damaged(String),
+    /// Its file may be sound, but cannot be read now.
+    #[error("{0}")]
+    Unreadable(String),
     /// A peer has failed.
     #[error("the prefill server {0}: {1}")]
     Peer(String, String),
@@ -72,22 +76,22 @@ pub enum Miss {
 
 /// A block that has been read. Its memory is counted until this is dropped.
 pub struct Parcel {
-    pub(crate) bytes: Arc<Vec<u8>>,
-    pub(crate) _lease: Lease,
+    bytes: Arc<Vec<u8>>,
+    _lease: Lease,
 }
 
 /// What a store says to a block that a device has.
 pub enum Reservation {
     /// Each tier has it, is about to get it, or would evict it at once.
     NotWanted,
-    /// Too many others are on their way. There is room again when a slot is dropped.
+    /// Too many others are on their way. There is room again when a pending save is dropped.
     Later,
     /// It is wanted.
-    Slot(Slot),
+    Wanted(PendingSave),
 }
 
 /// The memory for one block on its way from a device to the tiers.
-pub struct Slot {
+pub struct PendingSave {
     store: Arc<Store>,
     key: Key,
     export: Option<Lease>,
@@ -106,7 +110,7 @@ impl Store {
     pub fn open(settings: &Settings, sizes: Sizes) -> Result<Arc<Self>, SettingError> {
         let open = |Folder { path, bytes }: &Folder| {
             let blame = |error| SettingError::new(&path.by, path.value.display(), error);
-            Disk::open(&path.value, *bytes).map_err(blame)
+            Disk::open(&path.value, *bytes, settings.timeout).map_err(blame)
         };
         let link = settings.link.as_ref();
         let store = Arc::new(Self {
@@ -114,7 +118,7 @@ impl Store {
             disk: settings.folder.as_ref().map(open).transpose()?,
             exchange: link.map(|link| Exchange::new(link, sizes, settings.timeout)).transpose()?,
             pending: Mutex::default(),
-            loads: Budget::new(sizes.reading),
+            loads: std::array::from_fn(|_| Budget::new(sizes.reading)),
             exports: Budget::new(sizes.writing),
             writes: Budget::new(sizes.writing),
             stats: Mutex::default(),
@@ -133,22 +137,22 @@ impl Store {
         in_memory || self.disk.as_ref().is_some_and(|disk| disk.has(key))
     }
 
-    /// Raises a block of up to `bytes` to `rank`, and makes room for it if a tier lacks it. Unless it
-    /// `may_wait`, a disk that has fallen behind goes without. `on_drop` goes to the slot.
+    /// Raises a block of up to `bytes` to `recency`, and makes room for it if a tier lacks it. Unless it
+    /// `may_wait`, a disk that has fallen behind goes without. `on_drop` is called when the save has ended.
     pub fn reserve(
         self: &Arc<Self>,
-        (key, rank, bytes): (Key, Rank, u64),
+        (key, recency, bytes): (Key, Recency, u64),
         may_wait: bool,
         on_drop: &Arc<dyn Fn() + Send + Sync>,
     ) -> Reservation {
         let mut pending = lock(&self.pending);
-        let for_disk = self.disk.as_ref().is_some_and(|disk| disk.wants(key, rank, bytes));
+        let for_disk = self.disk.as_ref().is_some_and(|disk| disk.wants(key, recency, bytes));
         let for_memory = {
             let mut memory = lock(&self.memory);
-            memory.touch(key, rank).is_none() && memory.would_keep(rank, memory_cost(bytes))
+            memory.touch(key, recency).is_none() && memory.would_keep(recency, memory_cost(bytes))
         };
         if let Some(earlier) = pending.get_mut(&key) {
-            *earlier = rank.max(*earlier);
+            *earlier = recency.max(*earlier);
             return Reservation::NotWanted;
         }
         let write = for_disk.then(|| self.writes.try_lease(bytes)).flatten();
@@ -158,9 +162,9 @@ impl Store {
             _ => {}
         }
         let Some(export) = self.exports.try_lease(bytes) else { return Reservation::Later };
-        pending.insert(key, rank);
+        pending.insert(key, recency);
         let (store, on_drop) = (Arc::clone(self), Arc::clone(on_drop));
-        Reservation::Slot(Slot { store, key, export: Some(export), write, on_drop })
+        Reservation::Wanted(PendingSave { store, key, export: Some(export), write, on_drop })
     }
 
     /// Reads a block of up to `most` bytes for a device, from the nearest tier that has it. It waits
@@ -171,37 +175,55 @@ impl Store {
         claim: Option<&Claim>,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Parcel, Miss> {
-        let lease = || self.loads.lease(most, is_wanted).ok_or(Miss::Unwanted);
-        let (parcel, tier) = match claim.filter(|claim| claim.has(&key) && !self.has(&key)) {
-            Some(claim) => (claim.fetch(key, most, lease)?, Tier::Peer),
-            None => self.read_own(key, most, lease()?)?,
+        let lease = |tier, bytes| self.loads[tier as usize].lease(bytes, is_wanted);
+        let (parcel, tier) = match (self.read_own(key, most, lease), claim) {
+            (Err(_), Some(claim)) if claim.has(&key) && is_wanted() => {
+                let lease = lease(Tier::Peer, most).ok_or(Miss::Unwanted)?;
+                (Parcel { bytes: claim.fetch(key, most)?.into(), _lease: lease }, Tier::Peer)
+            }
+            (own, _) => own?,
         };
         lock(&self.stats).loaded_blocks[tier as usize] += 1;
         Ok(parcel)
     }
 
+    /// Reads a block from host memory or the disk, under a `lease` of so many bytes for that tier.
     pub(crate) fn read_own(
         &self,
         key: Key,
         most: u64,
-        lease: Lease,
+        lease: impl Fn(Tier, u64) -> Option<Lease>,
     ) -> Result<(Parcel, Tier), Miss> {
-        let in_memory = lock(&self.memory).get(&key).cloned();
-        let (bytes, tier) = match (in_memory, &self.disk) {
-            (Some(bytes), _) => (bytes, Tier::Memory),
-            (None, Some(disk)) if disk.has(&key) => {
-                (disk.read(key, most).inspect_err(|_| disk.forget(key))?.into(), Tier::Disk)
+        let length = lock(&self.memory).get(&key).map(|bytes| bytes.len() as u64);
+        if let Some(length) = length {
+            let _lease = lease(Tier::Memory, length).ok_or(Miss::Unwanted)?;
+            if let Some(bytes) = lock(&self.memory).get(&key).cloned() {
+                return Ok((Parcel { bytes, _lease }, Tier::Memory));
             }
-            (None, _) => return Err(Miss::Gone),
-        };
-        Ok((Parcel { bytes, _lease: lease }, tier))
+        }
+        let disk = self.disk.as_ref().filter(|disk| disk.has(&key)).ok_or(Miss::Gone)?;
+        let _lease = lease(Tier::Disk, most).ok_or(Miss::Unwanted)?;
+        Ok((Parcel { bytes: disk.read(key, most)?.into(), _lease }, Tier::Disk))
+    }
+
+    /// Whether a read from the disk has outlasted the timeout. Whoever waits for it should give up.
+    pub fn is_disk_stuck(&self) -> bool {
+        self.disk.as_ref().is_some_and(Disk::is_stuck)
+    }
+
+    /// Has the disk write a block anew the next time that a device has it.
+    pub fn distrust_file(&self, key: Key) {
+        self.disk.iter().for_each(|disk| disk.forget(key));
     }
 
     /// Takes a block out of every tier.
     pub fn forget(&self, key: Key) {
         let is_pending = lock(&self.pending).contains_key(&key);
         lock(&self.memory).remove(&key);
-        self.disk.iter().filter(|disk| is_pending || disk.has(&key)).for_each(|it| it.forget(key));
+        self.disk
+            .iter()
+            .filter(|disk| is_pending || disk.is_stuck() || disk.has(&key))
+            .for_each(|it| it.forget(key));
     }
 
     /// Where peers can claim its offers, if it makes any.
@@ -231,7 +253,7 @@ impl Store {
         tracing::warn!("computing KV blocks that could not be loaded: {cause}");
     }
 
-    /// Whether every block that had a slot has reached its tiers.
+    /// Whether every block that was to be saved has reached its tiers.
     pub fn is_settled(&self) -> bool {
         lock(&self.pending).is_empty()
     }
@@ -251,24 +273,25 @@ impl Parcel {
     }
 }
 
-impl Slot {
+impl PendingSave {
     /// Hands over the block. Host memory has it when this returns, and the disk soon after.
     pub fn fill(mut self, mut bytes: Vec<u8>) {
         bytes.shrink_to_fit();
         let (store, key, bytes) = (Arc::clone(&self.store), self.key, Arc::new(bytes));
-        let rank = lock(&store.pending)[&key];
+        let recency = lock(&store.pending)[&key];
         let (mut memory, cost) = (lock(&store.memory), memory_cost(bytes.len() as u64));
-        let evicted =
-            memory.would_keep(rank, cost).then(|| memory.insert(key, rank, cost, bytes.clone()));
+        let evicted = memory
+            .would_keep(recency, cost)
+            .then(|| memory.insert(key, recency, cost, bytes.clone()));
         drop((memory, evicted, self.export.take()));
         lock(&store.stats).saved_blocks += 1;
         if let Some(disk) = store.disk.as_ref().filter(|_| self.write.is_some()) {
-            disk.save(key, rank, bytes, self);
+            disk.save(key, recency, bytes, self);
         }
     }
 }
 
-impl Drop for Slot {
+impl Drop for PendingSave {
     fn drop(&mut self) {
         (self.export, self.write) = (None, None);
         lock(&self.store.pending).remove(&self.key);

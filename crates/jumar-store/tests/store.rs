@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use jumar_link::Given;
 use jumar_store::{
-    AllowedPeer, Claim, Folder, Format, Key, LinkSettings, Miss, Rank, Reservation, Room, Settings,
-    Sizes, Store, Ticket, memory_cost,
+    AllowedPeer, Claim, Folder, Format, Key, LinkSettings, Miss, Recency, Reservation, Room,
+    Settings, Sizes, Store, Ticket, memory_cost,
 };
 use tempfile::TempDir;
 
@@ -51,8 +51,8 @@ fn save(store: &Arc<Store>, numbers: &[u8], minutes: u64) {
     let used = SystemTime::now() - Duration::from_secs(60 * (60 - minutes));
     let nobody: Arc<dyn Fn() + Send + Sync> = Arc::new(|| ());
     for (index, &number) in numbers.iter().enumerate() {
-        match store.reserve((key(number), Rank::new(used, index), BLOCK), true, &nobody) {
-            Reservation::Slot(slot) => slot.fill(vec![number; BLOCK as usize]),
+        match store.reserve((key(number), Recency::new(used, index), BLOCK), true, &nobody) {
+            Reservation::Wanted(save) => save.fill(vec![number; BLOCK as usize]),
             Reservation::NotWanted => {}
             Reservation::Later => panic!("no other block is on its way"),
         }
@@ -122,12 +122,39 @@ fn a_start_deletes_what_was_half_written_and_nothing_of_anybody_elses() {
     save(&on_disk(folder.path(), 4), &[1], 0);
     let block = files(folder.path()).remove(0);
     let others = [block.with_file_name("notes.partial"), block.with_extension("copy")];
+    let long_ago = SystemTime::now() - Duration::from_secs(3600);
     for path in others.iter().chain([&block.with_extension("1f.partial")]) {
-        fs::write(path, "text").unwrap();
+        fs::File::create(path).unwrap().set_modified(long_ago).unwrap();
     }
+    let being_written = block.with_extension("2f.partial");
+    fs::write(&being_written, "").unwrap();
     assert_eq!(held(&on_disk(folder.path(), 0)), []);
-    assert_eq!(files(folder.path()).len(), 2);
-    assert!(others.iter().all(|path| path.exists()));
+    assert_eq!(files(folder.path()).len(), 3);
+    assert!(others.iter().all(|path| path.exists()) && being_written.exists());
+}
+
+/// Opening a named pipe blocks until somebody opens its other end.
+#[test]
+fn a_disk_that_hangs_counts_as_empty_and_holds_up_no_other_tier() {
+    let folder = TempDir::new().unwrap();
+    let place = Folder { path: Given::new(folder.path().into(), "the folder"), bytes: 1 << 20 };
+    let timeout = Duration::from_millis(20);
+    let store = open(Settings { folder: Some(place), timeout, ..Settings::default() }, 1);
+    save(&store, &[1], 0);
+    let path = files(folder.path()).remove(0);
+    save(&store, &[2, 3], 10);
+    fs::remove_file(&path).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(&path).status().unwrap().success());
+    std::thread::scope(|scope| {
+        let hung = scope.spawn(|| read(&store, 1, None));
+        while !store.is_disk_stuck() {
+            std::thread::sleep(timeout);
+        }
+        let meanwhile = held(&store);
+        fs::write(&path, "").unwrap();
+        assert!(hung.join().unwrap().is_err() && meanwhile == [2]);
+    });
+    assert!(store.has(&key(3)));
 }
 
 /// A folder of the first version, with one block.
@@ -142,12 +169,12 @@ fn the_released_format_is_read_and_written() {
     let own = folder.path().join(sample.0.strip_prefix(&sample.1).unwrap());
     let store = on_disk(folder.path(), 1);
     let nobody: Arc<dyn Fn() + Send + Sync> = Arc::new(|| ());
-    let Reservation::Slot(slot) =
-        store.reserve((key, Rank::new(SystemTime::now(), 0), 20), true, &nobody)
+    let Reservation::Wanted(save) =
+        store.reserve((key, Recency::new(SystemTime::now(), 0), 20), true, &nobody)
     else {
         panic!("the store is empty")
     };
-    slot.fill(bytes.clone());
+    save.fill(bytes.clone());
     while !store.is_settled() {
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -51,7 +51,7 @@ impl ServeFlags {
             let in_yaml = || line.yaml.as_ref()?.model.clone();
             *model = self.security.take_model(has_file)?.or_else(in_yaml);
         }
-        let base = match (self.config, model) {
+        let mut base = match (self.config, model) {
             (Some(file), None) if line.yaml.is_some() => {
                 bail!("{} names no model; add a `model` key, or give a MODEL", file.display())
             }
@@ -62,9 +62,10 @@ impl ServeFlags {
                 mindie::read(&file.context("give a MODEL, or --config FILE")?, environment)?
             }
         };
+        // The flags for offloading override what a connector says of it.
+        self.transfer.apply(&mut base);
         let mut config = self.engine.apply_to(base, line, environment)?;
         self.http.apply(&mut config);
-        self.transfer.apply(&mut config);
         self.security.check(&config)?;
         self.security.apply(&mut config);
         self.security.apply_keys(&mut config, environment)?;

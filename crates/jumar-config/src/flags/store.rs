@@ -26,7 +26,7 @@ pub struct OffloadingFlags {
     #[arg(long, value_name = "DIR")]
     kv_offloading_dir: Option<PathBuf>,
     /// GiB that the blocks in that folder may take [default: 16]
-    #[arg(long, value_name = "GIB", value_parser = gibibytes, requires = "kv_offloading_dir")]
+    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
     kv_offloading_dir_size: Option<Bytes>,
 }
 
@@ -43,9 +43,15 @@ impl FlagGroup for OffloadingFlags {
             store.memory = Some(bytes).filter(|&bytes| bytes > 0);
         }
         if let Some(path) = &self.kv_offloading_dir {
-            let bytes = self.kv_offloading_dir_size.map_or(FOLDER_BYTES, |Bytes(bytes)| bytes);
-            store.folder =
-                Some(Folder { path: Given::new(path.clone(), "--kv-offloading-dir"), bytes });
+            let path = Given::new(path.clone(), "--kv-offloading-dir");
+            store.folder = Some(Folder { path, bytes: FOLDER_BYTES });
+        }
+        match (&mut store.folder, self.kv_offloading_dir_size) {
+            (Some(folder), Some(Bytes(bytes))) => folder.bytes = bytes,
+            (None, Some(_)) => {
+                config.notes.ignored.push("--kv-offloading-dir-size without a folder".into())
+            }
+            (_, None) => {}
         }
         if self.kv_offloading_backend == Some(Offloader::Lmcache) {
             config.notes.ignored.push("--kv-offloading-backend lmcache".into());

@@ -37,7 +37,7 @@ pub struct TransferFlags {
     /// When a silent peer or disk counts as failed, and the prompt is read here [default: 10]
     #[arg(long, value_name = "SECONDS", value_parser = patience)]
     kv_transfer_timeout: Option<Duration>,
-    /// Offer blocks to other hosts without TLS
+    /// Exchange blocks with other hosts without TLS
     #[arg(long)]
     allow_unencrypted_kv: bool,
 }
@@ -51,6 +51,8 @@ enum Mode {
 /// What vLLM's object says that has a meaning here.
 #[derive(Clone, Default)]
 struct TransferConfig {
+    /// Whether it has any connector but vLLM's for offloading, which talks to no other server.
+    links: bool,
     role: Option<Role>,
     ip: Option<String>,
     port: Option<u16>,
@@ -121,8 +123,9 @@ impl TransferConfig {
         self.port = self.port.or(number(&mut keys, "kv_port")?);
         self.memory = self.memory.or(memory.map(|bytes| bytes as u64).filter(|&bytes| bytes > 0));
         self.folder = self.folder.take().or(take(&mut extra, "shared_storage_path")?);
-        let inner: Vec<_> = take(&mut extra, "connectors")?.unwrap_or_default();
-        keys.remove("kv_connector");
+        let inner: Vec<Map<String, Value>> = take(&mut extra, "connectors")?.unwrap_or_default();
+        let connector = take::<String>(&mut keys, "kv_connector")?;
+        self.links |= inner.is_empty() && connector.as_deref() != Some("OffloadingConnector");
         self.ignored.extend(keys.keys().chain(extra.keys()).map(|key| format!("{FLAG}.{key}")));
         inner.into_iter().try_for_each(|keys| self.read(keys))
     }
@@ -130,7 +133,7 @@ impl TransferConfig {
     fn apply(&self, config: &mut Config) {
         let (transfer, store) = (&mut config.kv_transfer, &mut config.engine.store);
         let by = |key| format!("{FLAG}.{key}");
-        (transfer.is_on, transfer.role) = (true, self.role);
+        (transfer.is_on, transfer.role) = (transfer.is_on || self.links, self.role);
         set_if_given(&mut transfer.host, &self.ip.clone().map(|ip| Given::new(ip, by("kv_ip"))));
         set_if_given(&mut transfer.port, &self.port.map(|port| Given::new(port, by("kv_port"))));
         let path = self.folder.clone().map(|path| Given::new(path, by("shared_storage_path")));
@@ -155,4 +158,43 @@ fn number<T: DeserializeOwned>(keys: &mut Map<String, Value>, key: &str) -> Resu
         keys.insert(key.into(), number);
     }
     take(keys, key)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn applied(given: &Value) -> Config {
+        let mut config = Config::default();
+        TransferConfig::parse(&given.to_string()).unwrap().apply(&mut config);
+        config
+    }
+
+    #[test]
+    fn connectors_open_the_link_unless_they_only_offload() {
+        let extra = json!({"cpu_bytes_to_use": 1e9, "block_size": 64});
+        let offloading =
+            json!({"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra});
+        let config = applied(&offloading);
+        assert!(!config.kv_transfer.is_on && config.engine.store.memory == Some(1_000_000_000));
+        assert_eq!(config.notes.ignored, ["--kv-transfer-config.block_size"]);
+
+        let mooncake = json!({"kv_connector": "MooncakeConnectorV1", "kv_port": "20001"});
+        let both = json!({"connectors": [mooncake, offloading]});
+        let Config { kv_transfer, engine, .. } = applied(
+            &json!({"kv_connector": "MultiConnector", "kv_role": "kv_producer", "kv_connector_extra_config": both}),
+        );
+        assert!(kv_transfer.is_on && engine.store.memory.is_some());
+        assert_eq!(
+            (kv_transfer.role, kv_transfer.port.unwrap().value),
+            (Some(Role::Prefill), 20001)
+        );
+        for wrong in
+            [r#"{"kv_role": "both"}"#, r#"{"kv_port": 70000}"#, r#"{"kv_port": "x"}"#, "[]"]
+        {
+            assert!(TransferConfig::parse(wrong).is_err(), "{wrong}");
+        }
+    }
 }

@@ -8,8 +8,8 @@ use super::cache::whole;
 use crate::bytes::{Bytes, MIB};
 use crate::settings::EngineSettings;
 
-/// No more than this is loaded between two steps, so that streams do not notice.
-const READING: u64 = 64 * MIB;
+/// No more than this is loaded from one tier between two steps, so that streams do not notice.
+const READING: u64 = 128 * MIB;
 /// What ranks and stages add to a block, for each device and once more.
 const FRAMING: u64 = 16;
 /// The points of a prompt at which its state and its window are saved.

@@ -11,7 +11,7 @@ use super::encoder::PendingPictures;
 use super::masks::{MaskBuilder, MaskSlot};
 use super::queue_timer::QueueTimer;
 use super::speculation::Guesser;
-use super::tiers::Dealings;
+use super::tiers::StoreState;
 use crate::output::{End, Logprobs, NextMask, OutputProcessor, PromptOutput, TokenOutput};
 use crate::request::{EngineRequest, NewSequence, ProcessedPrompt};
 
@@ -23,11 +23,11 @@ pub struct Choice {
     /// Set for as long as its output processor is guided.
     pub mask: Option<MaskSlot>,
     pub guesser: Guesser,
-    pub dealings: Dealings,
+    pub store_state: StoreState,
     has_asked_for_mask: bool,
     output: Box<dyn OutputProcessor>,
     /// Whether it is not the first of its request.
-    is_sibling: bool,
+    pub is_sibling: bool,
     max_tokens: usize,
     generated: usize,
     /// The logprobs of the prompt so far, until they are sent.
@@ -46,7 +46,7 @@ impl Choice {
             seed,
             timer: QueueTimer::start(),
             mask: output.is_guided().then(MaskSlot::default),
-            dealings: Dealings::new(transfer.clone()),
+            store_state: StoreState::new(transfer.clone()),
             has_asked_for_mask: false,
             output,
             is_sibling: index > 0,

@@ -89,6 +89,11 @@ impl Kind {
 }
 
 impl Device {
+    /// The major and the minor version of the ggml that runs it.
+    pub(crate) fn library_version(&self) -> [u32; 2] {
+        self.api.version
+    }
+
     /// `None` for a kind that we do not offer.
     ///
     /// # Safety

@@ -291,7 +291,11 @@ impl Program for Machine {
     fn block_format(&mut self) -> Result<String> {
         let Ggml { device, quantize, float, .. } = &self.blueprint.backend;
         let graphs = Graph::fingerprint(self.blueprint.layouts.iter().map(|it| &it.graph));
-        Ok(format!("ggml {:?} {quantize:?} {float:?} {graphs:x}", device.kind))
+        let choices = Vec::from_iter(self.blueprint.layouts.iter().map(|it| it.choices));
+        let (kind, model, version) = (device.kind, &device.model, device.library_version());
+        Ok(format!(
+            "ggml {version:?} {kind:?} {model} {quantize:?} {float:?} {choices:?} {graphs:x}"
+        ))
     }
 
     fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {

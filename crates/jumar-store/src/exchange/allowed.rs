@@ -1,5 +1,6 @@
 //! The hosts that may be dialled. A request names its peer, and so could name any.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
@@ -19,6 +20,15 @@ impl AllowedPeer {
         vec![Self::Network(v4, 8), Self::Network(v6, 128), Self::Name("localhost".into())]
     }
 
+    pub(super) fn is_loopback(&self) -> bool {
+        match self {
+            Self::Network(ip, bits) => {
+                ip.is_loopback() && *bits >= if ip.is_ipv4() { 8 } else { 128 }
+            }
+            Self::Name(name) => name.eq_ignore_ascii_case("localhost"),
+        }
+    }
+
     pub(super) fn admits(&self, host: &str) -> bool {
         match (self, host.parse().map(|ip: IpAddr| ip.to_canonical())) {
             (Self::Name(name), _) => name.eq_ignore_ascii_case(host),
@@ -29,6 +39,15 @@ impl AllowedPeer {
                 (net.to_bits() ^ ip.to_bits()).leading_zeros() >= *bits
             }
             _ => false,
+        }
+    }
+}
+
+impl fmt::Display for AllowedPeer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Network(ip, bits) => write!(f, "{ip}/{bits}"),
+            Self::Name(name) => f.write_str(name),
         }
     }
 }

@@ -8,7 +8,7 @@ use super::desk::MOST_KEYS;
 use super::wire::{Answer, LIST, Wire, garbled};
 use super::{Exchange, Room};
 use crate::budget::Lease;
-use crate::{Format, Key, Miss, Parcel, lock};
+use crate::{Format, Key, Miss, lock};
 
 /// A peer's offer, from which blocks can be read until this is dropped.
 pub struct Claim {
@@ -17,7 +17,8 @@ pub struct Claim {
     keys: Vec<Key>,
     /// `None` once a block has been left half read.
     wire: Mutex<Option<Wire>>,
-    _seat: Lease,
+    /// Its place among the calls, and the memory of its keys.
+    _leases: [Lease; 2],
 }
 
 impl Exchange {
@@ -34,7 +35,8 @@ impl Exchange {
         if !self.peers.iter().any(|allowed| allowed.admits(host)) {
             return Err(failed(&"it is not among the --kv-peers"));
         }
-        let seat = self.calls.try_lease(1).ok_or_else(|| failed(&"too many calls are open"))?;
+        let crowded = || failed(&"too many calls are open");
+        let seat = self.calls.try_lease(1).ok_or_else(crowded)?;
         // A server is known by the address of the moment, which its certificate cannot name.
         let connection = self.link.dial(host, port, Name::Any, self.timeout);
         let mut wire =
@@ -57,10 +59,12 @@ impl Exchange {
             }
         }
         let heading = wire.receive_heading((MOST_KEYS * size_of::<Key>()) as u64);
-        let list = heading.and_then(|it| wire.receive_bytes(LIST, it.ok_or_else(garbled)?));
-        let keys =
-            list.map_err(|error| failed(&error))?.as_chunks().0.iter().copied().map(Key).collect();
-        Ok(Claim { peer, keys, wire: Mutex::new(Some(wire)), _seat: seat })
+        let heading =
+            heading.and_then(|it| it.ok_or_else(garbled)).map_err(|error| failed(&error))?;
+        let memory = self.lists.try_lease(2 * heading.length).ok_or_else(crowded)?;
+        let list = wire.receive_bytes(LIST, heading).map_err(|error| failed(&error))?;
+        let keys = list.as_chunks().0.iter().copied().map(Key).collect();
+        Ok(Claim { peer, keys, wire: Mutex::new(Some(wire)), _leases: [seat, memory] })
     }
 }
 
@@ -70,29 +74,21 @@ impl Claim {
         self.keys.binary_search(key).is_ok()
     }
 
-    /// Takes the `lease` only when the block is about to come, so a silent peer holds no memory.
-    pub(crate) fn fetch(
-        &self,
-        key: Key,
-        most: u64,
-        lease: impl FnOnce() -> Result<Lease, Miss>,
-    ) -> Result<Parcel, Miss> {
-        let failed = |error: jumar_link::Error| Miss::Peer(self.peer.clone(), error.to_string());
+    /// The prefill server, for the log.
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    pub(crate) fn fetch(&self, key: Key, most: u64) -> Result<Vec<u8>, Miss> {
+        let failed =
+            |cause: &dyn std::fmt::Display| Miss::Peer(self.peer.clone(), cause.to_string());
         let number = self.keys.binary_search(&key).map_err(|_| Miss::Gone)?;
         let mut kept = lock(&self.wire);
-        let mut wire = kept.take().ok_or(jumar_link::Error::Closed).map_err(failed)?;
+        let mut wire = kept.take().ok_or_else(|| failed(&"it has failed on an earlier block"))?;
         let heading = wire.send_number(number).and_then(|()| wire.receive_heading(most));
-        let parcel = match heading.map_err(failed)? {
-            Some(heading) => {
-                let lease = lease()?;
-                let bytes = wire.receive_bytes(key, heading).map_err(failed)?;
-                Ok(Parcel { bytes: bytes.into(), _lease: lease })
-            }
-            None => {
-                Err(Miss::Peer(self.peer.clone(), "it has evicted a block that it offered".into()))
-            }
-        };
+        let bytes = heading.and_then(|it| it.map(|it| wire.receive_bytes(key, it)).transpose());
+        let bytes = bytes.map_err(|error| failed(&error))?;
         *kept = Some(wire);
-        parcel
+        bytes.ok_or_else(|| failed(&"it has evicted a block that it offered, or cannot read it"))
     }
 }

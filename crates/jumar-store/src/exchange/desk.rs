@@ -70,6 +70,11 @@ impl Ticket {
 }
 
 impl Room {
+    /// What stands for `format` here. A listener that does not know the format learns no key from it.
+    pub(super) fn proof(&self, format: Format) -> [u8; 32] {
+        Key(format.0).checksum(&self.name)
+    }
+
     /// That of a ticket.
     pub fn of(Ticket(secret): &Ticket) -> Self {
         Self { name: blake3::derive_key("jumar ticket", secret.as_bytes()), may_open_late: false }

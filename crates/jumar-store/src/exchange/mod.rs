@@ -4,7 +4,7 @@
 //!
 //! | Caller | Listener |
 //! | --- | --- |
-//! | The room, and its own format | [`Answer::Wait`] every second, and then another answer |
+//! | The room, and a digest of its own format | [`Answer::Wait`] every second, and then another answer |
 //! | | After [`Answer::Ready`], the keys that it has |
 //! | The number of a key, any number of times | The block, or an empty frame if it is gone |
 //!
@@ -32,8 +32,12 @@ use self::wire::Answer;
 use crate::budget::Budget;
 use crate::{Format, LinkSettings, Sizes, Store};
 
-/// A connection's frame, its records of TLS, its keys and its thread's stack.
+/// A connection's frame, its records of TLS and its thread's stack.
 pub const CONNECTION_BYTES: u64 = 160 << 10;
+/// The lists of keys of all the connections in one direction. Each counts twice, for its copy.
+pub const LIST_BYTES: u64 = 16 << 20;
+const IN_CLEAR: &str = "KV blocks would cross the network in clear, where they reveal their prompts \
+    and can be forged; give --link-certfile and --link-ca-certs, or --allow-unencrypted-kv";
 
 pub struct Exchange {
     link: Link,
@@ -42,6 +46,7 @@ pub struct Exchange {
     timeout: Duration,
     /// One for each claim that is open.
     calls: Budget,
+    lists: Budget,
     desk: Arc<Desk>,
     address: OnceLock<SocketAddr>,
 }
@@ -52,7 +57,13 @@ impl Exchange {
         sizes: Sizes,
         timeout: Duration,
     ) -> Result<Self, SettingError> {
+        let remote = settings.peers.iter().find(|peer| !peer.is_loopback());
+        if let Some(peer) = remote.filter(|_| settings.tls.is_none() && !settings.allow_unencrypted)
+        {
+            return Err(SettingError::new("--kv-peers", peer, IN_CLEAR));
+        }
         Ok(Self {
+            lists: Budget::new(LIST_BYTES),
             link: Link::new(settings.tls.as_ref())?,
             peers: settings.peers.clone(),
             sizes,
@@ -72,10 +83,7 @@ impl Exchange {
         let mut found = (name, port.value).to_socket_addrs().map_err(|error| of_host(&error))?;
         let address = found.next().ok_or_else(|| of_host(&"it has no address"))?;
         if !(address.ip().is_loopback() || self.link.is_encrypted() || *allow_unencrypted) {
-            return Err(of_host(
-                &"KV blocks would cross the network in clear, and they reveal their prompts; give \
-                  --link-certfile and --link-ca-certs, or --allow-unencrypted-kv",
-            ));
+            return Err(of_host(&IN_CLEAR));
         }
         let of_port = |error| SettingError::new(&port.by, port.value, error);
         let listener = self.link.listen(address).map_err(of_port)?;

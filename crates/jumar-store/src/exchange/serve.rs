@@ -6,16 +6,21 @@ use std::time::{Duration, Instant};
 
 use jumar_link::{Error, Incoming, Listener, Result};
 
-use super::desk::{Desk, Found, LIFETIME};
+use super::LIST_BYTES;
+use super::desk::{Desk, Found};
 use super::wire::{Answer, HEARTBEAT, LIST, Wire, garbled};
 use crate::budget::Budget;
 use crate::{Key, Sizes, Store};
+
+/// A claim ends after this long. Its request may have to wait for its turn before it reads.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Server {
     store: Weak<Store>,
     desk: Arc<Desk>,
     callers: Budget,
+    lists: Budget,
     /// The memory of the blocks that are being sent.
     sending: Budget,
     block: u64,
@@ -26,7 +31,15 @@ impl Server {
     pub fn new(store: Weak<Store>, desk: Arc<Desk>, sizes: Sizes, timeout: Duration) -> Self {
         let (callers, sending) =
             (Budget::new(sizes.connections as u64), Budget::new(sizes.reading));
-        Self { store, desk, callers, sending, block: sizes.block, timeout }
+        Self {
+            store,
+            desk,
+            callers,
+            lists: Budget::new(LIST_BYTES),
+            sending,
+            block: sizes.block,
+            timeout,
+        }
     }
 
     pub fn start(self, listener: Listener) -> io::Result<()> {
@@ -58,10 +71,10 @@ impl Server {
 
     fn attend(&self, caller: Incoming) -> Result<()> {
         let wire = &mut Wire { connection: caller.greet(self.timeout)?, timeout: self.timeout };
-        let ((room, format), began) = (wire.receive_hello()?, Instant::now());
+        let ((room, proof), began) = (wire.receive_hello()?, Instant::now());
         let mut keys = loop {
             match self.desk.take(room, HEARTBEAT) {
-                Found::Ready(ready) if ready.format == format => break ready.keys,
+                Found::Ready(ready) if room.proof(ready.format) == proof => break ready.keys,
                 Found::Ready(_) => return wire.send_answer(Answer::OtherFormat),
                 Found::Nothing if !room.may_open_late || began.elapsed() > self.timeout => {
                     return wire.send_answer(Answer::NoOffer);
@@ -71,19 +84,21 @@ impl Server {
         };
         let store = self.store.upgrade().ok_or(Error::Closed)?;
         keys.retain(|key| store.has(key));
+        let _list = self.lists.try_lease(2 * size_of_val(&keys[..]) as u64).ok_or(Error::Closed)?;
         wire.send_answer(Answer::Ready)?;
         wire.send_bytes(LIST, Some(&Vec::from_iter(keys.iter().flat_map(|key| key.0))))?;
-        loop {
-            // The caller's request may have to wait for its turn.
-            let key = *keys.get(wire.receive_number(LIFETIME)?).ok_or_else(garbled)?;
+        let claimed = Instant::now();
+        while let Some(left) = CLAIM_LIFETIME.checked_sub(claimed.elapsed()) {
+            let key = *keys.get(wire.receive_number(left)?).ok_or_else(garbled)?;
             self.send_block(wire, &store, key)?;
         }
+        Err(Error::TimedOut(CLAIM_LIFETIME))
     }
 
     fn send_block(&self, wire: &mut Wire, store: &Store, key: Key) -> Result<()> {
         let began = Instant::now();
-        let lease = self.sending.lease(self.block, &|| began.elapsed() < self.timeout);
-        let parcel = lease.and_then(|lease| store.read_own(key, self.block, lease).ok());
+        let lease = |_, bytes| self.sending.lease(bytes, &|| began.elapsed() < self.timeout);
+        let parcel = store.read_own(key, self.block, lease).ok();
         wire.send_bytes(key, parcel.as_ref().map(|(parcel, _)| parcel.bytes()))
     }
 }

@@ -1,6 +1,6 @@
 //! The frames of an exchange. Numbers have their least significant byte first.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jumar_link::{Connection, Error, Result};
 
@@ -23,7 +23,7 @@ pub enum Answer {
     OtherFormat,
 }
 
-/// A connection on which no frame may take longer than the `timeout`.
+/// A connection on which no message may take longer than the `timeout`.
 pub struct Wire {
     pub connection: Connection,
     pub timeout: Duration,
@@ -31,20 +31,21 @@ pub struct Wire {
 
 /// What comes before the pieces of a long string of bytes.
 pub struct Heading {
-    length: u64,
+    pub length: u64,
     checksum: [u8; 32],
 }
 
 impl Wire {
     pub fn send_hello(&mut self, room: Room, format: Format) -> Result<()> {
-        self.send(&[&room.name, &format.0, &[room.may_open_late.into()]])
+        self.send(&[&room.name, &room.proof(format), &[room.may_open_late.into()]])
     }
 
-    pub fn receive_hello(&mut self) -> Result<(Room, Format)> {
-        let (&[name, format], &[late]) = self.receive(self.timeout)?.as_chunks() else {
+    /// The room, and the caller's [proof](Room::proof) of its format.
+    pub fn receive_hello(&mut self) -> Result<(Room, [u8; 32])> {
+        let (&[name, proof], &[late]) = self.receive(self.timeout)?.as_chunks() else {
             return Err(garbled());
         };
-        Ok((Room { name, may_open_late: late > 0 }, Format(format)))
+        Ok((Room { name, may_open_late: late > 0 }, proof))
     }
 
     pub fn send_answer(&mut self, answer: Answer) -> Result<()> {
@@ -70,7 +71,8 @@ impl Wire {
     pub fn send_bytes(&mut self, key: Key, bytes: Option<&[u8]>) -> Result<()> {
         let Some(bytes) = bytes else { return self.send(&[]) };
         self.send(&[&(bytes.len() as u64).to_le_bytes(), &key.checksum(bytes)])?;
-        bytes.chunks(PIECE).try_for_each(|piece| self.send(&[piece]))
+        let left = self.countdown();
+        bytes.chunks(PIECE).try_for_each(|piece| self.connection.send(&[piece], left()))
     }
 
     /// The heading of up to `most` bytes, or `None` if the peer has none.
@@ -91,13 +93,19 @@ impl Wire {
 
     /// What follows a `heading`.
     pub fn receive_bytes(&mut self, key: Key, heading: Heading) -> Result<Vec<u8>> {
-        let length = heading.length as usize;
+        let (length, left) = (heading.length as usize, self.countdown());
         let mut bytes = Vec::with_capacity(length);
         for start in (0..length).step_by(PIECE) {
             let most = PIECE.min(length - start);
-            bytes.extend_from_slice(self.connection.receive(most, self.timeout)?);
+            bytes.extend_from_slice(self.connection.receive(most, left())?);
         }
         if key.checksum(&bytes) == heading.checksum { Ok(bytes) } else { Err(garbled()) }
+    }
+
+    /// Tells what is left of the timeout, so that a peer cannot trickle the pieces of one message.
+    fn countdown(&self) -> impl Fn() -> Duration + use<> {
+        let deadline = Instant::now() + self.timeout;
+        move || deadline.saturating_duration_since(Instant::now())
     }
 
     fn send(&mut self, parts: &[&[u8]]) -> Result<()> {

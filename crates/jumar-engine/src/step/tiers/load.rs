@@ -11,7 +11,7 @@ use jumar_scheduler::{Batch, Load, SequenceId};
 use jumar_store::{Claim, Key, Miss, Parcel};
 
 use super::{Tiers, Waker};
-use crate::step::StepLoop;
+use crate::step::{Choice, StepLoop};
 use crate::store::{BlockStore, Transfer};
 
 /// A load in progress. Dropping it ends its thread.
@@ -48,37 +48,51 @@ struct Reader {
 }
 
 impl StepLoop {
-    /// Tells the scheduler how much of a waiting sequence's prompt the store has.
+    /// Tells the scheduler how much of a new sequence's prompt the store has.
     pub(in crate::step) fn look_in_store(&mut self, id: SequenceId) {
-        if let Some(blocks) = self.tiers.as_ref().map(|tiers| Arc::clone(&tiers.blocks)) {
-            self.look_in(&blocks, id);
+        let Some(blocks) = self.tiers.as_ref().map(|tiers| Arc::clone(&tiers.blocks)) else {
+            return;
+        };
+        // A recurrent model may have had a slot only for the snapshot one block before the end.
+        if let left @ 2.. = self.look_in(&blocks, id)
+            && let Choice { store_state, is_sibling: false, .. } = &self.choices[&id]
+            && let Transfer::Take(claim) = &store_state.transfer
+        {
+            blocks.store.report_failure(format_args!(
+                "the prefill server {}: its offer lacks {left} blocks of this prompt; it has evicted \
+                 them, or saw another prompt, tenant or adapter",
+                claim.peer()
+            ));
         }
     }
 
-    fn look_in(&mut self, blocks: &BlockStore, id: SequenceId) {
+    /// Returns how many blocks that could have been loaded are nowhere.
+    fn look_in(&mut self, blocks: &BlockStore, id: SequenceId) -> usize {
         let (choice, params) = (&self.choices[&id], &self.choices[&id].request.params);
         // A prompt that is to be scored must be computed.
-        if params.prompt_logprobs.is_none() {
-            self.scheduler.look_in_store(id, |pool, hash| {
-                let key = blocks.key(pool, hash);
-                matches!(&choice.dealings.transfer, Transfer::Take(claim) if claim.has(&key))
-                    || params.reuses_prefixes && blocks.store.has(&key)
-            });
+        if params.prompt_logprobs.is_some() {
+            return 0;
         }
+        self.scheduler.look_in_store(id, |pool, hash| {
+            let key = blocks.key(pool, hash);
+            matches!(&choice.store_state.transfer, Transfer::Take(claim) if claim.has(&key))
+                || params.reuses_prefixes && blocks.store.has(&key)
+        })
     }
 
     /// Begins a batch's loads. A sequence that it has preempted may find its blocks in the store later.
     pub(in crate::step) fn begin_loads(&mut self, Batch { loads, preempted, .. }: &Batch) {
-        preempted.iter().for_each(|&id| self.look_in_store(id));
-        let Some(tiers) = &mut self.tiers else { return };
+        let Some(mut tiers) = self.tiers.take() else { return };
+        preempted.iter().for_each(|&id| _ = self.look_in(&tiers.blocks, id));
         for load in loads {
-            let claim = match &self.choices[&load.id].dealings.transfer {
+            let claim = match &self.choices[&load.id].store_state.transfer {
                 Transfer::Take(claim) => Some(Arc::clone(claim)),
                 _ => None,
             };
-            let loading = Loading::start(load, claim, tiers);
+            let loading = Loading::start(load, claim, &tiers);
             tiers.loads.insert(load.id, loading);
         }
+        self.tiers = Some(tiers);
     }
 
     pub(super) fn advance_loads(&mut self, tiers: &mut Tiers) {
@@ -97,8 +111,12 @@ impl StepLoop {
                         reporter.report(News::Imported(outcome));
                     }
                 });
-            } else if loading.imported == loading.queued && loading.heard.elapsed() > timeout {
-                loading.miss.get_or_insert(format!("no block came within {timeout:?}"));
+            } else if !loading.places.is_empty()
+                && loading.heard.elapsed() > timeout
+                && blocks.store.is_disk_stuck()
+            {
+                // A call to a peer times out by itself, but a read from the disk cannot be cut short.
+                loading.miss.get_or_insert(format!("the disk has not answered within {timeout:?}"));
             }
             loading.imported == loading.queued
                 && (loading.places.is_empty() || loading.miss.is_some())
@@ -110,14 +128,14 @@ impl StepLoop {
 
     /// After its first failure a sequence looks once more, for what this server has by itself.
     fn end_load(&mut self, blocks: &BlockStore, id: SequenceId, loading: Loading) {
-        let dealings = &mut self.choices.get_mut(&id).expect("it is running").dealings;
-        if let Transfer::Take(_) = dealings.transfer {
-            dealings.transfer = Transfer::None;
+        let store_state = &mut self.choices.get_mut(&id).expect("it is running").store_state;
+        if let Transfer::Take(_) = store_state.transfer {
+            store_state.transfer = Transfer::None;
         }
         self.scheduler.finish_load(id, loading.imported);
         if let Some(miss) = loading.miss {
             blocks.store.report_failure(miss);
-            if !std::mem::replace(&mut dealings.has_failed_to_load, true) {
+            if !std::mem::replace(&mut store_state.has_failed_to_load, true) {
                 self.look_in(blocks, id);
             }
         }
@@ -183,7 +201,7 @@ impl Reader {
             let read = store.read(key, self.claim.as_deref(), &is_wanted);
             if let Err(Miss::Damaged(_)) = read {
                 // Damage seldom stops at one file, and the rest are about to be computed anyway.
-                self.keys[done..].iter().for_each(|&(key, _)| store.forget(key));
+                self.keys[done..].iter().for_each(|&(key, _)| store.distrust_file(key));
             }
             let has_failed = read.is_err();
             self.reporter.report(News::Read(read));

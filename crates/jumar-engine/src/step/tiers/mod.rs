@@ -27,7 +27,7 @@ pub struct Tiers {
 
 /// How one answer stands with the store.
 #[derive(Default)]
-pub struct Dealings {
+pub struct StoreState {
     transfer: Transfer,
     /// When it first had blocks to save. They all rank by this, so that its last are evicted first.
     first_saved: Option<SystemTime>,
@@ -40,7 +40,7 @@ impl Tiers {
     }
 }
 
-impl Dealings {
+impl StoreState {
     pub fn new(transfer: Transfer) -> Self {
         Self { transfer, ..Self::default() }
     }

@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime};
 
 use jumar_graph::{BlockId, CachePool};
 use jumar_scheduler::{BlockKey, SequenceId};
-use jumar_store::{Offer, Rank, Reservation, Slot};
+use jumar_store::{Offer, PendingSave, Recency, Reservation};
 
 use super::Tiers;
 use crate::step::{Choice, StepLoop};
@@ -28,12 +28,12 @@ impl StepLoop {
     /// the store's newest from now on.
     pub(in crate::step) fn note_blocks(&mut self, id: SequenceId, is_ending: bool) {
         let Some(Tiers { blocks, backlog, .. }) = &mut self.tiers else { return };
-        let Choice { dealings, request, .. } = self.choices.get_mut(&id).expect("it is running");
-        let offer = match &dealings.transfer {
+        let Choice { store_state, request, .. } = self.choices.get_mut(&id).expect("it is running");
+        let offer = match &store_state.transfer {
             Transfer::Give(offer) => Some(Arc::clone(offer)),
             _ => {
                 // It has run, so a peer's blocks are of no more use to it.
-                dealings.transfer = Transfer::None;
+                store_state.transfer = Transfer::None;
                 None
             }
         };
@@ -47,7 +47,7 @@ impl StepLoop {
             return;
         }
         let now = SystemTime::now();
-        let used = if is_ending { now } else { *dealings.first_saved.get_or_insert(now) };
+        let used = if is_ending { now } else { *store_state.first_saved.get_or_insert(now) };
         if let Some(offer) = offer.as_ref().filter(|_| is_ending) {
             offer.add(keys.iter().map(|key| blocks.key(key.pool, &key.hash)));
         }
@@ -66,14 +66,14 @@ impl StepLoop {
     }
 
     pub(super) fn advance_saves(&self, Tiers { blocks, backlog, wake, .. }: &mut Tiers) {
-        let mut exports: Vec<(CachePool, BlockId, Slot)> = Vec::new();
+        let mut exports: Vec<(CachePool, BlockId, PendingSave)> = Vec::new();
         let is_done = |list: &mut Backlog| {
             // A peer is waiting for an offer, and host memory must not wait for a disk that has hung.
             let may_wait = list.offer.is_none() && list.since.elapsed() < blocks.settings.timeout;
             while let Some(key @ &BlockKey { pool, hash, index }) = list.keys.front() {
                 let wanted = (
                     blocks.key(pool, &hash),
-                    Rank::new(list.used, index),
+                    Recency::new(list.used, index),
                     blocks.block_bytes[pool],
                 );
                 match self
@@ -82,7 +82,7 @@ impl StepLoop {
                     .map(|it| (it, blocks.store.reserve(wanted, may_wait, wake)))
                 {
                     Some((_, Reservation::Later)) => return false,
-                    Some((block, Reservation::Slot(slot))) => exports.push((pool, block, slot)),
+                    Some((block, Reservation::Wanted(save))) => exports.push((pool, block, save)),
                     Some((_, Reservation::NotWanted)) | None => {}
                 }
                 list.keys.pop_front();
@@ -95,10 +95,10 @@ impl StepLoop {
         }
         let block_bytes = blocks.block_bytes;
         self.on_device(move |runner| {
-            let export = |(pool, block, slot): (CachePool, BlockId, Slot)| {
+            let export = |(pool, block, save): (CachePool, BlockId, PendingSave)| {
                 let mut bytes = Vec::with_capacity(block_bytes[pool] as usize);
                 let exported = runner.device.call(|it| it.export_block(pool, block, &mut bytes));
-                exported.map(|()| slot.fill(bytes))
+                exported.map(|()| save.fill(bytes))
             };
             if let Err(error) = exports.into_iter().try_for_each(export) {
                 tracing::warn!("saving KV blocks failed at {error}; no answer is affected");

@@ -66,8 +66,13 @@ impl Fields {
             Some(Handover::Decode(peer.zip(params.remote_request_id.map(Ticket))))
         } else {
             let port = bootstrap_port.and_then(First::get).flatten().unwrap_or(BOOTSTRAP_PORT);
-            let both = bootstrap_host.and_then(First::get).zip(bootstrap_room.and_then(First::get));
-            both.map(|(host, room)| Handover::Room { peer: (host, port), room })
+            match (bootstrap_host.and_then(First::get), bootstrap_room.and_then(First::get)) {
+                (Some(host), Some(room)) => Some(Handover::Room { peer: (host, port), room }),
+                (None, Some(_)) => {
+                    return Err(ApiError::invalid("bootstrap_room", "needs bootstrap_host"));
+                }
+                (_, None) => None,
+            }
         };
         Ok(())
     }

@@ -95,14 +95,14 @@ fn whatever_fails_the_decode_server_reads_the_prompt_itself() {
         (at(&silent), "did not answer"),
         (at(&unlisted), "--kv-peers"),
         (second_leg(&llama(&[LINK]), &request), "cannot be reached"),
-        (edited(json!({"remote_request_id": null})), ""),
-        (with(&second_leg(&prefill, &probe(100, 1, 8)), request.clone()), ""),
+        (edited(json!({"remote_request_id": null})), "no ticket"),
+        (with(&second_leg(&prefill, &probe(100, 1, 8)), request.clone()), "lacks 3 blocks"),
     ];
     for (leg, cause) in legs {
         assert!(outcome(decode.ask(&leg)) == (expected.clone(), 0), "{cause}");
         decode.await_log(cause);
     }
-    assert_eq!(decode.metric(FAILURES), 5.0);
+    assert_eq!(decode.metric(FAILURES), 7.0);
     unlisted.set_nonblocking(true).unwrap();
     assert!(unlisted.accept().is_err());
 }
@@ -157,10 +157,15 @@ fn mindies_file_opens_the_link_and_its_controller_is_refused() {
 }
 
 #[test]
-fn blocks_are_not_offered_in_clear_beyond_this_host_unless_that_is_allowed() {
+fn blocks_do_not_cross_the_network_in_clear_unless_that_is_allowed() {
     let link = r#"--kv-transfer-config={"kv_ip": "0.0.0.0"}"#;
     assert_fails(
         jumar("serve", fixture("llama"), &["--port", "0", link]),
         &["kv_ip", "--allow-unencrypted-kv"],
+    );
+    let flags = ["--port", "0", "--disaggregation-mode", "decode", "--kv-peers", "192.0.2.0/24"];
+    assert_fails(
+        jumar("serve", fixture("llama"), &flags),
+        &["--kv-peers 192.0.2.0/24", "in clear"],
     );
 }
