@@ -48,10 +48,11 @@ def main() -> int:
         saving, _ = first_token(args.model, flags, args.tokens)
         print(f"cold: {cold:.3f} s, and {saving:.3f} s while its blocks are saved")
         ratios = []
-        for name, prepare in [("the page cache", lambda _: None), ("the disk", evict)]:
+        for name, is_evicted in [("the page cache", False), ("the disk", True)]:
             times = []
             for _ in range(args.rounds):
-                prepare(Path(folder))
+                if is_evicted:
+                    evict(Path(folder))
                 seconds, reply = first_token(args.model, flags, args.tokens)
                 times.append(seconds)
                 if reply["choices"] != expected["choices"]:
