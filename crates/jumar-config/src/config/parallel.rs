@@ -22,6 +22,16 @@ pub struct Parallel {
 }
 
 impl Parallel {
+    /// Refuses to place the experts of a model of this `family` by the settings of another.
+    pub fn check_family(&self, family: &str) -> Result<(), Error> {
+        let other = self.splits.families.iter().find(|name| !super::names(name, family));
+        other.map_or(Ok(()), |name| {
+            let problem =
+                format!("it sets ep_level or eplb, but the model is {family}; leave them out");
+            Err(Error::at(format!("models.{name}"), problem))
+        })
+    }
+
     /// How the `ranks` of a stage are arranged.
     pub fn mesh(&self, ranks: usize) -> Result<Mesh, Error> {
         let mesh = self.splits.mesh(ranks, self.expert_parallel)?;

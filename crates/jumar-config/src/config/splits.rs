@@ -28,6 +28,8 @@ pub struct Splits {
     pub counts_folder: Option<PathBuf>,
     /// The file that gets the map after each rebalancing.
     pub map_record: Option<PathBuf>,
+    /// The entries of MindIE's `models` that have asked for an exchange or for balancing.
+    pub families: Vec<String>,
 }
 
 impl Default for Splits {
@@ -41,6 +43,7 @@ impl Default for Splits {
             balancing: Balancing::default(),
             counts_folder: None,
             map_record: None,
+            families: Vec::new(),
         }
     }
 }
@@ -88,7 +91,7 @@ impl Splits {
             ),
         )?;
         check(
-            ranks.is_multiple_of(expert_slices),
+            !expert_parallel || ranks.is_multiple_of(expert_slices),
             Setting::EnableExpertParallel,
             format!("{ranks} ranks do not make equal groups of {expert_slices}"),
         )?;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use jumar_graph::{Partition, Setting};
 
@@ -95,12 +95,22 @@ impl ParallelFlags {
     pub fn finish(&self, config: &mut Config) -> Result<()> {
         self.splits.balance(config)?;
         let (all, splits) = (config.parallel.replicas, &mut config.parallel.splits);
+        if !config.parallel.expert_parallel {
+            (splits.exchanges, splits.families) = Default::default();
+        }
         if splits.balances() && !config.parallel.expert_parallel {
             config.notes.ignored.push("expert load balancing, as no rank has whole experts".into());
             (splits.balancing, splits.counts_folder, splits.map_record) = Default::default();
         }
-        // Where the groups of one model are follows from where its ranks are.
-        let local = self.data_parallel_size_local.filter(|_| splits.data == 1);
+        let (groups, links) = (splits.data, &config.links);
+        if let Some(local) = self.data_parallel_size_local.filter(|_| groups > 1) {
+            ensure!(
+                local.checked_mul(links.nodes) == Some(groups) || links.rank_table.is_some(),
+                "--data-parallel-size-local {local}: the {groups} groups are dealt equally to the \
+                 hosts, so give --nnodes, and on each host its --node-rank"
+            );
+        }
+        let local = self.data_parallel_size_local.filter(|_| groups == 1);
         if let Some(local) = local.filter(|&local| local != all) {
             bail!(
                 "--data-parallel-size-local {local} is not supported, only all {all}: replicas on \

@@ -117,7 +117,7 @@ fn families(model: &Section, config: &mut Config) {
     for name in families.keys() {
         let family = families.section(name);
         family.harmless(&["kv_cache_options"]);
-        super::splits::experts(&family, config);
+        super::splits::experts(name, &family, config);
         let reasoning = match family.switch("enable_reasoning") {
             Some(true) => ReasoningParser::Auto,
             _ => ReasoningParser::Off,

@@ -30,8 +30,13 @@ pub fn read(backend: &Section, model: &Section, config: &mut Config) {
     let world = world.unwrap_or(tp.unwrap_or(1) * dp * pp * cp);
     let stage = world / pp;
 
-    let slices = moe_tp.unwrap_or(1);
-    let shares_experts = moe_ep > 1 || dp * cp > 1 && slices > tp.unwrap_or(stage / (dp * cp));
+    // A rank table takes the place of both `worldSize` and `npuDeviceIds`.
+    let has_table = backend.switch("multiNodesInferEnabled") == Some(true);
+    let tensor = tp.unwrap_or(stage / (dp * cp));
+    // `moe_tp` is `tp` by default, which adds up only if each group has its own run of the experts.
+    let is_by_group = moe_ep > 1 && moe_ep == dp * cp && (tp.is_some() || !has_table);
+    let slices = moe_tp.unwrap_or(if is_by_group { tensor.max(1) } else { 1 });
+    let shares_experts = moe_ep > 1 || dp * cp > 1 && slices > tensor;
     let (data, copies) = if shares_experts { (dp, 1) } else { (1, dp) };
     let parallel = &mut config.parallel;
     (parallel.replicas, parallel.expert_parallel) = (instances * copies, shares_experts);
@@ -46,10 +51,15 @@ pub fn read(backend: &Section, model: &Section, config: &mut Config) {
     config.origins.set(Setting::EnableExpertParallel, model.origin("moe_ep"));
     config.origins.set(Setting::DecodeContextParallelSize, model.origin("sp"));
     config.origins.set(Setting::PrefillContextParallelSize, model.origin("cp"));
-    // A rank table takes the place of both `worldSize` and `npuDeviceIds`.
-    if backend.switch("multiNodesInferEnabled") == Some(true) {
-        config.parallel.ranks = shares_experts.then_some(slices * moe_ep).filter(|_| dp * cp > 1);
-        return;
+    if has_table {
+        let by_tp = tp.map(|tp| tp * data * cp);
+        let by_experts = shares_experts.then_some(slices * moe_ep);
+        if by_tp.zip(by_experts).is_some_and(|(by_tp, by_experts)| by_tp != by_experts) {
+            model.reject("moe_ep", "moe_tp times moe_ep must be tp times dp times cp");
+        }
+        config.parallel.ranks = by_tp.or(by_experts);
+        let ranked = model.origin(if tp.is_some() { "tp" } else { "moe_ep" });
+        return config.origins.set(Setting::TensorParallelSize, ranked);
     }
 
     let must_be_world = |key, product: &str| {
@@ -78,10 +88,10 @@ pub fn read(backend: &Section, model: &Section, config: &mut Config) {
     config.origins.set(Setting::TensorParallelSize, ranked);
 }
 
-/// The keys of one entry of `models`.
-pub fn experts(family: &Section, config: &mut Config) {
+/// The keys of the entry of `models` that has this `name`.
+pub fn experts(name: &str, family: &Section, config: &mut Config) {
     let splits = &mut config.parallel.splits;
-    splits.exchanges |= family.number::<u8>("ep_level", 1..=2) == Some(2);
+    let exchanges = family.number::<u8>("ep_level", 1..=2) == Some(2);
     // Buffers have room for every row, and each rank has its tensor group's part of every matrix.
     family.harmless(&[
         "parallel_options",
@@ -99,6 +109,8 @@ pub fn experts(family: &Section, config: &mut Config) {
     let redundant = eplb.number("num_redundant_experts", 0..=1 << 16).unwrap_or(0);
     let steps = eplb.number("aggregate_threshold", 1..=1 << 30).unwrap_or(128);
     eplb.harmless(&["num_expert_update_ready_countdown", "buffer_expert_layer_num"]);
+    splits.exchanges |= exchanges;
+    splits.families.extend((exchanges || level > 0).then(|| name.to_owned()));
     match (level, file) {
         (0, _) => return,
         (3, _) => {

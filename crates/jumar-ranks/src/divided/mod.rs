@@ -68,6 +68,10 @@ impl Backend for Divided {
         if !share.mesh.needs_exchange() {
             return self.backend.compile(graphs, checkpoint);
         }
+        if share.mesh.count(Axis::Rows) > 1 && !graphs.iter().any(Graph::deals_rows) {
+            let problem = "an encoder's tokens cannot be dealt to groups; use replicas";
+            return Err(Error::of_setting(share.mesh.exchanging_setting(), problem));
+        }
         let (balancer, mut spread, mut layer) =
             (Balancer::new(self, graphs, checkpoint)?, vec![], 0);
         for graph in graphs {

@@ -189,25 +189,25 @@ impl Rank {
         let place = Placement { rank, ranks, is_process: true, threads, ..first };
         let chosen = device::choose(&compute, place, model)?;
         if matches!(chosen, Chosen::Ascend(_)) {
-            self.check_hccl(config, first.share.mesh.ranks())?;
+            self.check_hccl(config, first.share.mesh.tensor)?;
         }
         let kind = facts::of_backend(&chosen);
         Ok((super::divided(config, chosen.into_backend(), 0), kind))
     }
 
     /// Ascend chips add up their results over HCCL, which our TLS does not cover. The `ranks` of a
-    /// stage are the only ones that do so.
+    /// tensor group are the only ones that do so.
     fn check_hccl(&self, config: &Config, ranks: usize) -> Result<()> {
         const IN_CLEAR: &str = "the ranks of one layer are on several hosts, and HCCL carries their \
             activations from chip to chip, outside jumar's TLS";
         static WARNING: std::sync::Once = std::sync::Once::new();
         let Seat { hosts, link, .. } = self.job.seat();
-        let spans_hosts = |stage: &[usize]| stage.iter().any(|host| *host != stage[0]);
+        let spans_hosts = |group: &[usize]| group.iter().any(|host| *host != group[0]);
         if link.is_encrypted() && hosts.chunks(ranks).any(spans_hosts) {
             ensure!(
                 config.parallel.allow_unencrypted,
-                "{IN_CLEAR}. Give each host a pipeline stage of its own or, if the chips' network is \
-                 private, add --allow-unencrypted-ranks."
+                "{IN_CLEAR}. Give each host a pipeline stage or a data-parallel group of its own or, \
+                 if the chips' network is private, add --allow-unencrypted-ranks."
             );
             WARNING.call_once(|| tracing::warn!("{IN_CLEAR}"));
         }

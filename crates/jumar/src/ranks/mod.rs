@@ -20,6 +20,7 @@ use crate::device::{self, Placement};
 
 /// One backend for each replica. A plan that does not fit calls this several times.
 pub fn backends(config: &Config, model: &Model) -> Result<Vec<Box<dyn Backend>>> {
+    config.parallel.check_family(model.family)?;
     if let Some(rank) = Rank::get() {
         return Ok(vec![rank.backend(config, model)?]);
     }

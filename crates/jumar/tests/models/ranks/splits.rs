@@ -81,7 +81,7 @@ fn a_cache_dealt_by_position_passes_and_keeps_its_own_bits() {
 /// DeepSeek's usual file for two hosts, at a quarter of its size.
 #[test]
 fn experts_may_be_both_dealt_and_sliced() {
-    let split = json!({"worldSize": 4, "dp": 2, "tp": 2, "sp": 2, "moe_tp": 2, "moe_ep": 2});
+    let split = json!({"worldSize": 4, "dp": 2, "tp": 2, "sp": 2, "moe_ep": 2});
     let config = ConfigFile::new(fixture("deepseek_v3"), json!({"model": split}));
     let server = config.serve(&words("--kernels portable --kv-cache-memory-bytes 4MiB"));
     let mut cases = parity::cases("deepseek_v3");
@@ -194,6 +194,7 @@ fn a_split_that_does_not_suit_the_model_is_refused_by_name() {
         ("deepseek_v3", "-tp 2 -dcp 4", [DCP, "divides the 2 ranks"]),
         ("deepseek_v3", "-dp 2 -ep -pcp 2", ["--prefill-context-parallel-size", "excludes"]),
         ("deepseek_v3", "-dp 2 -ep -pp 2", ["--pipeline-parallel-size", "--data-parallel-size"]),
+        ("deepseek_v3", "-dp 4 -ep -dpl 2", ["--data-parallel-size-local", "--nnodes"]),
         ("deepseek_v3", "-dp 19 -ep", ["--enable-expert-parallel", "18 experts for 19 ranks"]),
     ] {
         assert_will_not_start(fixture(name), &words(flags), &expected);
