@@ -112,6 +112,7 @@ mod tests {
         for setting in Setting::ALL {
             let flag = match setting {
                 Setting::EnableExpertParallel => setting.flag().to_owned(),
+                Setting::EplbConfig => "--enable-eplb".into(),
                 Setting::SpeculativeConfig => format!(r#"{}={{"method": "none"}}"#, setting.flag()),
                 _ => format!("{}=1", setting.flag()),
             };
@@ -120,7 +121,9 @@ mod tests {
                 let expected = if other == setting { &Origin::Flag } else { file.of(other) };
                 assert_eq!(origins.of(other), expected, "{other:?} with {flag}");
             }
-            assert!(file.key(setting).is_some() || setting == Setting::GpuMemoryUtilization);
+            let may_lack_key =
+                matches!(setting, Setting::GpuMemoryUtilization | Setting::EplbConfig);
+            assert!(file.key(setting).is_some() || may_lack_key);
         }
     }
 

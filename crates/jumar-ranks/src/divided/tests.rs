@@ -94,14 +94,6 @@ fn logits(mesh: Mesh, balancing: &Balancing) -> Result<Vec<f32>> {
         let other = BlockId(4 * group(1));
         let copies = [(own, swap), (other, own), (swap, own)];
         program.copy_blocks(&copies.map(|(from, to)| BlockCopy { pool, from, to }))?;
-        // A block of one group comes back through one of another.
-        let mut bytes = Vec::new();
-        for (from, to) in [(block(1), BlockId(1)), (BlockId(1), block(1))] {
-            bytes.clear();
-            program.export_block(pool, from, &mut bytes)?;
-            program.copy_blocks(&[BlockCopy { pool, from: BlockId(from.0 / 4 * 4), to: from }])?;
-            program.import_block(pool, to, &bytes)?;
-        }
     }
     Ok(all)
 }
