@@ -13,7 +13,7 @@ use crate::form::Form;
 use crate::half::Half;
 use crate::lower::{Action, Instruction, Routine};
 use crate::program::{self, Machine};
-use crate::weights::{Catalogue, Linear, loading_bytes};
+use crate::weights::{Catalogue, loading_bytes};
 
 const MIB: usize = 1 << 20;
 /// ATB's context, the kernels' code, whole pages, and room for a workspace that was underestimated.
@@ -29,6 +29,8 @@ pub struct Blueprint {
     catalogue: Catalogue,
     /// How many quantized layers run in each way.
     widths: BTreeMap<&'static str, usize>,
+    /// The most that the scales of a layer take on the host while it loads.
+    scale_bytes: usize,
 }
 
 impl Blueprint {
@@ -39,13 +41,16 @@ impl Blueprint {
         let routines = routines.collect::<Result<_>>()?;
         let (asked, mut widths) =
             (Bits::of_matrices(graphs, |_| backend.quantize), BTreeMap::new());
-        for Linear { members, kernel, .. } in &catalogue.linears {
-            for matrix in members.iter().flatten() {
-                let note = kernel.note(checkpoint.encoding(matrix)?, asked.get(matrix).copied());
+        let mut scale_bytes = 0;
+        for linear in &catalogue.linears {
+            for matrix in linear.members.iter().flatten() {
+                let encoding = checkpoint.encoding(matrix)?;
+                scale_bytes = scale_bytes.max(linear.scale_bytes() + encoding.affine_bytes(matrix));
+                let note = linear.kernel.note(encoding, asked.get(matrix).copied());
                 note.into_iter().for_each(|note| *widths.entry(note).or_default() += 1);
             }
         }
-        Ok(Self { backend: backend.clone(), routines, catalogue, widths })
+        Ok(Self { backend: backend.clone(), routines, catalogue, widths, scale_bytes })
     }
 
     /// The most that one launch is expected to ask for. Only the chip's libraries can say exactly,
@@ -132,7 +137,10 @@ impl Compiled for Blueprint {
         let on_host = |routine| program::host_bytes(routine, backend.threads) as u64;
         Footprint {
             weights: self.catalogue.host_bytes() as u64,
-            scratch: (LIBRARIES + STAGING_BYTES + loading_bytes(backend.threads) + paging) as u64,
+            scratch: (LIBRARIES
+                + STAGING_BYTES
+                + loading_bytes(backend.threads, self.scale_bytes)
+                + paging) as u64,
             activations: self.routines.iter().map(on_host).collect(),
             swap_bytes: cache_bytes,
             block_multiple: program::largest_page(&self.routines),

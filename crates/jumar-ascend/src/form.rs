@@ -92,7 +92,7 @@ impl fmt::Display for Form {
             Self::Chunks => "each token of a prompt attends as a decode does, which is slow",
             Self::StaticInt8 => "static W8A8 layers run at 16 bits",
             Self::DynamicInt8 => "dynamic W8A8 layers run at 16 bits",
-            Self::WeightOnlyInt8 => "W8A16 layers run at 16 bits",
+            Self::WeightOnlyInt8 => "int8 weights with float inputs run at 16 bits",
             Self::Int4 => "four-bit layers run at 8 bits",
             Self::WideResidual => "the residual is rounded to bf16 in each layer",
             Self::Accumulation => "products are added to the residual by calls of their own",

@@ -195,6 +195,18 @@ impl Encoding {
         }
     }
 
+    /// The most memory that [`Checkpoint::read_affine`] takes for `matrix`. It reads the scales and
+    /// offsets of the whole tensor, and has up to three copies of each in f32.
+    pub fn affine_bytes(self, matrix: &Matrix) -> usize {
+        let group = match self {
+            Self::WeightOnly { group } | Self::Fp8 { group } | Self::Int4(Int4 { group, .. }) => {
+                group
+            }
+            Self::Float(_) | Self::Dynamic | Self::Static => matrix.stored_columns,
+        };
+        24 * matrix.stored_rows * matrix.stored_columns.div_ceil(group)
+    }
+
     /// The number that a weight of one byte is, before its offset and its scale.
     pub fn value(self, byte: u8) -> f32 {
         match self {
@@ -215,9 +227,6 @@ impl Encoding {
     /// The encoding of `matrix`, if this is that of its whole tensor. Groups that its columns cut
     /// through are divided further. `group_of` is the whole tensor's [`Affine::group_of`].
     pub fn part(self, matrix: &Matrix, group_of: &[u32]) -> Self {
-        fn gcd(a: usize, b: usize) -> usize {
-            if b == 0 { a } else { gcd(b, a % b) }
-        }
         match self {
             Self::WeightOnly { group } if group == matrix.stored_columns => {
                 Self::WeightOnly { group: matrix.inputs() }
@@ -316,8 +325,10 @@ impl Affine {
                 if own.is_scattered {
                     let group = |column| (stored.group_of(column, &self.group_of) - first) as u32;
                     group_of = matrix.columns.clone().map(group).collect();
+                    (first..first + own.groups).collect()
+                } else {
+                    matrix.columns.clone().step_by(own.group).map(|at| at / stored.group).collect()
                 }
-                (first..first + own.groups).collect()
             }
             _ => vec![0],
         };
@@ -336,4 +347,8 @@ impl Affine {
             group_of,
         }
     }
+}
+
+pub(crate) fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }

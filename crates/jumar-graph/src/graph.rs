@@ -149,6 +149,11 @@ impl Graph {
         })
     }
 
+    /// Whether it attends within whole inputs, as a vision tower or BERT does.
+    pub fn is_encoder(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::SegmentAttention { .. }))
+    }
+
     /// Those of the last product on the way to `value`.
     fn matrices_making(&self, value: Value) -> Vec<&Matrix> {
         match self.node(value).op {

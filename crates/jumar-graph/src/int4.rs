@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Bits;
+use crate::checkpoint::gcd;
+
 /// Weights from -8 to 7 with a scale for each group of inputs: `y = ((W - offset) * scale) x + bias`.
 ///
 /// They are read a byte each, so that a backend need not know how any file packs them.
@@ -38,8 +41,10 @@ impl Int4 {
     pub(crate) fn part(self, columns: &Range<usize>, scattered: &[u32]) -> (Self, usize) {
         let first = columns.start / self.group;
         let is_inside = (columns.end - 1) / self.group == first;
-        if !self.is_scattered && (is_inside || columns.start.is_multiple_of(self.group)) {
-            let Self { group, groups, .. } = Self::new(self.group, columns.len());
+        // Groups that are cut stay consecutive as smaller ones, if kernels take that size.
+        let size = if is_inside { self.group } else { gcd(self.group, columns.start) };
+        if !self.is_scattered && (size == self.group || size.is_multiple_of(Bits::GROUP)) {
+            let Self { group, groups, .. } = Self::new(size, columns.len());
             return (Self { group, groups, ..self }, first);
         }
         let mut sizes = vec![0; self.groups];
@@ -48,5 +53,28 @@ impl Int4 {
         let last = sizes.iter().rposition(|&size| size > 0).unwrap_or(0);
         let group = sizes.into_iter().max().unwrap_or(1);
         (Self { group, groups: last + 1 - first, is_scattered: true, ..self }, first)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Affine, Encoding, Matrix, View};
+
+    #[test]
+    fn a_rank_that_cuts_a_group_in_half_keeps_consecutive_groups() {
+        let matrix = Matrix {
+            path: "down_proj".into(),
+            rows: 0..1,
+            stored_rows: 1,
+            columns: 192..384,
+            stored_columns: 768,
+            needs_bias: false,
+            view: View::Stored,
+        };
+        let whole = Encoding::Int4(Int4::new(128, 768));
+        assert_eq!(whole.part(&matrix, &[]), Encoding::Int4(Int4::new(64, 192)));
+        let all = Affine { scale: vec![0.0, 1.0, 2.0, 3.0, 4.0, 5.0], ..Affine::default() };
+        assert_eq!(all.part(&matrix, whole).scale, [1.0, 2.0, 2.0]);
     }
 }

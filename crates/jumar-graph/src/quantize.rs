@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Float, Graph, Matrix, Op};
 
-/// The scales that are tried for a four-bit group, as shares of one that clips nothing.
-const SHRINKAGE: [f32; 6] = [1.0, 0.96, 0.92, 0.88, 0.84, 0.8];
+/// The positive scales that are tried for a four-bit group, as shares of one that clips nothing.
+const POSITIVE_TRIES: [f32; 6] = [1.0, 0.96, 0.92, 0.88, 0.84, 0.8];
+/// The same for scales of either sign, as shares of one that makes the largest weight -8.
+const SIGNED_TRIES: [f32; 6] = [1.0, 1.08, 1.04, 0.96, 0.92, 0.88];
 /// Adding and subtracting this rounds a small number to a whole one, with no call to libm.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -33,16 +35,42 @@ impl Bits {
     pub const GROUP: usize = 32;
 
     /// Rounds a `group` of weights to signed bytes of so many bits, under a scale that `float` holds.
+    /// At four bits, the scale's sign sends the largest weight to the side with one more level.
     pub fn round(self, group: &[f32], float: Float, integers: &mut [u8]) -> Rounded {
-        let ([least, most], tries) = match self {
-            Self::Eight => ([-127.0, 127.0], &SHRINKAGE[..1]),
-            Self::Four => ([-8.0, 7.0], &SHRINKAGE[..]),
-        };
-        let whole = |x: f32, scale: f32| (x / scale).clamp(least, most) + ROUNDER - ROUNDER;
+        if self == Self::Eight {
+            return self.round_positive(group, float, integers);
+        }
+        let largest =
+            group.iter().fold(0f32, |most, &x| if x.abs() > most.abs() { x } else { most });
+        self.search(group, (largest / -8.0, &SIGNED_TRIES), float, integers)
+    }
+
+    /// The same under a positive scale, for files that other programs read.
+    pub fn round_positive(self, group: &[f32], float: Float, integers: &mut [u8]) -> Rounded {
+        let [least, most] = self.ends();
         let reach = group.iter().fold(0f32, |reach, x| reach.max((x / least).max(x / most)));
-        let attempt = |shrinkage: &f32| {
+        let tries = if self == Self::Eight { &POSITIVE_TRIES[..1] } else { &POSITIVE_TRIES };
+        self.search(group, (reach.abs(), tries), float, integers)
+    }
+
+    fn ends(self) -> [f32; 2] {
+        if self == Self::Eight { [-127.0, 127.0] } else { [-8.0, 7.0] }
+    }
+
+    /// Rounds under the best of the scales that are these shares of `reach`.
+    fn search(
+        self,
+        group: &[f32],
+        (reach, tries): (f32, &[f32]),
+        float: Float,
+        integers: &mut [u8],
+    ) -> Rounded {
+        let [least, most] = self.ends();
+        let whole = |x: f32, scale: f32| (x / scale).clamp(least, most) + ROUNDER - ROUNDER;
+        let attempt = |share: &f32| {
             // Never 0, even as an f16.
-            let (mut scale, mut stored) = ([(reach * shrinkage).max(1e-7)], [0; 4]);
+            let (mut scale, mut stored) =
+                ([(reach * share).abs().max(1e-7).copysign(reach)], [0; 4]);
             float.encode(&scale, &mut stored);
             float.decode(&stored, &mut scale);
             // Several sums let the compiler use vectors.
@@ -66,23 +94,22 @@ impl Bits {
     /// looked up.
     ///
     /// At four, tables and the head get eight: rounding the head alone to four costs as much as
-    /// rounding all the layers. Towers get eight too, because they multiply many rows and gain no
-    /// speed.
+    /// rounding all the layers. Encoders get eight too, because they multiply many rows and gain
+    /// no speed.
     pub fn of_matrices(
         graphs: &[Graph],
         asked: impl Fn(&Matrix) -> Option<Self>,
     ) -> HashMap<&Matrix, Self> {
         let mut widths = HashMap::new();
         for graph in graphs {
-            let is_tower =
-                graph.nodes().any(|(_, node)| matches!(node.op, Op::SegmentAttention { .. }));
+            let is_encoder = graph.is_encoder();
             for (_, node) in graph.nodes() {
                 let (is_table, is_head) = (matches!(node.op, Op::Embed { .. }), node.stage > 0);
                 for matrix in node.op.matrices() {
                     match asked(matrix) {
                         None => {}
                         Some(Self::Eight) if is_table => {}
-                        _ if is_table || is_head || is_tower => {
+                        _ if is_table || is_head || is_encoder => {
                             _ = widths.insert(matrix, Self::Eight);
                         }
                         Some(bits) => _ = widths.entry(matrix).or_insert(bits),
@@ -103,8 +130,15 @@ mod tests {
     fn four_bits_clip_a_weight_if_the_others_gain_more() {
         let (mut group, mut integers) = ([0.8; 32], [0; 32]);
         (group[0], group[1]) = (7.0, -6.4);
-        let Rounded { scale, .. } = Bits::Four.round(&group, Float::F32, &mut integers);
-        assert_eq!((scale, &integers[..3]), (0.88, &[7, 249, 1][..]));
+        let Rounded { scale, .. } = Bits::Four.round_positive(&group, Float::F32, &mut integers);
+        assert_eq!((scale, &integers[..3]), (0.92, &[7, 249, 1][..]));
+    }
+
+    #[test]
+    fn a_signed_scale_uses_all_sixteen_levels() {
+        let (group, mut integers) = (Vec::from_iter((-7..=8i8).map(f32::from)), [0; 16]);
+        let Rounded { scale, error } = Bits::Four.round(&group, Float::F16, &mut integers);
+        assert_eq!((scale, error, integers[0], integers[15]), (-1.0, 0.0, 7, 248));
     }
 
     #[test]

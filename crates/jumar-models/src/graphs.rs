@@ -2,8 +2,10 @@
 
 use std::collections::HashSet;
 use std::ops::Index;
+use std::panic::resume_unwind;
+use std::thread;
 
-use jumar_graph::{AttentionBounds, Checkpoint, Extent, Graph, Result};
+use jumar_graph::{AttentionBounds, Checkpoint, Extent, Graph, Matrix, Result};
 
 use crate::decoder::{self, Output, Sizes};
 use crate::{Drafter, Model};
@@ -71,12 +73,24 @@ impl Index<Role> for Graphs {
 }
 
 impl Model {
-    /// Reads and checks the scales of all its quantized layers, which are a few percent of their
-    /// bytes, so that damage there does not show only at the end of a long load.
+    /// Reads and checks the scales of all its quantized layers, so that damage there does not show
+    /// only at the end of a long load. They are at most an eighth of those layers' bytes.
     pub fn check_all_scales(&self, graphs: &Graphs) -> Result<()> {
+        /// As many as load the weights on a device.
+        const READERS: usize = 4;
         let (nodes, mut seen) = (graphs.all.iter().flat_map(Graph::nodes), HashSet::new());
         let matrices = nodes.flat_map(|(_, node)| node.op.matrices());
-        matrices.filter(|it| seen.insert(&it.path)).try_for_each(|it| self.check_scales(it))
+        let matrices: Vec<_> = matrices.filter(|it| seen.insert(&it.path)).collect();
+        let check = |part: &[&Matrix]| part.iter().try_for_each(|it| self.check_scales(it));
+        if !self.weights.is_quantized() {
+            // Only a draft model can then have any.
+            return check(&matrices);
+        }
+        thread::scope(|scope| {
+            let parts = matrices.chunks(matrices.len().div_ceil(READERS));
+            let readers: Vec<_> = parts.map(|part| scope.spawn(move || check(part))).collect();
+            readers.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
+        })
     }
 
     /// Builds the graphs that serve it, from its configs alone.

@@ -29,7 +29,7 @@ use crate::families::FAMILIES;
 pub use crate::generation::GenerationConfig;
 pub use crate::graphs::{Capacity, Graphs, Role};
 use crate::json::Json;
-use crate::pooling::{Pooling, Runner};
+use crate::pooling::{Head, Pooling, Runner};
 pub use crate::rope::Rope;
 pub use crate::vision::MediaOptions;
 use crate::vision::Vision;
@@ -99,6 +99,12 @@ impl Model {
         if pooling.is_some() && options.drafter.is_some() {
             let problem = "an embedder or a reranker generates no tokens to guess";
             return Err(Error::of_setting(Setting::SpeculativeConfig, problem));
+        }
+        let reads_states = |it: &Pooling| matches!(it.head, None | Some(Head::Classifier { .. }));
+        if pooling.as_ref().is_some_and(reads_states) && weights.is_rotated()? {
+            let problem = "QuaRot has turned its hidden states and taken the gains out of its last \
+                           norm, so they cannot be pooled; quantize it without that step";
+            return Err(Error::at(folder.display(), problem));
         }
         let sources =
             vision::Sources { folder, config: &config, text: &text_config, weights: &weights };

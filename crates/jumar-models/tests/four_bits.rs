@@ -112,6 +112,25 @@ fn compressed() -> Saved {
     }
 }
 
+/// Its tensors are those of W8A8, but for the zero points.
+fn unpacked_by_row() -> Saved {
+    let weights = json!({"num_bits": 4, "strategy": "channel", "symmetric": false});
+    let signed = |field: u32| [(field as u8).wrapping_sub(8)];
+    Saved {
+        scheme: json!({
+            "quant_method": "compressed-tensors", "format": "int-quantized",
+            "config_groups": {"group_0": {"weights": weights}},
+        }),
+        tensors: [
+            ("weight", tensor(Dtype::I8, [ROWS, COLUMNS], |i, j| signed(field(i, j)))),
+            ("weight_zero_point", tensor(Dtype::I8, [ROWS, 1], |i, g| signed(zero(i, g)))),
+            ("weight_scale", floats([ROWS, 1], scale)),
+        ]
+        .into(),
+        weight: |i, j| asymmetric(i, j, 0),
+    }
+}
+
 fn awq() -> Saved {
     let order = [0, 2, 4, 6, 1, 3, 5, 7];
     Saved {
@@ -255,8 +274,9 @@ impl Saved {
     }
 }
 
-fn every_format() -> [Saved; 12] {
+fn every_format() -> [Saved; 13] {
     [
+        unpacked_by_row(),
         compressed(),
         reordered_compressed(),
         compressed().with("weight_g_idx", words([1, COLUMNS], |_, _| u32::MAX)),
@@ -358,7 +378,10 @@ fn the_kernels_multiply_by_them() -> Result<()> {
 #[test]
 fn what_is_inconsistent_is_refused_by_name_before_any_weight_is_read() {
     let (v1, blank) = (|| gptq("gptq"), |shape| words(shape, |_, _| 0));
+    let mut reordered = compressed();
+    reordered.scheme["config_groups"]["group_0"]["weights"]["actorder"] = "group".into();
     let cases = [
+        (reordered, "layer.weight_g_idx"),
         (awq().with("qweight", blank([COLUMNS, 3])), "layer.qweight"),
         (awq().with("qweight", floats([COLUMNS, ROWS / 8], scale)), "layer.qweight"),
         (awq().with("qzeros", blank([1, ROWS / 8])), "layer.qzeros"),
@@ -398,7 +421,12 @@ fn impossible_scales_and_offsets_are_refused_by_name_before_any_weight_is_read()
             .without("weight_offset")
             .with("weight", filled(Dtype::I8, 1))
     };
+    let mut mixed = unpacked_by_row();
+    let inputs = json!({"strategy": "token", "dynamic": true});
+    mixed.scheme["config_groups"]["group_1"] =
+        json!({"weights": {"num_bits": 8}, "input_activations": inputs});
     let cases = [
+        (mixed, "layer.weight_zero_point"),
         (awq().with("scales", damaged([GROUPS, ROWS])), "layer.scales"),
         (fp8().with("weight_scale_inv", damaged(blocks)), "layer.weight_scale_inv"),
         (int8("W8A8_DYNAMIC").with("weight_scale", damaged([ROWS, 1])), "layer.weight_scale"),
@@ -426,4 +454,22 @@ fn impossible_weights_are_refused_by_name_as_they_are_read() {
         let error = Layer::read(&saved.open().unwrap(), &whole()).err().unwrap();
         assert!(error.to_string().contains("layer.weight "), "{error}");
     }
+}
+
+#[test]
+fn the_fp8_scales_of_fused_experts_are_divided_with_their_weights() -> Result<()> {
+    let stack =
+        |Tensor(dtype, shape, bytes): Tensor| Tensor(dtype, vec![2, shape[0] / 2, shape[1]], bytes);
+    let ones = |shape| stack(tensor(Dtype::F8_E4M3, shape, |_, _| [0x38]));
+    let saved = |height: usize| {
+        (fp8().setting("weight_block_size", [height, 32]))
+            .with("experts.gate_up_proj", ones([4 * ROWS, COLUMNS]))
+            .with("experts.gate_up_proj_scale_inv", stack(floats([8, GROUPS], scale)))
+    };
+    let matrix = Matrix { path: "layer.experts.1.up_proj".into(), ..whole() };
+    let expected: Vec<_> = (0..COLUMNS).map(|j| scale(7, j / GROUP)).collect();
+    assert_eq!(Layer::read(&saved(16).open()?, &matrix)?.row(20), expected);
+    let error = saved(20).open()?.encoding(&matrix).unwrap_err();
+    assert!(error.to_string().contains("experts.gate_up_proj_scale_inv"), "{error}");
+    Ok(())
 }

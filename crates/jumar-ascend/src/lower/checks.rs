@@ -42,8 +42,7 @@ impl Lowering<'_> {
         // A head's logits are checked on the host, which they come to anyway.
         let head =
             graph.sampled_logits().map(|logits| graph.node(logits).stage).filter(|&it| it > 0);
-        let is_tower =
-            graph.nodes().any(|(_, node)| matches!(node.op, Op::SegmentAttention { .. }));
+        let is_encoder = graph.is_encoder();
         for (stage, instructions) in self.e.stages.iter_mut().enumerate() {
             let Some(name) = instructions.last().map(|last| last.name.clone()) else { continue };
             let bare =
@@ -51,7 +50,7 @@ impl Lowering<'_> {
             if self.e.backend.chip.family.saturates() && Some(stage) != head {
                 instructions.insert(0, bare(Action::OpenWatch));
                 instructions.push(bare(Action::CloseWatch));
-            } else if is_tower {
+            } else if is_encoder {
                 instructions.push(bare(Action::Wait));
             }
         }

@@ -16,10 +16,10 @@ use crate::form::Form;
 use crate::half::Half;
 use crate::weights::Kernel;
 
-/// The values that a later sum of their stage adds to. A tower has none, as it gains too little.
+/// The values that a later sum of their stage adds to. An encoder has none: a tower gains too
+/// little, and BERT normalises each sum.
 pub fn residuals(backend: &Ascend, graph: &Graph) -> HashSet<Value> {
-    let is_tower = graph.nodes().any(|(_, node)| matches!(node.op, Op::SegmentAttention { .. }));
-    if backend.half() != Half::Bf16 || !backend.uses(Form::WideResidual) || is_tower {
+    if backend.half() != Half::Bf16 || !backend.uses(Form::WideResidual) || graph.is_encoder() {
         return HashSet::new();
     }
     let added_to = graph.nodes().filter_map(|(_, node)| match node.op {

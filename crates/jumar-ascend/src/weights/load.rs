@@ -41,9 +41,17 @@ fn readers(threads: usize) -> usize {
 }
 
 /// Each reader has a piece as it is stored, which may be twice the size, as it is converted and as
-/// it is packed, and one more is being sent.
-pub fn loading_bytes(threads: usize) -> usize {
-    (4 * readers(threads) + 1) * PIECE_BYTES
+/// it is packed, and one more is being sent. It also has `scales`, the most that a layer's take.
+pub fn loading_bytes(threads: usize, scales: usize) -> usize {
+    (4 * readers(threads) + 1) * PIECE_BYTES + readers(threads) * scales
+}
+
+impl Linear {
+    /// The memory that one member's scales and offsets take on the host while it is read.
+    pub fn scale_bytes(&self) -> usize {
+        // They are an f32 and an f64, and then the bytes that are sent.
+        20 * self.shape(Part::Scale).1.iter().product::<usize>()
+    }
 }
 
 impl Catalogue {

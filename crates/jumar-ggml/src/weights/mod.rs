@@ -31,6 +31,8 @@ pub struct Catalogue {
     tables: HashMap<Matrix, Float>,
     /// The most weights that are read at once.
     largest_piece: usize,
+    /// The most that the scales of a matrix take while it is read.
+    largest_affine: usize,
     /// What the quantized products are called.
     formats: BTreeSet<&'static str>,
 }
@@ -159,6 +161,7 @@ impl Catalogue {
         };
         let staged = self.weights.iter().filter(staged).map(Weight::bytes).max().unwrap_or(0);
         load::working_bytes(backend.threads, self.largest_piece)
+            + load::readers(backend.threads) * self.largest_affine
             + (1 + load::readers(backend.threads)) * staged
     }
 
@@ -250,6 +253,7 @@ impl Catalogue {
         };
         let piece = load::piece_rows(checkpoint, first) * first.inputs();
         self.largest_piece = self.largest_piece.max(piece);
+        self.largest_affine = self.largest_affine.max(encoding.affine_bytes(first));
         self.products.insert(first.clone(), product);
         Ok(())
     }

@@ -27,7 +27,7 @@ enum Offsets<'a> {
     Numbers(Numbers<'a>),
     Packed(Fields<'a>),
     /// Symmetric GPTQ stores zero points too, which must all be the middle one.
-    PackedNone(Fields<'a>),
+    PackedSymmetric(Fields<'a>),
 }
 
 /// The weights of `matrix`, if it has four bits. It reads nothing.
@@ -38,9 +38,10 @@ pub fn weights<'a>(weights: &'a Weights, matrix: &Matrix) -> Result<Option<Field
         Scheme::Awq(_) => get("qweight").zip(Some(Packing::AWQ)),
         Scheme::Gptq { .. } => get("qweight").zip(Some(Packing::GPTQ)),
         Scheme::CompressedTensors(scheme) if scheme.four_bit.is_some() => {
-            // Unpacked, only a scale for each group tells these weights from those of eight bits.
+            // Unpacked, only a scale for each group tells these weights from any of eight bits.
             let is_grouped = get("weight_scale").is_some_and(|it| it.elements() > shape[0]);
-            let unpacked = get("weight").filter(|it| it.dtype == Dtype::I8 && is_grouped);
+            let unpacked = get("weight")
+                .filter(|it| it.dtype == Dtype::I8 && (is_grouped || !scheme.has_eight_bits));
             get("weight_packed").zip(Some(Packing::WORDS)).or(unpacked.zip(Some(Packing::BYTES)))
         }
         Scheme::ModelSlim(description) => match get("weight") {
@@ -82,7 +83,7 @@ impl<'a> FourBit<'a> {
         let offsets = match all.scheme {
             Scheme::Awq(_) => Offsets::Packed(packed(need("qzeros")?, Packing::AWQ)?),
             Scheme::Gptq { zeros, .. } if grouping.is_symmetric => {
-                Offsets::PackedNone(packed(need("qzeros")?, zeros)?)
+                Offsets::PackedSymmetric(packed(need("qzeros")?, zeros)?)
             }
             Scheme::Gptq { zeros, .. } => Offsets::Packed(packed(need("qzeros")?, zeros)?),
             Scheme::ModelSlim(_) if grouping.per_token => {
@@ -111,7 +112,8 @@ impl<'a> FourBit<'a> {
             }
         }
         let order = match all.scheme {
-            Scheme::Gptq { desc_act: true, .. } => Some(need("g_idx")?),
+            Scheme::Gptq { .. } if grouping.is_scattered => Some(need("g_idx")?),
+            _ if grouping.is_scattered => Some(need("weight_g_idx")?),
             _ => get("g_idx").or_else(|| get("weight_g_idx")),
         };
         let group_of = order.map_or(Ok(Vec::new()), |order| scattering(order, int4, columns))?;
@@ -168,7 +170,7 @@ impl<'a> FourBit<'a> {
                 |offset| offset.abs() <= 8.0 && offset.fract() == 0.0,
                 "an offset that is not a whole number from -8 to 8",
             ),
-            Offsets::Packed(fields) | Offsets::PackedNone(fields) => {
+            Offsets::Packed(fields) | Offsets::PackedSymmetric(fields) => {
                 let mut zeros = vec![0; rows * groups];
                 fields.read(&Vec::from_iter(0..rows), 0..groups, &mut zeros)?;
                 if !self.int4.has_offsets && zeros.iter().any(|&zero| zero != 0) {

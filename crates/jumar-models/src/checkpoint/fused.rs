@@ -9,6 +9,8 @@ use crate::experts::MOST_EXPERTS;
 
 const GATE_UP: &str = "gate_up_proj";
 const DOWN: &str = "down_proj";
+/// How the name of such a tensor's FP8 scales ends.
+const SCALES: &str = "_scale_inv";
 
 /// The `stored` tensors, with the fused ones replaced by their parts, under their published names.
 pub fn unfuse(stored: Vec<Tensor>) -> Result<Vec<Tensor>> {
@@ -21,15 +23,17 @@ pub fn unfuse(stored: Vec<Tensor>) -> Result<Vec<Tensor>> {
             [GATE_UP, DOWN].map(|kind| shapes.get(&Some((path, kind))).copied()),
             [Some(&[_, hidden, both]), Some(&[_, inner, same])] if (hidden, both) == (same, inner.saturating_mul(2))
         );
-        let layers: &[_] = if kind == DOWN { &[DOWN] } else { &["gate_proj", "up_proj"] };
+        let layers: &[_] = if kind.starts_with(DOWN) { &[DOWN] } else { &["gate_proj", "up_proj"] };
         all.extend(parts(tensor, path, layers, is_transposed)?);
     }
     Ok(all)
 }
 
-/// The path of a fused tensor's mixture, and which of the two it is.
+/// The path of a fused tensor's mixture, and what it is there.
 fn place(tensor: &Tensor) -> Option<(&str, &str)> {
-    tensor.name.rsplit_once(".experts.").filter(|&(_, kind)| kind == GATE_UP || kind == DOWN)
+    let is_fused =
+        |kind: &str| [GATE_UP, DOWN].contains(&kind.strip_suffix(SCALES).unwrap_or(kind));
+    tensor.name.rsplit_once(".experts.").filter(|&(_, kind)| is_fused(kind))
 }
 
 fn parts(fused: &Tensor, path: &str, layers: &[&str], is_transposed: bool) -> Result<Vec<Tensor>> {
@@ -48,9 +52,10 @@ fn parts(fused: &Tensor, path: &str, layers: &[&str], is_transposed: bool) -> Re
     let rows = outputs / layers.len();
     let (between_layers, pitch) =
         if is_transposed { (rows, Some(outputs)) } else { (rows * inputs, None) };
+    let suffix = if fused.name.ends_with(SCALES) { SCALES } else { "" };
     let part = |index: usize| {
         let (expert, layer) = (index / layers.len(), index % layers.len());
-        let name = format!("{path}.experts.{expert}.{}.weight", layers[layer]);
+        let name = format!("{path}.experts.{expert}.{}.weight{suffix}", layers[layer]);
         fused.part(name, expert * outputs * inputs + layer * between_layers, [rows, inputs], pitch)
     };
     Ok((0..experts * layers.len()).map(part).collect())

@@ -11,6 +11,8 @@ pub struct Linear<'a> {
     pub weight: &'a Tensor,
     pub encoding: Encoding,
     bias: Option<Numbers<'a>>,
+    /// It must hold only zeros.
+    zero_point: Option<Numbers<'a>>,
     scales: Scales<'a>,
 }
 
@@ -84,6 +86,9 @@ impl<'a> Linear<'a> {
                     _ => companion("weight_scale_inv")?,
                 };
                 let block = fp8_block(stored, weights.scheme.fp8().flatten(), [rows, columns])?;
+                if stored.is_part() && !rows.is_multiple_of(block[0]) {
+                    return Err(stored.error("has blocks that lie across two of the fused layers"));
+                }
                 let scale = Numbers::of(stored, stored.elements())?;
                 (Encoding::Fp8 { group: block[1].min(columns) }, Scales::Blocks { scale, block })
             }
@@ -122,7 +127,10 @@ impl<'a> Linear<'a> {
             Scales::Folded { .. } => None,
             _ => weights.bias(matrix)?,
         };
-        Ok(Self { weight, encoding, bias, scales })
+        let zero_point = weights.tensors.get(&name("weight_zero_point"));
+        let zero_point = zero_point.filter(|_| weight.dtype == Dtype::I8);
+        let zero_point = zero_point.map(|it| Numbers::of(it, it.elements())).transpose()?;
+        Ok(Self { weight, encoding, bias, zero_point, scales })
     }
 
     pub fn check_scales(&self, matrix: &Matrix) -> Result<()> {
@@ -136,6 +144,10 @@ impl<'a> Linear<'a> {
     /// Reads all but the weight, and keeps what belongs to `matrix`.
     pub fn read_affine(&self, matrix: &Matrix) -> Result<Affine> {
         let rows = matrix.stored_rows;
+        if let Some(zero_point) = &self.zero_point {
+            zero_point
+                .checked(|zero| zero == 0.0, "a zero point, which int8 weights cannot have")?;
+        }
         let or_zeros = |numbers: &Option<Numbers>, count| {
             numbers.as_ref().map_or_else(|| Ok(vec![0.0; count]), Numbers::finite)
         };
@@ -195,17 +207,18 @@ fn fp8_block(
 ) -> Result<[usize; 2]> {
     // The last block may be short, so the shapes alone do not give its size.
     let shape = |block: [usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+    let may_be_plain = declared.is_none() || !scales.name.ends_with("_inv");
     match declared {
         Some(block) if scales.shape == shape(block) => Ok(block),
-        _ if scales.name.ends_with("_inv") && declared.is_some() => Err(()),
-        _ if scales.elements() == 1 => Ok([rows, columns]),
-        _ if scales.elements() == rows && scales.shape[0] == rows => Ok([1, columns]),
-        _ => Err(()),
+        _ if may_be_plain && scales.elements() == 1 => Ok([rows, columns]),
+        _ if may_be_plain && scales.elements() == rows && scales.shape[0] == rows => {
+            Ok([1, columns])
+        }
+        _ => {
+            let (found, expected) = (&scales.shape, shape(declared.unwrap_or([1, columns])));
+            Err(scales.error(format!("has shape {found:?}, but config.json implies {expected:?}")))
+        }
     }
-    .map_err(|()| {
-        let expected = shape(declared.unwrap_or([1, columns]));
-        scales.error(format!("has shape {:?}, but config.json implies {expected:?}", scales.shape))
-    })
 }
 
 fn label(weights: &Weights, matrix: &Matrix, weight: &Tensor) -> Result<Label> {

@@ -3,6 +3,7 @@
 mod fields;
 mod four_bit;
 mod fused;
+mod ignored;
 mod keys;
 mod linear;
 mod names;
@@ -14,12 +15,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use jumar_graph::{
-    Affine, Checkpoint, Encoding, Error, Float, KeySizes, KvLayer, KvScales, Matrix, Norm,
+    Affine, Checkpoint, Encoding, Error, Float, Int4, KeySizes, KvLayer, KvScales, Matrix, Norm,
     NormKind, NormWeights, Parameter, Result, View,
 };
 use safetensors::Dtype;
 
 use self::four_bit::FourBit;
+use self::ignored::Ignored;
 use self::linear::Linear;
 pub(crate) use self::names::unwrapped;
 use self::scheme::{Compressed, Label, Scheme};
@@ -37,6 +39,7 @@ pub struct Weights {
     pub(crate) folder: PathBuf,
     tensors: Tensors,
     scheme: Scheme,
+    ignored: Ignored,
     /// What f32 matrices become, and what absent ones are taken to be.
     pub(crate) narrow: Float,
 }
@@ -51,7 +54,8 @@ impl Weights {
         let usual = if declared.as_deref() == Some("bfloat16") { Float::Bf16 } else { Float::F16 };
         let narrow = options.dtype.unwrap_or(usual);
 
-        let weights = Self { folder: folder.to_owned(), tensors, scheme, narrow };
+        let ignored = Ignored::read(config)?;
+        let weights = Self { folder: folder.to_owned(), tensors, scheme, ignored, narrow };
         if weights.is_assumed() && !options.weights_optional {
             return Err(Error::at(folder.display(), "it has no *.safetensors files"));
         }
@@ -65,6 +69,7 @@ impl Weights {
             folder: folder.to_owned(),
             tensors: Tensors::open(folder, false)?,
             scheme,
+            ignored: Ignored::default(),
             narrow,
         })
     }
@@ -98,6 +103,14 @@ impl Weights {
     /// msModelSlim's description of the tensors, if it wrote them.
     pub(crate) fn description(&self) -> Option<&Json> {
         if let Scheme::ModelSlim(description) = &self.scheme { Some(description) } else { None }
+    }
+
+    /// Whether msModelSlim's QuaRot has turned the hidden states.
+    pub(crate) fn is_rotated(&self) -> Result<bool> {
+        let Some(description) = self.description() else { return Ok(false) };
+        let is_listed =
+            ["optional", "metadata"].iter().any(|it| description.section(it).has("quarot"));
+        Ok(is_listed || description.or("is_rot_used", false)?)
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -216,7 +229,7 @@ impl Weights {
             Scheme::Float => Label::Float,
             // Stock recipes quantize the decoder's layers and leave the rest.
             _ if !matrix.path.contains("model.layers.") || name.ends_with(ROUTER) => Label::Float,
-            Scheme::CompressedTensors(config) if config.ignores(&matrix.path) => Label::Float,
+            _ if self.ignored.has(&matrix.path) => Label::Float,
             scheme if scheme.grouping(&name).is_ok() => Label::W4a16,
             scheme if scheme.fp8().is_some() => Label::Fp8,
             _ => Label::Dynamic,
@@ -231,7 +244,12 @@ impl Weights {
                 group: self.scheme.fp8().flatten().map_or(inputs, |block| block[1]),
             },
         };
-        Ok(whole.part(matrix, &[]))
+        Ok(match whole.part(matrix, &[]) {
+            Encoding::Int4(int4) if self.scheme.grouping(&name)?.is_scattered => {
+                Encoding::Int4(Int4 { is_scattered: true, ..int4 })
+            }
+            part => part,
+        })
     }
 
     /// [`Checkpoint::read_rows`], for a `weight` with an element for each weight.

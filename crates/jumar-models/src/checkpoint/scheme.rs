@@ -1,10 +1,8 @@
 //! Which quantizer made a checkpoint, and whether what it made can be run.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use jumar_graph::{Encoding, Error, Int4, Result};
-use regex::Regex;
 
 use super::Tensors;
 use super::fields::Packing;
@@ -29,8 +27,6 @@ pub enum Scheme {
     Gptq {
         grouping: Grouping,
         zeros: Packing,
-        /// Whether inputs were grouped by their importance, so that every layer must say how.
-        desc_act: bool,
     },
     /// With the outputs and the inputs of a block, unless scales are for rows or whole tensors.
     Fp8(Option<[usize; 2]>),
@@ -46,8 +42,8 @@ pub struct Compressed {
     pub four_bit: Option<Grouping>,
     /// As in [`Scheme::Fp8`], if any layers are FP8.
     pub fp8: Option<Option<[usize; 2]>>,
-    /// The layers that were left in float, by name and by pattern.
-    ignored: (HashSet<String>, Vec<Regex>),
+    /// Whether any group has int8 weights.
+    pub has_eight_bits: bool,
 }
 
 /// What a checkpoint declares about its four-bit layers.
@@ -59,6 +55,8 @@ pub struct Grouping {
     pub per_token: bool,
     /// Whether a layer may have no zero points.
     pub is_symmetric: bool,
+    /// Whether inputs were grouped by their importance, so that every layer must say how.
+    pub is_scattered: bool,
 }
 
 impl Grouping {
@@ -147,7 +145,7 @@ impl Scheme {
                 // The description has one size, for those layers that have groups at all.
                 let mut sizes = vec![group_size(description, WHOLE_ROW)?, WHOLE_ROW];
                 sizes.dedup();
-                Ok(Grouping { sizes, per_token, is_symmetric: per_token })
+                Ok(Grouping { sizes, per_token, is_symmetric: per_token, is_scattered: false })
             }
             _ => Err(Error::at(name, "no file says how it was quantized")),
         }
@@ -260,7 +258,7 @@ fn weight_only(json: &Json) -> Result<Grouping> {
         exceptions.section(pattern).only("bits", 4)?;
         sizes.push(group_size(&exceptions.section(pattern), sizes[0])?);
     }
-    Ok(Grouping { sizes, per_token: false, is_symmetric })
+    Ok(Grouping { sizes, per_token: false, is_symmetric, is_scattered: false })
 }
 
 fn awq(json: &Json) -> Result<Scheme> {
@@ -275,8 +273,8 @@ fn gptq(json: &Json) -> Result<Scheme> {
         _ => Packing::GPTQ_V2_ZEROS,
     };
     let grouping = weight_only(json)?;
-    let desc_act = json.or("desc_act", false)? && grouping.sizes != [WHOLE_ROW];
-    Ok(Scheme::Gptq { grouping, zeros, desc_act })
+    let is_scattered = json.or("desc_act", false)? && grouping.sizes != [WHOLE_ROW];
+    Ok(Scheme::Gptq { grouping: Grouping { is_scattered, ..grouping }, zeros })
 }
 
 fn compressed_tensors(json: &Json) -> Result<Scheme> {
@@ -296,11 +294,7 @@ fn compressed_tensors(json: &Json) -> Result<Scheme> {
         return Err(json.error("transform_config", "run-time transforms are not supported"));
     }
     let int8_cache = json.section("kv_cache_scheme").get("type")? == Some("int".to_owned());
-    let names: HashSet<String> = json.or("ignore", HashSet::new())?;
-    // They only size a model whose weights are absent, so one that needs Python's dialect is no fault.
-    let pattern = |name: &String| Regex::new(&format!("^(?:{})", name.strip_prefix("re:")?)).ok();
-    let patterns = names.iter().filter_map(pattern).collect();
-    let mut all = Compressed { int8_cache, ignored: (names, patterns), ..Compressed::default() };
+    let mut all = Compressed { int8_cache, ..Compressed::default() };
     let groups = json.section("config_groups");
     for (name, _) in groups.entries() {
         let group = groups.section(name);
@@ -317,6 +311,7 @@ fn compressed_tensors(json: &Json) -> Result<Scheme> {
             weights.only("symmetric", true)?;
             weights.only("strategy", "tensor").or_else(|_| weights.only("strategy", "channel"))?;
             all.dynamic |= int8_inputs(&group)?;
+            all.has_eight_bits = true;
         } else {
             return Err(groups.error(name, "integer weights with float inputs must have four bits"));
         }
@@ -325,12 +320,6 @@ fn compressed_tensors(json: &Json) -> Result<Scheme> {
 }
 
 impl Compressed {
-    /// Whether the config says that the layer at `path` is not quantized.
-    pub fn ignores(&self, path: &str) -> bool {
-        let (names, patterns) = &self.ignored;
-        names.contains(path) || patterns.iter().any(|pattern| pattern.is_match(path))
-    }
-
     fn add_four_bits(&mut self, group: &Json) -> Result<()> {
         let weights = group.section("weights");
         weights.only("strategy", "channel").or_else(|_| weights.only("strategy", "group"))?;
@@ -344,13 +333,16 @@ impl Compressed {
         }
         let (size, is_symmetric) =
             (group_size(&weights, WHOLE_ROW)?, weights.or("symmetric", true)?);
-        let all =
-            self.four_bit.get_or_insert(Grouping { sizes: Vec::new(), per_token, is_symmetric });
+        let order = weights.get::<serde_json::Value>("actorder")?;
+        let is_scattered = order.is_some_and(|it| it == true || it == "group" || it == "dynamic");
+        let first = Grouping { sizes: Vec::new(), per_token, is_symmetric, is_scattered };
+        let all = self.four_bit.get_or_insert(first);
+        all.is_scattered &= is_scattered;
         all.sizes.push(size);
         // Tensors do not tell which group a layer is in, and float inputs are the more exact.
         all.per_token &= per_token;
         all.is_symmetric |= is_symmetric;
-        // Unpacked with a scale for each row, they are read as int8.
+        // Unpacked with a scale for each row, and among int8 layers, they are read as int8.
         self.dynamic |= per_token;
         Ok(())
     }

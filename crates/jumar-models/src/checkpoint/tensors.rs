@@ -97,6 +97,11 @@ impl Tensor {
         self.elements() * self.dtype.bitsize() / 8
     }
 
+    /// Whether it is stored within a larger tensor.
+    pub(super) fn is_part(&self) -> bool {
+        self.within.is_some()
+    }
+
     /// Its format, if that is a float.
     pub fn float(&self) -> Option<Float> {
         match self.dtype {

@@ -30,7 +30,7 @@ impl Squares {
         out.resize(row.len(), 0);
         for (group, integers) in row.chunks(size).zip(out.chunks_mut(size)) {
             let (Rounded { scale, error }, mut stored) =
-                (bits.round(group, float, integers), [0; 4]);
+                (bits.round_positive(group, float, integers), [0; 4]);
             float.encode(&[scale], &mut stored);
             scales.extend(&stored[..float.bytes()]);
             self.errors += f64::from(error);

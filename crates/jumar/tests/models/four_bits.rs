@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::memory::{large_config, plan};
 use crate::quantized::{divergence, rescaled};
-use crate::support::{Server, fixture, with};
+use crate::support::{Server, fixture, variant, with};
 use crate::{
     assert_fails, assert_will_not_start, bits, edit_json, jumar, printed, probe, read_json,
     together,
@@ -138,4 +138,19 @@ fn a_damaged_scale_ends_the_start() {
         std::fs::write(folder.path().join(file.file_name()), bytes).unwrap();
     }
     assert_will_not_start(folder.path(), &[], &[DAMAGED, "not finite"]);
+}
+
+#[test]
+fn a_folder_that_quarot_has_turned_is_not_pooled() {
+    let model = variant("qwen3", "config.json", json!({}));
+    for (file, content) in [
+        ("quant_model_description.json", json!({"optional": {"quarot": {}}})),
+        ("modules.json", json!([{"type": "Pooling", "path": "pool"}])),
+        ("pool/config.json", json!({"pooling_mode_lasttoken": true})),
+    ] {
+        let path = model.path().join(file);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content.to_string()).unwrap();
+    }
+    assert_fails(jumar("plan", model.path(), &["--runner", "pooling"]), &["QuaRot"]);
 }

@@ -13,6 +13,8 @@ use crate::simd::{LANES, Simd, enter};
 
 /// No column is scaled by more than this either way, so that one of zeros does no harm.
 const LARGEST_FACTOR: f32 = 16.0;
+/// A weight is an outlier beyond so many times the RMS of its matrix.
+const OUTLIER: f32 = 10.0;
 
 /// Packs the weights as they are. `out` must be zeroed.
 pub fn pack(blocks: Blocks, rows: &mut Stripes, affine: &Affine, out: &mut [u8]) -> Result<()> {
@@ -71,12 +73,16 @@ pub fn quantize<S: Simd>(
 ) -> Result<()> {
     let (out, tail) = out.split_at_mut(out.len() - blocks.tail_bytes());
     let factors: &mut [f32] = cast_slice_mut(tail);
-    let mut row = vec![0.0; rows.inputs()];
+    let (mut row, mut peaks) = (vec![0.0; rows.inputs()], vec![0.0; factors.len()]);
     for output in 0..blocks.outputs {
         float.decode(rows.get(output..output + 1)?, &mut row);
-        enter!(s, factors.iter_mut().zip(&row).for_each(|(sum, w)| *sum += w * w));
+        enter!(s, {
+            for ((sum, peak), w) in factors.iter_mut().zip(&mut peaks).zip(&row) {
+                (*sum, *peak) = (*sum + w * w, w.abs().max(*peak));
+            }
+        });
     }
-    to_factors(factors, row.len());
+    to_factors(factors, peaks, [blocks.outputs, row.len()]);
 
     let inverses: Vec<_> = factors.iter().map(|factor| factor.recip()).collect();
     let (mut rotated, mut columns) = (inverses.clone(), vec![[0.0; LANES]; inverses.len()]);
@@ -108,11 +114,16 @@ pub fn quantize<S: Simd>(
 /// A rotation spreads the error evenly over the columns, so a small column would drown in it, and
 /// training tends to give the small columns the large inputs. Dividing each by its size does what
 /// AWQ does, with no text to calibrate on. A power of 3/4 stops short of trusting that entirely.
-fn to_factors(squares: &mut [f32], inputs: usize) {
+///
+/// A column whose largest weight, among its `peaks`, is an outlier is enlarged by as much. Such
+/// weights mark the inputs that reach the thousands, where any error outweighs all the rest.
+fn to_factors(squares: &mut [f32], peaks: Vec<f32>, [outputs, inputs]: [usize; 2]) {
     let mean = squares.iter().sum::<f32>() / inputs as f32;
-    for square in squares {
+    let usual_peak = OUTLIER * (mean / outputs as f32).sqrt();
+    for (square, peak) in squares.iter_mut().zip(peaks) {
         let size = (*square / mean).sqrt();
-        let factor = (size * size.sqrt()).sqrt().clamp(LARGEST_FACTOR.recip(), LARGEST_FACTOR);
+        let factor = (size * size.sqrt()).sqrt() / (peak / usual_peak).max(1.0);
+        let factor = factor.clamp(LARGEST_FACTOR.recip(), LARGEST_FACTOR);
         *square = if factor.is_nan() { 1.0 } else { factor };
     }
 }
@@ -156,4 +167,21 @@ fn set_trailer(blocks: Blocks, block: &mut [u8], output: usize, bias_and_factor:
     let trailer = &mut block[blocks.trailer_start()..blocks.block_bytes()];
     let [biases, factors]: &mut [[f32; WIDTH]; 2] = bytemuck::from_bytes_mut(trailer);
     [biases[output], factors[output]] = bias_and_factor;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_column_and_one_with_an_outlier_are_both_enlarged() {
+        // Among weights of 1, one column has only sixteenths, and another has one weight of 80.
+        let (mut squares, mut peaks) = ([1e4; 4096], vec![1.0; 4096]);
+        (squares[0], peaks[0]) = (1e4 / 256.0, 1.0 / 16.0);
+        (squares[1], peaks[1]) = (1e4 + 6400.0, 80.0);
+        to_factors(&mut squares, peaks, [10_000, 4096]);
+        for (found, expected) in squares.into_iter().zip([0.125, 1.64f32.powf(0.375) / 8.0, 1.0]) {
+            assert!((found / expected - 1.0).abs() < 1e-3, "{found} is not {expected}");
+        }
+    }
 }
