@@ -6,7 +6,6 @@ import random
 import tempfile
 from pathlib import Path
 
-import av
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -42,6 +41,8 @@ def image_url(image: Image.Image) -> str:
 
 def video_url(frames: list[Image.Image], fps: int = VIDEO_FPS) -> str:
     """An MP4 of PNG-coded RGB frames: lossless, and with no colour conversion to disagree on."""
+    import av  # Only the families with video need it.
+
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "clip.mp4"
         options = {"movflags": "faststart", "fflags": "bitexact"}
@@ -64,6 +65,8 @@ def read_image(url: str) -> Image.Image:
 
 def read_video(url: str) -> tuple[np.ndarray, float]:
     """Every frame, as [time, height, width, RGB], and the frame rate."""
+    import av
+
     with av.open(_payload(url)) as container:
         stream = container.streams.video[0]
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(stream)]
