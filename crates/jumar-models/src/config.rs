@@ -30,7 +30,8 @@ pub struct TextConfig {
     pub rope: Rope,
     /// The RoPE of its sliding-window layers, if it differs from `rope`.
     pub(crate) local_rope: Option<Rope>,
-    pub(crate) layers: usize,
+    /// How many layers it has.
+    pub layers: usize,
     pub(crate) architecture: Layers,
     /// The paths of the decoder and of its output layer.
     pub(crate) prefix: &'static str,

@@ -11,6 +11,10 @@ use crate::device;
 
 /// Guessing may take up to one part in so many of the KV cache, or of the memory for requests.
 const SPARED: u64 = 8;
+/// A prediction layer costs every prompt a little more than one of the model's own layers does,
+/// whatever it gains. From so many layers on, that is within 3%.
+const LEAST_LAYERS: usize = 40;
+const ASK_FOR_LAYER: &str = r#"{"method": "mtp", "num_speculative_tokens": 3}"#;
 
 /// Plans `model`. Under `auto` it guesses by lookup, and by its prediction layer if it has one, as
 /// far as that leaves the plan much as it would be without. The note says what it goes without.
@@ -24,9 +28,12 @@ pub fn plan(
     backends: &[&dyn Backend],
     mut settings: Settings,
 ) -> Result<(Planned, Option<String>)> {
+    // The cards of a rank table are not among the settings of `compute`.
+    let has_cards = config.links.rank_table.is_some() && config.compute.device.is_none();
     let suits = device::likely_kernels(&config.compute).is_some()
+        && !has_cards
         && config.parallel.partition.stages() == 1;
-    if config.is_speculation_open && suits {
+    if config.speculates_by_default && suits {
         settings.engine.speculation = Some(Speculation::AUTO);
     }
     let auto = settings.engine.speculation.take_if(|it| it.pace == Pace::Frugal);
@@ -40,24 +47,28 @@ pub fn plan(
         Ok(guessing) => loss(&plain, &guessing.plan).map_or(Ok(guessing), Err),
         Err(error) => Err(format!("the plan would fail at {error}")),
     };
-    let note = |what: &str, loss: String, method: &str| {
-        let flag = format!(r#"{} '{{"method": "{method}"}}'"#, Setting::SpeculativeConfig.flag());
-        Some(format!("{what} is off, because with it {loss}. {flag} asks for it."))
-    };
-
     let mut without = None;
     // The layer's keys are part of a block, and a peer may have had no room for it.
     model.drafter = model.spare_drafter.take_if(|_| !config.kv_transfer.is_on);
     if model.drafter.is_some() {
-        match attempt(model) {
+        let drafting = match model.text.layers {
+            LEAST_LAYERS.. => attempt(model),
+            _ => Err("prompts would be read over 3% more slowly".into()),
+        };
+        match drafting {
             Ok(drafting) => return Ok((drafting, None)),
-            Err(loss) => without = note("The prediction layer", loss, "mtp"),
+            Err(loss) => {
+                let (flag, value) = (Setting::SpeculativeConfig.flag(), ASK_FOR_LAYER);
+                without = Some(format!(
+                    "The prediction layer is off, because with it {loss}. {flag} '{value}' asks for it."
+                ));
+            }
         }
         model.spare_drafter = model.drafter.take();
     }
     match attempt(model) {
         Ok(looking_up) => planned = looking_up,
-        Err(loss) => without = note("Speculation", loss, "ngram"),
+        Err(loss) => without = Some(format!("Speculation is off, because with it {loss}.")),
     }
     Ok((planned, without))
 }

@@ -42,7 +42,7 @@ pub struct Config {
     /// What guesses tokens for it, if the method of speculation runs a drafter.
     pub drafter: Option<DrafterSource<Source>>,
     /// Nothing has said whether to speculate, so that is decided when the device is known.
-    pub is_speculation_open: bool,
+    pub speculates_by_default: bool,
     /// The embedders and rerankers that are served beside it.
     pub pooling_models: Vec<PoolingModel>,
     /// How to download them.
@@ -116,7 +116,7 @@ impl Default for Config {
             source: Source::default(),
             tokenizer: None,
             drafter: None,
-            is_speculation_open: true,
+            speculates_by_default: true,
             pooling_models: Vec::new(),
             hub: jumar_hub::Options::default(),
             model: jumar_models::Options::default(),

@@ -62,7 +62,7 @@ impl SpeculativeConfig {
             Self::Known { speculation, drafter, ignored } => {
                 notes.extend(ignored.iter().map(|key| format!("--speculative-config.{key}")));
                 (config.engine.speculation, config.drafter) = (*speculation, drafter.clone());
-                config.is_speculation_open = false;
+                config.speculates_by_default = false;
                 config.origins.set(Setting::SpeculativeConfig, Origin::Flag);
             }
             Self::Other(method) => notes.push(format!("--speculative-config with {method}")),
@@ -180,7 +180,7 @@ mod tests {
     #[test]
     fn none_turns_it_off() {
         let config = applied(json!({"method": "none"}));
-        assert_eq!((config.engine.speculation, config.is_speculation_open), (None, false));
+        assert_eq!((config.engine.speculation, config.speculates_by_default), (None, false));
     }
 
     #[test]

@@ -169,7 +169,7 @@ fn plugins(params: &Section, config: &mut Config) {
     }
     if let Some((speculation, drafter)) = guessing {
         (engine.speculation, config.drafter) = (Some(speculation), drafter);
-        config.is_speculation_open = false;
+        config.speculates_by_default = false;
     }
     config.origins.set(Setting::SpeculativeConfig, params.origin("plugin_type"));
 }

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use jumar_frontend::OutputFormat;
 
 use super::drafters::{Drafting, is_drafter};
-use super::overlap::constrained;
+use super::overlap::{constrained, ids};
 use super::pools::{least_cache, repetitive};
 use super::*;
 
@@ -17,6 +17,19 @@ fn slow_model() -> Hooked<Cpu> {
         }
         Ok(())
     })
+}
+
+/// The positions that the drafter has read, and the backend that notes them.
+fn watch_drafter() -> (Arc<Mutex<Vec<usize>>>, Hooked<Cpu>) {
+    let read = Arc::new(Mutex::new(Vec::new()));
+    let log = read.clone();
+    let watch = hooked(move |step| {
+        for sequence in step.sequences.iter().filter(|_| is_drafter(step)) {
+            log.lock().unwrap().extend(sequence.positions.clone());
+        }
+        Ok(())
+    });
+    (read, watch)
 }
 
 fn adaptive(settings: &mut Settings) {
@@ -49,14 +62,7 @@ async fn going_in_and_out_of_overlap_changes_no_bit() {
 /// of its passes holds.
 #[tokio::test]
 async fn a_draft_model_reads_every_position_once_however_it_falls_behind() {
-    let read = Arc::new(Mutex::new(Vec::new()));
-    let log = read.clone();
-    let watch = hooked(move |step| {
-        for sequence in step.sequences.iter().filter(|_| is_drafter(step)) {
-            log.lock().unwrap().extend(sequence.positions.clone());
-        }
-        Ok(())
-    });
+    let (read, watch) = watch_drafter();
     let adjust = |settings: &mut Settings| {
         settings.engine.speculation = Some(Speculation::drafting(3));
         (settings.engine.max_num_batched_tokens, settings.engine.max_num_seqs) = (8, 1);
@@ -93,4 +99,18 @@ async fn steps_overlap_while_there_is_nothing_to_guess() {
         let mut bodies = steps.iter().filter(|step| step.0 == BODY);
         assert_eq!(bodies.position(|step| step.1 == 21), Some(joins), "{steps:?}");
     }
+}
+
+/// Under a grammar the drafter never pays, so it stops reading the first answer. The second prompt
+/// finds that answer in the prefix cache.
+#[tokio::test]
+async fn cached_blocks_that_the_drafter_has_not_read_are_read_before_it_guesses() {
+    let (model, (read, watch)) = (Drafting::by_model("qwen3", "qwen3"), watch_drafter());
+    let engine = try_start(model.path(), &[&watch], adaptive).unwrap();
+    let first = answer(&engine, constrained(OutputFormat::Regex("[a-z]{999}".into()), 100)).await;
+    let prompt = (30..35).chain(ids(&first)).collect();
+    assert!(!read.lock().unwrap().contains(&64));
+    answer(&engine, greedy(Prompt::Tokens(prompt), 1)).await;
+    until(|| (0..105).all(|position| read.lock().unwrap().contains(&position))).await;
+    assert_eq!(engine.stats().cached_tokens, 96);
 }

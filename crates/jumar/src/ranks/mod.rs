@@ -71,7 +71,7 @@ fn first_placement(config: &Config) -> Result<Placement> {
 /// A rank's `backend`, made fit for any split. Only the first `replica` writes files of counts.
 fn divided(config: &Config, backend: Box<dyn Backend>, replica: usize) -> Box<dyn Backend> {
     let splits = &config.parallel.splits;
-    let usual = config.is_speculation_open.then_some(Speculation::AUTO);
+    let usual = config.speculates_by_default.then_some(Speculation::AUTO);
     Box::new(Divided {
         backend,
         balancing: splits.balancing.clone(),

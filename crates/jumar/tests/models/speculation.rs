@@ -91,7 +91,7 @@ fn a_prediction_layer_changes_no_bit() {
     let mut requests = vec![with(&probe(33, 0, 40), biased), scored];
     requests.push(cases("qwen3_5").pop().unwrap()["request"].take());
     for mode in [&["-q", "w8a8", "--kv-cache-dtype", "int8"][..], &["-tp", "2"]] {
-        let plain = Server::start(model.path(), mode);
+        let plain = Server::start(model.path(), &[mode, &[NO_GUESSES]].concat());
         let expected: Vec<_> = requests.iter().map(|request| bits(&plain, request)).collect();
         let server = Server::start(model.path(), &[mode, &[MTP]].concat());
         assert!(together(&server, &requests) == expected, "{mode:?}");
@@ -103,7 +103,7 @@ fn a_prediction_layer_changes_no_bit() {
 #[test]
 fn a_quantized_draft_model_changes_no_bit() {
     let (model, request, ranks) = (fixture("llama"), probe(33, 0, 40), ["-tp", "2"]);
-    let expected = bits(&Server::start(&model, &ranks), &request);
+    let expected = bits(&Server::start(&model, &[&ranks[..], &[NO_GUESSES]].concat()), &request);
     // The fixture's weights are less than a page in either format.
     let wide = only_config(&with(
         &read_json(model.join("config.json")),
@@ -125,29 +125,52 @@ fn a_quantized_draft_model_changes_no_bit() {
 
 pub const NO_GUESSES: &str = r#"--speculative-config={"method": "none"}"#;
 
+/// The fixture `deepseek_v3`, with its second layer repeated until there are forty.
+fn deep_model() -> tempfile::TempDir {
+    let model = copy("deepseek_v3");
+    let config =
+        with(&read_json(model.path().join("config.json")), json!({"num_hidden_layers": 40}));
+    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    edit_tensors(model.path().join("model.safetensors"), |tensors| {
+        let originals = tensors.clone();
+        tensors.retain(|name, _| !name.starts_with("model.layers.2."));
+        for (from, to) in (2..40).map(|to| (1, to)).chain([(2, 40)]) {
+            for (name, tensor) in &originals {
+                if let Some(rest) = name.strip_prefix(&format!("model.layers.{from}.")) {
+                    tensors.insert(format!("model.layers.{to}.{rest}"), tensor.clone());
+                }
+            }
+        }
+    });
+    model
+}
+
 #[test]
 fn a_server_guesses_unless_it_is_told_not_to() {
-    let request = with(&probe(33, 0, 300), json!({"logit_bias": {"40": 100}}));
-    let [usual, plain] =
-        [&[][..], &[NO_GUESSES]].map(|flags| Server::start(fixture("qwen3_5"), flags));
-    assert!(bits(&usual, &request) == bits(&plain, &request));
-    usual.await_metric("vllm:num_requests_running", 0.0);
-    assert!(guesses(&usual)[1] > 0.0 && guesses(&plain)[0] == 0.0);
+    let (deep, hybrid) = (deep_model(), fixture("qwen3_5"));
+    for (model, tokens) in [(deep.path(), 24), (hybrid.as_path(), 300)] {
+        let request = with(&probe(33, 0, tokens), json!({"logit_bias": {"40": 100}}));
+        let [usual, plain] = [&[][..], &[NO_GUESSES]].map(|flags| Server::start(model, flags));
+        assert!(bits(&usual, &request) == bits(&plain, &request));
+        usual.await_metric("vllm:num_requests_running", 0.0);
+        assert!(guesses(&usual)[1] > 0.0 && guesses(&plain)[0] == 0.0);
+    }
 }
 
 #[test]
 fn by_default_guessing_takes_only_what_the_plan_can_spare() {
     let has_layer = |plan: &Value| plan.get("drafter_bytes").is_some();
     let says = |plan: &Value, words: &str| plan["notes"].to_string().contains(words);
-    let (model, short) = (fixture("deepseek_v3"), "--max-model-len=16384");
-    let long = variant("deepseek_v3", "config.json", json!({"max_position_embeddings": 16384}));
-    assert!(has_layer(&plan(long.path(), &[short])));
-    assert!(!has_layer(&plan(long.path(), &[short, NO_GUESSES])));
-    // The layer would be one of three, and so take a third of this cache.
-    let cache = "--kv-cache-memory-bytes=8MiB";
-    let (usual, plain) = (plan(&model, &[cache]), plan(&model, &[cache, NO_GUESSES]));
-    assert!(says(&usual, "The prediction layer is off, because with it the KV cache"), "{usual}");
-    assert_eq!(usual["total_bytes"], plain["total_bytes"]);
+    let shallow = plan(fixture("deepseek_v3"), &[]);
+    assert!(!has_layer(&shallow) && says(&shallow, "because with it prompts"), "{shallow}");
+    let deep = deep_model();
+    let fitted = |more: &[&str]| {
+        plan(deep.path(), &[&["--max-model-len=256", "--max-num-seqs=2"][..], more].concat())
+    };
+    assert!(has_layer(&fitted(&[])) && !has_layer(&fitted(&[NO_GUESSES])));
+    let least = fitted(&["--memory-limit=1", NO_GUESSES])["total_bytes"].to_string();
+    let tight = fitted(&["--memory-limit", &least]);
+    assert!(tight["fits"] == true && says(&tight, "The prediction layer is off"), "{tight}");
 
     // A recurrent model that only just fits has no room for the states after guesses.
     let (model, flags) = (fixture("qwen3_5"), ["--max-model-len=256", "--max-num-seqs=2"]);
@@ -160,7 +183,7 @@ fn by_default_guessing_takes_only_what_the_plan_can_spare() {
 
 #[test]
 fn a_draft_model_may_have_fewer_tokens_and_a_shorter_context() {
-    let plain = Server::start(fixture("qwen3"), &[]);
+    let plain = Server::start(fixture("qwen3"), &[NO_GUESSES]);
     let draft = variant("qwen2", "config.json", json!({"max_position_embeddings": 50}));
     let size = |model: &Path| read_json(model.join("config.json"))["vocab_size"].as_u64().unwrap();
     let padding = size(&fixture("qwen3")) - 1;

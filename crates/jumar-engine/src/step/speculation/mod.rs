@@ -14,12 +14,13 @@ mod lookup;
 mod odds;
 mod pacing;
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use jumar_graph::TokenId;
+use jumar_graph::{BlockId, TokenId};
 use jumar_models::{Drafter, Model};
 use jumar_scheduler::{Chunk, Limits, Sequence};
 
@@ -42,6 +43,10 @@ pub struct Speculator {
     pacer: Pacer,
     /// How many positions of an answer the drafter may leave for later, if there is a drafter.
     most_backlog: Option<usize>,
+    /// The complete blocks that the drafter has not read. Its entries there are still those of the
+    /// blocks' earlier owners, so a sequence that finds them in the prefix cache must not use them.
+    unread: HashSet<BlockId>,
+    block_size: usize,
     /// The chunks of the latest step whose sequences go on.
     latest: Vec<Seen>,
     /// What the drafter is to run before the next step is planned.
@@ -91,8 +96,9 @@ impl Speculator {
             _ => speculation.state_slots(limits.max_sequences),
         };
         let pacer = Pacer::new(speculation, model.drafter.is_some(), slots);
-        let (latest, requests, ended, idle_since) = Default::default();
-        Self { pacer, most_backlog, latest, requests, ended, idle_since }
+        let (unread, latest, requests, ended, idle_since) = Default::default();
+        let block_size = limits.block_size;
+        Self { pacer, most_backlog, unread, block_size, latest, requests, ended, idle_since }
     }
 
     /// Whether a step should wait for the tokens of the one before.
@@ -119,7 +125,9 @@ impl Speculator {
             (choice.request.params.sampling.is_greedy(), &mut choice.guesser);
         if chunk.positions.start != guesser.computed {
             // It was preempted, or found a prefix in the cache.
-            guesser.read = chunk.positions.start;
+            let mut found = chunk.tables.full.iter().take(chunk.positions.start / self.block_size);
+            let gap = found.position(|block| self.unread.contains(block));
+            guesser.read = gap.map_or(chunk.positions.start, |gap| gap * self.block_size);
             guesser.trails.drafter.guesses.clear();
         }
         if !chosen.is_empty() {
@@ -149,11 +157,28 @@ impl Speculator {
     /// Has the drafter read a chunk, if it must, and make the guesses that `draft` wants. It reads
     /// every prompt, as other requests may find those blocks in the prefix cache.
     fn order(&mut self, seen: Seen, draft: Draft, (choice, sequence): (&mut Choice, &Sequence)) {
-        let Some(backlog) = self.backlog(&choice.guesser, &seen.chunk) else { return };
-        let is_prompt = seen.chunk.positions.start < choice.prompt.tokens.len();
-        let is_due = !seen.wants_token || backlog >= SHORT_BACKLOG || self.most_backlog == Some(0);
-        if draft.wanted > 0 || is_prompt || is_due && self.pacer.wants_drafter() {
-            let from = std::mem::replace(&mut choice.guesser.read, sequence.computed());
+        if self.most_backlog.is_none() {
+            return;
+        }
+        let (start, from) = (seen.chunk.positions.start, choice.guesser.read);
+        let reads = self.backlog(&choice.guesser, &seen.chunk).is_some_and(|backlog| {
+            let is_due =
+                !seen.wants_token || backlog >= SHORT_BACKLOG || self.most_backlog == Some(0);
+            let is_prompt = start < choice.prompt.tokens.len();
+            draft.wanted > 0 || is_prompt || is_due && self.pacer.wants_drafter()
+        });
+        let (first, read) =
+            if reads { (from.min(start), sequence.computed()) } else { (start, from) };
+        for index in first / self.block_size..sequence.computed() / self.block_size {
+            let block = seen.chunk.tables.full[index];
+            if index < read / self.block_size {
+                self.unread.remove(&block);
+            } else {
+                self.unread.insert(block);
+            }
+        }
+        choice.guesser.read = read;
+        if reads {
             self.requests.push(DraftRequest::new(seen, from, draft, (choice, sequence)));
         }
     }
@@ -195,22 +220,24 @@ impl StepLoop {
         }
         let (requests, ended) = (std::mem::take(&mut speculator.requests), speculator.ended);
         let drafting = self.run_drafter(requests, prices);
+        // Before the next step, the device may have other work than waiting.
+        let drafting = drafting.filter(|_| is_awaited && !self.tower_has_work());
         let speculator = self.speculator.as_mut().expect("it is still there");
-        speculator.idle_since = ended.filter(|_| is_awaited).map(|ended| ended + drafting);
+        speculator.idle_since = ended.zip(drafting).map(|(ended, drafting)| ended + drafting);
     }
 
-    /// Queues `requests` for the drafter. If any wants guesses, this waits for them, and returns
-    /// how long the drafter took.
-    fn run_drafter(&mut self, requests: Vec<DraftRequest>, prices: Prices) -> Duration {
+    /// Queues `requests` for the drafter, and returns how long it took. If none of them wants
+    /// guesses, it is not waited for, and that is not known.
+    fn run_drafter(&mut self, requests: Vec<DraftRequest>, prices: Prices) -> Option<Duration> {
         if requests.is_empty() {
-            return Duration::ZERO;
+            return Some(Duration::ZERO);
         }
         let guessing = requests.iter().filter(|request| request.draft.was_wanted()).count();
         let pending = self.on_device(move |Runner { device, drafter, .. }| {
             drafter.as_mut().expect("the model has one").run(device, requests, prices)
         });
         if guessing == 0 {
-            return Duration::ZERO;
+            return None;
         }
         let Drafted { requests, took, pass } = pending.wait();
         if let (Some(speculator), Some(pass)) = (&mut self.speculator, pass) {
@@ -222,6 +249,6 @@ impl StepLoop {
                 choice.guesser.trails.drafter.expect(draft.guesses);
             }
         }
-        took
+        Some(took)
     }
 }

@@ -6,16 +6,17 @@
 
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use jumar_graph::TokenId;
 
+use self::trial::Trial;
 use super::costs::{Costs, Prices};
 use super::odds::{Odds, Record, Trail};
 use crate::settings::{Pace, Speculation};
 
-/// A cost or odds that are never measured could stay wrong for ever. So after this many steps without,
-/// one step guesses whatever it seems to cost. At worst that step takes twice as long.
-const TRIAL: u32 = 256;
+/// A step with so many guesses per sequence shows what a row costs.
+const WIDE: f32 = 0.25;
 /// The drafter goes on reading the answers for so many steps after it last seemed to pay.
 const PATIENCE: u32 = 32;
 /// A draft model reads so many positions of an answer in little more time than one.
@@ -60,9 +61,9 @@ pub struct Pacer {
     /// What recent steps stood to gain.
     promise: f32,
     is_guessing: bool,
-    /// The steps since one was wide, since the drafter guessed, and since it seemed to pay.
-    since_wide: u32,
-    since_drafted: u32,
+    row_trial: Trial,
+    drafter_trial: Trial,
+    /// The steps since the drafter last seemed to pay.
     since_hopeful: u32,
 }
 
@@ -87,8 +88,8 @@ impl Pacer {
             drafter: [Record::new(), Record::new()],
             promise: 0.0,
             is_guessing: speculation.pace == Pace::Fixed,
-            since_wide: 0,
-            since_drafted: 0,
+            row_trial: Trial::default(),
+            drafter_trial: Trial::default(),
             since_hopeful: 0,
         }
     }
@@ -100,7 +101,7 @@ impl Pacer {
 
     /// Whether the drafter should keep up with the answers for which it is not guessing just now.
     pub fn wants_drafter(&self) -> bool {
-        self.since_hopeful < PATIENCE || self.since_drafted >= TRIAL
+        self.since_hopeful < PATIENCE || self.drafter_trial.is_due()
     }
 
     /// Learns from an answer's new tokens. Returns how many of them the drafter had guessed.
@@ -138,18 +139,18 @@ impl Pacer {
         let hope = drafting_gain(&Vec::from_iter(&offers), prices);
         let gain = offers.iter().map(|it| it.gain).sum::<f32>() + drafted.max(0.0);
         self.promise += (gain - self.promise) / 8.0;
-        self.since_hopeful = if hope > prices.wait { 0 } else { TRIAL.min(self.since_hopeful + 1) };
-        // A trial of rows waits only a few steps for a match.
-        self.since_wide =
-            (self.since_wide + 1) % (TRIAL + 4) * u32::from(self.costs.width() < 0.25);
-        self.since_drafted = TRIAL.min(self.since_drafted + 1);
+        self.since_hopeful =
+            if hope > prices.wait { 0 } else { PATIENCE.min(self.since_hopeful + 1) };
 
         let is_ready = |at: usize| {
             offers[at].room > 0 && answers[at].backlog.is_some_and(|it| it <= SHORT_BACKLOG)
         };
         let has_match = |at: usize| !answers[at].trails.lookup.guesses.is_empty();
-        let tries_drafter = self.since_drafted == TRIAL && (0..count).any(is_ready);
-        let tries_rows = self.since_wide >= TRIAL;
+        if self.costs.width() >= WIDE {
+            self.row_trial.reset();
+        }
+        let tries_rows = self.row_trial.step((0..count).any(has_match));
+        let tries_drafter = self.drafter_trial.step((0..count).any(is_ready));
         // A step that is planned already must return first, and by then the match may have ended.
         let at_hand = if is_planned { gain / 2.0 } else { gain };
         self.is_guessing = at_hand.max(self.promise) > prices.wait || tries_drafter || tries_rows;
@@ -171,10 +172,10 @@ impl Pacer {
         };
         let orders = offers.iter().enumerate().map(order).collect();
         if tries_rows && (0..count).any(has_match) {
-            self.since_wide = 0;
+            self.row_trial.reset();
         }
         if drafts {
-            self.since_drafted = 0;
+            self.drafter_trial.reset();
         }
         (orders, prices)
     }

@@ -163,3 +163,17 @@ fn trials_find_out_that_rows_are_cheap_or_that_a_drafter_has_become_good() {
     let improving = |at| if at < 500 { 0.0 } else { 0.8 };
     assert!(run(LARGE_MODEL, MISLEADING, Some(improving), 4000).speed > 1.4);
 }
+
+#[test]
+fn a_drafter_that_has_no_room_to_guess_stops_reading() {
+    for (slots, room) in [(1, 64), (usize::MAX, 0)] {
+        let mut pacer = Pacer::new(Speculation::AUTO, true, slots);
+        let (mut trails, tokens) = (<[Trails; 2]>::default(), &[TokenId(0)]);
+        for step in 0..600 {
+            let answer =
+                |trails| Answer { trails, tokens, room, is_greedy: true, backlog: Some(0) };
+            pacer.plan(&mut trails.each_mut().map(answer), true);
+            assert!(!pacer.is_guessing() && (step < PATIENCE || !pacer.wants_drafter()), "{step}");
+        }
+    }
+}
