@@ -7,7 +7,7 @@ use jumar_config::Config;
 use jumar_cpu::Kernels;
 use jumar_graph::Setting;
 
-use crate::device;
+use crate::{device, ranks};
 
 /// For each thread, where the products use AVX-512's dot instructions.
 const FAST: usize = 64;
@@ -23,7 +23,9 @@ pub fn prompt_tokens(config: &Config, width: usize, int8: bool) -> Option<usize>
     if config.origins.is_explicit(Setting::MaxNumBatchedTokens) || device::is_accelerated(compute) {
         return None;
     }
-    let threads = device::threads(compute).div_ceil(config.parallel.replicas);
+    // A token waits for a step in every stage, each of which has only its own threads.
+    let stages = if ranks::is_job() { 1 } else { config.parallel.partition.stages() };
+    let threads = device::threads(compute).div_ceil(config.parallel.replicas * stages);
     Some(threads * per_thread(device::likely_kernels(compute), width, int8))
 }
 

@@ -28,8 +28,8 @@ use crate::rank::lock;
 
 /// What TLS holds for the two connections to one rank.
 const SESSION_BYTES: u64 = 256 << 10;
-/// The program itself and the tensors' headers. For rank 0 the engine counts those.
-const FOLLOWER_BYTES: u64 = 24 << 20;
+/// The program itself, the graphs and the tensors' headers. For rank 0 the engine counts those.
+const FOLLOWER_BYTES: u64 = 32 << 20;
 
 /// Named values on which all ranks must agree. The name of a [`Setting`] is its flag.
 pub type Fingerprint = BTreeMap<String, String>;

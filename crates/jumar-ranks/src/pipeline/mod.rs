@@ -3,6 +3,8 @@
 
 mod ring;
 mod station;
+#[cfg(test)]
+mod tests;
 
 use std::thread::{self, Builder};
 

@@ -175,7 +175,7 @@ fn an_overflow_on_a_chip_that_saturates_fails_only_its_own_request() {
         edit("layers.0.mlp.up_proj", &|row, column| (row + column == 0).then_some(100.0));
         edit("layers.0.mlp.down_proj", &|_, column| (column == 0).then_some(0.0));
     });
-    for (chip, ranks) in [(FIRST_910, &[][..]), (P310, &TWO_RANKS)] {
+    for (chip, ranks) in [(FIRST_910, &[][..]), (P310, &TWO_RANKS), (P310, &["-pp", "2"])] {
         let stand_in = StandIn::new(chip);
         let server = stand_in
             .serve_folder(model.path(), &[&SMALL, ranks, &["--max-num-seqs", "4"]].concat());

@@ -8,6 +8,7 @@ use crate::four_bits::{assert_reads_as_transformers, released};
 use crate::lora::{BOTH, check_adapters};
 use crate::parity::{OTHER_KEYS, check};
 use crate::ranks::mpi::{MPIEXEC, has_mpich, serve};
+use crate::ranks::nodes::{Certificates, host};
 use crate::speculation::{MTP, assert_guesses_as_the_cpu_does};
 use crate::store::assert_moves_blocks;
 use crate::support::pooling::folder;
@@ -158,6 +159,22 @@ fn two_ranks_add_up_over_hccl() {
 fn pipeline_stages_match_transformers() {
     matches(B910, &["-pp", "2"], &["qwen3_vl", "qwen3_5", "deepseek_v3"], BF16);
     matches(P310, &["-pp", "2"], &["qwen3_moe"], ROUNDED);
+}
+
+#[test]
+fn under_tls_only_a_pipeline_spans_hosts_without_leave() {
+    let (stand_in, certificates) = (StandIn::new(P310), Certificates::new());
+    let hosts = |split: &str| {
+        let (mut flags, port) = (certificates.of_master(), support::spare_port());
+        flags.extend(SMALL.into_iter().chain(["--device=ascend:0", split]).map(String::from));
+        [0, 1].map(|node| stand_in.around(&host(node, port, &flags)))
+    };
+    let [mut first, second] = hosts("--tensor-parallel-size=2");
+    let _follower = Server::launch(second);
+    assert_fails(first.output().unwrap(), &["HCCL", "--allow-unencrypted-ranks"]);
+    let [first, second] = hosts("--pipeline-parallel-size=2");
+    let _follower = Server::launch(second);
+    check(&Server::spawn(first), "qwen3", ROUNDED);
 }
 
 #[test]

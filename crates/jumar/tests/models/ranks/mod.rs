@@ -6,7 +6,7 @@ mod hosts;
 #[cfg(target_os = "linux")]
 pub mod mpi;
 #[cfg(target_os = "linux")]
-mod nodes;
+pub mod nodes;
 pub mod splits;
 mod stages;
 

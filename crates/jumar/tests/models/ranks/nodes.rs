@@ -70,14 +70,14 @@ impl Relay {
 }
 
 /// An authority, and the files of the hosts that trust it.
-struct Certificates {
+pub struct Certificates {
     authority: Authority,
     revoked: Identity,
     folder: TempDir,
 }
 
 impl Certificates {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let (authority, folder) = (Authority::new("ours"), TempDir::new().unwrap());
         let revoked = authority.issue(13);
         fs::write(folder.path().join("ca.pem"), authority.pem()).unwrap();
@@ -98,13 +98,13 @@ impl Certificates {
         ]
     }
 
-    fn of_master(&self) -> Vec<String> {
+    pub fn of_master(&self) -> Vec<String> {
         self.flags(&self.authority.issue_for("127.0.0.1", 1))
     }
 }
 
 /// Host number `node` of two, which takes rank 0 to be at `port`.
-fn host(node: usize, port: u16, flags: &[String]) -> Command {
+pub fn host(node: usize, port: u16, flags: &[String]) -> Command {
     let mut command = support::jumar();
     command.arg("serve").arg(fixture("qwen3")).args([
         "--threads",
