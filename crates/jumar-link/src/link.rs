@@ -5,7 +5,7 @@
 //! listens, because under TLS 1.3 the other cannot tell before that whether it was accepted.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -165,6 +165,12 @@ impl Incoming {
     /// Who is calling.
     pub fn peer(&self) -> SocketAddr {
         self.peer
+    }
+
+    /// A function that hangs up on the caller from another thread, which ends any wait for it.
+    pub fn hang_up(&self) -> io::Result<impl FnOnce() + Send + use<>> {
+        let socket = self.socket.try_clone()?;
+        Ok(move || _ = socket.shutdown(Shutdown::Both))
     }
 
     /// Completes the connection. A caller that stays silent holds this up for all of `timeout`.

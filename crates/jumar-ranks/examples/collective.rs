@@ -97,7 +97,7 @@ fn main() -> Result<()> {
         rank: launched.rank,
         hosts: vec![0; launched.hosts()?.len()],
         master: "127.0.0.1".into(),
-        venue: Venue::Launcher(launched),
+        venue: Venue::Launcher(launched, 0),
         link: Link::new(tls.as_ref()).map_err(|error| jumar_graph::Error::at("TLS", error))?,
         timeout: Duration::from_secs(60),
     };

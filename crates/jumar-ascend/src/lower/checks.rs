@@ -34,7 +34,10 @@ impl Lowering<'_> {
         }
         for &value in graph.outputs() {
             if !matches!(graph.node(value).op, Op::Sample { .. }) {
+                // A residual leaves in f32, for the next stage of a pipeline to go on from.
                 let (x, from) = self.gathered(value, graph.node(value));
+                let wide = self.wide.get(&value).filter(|it| it.columns == from.columns);
+                let x = wide.map_or(x, |it| it.slot);
                 self.e.emit(Action::Output { value, from }, &[x], &[]);
             }
         }

@@ -111,6 +111,8 @@ pub enum Action {
 pub enum Source {
     /// An input, a slice of one, or an embedding.
     Floats(Value, Columns),
+    /// An input in f32, as the residual from the stage before in a pipeline.
+    Wide(Value, Columns),
     /// An input of row numbers.
     Indices(Value),
     /// The cosines of these angles, for both halves of a head of this padded size.

@@ -105,6 +105,13 @@ impl Run<'_> {
             (&Action::Interleaved(what), reads, &[out, queries, partial]) => {
                 self.interleaved(name, what, reads, [out, queries, partial])?
             }
+            (Action::Output { value, from }, &[x], []) if instruction.reads[0].ty == Type::F32 => {
+                let bits = self.download(&[x])?;
+                let mut padded = vec![0.0; bits.len() / 2];
+                bytemuck::cast_slice_mut(&mut padded).copy_from_slice(&bits);
+                let rows = from.columns.runs(&padded).flatten().copied().collect();
+                self.state.outputs.insert(*value, rows);
+            }
             (Action::Output { value, from }, &[x], []) => {
                 let rows = self.gather(name, &[x], from)?;
                 self.state.outputs.insert(*value, rows);

@@ -21,6 +21,11 @@ impl<'a> Run<'a> {
                 Op::Embed { .. } => self.send(&self.embed(value), columns, out),
                 _ => self.send(&self.input(value), columns, out),
             },
+            Source::Wide(value, columns) => {
+                let mut padded = vec![0.0; out.dim(0) * columns.padded()];
+                columns.spread(1, &self.input(value), &mut padded);
+                self.upload(&padded, out)
+            }
             Source::Cosines(value, size) | Source::Sines(value, size) => {
                 let pairs = self.routine.graph.node(value).shape.width / 2;
                 let is_sine = matches!(source, Source::Sines(..));

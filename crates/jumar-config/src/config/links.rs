@@ -9,12 +9,14 @@ use jumar_server::Tls;
 /// is opened.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Links {
-    /// Between the ranks of one model. Without it they talk in clear.
+    /// Between the ranks of one model, if they are on several hosts. Without it they talk in clear.
     pub rank_tls: Option<Tls>,
     /// Between servers that hand each other KV blocks. Without it they talk in clear.
     pub kv_tls: Option<Tls>,
-    /// With `multiNodesInferEnabled`, the value of `RANK_TABLE_FILE` if it has one.
-    pub rank_table: Option<Option<PathBuf>>,
+    /// `multiNodesInferEnabled`.
+    pub uses_rank_table: bool,
+    /// `RANK_TABLE_FILE`.
+    pub rank_table: Option<PathBuf>,
     /// What the environment says that this host is called in that table.
     pub own_addresses: Vec<String>,
     /// The hosts of the model, where there is no table or launcher to say.
@@ -23,8 +25,8 @@ pub struct Links {
     pub node_rank: Option<usize>,
     /// The name or address of the first, if a flag says.
     pub master: Option<String>,
-    /// Where its first rank listens for the others.
-    pub master_port: u16,
+    /// Where its first rank listens for the others, if anything says.
+    pub master_port: Option<u16>,
     /// How long the ranks wait for each other at the start.
     pub join_timeout: Duration,
 }
@@ -34,12 +36,13 @@ impl Default for Links {
         Self {
             rank_tls: None,
             kv_tls: None,
+            uses_rank_table: false,
             rank_table: None,
             own_addresses: Vec::new(),
             nodes: 1,
             node_rank: None,
             master: None,
-            master_port: 29501,
+            master_port: None,
             join_timeout: Duration::from_secs(600),
         }
     }

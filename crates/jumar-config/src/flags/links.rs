@@ -58,8 +58,8 @@ impl FlagGroup for LinkFlags {
         set_if_given(&mut links.master, &master);
         set_if_given(&mut links.master_port, &self.master_port);
         set_if_given(&mut links.join_timeout, &self.distributed_timeout_seconds);
-        if let Some(tls) = self.tls() {
-            (links.rank_tls, links.kv_tls) = (Some(tls.clone()), Some(tls));
+        for tls in [&mut links.rank_tls, &mut links.kv_tls] {
+            *tls = self.tls(tls.as_ref()).or(tls.take());
         }
     }
 }
@@ -76,12 +76,15 @@ impl LinkFlags {
         Ok(())
     }
 
-    fn tls(&self) -> Option<Tls> {
+    /// The revocation lists of the file's TLS stay, unless a flag gives others.
+    fn tls(&self, of_file: Option<&Tls>) -> Option<Tls> {
         let given = |flag, file: &Option<PathBuf>| Some(Given::new(file.clone()?, flag));
         let certificate = given("--link-certfile", &self.link_certfile)?;
         let key = given("--link-keyfile", &self.link_keyfile).unwrap_or(certificate.clone());
         let authorities = Vec::from_iter(given("--link-ca-certs", &self.link_ca_certs));
-        let revocations = Vec::from_iter(given("--link-crl", &self.link_crl));
+        let kept = || Some(of_file?.clients.as_ref()?.revocations.clone());
+        let revocations = given("--link-crl", &self.link_crl).map(|list| vec![list]);
+        let revocations = revocations.or_else(kept).unwrap_or_default();
         Some(Tls {
             passphrase: given("--link-keyfile-password-file", &self.link_keyfile_password_file),
             ..Tls::mutual(certificate, key, authorities, revocations)

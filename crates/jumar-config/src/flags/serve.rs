@@ -128,6 +128,22 @@ mod tests {
     }
 
     #[test]
+    fn a_certificate_from_a_flag_keeps_the_files_revocation_lists() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let keys =
+            r#""BackendConfig": {"interNodeTLSEnabled": true, "interNodeTlsCrlFiles": ["x"],"#;
+        let text = std::fs::read_to_string(EXAMPLE).unwrap().replace(r#""BackendConfig": {"#, keys);
+        std::fs::write(&file, text).unwrap();
+        let path = file.path().to_str().unwrap();
+        let flags = ["--config", path, "--link-certfile=a", "--link-ca-certs=b"];
+        let tls = config(&flags, &[]).unwrap().links.rank_tls.unwrap();
+        assert_eq!(
+            (&*tls.certificate.by, tls.clients.unwrap().revocations.len()),
+            ("--link-certfile", 1)
+        );
+    }
+
+    #[test]
     fn the_api_key_comes_from_the_flag_or_else_our_variable_or_else_vllms() {
         let keys = |flags, variables| config(flags, variables).map(|config| config.api_keys.listed);
         let both = [("JUMAR_API_KEY", "ours"), ("VLLM_API_KEY", "theirs")];

@@ -9,20 +9,18 @@ use super::section::Section;
 use super::server::locate;
 use crate::Config;
 
-/// The hosts of one model, from `BackendConfig`. Nearly every file asks for TLS between nodes, which
-/// means nothing while there is only one.
+/// The hosts of one model, from `BackendConfig`. Flags or a launcher can spread it over hosts too,
+/// and a file that names TLS between nodes gets it then.
 pub fn hosts(backend: &Section, installation: &Installation, config: &mut Config) {
     let (links, environment) = (&mut config.links, installation.environment);
     let tls = read(backend, installation, "interNode", "interNodeTlsPk");
-    let port = backend.number("multiNodesInferPort", 1024..=65535).unwrap_or(1120);
-    if backend.switch("multiNodesInferEnabled") == Some(true) {
-        links.rank_table = Some(environment.get("RANK_TABLE_FILE").map(PathBuf::from));
-        let own = ["MIES_CONTAINER_IP", "HOST_IP"].map(|name| environment.get(name));
-        links.own_addresses = own.into_iter().flatten().map(Into::into).collect();
-        (links.rank_tls, links.master_port) = (tls, port);
-    } else if backend.has("interNodeTLSEnabled") {
-        backend.ignore("interNodeTLSEnabled");
-    }
+    links.uses_rank_table = backend.switch("multiNodesInferEnabled") == Some(true);
+    links.rank_tls = tls.filter(|_| links.uses_rank_table || backend.has("interNodeTLSEnabled"));
+    let port = backend.number("multiNodesInferPort", 1024..=65535);
+    links.master_port = port.or(links.uses_rank_table.then_some(1120));
+    links.rank_table = environment.get("RANK_TABLE_FILE").map(PathBuf::from);
+    let own = ["MIES_CONTAINER_IP", "HOST_IP"].map(|name| environment.get(name));
+    links.own_addresses = own.into_iter().flatten().map(Into::into).collect();
 }
 
 /// TLS between prefill and decode servers, from `ServerConfig`.

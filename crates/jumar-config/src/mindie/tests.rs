@@ -194,14 +194,14 @@ fn a_world_divides_into_replicas_and_ranks() {
     let backend = json!({"multiNodesInferEnabled": true, "npuDeviceIds": [[0]]});
     let parts = json!({"backend": backend, "model": {"worldSize": 16}});
     let Config { parallel, links, .. } = under(&[("RANK_TABLE_FILE", "/ranks.json")], parts);
-    assert_eq!((links.rank_table, parallel.ranks), (Some(Some("/ranks.json".into())), None));
-    assert_eq!((links.rank_tls.is_some(), links.master_port), (true, 1120));
+    assert_eq!((links.rank_table, parallel.ranks), (Some("/ranks.json".into()), None));
+    assert_eq!((links.rank_tls.is_some(), links.master_port), (true, Some(1120)));
 }
 
 #[test]
 fn each_link_has_certificates_of_its_own() {
     let backend = json!({
-        "multiNodesInferEnabled": true, "interNodeTlsCert": "a.pem", "interNodeTlsPkPwd": "a.txt",
+        "interNodeTLSEnabled": true, "interNodeTlsCert": "a.pem", "interNodeTlsPkPwd": "a.txt",
         "interNodeTlsCaPath": "ca/", "interNodeTlsCrlFiles": ["crl.pem"],
     });
     let links = config(json!({"backend": backend, "server": {"interCommPk": "b.key"}})).links;
@@ -351,7 +351,7 @@ fn what_cannot_matter_is_listed_and_does_not_stop_the_start() {
     let backend = json!({"interNodeTLSEnabled": true, "kvPoolConfig": {"backend": ""}});
     let model = json!({"backendType": "atb", "trustRemotCode": true, "pp": 1});
     let notes = config(json!({"server": server, "backend": backend, "model": model})).notes;
-    assert_eq!(notes.ignored, ["backendType", "interNodeTLSEnabled"]);
+    assert_eq!(notes.ignored, ["backendType"]);
     let unknown = &notes.warnings[0];
     assert!(unknown.contains("ServerConfig.colour") && unknown.contains("mean trustRemoteCode?"));
 }

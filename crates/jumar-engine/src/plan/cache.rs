@@ -142,8 +142,11 @@ impl Plan {
         swap: Swap,
     ) -> Result<()> {
         let (cache, Bytes(space)) = (self.cache, swap.space);
-        let each =
+        let own =
             ByPool::from_fn(|pool| replicas.iter().map(|r| r.swap_bytes[pool]).max().unwrap_or(0));
+        // Another process may have more layers than this one, or layers of another pool.
+        let others = || replicas.iter().flat_map(|r| &r.devices).map(|it| it.swap_bytes);
+        let each = ByPool::from_fn(|pool| others().map(|it| it[pool]).fold(own[pool], u64::max));
         if each == ByPool::default() {
             return Err(Error::of_setting(Setting::SwapSpace, "this device cannot swap"));
         }
@@ -166,7 +169,7 @@ impl Plan {
         self.cache.swap_blocks = blocks(count);
         let tokens = count * cache.block_size;
         let purpose = format!("{tokens} tokens of preempted sequences{}", repeated(replicas));
-        let bytes = cache.bytes(blocks(count), each).saturating_add(self.records(blocks(count)));
+        let bytes = cache.bytes(blocks(count), own).saturating_add(self.records(blocks(count)));
         self.add("swap", bytes.saturating_mul(replicas.len() as u64), purpose);
         Ok(())
     }

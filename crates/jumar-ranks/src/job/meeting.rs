@@ -4,9 +4,10 @@
 //! roster, and each dials the ranks before it. Every pair ends with one connection for work and one
 //! for pulses, so that a pulse never waits behind a long message.
 
-use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::sync::mpsc::channel;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,19 +17,19 @@ use jumar_link::{Connection, Link, Listener, Name};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::lobby::Lobby;
+use super::watch::PULSE_BYTES;
 use super::{Fingerprint, Launched};
 use crate::wire::{garbled, pack, unpack};
 
 /// The longest that one connection may take to be made.
-const HANDSHAKE: Duration = Duration::from_secs(30);
-/// The pause before rank 0 is dialled again.
+pub const HANDSHAKE: Duration = Duration::from_secs(30);
+/// The pause before a rank is dialled again.
 const RETRY: Duration = Duration::from_millis(100);
-/// How often a rank that listens looks at the callers that it is greeting.
-const GLANCE: Duration = Duration::from_millis(5);
-/// Callers that are greeted at once. Any more wait their turn.
-const GREETERS: usize = 64;
+/// The most refusals that are logged, each of another address or cause.
+const WARNINGS: usize = 100;
 /// The most bytes in which a rank introduces itself.
-const HELLO_BYTES: usize = 64 << 10;
+pub const HELLO_BYTES: usize = 64 << 10;
 
 /// Where this process stands in a job, as its launcher or its settings have it.
 pub struct Seat {
@@ -51,8 +52,8 @@ pub struct Seat {
 pub enum Venue {
     /// By one command on each host, all of which name this port of rank 0.
     Port(u16),
-    /// By a launcher, which passes on any free port.
-    Launcher(Launched),
+    /// By a launcher, which passes on this port, or any free one if it is 0.
+    Launcher(Launched, u16),
 }
 
 /// What each rank tells all the others.
@@ -73,7 +74,7 @@ enum Channel {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+pub struct Hello {
     /// A random number that only the job's own processes were told, or 0 if none has been yet.
     secret: u128,
     rank: usize,
@@ -120,10 +121,10 @@ impl Meeting<'_> {
     /// Rank 0's part.
     fn host(&mut self) -> Result<Vec<RankInfo>> {
         let (Seat { master, venue, hosts, .. }, secret) = (self.seat, rand::random());
-        let port = if let Venue::Port(port) = *venue { port } else { 0 };
-        let listener = self.listen(SocketAddr::new(self.master_interface()?, port))?;
+        let (Venue::Port(port) | Venue::Launcher(_, port)) = *venue;
+        let listener = self.listen_beside_master(port)?;
         match venue {
-            Venue::Launcher(launcher) => {
+            Venue::Launcher(launcher, _) => {
                 self.secret = secret;
                 launcher.publish("port", &format!("{},{secret}", listener.address().port()))?;
             }
@@ -146,16 +147,20 @@ impl Meeting<'_> {
         let Seat { rank, ref hosts, ref master, timeout, .. } = *self.seat;
         let port = self.master_port()?;
         let at_master = |why: String| Error::at(format!("rank 0 at {master}:{port}"), why);
-        let mut work = self.dial_master(port).map_err(at_master)?;
-        let pulse = self.dial_master(port).map_err(at_master)?;
+        // On one host a launcher's ranks meet on loopback, which no certificate should have to name.
+        let name = if hosts.iter().all(|&host| host == 0) { Name::Any } else { Name::Checked };
+        let mut work = self.dial(0, (master, port), name).map_err(at_master)?;
 
         // Whoever reaches rank 0's host at an address also reaches the other ranks of that host there.
         let local = work.local().map_err(|why| at_master(why.to_string()))?.ip();
-        let interface = if hosts[rank] == 0 { self.master_interface()? } else { local };
-        let (listener, master_ip) = (self.listen(SocketAddr::new(interface, 0))?, work.peer().ip());
+        let listener = match hosts[rank] {
+            0 => self.listen_beside_master(0)?,
+            _ => self.listen(&[local], 0)?,
+        };
+        let master_ip = work.peer().ip();
         self.own.address = Some(listener.address());
-        self.introduce(0, Channel::Pulse, pulse).map_err(at_master)?;
         send(&mut work, &self.hello(Channel::Work)).map_err(at_master)?;
+        self.join(0, Channel::Pulse, (master, port), name).map_err(at_master)?;
         let roster = receive::<Result<Roster>>(&mut work, hosts.len() * HELLO_BYTES, timeout);
         let Roster { secret, ranks } = roster.map_err(at_master)??;
         self.connections.insert((0, Channel::Work), work);
@@ -168,38 +173,45 @@ impl Meeting<'_> {
             let address = info.address.ok_or_else(garbled)?;
             let ip = if hosts[other] == 0 { master_ip } else { address.ip() };
             for channel in [Channel::Work, Channel::Pulse] {
-                let dialled =
-                    self.seat.link.dial(&ip.to_string(), address.port(), Name::Any, HANDSHAKE);
-                let joined = dialled.map_err(|why| why.to_string());
-                joined.and_then(|connection| self.introduce(other, channel, connection)).map_err(
-                    |why| {
-                        Error::at(
-                            format!("rank {other} at {}", SocketAddr::new(ip, address.port())),
-                            why,
-                        )
-                    },
-                )?;
+                let place = format!("rank {other} at {}", SocketAddr::new(ip, address.port()));
+                self.join(other, channel, (&ip.to_string(), address.port()), Name::Any)
+                    .map_err(|why| Error::at(place, why))?;
             }
         }
         self.admit(&listener).map(|_| ranks)
     }
 
-    /// Where rank 0 listens. A name may stand for another address on its own host than it does on
-    /// the others, so then it is every address.
-    fn master_interface(&self) -> Result<IpAddr> {
-        let master = self.seat.master.as_str();
-        (if master == "localhost" { "127.0.0.1" } else { master }).parse().or_else(|_| {
-            let mut addresses =
-                (master, 0).to_socket_addrs().map_err(|why| Error::at(master, why))?;
-            let has_v6 = addresses.any(|address| address.is_ipv6());
-            Ok(if has_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() })
-        })
+    /// Listens on rank 0's host. A name may stand for another address there than on the other hosts,
+    /// or for none yet, so it means every address. Under TLS, so does an address that is only
+    /// forwarded to this host.
+    fn listen_beside_master(&self, port: u16) -> Result<Listener> {
+        let Seat { master, link, .. } = self.seat;
+        let given = if master == "localhost" { "127.0.0.1" } else { master }.parse::<IpAddr>().ok();
+        let any = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+        let others = any.into_iter().filter(|_| given.is_none() || link.is_encrypted());
+        self.listen(&Vec::from_iter(given.into_iter().chain(others)), port)
+    }
+
+    /// Listens at the first of `addresses` that this host has.
+    fn listen(&self, addresses: &[IpAddr], port: u16) -> Result<Listener> {
+        let mut problem = String::new();
+        for address in addresses.iter().map(|&ip| SocketAddr::new(ip, port)) {
+            let why = match self.seat.link.listen(address) {
+                Ok(listener) => return Ok(listener),
+                Err(why) => why,
+            };
+            problem = format!("cannot listen at {address}: {why}");
+            if why.kind() == ErrorKind::AddrInUse {
+                break;
+            }
+        }
+        Err(Error::at(format!("rank {}", self.seat.rank), problem))
     }
 
     fn master_port(&mut self) -> Result<u16> {
         let launcher = match self.seat.venue {
             Venue::Port(port) => return Ok(port),
-            Venue::Launcher(launcher) => launcher,
+            Venue::Launcher(launcher, _) => launcher,
         };
         launcher.publish("port", "none")?;
         let told = launcher.look_up("port", 0)?;
@@ -208,37 +220,42 @@ impl Meeting<'_> {
         port.parse().map_err(|_| garbled())
     }
 
-    /// Rank 0 may start later than this rank.
-    fn dial_master(&self, port: u16) -> Result<Connection, String> {
-        let Seat { master, link, venue, timeout, hosts, rank } = self.seat;
-        // On one host a launcher's ranks meet on loopback, which no certificate should have to name.
-        let name = match venue {
-            Venue::Launcher(_) if hosts.iter().all(|&host| host == 0) => Name::Any,
-            _ => Name::Checked,
-        };
+    /// Keeps trying, since rank 0 may start later than this rank, and any rank may be short of room
+    /// for callers.
+    fn dial(
+        &mut self,
+        to: usize,
+        (host, port): (&str, u16),
+        name: Name,
+    ) -> Result<Connection, String> {
+        let Seat { link, timeout, hosts, rank, .. } = self.seat;
         let mut should_say = hosts[*rank] == *rank;
         loop {
-            match link.dial(master, port, name, HANDSHAKE.min(*timeout)) {
+            match link.dial(host, port, name, HANDSHAKE.min(*timeout)) {
+                Ok(connection) => return Ok(connection),
                 Err(why @ jumar_link::Error::Refused(_)) => return Err(why.to_string()),
                 Err(why) if self.began.elapsed() > *timeout => {
                     return Err(format!("{why}; gave up after {} s", timeout.as_secs()));
                 }
+                Err(why) if self.has_master_left() => return Err(why.to_string()),
                 Err(why) if std::mem::take(&mut should_say) => {
-                    tracing::info!("waiting for rank 0 at {master}:{port}, as {why}");
+                    tracing::info!("waiting for rank {to} at {host}:{port}, as {why}");
                 }
                 Err(_) => thread::sleep(RETRY),
-                Ok(connection) => return Ok(connection),
             }
         }
     }
 
-    fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        self.seat.link.listen(address).map_err(|why| {
-            Error::at(
-                format!("rank {}", self.seat.rank),
-                format!("cannot listen at {address}: {why}"),
-            )
-        })
+    /// Rank 0 sends pulses once it has sent the roster, and gives up on a rank that is long in sending
+    /// its own.
+    fn has_master_left(&mut self) -> bool {
+        let Some(pulses) = self.connections.get_mut(&(0, Channel::Pulse)) else { return false };
+        loop {
+            match pulses.pull(PULSE_BYTES) {
+                Ok(true) => _ = pulses.take(),
+                outcome => return outcome.is_err(),
+            }
+        }
     }
 
     fn hello(&self, channel: Channel) -> Hello {
@@ -246,12 +263,15 @@ impl Meeting<'_> {
         Hello { secret: self.secret, rank: *rank, hosts: hosts.clone(), channel, info }
     }
 
-    fn introduce(
+    /// Dials a rank before this one, and says who is calling.
+    fn join(
         &mut self,
         to: usize,
         channel: Channel,
-        mut over: Connection,
+        at: (&str, u16),
+        name: Name,
     ) -> Result<(), String> {
+        let mut over = self.dial(to, at, name)?;
         send(&mut over, &self.hello(channel))?;
         self.connections.insert((to, channel), over);
         Ok(())
@@ -260,45 +280,38 @@ impl Meeting<'_> {
     /// Takes both connections of every rank after this one. A caller that is refused does not end the
     /// wait, since it may have nothing to do with the job.
     fn admit(&mut self, listener: &Listener) -> Result<BTreeMap<usize, RankInfo>> {
-        let (Seat { hosts, timeout, .. }, (done, greeted)) = (self.seat, channel());
-        let (mut admitted, mut greeting, mut refusal) = (BTreeMap::new(), 0, String::new());
-        let cannot = |why| Error::at(listener.address(), why);
-        while self.connections.len() < 2 * (hosts.len() - 1) {
-            if self.began.elapsed() > *timeout {
+        let (Seat { rank, hosts, timeout, .. }, mut lobby) = (self.seat, Lobby::new(listener));
+        let (mut admitted, mut logged, mut refusal) =
+            (BTreeMap::new(), HashSet::new(), String::new());
+        loop {
+            if *rank == 0 {
+                // A rank that has ended since it joined is waited for again.
+                self.connections.retain(|_, connection| connection.pull(0).is_ok());
+            }
+            if self.connections.len() == 2 * (hosts.len() - 1) {
+                return Ok(admitted);
+            } else if self.began.elapsed() > *timeout || self.has_master_left() {
                 return Err(self.absence(&refusal));
             }
-            if greeting == GREETERS {
-                thread::sleep(GLANCE);
-            } else if let Some(caller) = listener.accept(GLANCE).map_err(cannot)? {
-                let (done, peer) = (done.clone(), caller.peer());
-                let greet = || {
-                    let mut connection = caller.greet(HANDSHAKE).map_err(|why| why.to_string())?;
-                    Ok((receive(&mut connection, HELLO_BYTES, HANDSHAKE)?, connection))
-                };
-                thread::Builder::new()
-                    .spawn(move || _ = done.send((peer, greet())))
-                    .map_err(cannot)?;
-                greeting += 1;
-            }
-            for (peer, outcome) in greeted.try_iter() {
-                greeting -= 1;
+            for (peer, outcome) in
+                lobby.greeted().map_err(|why| Error::at(listener.address(), why))?
+            {
                 match outcome.and_then(|(hello, connection)| self.seat(hello, connection)) {
                     Ok((rank, info)) => _ = admitted.insert(rank, info),
                     Err(why) => {
-                        tracing::warn!("a caller at {peer} did not join: {why}");
                         refusal = format!("; the last caller to fail was {peer}: {why}");
+                        if logged.len() < WARNINGS && logged.insert((peer.ip(), why.clone())) {
+                            tracing::warn!("a caller at {peer} did not join: {why}");
+                        }
                     }
                 }
             }
         }
-        Ok(admitted)
     }
 
     /// Keeps a caller's connection, or tells it why not.
     fn seat(&mut self, hello: Hello, mut over: Connection) -> Result<(usize, RankInfo), String> {
         let (Hello { secret, rank, hosts, channel, info }, ours) = (hello, &self.seat.hosts);
-        // A rank that was started again takes the place of its earlier self.
-        let is_alive = |earlier: &mut Connection| earlier.pull(0).is_ok();
         let problem = if secret != self.secret {
             "it belongs to another job".into()
         } else if hosts != *ours {
@@ -309,11 +322,11 @@ impl Meeting<'_> {
             format!("it expects {}, but the job has {}", shape(&hosts), shape(ours))
         } else if !(self.seat.rank + 1..ours.len()).contains(&rank) {
             "no such rank is expected here".into()
-        } else if self.connections.get_mut(&(rank, channel)).is_some_and(is_alive) {
-            "another process has joined as that rank; give each host its own --node-rank".into()
-        } else {
-            self.connections.insert((rank, channel), over);
+        } else if let Entry::Vacant(place) = self.connections.entry((rank, channel)) {
+            place.insert(over);
             return Ok((rank, info));
+        } else {
+            "another process has joined as that rank; give each host its own --node-rank".into()
         };
         let error = Error::at(format!("rank {rank}"), problem);
         _ = send(&mut over, &Err::<Roster, _>(&error));
@@ -322,7 +335,7 @@ impl Meeting<'_> {
 
     /// Names the ranks that have not come, to those that have too.
     fn absence(&mut self, refusal: &str) -> Error {
-        let Seat { rank, hosts, timeout, .. } = self.seat;
+        let (Seat { rank, hosts, .. }, waited) = (self.seat, self.began.elapsed());
         let is_absent = |other: &usize| {
             [Channel::Work, Channel::Pulse]
                 .iter()
@@ -333,7 +346,7 @@ impl Meeting<'_> {
         let place =
             format!("rank{} {}", if absent.len() > 1 { "s" } else { "" }, absent.join(", "));
         let error =
-            Error::at(place, format!("did not join within {} s{refusal}", timeout.as_secs()));
+            Error::at(place, format!("did not join within {} s{refusal}", waited.as_secs()));
         if *rank == 0 {
             self.connections.values_mut().for_each(|it| _ = send(it, &Err::<Roster, _>(&error)));
         }
@@ -352,7 +365,7 @@ fn send(connection: &mut Connection, message: &impl Serialize) -> Result<(), Str
     connection.send(&[cast_slice(&pack(message))], HANDSHAKE).map_err(|why| why.to_string())
 }
 
-fn receive<T: DeserializeOwned>(
+pub fn receive<T: DeserializeOwned>(
     connection: &mut Connection,
     most: usize,
     timeout: Duration,

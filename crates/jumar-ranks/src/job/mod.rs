@@ -3,6 +3,7 @@
 mod backend;
 mod keeper;
 mod launcher;
+mod lobby;
 mod meeting;
 mod network;
 mod process;
@@ -58,7 +59,7 @@ impl World {
         let started_here = hosts.iter().filter(|&&host| host == rank).count();
         let children = match venue {
             Venue::Port(_) => process::start_children(rank + 1..rank + started_here)?,
-            Venue::Launcher(_) => Vec::new(),
+            Venue::Launcher(..) => Vec::new(),
         };
         let allowed = CpuSet::allowed();
         let (host, cpus) = (process::host_name(), allowed.to_string());
@@ -66,7 +67,7 @@ impl World {
             meeting::meet(&seat, RankInfo { host, cpus, settings, address: None })?;
 
         let (launcher, turn) = match venue {
-            Venue::Launcher(launcher) => (Some(launcher), rank.min(2) as u32),
+            Venue::Launcher(launcher, _) => (Some(launcher), rank.min(2) as u32),
             Venue::Port(_) => (None, 2 * u32::from(hosts[rank] != rank)),
         };
         let names = ranks.iter().enumerate().map(|(rank, info)| info.name(rank));

@@ -16,6 +16,7 @@ use crate::wire::garbled;
 
 /// How often a rank that sleeps asks whether the job has ended.
 const GLANCE: Duration = Duration::from_millis(50);
+const FRAME_BYTES: usize = 4 * (1 + PIECE);
 
 /// Some of a job's ranks, numbered from 0 among themselves. A process has several such views of its
 /// connections, and uses one at a time.
@@ -60,7 +61,7 @@ impl Network {
                 let is_sent = !connection.is_sending() || connection.push().map_err(lost)?;
                 is_reached &= match goal {
                     Goal::Received(from) if from == rank => {
-                        connection.pull(4 * (1 + PIECE)).map_err(lost)?
+                        connection.pull(FRAME_BYTES).map_err(lost)?
                     }
                     _ => is_sent || goal != Goal::AllSent && goal != Goal::Sent(rank),
                 };
@@ -70,10 +71,25 @@ impl Network {
             }
             self.watch.check()?;
             if !wait.snooze() {
-                let each = connections.iter().map(|(&rank, it)| (it, goal == Goal::Received(rank)));
-                Connection::wait(each, GLANCE);
+                self.sleep(connections, goal)?;
             }
         }
+    }
+
+    /// First takes in a message from every rank that has sent one. With small socket buffers, its
+    /// sender could not go on otherwise, and the goal may depend on that.
+    fn sleep(&self, connections: &mut Connections, goal: Goal) -> Result<()> {
+        let mut awaited = Vec::with_capacity(connections.len());
+        for (&rank, connection) in connections {
+            let is_whole =
+                connection.pull(FRAME_BYTES).map_err(|why| self.watch.suspect(rank, why))?;
+            if is_whole && goal == Goal::Received(rank) {
+                return Ok(());
+            }
+            awaited.push((&*connection, !is_whole));
+        }
+        Connection::wait(awaited, GLANCE);
+        Ok(())
     }
 }
 

@@ -30,11 +30,15 @@ const PARTING: Duration = Duration::from_secs(1);
 pub const GRACE: Duration = Duration::from_secs(3);
 /// The longest that a job that has ended well waits for a step. One that takes longer is stuck.
 const LAST_STEP: Duration = Duration::from_secs(30);
-const PULSE_BYTES: usize = 64 << 10;
+pub const PULSE_BYTES: usize = 64 << 10;
+/// One pulse in ten is longer than a jumbo frame. A path that drops only full packets, because its
+/// MTU is lower than the hosts', would otherwise pass for sound while the work never arrived.
+const PADDING: usize = 10_000;
 
 #[derive(Serialize, Deserialize)]
 enum Pulse {
-    Alive,
+    /// With any padding.
+    Alive(Vec<u8>),
     PleaseStop,
     Last(Result<()>),
 }
@@ -104,7 +108,8 @@ impl Watch {
     }
 
     fn lose(&self, rank: usize, why: impl Display) {
-        let problem = format!("it is lost ({why}), so the job ends; check that host and its link");
+        let problem =
+            format!("it is lost ({why}), so the job ends; check that host, its link and their MTU");
         self.ending.get_or_init(|| Err(Error::at(&self.names[rank], problem)));
     }
 
@@ -112,8 +117,10 @@ impl Watch {
     pub fn run(&self, connections: BTreeMap<usize, Connection>, exit: Exit) {
         let peer = |(rank, connection)| (rank, Peer { connection, patience: FIRST_SILENCE });
         let (mut peers, mut is_stopping) = (connections.into_iter().map(peer).collect(), false);
+        let mut paddings = [0; 9].into_iter().chain([PADDING]).cycle();
         let ending = loop {
-            let pulse = if process::was_told_to_stop() { Pulse::PleaseStop } else { Pulse::Alive };
+            let alive = Pulse::Alive(vec![0; paddings.next().unwrap_or(0)]);
+            let pulse = if process::was_told_to_stop() { Pulse::PleaseStop } else { alive };
             let is_asked = self.beat(&mut peers, Some(&pulse));
             if self.rank == 0 && is_asked && !std::mem::replace(&mut is_stopping, true) {
                 process::terminate(std::process::id());
@@ -157,7 +164,7 @@ impl Watch {
             _ = peer.connection.push();
             while !peer.has_gone() {
                 match peer.hear() {
-                    Ok(Some(Pulse::Alive)) => continue,
+                    Ok(Some(Pulse::Alive(_))) => continue,
                     Ok(Some(Pulse::PleaseStop)) => is_asked = true,
                     Ok(Some(Pulse::Last(ending))) => {
                         self.ending.get_or_init(|| ending);

@@ -33,6 +33,9 @@ impl Plan {
         let mut config = self.serve.config(line, &process::environment())?;
         config.memory.for_any_machine = true;
         config.compute.chip = self.chip.map(|name| (name, self.chip_memory.map(|bytes| bytes.0)));
+        if config.compute.chip.is_some() {
+            ranks::on_one_host(&mut config)?;
+        }
         let print = if self.json { print_json } else { print_table };
         show(&config, print).map_err(|error| with_origins(error, &config))
     }

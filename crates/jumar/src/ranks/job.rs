@@ -15,7 +15,6 @@ use jumar_ranks::{Launched, Member, Seat, Venue, World, child_rank};
 
 use super::facts::{self, Fact};
 use super::seat;
-use super::table::Table;
 use crate::device::{self, Chosen, Placement};
 use crate::output::{errln, notice};
 use crate::{model, process};
@@ -40,8 +39,7 @@ pub struct Rank {
 /// A command calls this before it has had any effect, and goes on only in the process
 /// that is to do its work. Any other follows that one here, and breaks when the job is over.
 pub fn lead_or_follow(config: &Config) -> Result<ControlFlow<()>> {
-    let table = config.links.rank_table.as_ref().map(|path| Table::read(path.as_deref()));
-    let table = table.transpose()?;
+    let table = seat::table(config)?;
     let Some(seat) = seat::find(config, table.as_ref())? else {
         return Ok(ControlFlow::Continue(()));
     };
@@ -108,7 +106,7 @@ fn check(config: &Config, seat: &Seat, cards: Option<&[usize]>) -> Result<()> {
         )
     );
     let there_are = match seat.venue {
-        Venue::Launcher(_) => format!("mpiexec started {started} ranks"),
+        Venue::Launcher(..) => format!("mpiexec started {started} ranks"),
         Venue::Port(_) => format!("the rank table has {started} ranks"),
     };
     let listed = cards.map_or(started, <[_]>::len);

@@ -16,6 +16,7 @@ use jumar_ranks::{CpuSet, Divided, Pipeline, Threads};
 
 use self::job::Rank;
 pub use self::job::{conclude, host_memory, lead_or_follow};
+pub use self::seat::on_one_host;
 use crate::device::{self, Placement};
 
 /// One backend for each replica. A plan that does not fit calls this several times.

@@ -9,6 +9,8 @@ use jumar_ranks::{Launched, Seat, Venue, child_rank};
 use super::table::Table;
 
 const LOOPBACK: &str = "127.0.0.1";
+/// vLLM's.
+const MASTER_PORT: u16 = 29501;
 
 /// How the job's ranks lie, before anything has been checked.
 struct Layout {
@@ -54,8 +56,27 @@ pub fn find(config: &Config, table: Option<&Table>) -> Result<Option<Seat>> {
          the network in clear. Encrypt them with --link-certfile or interNodeTLSEnabled or, if it \
          is a private or an encrypted network, add --allow-unencrypted-ranks."
     );
-    let (link, timeout) = (Link::new(links.rank_tls.as_ref())?, links.join_timeout);
+    // Nearly all of MindIE's files ask for TLS, and one host has no certificates.
+    let tls = links.rank_tls.as_ref().filter(|_| count > 1);
+    let (link, timeout) = (Link::new(tls)?, links.join_timeout);
     Ok(Some(Seat { rank, hosts, master, venue, link, timeout }))
+}
+
+/// The rank table, if the config names one.
+pub fn table(config: &Config) -> Result<Option<Table>> {
+    let links = &config.links;
+    links.uses_rank_table.then(|| Table::read(links.rank_table.as_deref())).transpose()
+}
+
+/// Puts the ranks of all hosts in this process, so that one machine can plan for a cluster's chips.
+pub fn on_one_host(config: &mut Config) -> Result<()> {
+    let (table, stages) = (table(config)?, config.parallel.partition.stages());
+    let ranks = table.map_or(config.links.nodes, |table| table.cards().len());
+    if ranks > 1 && config.parallel.ranks.is_none() {
+        config.parallel.ranks = Some(ranks.div_ceil(stages));
+    }
+    config.links = Default::default();
+    Ok(())
 }
 
 fn by_launcher(config: &Config, launched: Launched) -> Result<Layout> {
@@ -72,7 +93,12 @@ fn by_launcher(config: &Config, launched: Launched) -> Result<Layout> {
         true => LOOPBACK.into(),
         false => links.master.as_ref().unwrap_or(&names[0]).clone(),
     };
-    Ok(Layout { rank: launched.rank, hosts, master, venue: Venue::Launcher(launched) })
+    Ok(Layout {
+        rank: launched.rank,
+        hosts,
+        master,
+        venue: Venue::Launcher(launched, links.master_port.unwrap_or(0)),
+    })
 }
 
 /// Each of the `nodes` has an equal run of the `ranks`.
@@ -98,6 +124,6 @@ fn by_nodes(
         rank: child_rank().unwrap_or(node * each),
         hosts: (0..ranks).map(|rank| rank - rank % each).collect(),
         master: links.master.clone().unwrap_or(usual_master),
-        venue: Venue::Port(links.master_port),
+        venue: Venue::Port(links.master_port.unwrap_or(MASTER_PORT)),
     })
 }

@@ -161,6 +161,14 @@ fn pipeline_stages_match_transformers() {
     matches(P310, &["-pp", "2"], &["qwen3_moe"], ROUNDED);
 }
 
+/// Alone in its steps, a request meets the same kernels at the same sizes.
+#[test]
+fn the_residual_crosses_a_cut_unrounded() {
+    let (stand_in, request) = (StandIn::new(B910), probe(40, 1, 6));
+    let answer = |stages| crate::bits(&stand_in.serve("qwen2", &["-pp", stages]), &request);
+    assert_eq!(answer("2"), answer("1"));
+}
+
 #[test]
 fn under_tls_only_a_pipeline_spans_hosts_without_leave() {
     let (stand_in, certificates) = (StandIn::new(P310), Certificates::new());

@@ -158,6 +158,13 @@ fn two_hosts(cards: usize, backend: Value, model: Value) -> (ConfigFile, PathBuf
 }
 
 #[test]
+fn a_clusters_chips_are_planned_on_one_machine() {
+    let flags = ["--nnodes", "4", "-pp", "2", "--chip", "Ascend910B3"];
+    let table = crate::jumar("plan", fixture("qwen3"), &flags).stdout;
+    assert!(String::from_utf8(table).unwrap().contains("stage 1, rank 1 ("));
+}
+
+#[test]
 fn a_rank_table_needs_its_certificates_or_leave_to_do_without() {
     let output = |encrypted: bool, has_table: bool| {
         let (config, table) = two_hosts(1, json!({"interNodeTLSEnabled": encrypted}), json!({}));

@@ -237,6 +237,15 @@ fn ranks_that_differ_do_not_start() {
     }
 }
 
+/// The first stage has only a recurrent layer, and so no keys to swap.
+#[test]
+fn swap_space_is_sized_by_the_stage_that_needs_most() {
+    if has_mpich() {
+        let job = Job::start("qwen3_5", 3, &["-pp", "3", "--swap-space", "0.01"]);
+        bits(&job.server, &probe(20, 0, 4));
+    }
+}
+
 #[test]
 fn open_mpis_launcher_is_refused() {
     let mut jumar = support::jumar();
@@ -250,7 +259,8 @@ fn mindies_file_for_two_hosts_is_served() {
     if !has_mpich() {
         return;
     }
-    let (config, table) = super::two_hosts(1, json!({"interNodeTLSEnabled": false}), json!({}));
+    let (config, table) =
+        super::two_hosts(1, json!({"multiNodesInferPort": spare_port()}), json!({}));
     let (serve, mut command) = (config.command(&["--device", "cpu"]), Command::new(MPIEXEC));
     command.args(["-n", "2", "-genv", "RANK_TABLE_FILE"]).arg(table);
     command.arg(serve.get_program()).args(serve.get_args()).env("HOME", config.home());

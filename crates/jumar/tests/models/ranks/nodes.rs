@@ -158,7 +158,7 @@ fn under_tls_the_wire_shows_no_token_id_or_activation() {
 }
 
 #[test]
-fn a_host_that_is_refused_learns_why_and_the_right_one_can_still_join() {
+fn a_host_that_is_refused_learns_why_and_the_right_one_joins_past_a_silent_crowd() {
     let (certificates, port) = (Certificates::new(), spare_port());
     let master = Server::launch(host(0, port, &certificates.of_master()));
     let good = certificates.flags(&certificates.authority.issue(2));
@@ -177,7 +177,9 @@ fn a_host_that_is_refused_learns_why_and_the_right_one_can_still_join() {
         assert_fails(host(1, port, &flags).output().unwrap(), &[told]);
         master.await_log(logged);
     }
-    let _follower = Server::launch(host(1, port, &good));
+    let _silent: Vec<_> =
+        (0..300).map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap()).collect();
+    let _follower = Server::launch(host(1, port, &with("--distributed-timeout-seconds=25")));
     master.await_log("listening on");
 }
 
