@@ -28,7 +28,7 @@ pub struct Qwen3_5 {
     heads: Heads,
     biased: bool,
     delta: DeltaHeads,
-    project: Project,
+    project: Projector,
     /// The tokens that the convolution covers.
     taps: usize,
     mlp: Mlp,
@@ -38,6 +38,16 @@ pub struct Qwen3_5 {
 
 /// Makes a delta layer's inputs, before the convolution, and the gate `z` of its output.
 pub type Project = fn(&Scope, Value, DeltaHeads) -> Result<(DeltaInputs, Value)>;
+
+/// It prints without its address, which differs between processes. Ranks compare their configs as
+/// printed.
+struct Projector(Project);
+
+impl std::fmt::Debug for Projector {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Projector")
+    }
+}
 
 pub fn read(json: &Json, weights: &Weights) -> Result<TextConfig> {
     hybrid(json, weights, ROPE, project, None)
@@ -81,7 +91,7 @@ pub fn hybrid(
         heads: config::heads(json)?,
         biased: json.or("attention_bias", false)?,
         delta,
-        project,
+        project: Projector(project),
         taps: json.count("linear_conv_kernel_dim", 64)?,
         mlp: Mlp::read(json, Activation::Silu, false)?,
         sparse,
@@ -104,7 +114,7 @@ fn project(g: &Scope, x: Value, heads: DeltaHeads) -> Result<(DeltaInputs, Value
 
 impl Qwen3_5 {
     fn gated_delta(&self, g: &Scope, x: Value) -> Result<Value> {
-        let (DeltaInputs { qkv: Qkv { q, k, v }, a, b }, z) = (self.project)(g, x, self.delta)?;
+        let (DeltaInputs { qkv: Qkv { q, k, v }, a, b }, z) = (self.project.0)(g, x, self.delta)?;
         // One convolution holds all of q, then all of k, then all of v.
         let (keys, all) = (g.width(k), 2 * g.width(k) + g.width(v));
         let convolve = |u, first| g.at("conv1d").convolution(u, self.taps, first, all);
