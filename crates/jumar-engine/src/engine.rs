@@ -76,7 +76,10 @@ impl Engine {
         let open = |it| BlockStore::open(model, &settings.store, it, plan.cache.block_size);
         let store = plan.store.map(open).transpose()?;
         let mut devices = load_all(replicas, load)?;
-        let store = store.map(|it| it.for_devices(&mut devices).map(Arc::new)).transpose()?;
+        // Ranks move their caller to rank 0's CPUs, and later threads would inherit that from this one.
+        let describe = || store.map(|it| it.for_devices(&mut devices).map(Arc::new)).transpose();
+        let store = thread::scope(|scope| scope.spawn(describe).join())
+            .unwrap_or_else(|panic| resume_unwind(panic))?;
         let expert_loads = Vec::from_iter(devices.iter().filter_map(Device::expert_load));
         // The rows of a warm-up all go to the same few experts.
         expert_loads.iter().for_each(|load| load.lock().clear());

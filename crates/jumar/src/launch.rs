@@ -14,6 +14,7 @@ use jumar_server::{Deployment, Dialect, Models};
 
 use crate::companions::{self, Companion};
 use crate::model::{fetch, fetch_tokenizer, open};
+use crate::ranks::numa;
 use crate::{device, pace, process, ranks, speculation};
 
 /// A model that has been checked and planned.
@@ -27,8 +28,8 @@ pub struct Launch {
     folder: PathBuf,
     /// The folder of `--tokenizer`.
     tokenizer: Option<PathBuf>,
-    /// Why the model guesses less than it would by default.
-    forgone: Option<String>,
+    /// What the log must say of the defaults that were chosen or given up.
+    pub notes: Vec<String>,
 }
 
 /// The engine's settings for running `model` on this host.
@@ -63,7 +64,7 @@ impl Launch {
 
     fn plan(config: &Config, folder: PathBuf, weights_optional: bool) -> Result<Self> {
         let plan = |config: &Config| Self::plan_exactly(config, folder.clone(), weights_optional);
-        ranks::numa::choose(config, &ranks::numa::candidates(config), plan)
+        numa::choose(config, (&numa::candidates(config), numa::LEAST_WEIGHTS), plan)
     }
 
     /// Plans with the split that `config` has, where none means one rank.
@@ -85,7 +86,8 @@ impl Launch {
         let (mut planned, forgone) = speculation::plan(&config, &mut model, &each, settings)?;
         planned.plan.notes.extend(forgone.clone());
         let tokenizer = fetch_tokenizer(&config)?;
-        Ok(Self { model, backends, planned, companions, config, folder, tokenizer, forgone })
+        let notes = Vec::from_iter(forgone);
+        Ok(Self { model, backends, planned, companions, config, folder, tokenizer, notes })
     }
 
     /// What the status routes report.
@@ -142,7 +144,7 @@ impl Launch {
         } else if engine.store.extends_prefix_cache() && !engine.enable_prefix_caching {
             tracing::warn!("no KV blocks are kept for later requests, since prefix caching is off");
         }
-        for note in self.forgone.into_iter().chain(self.planned.lowered_limits()) {
+        for note in self.notes.into_iter().chain(self.planned.lowered_limits()) {
             tracing::info!("{note}");
         }
         if let Some(asked) = self.config.memory.limit.filter(|&asked| asked > plan.limit) {

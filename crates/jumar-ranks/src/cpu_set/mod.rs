@@ -88,6 +88,11 @@ impl CpuSet {
         (!self.cpus.is_empty()).then_some(self.cpus.len())
     }
 
+    /// Whether `numactl` or the like has said where the calling thread's memory goes.
+    pub fn has_memory_policy() -> bool {
+        system::has_policy()
+    }
+
     /// Whether so many threads need the cores of more than one node.
     pub fn spans_nodes(&self, threads: usize) -> bool {
         let cores = |node: &[Cpu]| node.chunk_by(|a, b| a.core == b.core).count();
@@ -189,21 +194,24 @@ mod system {
         unsafe { libc::sched_setaffinity(0, size_of_val(&*mask), mask.as_ptr().cast()) };
     }
 
+    pub fn has_policy() -> bool {
+        let (mut current, none, zero) = (DEFAULT, null_mut::<c_ulong>(), 0 as c_ulong);
+        // SAFETY: it writes one `int`.
+        unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut current, none, zero, none, zero) };
+        current != DEFAULT
+    }
+
     /// Neither policy is strict: a full node spills over, rather than having the process killed.
     /// One that the operator has set with `numactl` is left alone.
     pub fn allocate_on(nodes: &[usize]) {
-        let (mask, mut current) = (mask(nodes.iter().copied()), DEFAULT);
-        let policy = if nodes.len() == 1 { PREFERRED } else { INTERLEAVE };
-        let (none, zero) = (null_mut::<c_ulong>(), 0 as c_ulong);
-        // SAFETY: the first call writes one `int`. The second reads one bit fewer than it is told
-        // of, which is all of `mask`.
-        unsafe {
-            libc::syscall(libc::SYS_get_mempolicy, &raw mut current, none, zero, none, zero);
-            if current == DEFAULT {
-                let bits = 8 * size_of_val(&*mask) + 1;
-                libc::syscall(libc::SYS_set_mempolicy, policy, mask.as_ptr(), bits);
-            }
+        if has_policy() {
+            return;
         }
+        let policy = if nodes.len() == 1 { PREFERRED } else { INTERLEAVE };
+        let mask = mask(nodes.iter().copied());
+        let bits = 8 * size_of_val(&*mask) + 1;
+        // SAFETY: it reads one bit fewer than it is told of, which is all of `mask`.
+        unsafe { libc::syscall(libc::SYS_set_mempolicy, policy, mask.as_ptr(), bits) };
     }
 
     fn mask(members: impl Iterator<Item = usize>) -> Vec<c_ulong> {
@@ -220,4 +228,7 @@ mod system {
 mod system {
     pub fn run_on(_: impl Iterator<Item = usize>) {}
     pub fn allocate_on(_: &[usize]) {}
+    pub fn has_policy() -> bool {
+        false
+    }
 }

@@ -100,6 +100,13 @@ impl Options {
         self
     }
 
+    /// Ranks that share the model, from 1 to 512. By default, a large model gets one for each NUMA
+    /// node. The number affects the bits of an answer.
+    pub fn tensor_parallel_size(mut self, ranks: usize) -> Self {
+        self.0.parallel.ranks = Some(ranks);
+        self
+    }
+
     /// The most tokens in a prompt and its answer.
     pub fn max_model_len(mut self, tokens: usize) -> Self {
         self.0.engine.max_model_len = Some(tokens);
@@ -135,6 +142,10 @@ impl Options {
         anyhow::ensure!(
             config.compute.threads.is_none_or(|threads| (1..=1024).contains(&threads)),
             "threads: it must be from 1 to 1024"
+        );
+        anyhow::ensure!(
+            config.parallel.ranks.is_none_or(|ranks| (1..=512).contains(&ranks)),
+            "tensor_parallel_size: it must be from 1 to 512"
         );
         anyhow::ensure!(config.engine.max_model_len != Some(0), "max_model_len: it is 0");
         config.source.model = model.to_string_lossy().into_owned();

@@ -4,21 +4,25 @@
 
 use anyhow::Result;
 use jumar_config::{Compute, Config, Parallel};
-use jumar_engine::Bytes;
+use jumar_engine::{Bytes, Plan};
+use jumar_graph::{AttentionBounds, Op};
+use jumar_models::Capacity;
 use jumar_ranks::CpuSet;
 
 use crate::device;
 use crate::launch::Launch;
 
+/// Smaller weights would leave a rank little to read between two collectives. It is an estimate.
+pub const LEAST_WEIGHTS: Bytes = Bytes(1 << 30);
 /// With this many tokens of KV cache for each sequence, having fewer than one rank would is no loss.
 const AMPLE_TOKENS: usize = 4096;
 /// What a rank's weights may gain by being rounded up to huge pages.
 const ROUNDING_BYTES: u64 = 4 << 20;
 
 /// The numbers of ranks to try on this host, most first. There are none once the operator has split
-/// the model in any way, or asked for one rank.
+/// the model in any way, or asked for one rank, or placed its memory.
 pub fn candidates(config: &Config) -> Vec<usize> {
-    match is_left_to_us(config) {
+    match is_left_to_us(config) && !CpuSet::has_memory_policy() {
         true => CpuSet::allowed().ranks_by_node(device::threads(&config.compute)),
         false => Vec::new(),
     }
@@ -44,20 +48,20 @@ fn runs_own_kernels(compute: &Compute) -> bool {
 /// Plans with the first of `candidates` that costs the model nothing, or else as `config` says.
 pub fn choose(
     config: &Config,
-    candidates: &[usize],
+    (candidates, least_weights): (&[usize], Bytes),
     plan: impl Fn(&Config) -> Result<Launch>,
 ) -> Result<Launch> {
     let mut launch = plan(config)?;
     let Some(most) = candidates.first().filter(|_| launch.planned.plan.fits()) else {
         return Ok(launch);
     };
-    let mut first_loss = None;
-    for &ranks in candidates {
+    let mut first_loss = futility(&launch, least_weights)?;
+    for &ranks in if first_loss.is_none() { candidates } else { &[] } {
         let mut split = config.clone();
         split.parallel.ranks = Some(ranks);
         // That size is for each rank, but whoever gave it was counting on one.
         split.memory.cache = config.memory.cache.map(|Bytes(all)| Bytes(all / ranks as u64));
-        let tried = plan(&split).map_err(|error| format!("the model cannot be divided ({error})"));
+        let tried = plan(&split).map_err(|error| format!("the plan would fail at {error}"));
         match tried.and_then(|split| loss(&split, &launch).map_or(Ok(split), Err)) {
             Ok(split) => {
                 launch = split;
@@ -73,8 +77,25 @@ pub fn choose(
     let why = first_loss.map_or(String::new(), |loss| format!(": with {most}, {loss}"));
     let advice =
         "The number of ranks affects the bits of an answer; --tensor-parallel-size sets it.";
-    launch.planned.plan.notes.push(format!("It runs as {choice}{why}. {advice}"));
+    let note = format!("It runs as {choice}{why}. {advice}");
+    launch.planned.plan.notes.push(note.clone());
+    launch.notes.push(note);
     Ok(launch)
+}
+
+/// Why no number of ranks would serve this model better than one, if that is so.
+fn futility(Launch { model, planned, .. }: &Launch, least: Bytes) -> Result<Option<String>> {
+    if model.pooling.is_some() {
+        return Ok(Some("its results would change, and it has no decoding to speed up".into()));
+    }
+    if planned.plan.parts[0].bytes < least {
+        return Ok(Some(format!("the collectives would not pay for under {least} of weights")));
+    }
+    let bounds = AttentionBounds { context: planned.plan.context, sequences: 1 };
+    let graphs = model.graphs(Capacity { tokens: 1, logit_rows: 1, bounds, patches: 1024 })?;
+    let mut nodes = graphs.all().iter().flat_map(|graph| graph.nodes());
+    let has_indexer = nodes.any(|(_, node)| matches!(node.op, Op::Indexer { .. }));
+    Ok(has_indexer.then(|| "every rank would repeat the indexer".into()))
 }
 
 /// What `split` gives up beside the same model on one rank, if anything. Each rank holds its own
@@ -84,6 +105,7 @@ fn loss(split: &Launch, whole: &Launch) -> Option<String> {
     let (tokens, before) = (ours.cache_tokens(), theirs.cache_tokens());
     let ample = AMPLE_TOKENS.min(ours.context) * ours.sequences;
     let [weights, once] = [ours, theirs].map(|plan| plan.parts[0].bytes);
+    let requests = |plan: &Plan| plan.clone().requests().bytes.0;
     Some(if weights.0 > once.0 + once.0 / 4 + ours.devices.len() as u64 * ROUNDING_BYTES {
         format!("the ranks would repeat much of the model, and hold {weights} of weights")
     } else if !ours.fits() {
@@ -94,6 +116,8 @@ fn loss(split: &Launch, whole: &Launch) -> Option<String> {
         format!("only {} sequences would run at once", ours.sequences)
     } else if 3 * tokens < before && tokens < ample {
         format!("the KV cache would hold {tokens} tokens rather than {before}")
+    } else if 8 * requests(ours) < 7 * requests(theirs) {
+        "requests would have less memory".into()
     } else if split.model.drafter.is_none() && whole.model.drafter.is_some() {
         "there would be no room for the drafter".into()
     } else {
@@ -125,7 +149,7 @@ mod tests {
     /// The plan for a host on which these numbers of ranks would have whole nodes.
     fn launch(model: &str, flags: &[&str], candidates: &[usize]) -> Launch {
         let config = config(model, &[flags, &[ONE_RANK]].concat());
-        choose(&config, candidates, Launch::estimate).unwrap()
+        choose(&config, (candidates, Bytes(0)), Launch::estimate).unwrap()
     }
 
     fn assert_says(launch: &Launch, ranks: usize, words: &str) {
@@ -156,13 +180,25 @@ mod tests {
     }
 
     #[test]
+    fn small_models_embedders_and_models_with_an_indexer_stay_whole() {
+        let config = config(&fixture("qwen3"), &[ONE_RANK]);
+        let small = choose(&config, (&[2], LEAST_WEIGHTS), Launch::estimate).unwrap();
+        assert_says(&small, 1, "would not pay");
+        let embedder =
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/pooling/bert_embedder/model");
+        assert_says(&launch(embedder, &[], &[2]), 1, "no decoding");
+        assert_says(&launch(&fixture("deepseek_v32"), &[], &[2]), 1, "repeat the indexer");
+    }
+
+    #[test]
     fn a_split_that_is_refused_does_not_stop_the_start() {
         let plan = |config: &Config| match config.parallel.ranks {
             Some(1) => Launch::estimate(config),
             _ => anyhow::bail!("too many"),
         };
-        let launch = choose(&config(&fixture("qwen3"), &[ONE_RANK]), &[4, 2], plan).unwrap();
-        assert_says(&launch, 1, "with 4, the model cannot be divided (too many)");
+        let launch =
+            choose(&config(&fixture("qwen3"), &[ONE_RANK]), (&[4, 2], Bytes(0)), plan).unwrap();
+        assert_says(&launch, 1, "with 4, the plan would fail at too many");
     }
 
     #[test]
