@@ -3,6 +3,8 @@
 //! Fewer shorten the gaps between a stream's tokens, and more spread a step's fixed costs. An
 //! accelerator is fast enough to need no such limit.
 
+use std::ops::RangeInclusive;
+
 use jumar_config::Config;
 use jumar_cpu::Kernels;
 use jumar_graph::Setting;
@@ -10,11 +12,11 @@ use jumar_graph::Setting;
 use crate::{device, ranks};
 
 /// For each thread, where the products use AVX-512's dot instructions.
-const FAST: usize = 64;
+const FAST: RangeInclusive<usize> = 44..=64;
 /// Elsewhere a token takes two to three times as long, so this gives about the same wait.
-const SLOW: usize = 24;
-/// A model narrower than this gets more in proportion, up to twice as many. Its steps are brief
-/// anyway, and their fixed costs weigh more: `SLOW` would cost the 135M 5% to 8% of its throughput.
+const SLOW: RangeInclusive<usize> = 24..=48;
+/// A model this wide gets the least, and a narrower one more in proportion. Its steps are brief
+/// anyway, and their fixed costs weigh more: 24 would cost the 135M 5% to 8% of its throughput.
 const NARROW: usize = 1536;
 
 /// The limit for a model of this `width`, whose weights are `int8` or floats.
@@ -31,10 +33,11 @@ pub fn prompt_tokens(config: &Config, width: usize, int8: bool) -> Option<usize>
 
 /// `kernels` is `None` where ggml computes.
 fn per_thread(kernels: Option<Kernels>, width: usize, int8: bool) -> usize {
-    match (kernels, int8) {
-        (Some(Kernels::Avx512Bf16), _) | (Some(Kernels::Avx512Vnni), true) => FAST,
-        _ => (SLOW * NARROW / width).clamp(SLOW, 2 * SLOW),
-    }
+    let (least, most) = match (kernels, int8) {
+        (Some(Kernels::Avx512Bf16), _) | (Some(Kernels::Avx512Vnni), true) => FAST.into_inner(),
+        _ => SLOW.into_inner(),
+    };
+    (least * NARROW / width).clamp(least, most)
 }
 
 #[cfg(test)]
@@ -65,8 +68,8 @@ mod tests {
     #[test]
     fn only_products_with_dot_instructions_get_long_steps() {
         let pace = |kernels| [false, true].map(|int8| per_thread(kernels, 4096, int8));
-        assert_eq!(pace(Some(Kernels::Avx512Bf16)), [64, 64]);
-        assert_eq!(pace(Some(Kernels::Avx512Vnni)), [24, 64]);
+        assert_eq!(pace(Some(Kernels::Avx512Bf16)), [44, 44]);
+        assert_eq!(pace(Some(Kernels::Avx512Vnni)), [24, 44]);
         assert_eq!([pace(Some(Kernels::Avx2)), pace(None)], [[24, 24]; 2]);
     }
 

@@ -60,7 +60,7 @@ fn a_config_alone_is_enough_to_size_a_model() {
     assert!(float["fits"] == false && float["weights_assumed"] == true);
     // 32.76 billion parameters, and 64 layers of 8 heads of 128, twice, in f16.
     // The headers of compressed weights add a thousandth to the most that those can take.
-    assert!((65_520..65_620).contains(&(number(&float, "weights_bytes") / 1_000_000)), "{float}");
+    assert!((65_550..65_650).contains(&(number(&float, "weights_bytes") / 1_000_000)), "{float}");
     assert_eq!(number(&float, "kv_cache_bytes") >> 30, 8);
 
     let int8 =

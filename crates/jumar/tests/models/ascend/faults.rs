@@ -57,7 +57,12 @@ fn each_doubtful_form_falls_back_with_one_line() {
         (P310, "qwen2", "aclnnTopk:1+:crash", "whole rows of logits"),
         (P310, "qwen2_static", "Execute.Linear.int8:1+:507015", "static W8A8 layers run at 16"),
         (P310, "qwen2_mixed", "aclnnQuantMatmulDequant:1+:wrong", "dynamic W8A8 layers run at 16"),
-        (B910, "qwen2_mixed", "aclnnWeightQuantBatchMatmulV2GetWorkspaceSize:1+:561103", "W8A16"),
+        (
+            B910,
+            "qwen2_mixed",
+            "aclnnWeightQuantBatchMatmulV2GetWorkspaceSize:1+:561103",
+            "inputs run at 16",
+        ),
         (B910, "qwen3_5", "aclnnScatterNdUpdate:1+:wrong", "saved by plain copies"),
         (B910, "qwen3_moe", "aclnnGroupedMatmulV4GetWorkspaceSize:1+:161002", "each expert runs"),
     ] {
