@@ -29,6 +29,23 @@ fn requests(name: &str) -> Vec<Value> {
     [probe(1, 0, 8), probe(33, 2, 8), sampled].into_iter().chain(own).collect()
 }
 
+/// The result of `others`, while a `spoilt` request is sent again and again and fails each time.
+fn beside_failures<T: Send>(
+    server: &Server,
+    spoilt: &Value,
+    others: impl FnOnce() -> T + Send,
+) -> T {
+    std::thread::scope(|scope| {
+        let others = scope.spawn(others);
+        loop {
+            server.post(COMPLETIONS, spoilt).error(500);
+            if others.is_finished() {
+                break others.join().unwrap();
+            }
+        }
+    })
+}
+
 #[test]
 fn w8a8_checkpoints_pass_on_two_ranks() {
     for name in ["qwen2_static", "qwen2_mixed", "qwen2_compressed"] {
@@ -78,15 +95,8 @@ fn a_token_that_is_not_finite_spoils_only_its_own_request() {
         let (requests, mut spoilt) = ([sound(9), sound(300)], probe(300, 2, 4));
         spoilt["prompt"][299] = POISON.into();
         let alone = together(&server, &requests);
-        std::thread::scope(|scope| {
-            let others = scope.spawn(|| together(&server, &requests));
-            loop {
-                server.post(COMPLETIONS, &spoilt).error(500);
-                if others.is_finished() {
-                    break assert!(others.join().unwrap() == alone, "{name}");
-                }
-            }
-        });
+        let crowded = beside_failures(&server, &spoilt, || together(&server, &requests));
+        assert!(crowded == alone, "{name}");
     }
 }
 

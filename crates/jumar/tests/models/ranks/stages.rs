@@ -7,7 +7,7 @@ use crate::lora::{BOTH, check_adapters};
 use crate::memory::{number, plan};
 use crate::parity::{self, EXACT, ROUNDED};
 use crate::speculation::{MTP, assert_guesses_as_the_cpu_does};
-use crate::support::{self, COMPLETIONS, Server, fixture, pooling, with};
+use crate::support::{self, Server, fixture, pooling, with};
 use crate::{assert_fails, assert_will_not_start, bits, copy, edit_tensors, probe, together};
 
 const STAGES: [&str; 2] = ["--pipeline-parallel-size", "2"];
@@ -83,15 +83,8 @@ fn a_fault_spoils_only_its_own_request() {
         let requests = [9, 10, 11, 300].map(|length| with(&probe(length, 1, 30), bias.clone()));
         let (alone, mut spoilt) = (together(&server, &requests), probe(50, 2, 4));
         spoilt["prompt"][49] = POISON.into();
-        std::thread::scope(|scope| {
-            let others = scope.spawn(|| together(&server, &requests));
-            loop {
-                server.post(COMPLETIONS, &spoilt).error(500);
-                if others.is_finished() {
-                    break assert!(others.join().unwrap() == alone, "{name}");
-                }
-            }
-        });
+        let crowded = super::beside_failures(&server, &spoilt, || together(&server, &requests));
+        assert!(crowded == alone, "{name}");
     }
 }
 
