@@ -46,36 +46,55 @@ impl<T, R> Finish<T, R> {
     }
 }
 
+/// A vector for each of an item's panels, where it lies among the weights. None at all means that
+/// there is no such term.
+pub type Vectors<'a> = &'a [[u8; 4 * LANES]];
+
 /// The sums of an item, and what makes a product of them: `sum * step * scale + bias`.
 pub struct Unscaled<'a> {
     pub sums: &'a mut [Row],
     /// If the sums are integers, what is added to them first.
-    pub offset: Option<Row>,
+    pub offset: Vectors<'a>,
     /// If the rows have steps, those that end in them.
     pub steps: Option<Inputs<'a>>,
-    pub scale: Row,
-    pub bias: Row,
+    pub scale: Vectors<'a>,
+    pub bias: Vectors<'a>,
+}
+
+/// The vectors of an [`Unscaled`], loaded once for all its rows.
+#[derive(Clone, Copy)]
+struct Scales<V> {
+    offset: Option<[V; PANELS]>,
+    scale: [V; PANELS],
+    bias: [V; PANELS],
 }
 
 impl<'a> Unscaled<'a> {
     /// Sums that need nothing.
     #[inline(always)]
     pub fn finished(sums: &'a mut [Row]) -> Self {
-        let [scale, bias] = [1.0, -0.0].map(|all| [[all; LANES]; PANELS]);
-        Self { sums, offset: None, steps: None, scale, bias }
+        Self { sums, offset: &[], steps: None, scale: &[], bias: &[] }
     }
 
     #[inline(always)]
-    fn row<S: Simd>(&self, s: S, row: usize) -> [S::V; PANELS] {
+    fn scales<S: Simd>(&self, s: S) -> Scales<S::V> {
+        Scales {
+            offset: if self.offset.is_empty() { None } else { Some(load(s, self.offset, 0.0)) },
+            scale: load(s, self.scale, 1.0),
+            bias: load(s, self.bias, -0.0),
+        }
+    }
+
+    #[inline(always)]
+    fn row<S: Simd>(&self, s: S, scales: &Scales<S::V>, row: usize) -> [S::V; PANELS] {
         let step = self.steps.map_or(1.0, |x| x.words[(row + 1) * x.stride - 1]);
         let mut all = [s.splat(0.0); PANELS];
         for (panel, (y, sum)) in all.iter_mut().zip(&self.sums[row]).enumerate() {
-            let sum = match &self.offset {
-                Some(offset) => s.int_to_float(s.add_int(s.load(sum), s.load(&offset[panel]))),
+            let sum = match &scales.offset {
+                Some(offset) => s.int_to_float(s.add_int(s.load(sum), offset[panel])),
                 None => s.load(sum),
             };
-            let (scale, bias) = (s.load(&self.scale[panel]), s.load(&self.bias[panel]));
-            *y = s.mul_add(s.mul(sum, s.splat(step)), scale, bias);
+            *y = s.mul_add(s.mul(sum, s.splat(step)), scales.scale[panel], scales.bias[panel]);
         }
         all
     }
@@ -83,11 +102,23 @@ impl<'a> Unscaled<'a> {
     /// Makes the sums the product.
     #[inline(always)]
     pub fn scaled<S: Simd>(self, s: S) -> Self {
+        let scales = self.scales(s);
         for row in 0..self.sums.len() {
-            self.sums[row] = bytemuck::cast(self.row(s, row));
+            self.sums[row] = bytemuck::cast(self.row(s, &scales, row));
         }
         Self::finished(self.sums)
     }
+}
+
+#[inline(always)]
+fn load<S: Simd>(s: S, vectors: Vectors, missing: f32) -> [S::V; PANELS] {
+    let mut all = [s.splat(missing); PANELS];
+    for (panel, loaded) in all.iter_mut().enumerate() {
+        if let Some(&vector) = vectors.get(panel) {
+            *loaded = bytemuck::cast(vector);
+        }
+    }
+    all
 }
 
 /// An item's part of a result.
@@ -153,10 +184,11 @@ impl<'a> Destination<'a> {
 
     #[inline(always)]
     fn fill_rows<S: Simd>(&self, s: S, y: &Unscaled, finish: Finish<&Unscaled, &[f32]>) {
-        let count = self.columns.len();
+        let (count, scales) = (self.columns.len(), y.scales(s));
+        let gate_scales = if let Finish::Gate(_, gate) = finish { gate.scales(s) } else { scales };
         for row in 0..self.rows.len() {
             self.claim(s, row + ROWS_AHEAD);
-            let (start, mut y) = (self.start(row), y.row(s, row));
+            let (start, mut y) = (self.start(row), y.row(s, &scales, row));
             match finish {
                 Finish::Keep => {}
                 Finish::Activate(activation) => {
@@ -165,7 +197,7 @@ impl<'a> Destination<'a> {
                     }
                 }
                 Finish::Gate(activation, gate) => {
-                    for (y, gate) in y.iter_mut().zip(gate.row(s, row)) {
+                    for (y, gate) in y.iter_mut().zip(gate.row(s, &gate_scales, row)) {
                         *y = s.mul(math::activate(s, activation, gate), *y);
                     }
                 }

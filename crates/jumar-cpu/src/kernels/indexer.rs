@@ -12,7 +12,7 @@ use jumar_graph::{BlockId, Indexer, SequenceRows};
 
 use super::entries::{self, Entries};
 use super::routing::ordered;
-use super::tile::{self, Inputs, Lines, Shorts, Sums};
+use super::tile::{self, Ahead, Inputs, Lines, Shorts, Sums};
 use crate::simd::{LANES, Simd, enter};
 use crate::thread_pool::ThreadPool;
 
@@ -167,9 +167,8 @@ impl Operands<'_> {
                 .for_each(|(at, key)| *at = locate(key));
             let panels = &panels[..own.len().div_ceil(LANES)];
             let next = if own.end < positions.end { locate(own.end) } else { panels[0] };
-            let (steps, ahead) = (stride / 2, next as isize - panels[0] as isize);
-            let lines =
-                Lines { bytes: self.cache, panels, runs: &[0], run_steps: steps, steps, ahead };
+            let ahead = Ahead::Alike(next as isize - panels[0] as isize);
+            let lines = Lines::of(self.cache, panels, [stride / 2, size_of::<S::V>()], ahead);
             let sums = Sums { values: products, stride: WIDTH, resume: false };
             tile::multiply::<S, Shorts>(
                 s,

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 
 use jumar_graph::Float;
 
-use super::tile::{self, Inputs, Lines, Sums, TILE_ROWS};
+use super::tile::{self, Ahead, Inputs, Lines, Sums, TILE_ROWS};
 use crate::simd::{LANES, Simd};
 use crate::thread_pool::ThreadPool;
 
@@ -64,14 +64,9 @@ impl Factor<'_> {
     /// Multiplies by a few `panels`, and prefetches what lies so many bytes `ahead` of them.
     fn multiply<S: Simd>(&self, s: S, x: Inputs, panels: Range<usize>, ahead: usize, sums: Sums) {
         let starts: [_; PANELS] = std::array::from_fn(|i| (panels.start + i) * self.panel_bytes());
-        let lines = Lines {
-            bytes: self.bytes,
-            panels: &starts[..panels.len()],
-            runs: &[0],
-            run_steps: self.inputs,
-            steps: self.inputs,
-            ahead: ahead as isize,
-        };
+        let (shape, ahead) =
+            ([self.inputs, LANES * self.float.bytes()], Ahead::Alike(ahead as isize));
+        let lines = Lines::of(self.bytes, &starts[..panels.len()], shape, ahead);
         match self.float {
             Float::F32 => tile::multiply::<S, tile::F32>(s, x, &lines, sums),
             _ => tile::multiply::<S, tile::F16>(s, x, &lines, sums),

@@ -14,8 +14,10 @@ use super::epilogue::{Destination, Unscaled};
 use super::input::Input;
 use super::lora::{self, Update};
 use super::nibbles;
-use super::panels::{Layout, Packed, Trailer};
-use super::tile::{self, Inputs, Lines, Product, Sums, TILE_ROWS, squares, widened};
+use super::panels::{Packed, Trailer};
+use super::tile::{
+    self, Ahead, Inputs, Lines, MANY_ROWS, Product, Sums, TILE_ROWS, squares, widened,
+};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
 use crate::thread_pool::ThreadPool;
@@ -23,9 +25,8 @@ use crate::thread_pool::ThreadPool;
 const WIDTH: usize = PANELS * LANES;
 /// Steps taken for all the rows of an item before the next, so that their lines stay in cache.
 const CHUNK_STEPS: usize = 512;
-/// From this many rows in an item, a copy of its weights in f32 pays for itself. At 256 rows on Ice
-/// Lake, that gains 6% to 10% with bf16, and 30% with f16.
-const WIDEN_ROWS: usize = 8 * TILE_ROWS;
+/// Those for a few tiles of rows. The first waits for the first chunk, which nothing has prefetched.
+const SHORT_CHUNK_STEPS: usize = 96;
 
 /// Floats of scratch space that an item needs: its sums, a gate's, one group's, and a chunk of
 /// weights in f32.
@@ -177,7 +178,7 @@ impl Item {
             }
         }
         let mut product = Unscaled::finished(cast_slice_mut(sums));
-        let vectors = |which| term.matrix.trailers(&self.panels, which);
+        let block = || term.matrix.block(self.panels.start);
         match layout.encoding {
             Encoding::Int4(int4) => {
                 let block = self.panels.start / PANELS;
@@ -186,11 +187,17 @@ impl Item {
                 product.steps = Some(inputs);
             }
             Encoding::Dynamic | Encoding::Static => {
+                let block = block();
+                let vectors = |which| block.trailers(&self.panels, which);
                 (product.bias, product.scale) =
                     (vectors(Trailer::Bias), vectors(Trailer::Scale(0)));
-                (product.offset, product.steps) = (Some(vectors(Trailer::Offset(0))), Some(inputs));
+                (product.offset, product.steps) = (vectors(Trailer::Offset(0)), Some(inputs));
             }
-            _ => product.bias = vectors(Trailer::Bias),
+            _ if layout.is_compressed => {
+                let block = Block::of(layout, term.matrix.bytes, self.panels.start);
+                product.bias = block.biases(&self.panels);
+            }
+            _ => product.bias = block().trailers(&self.panels, Trailer::Bias),
         }
         product
     }
@@ -223,50 +230,34 @@ impl Item {
         out: &mut [f32],
         spare: &mut [f32],
     ) {
-        let layout = term.matrix.layout;
-        let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
-        let panels: [usize; PANELS] = std::array::from_fn(|i| (self.panels.start + i) * panel);
-        let mut first = steps.start;
-        while first < steps.end {
-            let (count, ahead) = self.chunk::<S>(layout, first..steps.end);
-            let lines = Lines {
-                bytes: term.matrix.bytes,
-                panels: &panels[..self.panels.len()],
-                runs: &[first * line],
-                run_steps: count,
-                steps: count,
-                ahead: ahead as isize,
+        let block = term.matrix.block(self.panels.start);
+        let panels: [_; PANELS] = std::array::from_fn(|i| block.line(self.panels.start + i, 0));
+        let (rows, stride) = (self.rows.len(), block.stride());
+        let is_one_pass = rows * PANELS <= S::ACCUMULATORS;
+        let most = match rows {
+            _ if is_one_pass => steps.len(),
+            ..MANY_ROWS => SHORT_CHUNK_STEPS,
+            _ => CHUNK_STEPS,
+        };
+        for chunk in tile::chunks(steps.clone(), most) {
+            let (bytes, size) = (&block.bytes[chunk.start * stride..], chunk.len() * stride);
+            let ahead = match is_one_pass {
+                true => Ahead::Alike((PANELS * S::STREAM_AHEAD) as isize),
+                false => Ahead::Span(bytes.as_ptr().wrapping_add(size), size),
             };
-            let sums = Sums { values: out, stride: WIDTH, resume: first > steps.start };
-            let words = &term.inputs[self.rows.start * term.stride + first * P::WORDS..];
-            let inputs = Inputs { words, rows: self.rows.len(), stride: term.stride };
-            if const { S::SLOW_TO_WIDEN && P::WIDENS } && self.rows.len() >= WIDEN_ROWS {
+            let lines =
+                Lines::of(bytes, &panels[..self.panels.len()], [chunk.len(), stride], ahead);
+            let sums = Sums { values: out, stride: WIDTH, resume: chunk.start > steps.start };
+            let words = &term.inputs[self.rows.start * term.stride + chunk.start * P::WORDS..];
+            let inputs = Inputs { words, rows, stride: term.stride };
+            // At 256 rows on Ice Lake, a copy in f32 gains 6% to 10% with bf16, and 30% with f16.
+            if const { S::SLOW_TO_WIDEN && P::WIDENS } && rows >= MANY_ROWS {
                 widened::multiply::<S, P, PANELS>(s, inputs, &lines, sums, spare);
-            } else if const { P::SQUARE.is_some() } && self.rows.len() > TILE_ROWS {
+            } else if const { P::SQUARE.is_some() } && rows > TILE_ROWS {
                 squares::multiply::<S, P>(s, inputs, &lines, sums, spare);
             } else {
                 tile::multiply::<S, P>(s, inputs, &lines, sums);
             }
-            first += count;
-        }
-    }
-
-    /// How many of `steps` to take at once, and how many bytes ahead of them to prefetch. After the
-    /// end of a panel comes the start of the panel in its place in the next item.
-    #[inline(always)]
-    fn chunk<S: Simd>(&self, layout: Layout, steps: Range<usize>) -> (usize, usize) {
-        let (line, panel) = (layout.line_bytes(), layout.panel_bytes());
-        let count = CHUNK_STEPS.min(steps.len());
-        let width = self.panels.len();
-        if self.rows.len() <= TILE_ROWS {
-            match panel.saturating_sub(steps.start * line + S::STREAM_AHEAD) / line {
-                0 => (count, (width - 1) * panel + S::STREAM_AHEAD),
-                within => (count.min(within), S::STREAM_AHEAD),
-            }
-        } else if steps.start + count < layout.steps() {
-            (count, count * line)
-        } else {
-            (count, width * panel - steps.start * line)
         }
     }
 
@@ -280,6 +271,7 @@ impl Item {
         products: &[f32],
         sums: &mut [f32],
     ) {
+        let block = term.matrix.block(self.panels.start);
         let rows = sums.chunks_exact_mut(WIDTH).zip(products.chunks_exact(WIDTH));
         for (row, (sums, products)) in self.rows.clone().zip(rows) {
             let x = &term.inputs[row * term.stride..][inputs.clone()];
@@ -287,10 +279,10 @@ impl Item {
             let minus_total = if has_offsets { -math::sum(s, x) } else { 0.0 };
             let vectors = sums.as_chunks_mut().0.iter_mut().zip(products.as_chunks().0);
             for (panel, (sum, product)) in self.panels.clone().zip(vectors) {
-                let scale = term.matrix.trailer::<S>(panel, Trailer::Scale(group));
+                let scale = s.load(&block.trailer(panel, Trailer::Scale(group)));
                 let mut centred = s.load(product);
                 if has_offsets {
-                    let offset = term.matrix.trailer::<S>(panel, Trailer::Offset(group));
+                    let offset = s.load(&block.trailer(panel, Trailer::Offset(group)));
                     centred = s.mul_add(offset, s.splat(minus_total), centred);
                 }
                 *sum = s.lanes(s.mul_add(centred, scale, s.load(sum)));

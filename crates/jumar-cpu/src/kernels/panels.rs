@@ -1,18 +1,22 @@
 //! How a matrix lies in memory: packing it, and reading a row back.
 //!
-//! A panel holds sixteen outputs. First come its lines, each with a few consecutive weights of
-//! every output, then its *trailer*: a vector each for the bias and the scales. A product thus
-//! reads a panel once, from start to end. Four-bit matrices and compressed ones have layouts of
+//! A panel holds sixteen outputs. It has lines, each with a few consecutive weights of every output,
+//! and a *trailer*: a vector each for the bias and the scales. A *block* has four panels side by side,
+//! line by line and then vector by vector. A product thus reads one stream from start to end, which
+//! memory gives up to half as fast again as four. Four-bit matrices and compressed ones have blocks of
 //! their own, which [`nibbles`] and [`compressed`] describe.
 
 use std::ops::Range;
+use std::slice::{Chunks, ChunksMut};
 
 use bytemuck::{cast, cast_slice_mut};
 use jumar_graph::{
     Affine, Bits, Checkpoint, Encoding, Float, Int4, Matrix, Result, StaticInput, View,
 };
 
-use super::compressed::{self, Block};
+use super::compressed;
+use super::division::PANELS;
+use super::epilogue::Vectors;
 use super::nibbles::{self, Blocks};
 use super::stripes::Stripes;
 use crate::simd::math::{self, ROTATION};
@@ -50,6 +54,16 @@ pub struct Packed<'a> {
     pub layout: Layout,
     pub input: StaticInput,
     pub bytes: &'a [u8],
+}
+
+/// Where the parts of a block are.
+#[derive(Clone, Copy)]
+pub struct Block<Bytes> {
+    layout: Layout,
+    /// Its panels, of which only the last block may have fewer than four.
+    held: usize,
+    /// From its start on.
+    pub bytes: Bytes,
 }
 
 impl Layout {
@@ -92,14 +106,14 @@ impl Layout {
         !matches!(self.encoding, Encoding::Fp8 { .. })
     }
 
-    /// Where a vector is in a trailer.
+    /// How many vectors of a trailer come before this one.
     #[inline(always)]
     fn place(self, which: Trailer) -> usize {
         let each = 1 + usize::from(self.has_offsets());
         match which {
             Trailer::Bias => 0,
-            Trailer::Scale(group) => (1 + each * group) * VECTOR,
-            Trailer::Offset(group) => (2 + each * group) * VECTOR,
+            Trailer::Scale(group) => 1 + each * group,
+            Trailer::Offset(group) => 2 + each * group,
         }
     }
 
@@ -108,14 +122,18 @@ impl Layout {
         self.depth * self.encoding.bytes()
     }
 
-    pub fn line_bytes(self) -> usize {
+    fn line_bytes(self) -> usize {
         self.unit() * LANES
     }
 
     /// Lines in a panel. Rows are padded with zeros to fill the last, or the last rotation.
     pub fn steps(self) -> usize {
-        let multiple = if self.quantized_from.is_some() { ROTATION } else { self.depth };
-        self.inputs.next_multiple_of(multiple) / self.depth
+        let inputs = if self.quantized_from.is_some() {
+            self.inputs.next_multiple_of(ROTATION)
+        } else {
+            self.inputs
+        };
+        (inputs + self.depth - 1) >> self.depth.ilog2()
     }
 
     fn groups(self) -> usize {
@@ -131,8 +149,16 @@ impl Layout {
         (self.steps() * self.line_bytes()).next_multiple_of(VECTOR)
     }
 
-    pub fn panel_bytes(self) -> usize {
-        self.trailer_start() + self.place(Trailer::Scale(self.groups()))
+    fn panel_bytes(self) -> usize {
+        self.trailer_start() + self.place(Trailer::Scale(self.groups())) * VECTOR
+    }
+
+    /// The block that holds `panel`, given the `bytes` from any offset on.
+    #[inline(always)]
+    fn block<Bytes>(self, panel: usize, bytes: impl FnOnce(usize) -> Bytes) -> Block<Bytes> {
+        let first = panel / PANELS * PANELS;
+        let held = PANELS.min(self.panels() - first);
+        Block { layout: self, held, bytes: bytes(first * self.panel_bytes()) }
     }
 
     pub fn panels(self) -> usize {
@@ -171,30 +197,44 @@ impl Layout {
     }
 }
 
-impl Packed<'_> {
+impl<Bytes> Block<Bytes> {
+    /// From a panel's line to its next.
     #[inline(always)]
-    pub fn trailer<S: Simd>(&self, panel: usize, which: Trailer) -> S::V {
-        let at = panel * self.layout.panel_bytes()
-            + self.layout.trailer_start()
-            + self.layout.place(which);
-        bytemuck::pod_read_unaligned(&self.bytes[at..at + VECTOR])
+    pub fn stride(&self) -> usize {
+        self.held * self.layout.line_bytes()
     }
 
-    /// That vector of each of up to four `panels`, and then zeros.
+    /// Where a line of `panel` is.
     #[inline(always)]
-    pub fn trailers(&self, panels: &Range<usize>, which: Trailer) -> [[f32; LANES]; 4] {
-        let (mut all, layout) = ([[0.0; LANES]; 4], self.layout);
-        let (bytes, stride) = match layout.is_compressed {
-            true => (Block::of(layout, self.bytes, panels.start).biases(panels.start), VECTOR),
-            false => {
-                let first = panels.start * layout.panel_bytes() + layout.trailer_start();
-                (&self.bytes[first + layout.place(which)..], layout.panel_bytes())
-            }
-        };
-        for (own, vector) in all[..panels.len()].iter_mut().enumerate() {
-            *vector = bytemuck::pod_read_unaligned(&bytes[own * stride..][..VECTOR]);
-        }
-        all
+    pub fn line(&self, panel: usize, step: usize) -> usize {
+        step * self.stride() + panel % PANELS * self.layout.line_bytes()
+    }
+
+    #[inline(always)]
+    fn vector(&self, panel: usize, which: Trailer) -> usize {
+        let before = self.layout.trailer_start() + self.layout.place(which) * VECTOR;
+        self.held * before + panel % PANELS * VECTOR
+    }
+}
+
+impl<'a> Block<&'a [u8]> {
+    #[inline(always)]
+    pub fn trailer(&self, panel: usize, which: Trailer) -> [f32; LANES] {
+        cast(self.trailers(&(panel..panel + 1), which)[0])
+    }
+
+    /// That vector of each of `panels`.
+    #[inline(always)]
+    pub fn trailers(&self, panels: &Range<usize>, which: Trailer) -> Vectors<'a> {
+        &self.bytes[self.vector(panels.start, which)..].as_chunks().0[..panels.len()]
+    }
+}
+
+impl<'a> Packed<'a> {
+    /// The block that holds `panel`.
+    #[inline(always)]
+    pub fn block(&self, panel: usize) -> Block<&'a [u8]> {
+        self.layout.block(panel, |start| &self.bytes[start..])
     }
 
     /// The real numbers that row `row` stands for, using `scratch` of twice its padded length.
@@ -207,7 +247,10 @@ impl Packed<'_> {
         }
         let (out, raw) = scratch.split_at_mut(layout.steps() * layout.depth);
         let raw = &mut cast_slice_mut::<f32, u8>(raw)[..out.len() * layout.encoding.bytes()];
-        let lines = || &self.bytes[panel * layout.panel_bytes()..];
+        let lines = || {
+            let block = self.block(panel);
+            block.bytes[block.line(panel, 0)..].chunks(block.stride())
+        };
         match layout.unit() {
             _ if layout.is_compressed => compressed::read_row(s, layout, self.bytes, row, raw),
             1 => read_lane::<1>(lines(), lane, raw),
@@ -215,7 +258,7 @@ impl Packed<'_> {
             _ => read_lane::<4>(lines(), lane, raw),
         }
 
-        let get = |which| s.lanes(self.trailer::<S>(panel, which))[lane];
+        let get = |which| self.block(panel).trailer(panel, which)[lane];
         let mut widen = |range: Range<usize>, offset: f32, scale: f32| {
             for (out, &byte) in out[range.clone()].iter_mut().zip(&raw[range]) {
                 *out = (layout.encoding.value(byte) - offset) * scale;
@@ -272,17 +315,17 @@ pub fn pack<S: Simd>(
     let mut padded = vec![0; LANES * row];
     let mut floats = vec![0.0; layout.inputs.next_multiple_of(ROTATION)];
 
-    for (panel, out) in out.chunks_mut(layout.panel_bytes()).enumerate() {
+    for panel in 0..layout.panels() {
         let outputs = panel * LANES..layout.outputs.min((panel + 1) * LANES);
         let read = stripes.get(outputs.clone())?;
-        let (lines, trailer) = out.split_at_mut(layout.trailer_start());
+        let block = layout.block(panel, |start| &mut out[start..]);
         enter!(s, {
             padded[outputs.len() * row..].fill(0);
             let rows = read.chunks(stored_row).zip(padded.chunks_mut(row));
             for (output, (read, padded)) in outputs.zip(rows) {
                 let mut set = |which: Trailer, value: f32| {
-                    let at = layout.place(which) + 4 * (output % LANES);
-                    trailer[at..at + 4].copy_from_slice(&value.to_ne_bytes());
+                    let at = block.vector(panel, which) + 4 * (output % LANES);
+                    block.bytes[at..at + 4].copy_from_slice(&value.to_ne_bytes());
                 };
                 if let Some(float) = layout.quantized_from {
                     float.decode(read, &mut floats);
@@ -293,6 +336,8 @@ pub fn pack<S: Simd>(
                 }
                 describe::<S>(layout, &affine, output, padded, set);
             }
+            let (start, stride) = (block.line(panel, 0), block.stride());
+            let lines = block.bytes[start..].chunks_mut(stride);
             match layout.unit() {
                 1 => interleave::<1>(&padded, lines),
                 2 => interleave::<2>(&padded, lines),
@@ -351,24 +396,22 @@ fn describe<S: Simd>(
     }
 }
 
-/// Turns sixteen rows of `N`-byte units into lines.
+/// Turns sixteen rows of `N`-byte units into lines, at the start of each of `lines`.
 #[inline(always)]
-pub(super) fn interleave<const N: usize>(rows: &[u8], lines: &mut [u8]) {
+pub(super) fn interleave<const N: usize>(rows: &[u8], lines: ChunksMut<u8>) {
     let units = rows.as_chunks::<N>().0;
     let steps = units.len() / LANES;
     let rows: [&[[u8; N]]; LANES] = std::array::from_fn(|lane| &units[lane * steps..][..steps]);
-    let lines = &mut lines.as_chunks_mut::<N>().0.as_chunks_mut::<LANES>().0[..steps];
-    for (step, line) in lines.iter_mut().enumerate() {
-        for (unit, row) in line.iter_mut().zip(rows) {
+    for (step, line) in (0..steps).zip(lines) {
+        for (unit, row) in line.as_chunks_mut().0[..LANES].iter_mut().zip(rows) {
             *unit = row[step];
         }
     }
 }
 
 #[inline(always)]
-pub(super) fn read_lane<const N: usize>(lines: &[u8], lane: usize, row: &mut [u8]) {
-    let lines = lines.as_chunks::<N>().0.as_chunks::<LANES>().0;
+fn read_lane<const N: usize>(lines: Chunks<u8>, lane: usize, row: &mut [u8]) {
     for (unit, line) in row.as_chunks_mut::<N>().0.iter_mut().zip(lines) {
-        *unit = line[lane];
+        *unit = line.as_chunks().0[lane];
     }
 }

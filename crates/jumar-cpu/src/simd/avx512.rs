@@ -135,7 +135,13 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         }
 
         fn settle(v: __m512) -> __m512 { settle(v) }
-        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        // Zen 5 gains up to 6% from the first-level cache.
+        fn prefetch(address: *const u8) -> () {
+            match BF16 {
+                true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            }
+        }
         fn fence() -> () { _mm_sfence() }
     }
 

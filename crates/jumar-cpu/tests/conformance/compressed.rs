@@ -10,19 +10,19 @@ use jumar_graph::{
 
 use crate::{plain, sets};
 
-const OUTPUTS: usize = 150;
+const OUTPUTS: usize = 214;
 const INPUTS: usize = 203;
 const RANDOM: RandomWeights =
     RandomWeights { seed: 0, encoding: Encoding::Float(Float::Bf16), kv_scales: false };
 
 /// The first block has ordinary weights with zeros and outliers among them, the second has every
-/// magnitude that is normal, and the third is close to the largest.
+/// magnitude that is normal, the third has only ordinary ones, and the fourth is close to the largest.
 fn weight(output: usize, input: usize) -> f32 {
     let random = ((output * INPUTS + input) as u32).wrapping_mul(0x9e37_79b9).rotate_left(13);
     let exponent = match (output / 64, random % 401) {
         (0, 0) => return 0.0,
         (0, 1) => 160,
-        (0, _) => 110 + random % 12,
+        (0 | 2, _) => 110 + random % 12,
         (1, _) => 1 + random % 254,
         _ => 250 + random % 4,
     };
@@ -80,7 +80,7 @@ fn lookups_and_products_give_the_weights_exactly() -> Result<()> {
         let cpu = jumar_cpu::Cpu { threads, ..plain(kernels) };
         let compiled = cpu.compile(&[b.finish(&[table, product])], &Odd)?;
         let mut program = compiled.load(&Odd, Cache::of(0, 16), &|_| ())?;
-        for rows in [0..1, 100..105, 7..24, 0..INPUTS] {
+        for rows in [0..1, 3..5, 100..105, 30..37, 7..24, 0..INPUTS] {
             let x = &one_hot[rows.start * INPUTS..rows.end * INPUTS];
             let inputs = &[Data::Indices(&ids), Data::Floats(x)];
             program.run(&Step {

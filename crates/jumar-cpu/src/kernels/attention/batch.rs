@@ -5,9 +5,9 @@ use std::ops::Range;
 use bytemuck::{cast_slice_mut, from_bytes};
 use jumar_graph::BlockId;
 
-use super::{Bundle, Operands, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
+use super::{BATCH, Bundle, Operands, PIECE, PIECE_TILES, STEP, TOP, TOTAL, partial_len};
 use crate::kernels::kv::{MAX_HEAD, VALUE_PEAK};
-use crate::kernels::tile::{self, Inputs, Lines, Product, Sums};
+use crate::kernels::tile::{self, Ahead, Inputs, Lines, Product, Sums};
 use crate::simd::{LANES, Simd, enter, math};
 
 /// The most that a query's 16-bit weights may add up to, before each is rounded, if their sum of
@@ -64,32 +64,16 @@ impl Batch<'_> {
         let tiles = &self.tiles.starts[..end.div_ceil(LANES)];
 
         // While the keys are read, the values beside them are prefetched.
-        let keys = Lines {
-            bytes,
-            panels: tiles,
-            runs: &[0],
-            run_steps: steps,
-            steps,
-            ahead: tile.values_start() as isize,
-        };
+        let (stride, ahead) = (size_of::<P::Line>(), Ahead::Alike(tile.values_start() as isize));
+        let keys = Lines::of(bytes, tiles, [steps, stride], ahead);
         let sums = Sums { values: scores, stride: PIECE, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: q, rows, stride: len }, &keys, sums);
 
-        enter!(s, {
-            // Each pass ends in a slow reduction, which the next row's can overlap.
-            let scores = &mut scores.as_chunks_mut().0.as_chunks_mut().0[..rows];
-            let at = |row: usize, figure: usize| row * len + padded + figure;
-            for (row, scores) in scores.iter_mut().enumerate() {
-                out[at(row, TOP)] = self.score(s, row, q[at(row, STEP)], scores);
-            }
-            for (row, scores) in scores.iter_mut().enumerate() {
-                let top = out[at(row, TOP)];
-                [out[at(row, TOTAL)], out[at(row, STEP)]] = self.weigh(s, row, top, scores);
-            }
-            for (row, weights) in scores.iter_mut().enumerate() {
-                self.stage(s, row, out[at(row, STEP)], weights, tiles.len());
-            }
-        });
+        if tile.multiplies_shorts::<S>() {
+            enter!(s, self.softmax::<S, true>(s, q, scores, out));
+        } else {
+            enter!(s, self.softmax::<S, false>(s, q, scores, out));
+        }
 
         // While the values are read, the keys that come next are.
         let panels: [_; MAX_HEAD / LANES] =
@@ -100,7 +84,8 @@ impl Batch<'_> {
             runs: tiles,
             run_steps: LANES / depth,
             steps: end.div_ceil(depth),
-            ahead: self.next - tile.values_start() as isize,
+            stride,
+            ahead: Ahead::Alike(self.next - tile.values_start() as isize),
         };
         let sums = Sums { values: out, stride: len, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: scores, rows, stride: PIECE }, &values, sums);
@@ -117,6 +102,49 @@ impl Batch<'_> {
         }
     }
 
+    /// Turns products into the weights of the values, in the form that those multiply. Both are
+    /// integers if `SHORTS`.
+    #[inline(always)]
+    fn softmax<S: Simd, const SHORTS: bool>(
+        &self,
+        s: S,
+        q: &[f32],
+        scores: &mut [f32],
+        out: &mut [f32],
+    ) {
+        let (tile, rows) = (self.bundle.tile(), self.seen.len());
+        let (scores, mut tops) =
+            (&mut scores.as_chunks_mut().0.as_chunks_mut().0[..rows], [0.0; BATCH]);
+        let at = |row: usize| row * partial_len(tile) + tile.padded();
+        // Each pass ends in a slow reduction, which the next row's can overlap.
+        for ((row, scores), top) in scores.iter_mut().enumerate().zip(&mut tops) {
+            *top = self.score::<S, SHORTS>(s, row, q[at(row) + STEP], scores);
+        }
+        let mut inverses = [0.0; BATCH];
+        for (((row, scores), top), inverse) in
+            scores.iter_mut().enumerate().zip(tops).zip(&mut inverses)
+        {
+            let ([total, step], figures) =
+                (self.weigh::<S, SHORTS>(s, row, top, scores), &mut out[at(row)..][..LANES]);
+            (figures[TOP], figures[TOTAL], figures[STEP], *inverse) =
+                (top, total, step, math::step(step).1);
+        }
+        let tiles = self.scales(rows - 1).len();
+        for ((row, weights), inverse) in scores.iter_mut().enumerate().zip(inverses) {
+            let seen = self.scales(row).len();
+            if SHORTS {
+                for index in 0..seen {
+                    cast_slice_mut(weights)[index] =
+                        math::round_to_shorts(s, s.load(&weights[index]), inverse);
+                }
+            }
+            if seen < tiles {
+                let words = if SHORTS { LANES / 2 } else { LANES };
+                weights.as_flattened_mut()[seen * words..tiles * words].fill(0.0);
+            }
+        }
+    }
+
     /// The scales of the tiles that row `row` sees any of.
     #[inline(always)]
     fn scales(&self, row: usize) -> &[&[[f32; LANES]; 2]] {
@@ -125,16 +153,27 @@ impl Batch<'_> {
 
     /// Turns the products of a query whose step is `step` into scores, and returns the top one.
     #[inline(always)]
-    fn score<S: Simd>(&self, s: S, row: usize, step: f32, scores: &mut Row) -> f32 {
-        let (shorts, seen) = (self.bundle.tile().multiplies_shorts::<S>(), &self.seen[row]);
-        let (mut top, mut first) = (s.splat(f32::NEG_INFINITY), 0);
-        for (lanes, [scale, _]) in scores.iter_mut().zip(self.scales(row)) {
-            let product = if shorts { s.int_to_float(s.load(lanes)) } else { s.load(lanes) };
-            let mut score = s.mul(s.mul(product, s.load(scale)), s.splat(step));
-            if first < seen.start || seen.end < first + LANES {
-                score = mask(s, score, first, seen);
-            }
-            (top, *lanes, first) = (s.max(top, score), s.lanes(score), first + LANES);
+    fn score<S: Simd, const SHORTS: bool>(
+        &self,
+        s: S,
+        row: usize,
+        step: f32,
+        scores: &mut Row,
+    ) -> f32 {
+        let (seen, scales) = (self.seen[row].clone(), self.scales(row));
+        // It sees the tiles before `whole` whole, unless it has a window. Only the others need a mask.
+        let whole = if seen.start == 0 { seen.end / LANES } else { 0 };
+        let (mut top, mut tiles) = (s.splat(f32::NEG_INFINITY), scores.iter_mut().zip(scales));
+        for (lanes, [scale, _]) in tiles.by_ref().take(whole) {
+            let product = if SHORTS { s.int_to_float(s.load(lanes)) } else { s.load(lanes) };
+            let score = s.mul(s.mul(product, s.load(scale)), s.splat(step));
+            (top, *lanes) = (s.max(top, score), s.lanes(score));
+        }
+        for (index, (lanes, [scale, _])) in (whole..).zip(tiles) {
+            let product = if SHORTS { s.int_to_float(s.load(lanes)) } else { s.load(lanes) };
+            let score =
+                mask(s, s.mul(s.mul(product, s.load(scale)), s.splat(step)), index * LANES, &seen);
+            (top, *lanes) = (s.max(top, score), s.lanes(score));
         }
         s.greatest(top)
     }
@@ -142,32 +181,24 @@ impl Batch<'_> {
     /// Turns scores into the weights of the values as they are stored. Returns the sum of the
     /// softmax, and a step at which the weights fit in 16 bits.
     #[inline(always)]
-    fn weigh<S: Simd>(&self, s: S, row: usize, top: f32, scores: &mut Row) -> [f32; 2] {
-        let shorts = self.bundle.tile().multiplies_shorts::<S>();
+    fn weigh<S: Simd, const SHORTS: bool>(
+        &self,
+        s: S,
+        row: usize,
+        top: f32,
+        scores: &mut Row,
+    ) -> [f32; 2] {
         let [mut total, mut sum, mut peak] = [s.splat(0.0); 3];
         for (lanes, [_, scale]) in scores.iter_mut().zip(self.scales(row)) {
             let odds = math::odds(s, s.sub(s.load(lanes), s.splat(top)));
             // Rounding to 16 bits flushes them anyway.
-            let weights = s.mul(if shorts { odds } else { math::flush(s, odds) }, s.load(scale));
+            let weights = s.mul(if SHORTS { odds } else { math::flush(s, odds) }, s.load(scale));
             (total, sum, peak) = (s.add(total, odds), s.add(sum, weights), s.max(peak, weights));
             *lanes = s.lanes(weights);
         }
-        let by_sum = s.splat(s.total(sum) * (1.0 / WEIGHTS_SUM));
-        [s.total(total), s.greatest(s.max(by_sum, s.mul(peak, s.splat(1.0 / math::SHORT_PEAK))))]
-    }
-
-    /// Puts weights in the form that the values multiply, with zeros for the keys not seen.
-    #[inline(always)]
-    fn stage<S: Simd>(&self, s: S, row: usize, step: f32, weights: &mut Row, tiles: usize) {
-        let unseen = self.scales(row).len()..tiles;
-        if !self.bundle.tile().multiplies_shorts::<S>() {
-            return weights[unseen].fill([0.0; LANES]);
-        }
-        let (_, inverse) = math::step(step);
-        for index in 0..unseen.end.min(PIECE_TILES) {
-            let seen = if index < unseen.start { s.load(&weights[index]) } else { s.splat(0.0) };
-            cast_slice_mut(weights)[index] = math::round_to_shorts(s, seen, inverse);
-        }
+        let (by_sum, by_peak) =
+            (s.total(sum) * (1.0 / WEIGHTS_SUM), s.greatest(peak) * (1.0 / math::SHORT_PEAK));
+        [s.total(total), if by_sum > by_peak { by_sum } else { by_peak }]
     }
 }
 

@@ -15,7 +15,7 @@ use jumar_graph::{BlockId, LatentAttention, SequenceRows};
 
 use super::pieces::{self, PIECE, Queries, STEP, TOP, TOTAL};
 use crate::kernels::entries::{self, Entries, Latent};
-use crate::kernels::tile::{self, Inputs, Lines, Shorts, Sums, TILE_ROWS};
+use crate::kernels::tile::{self, Ahead, Inputs, Lines, Shorts, Sums, TILE_ROWS};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd, enter, math};
 use crate::thread_pool::ThreadPool;
@@ -276,7 +276,8 @@ impl Bundle<'_> {
                     runs: &[start * LINE_BYTES],
                     run_steps: steps,
                     steps,
-                    ahead: 0,
+                    stride: LINE_BYTES,
+                    ahead: Ahead::NOTHING,
                 };
                 let inputs =
                     Inputs { words: &inputs[start * words..], rows, stride: pairs * words };
@@ -350,7 +351,7 @@ impl Bundle<'_> {
                 }
             });
             let (bytes, panels) = (cast_slice(spare), &panels[..count]);
-            let lines = Lines { bytes, panels, runs: &[0], run_steps: steps, steps, ahead: 0 };
+            let lines = Lines::of(bytes, panels, [steps, LINE_BYTES], Ahead::NOTHING);
             let inputs =
                 Inputs { words: weights, rows: self.queries.len(), stride: WEIGHTS_STRIDE };
             let sums = Sums { values: &mut out[first * LANES..], stride: len, resume: false };

@@ -116,10 +116,16 @@ impl Bundle<'_> {
         })
     }
 
-    /// A place in each cache line of its queries. They are too scattered for the CPU to foresee.
+    /// Shows `hint` a place in each cache line of its queries, which are too scattered for the CPU to
+    /// foresee.
     #[inline(always)]
-    fn lines(&self) -> impl Iterator<Item = usize> {
-        self.places().flat_map(|(_, place)| place.step_by(LANES))
+    fn each_line(&self, hint: impl Fn(usize)) {
+        let heads = self.tile().heads;
+        let width = heads.group() * heads.size;
+        for row in self.rows {
+            let start = (row.number * heads.kv + self.head) * width;
+            (start..start + width).step_by(LANES).for_each(&hint);
+        }
     }
 
     /// The first row that sees any key of `piece`.
@@ -159,14 +165,19 @@ impl Queries for Bundle<'_> {
         self.first_seeing(piece) * self.tile().heads.group()..self.queries()
     }
 
+    fn prefetch<S: Simd>(&self, s: S, out: &Disjoint<f32>) {
+        self.each_line(|at| {
+            s.prefetch(self.operands.q.x.as_ptr().wrapping_add(at).cast());
+            s.claim(out.address(at).cast());
+        });
+    }
+
     /// They are as far apart as partial results. After each is the step that makes its scores
     /// exponents of two.
     fn load_queries<S: Simd>(&self, s: S, out: &mut [f32]) {
         let (tile, size) = (self.tile(), self.tile().heads.size);
         let (rows, mut room) = (out.chunks_exact_mut(partial_len(tile)), [0.0; 2 * MAX_HEAD]);
         enter!(s, {
-            self.lines()
-                .for_each(|at| s.prefetch(self.operands.q.x.as_ptr().wrapping_add(at).cast()));
             for (place, out) in self.places().zip(rows) {
                 let q = self.operands.q.head(s, place, &mut room);
                 let (words, figures) = out.split_at_mut(tile.padded());
@@ -221,7 +232,6 @@ impl Queries for Bundle<'_> {
         let (Heads { size, .. }, padded) = (self.tile().heads, self.tile().padded());
         let results = merged.chunks_exact(partial_len(self.tile()));
         enter!(s, {
-            self.lines().for_each(|at| s.claim(out.address(at).cast()));
             for ((_, place), sums) in self.places().zip(results) {
                 // SAFETY: runs do not share rows, so each query is in exactly one bundle.
                 let out = unsafe { out.part(place.start, size) };

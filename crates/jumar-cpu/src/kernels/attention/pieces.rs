@@ -47,6 +47,9 @@ pub trait Queries: Sync {
     /// Those that see any key of `piece`.
     fn seeing(&self, piece: usize) -> Range<usize>;
 
+    /// Hints that their turn is next.
+    fn prefetch<S: Simd>(&self, _: S, _out: &Disjoint<f32>) {}
+
     /// Copies the queries out, in the form that the keys multiply.
     fn load_queries<S: Simd>(&self, s: S, out: &mut [f32]);
 
@@ -108,6 +111,9 @@ pub fn attend<S: Simd, Q: Queries>(
         let (merged, rest) = rest.split_at_mut(slot);
         let (queries, scores) = rest.split_at_mut(slot);
         bundle.load_queries(s, queries);
+        if let Some(next) = bundles.get(item + 1) {
+            next.prefetch(s, &out);
+        }
         bundle.piece(s, bundle.pieces().start, queries, scores, merged);
         for piece in bundle.pieces().skip(1) {
             bundle.piece(s, piece, queries, scores, partial);
@@ -158,21 +164,20 @@ fn share_pieces<S: Simd, Q: Queries>(
             }
         };
 
-        // An item is a few pieces of one bundle, for which its queries are loaded once.
-        let each = (wave.len() / (4 * pool.threads())).max(1);
-        let items_of = |at: usize| (own(at).start.max(carried)..own(at).end).step_by(each);
-        let items: Vec<_> =
-            (0..firsts.len()).flat_map(|at| items_of(at).map(move |task| (at, task))).collect();
-        let left: Vec<_> =
-            (0..firsts.len()).map(|at| AtomicUsize::new(items_of(at).len())).collect();
-        pool.run(items.len(), &|item, scratch| {
-            let ((at, first), (queries, scores)) = (items[item], scratch.split_at_mut(slot));
-            wave[first].0.load_queries(s, queries);
-            for (task, (bundle, piece)) in (first..own(at).end).zip(&wave[first..]).take(each) {
-                // SAFETY: each task is in one item.
-                bundle.piece(s, *piece, queries, scores, unsafe { slots.part(task * slot, slot) });
+        let left = |at: usize| AtomicUsize::new(own(at).end - own(at).start.max(carried));
+        let left: Vec<_> = (0..firsts.len()).map(left).collect();
+        // A thread's scratch space begins with the number of the bundle whose queries it holds.
+        pool.run_after(&|scratch| scratch[0] = -1.0, wave.len() - carried, &|item, scratch| {
+            let (task, (held, scratch)) = (carried + item, scratch.split_at_mut(LANES));
+            let at = firsts.partition_point(|&first| first <= task) - 1;
+            let ((bundle, piece), (queries, scores)) = (wave[task], scratch.split_at_mut(slot));
+            if std::mem::replace(&mut held[0], at as f32) != at as f32 {
+                bundle.prefetch(s, out);
+                bundle.load_queries(s, queries);
             }
-            // The thread that ends a bundle's last item merges it, which saves a barrier.
+            // SAFETY: each task is one item.
+            bundle.piece(s, piece, queries, scores, unsafe { slots.part(task * slot, slot) });
+            // The thread that ends a bundle's last piece merges it, which saves a barrier.
             if parts == 1 && left[at].fetch_sub(1, AcqRel) == 1 {
                 merge(at, 0);
                 finish(at);

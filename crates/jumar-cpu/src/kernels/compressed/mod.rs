@@ -14,7 +14,7 @@ mod product;
 
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::{Pod, cast, cast_slice};
 
 pub use self::pack::pack;
 pub use self::product::{multiply, scratch};
@@ -77,63 +77,106 @@ impl<'a> Block<'a> {
         Self { table, biases, plain, lines }
     }
 
-    /// Those of its panels from `panel` on.
+    /// Those of some of its `panels`.
     #[inline(always)]
-    pub fn biases(&self, panel: usize) -> &'a [u8] {
-        self.biases[panel % PANELS..].as_flattened()
+    pub fn biases(&self, panels: &Range<usize>) -> &'a [Line] {
+        &self.biases[panels.start % PANELS..][..panels.len()]
     }
 
-    /// Reads so many `rounds`. It calls `take` with the round, the panel and the lines of each group
-    /// of `panels`, which are counted within the block, and with where the group is stored.
+    /// Reads so many `rounds` of `panels`, which are counted within the block. `take` gets each half of
+    /// each group, alone or beside the same half of another panel.
     #[inline(always)]
     fn read<S: Simd>(
         &mut self,
         s: S,
         (rounds, panels): (usize, &Range<usize>),
-        mut take: impl FnMut(usize, usize, [S::V; GROUP], *const u8),
+        mut take: impl FnMut(&[Half<S::V>]),
     ) {
         let (Self { table, mut lines, .. }, wanted) =
             (*self, (1 << panels.end) - (1 << panels.start));
         let (now, later) = self.plain.split_at(rounds);
         let held = self.biases.len();
         for (round, plain) in now.iter().enumerate() {
-            // Written out, so that each panel's sums can stay in registers.
-            macro_rules! groups {
+            let step = GROUP * round;
+            // Both ways are written out, so that each panel's sums can stay in registers.
+            macro_rules! in_pairs {
+                ($(($half:literal, $panel:literal))*) => {$(
+                    let [first, second] = [$panel, $panel + 1];
+                    take(&[
+                        Half::restore(s, &table, &lines[(GROUP - 1) * first..], [step + $half, first]),
+                        Half::restore(s, &table, &lines[(GROUP - 1) * second..], [step + $half, second]),
+                    ]);
+                )*};
+            }
+            macro_rules! in_turn {
                 ($($panel:literal)*) => {$(
                     let is_plain = plain >> $panel & 1 == 1;
                     if wanted >> $panel & 1 == 1 {
-                        let group = match is_plain {
-                            true => cast(*first::<GROUP>(lines)),
-                            false => restore(s, &table, first(lines)),
+                        let [low, high] = [[step, $panel], [step + 2, $panel]];
+                        let [low, high] = match is_plain {
+                            true => [Half::plain(lines, low), Half::plain(lines, high)],
+                            false => [
+                                Half::restore(s, &table, lines, low),
+                                Half::restore(s, &table, lines, high),
+                            ],
                         };
-                        take(round, $panel, group, lines.as_ptr().cast());
+                        take(&[low]);
+                        take(&[high]);
                     }
                     if $panel < held {
                         lines = &lines[GROUP - 1 + usize::from(is_plain)..];
                     }
                 )*};
             }
-            groups!(0 1 2 3);
+            // Pairs halve a product's loads of its inputs, which would bound one of bf16.
+            let whole = PANELS * (GROUP - 1);
+            if S::DOT_BF16 && wanted & !plain == (1 << PANELS) - 1 && whole <= lines.len() {
+                in_pairs!((0, 0)(0, 2)(2, 0)(2, 2));
+                lines = &lines[whole..];
+            } else {
+                in_turn!(0 1 2 3);
+            }
         }
         (self.plain, self.lines) = (later, lines);
     }
 }
 
-#[inline(always)]
-fn first<const N: usize>(lines: &[Line]) -> &[Line; N] {
-    lines.first_chunk().expect("a block has all its groups")
+/// Two lines of a group.
+struct Half<V> {
+    /// That of its first line, counted from where the reading began.
+    step: usize,
+    panel: usize,
+    lines: [V; 2],
+    /// Where its group is stored.
+    group: *const u8,
 }
 
-#[inline(always)]
-fn restore<S: Simd>(
-    s: S,
-    table: &[u8; 16],
-    [nibbles, low, more]: &[Line; GROUP - 1],
-) -> [S::V; GROUP] {
-    let high = [cast(*nibbles), s.shift_right(cast(*nibbles), 4)];
-    let [a, b] = s.zip_bytes(cast(*low), s.look_up(table, s.and(high[0], 0x0f0f_0f0f)));
-    let [c, d] = s.zip_bytes(cast(*more), s.look_up(table, s.and(high[1], 0x0f0f_0f0f)));
-    [a, b, c, d]
+impl<V: Pod> Half<V> {
+    #[inline(always)]
+    fn is_first(&self) -> bool {
+        self.step.is_multiple_of(GROUP)
+    }
+
+    #[inline(always)]
+    fn plain(group: &[Line], [step, panel]: [usize; 2]) -> Self {
+        let lines = cast(group[..GROUP].as_chunks::<2>().0[step % GROUP / 2]);
+        Self { step, panel, lines, group: group.as_ptr().cast() }
+    }
+
+    /// A group's first line has the nibbles of both halves, and each of the others a half's low bytes.
+    #[inline(always)]
+    fn restore<S: Simd<V = V>>(
+        s: S,
+        table: &[u8; 16],
+        group: &[Line],
+        [step, panel]: [usize; 2],
+    ) -> Self {
+        let ([nibbles, low @ ..], half) =
+            (group[..GROUP - 1].as_chunks::<{ GROUP - 1 }>().0[0], step % GROUP / 2);
+        let nibbles = if half == 0 { cast(nibbles) } else { s.shift_right(cast(nibbles), 4) };
+        let lines = s.zip_bytes(cast(low[half]), s.look_up(table, s.and(nibbles, 0x0f0f_0f0f)));
+        Self { step, panel, lines, group: group.as_ptr().cast() }
+    }
 }
 
 /// Copies the bytes of row `row` to `out`.
@@ -144,8 +187,9 @@ pub fn read_row<S: Simd>(s: S, layout: Layout, bytes: &[u8], row: usize, out: &m
         s,
         (rounds(layout), &(own..own + 1)),
         #[inline(always)]
-        |round, _, lines, _| {
-            for (pair, line) in out.as_chunks_mut().0[GROUP * round..].iter_mut().zip(lines) {
+        |halves| {
+            let Half { step, lines, .. } = halves[0];
+            for (pair, line) in out.as_chunks_mut().0.iter_mut().skip(step).zip(lines) {
                 *pair = s.lanes(line)[row % LANES].to_ne_bytes();
             }
         },

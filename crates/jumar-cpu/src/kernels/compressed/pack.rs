@@ -36,7 +36,7 @@ pub fn pack<S: Simd>(
             for (read, padded) in read.chunks(stored).zip(padded.chunks_mut(row)) {
                 padded[..stored].copy_from_slice(read);
             }
-            enter!(s, panels::interleave::<4>(&padded, cast_slice_mut(groups)));
+            enter!(s, panels::interleave::<4>(&padded, cast_slice_mut(groups).chunks_mut(LINE)));
         }
         cast_slice_mut(index)[block] = (end - out.len()) as u32;
         cast_slice_mut(out)[..bias.len()].copy_from_slice(bias);

@@ -1,7 +1,7 @@
 //! The product of a compressed block.
 //!
-//! The first tile of rows restores the lines in registers as they stream in. If there are more rows,
-//! it also leaves a copy for their tiles. All add the same products in the same order.
+//! A tile of rows restores the lines in registers as they stream in. Where that would slow its products,
+//! only the first tile does, and leaves a copy for the others. All add the same products in the same order.
 
 #![expect(unsafe_code, reason = "the bounds of inputs are checked once, outside the loop")]
 
@@ -9,23 +9,27 @@ use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-use super::{Block, GROUP, LINE, Line, PANELS};
-use crate::kernels::tile::{self, Bf16, Inputs, Lines, Product, Sums, TILE_ROWS};
+use super::{Block, GROUP, Half, LINE, Line, PANELS};
+use crate::kernels::tile::{self, Ahead, Bf16, Inputs, Lines, Product, Sums, TILE_ROWS};
 use crate::simd::{LANES, Simd, enter};
 
-/// The most rounds that are copied at a time.
+/// The bytes of a group that is not plain, and of a round of those.
+const PACKED: usize = (GROUP - 1) * LINE;
+const ROUND: usize = PANELS * PACKED;
+const WIDTH: usize = PANELS * LANES;
+/// The most rounds that all tiles take before the next.
 const CHUNK_ROUNDS: usize = 128;
-/// The most for a few tiles of rows, which gain more from a copy that stays in the first-level cache
-/// than they lose by more passes over their sums.
+/// The most for a few tiles, which gain more from a chunk that stays in the first-level cache than they
+/// lose by more passes over their sums.
 const CACHED_ROUNDS: usize = 24;
 
-/// Floats of scratch space. The spare line keeps the panels of a copy out of the same cache sets.
+/// Floats of scratch space.
 pub const fn scratch() -> usize {
-    PANELS * (CHUNK_ROUNDS * GROUP + 1) * LANES
+    CHUNK_ROUNDS * GROUP * WIDTH
 }
 
-/// The rows of the first tile, whose sums for a whole block the registers must hold.
-const fn first_rows<S: Simd>() -> usize {
+/// The most rows in a tile that restores, whose sums for a whole block the registers must hold.
+const fn height<S: Simd>() -> usize {
     if S::ACCUMULATORS >= PANELS * TILE_ROWS { TILE_ROWS } else { 1 }
 }
 
@@ -37,138 +41,152 @@ pub fn multiply<S: Simd>(
     sums: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let panels = panels.start % PANELS..panels.start % PANELS + panels.len();
-    let (rounds, words) = (block.plain.len(), GROUP * <Bf16 as Product<S>>::WORDS);
-    assert!(x.rows * x.stride <= x.words.len() && rounds * words <= x.stride);
-    let mut first = FirstTile { block: &mut block, panels, rounds, x, sums, resume: false };
-    // SAFETY: the assertion covers every round of every row.
-    unsafe {
-        match x.rows {
-            0 => {}
-            1 => first.stream::<S, 1>(s),
-            rows if rows > first_rows::<S>() => first.copy_and_multiply(s, scratch),
-            2 => first.stream::<S, 2>(s),
-            3 => first.stream::<S, 3>(s),
-            4 => first.stream::<S, 4>(s),
-            5 => first.stream::<S, 5>(s),
-            _ => first.stream::<S, TILE_ROWS>(s),
-        }
+    let panels = &(panels.start % PANELS..panels.start % PANELS + panels.len());
+    let (all, words) = (block.plain.len(), GROUP * <Bf16 as Product<S>>::WORDS);
+    let tiles @ 1.. = x.rows.div_ceil(height::<S>()) else { return };
+    let most = match x.rows {
+        _ if tiles == 1 => all,
+        ..tile::MANY_ROWS => CACHED_ROUNDS,
+        _ => CHUNK_ROUNDS,
+    };
+    for rounds in tile::chunks(0..all, most) {
+        let x = Inputs { words: &x.words[rounds.start * words..], ..x };
+        let sums = Sums { values: sums, stride: WIDTH, resume: rounds.start > 0 };
+        let chunk = Chunk { block, panels, rounds: rounds.len(), x, sums };
+        // Beside products of bf16, restoring takes only pipes that would be idle.
+        block = if S::DOT_BF16 || tiles <= 2 {
+            chunk.restore_for_each(s, tiles)
+        } else {
+            chunk.restore_once(s, scratch)
+        };
     }
 }
 
-/// The first rows of `x`, and the next so many `rounds` of a block.
-struct FirstTile<'a, 'b> {
-    block: &'a mut Block<'b>,
-    panels: Range<usize>,
+/// Some rows, and the next so many `rounds` of a block. Its methods return the rest of the block.
+struct Chunk<'a, 'b> {
+    block: Block<'b>,
+    panels: &'a Range<usize>,
     rounds: usize,
     x: Inputs<'a>,
-    sums: &'a mut [f32],
-    resume: bool,
+    sums: Sums<'a>,
 }
 
-impl FirstTile<'_, '_> {
-    /// # Safety
-    ///
-    /// `x` must have `R` rows, with the words of all the rounds.
-    unsafe fn stream<S: Simd, const R: usize>(&mut self, s: S) {
-        if const { R <= first_rows::<S>() } {
-            // In whole rounds, so that an item of fewer panels prefetches its own.
-            let ahead = (PANELS * S::STREAM_AHEAD).next_multiple_of(PANELS * (GROUP - 1) * LINE);
-            // SAFETY: the caller's promise.
-            enter!(s, unsafe {
-                self.run::<S, R>(
-                    s,
-                    #[inline(always)]
-                    |_, _, _, from| {
-                        for line in 0..GROUP - 1 {
-                            s.prefetch(from.wrapping_add(ahead + line * LINE));
-                        }
-                    },
-                )
-            });
-        }
+impl<'b> Chunk<'_, 'b> {
+    fn rows(&mut self, rows: Range<usize>) -> Chunk<'_, 'b> {
+        let words = &self.x.words[rows.start * self.x.stride..];
+        let values = &mut self.sums.values[rows.start * WIDTH..];
+        let (x, sums) =
+            (Inputs { words, rows: rows.len(), ..self.x }, Sums { values, ..self.sums });
+        Chunk { x, sums, ..*self }
     }
 
-    /// # Safety
-    ///
-    /// `x` must have more than [`first_rows`], with the words of all the rounds.
-    unsafe fn copy_and_multiply<S: Simd>(&mut self, s: S, scratch: &mut [f32]) {
-        let most = if self.x.rows < 8 * TILE_ROWS { CACHED_ROUNDS } else { CHUNK_ROUNDS };
-        let (mut left, done) = (self.rounds, first_rows::<S>());
-        while left > 0 {
-            self.rounds = left.div_ceil(left.div_ceil(most));
-            let (steps, start) = (GROUP * self.rounds, self.panels.start);
-            let copy: &mut [Line] = cast_slice_mut(&mut scratch[..PANELS * (steps + 1) * LANES]);
-            let (to, next) = (copy.as_mut_ptr(), self.rounds * PANELS * (GROUP - 1) * LINE);
-            // This tile prefetches a third of the next chunk, and the others the rest.
-            let mut ahead = self.block.lines.as_ptr().cast::<u8>().wrapping_add(next);
-            let keep = |round: usize, panel: usize, lines: [S::V; GROUP], _| {
-                let at = (panel - start) * (steps + 1) + GROUP * round;
-                // SAFETY: the copy has room for every round of every panel.
-                unsafe { to.add(at).cast::<[S::V; GROUP]>().write_unaligned(lines) };
-                s.prefetch(ahead);
-                ahead = ahead.wrapping_add(LINE);
+    /// The `tiles` share the prefetching of the next chunk. A single one stays a few whole rounds ahead
+    /// instead, so that an item of fewer panels prefetches its own.
+    fn restore_for_each<S: Simd>(mut self, s: S, tiles: usize) -> Block<'b> {
+        let (rows, pace, mut rest) = (self.x.rows, PACKED.div_ceil(tiles), self.block);
+        for tile in 0..tiles {
+            let mut ahead = match tiles {
+                1 => (PANELS * S::STREAM_AHEAD).next_multiple_of(ROUND),
+                _ => self.rounds * (ROUND + tile * PANELS * pace),
             };
-            // SAFETY: the caller's promise.
-            enter!(s, unsafe {
-                if const { first_rows::<S>() == TILE_ROWS } {
-                    self.run::<S, TILE_ROWS>(s, keep)
-                } else {
-                    self.run::<S, 1>(s, keep)
-                }
-            });
+            rest = self.rows(tile * rows / tiles..(tile + 1) * rows / tiles).tile(
+                s,
+                #[inline(always)]
+                move |half| {
+                    let from = half.group.wrapping_add(ahead);
+                    if half.is_first() {
+                        s.prefetch(from);
+                        s.prefetch(from.wrapping_add(LINE));
+                    } else {
+                        s.prefetch(from.wrapping_add(2 * LINE));
+                        ahead -= PACKED - pace;
+                    }
+                },
+            );
+        }
+        rest
+    }
 
-            let panels: [_; PANELS] = std::array::from_fn(|panel| panel * (steps + 1) * LINE);
-            let (bytes, panels) = (cast_slice(copy), &panels[..self.panels.len()]);
-            let lines = Lines { bytes, panels, runs: &[0], run_steps: steps, steps, ahead: 0 };
-            let (Inputs { words, rows, stride }, width) = (self.x, PANELS * LANES);
-            let rest = Inputs { words: &words[done * stride..], rows: rows - done, stride };
-            let values = &mut self.sums[done * width..];
-            let sums = Sums { values, stride: width, resume: self.resume };
-            tile::multiply_fetching::<S, Bf16>(s, rest, &lines, sums, (ahead, next * 2 / 3));
-            self.x.words = &words[steps * <Bf16 as Product<S>>::WORDS..];
-            (self.resume, left) = (true, left - self.rounds);
+    /// The first tile prefetches a third of the next chunk, and the others the rest.
+    fn restore_once<S: Simd>(mut self, s: S, scratch: &mut [f32]) -> Block<'b> {
+        let (steps, next) = (GROUP * self.rounds, self.rounds * ROUND);
+        let copy: &mut [Line] = cast_slice_mut(&mut scratch[..steps * WIDTH]);
+        let (to, start) = (copy.as_mut_ptr(), self.block.lines.as_ptr().cast::<u8>());
+        let mut ahead = start.wrapping_add(next);
+        let rest = self.rows(0..height::<S>()).tile(
+            s,
+            #[inline(always)]
+            move |half| {
+                for (step, line) in (half.step..).zip(half.lines) {
+                    // SAFETY: the copy has room for every step of every panel.
+                    unsafe {
+                        to.add(step * PANELS + half.panel).cast::<S::V>().write_unaligned(line)
+                    };
+                }
+                if half.is_first() {
+                    s.prefetch(ahead);
+                    ahead = ahead.wrapping_add(LINE);
+                }
+            },
+        );
+
+        let panels: [_; PANELS] = std::array::from_fn(|panel| panel * LINE);
+        let ahead = Ahead::Span(start.wrapping_add(next + next / 3), next * 2 / 3);
+        let (panels, shape) = (&panels[self.panels.clone()], [steps, PANELS * LINE]);
+        let Chunk { x, sums, .. } = self.rows(height::<S>()..self.x.rows);
+        tile::multiply::<S, Bf16>(s, x, &Lines::of(cast_slice(copy), panels, shape, ahead), sums);
+        rest
+    }
+
+    /// Multiplies rows that fit in one tile, and shows the weights to `also`.
+    #[inline(always)]
+    fn tile<S: Simd>(self, s: S, also: impl FnMut(&Half<S::V>)) -> Block<'b> {
+        match self.x.rows {
+            1 => enter!(s, self.run::<S, 1>(s, also)),
+            _ if const { height::<S>() == 1 } => unreachable!("they do not fit in a tile"),
+            2 => enter!(s, self.run::<S, 2>(s, also)),
+            3 => enter!(s, self.run::<S, 3>(s, also)),
+            4 => enter!(s, self.run::<S, 4>(s, also)),
+            5 => enter!(s, self.run::<S, 5>(s, also)),
+            _ => enter!(s, self.run::<S, TILE_ROWS>(s, also)),
         }
     }
 
-    /// Multiplies `R` rows, and shows each group to `also`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`stream`](Self::stream).
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
-    unsafe fn run<S: Simd, const R: usize>(
-        &mut self,
-        s: S,
-        mut also: impl FnMut(usize, usize, [S::V; GROUP], *const u8),
-    ) {
-        let words = <Bf16 as Product<S>>::WORDS;
-        let (inputs, stride) = (self.x.words.as_ptr(), self.x.stride);
-        let homes = &mut self.sums.as_chunks_mut::<LANES>().0.as_chunks_mut::<PANELS>().0[..R];
-        // A panel's sums are in its own place here, and `sums` has those of `panels` first.
-        let (mut sums, turn) = ([[s.splat(0.0); PANELS]; R], PANELS - self.panels.start);
-        if self.resume {
+    fn run<S: Simd, const R: usize>(self, s: S, mut also: impl FnMut(&Half<S::V>)) -> Block<'b> {
+        let Self { mut block, panels, rounds, x, sums: home } = self;
+        let (words, inputs) = (<Bf16 as Product<S>>::WORDS, x.words.as_ptr());
+        assert!(x.rows == R && (R - 1) * x.stride + rounds * GROUP * words <= x.words.len());
+        let homes = &mut home.values.as_chunks_mut::<LANES>().0.as_chunks_mut::<PANELS>().0[..R];
+        // A panel's sums are in its own place here, and `homes` has those of `panels` first.
+        let (mut sums, turn) = ([[s.splat(0.0); PANELS]; R], PANELS - panels.start);
+        if home.resume {
             for r in 0..R {
                 for c in 0..PANELS {
                     sums[r][c] = s.load(&homes[r][(c + turn) % PANELS]);
                 }
             }
         }
-        self.block.read(
+        block.read(
             s,
-            (self.rounds, &self.panels),
+            (rounds, panels),
             #[inline(always)]
-            |round, c, lines, from| {
-                also(round, c, lines, from);
-                for step in 0..GROUP {
+            |halves| {
+                for half in halves {
+                    also(half);
+                }
+                for line in 0..2 {
                     for word in 0..words {
-                        let weights = <Bf16 as Product<S>>::weights(s, &cast(lines[step]), word);
-                        let at = (GROUP * round + step) * words + word;
+                        let at = (halves[0].step + line) * words + word;
                         for r in 0..R {
-                            // SAFETY: the caller's promise.
-                            let x = s.splat(unsafe { *inputs.add(r * stride + at) });
-                            sums[r][c] = s.settle(Bf16::accumulate(s, weights, x, sums[r][c]));
+                            // SAFETY: the assertion covers every round of every row.
+                            let x = s.splat(unsafe { *inputs.add(r * x.stride + at) });
+                            for Half { panel, lines, .. } in halves {
+                                let weights = Bf16::weights(s, &cast(lines[line]), word);
+                                let sum = &mut sums[r][*panel];
+                                *sum = s.settle(Bf16::accumulate(s, weights, x, *sum));
+                            }
                         }
                     }
                 }
@@ -179,5 +197,6 @@ impl FirstTile<'_, '_> {
                 homes[r][(c + turn) % PANELS] = s.lanes(sums[r][c]);
             }
         }
+        block
     }
 }

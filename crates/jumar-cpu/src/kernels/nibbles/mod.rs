@@ -25,6 +25,7 @@ pub use self::codebook::encoding;
 pub use self::pack::{pack, quantize};
 pub use self::product::{SCRATCH, multiply};
 pub use self::stage::{Preparation, stage};
+use super::epilogue::Vectors;
 use crate::simd::LANES;
 
 const PANELS: usize = 4;
@@ -165,9 +166,9 @@ impl Blocks {
 
     /// The biases and the factors of block number `block` of the matrix `bytes`.
     #[inline(always)]
-    pub fn bias_and_scale(self, bytes: &[u8], block: usize) -> [[[f32; LANES]; PANELS]; 2] {
+    pub fn bias_and_scale(self, bytes: &[u8], block: usize) -> [Vectors<'_>; 2] {
         let block = &bytes[block * self.block_bytes()..];
-        pod_read_unaligned(&block[self.trailer_start()..self.block_bytes()])
+        block[self.trailer_start()..self.block_bytes()].as_chunks().0.split_at(PANELS).into()
     }
 
     /// Sets `out` to the real numbers that a row stands for. Only a checkpoint's own four-bit
@@ -176,7 +177,8 @@ impl Blocks {
         assert!(!self.is_coded);
         let (block, output) = (&bytes[row / WIDTH * self.block_bytes()..], row % WIDTH);
         let order: &[u32] = cast_slice(&bytes[bytes.len() - self.tail_bytes()..]);
-        let (runs, factor) = (self.runs, self.bias_and_scale(block, 0)[1].as_flattened()[output]);
+        let factors = self.bias_and_scale(block, 0)[1].as_flattened().as_chunks().0;
+        let (runs, factor) = (self.runs, f32::from_ne_bytes(factors[output]));
         for (run, (header, lines)) in self.walk().take(runs.count).enumerate() {
             let scale: u16 = pod_read_unaligned(&block[header + 2 * output..][..2]);
             let lift = match self.int4.has_offsets {

@@ -7,17 +7,33 @@
 
 #![expect(unsafe_code, reason = "bounds are checked once, outside the loop")]
 
+mod fetch;
 pub mod squares;
 pub mod widened;
+
+use std::ops::Range;
 
 use bytemuck::{Pod, cast};
 use jumar_graph::Encoding;
 
+pub use self::fetch::Ahead;
+use self::fetch::Fetch;
 use crate::simd::{LANES, Simd, Square, enter};
 
 /// The most rows in a tile. Six rows by four panels, their lines and a broadcast take 29 of
 /// AVX-512's 32 registers, and one more without VNNI; six by one take 15 of AVX2's 16.
 pub const TILE_ROWS: usize = 6;
+
+/// From this many rows on, the first tile's wait for memory is a small part of a product.
+pub const MANY_ROWS: usize = 8 * TILE_ROWS;
+
+/// Cuts `steps` into even chunks of at most `most`.
+#[inline(always)]
+pub fn chunks(steps: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let (all, end) = (steps.len().max(1), steps.end);
+    let each = if all <= most { all } else { all.div_ceil(all.div_ceil(most)) };
+    steps.step_by(each).map(move |start| start..end.min(start + each))
+}
 
 /// How a line of weights multiplies the inputs.
 pub trait Product<S: Simd> {
@@ -190,8 +206,8 @@ pub struct Inputs<'a> {
     pub stride: usize,
 }
 
-/// The right-hand side. Step `i` of panel `p` is line `i % run_steps` of those that begin at byte
-/// `panels[p] + runs[i / run_steps]`.
+/// The right-hand side. Step `i` of panel `p` is the line at byte
+/// `panels[p] + runs[i / run_steps] + i % run_steps * stride`.
 ///
 /// Weights are one run. Cached values are a run for each tile of the cache, wherever it lies.
 #[derive(Clone, Copy)]
@@ -201,9 +217,20 @@ pub struct Lines<'a> {
     pub runs: &'a [usize],
     pub run_steps: usize,
     pub steps: usize,
-    /// How far from these lines lie those that will be needed next. They are prefetched at an
-    /// even pace, so that memory and arithmetic overlap however many rows there are.
-    pub ahead: isize,
+    pub stride: usize,
+    pub ahead: Ahead,
+}
+
+impl<'a> Lines<'a> {
+    /// One run of so many `steps`, from the start of each panel.
+    pub fn of(
+        bytes: &'a [u8],
+        panels: &'a [usize],
+        [steps, stride]: [usize; 2],
+        ahead: Ahead,
+    ) -> Self {
+        Self { bytes, panels, runs: &[0], run_steps: steps, steps, stride, ahead }
+    }
 }
 
 /// The result: a vector for each panel, in rows `stride` apart.
@@ -216,44 +243,12 @@ pub struct Sums<'a> {
 
 /// Multiplies `inputs` by `lines`.
 pub fn multiply<S: Simd, P: Product<S>>(s: S, inputs: Inputs, lines: &Lines, sums: Sums) {
-    multiply_tiles::<S, P>(s, inputs, lines, sums, |index, tiles| {
-        Fetch::new::<S, P>(lines, index, tiles)
-    });
-}
-
-/// Like [`multiply`] for lines that are a copy, in one run. It prefetches so many bytes from `start`
-/// on instead, at most a line in each step.
-pub fn multiply_fetching<S: Simd, P: Product<S>>(
-    s: S,
-    inputs: Inputs,
-    lines: &Lines,
-    sums: Sums,
-    (start, bytes): (*const u8, usize),
-) {
-    let first = lines.bytes.as_ptr().addr() + lines.panels[0] + lines.runs[0];
-    let pace =
-        bytes.div_ceil(inputs.rows.div_ceil(TILE_ROWS) * lines.steps).min(size_of::<P::Line>());
-    multiply_tiles::<S, P>(s, inputs, lines, sums, |index, _| {
-        let ahead = (start.addr() + index * lines.steps * pace).wrapping_sub(first).cast_signed();
-        Fetch { ahead, pace, turn: Some(0) }
-    });
-}
-
-/// Like [`multiply`], where `fetch` says what tile `index` of `tiles` is to prefetch.
-#[inline(always)]
-fn multiply_tiles<S: Simd, P: Product<S>>(
-    s: S,
-    inputs: Inputs,
-    lines: &Lines,
-    sums: Sums,
-    fetch: impl Fn(usize, usize) -> Fetch,
-) {
     let (Some(panel), Some(run)) = (lines.panels.iter().max(), lines.runs.iter().max()) else {
         return;
     };
     let Some(last_row) = inputs.rows.checked_sub(1) else { return };
-    let run_bytes = lines.run_steps.min(lines.steps) * size_of::<P::Line>();
-    assert!(panel + run + run_bytes <= lines.bytes.len());
+    let last_line = lines.run_steps.min(lines.steps).saturating_sub(1) * lines.stride;
+    assert!(panel + run + last_line + size_of::<P::Line>() <= lines.bytes.len());
     assert!(last_row * inputs.stride + lines.steps * P::WORDS <= inputs.words.len());
     assert!(last_row * sums.stride + lines.panels.len() * LANES <= sums.values.len());
     assert!(lines.steps <= lines.runs.len() * lines.run_steps);
@@ -270,7 +265,7 @@ fn multiply_tiles<S: Simd, P: Product<S>>(
             sums: sums.values[row * sums.stride..].as_mut_ptr(),
             sum_stride: sums.stride,
             resume: sums.resume,
-            fetch: fetch(index, tiles),
+            place: [index, tiles],
         };
         // SAFETY: the assertions cover the last row, line and sum that any tile touches.
         unsafe {
@@ -294,32 +289,8 @@ struct Tile<'a> {
     sums: *mut f32,
     sum_stride: usize,
     resume: bool,
-    fetch: Fetch,
-}
-
-/// One tile's share of the prefetching.
-struct Fetch {
-    /// How far from a run's first line it begins, and how far it moves in a step.
-    ahead: isize,
-    pace: usize,
-    /// Which of every four panels it is for, if not for all.
-    turn: Option<usize>,
-}
-
-impl Fetch {
-    /// The share of tile `index` of `tiles`. Given enough tiles, each takes only one panel of four.
-    /// That shortens a loop which is nearly more than an Intel core can issue.
-    fn new<S: Simd, P: Product<S>>(lines: &Lines, index: usize, tiles: usize) -> Self {
-        let in_turn = const { 4 * TILE_ROWS <= S::ACCUMULATORS } && tiles >= 4;
-        let turn = in_turn.then_some(index % 4);
-        let (share, shares) = match turn {
-            Some(turn) => (index / 4, (tiles - turn).div_ceil(4)),
-            None => (index, tiles),
-        };
-        let (line, steps) = (size_of::<P::Line>(), lines.run_steps.min(lines.steps));
-        let ahead = lines.ahead + (share * steps * line / shares) as isize;
-        Self { ahead, pace: line.div_ceil(shares), turn }
-    }
+    /// Its number, and how many there are.
+    place: [usize; 2],
 }
 
 impl Tile<'_> {
@@ -332,27 +303,28 @@ impl Tile<'_> {
     unsafe fn rows<S: Simd, P: Product<S>, const R: usize>(&self, s: S) {
         let mut done = 0;
         while let left @ 1.. = self.lines.panels.len() - done {
+            let fetch = |count| Fetch::new(self.lines, self.place, [done, count]);
             // SAFETY: the caller's promise, and there are as many panels left as each arm takes.
             done += unsafe {
                 if const { 4 * R <= S::ACCUMULATORS } && left >= 4 {
-                    // Tiles that take turns have at least four rows.
-                    match self.fetch.turn {
-                        Some(turn) if const { R >= 4 } => {
-                            enter!(s, self.run::<S, P, R, 4, 1>(s, done, turn))
+                    match fetch(4) {
+                        // Only a product of several tiles goes so slowly, and those have many rows.
+                        fetch if const { R >= 4 } && fetch.is_sparse => {
+                            enter!(s, self.run::<S, P, R, 4, 1>(s, done, fetch))
                         }
-                        _ => enter!(s, self.run::<S, P, R, 4, 4>(s, done, 0)),
+                        fetch => enter!(s, self.run::<S, P, R, 4, 4>(s, done, fetch)),
                     }
                 } else if const { 2 * R < S::ACCUMULATORS } && left >= 2 {
-                    enter!(s, self.run::<S, P, R, 2, 2>(s, done, 0))
+                    enter!(s, self.run::<S, P, R, 2, 2>(s, done, fetch(2)))
                 } else {
-                    enter!(s, self.run::<S, P, R, 1, 1>(s, done, 0))
+                    enter!(s, self.run::<S, P, R, 1, 1>(s, done, fetch(1)))
                 }
             };
         }
     }
 
-    /// Runs `R` rows against the `C` panels from `first` on, and returns `C`. It prefetches for
-    /// `F` of them, from number `turn` on.
+    /// Runs `R` rows against the `C` panels from `first` on, and returns `C`. It prefetches `F`
+    /// lines in a step.
     ///
     /// # Safety
     ///
@@ -363,12 +335,11 @@ impl Tile<'_> {
         &self,
         s: S,
         first: usize,
-        turn: usize,
+        fetch: Fetch,
     ) -> usize {
         let lines = self.lines;
         let mut panels = [0; C];
         panels.copy_from_slice(&lines.panels[first..first + C]);
-        let fetched: [usize; F] = std::array::from_fn(|f| panels[turn + f]);
         let home = |r: usize, c: usize| {
             self.sums.wrapping_add(r * self.sum_stride + (first + c) * LANES).cast::<S::V>()
         };
@@ -386,7 +357,7 @@ impl Tile<'_> {
             let (mut inputs, mut left) = (self.inputs, lines.steps);
             for &run in lines.runs {
                 let mut line = lines.bytes.as_ptr().add(run);
-                let mut ahead = line.wrapping_offset(self.fetch.ahead);
+                let mut ahead = line.wrapping_offset(fetch.ahead);
                 let steps = left.min(lines.run_steps);
                 for _ in 0..steps {
                     for word in 0..P::WORDS {
@@ -403,11 +374,11 @@ impl Tile<'_> {
                         }
                     }
                     for f in 0..F {
-                        s.prefetch(ahead.wrapping_add(fetched[f]));
+                        s.prefetch(ahead.wrapping_add(panels[f]));
                     }
                     inputs = inputs.add(P::WORDS);
-                    line = line.wrapping_add(size_of::<P::Line>());
-                    ahead = ahead.wrapping_add(self.fetch.pace);
+                    line = line.wrapping_add(lines.stride);
+                    ahead = ahead.wrapping_add(fetch.pace);
                 }
                 left -= steps;
             }

@@ -4,9 +4,9 @@
 //! of the two dot products in turn, so the bits are those of [`multiply`](super::multiply), which
 //! still serves a few rows. It wants the two steps side by side, so each panel is first copied so.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::{cast, cast_slice_mut, pod_read_unaligned};
 
-use super::{Inputs, Lines, Product, Sums, TILE_ROWS};
+use super::{Ahead, Fetch, Inputs, Lines, Product, Sums, TILE_ROWS};
 use crate::simd::{LANES, Simd, enter};
 
 const LINE: usize = 4 * LANES;
@@ -28,24 +28,24 @@ pub fn multiply<S: Simd, P: Product<S>>(
     assert!(P::WORDS == 1 && size_of::<P::Line>() == LINE && lines.runs.len() == 1);
     let even = lines.steps / 2 * 2;
     let copy: &mut [Zipped] = cast_slice_mut(&mut scratch[..even * LANES]);
-    let pace = size_of::<Zipped>().div_ceil(inputs.rows.div_ceil(TILE_ROWS));
+    let tiles = inputs.rows.div_ceil(TILE_ROWS);
     for (column, panel) in lines.panels.iter().enumerate() {
-        let bytes = &lines.bytes[panel + lines.runs[0]..][..even * LINE];
+        let bytes = &lines.bytes[panel + lines.runs[0]..];
+        let line = |step: usize| pod_read_unaligned(&bytes[step * lines.stride..][..LINE]);
         enter!(s, {
-            let steps: &[[[u8; LINE]; 2]] = cast_slice(bytes);
-            for (&[first, second], copy) in steps.iter().zip(&mut *copy) {
-                *copy = cast(s.zip_words(cast(first), cast(second)));
+            for (pair, copy) in copy.iter_mut().enumerate() {
+                *copy = cast(s.zip_words(line(2 * pair), line(2 * pair + 1)));
             }
         });
         for (index, row) in (0..inputs.rows).step_by(TILE_ROWS).enumerate() {
             let (words, rows) = (&inputs.words[row * inputs.stride..], inputs.rows - row);
             let values = &mut sums.values[row * sums.stride + column * LANES..];
-            let ahead = bytes.as_ptr().wrapping_offset(lines.ahead);
+            let Fetch { ahead, pace, .. } = Fetch::new(lines, [index, tiles], [column, 1]);
             let tile = Tile {
                 inputs: Inputs { words, rows, ..inputs },
                 copy,
                 sums: Sums { values, ..sums },
-                fetch: (ahead.wrapping_add(index * copy.len() * pace), pace),
+                fetch: (bytes.as_ptr().wrapping_offset(ahead), 2 * pace),
             };
             match rows {
                 1 | 2 => enter!(s, tile.run::<S, P, 1>(s)),
@@ -56,7 +56,8 @@ pub fn multiply<S: Simd, P: Product<S>>(
     }
     if even < lines.steps {
         let inputs = Inputs { words: &inputs.words[even..], ..inputs };
-        let last = Lines { runs: &[lines.runs[0] + even * LINE], run_steps: 1, steps: 1, ..*lines };
+        let runs = &[lines.runs[0] + even * lines.stride];
+        let last = Lines { runs, run_steps: 1, steps: 1, ahead: Ahead::NOTHING, ..*lines };
         super::multiply::<S, P>(s, inputs, &last, Sums { resume: true, ..sums });
     }
 }

@@ -4,15 +4,14 @@
 //!
 //! [`multiply`]: super::multiply
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, pod_read_unaligned};
 
-use super::{F32, Fetch, Inputs, Lines, Product, Sums, multiply_tiles};
+use super::{F32, Inputs, Lines, Product, Sums};
 use crate::simd::{LANES, Simd, enter};
 
-/// Floats of scratch space for `panels` panels of `words` words. The spare line keeps the panels
-/// out of the same cache sets.
+/// Floats of scratch space for `panels` panels of `words` words.
 pub const fn scratch(panels: usize, words: usize) -> usize {
-    panels * (words + 1) * LANES
+    panels * words * LANES
 }
 
 /// Multiplies `inputs` by `lines`, which are one run of one to `PANELS` panels.
@@ -25,34 +24,21 @@ pub fn multiply<S: Simd, P: Product<S>, const PANELS: usize>(
 ) {
     assert!(P::WIDENS && lines.runs.len() == 1);
     let (count, steps) = (lines.panels.len(), lines.steps * P::WORDS);
-    let stride = scratch(1, steps);
     enter!(s, {
-        for (panel, wide) in wide[..count * stride].chunks_exact_mut(stride).enumerate() {
-            let narrow = cast_slice(&start(lines, panel)[..lines.steps * size_of::<P::Line>()]);
-            for (line, wide) in narrow.iter().zip(wide.as_chunks_mut().0.chunks_exact_mut(P::WORDS))
-            {
-                for (word, wide) in wide.iter_mut().enumerate() {
-                    *wide = s.lanes(P::weights(s, line, word));
+        let wide = &mut wide.as_chunks_mut().0[..count * steps];
+        for (step, wide) in wide.chunks_exact_mut(count * P::WORDS).enumerate() {
+            let narrow = &lines.bytes[lines.runs[0] + step * lines.stride..];
+            for (own, &panel) in lines.panels.iter().enumerate() {
+                let line = pod_read_unaligned(&narrow[panel..][..size_of::<P::Line>()]);
+                for word in 0..P::WORDS {
+                    wide[word * count + own] = s.lanes(P::weights(s, &line, word));
                 }
             }
         }
     });
 
-    let panels: [_; PANELS] = std::array::from_fn(|panel| panel * stride * size_of::<f32>());
-    let (bytes, panels) = (cast_slice(wide), &panels[..count]);
-    let wide = Lines { bytes, panels, runs: &[0], run_steps: steps, steps, ahead: 0 };
-
-    // The tiles read the copy, but must prefetch what follows the original.
-    multiply_tiles::<S, F32>(s, inputs, &wide, sums, |index, tiles| {
-        let Fetch { ahead, pace, turn } = Fetch::new::<S, P>(lines, index, tiles);
-        let address = |lines| start(lines, turn.unwrap_or(0) % count).as_ptr().addr();
-        let back = address(lines).wrapping_sub(address(&wide)).cast_signed();
-        Fetch { ahead: ahead.wrapping_add(back), pace: pace.div_ceil(P::WORDS), turn }
-    });
-}
-
-/// The bytes from the first line of panel number `panel` on.
-#[inline(always)]
-fn start<'a>(lines: &Lines<'a>, panel: usize) -> &'a [u8] {
-    &lines.bytes[lines.panels[panel] + lines.runs[0]..]
+    let line = size_of::<S::V>();
+    let panels: [_; PANELS] = std::array::from_fn(|panel| panel * line);
+    let wide = Lines::of(cast_slice(wide), &panels[..count], [steps, count * line], lines.ahead);
+    super::multiply::<S, F32>(s, inputs, &wide, sums);
 }
