@@ -1,6 +1,8 @@
 """aclnn's operators on strided views, against numpy on the same views."""
 
 import ctypes as c
+import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,11 +71,13 @@ def test_exp_softplus_and_cumsum(device):
     np.testing.assert_allclose(device.get(y), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (5, 1, 20), (7, 33, 18)])
-def test_a_batch_product_rounds_its_operands(device, m, k, n):
-    a, y = device.normal(F16, 3, m, k), device.empty(F32, 3, m, n)
-    b, view = viewed(device, device.normal(F16, 3, n, k), F32, lambda x: x.transpose(0, 2, 1))
-    device.aclnn("BatchMatMul", device.put(a * (1 + 2**-14), F32), view, y, 1)
+@pytest.mark.parametrize("transposed", [True, False])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (5, 1, 20), (7, 33, 18), (7, 33, 150)])
+def test_a_batch_product_rounds_its_operands(device, m, k, n, transposed):
+    a, b, y = device.normal(F16, 3, m, k), device.normal(F16, 3, k, n), device.empty(F32, 3, m, n)
+    order, nearly = (0, 2, 1) if transposed else (0, 1, 2), 1 + 2**-14
+    _, view = viewed(device, b.transpose(order) * nearly, F32, lambda x: x.transpose(order))
+    device.aclnn("BatchMatMul", device.put(a * nearly, F32), view, y, 1)
     np.testing.assert_allclose(device.get(y), a @ b, atol=1e-5)
 
 
@@ -108,20 +112,44 @@ def test_only_the_910b_scatters_rows(spare):
         scatter(0, 5)
 
 
-def test_rows_are_divided_by_their_largest_magnitudes(device):
-    x = device.normal(F16, 4, 40) * np.array([[1], [0], [64], [1]])
-    rows, y, peaks = device.put(x, F16), device.empty(F16, 4, 40), device.empty(F16, 4, 1)
+@pytest.mark.parametrize("kind", [F32, *HALVES])
+def test_rows_are_divided_by_their_largest_magnitudes(device, kind):
+    x = device.normal(kind, 4, 40) * np.array([[1], [0], [64], [1]])
+    rows, y, peaks = device.put(x, kind), device.empty(kind, 4, 40), device.empty(kind, 4, 1)
+    last = base.aclCreateIntArray((c.c_int64 * 1)(1), c.c_uint64(1))
+    device.aclnn("Amax", rows, last, True, peaks)
+    assert (device.get(peaks) == x.max(1, keepdims=True)).all()
     device.aclnn("Abs", rows, y)
-    device.aclnn("Amax", y, base.aclCreateIntArray((c.c_int64 * 1)(1), c.c_uint64(1)), True, peaks)
+    assert (device.get(y) == abs(x)).all()
+    device.aclnn("Amax", y, last, True, peaks)
     device.aclnn("ClampMin", peaks, scalar(0.25), peaks)
+    largest = abs(x).max(1, keepdims=True).clip(0.25)
+    assert (device.get(peaks) == largest).all()
     device.aclnn("Div", rows, peaks, y)
-    assert_close(device.get(y), x / np.abs(x).max(1, keepdims=True).clip(0.25), F16)
+    assert (device.get(y) == decode(encode(x / largest, kind), kind)).all()
+    with pytest.raises(StatusError, match=r"^161002"):
+        device.aclnn("Amax", y, last, True, peaks.seen_as(4))
 
 
 def test_sixteen_bits_are_added_to_f32_before_a_softmax(device):
     x, term = device.normal(F32, 4, 40), device.normal(F16, 1, 40)
     total, y = device.put(x, F32), device.empty(F32, 4, 40)
     device.aclnn("Add", total, device.put(term, F16), scalar(1), total)
+    assert (device.get(total) == (x + term).astype("f4")).all()
     device.aclnn("Softmax", total, -1, y)
     powers = np.exp(x + term)
-    assert_close(device.get(y), powers / powers.sum(1, keepdims=True), F32)
+    np.testing.assert_allclose(device.get(y), powers / powers.sum(1, keepdims=True), rtol=3e-6)
+
+
+def test_a_few_rows_of_a_pool_cost_the_host_only_themselves(device):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before, x, far = resident(), device.normal(F32, 3, 256), 400_000
+    pool, y = device.empty(F32, 2 * far + 1, 256), device.empty(F32, 3, 256)
+    device.aclnn("InplaceCopy", pool.for_aclnn((3, 256), (far * 256, 1)), device.put(x, F32))
+    device.aclnn("InplaceCopy", y, pool.for_aclnn((3, 256), (far * 256, 1)))
+    assert (device.get(y) == x).all()
+    device.atb("Gather", bytes(32), [pool, device.put([far, 7, 0], I32)], [y])
+    np.testing.assert_equal(device.get(y), [x[1], np.full(256, np.nan), x[0]])
+    assert resident() - before < pool.size / 20

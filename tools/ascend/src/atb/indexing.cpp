@@ -1,6 +1,4 @@
 // Gather and IndexAdd.
-#include <cstring>
-
 #include "atb/operation.h"
 
 namespace atb {
@@ -49,9 +47,10 @@ Definition define_gather(infer::GatherParam p) {
             int64_t run = size_of(x.type);
             for (int inner = axis + 1; inner < x.rank(); inner++) run *= x.dims[inner];
             auto chosen = indices.integers();
-            const uint8_t *from = x.data(), *end = from + x.bytes();
+            // `x` may be a whole cache, which would not fit in the host's memory.
+            Address from = x.address, end = from + x.bytes();
             for (uint8_t *to = y.data(); from < end; from += x.dims[axis] * run) {
-                for (int64_t index : chosen) to = std::copy_n(from + index * run, run, to);
+                for (int64_t index : chosen) copy_to_host(to, from + index * run, run), to += run;
             }
         };
     };

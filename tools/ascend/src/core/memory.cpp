@@ -10,6 +10,7 @@
 
 #include "core/device.h"
 #include "core/report.h"
+#include "core/scratch.h"
 #include "core/settings.h"
 
 namespace standin {
@@ -160,7 +161,7 @@ void copy_to_host(void *to, Address from, uint64_t bytes) {
 }
 
 void copy_within_device(Address to, Address from, uint64_t bytes) {
-    std::vector<uint8_t> piece;
+    Scratch<uint8_t> piece;
     for (uint64_t done = 0; done < bytes; done += piece.size()) {
         piece.resize(std::min(bytes - done, 4 * LARGE_COPY));
         copy_to_host(piece.data(), from + done, piece.size());

@@ -130,10 +130,20 @@ void narrow(Type type, const float *from, int64_t count, void *to) {
     if (on_nz_chip()) saturate(type, to, count);
 }
 
-void round_to(Type type, std::vector<float> &values) {
-    std::vector<uint16_t> halves(values.size());
-    narrow(type, values.data(), values.size(), halves.data());
-    widen(type, halves.data(), values.size(), values.data());
+void round_to(Type type, std::span<float> values) {
+    uint16_t halves[1024];
+    for (size_t first = 0; first < values.size(); first += std::size(halves)) {
+        int64_t count = std::min(std::size(halves), values.size() - first);
+        narrow(type, &values[first], count, halves);
+        widen(type, halves, count, &values[first]);
+    }
+}
+
+void round_to_hf32(std::span<float> values) {
+    for (float &value : values) {
+        uint32_t rounded = (std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1fff;
+        value = value == value ? std::bit_cast<float>(rounded) : value;
+    }
 }
 
 float extreme(Type type, const void *numbers, int64_t count, bool largest) {

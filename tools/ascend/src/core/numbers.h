@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <span>
 
 namespace standin {
 
@@ -37,7 +37,10 @@ void widen_rows(Type type, const void *from, int64_t rows, int64_t count, float 
 void narrow(Type type, const float *from, int64_t count, void *to);
 
 // Leaves each number as a type of 16 bits would hold it.
-void round_to(Type type, std::vector<float> &values);
+void round_to(Type type, std::span<float> values);
+
+// The same for HF32, which has f32's range, and is taken here to be no more precise than f16.
+void round_to_hf32(std::span<float> values);
 
 // The largest or the least of some floats of that type, or NaN if any is.
 float extreme(Type type, const void *numbers, int64_t count, bool largest);

@@ -13,7 +13,7 @@ constexpr int64_t PANEL = 16;
 
 // Floats that start on a cache line, so that no vector straddles two.
 struct AlignedFloats {
-    std::vector<Lanes> lanes;
+    Scratch<Lanes> lanes;
     explicit AlignedFloats(int64_t count) : lanes(ceil_div(count, LANES)) {}
     float *data() { return reinterpret_cast<float *>(lanes.data()); }
 };
@@ -75,6 +75,23 @@ void multiply_tile(const float *x, const float *panel, int64_t stride, float (*y
     }
 }
 
+// Four vectors of columns of `y` stay in registers while the whole of `k` is added to them.
+template <int ROWS>
+void add_tile(const float *a, const float *b, int64_t k, int64_t n, float *y) {
+    Lanes sums[ROWS][4];
+    for (int i = 0; i < ROWS * 4; i++)
+        sums[i / 4][i % 4] = load_lanes(y + i / 4 * n + i % 4 * LANES);
+    for (int64_t i = 0; i < k; i++) {
+        for (int part = 0; part < 4; part++) {
+            Lanes lanes = load_lanes(b + i * n + part * LANES);
+            for (int row = 0; row < ROWS; row++) sums[row][part] += a[row * k + i] * lanes;
+        }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < ROWS * 4; i++)
+        store_lanes(sums[i / 4][i % 4], y + i / 4 * n + i % 4 * LANES);
+}
+
 }  // namespace
 
 void multiply(const float *x, int64_t m, const Weight &weight, float *y,
@@ -110,7 +127,7 @@ void multiply(const float *x, int64_t m, const Weight &weight, float *y,
 void multiply_int8(const int8_t *x, int64_t m, const Weight &weight, const int64_t *bias,
                    const float *scales, const float *row_scales, float *y) {
     int64_t n = weight.n, k = weight.k, stride = round_up(k, 32);
-    std::vector<int16_t> rows(m * stride), panel(PANEL * stride);
+    Scratch<int16_t> rows(m * stride), panel(PANEL * stride);
     for (int64_t row = 0; row < m; row++) std::copy_n(x + row * k, k, &rows[row * stride]);
     const uint8_t *data = weight.stored().data();
     auto convert = [&](const uint8_t *from, int64_t outputs, int64_t count, int16_t *to) {
@@ -143,9 +160,16 @@ void multiply_int8(const int8_t *x, int64_t m, const Weight &weight, const int64
 
 void add_product(const float *a, const float *b, int64_t m, int64_t k, int64_t n,
                  float *__restrict y) {
-    for (int64_t row = 0; row < m; row++) {
+    int64_t tiled = n - n % (4 * LANES);
+    for (int64_t first = 0; first < tiled; first += 4 * LANES) {
+        int64_t row = 0;
+        for (; row + TILE_ROWS <= m; row += TILE_ROWS)
+            add_tile<TILE_ROWS>(a + row * k, b + first, k, n, y + row * n + first);
+        for (; row < m; row++) add_tile<1>(a + row * k, b + first, k, n, y + row * n + first);
+    }
+    for (int64_t row = 0; tiled < n && row < m; row++) {
         for (int64_t i = 0; i < k; i++) {
-            for (int64_t j = 0; j < n; j++) y[row * n + j] += a[row * k + i] * b[i * n + j];
+            for (int64_t j = tiled; j < n; j++) y[row * n + j] += a[row * k + i] * b[i * n + j];
         }
     }
 }

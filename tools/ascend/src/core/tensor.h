@@ -7,13 +7,14 @@
 
 #include "core/memory.h"
 #include "core/numbers.h"
+#include "core/scratch.h"
 
 namespace standin {
 
 enum Format : int32_t { ND = 2, NZ = 29 };
 
 using Dims = std::vector<int64_t>;
-using Floats = std::vector<float>;
+using Floats = Scratch<float>;
 
 struct Tensor {
     Type type;

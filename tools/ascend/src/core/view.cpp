@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/settings.h"
+
 namespace standin {
 
 // Tells `visit` of each run of neighbouring elements: its offset in the view's memory, its offset
@@ -58,8 +60,19 @@ View View::broadcast_to(const Dims &dims) const {
     return wider;
 }
 
-std::vector<uint8_t> View::read() const {
-    std::vector<uint8_t> elements(tensor.bytes());
+// A few rows of a whole pool are reached one by one, so that the gaps cost the host nothing.
+static bool is_sparse(const View &view) {
+    return (view.extent() - 4 * view.tensor.elements()) * size_of(view.tensor.type) > MIB;
+}
+
+Scratch<uint8_t> View::read() const {
+    Scratch<uint8_t> elements(tensor.bytes());
+    if (is_sparse(*this)) {
+        for_each_run(*this, [&](int64_t there, int64_t here, int64_t bytes) {
+            copy_to_host(&elements[here], tensor.address + there, bytes);
+        });
+        return elements;
+    }
     const uint8_t *data = access(tensor.address, extent() * size_of(tensor.type));
     for_each_run(*this, [&](int64_t there, int64_t here, int64_t bytes) {
         move_run(&elements[here], data + there, bytes);
@@ -68,9 +81,11 @@ std::vector<uint8_t> View::read() const {
 }
 
 void View::write(const void *elements) const {
-    uint8_t *data = access(tensor.address, extent() * size_of(tensor.type));
+    uint8_t *data =
+        is_sparse(*this) ? nullptr : access(tensor.address, extent() * size_of(tensor.type));
     for_each_run(*this, [&](int64_t there, int64_t here, int64_t bytes) {
-        move_run(data + there, static_cast<const uint8_t *>(elements) + here, bytes);
+        uint8_t *to = data ? data + there : access(tensor.address + there, bytes);
+        move_run(to, static_cast<const uint8_t *>(elements) + here, bytes);
     });
 }
 
@@ -83,7 +98,7 @@ Floats View::floats() const {
 
 void View::store(const Floats &values) const {
     if (is_contiguous()) return tensor.store(values);
-    std::vector<uint8_t> elements(tensor.bytes());
+    Scratch<uint8_t> elements(tensor.bytes());
     narrow(tensor.type, values.data(), values.size(), elements.data());
     write(elements.data());
 }

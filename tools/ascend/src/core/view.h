@@ -21,7 +21,7 @@ struct View {
     View broadcast_to(const Dims &dims) const;
 
     // The elements in order, and the reverse.
-    std::vector<uint8_t> read() const;
+    Scratch<uint8_t> read() const;
     void write(const void *elements) const;
 
     Floats floats() const;

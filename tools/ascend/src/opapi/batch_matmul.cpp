@@ -1,6 +1,4 @@
 // BatchMatMul of f16, or of f32, which the matrix cores take only at a lower precision.
-#include <bit>
-
 #include "core/settings.h"
 #include "opapi/arguments.h"
 #include "opapi/executor.h"
@@ -11,27 +9,44 @@ namespace {
 
 constexpr int8_t ALLOW_FP32_DOWN_PRECISION = 1;
 
-// The NZ chips round an operand to f16. The 910B rounds it to HF32, which has f32's range, and is
-// taken here to be no more precise than f16. On all of them the sums are f32.
+// On every chip the sums are f32.
+void round_operand(Type type, std::span<float> values) {
+    if (type == F32) on_nz_chip() ? round_to(F16, values) : round_to_hf32(values);
+}
+
 Floats as_multiplied(const View &operand) {
     Floats values = operand.floats();
-    if (on_nz_chip()) {
-        round_to(F16, values);
-        return values;
-    }
-    for (float &value : values) {
-        uint32_t rounded = (std::bit_cast<uint32_t>(value) + 0x1000) & ~0x1fff;
-        if (value == value) value = std::bit_cast<float>(rounded);
-    }
+    round_operand(operand.tensor.type, values);
     return values;
 }
 
-// A kernel reads a transposed matrix as it lies.
-uint64_t operand_workspace(View operand) {
-    uint64_t gathered = gathering_bytes(operand);
+bool is_transposed(View operand) {
     std::swap(operand.tensor.dims[1], operand.tensor.dims[2]);
     std::swap(operand.strides[1], operand.strides[2]);
-    if (operand.is_contiguous()) gathered = 0;
+    return operand.is_contiguous();
+}
+
+Floats batch_product(const View &a, const View &b) {
+    Type type = a.tensor.type;
+    int64_t batch = a.tensor.dims[0], m = a.tensor.dims[1], k = a.tensor.dims[2];
+    int64_t n = b.tensor.width();
+    Floats left = as_multiplied(a), sums(batch * m * n);
+    if (is_transposed(b) && !b.is_contiguous()) {
+        Weight first{type, ND, b.tensor.address, n, k, true};
+        auto round = [=](int64_t, float *row) { round_operand(type, std::span(row, k)); };
+        for (int64_t i = 0; i < batch; i++)
+            multiply(&left[i * m * k], m, first.expert(i), &sums[i * m * n], round);
+    } else {
+        Floats right = as_multiplied(b);
+        for (int64_t i = 0; i < batch; i++)
+            add_product(&left[i * m * k], &right[i * k * n], m, k, n, &sums[i * m * n]);
+    }
+    return sums;
+}
+
+// A kernel reads a transposed matrix as it lies.
+uint64_t operand_workspace(const View &operand) {
+    uint64_t gathered = is_transposed(operand) ? 0 : gathering_bytes(operand);
     // The NZ chips cast it, and then convert that.
     Tensor halves{F16, ND, operand.tensor.dims}, tiled{F16, NZ, operand.tensor.dims};
     return gathered + (on_nz_chip() ? halves.bytes() + tiled.bytes() : 0);
@@ -56,13 +71,7 @@ extern "C" int aclnnBatchMatMulGetWorkspaceSize(const aclTensor *self, const acl
         uint64_t workspace = operand_workspace(a) + operand_workspace(b);
         if (on_nz_chip()) workspace += Tensor{type, NZ, y.tensor.dims}.bytes();
         Kernel kernel{{a.span(), b.span()}, {y.span()}, workspace};
-        kernel.compute = [=] {
-            Floats left = as_multiplied(a), right = as_multiplied(b), sums(batch * m * n);
-            for (int64_t i = 0; i < batch; i++) {
-                add_product(&left[i * m * k], &right[i * k * n], m, k, n, &sums[i * m * n]);
-            }
-            y.store(sums);
-        };
+        kernel.compute = [=] { y.store(batch_product(a, b)); };
         return kernel;
     });
 }
