@@ -41,6 +41,13 @@ def quantized(device, x):
     return q, steps, device.get(q) * expected[:, None]
 
 
+def widened(w, scale, offset, kind):
+    """The factors are [n, groups]. The kernel computes in f16, or for bf16 in f32."""
+    working = "f2" if kind == F16 else "f4"
+    sums = (w.reshape(*scale.shape, -1) + offset[..., None]).astype(working)
+    return decode(encode(sums * scale[..., None].astype(working), kind), kind).reshape(w.shape)
+
+
 def test_argmax_and_topk_skip_the_padding_of_rows(device):
     x = np.stack([device.random.permutation(50) for _ in range(3)])
     view = device.put(x, F16).for_aclnn((3, 40), (50, 1))
@@ -85,7 +92,7 @@ def test_only_the_310p_quantizes_within_a_product(device):
 def test_weight_only_int8(device, kind, group):
     groups = K // (group or K)
     x, w, y = device.normal(kind, M, K), device.int8(N, K), device.empty(kind, M, N)
-    scale, offset = device.normal(kind, N, groups) / 64, device.int8(N, groups)
+    scale, offset = device.normal(kind, N, groups) / 64, device.normal(kind, N, groups)
     factors = [device.put(array if group else array[:, 0], kind) for array in (scale, offset)]
     if IS_910B:
         weight = device.put(w, I8).for_aclnn((K, N), (1, K))
@@ -94,20 +101,41 @@ def test_weight_only_int8(device, kind, group):
         weight = device.put(tiles(w), I8, NZ).for_aclnn((N, K))
     rows = device.put(x, kind)
     device.aclnn("WeightQuantBatchMatmulV2", rows, weight, *factors, None, None, None, group, y)
-    widened = (w.reshape(N, groups, -1) + offset[..., None]) * scale[..., None]
-    assert_close(device.get(y), x @ decode(encode(widened, kind), kind).reshape(N, K).T, kind)
+    assert_close(device.get(y), x @ widened(w, scale, offset, kind).T, kind)
 
 
 @not_on_910
-def test_only_the_910b_takes_four_bits(device):
-    x, w, y = device.normal(F16, M, K), device.int8(N, K) // 16, device.empty(F16, M, N)
-    fields = w.astype(np.int64).reshape(N, K // 8, 8) & 15
-    words = (fields << 4 * np.arange(8)).sum(-1).astype(np.int32)
-    weight = device.put(words, I32).for_aclnn((K // 8, N), (1, K // 8))
-    arguments = (device.put(x, F16), weight, device.put(np.full(N, 0.5), F16), *[None] * 4, 0, y)
-    with nullcontext() if IS_910B else pytest.raises(StatusError, match=r"^161002"):
-        device.aclnn("WeightQuantBatchMatmulV2", *arguments)
-        assert_close(device.get(y), x @ w.T / 2, F16)
+@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize("group", [0, 32])
+def test_only_the_910b_takes_four_bits(device, kind, group):
+    groups = K // (group or K)
+    x, w, y = device.normal(kind, M, K), device.int8(N, K) // 16, device.empty(kind, M, N)
+    scale, offset = device.normal(kind, N, groups) / 8, device.normal(kind, N, groups)
+    # As aclnnConvertWeightToINT4Pack does it, the first of two goes into the low half of a byte.
+    pairs = (w[:, 0::2] & 15) | (w[:, 1::2] & 15) << 4
+    words = device.put(pairs.astype("u1").view("<i4"), I32)
+    factors = [device.put(a, kind).for_aclnn((groups, N), (1, groups)) for a in (scale, offset)]
+
+    def product(weight):
+        rest = (*factors, None, None, None, group, y)
+        device.aclnn("WeightQuantBatchMatmulV2", device.put(x, kind), weight, *rest)
+        return device.get(y)
+
+    with nullcontext() if IS_910B else pytest.raises(StatusError, match=r"^161002 .*four bits"):
+        got = product(words.for_aclnn((K // 8, N), (1, K // 8)))
+        assert_close(got, x @ widened(w, scale, offset, kind).T, kind)
+    with pytest.raises(StatusError, match=r"^161002"):
+        product(words.for_aclnn((K // 8, N)))
+
+
+@not_on_910
+def test_the_factors_of_an_nd_weight_lie_as_it_does(device):
+    x, y = device.empty(F16, M, K), device.empty(F16, M, N)
+    weight = device.empty(I8, N, K).for_aclnn((K, N), (1, K))
+    for shape, group in [((N, 1), 0), ((3, N), 32), ((N, 3), 32)]:
+        rest = (device.empty(F16, *shape), None, None, None, None, group, y)
+        with pytest.raises(StatusError, match=r"^161002 .*the scale"):
+            device.aclnn("WeightQuantBatchMatmulV2", x, weight, *rest)
 
 
 def grouped_matmul(device, x, weight, groups, kind, scales=(None, None)):
