@@ -19,6 +19,8 @@ from tools.ascend.tests.device import (
     NZ,
     StatusError,
     assert_close,
+    decode,
+    encode,
     parameters,
     to_nz,
 )
@@ -80,7 +82,23 @@ def test_only_the_910b_adds_a_product_to_an_f32_sum(device, kind):
     packed = parameters(32, (1, "B", 1), (4, "i", -1), (8, "B", 1))
     with nullcontext() if IS_910B else pytest.raises(StatusError, match=r"^1 .*enAccum"):
         device.atb("Linear", packed, [device.put(x, kind), device.put(w, kind), total], [total])
-        assert_close(device.get(total), start + x @ w.T, F32)
+        # A sum of 40 products is far nearer than f16 could hold it.
+        np.testing.assert_allclose(device.get(total), start + x @ w.T, atol=2e-5, rtol=0)
+
+
+@pytest.mark.skipif(not IS_910B, reason="Only the 910B has it.")
+def test_a_sum_is_f32_in_place_and_takes_no_nz_weight(device):
+    x, w, total = device.empty(F16, 4, 32), device.empty(F16, 16, 32), device.empty(F32, 4, 16)
+    tiled, halves = device.empty(F16, 16, 32, form=NZ), device.empty(F16, 4, 16)
+    packed = parameters(32, (1, "B", 1), (4, "i", -1), (8, "B", 1))
+    for inputs, result, status in [
+        ([x, tiled, total], total, 13),
+        ([x, w, halves], halves, 13),
+        ([x, w, total.seen_as(1, 16)], total, 8),
+        ([x, w, total], device.empty(F32, 4, 16), 1),
+    ]:
+        with pytest.raises(StatusError, match=f"^{status} "):
+            device.atb("Linear", packed, inputs, [result])
 
 
 def test_relu_takes_f32_but_not_f16(device):
@@ -104,6 +122,19 @@ def test_static_int8(device):
     inputs = [q, weight, device.put(bias, I32), scales]
     y = device.atb("Linear", linear(True, F16), inputs, [device.empty(F16, 4, 21)])
     assert_close(device.get(y), (expected @ w.T + bias) * scale, F16)
+
+
+@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize("channels", [1, 96])
+def test_quantizing_rounds_to_f16_at_each_step(device, kind, channels):
+    x, offsets = device.normal(kind, 50, 96).astype("f4"), device.int8(channels) // 2
+    scales = decode(encode(device.random.uniform(0.01, 0.03, channels), kind), kind).astype("f4")
+    inverses = (1 / scales).astype("f2" if kind == F16 else "f4")
+    steps = (x * inverses if channels == 1 else x / scales).astype("f2") + offsets.astype("f2")
+    inputs = [device.put(x, kind), device.put(scales, kind), device.put(offsets, I8)]
+    q = device.get(device.atb("Elewise", elewise(17), inputs, [device.empty(I8, 50, 96)]))
+    assert (q == np.rint(steps).clip(-128, 127)).all()
+    assert (q != np.rint(x / scales + offsets).clip(-128, 127)).any()
 
 
 @pytest.mark.skipif(not IS_910B, reason="Only the 910B has it.")

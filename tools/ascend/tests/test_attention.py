@@ -8,7 +8,9 @@ import pytest
 from tools.ascend.tests.device import (
     BF16,
     F16,
+    F32,
     HALVES,
+    I8,
     I32,
     IS_310P,
     IS_910,
@@ -17,6 +19,8 @@ from tools.ascend.tests.device import (
     NZ,
     StatusError,
     assert_close,
+    decode,
+    encode,
     parameters,
     to_nz,
 )
@@ -34,9 +38,15 @@ def attention(q, k, v, causal):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
 
-def paged(mask=0, kv_heads=KV_HEADS, latent=0):
+def paged(mask=0, kv_heads=KV_HEADS, latent=0, int8=False, offsets=False):
     heads = [(0, "i", HEADS), (4, "f", SCALE), (8, "i", kv_heads), (48, "i", latent)]
-    return parameters(120, *heads, (12, "i", mask), (24, "i", -1), (36, "i", mask > 1))
+    quant = [(20, "i", int8), (24, "i", -1), (28, "B", offsets)]
+    return parameters(120, *heads, *quant, (12, "i", mask), (36, "i", mask > 1))
+
+
+def segments(causal):
+    heads = [(4, "i", -1), (8, "i", HEADS), (12, "i", KV_HEADS), (16, "f", 1), (20, "f", SCALE)]
+    return parameters(144, *heads, (28, "i", causal), (32, "i", 3), (52, "i", causal))
 
 
 def put_mask(device, mask, kind):
@@ -125,6 +135,48 @@ def test_only_the_910b_has_a_latent_cache(device, kind, first):
         assert_close(device.get(y), attention(q, seen, seen[..., :512], True), kind)
 
 
+@pytest.mark.parametrize("kind", HALVES)
+@pytest.mark.parametrize(("first", "has_offsets"), [(0, False), (0, True), (33, True)])
+def test_only_the_910b_widens_an_int8_cache(device, kind, first, has_offsets):
+    packed = paged(first > 0, int8=True, offsets=has_offsets)
+    if not IS_910B:
+        with pytest.raises(StatusError, match=r"^1 .*quantType"):
+            device.atb("PagedAttention", packed, [], [])
+        return
+    rows, factors, widened = [device.int8(71, KV_HEADS, SIZE) for _ in "kv"], [], []
+    for numbers in rows:
+        scales = device.random.uniform(0.004, 0.016, (KV_HEADS, SIZE)).astype("f4")
+        offsets = device.int8(KV_HEADS, SIZE) * has_offsets
+        factors += [device.put(scales.ravel(), F32)]
+        factors += [device.put(offsets.ravel(), I32)] * has_offsets
+        widened += [decode(encode((numbers + offsets).astype("f4") * scales, kind), kind)[first:]]
+    caches = [device.empty(I8, BLOCKS, BLOCK, KV_HEADS, SIZE) for _ in "kv"]
+    slots = device.put([TABLE[0][p // BLOCK] * BLOCK + p % BLOCK for p in range(71)], I32)
+    inputs = [*(device.put(numbers, I8) for numbers in rows), *caches, slots]
+    device.atb("ReshapeAndCache", bytes(24), inputs, caches)
+
+    q, y = device.normal(kind, 2, HEADS, SIZE), device.empty(kind, 2, HEADS, SIZE)
+    table, lengths = device.put([TABLE[0]] * 2, I32), device.put([70, 71], I32)
+    inputs = [device.put(q, kind), *caches, table, lengths]
+    if first:
+        inputs.append(device.put(np.tile((np.arange(80) < first) * -10000, (2, 1, 1)), kind))
+    device.atb("PagedAttention", packed, inputs + factors, [y])
+    assert_close(device.get(y), attention(q, *widened, True), kind)
+    with pytest.raises(StatusError, match=r"^4 .*each channel"):
+        device.atb("PagedAttention", packed, inputs + [f.seen_as(KV_HEADS) for f in factors], [y])
+
+
+@pytest.mark.skipif(not IS_910B, reason="Only the 910B has it.")
+def test_an_int8_cache_ends_at_32_bits(spare):
+    beyond = 2**32 // (BLOCK * KV_HEADS * SIZE)
+    caches = [spare.empty(I8, beyond + 1, BLOCK, KV_HEADS, SIZE) for _ in "kv"]
+    q, y = spare.put(np.ones((1, HEADS, SIZE)), F16), spare.empty(F16, 1, HEADS, SIZE)
+    scales = spare.put(np.ones(KV_HEADS * SIZE), F32)
+    inputs = [q, *caches, spare.put([[beyond]], I32), spare.put([BLOCK], I32), scales, scales]
+    with pytest.raises(StatusError, match=f"^507015 .*block {beyond} of {beyond}"):
+        spare.get(spare.atb("PagedAttention", paged(int8=True), inputs, [y]))
+
+
 @pytest.mark.skipif(IS_910, reason="The first 910 takes no chunks.")
 @pytest.mark.parametrize("kind", HALVES)
 def test_chunks(device, kind):
@@ -160,9 +212,7 @@ def test_segments(device, kind, mask_side):
     if causal:
         hidden = (1 - np.tri(mask_side)) * (1 if kind == BF16 else -10000)
         inputs.append(put_mask(device, hidden, kind))
-    heads = [(4, "i", -1), (8, "i", HEADS), (12, "i", KV_HEADS), (16, "f", 1), (20, "f", SCALE)]
-    packed = parameters(144, *heads, (28, "i", causal), (32, "i", 3), (52, "i", causal))
     y = device.empty(kind, *q.shape)
-    device.atb("SelfAttention", packed, [*inputs, device.put(lengths, I32)], [y])
+    device.atb("SelfAttention", segments(causal), [*inputs, device.put(lengths, I32)], [y])
     parts = zip(*(np.split(x, np.cumsum(lengths)[:-1]) for x in (q, k, v)), strict=True)
     assert_close(device.get(y), np.concatenate([attention(*part, causal) for part in parts]), kind)

@@ -75,7 +75,8 @@ Definition define_activation(infer::ActivationParam p) {
 
 template <>
 Status CreateOperation(const infer::ActivationParam &p, Operation **operation) {
-    return create("Activation", p, operation, define_activation);
+    const char *name = p.kind == p.SWIGLU ? "Activation.swiglu" : "Activation";
+    return create(name, p, operation, define_activation);
 }
 
 }  // namespace atb

@@ -104,11 +104,23 @@ void plan_quantize(const Tensors &in, const Operand &y, Kernel &kernel) {
         kernel.tiling_failure = "this chip quantizes only multiples of 32 numbers";
     }
     kernel.compute = [=] {
-        Floats values = x.floats(), scales = scale.floats(), offsets = offset.floats();
-        for (size_t i = 0, column = 0; i < values.size(); i++) {
-            values[i] = values[i] / scales[column] + offsets[column];
-            if (++column == scales.size()) column = 0;
+        // The kernel works in f16. It multiplies by the inverse of a single scale, and divides by
+        // those of columns.
+        Floats values = x.floats(), scales = scale.floats();
+        if (channels == 1) {
+            scales[0] = 1 / scales[0];
+            if (x.type == F16) round_to(F16, scales);
+            for (float &value : values) value *= scales[0];
+        } else {
+            for (size_t start = 0; start < values.size(); start += channels) {
+                for (int64_t i = 0; i < channels; i++) values[start + i] /= scales[i];
+            }
         }
+        round_to(F16, values);
+        Floats offsets = offset.floats();
+        offsets.resize(x.width(), offsets[0]);
+        add_to_rows(values, offsets);
+        round_to(F16, values);
         y.store(values);
     };
 }

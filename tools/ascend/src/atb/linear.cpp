@@ -1,7 +1,7 @@
 // Linear: floats, which may be added to an f32 sum; static int8; int8 with a scale for each row;
 // and a weight for each head.
 #include "atb/operation.h"
-#include "core/product.h"
+#include "atb/tiling.h"
 #include "core/view.h"
 
 namespace atb {
@@ -63,19 +63,22 @@ Weight linear_weight(const Operand &weight, bool by_output) {
             by_output};
 }
 
-uint64_t linear_workspace(const infer::LinearParam &p, int64_t m, const Weight &weight) {
+uint64_t linear_workspace(const infer::LinearParam &p, const Tensors &in, const Weight &weight) {
+    bool adds_bias_apart = p.has_bias && is_half(in[2].type);
+    int64_t m = in[0].rows();
     int64_t rows = round_up(m, 16), result = rows * round_up(weight.n, 16);
     if (!on_nz_chip()) {
-        // These forms pass their sums to the vector cores through two tiles for each core.
-        bool passes_sums = p.result_type == BF16 || p.is_per_token();
-        return passes_sums ? 2 * sizeof(int32_t) * std::min<int64_t>(result, 20 * 128 * 256) : 0;
+        if (p.result_type == BF16 || p.is_per_token()) return bytes_of_sum_tiles(m, weight);
+        // The kernel that accumulates takes very wide rows only after they are transposed.
+        if (p.accumulates && weight.k > 65535) return workspace_of({m * weight.k * 2});
+        return workspace_of({adds_bias_apart ? m * weight.n * 2 : 0});
     }
     // The rows, the result and an ND weight all pass through NZ form.
     Weight converted = weight;
     converted.format = NZ;
     return workspace_of({rows * round_up(weight.k, strip_width(weight.type)) * size_of(weight.type),
                          result * 2, weight.format == ND ? converted.stored().bytes() : 0,
-                         p.has_bias && !p.is_int8() ? result * 2 : 0});
+                         adds_bias_apart ? result * 2 : 0});
 }
 
 Floats linear_of_floats(const infer::LinearParam &p, const Tensors &in, const Weight &weight) {
@@ -122,9 +125,9 @@ void plan_by_head(bool by_output, const Tensors &in, const Operand &y, Kernel &k
 
 void check_linear_parameters(const infer::LinearParam &p) {
     require_zero(p.transpose_x, p.reserved);
-    REQUIRE(!p.accumulates ||
-                (on(Chip::Ascend910B) && !p.has_bias && !p.is_int8() && !p.is_by_head()),
-            INVALID_PARAMETER, "enAccum is for floats with no bias, on the 910B");
+    REQUIRE(
+        !p.accumulates || (on(Chip::Ascend910B) && !p.has_bias && !p.is_int8() && !p.is_by_head()),
+        INVALID_PARAMETER, "enAccum is for floats with no bias, on the 910B");
     REQUIRE(p.product_type == 0 ||
                 (p.is_by_head() && on(Chip::Ascend910B) && !p.has_bias && !p.is_int8()),
             INVALID_PARAMETER, "matmulType 1 is for floats with no bias, on the 910B");
@@ -166,7 +169,7 @@ Definition define_linear(infer::LinearParam p) {
                     require_shape(vector, "a bias or scale", {1, weight.n});
             }
         }
-        kernel.workspace = linear_workspace(p, x.rows(), weight);
+        kernel.workspace = linear_workspace(p, in, weight);
         kernel.compute = [=] {
             y.store(p.is_int8() ? linear_of_int8(p, in, weight) : linear_of_floats(p, in, weight));
         };

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "atb/heads.h"
+#include "atb/tiling.h"
 #include "core/report.h"
 
 namespace atb {
@@ -85,7 +86,7 @@ void add_mask(const infer::SelfAttentionParam &p, const Operand &tensor, Segment
 }
 
 uint64_t segments_workspace(const Segments &call) {
-    if (!on_nz_chip()) return 180 * MIB;
+    if (!on_nz_chip()) return cores_of_segments(call.heads, call.lengths) * 9 * MIB;
     // Every tensor passes through NZ form.
     int64_t head = round_up(call.q.dims[0], 16) * call.heads.size * 2;
     int64_t queries = head * call.heads.query, keys = head * call.heads.kv;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
+#include <span>
 
 #include "core/lanes.h"
 
@@ -57,6 +59,15 @@ float exponentiate(float *scores, int64_t width) {
     return sum_of(sum);
 }
 
+void round_to_int8(float *weights, int64_t count, int64_t run) {
+    for (int64_t first = 0; first < count; first += run) {
+        std::span part(weights + first, std::min(run, count - first));
+        float step = std::ranges::max(part) / 127;
+        if (step < FLT_MIN) continue;
+        for (float &weight : part) weight = std::rint(weight / step) * step;
+    }
+}
+
 }  // namespace
 
 void attend(const Heads &heads, const Sequence &sequence) {
@@ -94,6 +105,7 @@ void attend(const Heads &heads, const Sequence &sequence) {
                 for (int64_t j = 0; j < length; j++) seen[j] = seen[j] * heads.scale + mask[j];
                 std::fill(seen + length, seen + width, -INFINITY);
                 sums[i] = exponentiate(seen, width);
+                if (sequence.int8_run) round_to_int8(seen, length, sequence.int8_run);
             }
             accumulate(scores.data(), width, values.data(), positions, padded_size, mixed.data());
             for (int64_t i = 0; i < taken; i++) {

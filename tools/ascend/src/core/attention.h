@@ -22,6 +22,9 @@ struct Sequence {
     int64_t positions;
     // If it is given, it writes what is added to one query's scores.
     std::function<void(int64_t query, float *mask)> mask;
+    // Unless it is zero, the softmax's weights meet the values as int8, with a scale for each run
+    // of so many keys. Their sum is taken before that.
+    int64_t int8_run = 0;
 };
 
 void attend(const Heads &heads, const Sequence &sequence);
