@@ -217,6 +217,7 @@ fn limits(model: &Model, plan: &Plan, settings: &EngineSettings, resources: Reso
         kv_pool: plan.kv_pool,
         max_sequences: settings.max_num_seqs,
         max_tokens: settings.max_num_batched_tokens,
+        max_step_tokens: plan.step_tokens,
         max_tokens_beside_decodes: resources.prompt_tokens_beside_streams.unwrap_or(usize::MAX),
         prefix_cache: settings.hashes_blocks(),
         swap_blocks: ByPool::from_fn(|pool| cache.swap_blocks[pool] as u32),

@@ -16,12 +16,13 @@ pub struct EngineSettings {
     pub policy: Policy,
     /// Keep the blocks of preempted sequences, in place of computing them again.
     pub swap: Option<Swap>,
-    /// Sequences that run at once.
+    /// Sequences that run at once, in each replica or group.
     pub max_num_seqs: usize,
     /// The operator gave that number. If not, the plan lowers it to what a model's states leave
     /// room for.
     pub is_max_num_seqs_given: bool,
-    /// Tokens in a step. Between steps, the vision encoder may spend the FLOPs of as many tokens.
+    /// Tokens that each replica or group has in a step. Between steps, the vision encoder may spend
+    /// the FLOPs of as many tokens.
     pub max_num_batched_tokens: usize,
     /// Tokens in a cache block, rounded up to what the backend needs.
     pub block_size: usize,
@@ -48,6 +49,9 @@ pub struct Resources {
     pub cache_size: CacheSize,
     /// Copies of the model. Each has its own sequences, step, cache and swap space.
     pub replicas: usize,
+    /// The [groups of ranks](jumar_graph::Mesh::data) in a replica. Each has its own sequences, cache
+    /// and swap space, but they take their steps together.
+    pub groups: usize,
     /// While any answer is being generated, a step reads at most this many tokens of prompts, so
     /// that streams stay smooth. It is at least 1, and binds the vision tower too.
     pub prompt_tokens_beside_streams: Option<usize>,
@@ -196,6 +200,7 @@ impl Resources {
             memory_limit,
             cache_size,
             replicas: 1,
+            groups: 1,
             prompt_tokens_beside_streams: None,
             other_models,
         }

@@ -81,8 +81,8 @@ impl Stats {
             blocks: limits.in_all(limits.blocks)[limits.kv_pool].into(),
             swap_blocks: limits.in_all(limits.swap_blocks)[limits.kv_pool].into(),
             block_size: limits.block_size as u64,
-            max_sequences: limits.max_sequences as u64,
-            free_sequences: limits.max_sequences as u64,
+            max_sequences: limits.places() as u64,
+            free_sequences: limits.places() as u64,
             ..Self::default()
         }
     }

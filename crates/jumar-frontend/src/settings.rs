@@ -86,7 +86,7 @@ impl Settings {
 
     /// Sequences that run at once, in all replicas together.
     pub(crate) fn slots(&self) -> usize {
-        self.engine.max_num_seqs * self.resources.replicas
+        self.engine.max_num_seqs * self.resources.replicas * self.resources.groups
     }
 }
 

@@ -133,15 +133,13 @@ pub struct Footprint {
     pub scratch: u64,
     /// The values of each graph at its largest step.
     pub activations: Vec<u64>,
-    /// Bytes per token in the full and window pools, and bytes per slot in the state pool.
+    /// Bytes per token in the full and window pools, and bytes per slot in the state pool. Where
+    /// [groups](crate::Mesh::data) each have all the blocks of the [`Cache`], it counts all of them.
     pub cache_bytes: ByPool<u64>,
     /// Like `cache_bytes`, for the swap space. All zero if the backend cannot swap.
     pub swap_bytes: ByPool<u64>,
     /// A cache block must hold a multiple of this many tokens.
     pub block_multiple: usize,
-    /// The groups of ranks that each have a cache of their own, if there are several. Each has all
-    /// the blocks of the [`Cache`], under [other numbers](Cache::locate), and the bytes above count all.
-    pub cache_groups: Option<usize>,
     /// Each rank or device, unless all runs in one rank on the CPU.
     pub devices: Vec<DeviceFootprint>,
     /// What else a plan should say, a line each.

@@ -149,7 +149,7 @@ impl Cache {
     }
 
     /// The group that holds a block, and the block's number there. Where there are
-    /// [several groups](crate::Footprint::cache_groups), each one's blocks and swap space follow those
+    /// [several groups](crate::Mesh::data), each one's blocks and swap space follow those
     /// of the one before.
     pub fn locate(self, pool: CachePool, block: BlockId) -> (usize, BlockId) {
         let each = (self.blocks[pool] + self.swap_blocks[pool]).max(1);

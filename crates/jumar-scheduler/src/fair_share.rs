@@ -11,19 +11,25 @@ use crate::{Limits, SequenceId};
 /// What the running sequences hold, by tenant and by request.
 ///
 /// A tenant's *share* is its fraction of the places or of the blocks, whichever is larger, as in
-/// dominant resource fairness.
+/// dominant resource fairness. It counts all groups, but room is made in one.
 pub(crate) struct Holdings {
     limits: Limits,
-    tenants: BTreeMap<TenantId, Holding>,
+    tenants: BTreeMap<TenantId, (Holding, Vec<Stake>)>,
     requests: BTreeMap<u64, usize>,
-    /// The holding with the largest share.
-    largest: Holding,
+    /// For each group, the largest holding that has a victim there, and that victim.
+    donors: Vec<Option<(Holding, Victim)>>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Holding {
     places: usize,
     usage: Usage,
+}
+
+/// What a tenant could give up in one group.
+#[derive(Clone, Copy, Default)]
+struct Stake {
+    private: usize,
     victim: Option<Victim>,
 }
 
@@ -35,48 +41,48 @@ struct Victim {
     request_places: usize,
 }
 
-/// The room that a tenant wants for its next sequence.
+/// The room that a tenant wants for a waiting sequence.
 #[derive(Clone, Copy)]
 pub(crate) struct Claim {
+    pub tenant: TenantId,
     /// The lowest has the first right to room: by the tenant's share, then by when it began to wait.
     pub rank: (usize, u64),
     pub blocks: ByPool<usize>,
+    /// Where it wants them, unless any group will do.
+    pub group: Option<usize>,
 }
 
-/// The room that is kept for better claims.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Reserved {
-    pub places: usize,
-    pub blocks: ByPool<usize>,
-}
-
-impl Reserved {
-    pub fn and(self, claim: &Claim) -> Self {
-        let blocks = ByPool::from_fn(|pool| self.blocks[pool] + claim.blocks[pool]);
-        Self { places: self.places + 1, blocks }
+impl Claim {
+    pub fn is_on(&self, group: usize) -> bool {
+        self.group.is_none_or(|own| own == group)
     }
 }
 
 impl Holdings {
     pub fn new(limits: Limits) -> Self {
-        let (tenants, requests, largest) = Default::default();
-        Self { limits, tenants, requests, largest }
+        let (tenants, requests) = Default::default();
+        Self { limits, tenants, requests, donors: vec![None; limits.groups] }
     }
 
     /// Sequences must be added oldest first.
     pub fn add(&mut self, id: SequenceId, sequence: &Sequence, Usage { blocks, private }: Usage) {
-        let request_places = self.places_of_request(sequence.request) + 1;
-        self.requests.insert(sequence.request, request_places);
-        let mut holding = self.holding(sequence.prompt.tenant);
+        let (limits, request_places) = (&self.limits, self.requests.entry(sequence.request));
+        let request_places = *request_places.and_modify(|places| *places += 1).or_insert(1);
+        let nothing = || (Holding::default(), vec![Stake::default(); limits.groups]);
+        let (holding, stakes) = self.tenants.entry(sequence.prompt.tenant).or_insert_with(nothing);
         holding.places += 1;
         holding.usage.blocks += blocks;
         holding.usage.private += private;
-        if holding.victim.is_none_or(|victim| victim.request_places <= request_places) {
-            holding.victim = Some(Victim { id, blocks, request_places });
+        let stake = &mut stakes[sequence.group];
+        stake.private += private;
+        // A tenant always keeps its oldest.
+        if holding.places > 1 && stake.victim.is_none_or(|it| it.request_places <= request_places) {
+            stake.victim = Some(Victim { id, blocks, request_places });
         }
-        self.tenants.insert(sequence.prompt.tenant, holding);
-        if self.share_of(holding) >= self.share_of(self.largest) {
-            self.largest = holding;
+        for (donor, stake) in self.donors.iter_mut().zip(stakes) {
+            if donor.is_none_or(|(largest, _)| largest.share(limits) <= holding.share(limits)) {
+                *donor = stake.victim.map(|victim| (*holding, victim)).or(*donor);
+            }
         }
     }
 
@@ -86,44 +92,52 @@ impl Holdings {
 
     /// In units that serve only to compare shares.
     pub fn share(&self, tenant: TenantId) -> usize {
-        self.share_of(self.holding(tenant))
+        self.tenants.get(&tenant).map_or(0, |(holding, _)| holding.share(&self.limits))
     }
 
-    /// The sequence to preempt for one that is `waiting` with `turn` siblings ahead of it.
+    /// The sequence to preempt for one that is `waiting` with `turn` siblings ahead of it. It is in the
+    /// first of `groups` that has any. Each comes with the blocks that it is short of.
     ///
     /// After the exchange the donor must still hold as much as the claimant, or they would preempt
-    /// each other. Other tenants give nothing unless they can make up for the blocks that it is
-    /// `short` of.
-    pub fn victim(&self, waiting: &Sequence, turn: usize, short: usize) -> Option<SequenceId> {
-        let (own, donor) = (self.holding(waiting.prompt.tenant), self.largest);
-        let wanted = self.limits.blocks_for(CachePool::Full, waiting.tokens().len());
-        let claimed = self.dominant(own.places + 1, own.usage.blocks + wanted);
-        let kept = |it: &Victim| self.dominant(donor.places - 1, donor.usage.blocks - it.blocks);
-        let of_another_tenant =
-            donor.victim.filter(|victim| claimed <= kept(victim) && short <= self.surplus(claimed));
-        let of_another_request = own.victim.filter(|victim| turn + 2 <= victim.request_places);
-        of_another_tenant.or(of_another_request).map(|victim| victim.id)
+    /// each other. Other tenants give nothing unless they can make up for those blocks.
+    pub fn victim(
+        &self,
+        waiting: &Sequence,
+        turn: usize,
+        groups: &[(usize, usize)],
+    ) -> Option<SequenceId> {
+        let (limits, own) = (&self.limits, self.tenants.get(&waiting.prompt.tenant));
+        let Holding { places, usage } = own.map(|(holding, _)| *holding).unwrap_or_default();
+        let wanted = limits.blocks_for(CachePool::Full, waiting.tokens().len());
+        let claimed = dominant(limits, places + 1, usage.blocks + wanted);
+        let of_another_tenant = |&(group, short): &(usize, usize)| {
+            let (donor, victim) = self.donors[group]?;
+            let kept = dominant(limits, donor.places - 1, donor.usage.blocks - victim.blocks);
+            (claimed <= kept && short <= self.surplus(group, claimed)).then_some(victim.id)
+        };
+        let of_another_request = |&(group, _): &(usize, usize)| {
+            own?.1[group].victim.filter(|it| turn + 2 <= it.request_places).map(|it| it.id)
+        };
+        let mut groups = groups.iter();
+        groups.clone().find_map(of_another_tenant).or_else(|| groups.find_map(of_another_request))
     }
 
-    /// About how many blocks would come free if every tenant were cut down to `share`.
-    fn surplus(&self, share: usize) -> usize {
-        let of = |&holding: &Holding| {
-            let held = self.share_of(holding);
-            holding.usage.private * held.saturating_sub(share) / held
+    /// About how many blocks could come free in a `group` if every tenant were cut down to `share`.
+    fn surplus(&self, group: usize, share: usize) -> usize {
+        let of = |(holding, stakes): &(Holding, Vec<Stake>)| {
+            let held = holding.share(&self.limits);
+            (holding.usage.private * held.saturating_sub(share) / held).min(stakes[group].private)
         };
         self.tenants.values().map(of).sum()
     }
+}
 
-    fn holding(&self, tenant: TenantId) -> Holding {
-        self.tenants.get(&tenant).copied().unwrap_or_default()
+impl Holding {
+    fn share(self, limits: &Limits) -> usize {
+        dominant(limits, self.places, self.usage.blocks)
     }
+}
 
-    fn share_of(&self, holding: Holding) -> usize {
-        self.dominant(holding.places, holding.usage.blocks)
-    }
-
-    fn dominant(&self, places: usize, blocks: usize) -> usize {
-        (places * self.limits.groups * self.limits.blocks.full as usize)
-            .max(blocks * self.limits.max_sequences)
-    }
+fn dominant(limits: &Limits, places: usize, blocks: usize) -> usize {
+    (places * limits.blocks.full as usize).max(blocks * limits.max_sequences)
 }

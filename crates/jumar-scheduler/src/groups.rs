@@ -1,39 +1,53 @@
 //! Which group's cache a sequence starts in, where one model has several.
 
-use std::cmp::Reverse;
-
-use crate::fair_share::Reserved;
+use crate::chunks::Budget;
+use crate::fair_share::Claim;
 use crate::router::lead;
-use crate::{Scheduler, Sequence, SequenceId};
+use crate::{Limits, Scheduler, SequenceId};
+
+/// A group that has room for a sequence.
+struct Offer {
+    group: usize,
+    /// The sequence's blocks that it has cached.
+    hits: usize,
+    /// The sequences that run in it.
+    load: usize,
+    /// The tokens that it would read before the sequence's first answer, those of other prompts too.
+    unread: usize,
+}
 
 impl Scheduler {
-    pub(crate) fn running_in(&self, group: usize) -> impl Iterator<Item = &Sequence> + Clone {
-        self.running.iter().map(|&id| &self[id]).filter(move |sequence| sequence.group == group)
+    /// The one of several groups that a waiting sequence must start in, since it was swapped out there.
+    pub(crate) fn bound_to(&self, id: SequenceId) -> Option<usize> {
+        (self.limits.groups > 1 && self[id].is_swapped()).then_some(self[id].group)
     }
 
-    /// Of the groups that have room for a waiting sequence, the one that has most of its prompt,
-    /// unless that one is busy. Every step waits for the busiest. Among equals, requests take turns.
-    pub(crate) fn best_group(&self, id: SequenceId, reserved: Reserved) -> usize {
-        let (sequence, limits) = (&self[id], self.limits());
-        if limits.groups == 1 || sequence.is_swapped() {
+    /// Of the groups that have room for a waiting sequence, the one that would answer it first, unless
+    /// that one is busy. Every step waits for the busiest. Among equals, requests take turns.
+    pub(crate) fn best_group(&self, id: SequenceId, claims: &[Claim], budget: &Budget) -> usize {
+        let (sequence, Limits { groups, block_size, max_sequences, .. }) = (&self[id], self.limits);
+        if groups == 1 || sequence.is_swapped() {
             return sequence.group;
         }
-        let offer = |(group, cache): (usize, &crate::cache::CacheManager)| {
-            let (start, running) = (cache.look_up(sequence), self.running_in(group));
-            let fits = cache.has_room(sequence, &start, running.clone(), reserved.blocks);
-            (fits && !cache.is_out_of_slots()).then(|| (group, start.matched, running.count()))
+        let mut running = vec![Vec::new(); groups];
+        self.running().for_each(|other| running[self[other].group].push(&self[other]));
+        let offer = |group: usize| {
+            let (cache, running) = (&self.caches[group], &running[group][..]);
+            let start = cache.look_up(sequence);
+            let backlog: usize = running.iter().map(|other| other.gap().saturating_sub(1)).sum();
+            let unread = backlog + sequence.tokens().len() - start.matched * block_size;
+            (self.has_room(sequence, &start, (group, running), claims) && !cache.is_out_of_slots())
+                .then_some(Offer { group, hits: start.matched, load: running.len(), unread })
         };
-        let offers = Vec::from_iter(self.caches.iter().enumerate().filter_map(offer));
-        let least = offers.iter().map(|&(.., load)| load).min().unwrap_or(0);
-        let (wanted, places) = (
-            sequence.reusable(limits.block_size).len(),
-            limits.max_sequences.div_ceil(limits.groups),
-        );
-        let fair = offers
-            .into_iter()
-            .filter(|&(_, hits, load)| load <= least + lead(hits, wanted, places));
-        let turn = |group: usize| (group + sequence.request as usize) % limits.groups;
-        let best = fair.min_by_key(|&(group, hits, load)| (Reverse(hits), load, turn(group)));
-        best.map_or(sequence.group, |(group, ..)| group)
+        let offers = Vec::from_iter((0..groups).filter_map(offer));
+
+        // A group that has read its fill in this step is not idle, however few its sequences.
+        let idlest = offers.iter().min_by_key(|it| (budget.of(it.group) == 0, it.load));
+        let (least, wanted) = (idlest.map_or(0, |it| it.load), sequence.reusable(block_size).len());
+        let fair =
+            offers.iter().filter(|it| it.load <= least + lead(it.hits, wanted, max_sequences));
+        let turn = |group: usize| (group + sequence.request as usize) % groups;
+        let best = fair.min_by_key(|it| (it.unread, it.load, turn(it.group)));
+        best.map_or(sequence.group, |it| it.group)
     }
 }

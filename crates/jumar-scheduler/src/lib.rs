@@ -11,12 +11,16 @@
 //! A *place* is one of the `max_sequences` seats for running sequences (`--max-num-seqs`). A *slot*
 //! is a block of the state pool. To *read* a prompt is to prefill it.
 
+mod admission;
 mod blocks;
 mod cache;
+mod chunks;
 mod fair_share;
 mod groups;
 mod limits;
 mod policy;
+mod preemption;
+mod queue;
 mod router;
 mod scheduler;
 mod sequence;

@@ -21,10 +21,12 @@ pub struct Limits {
     pub window: Option<usize>,
     /// The pool whose size is reported as that of the KV cache: the full one, unless no layer uses it.
     pub kv_pool: CachePool,
-    /// Sequences that run at once.
+    /// Sequences that run at once in a group.
     pub max_sequences: usize,
-    /// Tokens in a step.
+    /// A group's tokens in a step.
     pub max_tokens: usize,
+    /// Those of all groups. If that is less than they could have, they share it evenly.
+    pub max_step_tokens: usize,
     /// Tokens of prompts and drafts in a step in which any sequence decodes.
     pub max_tokens_beside_decodes: usize,
     /// Whether sequences share the blocks of equal prefixes.
@@ -53,6 +55,11 @@ impl Limits {
     /// steps of `max_tokens`, so that one can be planned while the other runs.
     pub fn window_span(window: usize, max_tokens: usize, block_size: usize) -> usize {
         (window + 2 * max_tokens).div_ceil(block_size) + 1
+    }
+
+    /// The sequences that run at once in all groups.
+    pub fn places(&self) -> usize {
+        self.groups * self.max_sequences
     }
 
     /// The blocks of all groups.

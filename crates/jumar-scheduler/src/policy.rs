@@ -16,7 +16,7 @@ const FEEDBACK_LEVELS: u32 = 8;
 /// The default starts each sequence as soon as there is room, in the order that they came.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
-    /// The most prompts that a step reads from.
+    /// The most prompts that a group reads from in a step.
     pub max_prefills: Option<usize>,
     /// How long the oldest in the queue waits for others to join it, unless enough come sooner.
     pub queue_delay: Duration,

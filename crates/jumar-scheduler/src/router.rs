@@ -91,6 +91,7 @@ mod tests {
         kv_pool: CachePool::Full,
         max_sequences: 16,
         max_tokens: 64,
+        max_step_tokens: usize::MAX,
         max_tokens_beside_decodes: 64,
         prefix_cache: true,
         swap_blocks: ByPool { full: 0, window: 0, state: 0 },

@@ -25,6 +25,7 @@ impl Config {
             memory_limit: self.memory.limit(host.memory)?,
             cache_size: self.memory.cache_size(host.accelerated),
             replicas: self.parallel.replicas,
+            groups: self.parallel.splits.data,
             prompt_tokens_beside_streams: host.prompt_tokens_beside_streams,
             other_models: OtherModels::default(),
         };

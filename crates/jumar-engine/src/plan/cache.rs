@@ -71,8 +71,9 @@ impl Plan {
             ));
         }
         self.cache.blocks.state = slots;
+        let (groups, each) = (self.groups_of(), Bytes(slot / self.groups as u64));
         let purpose =
-            format!("{slots} recurrent states of {}, for {sequences} sequences", Bytes(slot));
+            format!("{groups}{slots} recurrent states of {each}, for {sequences} sequences");
         let bytes = self.on_host(replicas, ByPool { state: slots, ..ByPool::default() });
         self.add("state", bytes, purpose + where_held(replicas).as_str());
         Ok(())
@@ -103,9 +104,7 @@ impl Plan {
         self.cache.blocks = self.cache.blocks + blocks;
 
         let tokens = |pool| {
-            let groups =
-                if self.groups > 1 { format!("{} groups of ", self.groups) } else { "".into() };
-            let each = Bytes(token[pool] / self.groups as u64);
+            let (groups, each) = (self.groups_of(), Bytes(token[pool] / self.groups as u64));
             format!("{groups}{} tokens of {each}", blocks[pool] * self.cache.block_size)
         };
         let held = match self.window {
@@ -172,6 +171,10 @@ impl Plan {
         let bytes = cache.bytes(blocks(count), own).saturating_add(self.records(blocks(count)));
         self.add("swap", bytes.saturating_mul(replicas.len() as u64), purpose);
         Ok(())
+    }
+
+    fn groups_of(&self) -> String {
+        if self.groups > 1 { format!("{} groups of ", self.groups) } else { String::new() }
     }
 
     fn records(&self, blocks: ByPool<usize>) -> u64 {

@@ -22,6 +22,9 @@ use crate::settings::{CacheSize, EngineSettings, OtherModels, Resources};
 pub const STEPS_IN_FLIGHT: usize = 2;
 /// Patches in a slice of a tower: enough for full speed, few enough to stay in the CPU's cache.
 const SLICE_PATCHES: usize = 1024;
+/// A rank needs room for all of a step's tokens to choose its experts. So groups share a step of this
+/// size, unless one alone may have more, or their sequences are more.
+const SHARED_STEP_TOKENS: usize = 4096;
 /// A default context is not halved below this.
 const LEAST_CONTEXT: usize = 2048;
 
@@ -34,8 +37,10 @@ pub struct Plan {
     pub limit: Bytes,
     /// The longest sequence.
     pub context: usize,
-    /// The sequences that run at once in each replica.
+    /// The sequences that run at once in each replica or group.
     pub sequences: usize,
+    /// The tokens in a step, of all groups together.
+    pub step_tokens: usize,
     /// The model's longest sliding window, if it has any.
     pub window: Option<usize>,
     /// The pool that [`cache_tokens`](Self::cache_tokens) counts: the full one, unless no layer uses it.
@@ -252,10 +257,16 @@ impl Plan {
     ) -> Result<(Self, CompiledModel)> {
         let (text, sequences) = (&model.text, settings.max_num_seqs);
         let tokens = settings.max_num_batched_tokens.min(context.saturating_mul(sequences));
-        let rows = logit_rows(sequences, resources, text.vocabulary);
-        let bounds = AttentionBounds { context, sequences };
-        let graphs =
-            model.graphs(Capacity { tokens, logit_rows: rows, bounds, patches: SLICE_PATCHES })?;
+        let (groups, places) = (resources.groups, resources.groups * sequences);
+        let step_tokens = (groups * tokens).min(tokens.max(places).max(SHARED_STEP_TOKENS));
+        let rows = logit_rows(places, resources, text.vocabulary);
+        let bounds = AttentionBounds { context, sequences: places };
+        let graphs = model.graphs(Capacity {
+            tokens: step_tokens,
+            logit_rows: rows,
+            bounds,
+            patches: SLICE_PATCHES,
+        })?;
         let compiled = backends.iter().map(|backend| backend.compile(graphs.all(), model));
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
         let mut replicas: Vec<_> = compiled.iter().map(|compiled| compiled.footprint()).collect();
@@ -280,10 +291,11 @@ impl Plan {
             limit,
             context,
             sequences,
+            step_tokens,
             window,
             kv_pool,
             cache,
-            groups: replicas[0].cache_groups.unwrap_or(1),
+            groups,
             devices,
             notes,
             store,
@@ -302,7 +314,7 @@ impl Plan {
         if let Some(pooling) = &model.pooling {
             // A step's pooled vectors, and a reranker's head.
             let head = pooling.head.as_ref().map_or(0, |head| head.bytes(text));
-            plan.add("activations", step + count * (sequences as u64 * hidden + head), purpose);
+            plan.add("activations", step + count * (places as u64 * hidden + head), purpose);
         } else {
             let logits = step.min(count * rows as u64 * 4 * vocabulary);
             plan.add("activations", step - logits, purpose);

@@ -59,7 +59,7 @@ impl Plan {
             block,
             reading: (count * prompt.min(READING)).max(2 * block),
             // The blocks of one step leave the device while the next one runs.
-            writing: count * cost(2 * settings.max_num_batched_tokens),
+            writing: count * cost(2 * self.step_tokens),
             connections: CALLS * (places as usize).clamp(8, 512),
         };
         let rooms = [

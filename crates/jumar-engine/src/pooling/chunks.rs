@@ -32,11 +32,11 @@ impl Chunks {
             self.scheduler.remove(id);
         }
         // Inputs leave the fair queue only two steps ahead, or a query would wait behind all of them.
-        let Limits { max_tokens, max_sequences, .. } = *self.scheduler.limits();
+        let limits = *self.scheduler.limits();
         let sequences = self.origins.keys().map(|&id| &self.scheduler[id]);
         let mut unread: usize = sequences.map(|it| it.tokens().len() - it.computed()).sum();
-        while (unread < 2 * max_tokens || self.origins.len() < 2)
-            && self.origins.len() < max_sequences
+        while (unread < 2 * limits.max_step_tokens || self.origins.len() < 2)
+            && self.origins.len() < limits.places()
             && let Some((origin, input)) = queue.take(usize::MAX)
         {
             unread += input.tokens.len();

@@ -115,7 +115,6 @@ impl Compiled for Spread<Box<dyn Compiled>> {
         if mesh.sequence > 1 {
             own.block_multiple = mesh.sequence * own.block_multiple.max(Interleave::STRIDE);
         }
-        own.cache_groups = Some(mesh.data).filter(|&groups| groups > 1);
         own
     }
 

@@ -1,6 +1,7 @@
 //! The scheduler against a simulated cache, in which every slot remembers what was written to it.
 
 mod fair_shares;
+mod groups;
 mod policies;
 mod pools;
 mod random;
@@ -87,16 +88,21 @@ impl World {
         };
         let mut batch = self.scheduler.schedule(now as u32 * TICK, ready);
         let tokens: usize = batch.chunks.iter().map(|chunk| chunk.positions.len()).sum();
-        assert!(tokens <= self.limits.max_tokens);
+        assert!(tokens <= self.limits.max_step_tokens);
         assert!(batch.chunks.iter().all(|c| c.positions.end <= ready(c.id, c.positions.start)));
-        assert!(self.scheduler.running().len() <= self.limits.max_sequences);
         if self.policy.decode_order == Order::FirstCome {
             assert!(batch.preempted.iter().all(|id| Some(id) != self.live.keys().next()));
         }
         let reads =
             |chunk: &&Chunk| self.scheduler[chunk.id].tokens().len() > chunk.positions.start + 1;
-        let prefills = batch.chunks.iter().filter(reads).count();
-        assert!(prefills <= self.policy.max_prefills.unwrap_or(usize::MAX));
+        for group in 0..self.limits.groups {
+            let own = batch.chunks.iter().filter(|chunk| self.group(chunk.id) == group);
+            let tokens: usize = own.clone().map(|chunk| chunk.positions.len()).sum();
+            assert!(tokens <= self.limits.max_tokens);
+            assert!(own.filter(reads).count() <= self.policy.max_prefills.unwrap_or(usize::MAX));
+            let running = self.scheduler.running().filter(|&id| self.group(id) == group);
+            assert!(running.count() <= self.limits.max_sequences);
+        }
         self.copy(&mut batch, self.flaky && now.is_multiple_of(3));
         self.begin_loads(&mut batch, now);
 
@@ -125,6 +131,12 @@ impl World {
         }
         ran.iter().for_each(|(chunk, chosen)| self.record(chunk, chosen));
         batch
+    }
+
+    /// The group that a running sequence is in.
+    fn group(&self, id: SequenceId) -> usize {
+        let each = self.limits.blocks.full + self.limits.swap_blocks.full;
+        (self.scheduler[id].blocks().full[0].0 / each) as usize
     }
 
     /// Writes and reads a chunk's keys as a device would, unless the chunk must be skipped.
@@ -304,6 +316,7 @@ const ROOMY: Limits = Limits {
     kv_pool: CachePool::Full,
     max_sequences: 8,
     max_tokens: 16,
+    max_step_tokens: usize::MAX,
     max_tokens_beside_decodes: usize::MAX,
     prefix_cache: true,
     swap_blocks: full(0),

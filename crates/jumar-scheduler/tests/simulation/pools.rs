@@ -144,17 +144,3 @@ fn a_prompt_that_shares_a_window_starts_only_if_it_can_slide_past_it() {
         assert_eq!(world.live.len(), 1, "{window} blocks");
     }
 }
-
-#[test]
-fn groups_share_the_sequences_evenly_but_keep_a_prefix_together() {
-    let mut world = World::new(Limits { groups: 2, max_tokens: 64, ..ROOMY });
-    let mut start = |token: u32, now: usize| {
-        let id = world.add(&plain(vec![token; 9], 30));
-        world.step(now);
-        (world.scheduler[id].blocks().full[0].0 / 64, world.scheduler[id].cached())
-    };
-    let (first, _) = start(1, 0);
-    let other = 1 - first;
-    // The same prompt may lead by one sequence, and then spills over.
-    assert_eq!([start(1, 1), start(1, 2), start(2, 3)], [(first, 8), (other, 0), (other, 0)]);
-}

@@ -58,6 +58,7 @@ fn limits() -> impl Strategy<Value = Limits> {
                 blocks,
                 max_sequences,
                 max_tokens,
+                max_step_tokens: max_tokens + spare as usize % 3 * max_tokens / 2,
                 max_tokens_beside_decodes,
                 prefix_cache,
                 swap_blocks,

@@ -99,7 +99,8 @@ impl Files {
         }
 
         if output.lines < total {
-            let places = config.engine.max_num_seqs * config.parallel.replicas;
+            let places =
+                config.engine.max_num_seqs * config.parallel.replicas * config.parallel.splits.data;
             let window = Window::new(places, longest);
             config.requests.server_room = window.planned_bytes();
             let models = Launch::prepare(&config)?.start()?;
