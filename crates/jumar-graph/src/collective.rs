@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use crate::{Axis, Result};
 
+/// Cuts some floats into runs, and has a rank's threads call a task with each and with where it starts.
+pub type Workers<'a> = dyn FnMut(&mut [f32], &(dyn Fn(usize, &mut [f32]) + Sync)) + 'a;
+
 /// A group of the ranks of a [shared](crate::Graph::share) graph, as one of them sees it. All in the
 /// group make the same calls in the same order, and all end with the same bits. A program calls it
 /// from the thread that called [`Program::run`](crate::Program::run), and ends the step at its first
@@ -20,6 +23,17 @@ pub trait Collective: Debug {
 
     /// Replaces `values` by their sum over the ranks, added in rank order.
     fn all_reduce(&self, values: &mut [f32]) -> Result<()>;
+
+    /// Fills `out` with the same sum of `terms`. Where ranks share memory, `workers` share the work.
+    fn all_reduce_into(
+        &self,
+        terms: &[f32],
+        out: &mut [f32],
+        _workers: &mut Workers,
+    ) -> Result<()> {
+        out.copy_from_slice(terms);
+        self.all_reduce(out)
+    }
 
     /// Completes `rows`, each of `width` elements, of which this rank has filled the columns `own`.
     /// The ranks' columns follow one another in rank order. Where no node reads the result, as with

@@ -41,7 +41,7 @@ pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, StateWrite};
 pub use checkpoint::{
     Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
 };
-pub use collective::Collective;
+pub use collective::{Collective, Workers};
 pub use error::{Advice, Error, ErrorKind};
 pub use exchange::{Buffers, Dispatch, Exchange, ExpertLayout};
 pub use graph::{AttentionBounds, Graph, Node};

@@ -9,12 +9,14 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use jumar_graph::{Axis, Collective, Error, Mesh, Result, Share};
+use jumar_graph::{Axis, Collective, Error, Mesh, Result, Share, Workers};
 use serde::{Deserialize, Serialize};
 
 use crate::link::{Link, PIECE, Tag};
+use crate::threads::boards::{self, Board};
 use crate::wire::Audience;
 
 /// One rank's view of the others.
@@ -26,6 +28,8 @@ pub struct Peers {
     rounds: RefCell<Rounds>,
     /// The sum of the terms that come before this rank's, or its columns packed for sending.
     scratch: RefCell<Vec<f32>>,
+    /// One for each rank, if all are in this process.
+    boards: Option<Arc<[Board]>>,
 }
 
 /// One of a rank's groups.
@@ -62,7 +66,12 @@ impl Peers {
         let (others, verdicts, cut, lost) = Default::default();
         let rounds = RefCell::new(Rounds { link: Box::new(link), others, verdicts, cut, lost });
         let (mesh, audience) = (Cell::new(Mesh::tensor(ranks)), Cell::new(Audience::All));
-        Self { rank, ranks, mesh, audience, rounds, scratch: RefCell::default() }
+        Self { rank, ranks, mesh, audience, rounds, scratch: RefCell::default(), boards: None }
+    }
+
+    /// The same, where all ranks have these `boards` for their long sums.
+    pub fn with_boards(self, boards: Arc<[Board]>) -> Self {
+        Self { boards: Some(boards), ..self }
     }
 
     /// All ranks must choose the same, before their first step. Until then they are one tensor group.
@@ -221,6 +230,18 @@ impl Collective for Peers {
 
     fn all_reduce(&self, values: &mut [f32]) -> Result<()> {
         self.group(Axis::Tensor).all_reduce(values)
+    }
+
+    fn all_reduce_into(&self, terms: &[f32], out: &mut [f32], workers: &mut Workers) -> Result<()> {
+        let (group, len) = (self.group(Axis::Tensor), [terms.len() as u32]);
+        let Some(all) = self.boards.as_ref().filter(|_| terms.len() > PIECE) else {
+            return group.all_reduce_into(terms, out, workers);
+        };
+        let (own, rounds) = (&all[self.rank - group.rank..][..group.ranks], &mut *group.rounds());
+        boards::add_up((own, group.rank), (terms, out), workers, || {
+            rounds.offer(|_| cast_slice(&len))?;
+            rounds.take(|_, theirs| cast_slice::<_, u32>(theirs) == len)
+        })
     }
 
     fn all_gather(&self, rows: &mut [f32], width: usize, own: Range<usize>) -> Result<()> {

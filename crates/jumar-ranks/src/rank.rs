@@ -1,9 +1,10 @@
 //! A loaded rank: rank 0 leads, and the others follow its commands.
 
+use std::io;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle, ThreadId};
+use std::thread::{self, Builder, JoinHandle, ThreadId};
 
 use jumar_graph::{
     BlockCopy, BlockId, Cache, CachePool, Error, Graph, LowRank, Op, Profile, Program, Result,
@@ -222,6 +223,19 @@ fn obey(
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|panic| Err(Error::at("backend", panic_message(&*panic))))
+}
+
+/// Does the `work` for all `parts` at once, each on a thread of its own, and [guards](guarded) it.
+pub fn each_on_a_thread<P: Send, T: Send>(
+    parts: Vec<P>,
+    work: impl Fn(P) -> Result<T> + Sync,
+) -> io::Result<Vec<Result<T>>> {
+    thread::scope(|scope| {
+        let work = &work;
+        let start = |part| Builder::new().spawn_scoped(scope, move || guarded(|| work(part)));
+        let threads = parts.into_iter().map(start).collect::<io::Result<Vec<_>>>()?;
+        Ok(threads.into_iter().map(|thread| thread.join().expect("it is guarded")).collect())
+    })
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -241,9 +241,14 @@ impl<'a, S: Simd> Execution<'a, S> {
                 sample::sample(s, pool, logits, self.step.sampling, self.write(out));
             }
             Instruction::AllReduce { x, out } => {
-                let out = self.write(out);
-                out.copy_from_slice(self.read(x).all);
-                self.peers()?.all_reduce(out)?;
+                self.peers()?.all_reduce_into(
+                    self.read(x).all,
+                    self.write(out),
+                    &mut |all, task| {
+                        let len = rows::per_item(all.len(), 1, pool.threads());
+                        pool.chunks(all, len, |item, run, _| task(item * len, run));
+                    },
+                )?;
             }
             Instruction::AllGather { x, first, out } => {
                 let (own, width, out) = (first..first + x.width, out.width, self.write(out));

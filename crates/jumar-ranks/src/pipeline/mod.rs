@@ -6,7 +6,7 @@ mod station;
 #[cfg(test)]
 mod tests;
 
-use std::thread::{self, Builder};
+use std::thread::Builder;
 
 use jumar_graph::{
     Backend, Cache, Checkpoint, Compiled, Cut, Error, Footprint, Graph, Partition, Program, Result,
@@ -16,7 +16,7 @@ use jumar_graph::{
 pub use self::ring::{Ring, Tail};
 pub use self::station::{Route, Station, in_stage};
 use crate::footprint;
-use crate::rank::{Joined, guarded};
+use crate::rank::{Joined, each_on_a_thread};
 use crate::threads::Mailbox;
 
 /// The stages of one model, in this process.
@@ -75,18 +75,12 @@ impl Compiled for Stages {
     ) -> Result<Box<dyn Program>> {
         let Self { stages, tail, .. } = *self;
         let links = Mailbox::mesh(stages.len());
-        let loaded = thread::scope(|scope| {
-            let start = |(compiled, route): (Box<dyn Compiled>, Route)| {
-                let load = move || match guarded(|| compiled.load(checkpoint, cache, progress)) {
-                    Ok(program) => Ok((program, route)),
-                    Err(error) => Err(in_stage(route.stage, error)),
-                };
-                Builder::new().spawn_scoped(scope, load).map_err(cannot_start)
-            };
-            let loading = stages.into_iter().map(start).collect::<Result<Vec<_>>>()?;
-            let outcomes = loading.into_iter().map(|stage| stage.join().expect("it is guarded"));
-            outcomes.collect::<Result<Vec<_>>>()
-        })?;
+        let loaded = each_on_a_thread(stages, |(compiled, route)| {
+            Ok((compiled.load(checkpoint, cache, progress)?, route))
+        });
+        let named = |(stage, outcome): (_, Result<_>)| outcome.map_err(|e| in_stage(stage, e));
+        let loaded = loaded.map_err(cannot_start)?.into_iter().enumerate().map(named);
+        let loaded = loaded.collect::<Result<Vec<_>>>()?;
 
         // Declared first so that, after an error, the links close before it waits.
         let mut relays = Joined::default();

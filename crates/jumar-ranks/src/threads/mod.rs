@@ -1,20 +1,22 @@
 //! Ranks as groups of threads in one process.
 
+pub mod boards;
 mod mailbox;
 #[cfg(test)]
 mod tests;
 
 use std::sync::{Arc, Mutex};
-use std::thread::{self, Builder};
+use std::thread::Builder;
 
 use jumar_graph::{
     Backend, Cache, Checkpoint, Compiled, Error, Footprint, Graph, Mesh, Program, Result, Setting,
     Share,
 };
 
+use self::boards::Board;
 pub use self::mailbox::Mailbox;
 use crate::peers::{Peers, on_rank};
-use crate::rank::{self, Joined, Leader, Outputs, guarded};
+use crate::rank::{self, Joined, Leader, Outputs, each_on_a_thread};
 use crate::{CpuSet, footprint};
 
 /// Several backends that run one model between them.
@@ -58,7 +60,7 @@ impl Backend for Threads {
             let (own, outputs) = rank::shares(graphs, Share { rank, mesh })?;
             let compiled = backend.compile(&own, checkpoint).map_err(|e| on_rank(rank, e))?;
             let mut footprint = compiled.footprint();
-            footprint.scratch += footprint::overhead(graphs, ranks);
+            footprint.scratch += footprint::overhead(graphs, ranks) + Board::bytes(mesh.tensor);
             footprint::name(&mut footprint, rank, &home.to_string(), None);
             match rank {
                 0 => (all.outputs, all.footprint) = (outputs, footprint),
@@ -83,25 +85,20 @@ impl Compiled for Shares {
     ) -> Result<Box<dyn Program>> {
         let Self { ranks: shares, mesh, outputs, .. } = *self;
         let ranks = shares.len();
-        let loaded = thread::scope(|scope| {
-            let start = |(compiled, home): (Box<dyn Compiled>, CpuSet)| {
-                // The threads that a backend starts, and the pages that it fills, follow this one.
-                let load = move || {
-                    home.settle();
-                    Ok((guarded(|| compiled.load(checkpoint, cache, progress))?, home))
-                };
-                Builder::new().spawn_scoped(scope, load).map_err(cannot_start)
-            };
-            let loading = shares.into_iter().map(start).collect::<Result<Vec<_>>>()?;
-            let outcomes = loading.into_iter().map(|rank| rank.join().expect("it is guarded"));
-            let named = |(rank, outcome): (_, Result<_>)| outcome.map_err(|e| on_rank(rank, e));
-            outcomes.enumerate().map(named).collect::<Result<Vec<_>>>()
-        })?;
+        let loaded = each_on_a_thread(shares, |(compiled, home)| {
+            // The threads that a backend starts, and the pages that it fills, follow this one.
+            home.settle();
+            Ok((compiled.load(checkpoint, cache, progress)?, home))
+        });
+        let named = |(rank, outcome): (_, Result<_>)| outcome.map_err(|e| on_rank(rank, e));
+        let loaded = loaded.map_err(cannot_start)?.into_iter().enumerate().map(named);
+        let loaded = loaded.collect::<Result<Vec<_>>>()?;
 
         // Declared first so that, after an error, the links close before it waits.
         let mut followers = Joined::default();
+        let boards: Arc<[Board]> = (0..ranks).map(|_| Board::default()).collect();
         let peers = |(rank, mailbox)| {
-            let peers = Peers::new(rank, ranks, mailbox);
+            let peers = Peers::new(rank, ranks, mailbox).with_boards(Arc::clone(&boards));
             peers.arrange(mesh);
             peers
         };

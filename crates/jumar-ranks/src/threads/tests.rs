@@ -1,10 +1,12 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread;
 
 use jumar_graph::conformance::{Case, RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
     Axis, BlockCopy, BlockId, Builder, ByPool, CachePool, Collective, Encoding, Step, Value,
+    Workers,
 };
 
 use super::*;
@@ -14,10 +16,11 @@ use crate::wire::Audience;
 
 /// What `work` gives on each of `ranks` threads.
 fn on_each<T: Send>(ranks: usize, work: impl Fn(usize, &Peers) -> T + Sync) -> Vec<T> {
+    let boards: Arc<[Board]> = (0..ranks).map(|_| Board::default()).collect();
     thread::scope(|scope| {
-        let work = &work;
-        let start =
-            |(rank, mailbox)| scope.spawn(move || work(rank, &Peers::new(rank, ranks, mailbox)));
+        let (work, boards) = (&work, &boards);
+        let peers = move |rank, link| Peers::new(rank, ranks, link).with_boards(Arc::clone(boards));
+        let start = |(rank, mailbox)| scope.spawn(move || work(rank, &peers(rank, mailbox)));
         let threads: Vec<_> = Mailbox::mesh(ranks).into_iter().enumerate().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
@@ -30,13 +33,20 @@ fn sums_go_in_rank_order() {
         ((at * 31 + rank * 17) as f32).sin() * 7f32.powi(((at + rank) % 9) as i32)
     };
     for ranks in [1, 2, 3, 5] {
-        let lengths = [0, 1, 4, 1537, ranks * PIECE + 3];
+        let lengths =
+            [0, 1, 4, 1537, ranks * PIECE + 3, if ranks == 3 { (1 << 19) + 1 } else { 9 }];
         let sum = |at| (1..ranks).fold(term(0, at), |sum, rank| sum + term(rank, at));
         let expected = lengths.map(|len| (0..len).map(sum).collect::<Vec<_>>());
         let found = on_each(ranks, |rank, peers| {
             lengths.map(|len| {
                 let mut values: Vec<_> = (0..len).map(|at| term(rank, at)).collect();
+                let mut shared = vec![0.0; len];
+                let workers: &mut Workers = &mut |all, task| {
+                    all.chunks_mut(999).enumerate().rev().for_each(|(at, run)| task(999 * at, run));
+                };
+                peers.all_reduce_into(&values, &mut shared, workers).unwrap();
                 peers.all_reduce(&mut values).unwrap();
+                assert!(shared == values, "{ranks} ranks, {len} values");
                 values
             })
         });
