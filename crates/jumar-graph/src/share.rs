@@ -97,7 +97,8 @@ impl Graph {
         Ok(own)
     }
 
-    /// Deals the positions of a layer's full cache to neighbours that would each hold the same.
+    /// Deals the positions of a layer's full cache to neighbours that would each hold the same. An
+    /// indexer chooses among all positions, so every rank keeps all its keys.
     fn interleave(&mut self, op: &mut Op, name: &str) -> Result<()> {
         let ((rank, ranks), tensor) =
             (self.shared().place(Axis::Sequence), self.shared().mesh.tensor);
@@ -113,12 +114,9 @@ impl Graph {
                 attention.interleave = interleave;
                 (attention.heads, 1)
             }
-            Op::Indexer { .. } => (0, 0),
             _ => return Ok(()),
         };
-        let problem = if heads == 0 {
-            format!("{name} chooses among all positions, so those cannot be dealt to ranks")
-        } else if !tensor.is_multiple_of(kv * ranks) {
+        let problem = if !tensor.is_multiple_of(kv * ranks) {
             format!(
                 "it divides the cache of ranks that have the same KV head, and {name} has {kv}, so \
                  it needs a multiple of {} ranks, not {tensor}",

@@ -24,7 +24,13 @@ impl Lowering<'_> {
     ) -> Result<Placed> {
         let (qkv, out, attention) = self.attention(qkv, form.heads, form.scale)?;
         if let Some(interleave) = form.interleave {
-            return Ok(self.interleaved(interleave, (attention.heads, attention.scale), &qkv, out));
+            return Ok(self.interleaved(
+                interleave,
+                (attention.heads, attention.scale),
+                &qkv,
+                None,
+                out,
+            ));
         }
         let (heads, size) = (form.heads.kv, Columns::head(form.heads.size).padded());
         let stores = [(); 2].map(|()| self.store(Store::Heads { pool: form.pool(), heads, size }));
@@ -68,11 +74,11 @@ impl Lowering<'_> {
         };
         let (q, k) =
             (join(inputs.q_latent, inputs.q_rope, heads), join(inputs.latent, inputs.k_rope, 1));
+        let chosen = inputs.chosen.map(|chosen| self.e.values[&chosen]);
         if let Some(interleave) = interleave {
             let out = self.e.place(q.rows, latent.repeat(heads));
-            return Ok(self.interleaved(interleave, (heads, scale as f32), &[q, k], out));
+            return Ok(self.interleaved(interleave, (heads, scale as f32), &[q, k], chosen, out));
         }
-        let chosen = inputs.chosen.map(|chosen| self.e.values[&chosen]);
         let reach = self.reach(Reach { window: None, chosen: chosen.map(|it| it.columns.width()) });
         let (store, out) =
             (self.store(Store::Entries(size)), self.e.place(q.rows, latent.repeat(heads)));

@@ -19,6 +19,8 @@ pub struct Interleaved {
     /// This rank's query heads.
     pub heads: usize,
     pub scale: f32,
+    /// How many keys an indexer chooses, if a row sees only those.
+    pub chosen: Option<usize>,
 }
 
 impl Lowering<'_> {
@@ -30,19 +32,22 @@ impl Lowering<'_> {
         out
     }
 
-    /// `reads` are the queries, and then the new rows of each store.
+    /// `reads` are the queries, and then the new rows of each store. `chosen` is an indexer's result.
     pub(super) fn interleaved(
         &mut self,
         interleave: Interleave,
         (heads, scale): (usize, f32),
         reads: &[Slot],
+        chosen: Option<Placed>,
         out: Placed,
     ) -> Placed {
         let (ranks, q) = (interleave.ranks, reads[0]);
         let store = |new: &Slot| self.store(Store::Interleaved { size: new.width, ranks });
         let stores: Vec<_> = reads[1..].iter().map(store).collect();
-        let what =
-            Interleaved { interleave, stores: [stores[0], stores[stores.len() - 1]], heads, scale };
+        let reads = &Vec::from_iter(reads.iter().copied().chain(chosen.map(|it| it.slot)));
+        let (stores, chosen) =
+            ([stores[0], stores[stores.len() - 1]], chosen.map(|it| it.columns.width()));
+        let what = Interleaved { interleave, stores, heads, scale, chosen };
         let [queries, partial] = [q.width, out.slot.width + heads * FIGURES]
             .map(|width| self.e.slot(q.rows, ranks * width, Type::F32));
         self.e.emit(Action::Interleaved(what), reads, &[out.slot, queries, partial]);

@@ -2,6 +2,7 @@
 //!
 //! Merging the ranks' results takes the sum of each softmax, which the attention kernels do not give.
 //! So a sequence's keys are gathered, and attended to by two batched products and a softmax.
+//! A row that has more keys than an indexer chooses gathers its own.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::ops::Range;
 use bytemuck::pod_collect_to_vec;
 use jumar_graph::SequenceRows;
 
-use super::latent::{GATHER, MOST_ROWS, MOST_SCORES};
+use super::latent::{GATHER, MOST_ROWS, MOST_SCORES, sparse_rows};
 use super::paging::Bounds;
 use super::run::{Ran, Run};
 use crate::columns::Columns;
@@ -19,18 +20,18 @@ use crate::lower::{CHOSEN_PAGE, FIGURES, Interleaved};
 /// The scratch memory for keys of a `size`.
 pub fn scratch_bytes(what: Interleaved, size: usize, bounds: Bounds) -> usize {
     let (ranks, rows) = (what.interleave.ranks, bounds.rows.min(MOST_ROWS));
-    let (heads, keys) =
+    let (heads, held) =
         (ranks * what.heads, (bounds.context / ranks).next_multiple_of(CHOSEN_PAGE) + CHOSEN_PAGE);
-    let scores = (rows * heads * keys).min(MOST_SCORES.max(heads * keys));
+    let (entries, scores) = match what.chosen.map(|it| held.min(it.next_multiple_of(CHOSEN_PAGE))) {
+        Some(keys) => (rows * keys * (4 + 6 * size), rows * heads * keys),
+        None => (held * (4 + 12 * size), (rows * heads * held).min(MOST_SCORES.max(heads * held))),
+    };
     let each_row = 4 * (heads * (size + 1) + rows + CHOSEN_PAGE);
-    keys * (4 + 12 * size)
-        + 4 * (2 * scores + scores / heads)
-        + rows * each_row
-        + 12 * 2 * part_bytes(0)
+    entries + 4 * (2 * scores + 2 * scores / heads) + rows * each_row + 12 * 2 * part_bytes(0)
 }
 
 impl Run<'_> {
-    /// `reads` are the queries and the new rows of each store.
+    /// `reads` are the queries, the new rows of each store, and any indexer's result.
     pub fn interleaved(
         &mut self,
         node: &str,
@@ -40,7 +41,8 @@ impl Run<'_> {
     ) -> Ran {
         let (exchange, Interleaved { interleave, heads, scale, .. }) =
             (self.step.exchange(node)?, what);
-        for (&store, &new) in what.stores.iter().zip(&reads[1..]) {
+        let (news, chosen) = reads[1..].split_at(reads.len() - 1 - what.chosen.iter().len());
+        for (&store, &new) in what.stores.iter().zip(news) {
             self.write_held(what, store, new)?;
         }
         let mut q = self.on_host(reads[0], Columns::dense(reads[0].dim(1)))?;
@@ -50,23 +52,29 @@ impl Run<'_> {
         self.upload(&all, queries)?;
         drop((q, all));
 
+        let mut seen = Vec::new();
         for (first, sequence) in self.sequences() {
-            self.attend_held(what, (first, sequence), [queries, partial])?;
+            let Range { start, end } = sequence.positions;
+            let dense = sparse_rows(sequence, what.chosen.unwrap_or(usize::MAX)).start;
+            let dense = SequenceRows { positions: start..start + dense, ..*sequence };
+            self.attend_held(what, (first, &dense), [queries, partial])?;
+            seen.extend((start..end).map(|position| interleave.before(position + 1)));
+        }
+        if let (Some(keys), &[chosen]) = (what.chosen, chosen) {
+            for rows in self.sparse_groups(keys) {
+                let own = [chosen, queries, partial].map(|it| it.rows(rows.clone()));
+                self.attend_chosen(what, keys, own, &mut seen[rows])?;
+            }
         }
 
         let (size, results) =
             (out.dim(1) / heads, pod_collect_to_vec::<u16, f32>(&self.download(&[partial])?));
-        let positions = self.step.sequences.iter().flat_map(|it| it.positions.clone());
         let (mut sums, mut weights) = (Vec::new(), Vec::new());
-        for (row, position) in results.chunks(partial.dim(1)).zip(positions) {
+        for (row, seen) in results.chunks(partial.dim(1)).zip(seen) {
             for (sum, figures) in row.chunks(size + FIGURES).map(|it| it.split_at(size)) {
                 // The largest term of a softmax is one over its sum, as counted from the top score.
                 let weight = (figures[0] - figures[1].ln()) * LOG2_E;
-                weights.push(if interleave.before(position + 1) > 0 {
-                    weight
-                } else {
-                    f32::NEG_INFINITY
-                });
+                weights.push(if seen > 0 { weight } else { f32::NEG_INFINITY });
                 sums.extend(sum);
             }
         }
@@ -112,6 +120,9 @@ impl Run<'_> {
     ) -> Ran {
         let (own, Range { start, end }) = (what.interleave, sequence.positions.clone());
         let (count, heads, mut space) = (own.before(end), own.ranks * what.heads, self.scratch);
+        if start == end {
+            return Ok(());
+        }
         if count == 0 {
             return Ok(self.stream.zero(partial.rows(first..first + end - start).region())?);
         }
@@ -120,42 +131,88 @@ impl Run<'_> {
         let slots =
             Vec::from_iter((0..padded).map(|at| self.held_slot(what, sequence, at.min(count - 1))));
         let slots = self.numbers(slots.into_iter(), &mut space)?;
-        let mut gather = |store: usize| -> Ran<Tensor<'static>> {
-            let held = self.held(store);
-            let [stored, wide] = [Type::Half(held.half()), Type::F32]
-                .map(|ty| space.take(ty, &[padded, held.dim(1)]));
-            self.stream.launch(GATHER, &[held, slots], &[stored])?;
-            self.copy(stored, wide).map(|()| wide)
+        let keys = self.gather_held(what.stores[0], slots, &mut space)?;
+        let values = match what.stores {
+            [first, second] if first == second => keys,
+            [_, store] => self.gather_held(store, slots, &mut space)?,
         };
-        let keys = gather(what.stores[0])?;
-        let values = if what.stores[0] == what.stores[1] { keys } else { gather(what.stores[1])? };
 
         let most = (MOST_SCORES / (heads * padded)).clamp(1, MOST_ROWS);
         for from in (start..end).step_by(most) {
             let seen = Vec::from_iter((from..end.min(from + most)).map(|at| own.before(at + 1)));
             let rows = first + from - start..first + from - start + seen.len();
             let [q, out] = [queries, partial].map(|it| it.rows(rows.clone()));
-            self.attend_rows(heads, &seen, [q, keys, values, out], space)?;
+            self.attend_rows([1, heads], &seen, [q, keys, values, out], space)?;
         }
         Ok(())
     }
 
-    /// Each row of `q` has so many `heads`, and attends to as many keys as it has `seen`.
+    /// Fills `partial` for rows that have each `chosen` so many `keys`, and notes how many of those
+    /// each has `seen` here.
+    fn attend_chosen(
+        &mut self,
+        what: Interleaved,
+        keys: usize,
+        [chosen, q, partial]: [Tensor; 3],
+        seen: &mut [usize],
+    ) -> Ran {
+        // A block is whole rounds of the ranks, so its slots are dealt as its positions are.
+        let (own, mut space) = (what.interleave, self.scratch);
+        let held = |list: &[u32]| {
+            let slots = list[..keys].iter().map(|&slot| slot as usize);
+            Vec::from_iter(slots.filter(|&slot| own.holds(slot)).map(|slot| own.before(slot)))
+        };
+        let lists = pod_collect_to_vec::<u16, u32>(&self.download(&[chosen])?);
+        let lists = Vec::from_iter(lists.chunks(chosen.dim(1)).map(held));
+        seen.iter_mut().zip(&lists).for_each(|(seen, list)| *seen = list.len());
+
+        // The padding repeats a row's own key, which is finite if its result is to be.
+        let width = width(seen);
+        let padded = lists.iter().flat_map(|list| {
+            (0..width).map(move |at| list.get(at).or(list.last()).copied().unwrap_or(0))
+        });
+        let slots = self.numbers(padded, &mut space)?;
+        let entries = self.gather_held(what.stores[0], slots, &mut space)?;
+        self.attend_rows(
+            [seen.len(), own.ranks * what.heads],
+            seen,
+            [q, entries, entries, partial],
+            space,
+        )
+    }
+
+    /// The entries at these `slots` of a store, in f32.
+    fn gather_held(
+        &mut self,
+        store: usize,
+        slots: Tensor,
+        space: &mut Region,
+    ) -> Ran<Tensor<'static>> {
+        let held = self.held(store);
+        let [stored, wide] = [Type::Half(held.half()), Type::F32]
+            .map(|ty| space.take(ty, &[slots.dim(0), held.dim(1)]));
+        self.stream.launch(GATHER, &[held, slots], &[stored])?;
+        self.copy(stored, wide).map(|()| wide)
+    }
+
+    /// Each row of `q` has so many `heads`, and attends to as many keys as it has `seen`. There is a
+    /// `batch` of keys for each row, or one for all.
     fn attend_rows(
         &mut self,
-        heads: usize,
+        [batch, heads]: [usize; 2],
         seen: &[usize],
         [q, keys, values, out]: [Tensor; 4],
         mut space: Region,
     ) -> Ran {
-        let (rows, queries, size) = (seen.len(), seen.len() * heads, keys.dim(1));
-        let width = seen[rows - 1].max(1).next_multiple_of(CHOSEN_PAGE);
-        let [keys, values] = [keys, values].map(|it| it.shaped(&[1, width, size]));
+        let (rows, queries, size, width) =
+            (seen.len(), seen.len() * heads, keys.dim(1), width(seen));
+        let [keys, values] = [keys, values].map(|it| it.shaped(&[batch, width, size]));
         let [scores, odds, sums] =
-            [width, width, size].map(|it| space.take(Type::F32, &[1, queries, it]));
-        self.matmul(q.shaped(&[1, queries, size]), Strided::from(keys).transposed(), scores)?;
+            [width, width, size].map(|it| space.take(Type::F32, &[batch, queries / batch, it]));
+        let q = q.shaped(&[batch, queries / batch, size]);
+        self.matmul(q, Strided::from(keys).transposed(), scores)?;
 
-        let near = seen[0]..width;
+        let near = seen.iter().copied().min().unwrap_or(0)..width;
         if !near.is_empty() {
             let term = |seen: usize, at: usize| if at < seen { 0.0 } else { f32::MIN / 2.0 };
             let terms = seen.iter().flat_map(|&seen| near.clone().map(move |at| term(seen, at)));
@@ -178,4 +235,9 @@ impl Run<'_> {
         }
         Ok(())
     }
+}
+
+/// The keys that are gathered for rows that have `seen` so many, with their padding.
+fn width(seen: &[usize]) -> usize {
+    seen.iter().copied().fold(1, usize::max).next_multiple_of(CHOSEN_PAGE)
 }

@@ -35,10 +35,10 @@ impl Parallel {
     /// How the `ranks` of a stage are arranged.
     pub fn mesh(&self, ranks: usize) -> Result<Mesh, Error> {
         let mesh = self.splits.mesh(ranks, self.expert_parallel)?;
-        if self.partition.stages() > 1 && (mesh.exchanges || self.splits.groups() > 1) {
-            let problem = "pipeline stages do not combine with ranks that exchange tokens";
+        if self.partition.stages() > 1 && mesh.exchanges && self.splits.balances() {
+            let problem = "experts are not counted, mapped or moved in pipeline stages";
             let error = Error::of_setting(Setting::PipelineParallelSize, problem);
-            return Err(error.with_advice("leave it out, or else", mesh.exchanging_setting()));
+            return Err(error.with_advice("leave it out, or else", Setting::EplbConfig));
         }
         Ok(mesh)
     }

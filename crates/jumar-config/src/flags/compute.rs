@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow};
 use clap::Args;
 use jumar_graph::{Partition, Setting};
 
+use super::groups::GroupHostFlags;
 use super::splits::SplitFlags;
 use super::values::count;
 use super::{FlagGroup, set_if_given};
@@ -61,9 +62,8 @@ pub struct ParallelFlags {
     /// Let ranks on different hosts exchange prompts, pictures and activations in clear
     #[arg(long)]
     allow_unencrypted_ranks: bool,
-    /// vLLM's count of those on this host
-    #[arg(long, hide = true)]
-    data_parallel_size_local: Option<usize>,
+    #[command(flatten)]
+    hosts: GroupHostFlags,
     /// vLLM's way to spell the default
     #[arg(long, hide = true, overrides_with = "enable_expert_parallel")]
     no_enable_expert_parallel: bool,
@@ -94,7 +94,7 @@ impl ParallelFlags {
 
     pub fn finish(&self, config: &mut Config) -> Result<()> {
         self.splits.balance(config)?;
-        let (all, splits) = (config.parallel.replicas, &mut config.parallel.splits);
+        let splits = &mut config.parallel.splits;
         if !config.parallel.expert_parallel {
             (splits.exchanges, splits.families) = Default::default();
         }
@@ -102,22 +102,7 @@ impl ParallelFlags {
             config.notes.ignored.push("expert load balancing, as no rank has whole experts".into());
             (splits.balancing, splits.counts_folder, splits.map_record) = Default::default();
         }
-        let (groups, links) = (splits.data, &config.links);
-        if let Some(local) = self.data_parallel_size_local.filter(|_| groups > 1) {
-            ensure!(
-                local.checked_mul(links.nodes) == Some(groups) || links.rank_table.is_some(),
-                "--data-parallel-size-local {local}: the {groups} groups are dealt equally to the \
-                 hosts, so give --nnodes, and on each host its --node-rank"
-            );
-        }
-        let local = self.data_parallel_size_local.filter(|_| groups == 1);
-        if let Some(local) = local.filter(|&local| local != all) {
-            bail!(
-                "--data-parallel-size-local {local} is not supported, only all {all}: replicas on \
-                 several hosts are separate servers behind a router"
-            );
-        }
-        Ok(())
+        self.hosts.finish(config)
     }
 }
 

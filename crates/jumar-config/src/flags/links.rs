@@ -49,10 +49,15 @@ pub struct LinkFlags {
     link_crl: Option<PathBuf>,
 }
 
+/// A name or an address, without the brackets that an IPv6 one may have.
+pub fn host(text: &str) -> String {
+    text.trim_matches(['[', ']']).to_owned()
+}
+
 impl FlagGroup for LinkFlags {
     fn apply(&self, config: &mut Config) {
         let links = &mut config.links;
-        let master = self.master_addr.as_ref().map(|host| host.trim_matches(['[', ']']).to_owned());
+        let master = self.master_addr.as_deref().map(host);
         set_if_given(&mut links.nodes, &self.nnodes);
         set_if_given(&mut links.node_rank, &self.node_rank);
         set_if_given(&mut links.master, &master);

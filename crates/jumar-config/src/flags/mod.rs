@@ -6,6 +6,7 @@ mod command_line;
 mod compute;
 mod download;
 mod generation;
+mod groups;
 mod http;
 mod links;
 mod lora;

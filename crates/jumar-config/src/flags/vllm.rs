@@ -163,9 +163,9 @@ const IGNORED: &[Ignored] = &[
             enable-batch-sharded-sampling enable-dbo enable-ep-weight-filter
             enable-shm-tensor-arena numa-bind",
         values: "all2all-backend all2all-timeout-seconds cpu-distributed-timeout-seconds
-            data-parallel-address data-parallel-coordinator-startup-timeout-seconds
+            data-parallel-coordinator-startup-timeout-seconds
             cp-kv-cache-interleave-size dcp-comm-backend dcp-kv-cache-interleave-size
-            data-parallel-rpc-port dbo-decode-token-threshold dbo-prefill-token-threshold
+            dbo-decode-token-threshold dbo-prefill-token-threshold
             dbo-schedule dp-sync-interval expert-placement-strategy ubatch-size",
         lists: "numa-bind-cpus numa-bind-nodes",
     },
@@ -196,8 +196,13 @@ const IGNORED: &[Ignored] = &[
 /// Flags that are refused, and why. The `--no-` form of each is ignored.
 const REFUSED: &[(&str, &str)] = &[
     (
-        "headless-client-handshake-address data-parallel-rank data-parallel-hybrid-lb
-          data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep",
+        "data-parallel-rank data-parallel-hybrid-lb data-parallel-external-lb
+          data-parallel-multi-port-external-lb",
+        "a model serves on one port, so run one command on each host, with \
+         --data-parallel-size-local and --data-parallel-start-rank",
+    ),
+    (
+        "headless-client-handshake-address enable-elastic-ep",
         "replicas on several hosts are separate servers behind a router",
     ),
     (
@@ -249,11 +254,6 @@ const REFUSED: &[(&str, &str)] = &[
 
 /// Flags that are refused unless they have one of these values, and why.
 const RESTRICTED: &[(&str, &[&str], &str)] = &[
-    (
-        "data-parallel-start-rank",
-        &["0"],
-        "replicas on several hosts are separate servers behind a router",
-    ),
     ("distributed-executor-backend", &["mp", "uni"], "for several hosts, give --nnodes"),
     ("data-parallel-backend", &["mp"], "for several hosts, give --nnodes"),
     ("lora-dtype", &["auto"], "adapters are kept in the format that suits the device"),

@@ -38,6 +38,8 @@ pub struct Interleaved {
     pub queries: Vec<[Slot; 2]>,
     /// The two parts of the new entries, each with room for those that this rank holds.
     pub entries: [[Slot; 2]; 2],
+    /// An indexer's result, with room for the places of the positions that this rank holds.
+    pub chosen: Option<[Slot; 2]>,
     /// Room for the results of all those queries, and for their weights.
     pub partial: [Slot; 2],
     pub out: Slot,
@@ -66,8 +68,15 @@ impl Exchanging {
             Self::Experts { x, logits, work, out, .. } => {
                 (vec![x, logits], std::iter::once(out).chain(work.all()).collect())
             }
-            Self::Attention(Interleaved { ref queries, ref entries, partial, out, .. }) => {
-                let pairs = queries.iter().chain(entries);
+            Self::Attention(Interleaved {
+                ref queries,
+                ref entries,
+                ref chosen,
+                partial,
+                out,
+                ..
+            }) => {
+                let pairs = queries.iter().chain(entries).chain(chosen);
                 let rooms = pairs.clone().map(|&[_, room]| room).chain(partial);
                 (pairs.map(|&[x, _]| x).collect(), std::iter::once(out).chain(rooms).collect())
             }
@@ -109,11 +118,16 @@ impl Lowering<'_> {
             }
             _ => unreachable!("no other op exchanges"),
         };
+        let chosen = match node.op {
+            Op::LatentAttention { inputs, .. } => inputs.chosen.map(at),
+            _ => None,
+        };
         let interleave = node.op.interleave().expect("it exchanges");
         let mut room = |width: usize| self.buffer(out.rows, width, None);
         Exchanging::Attention(Interleaved {
             queries: queries.into_iter().map(|q| [q, room(interleave.ranks * q.width)]).collect(),
             entries: entries.map(|part| [part, room(part.width)]),
+            chosen: chosen.map(|lists| [lists, room(lists.width)]),
             partial: [out.width, heads].map(|width| room(interleave.ranks * width)),
             interleave,
             form,

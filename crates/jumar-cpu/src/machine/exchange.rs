@@ -1,6 +1,7 @@
 //! Runs the instructions that exchange rows or heads with other ranks.
 
-use jumar_graph::{Exchange, Interleave, Result, SequenceRows};
+use bytemuck::{cast_slice, cast_slice_mut};
+use jumar_graph::{Exchange, Indexer, Interleave, Result, SequenceRows};
 
 use super::cache::Pools;
 use super::execute::Execution;
@@ -53,10 +54,17 @@ impl<'a, S: Simd> Execution<'a, S> {
         let q = what.queries.iter().map(gather).collect::<Result<Vec<_>>>()?;
         let new = what.entries.map(|[part, room]| self.held_rows(interleave, part, room));
         let own = &Vec::from_iter(self.step.sequences.iter().map(|it| interleave.own(it)));
-        // A row that has no key here is given the first place of its block, and then no weight.
-        let rows =
-            self.step.sequences.iter().flat_map(|it| it.positions.clone().map(move |at| (at, it)));
-        let seen = rows.map(|(position, it)| (interleave.before(position + 1), it.tables));
+        let lists = what.chosen.map(|[lists, room]| self.held_choices(interleave, lists, room));
+        // A row that has no key here gets some result, and then no weight.
+        let rows = Vec::from_iter(
+            self.step
+                .sequences
+                .iter()
+                .flat_map(|it| it.positions.clone().map(move |at| (at, it.tables))),
+        );
+        let keys = |row: usize| {
+            lists.as_ref().map_or(interleave.before(rows[row].0 + 1), |lists| lists[row].len())
+        };
 
         let [partial, weights] = what.partial.map(|slot| self.write(slot));
         let written = Some(&Disjoint::new(&mut *weights));
@@ -81,19 +89,38 @@ impl<'a, S: Simd> Execution<'a, S> {
                 attention.heads *= interleave.ranks;
                 let (layout, (entries, cache)) = (cache.latent(attention), cache.entries(layer));
                 layout.write(s, new, own, (entries, cache));
-                let decode = |(keys, tables): (usize, _)| SequenceRows {
-                    positions: keys.max(1) - 1..keys.max(1),
-                    tables,
-                };
-                let (q, decodes) = ([q[0], q[1]], Vec::from_iter(seen.clone().map(decode)));
+                let q = [q[0], q[1]];
                 let operands =
                     latent::Operands { layout, q, chosen: None, entries, cache, weights: written };
-                latent::attend(s, pool, &operands, &decodes, partial, shared);
+                let tables = rows.iter().map(|&(_, tables)| tables);
+                if let Some(lists) = &lists {
+                    let rows = lists.iter().copied().zip(tables.map(|it| &it.full[..]));
+                    latent::attend_listed(s, pool, &operands, rows, partial, shared);
+                } else {
+                    let decode = |(row, tables)| {
+                        let end = keys(row).max(1);
+                        SequenceRows { positions: end - 1..end, tables }
+                    };
+                    let decodes = Vec::from_iter(tables.enumerate().map(decode));
+                    latent::attend(s, pool, &operands, &decodes, partial, shared);
+                }
             }
         }
-        let rows = weights.chunks_mut(interleave.ranks * heads).zip(seen);
-        rows.filter(|(_, (keys, _))| *keys == 0).for_each(|(row, _)| row.fill(f32::NEG_INFINITY));
+        let rows = weights.chunks_mut(interleave.ranks * heads).enumerate();
+        rows.filter(|&(row, _)| keys(row) == 0).for_each(|(_, it)| it.fill(f32::NEG_INFINITY));
         exchange.merge(heads, [partial, weights], self.write(what.out))
+    }
+
+    /// For each of an indexer's `lists`, where this rank keeps the positions that it holds of those.
+    fn held_choices(&self, interleave: Interleave, lists: Slot, room: Slot) -> Vec<&'a [u32]> {
+        let rooms = cast_slice_mut::<f32, u32>(self.write(room)).chunks_mut(room.width);
+        let held = |(list, room): (&[u32], &'a mut [u32])| {
+            let listed = list.iter().take_while(|&&it| it != Indexer::NONE).map(|&it| it as usize);
+            let places = listed.filter(|&it| interleave.holds(it)).map(|it| interleave.before(it));
+            let count = room.iter_mut().zip(places).map(|(to, place)| *to = place as u32).count();
+            &room[..count]
+        };
+        cast_slice(self.read(lists).all).chunks(lists.width).zip(rooms).map(held).collect()
     }
 
     /// Copies the rows of `x` whose positions this rank holds to `room`.

@@ -24,7 +24,7 @@ pub struct LatentAttention {
     pub rope: usize,
     /// Multiplies each product of a query and a key.
     pub scale: f64,
-    /// Set if this rank holds only some positions.
+    /// Set if this rank holds only some positions. Of those that are chosen, it attends to its own.
     pub interleave: Option<Interleave>,
 }
 

@@ -76,12 +76,21 @@ impl Interpreter {
             let partial = ops::attend(&q, &seen, form).into_iter().take(size);
             std::iter::once((weight * LOG2_E) as f32).chain(partial).collect::<Vec<_>>()
         };
+        let chosen = match node.op {
+            Op::LatentAttention { inputs, .. } => inputs.chosen.map(|it| Vec::from_iter(rows(it))),
+            _ => None,
+        };
         let (block_size, queries) = (self.cache.block_size, interleave.ranks * heads);
         let results = Past { blocks: &mut self.blocks, block_size, step, value, node }.attend(
             |position| 0..position + 1,
             |at| entry.map(|part| rows(part).nth(at).expect("it has that row")).concat(),
             |at, seen| {
-                let own = seen.into_iter().enumerate().filter(|&(at, _)| interleave.holds(at));
+                let is_seen = |&(position, _): &(usize, _)| {
+                    let lists =
+                        |list: &[f32]| list.iter().any(|it| it.to_bits() as usize == position);
+                    interleave.holds(position) && chosen.as_ref().is_none_or(|all| lists(all[at]))
+                };
+                let own = seen.into_iter().enumerate().filter(is_seen);
                 let own: Vec<_> = own.map(|(_, entry)| entry).collect();
                 (at * queries..(at + 1) * queries).flat_map(|query| result(query, &own)).collect()
             },

@@ -181,7 +181,6 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
     };
     let flags = [
         "--data-parallel-rank 1",
-        "--data-parallel-start-rank 2",
         "--ec-transfer-config {}",
         "--convert classify",
         "--load-format sharded_state",
@@ -193,6 +192,7 @@ fn what_would_change_results_or_topology_is_refused_by_name() {
         assert!(all.contains(flag.split(' ').next().unwrap()), "{flag} is not in: {all}");
     }
     assert!(refusal("-dp 4 --data-parallel-size-local 2").contains("--data-parallel-size-local 2"));
+    assert!(refusal("-dp 4 -dpr 2").contains("--data-parallel-start-rank 2"));
     assert!(refusal("--headless").contains("--headless"));
     assert!(refusal("--request-timeout 0").contains("--request-timeout"));
     for (flags, word) in [

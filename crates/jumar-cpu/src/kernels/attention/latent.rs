@@ -88,15 +88,10 @@ pub fn attend<S: Simd>(
     out: &mut [f32],
     shared: &mut [f32],
 ) {
-    let (heads, mut bundles, mut row) = (operands.layout.attention.heads, Vec::new(), 0);
+    let (mut bundles, mut row) = (Vec::new(), 0);
     let (lists, most) = operands.chosen.unwrap_or((&[], usize::MAX));
     for SequenceRows { positions, tables } in sequences {
-        let mut add = |rows: Range<usize>, keys| {
-            for first in (rows.start * heads..rows.end * heads).step_by(BUNDLE) {
-                let queries = first..(first + BUNDLE).min(rows.end * heads);
-                bundles.push(Bundle { operands, queries, blocks: &tables.full, keys });
-            }
-        };
+        let mut add = |rows, keys| bundles.extend(operands.bundles(rows, &tables.full, keys));
         // Rows that have no more positions than they may choose take them all, and so share them.
         let sparse = most.clamp(positions.start, positions.end)..positions.end;
         let dense = positions.len() - sparse.len();
@@ -109,6 +104,36 @@ pub fn attend<S: Simd>(
         row += positions.len();
     }
     pieces::attend(s, pool, &bundles, out, shared);
+}
+
+/// Like [`attend`], for `rows` that each see the entries at their list of places in their blocks.
+pub fn attend_listed<'a, S: Simd>(
+    s: S,
+    pool: &mut ThreadPool,
+    operands: &'a Operands,
+    rows: impl Iterator<Item = (&'a [u32], &'a [BlockId])>,
+    out: &mut [f32],
+    shared: &mut [f32],
+) {
+    let bundles = rows.enumerate().flat_map(|(row, (list, blocks))| {
+        operands.bundles(row..row + 1, blocks, Keys::Listed(list))
+    });
+    pieces::attend(s, pool, &Vec::from_iter(bundles), out, shared);
+}
+
+impl<'a> Operands<'a> {
+    fn bundles(
+        &'a self,
+        rows: Range<usize>,
+        blocks: &'a [BlockId],
+        keys: Keys<'a>,
+    ) -> impl Iterator<Item = Bundle<'a>> {
+        let heads = self.layout.attention.heads;
+        (rows.start * heads..rows.end * heads).step_by(BUNDLE).map(move |first| {
+            let queries = first..(first + BUNDLE).min(rows.end * heads);
+            Bundle { operands: self, queries, blocks, keys }
+        })
+    }
 }
 
 impl Queries for Bundle<'_> {

@@ -71,6 +71,7 @@ fn latent_attention_and_its_indexer_run_at_their_real_widths() {
         );
         assert!(stand_in.count(&server, "aclnnTopk") > 0);
     }
+    serve_within_the_plan(B910, &model, &["-tp", "2", "-dcp", "2"]);
 }
 
 /// A launch on a full queue would wait for as long as HCCL waits for a rank that has failed.

@@ -9,6 +9,7 @@ use crate::{bits, parity, probe, together};
 fn each_split_passes() {
     for (chip, name, split) in [
         (B910, "deepseek_v3", "-dp 2 -tp 2 -dcp 2 -ep"),
+        (B910, "deepseek_v32", "-tp 2 -dcp 2"),
         (B910, "qwen3_next", "-pcp 2 -ep"),
         (P310, "qwen3_moe", "-tp 4 -dcp 2 -ep --enable-eplb"),
         (P310, "qwen3_moe", "-dp 2 -ep"),

@@ -126,6 +126,22 @@ fn job([first, second]: [&[String]; 2]) -> (Server, Server, Relay) {
     (Server::spawn(host(0, port, first)), follower, relay)
 }
 
+/// The lines of vLLM-Ascend's guides for two hosts, which have no `--nnodes`.
+#[test]
+fn hosts_may_be_given_by_their_data_parallel_groups() {
+    let shared = format!("-dp 2 -ep -dpl 1 -dpa 127.0.0.1 -dpp {} --threads 1", spare_port());
+    let host = |more: &str| {
+        let mut command = support::jumar();
+        command.arg("serve").arg(fixture("qwen3_moe")).args([OPT_IN, "--port=0"]);
+        command.args(shared.split(' ')).args(more.split(' '));
+        command
+    };
+    let (_follower, request) = (Server::launch(host("--headless -dpr 1")), probe(40, 3, 4));
+    let master = Server::spawn(host("-dpr 0"));
+    assert!(master.log().contains("2 processes"), "{}", master.log());
+    assert_eq!(bits(&master, &request), bits(&Server::start(fixture("qwen3_moe"), &[]), &request));
+}
+
 #[test]
 fn under_tls_the_wire_shows_no_token_id_or_activation() {
     let request = probe(40, 3, 4);

@@ -52,6 +52,24 @@ fn exchanged_experts_give_the_same_bits_wherever_they_are() {
 }
 
 #[test]
+fn experts_that_each_rank_adds_up_keep_their_own_bits() {
+    assert_same_bits("qwen3_moe", "-tp 3 -ep", &[""]);
+}
+
+/// Each group keeps the whole of those matrices.
+#[test]
+fn a_file_that_divides_matrices_across_groups_gives_the_bits_of_one_rank() {
+    let options = json!({"parallel_options": {"o_proj_local_tp": 2, "lm_head_local_tp": 2}});
+    let split = json!({"worldSize": 2, "dp": 2, "moe_ep": 2, "models": {"deepseekv2": options}});
+    let request = with(&probe(40, 1, 8), json!({"model": "tiny"}));
+    let [alone, divided] = [json!({"worldSize": 1}), split].map(|model| {
+        let config = ConfigFile::new(fixture("deepseek_v3"), json!({"model": model}));
+        bits(&config.serve(&words("--kv-cache-memory-bytes 4MiB")), &request)
+    });
+    assert_eq!(alone, divided);
+}
+
+#[test]
 fn groups_that_divide_rows_give_the_bits_of_one_group() {
     for (name, plain, split) in [
         ("qwen3", "-tp 2", "-pcp 2"),
@@ -71,11 +89,24 @@ fn a_cache_dealt_by_position_passes_and_keeps_its_own_bits() {
         ("qwen3_moe", "-tp 4 -dcp 2"),
         ("qwen3_5", "-tp 4 -dcp 2"),
         ("deepseek_v3", "-tp 4 -dcp 4"),
+        ("glm_moe_dsa", "-tp 2 -dcp 2"),
     ] {
         parity::check(&start(name, &format!("{split} --kernels portable")), name, EXACT);
     }
-    assert_same_bits("qwen3_moe", "-tp 4 -dcp 2 --kv-cache-dtype int8", &[""]);
+    assert_same_bits("qwen3_moe", "-tp 4 -dcp 2 --kv-cache-dtype int8 --block-size 96", &[""]);
     assert_same_bits("deepseek_v3", "-tp 2 -dcp 2", &["", "-pcp 2", "-pp 2"]);
+    assert_same_bits("deepseek_v32", "-tp 2 -dcp 2 --block-size 96", &["-pcp 2"]);
+}
+
+#[test]
+fn stages_of_groups_give_the_bits_of_one_rank() {
+    for (name, split) in [
+        ("deepseek_v32", "-pp 2 -dp 2 -ep"),
+        ("qwen3_next", "-pp 2 -dp 2 -ep"),
+        ("qwen3_vl", "-pp 2 -pcp 2"),
+    ] {
+        assert_same_bits(name, "", &[split]);
+    }
 }
 
 /// DeepSeek's usual file for two hosts, at a quarter of its size.
@@ -190,11 +221,11 @@ fn a_split_that_does_not_suit_the_model_is_refused_by_name() {
     for (name, flags, expected) in [
         ("qwen3_moe", "-tp 2 -dcp 2", [DCP, "a multiple of 4 ranks"]),
         ("qwen3", "-tp 4 -dcp 2", [DCP, "equally many heads"]),
-        ("glm_moe_dsa", "-tp 2 -dcp 2", [DCP, "indexer"]),
         ("deepseek_v3", "-tp 2 -dcp 4", [DCP, "divides the 2 ranks"]),
         ("deepseek_v3", "-dp 2 -ep -pcp 2", ["--prefill-context-parallel-size", "excludes"]),
-        ("deepseek_v3", "-dp 2 -ep -pp 2", ["--pipeline-parallel-size", "--data-parallel-size"]),
-        ("deepseek_v3", "-dp 4 -ep -dpl 2", ["--data-parallel-size-local", "--nnodes"]),
+        ("deepseek_v3", "-dp 2 -ep -pp 2 --enable-eplb", ["--pipeline-parallel-size", "eplb"]),
+        ("deepseek_v3", "-dp 4 -ep -dpl 3", ["--data-parallel-size-local", "equally"]),
+        ("deepseek_v3", "-dp 4 -ep -dpl 2 -dpr 1", ["--data-parallel-start-rank", "multiple"]),
         ("deepseek_v3", "-dp 19 -ep", ["--enable-expert-parallel", "18 experts for 19 ranks"]),
     ] {
         assert_will_not_start(fixture(name), &words(flags), &expected);
