@@ -32,6 +32,7 @@ mod process;
 mod ranks;
 mod remedies;
 mod speculation;
+mod tradeoff;
 
 pub use crate::api::{Error, Finish, Message, Model, Options, Piece, Reply, Request, Stream};
 #[doc(hidden)]

@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 use jumar_config::Config;
-use jumar_engine::{Pace, Plan, Speculation};
+use jumar_engine::{Pace, Speculation};
 use jumar_frontend::{Planned, Settings};
 use jumar_graph::{Backend, Setting};
 use jumar_models::Model;
 
-use crate::device;
+use crate::{device, tradeoff};
 
-/// Guessing may take up to one part in so many of the KV cache, or of the memory for requests.
-const SPARED: u64 = 8;
+/// Guessing may take up to one part in so many of the KV cache.
+const SPARED: usize = 8;
 /// A prediction layer costs every prompt a little more than one of the model's own layers does,
 /// whatever it gains. From so many layers on, that is within 3%.
 const LEAST_LAYERS: usize = 40;
@@ -43,8 +43,11 @@ pub fn plan(
     }
     settings.engine.speculation = auto;
     let plain = planned.plan.clone();
+    let least_tokens = plain.cache_tokens() - plain.cache_tokens() / SPARED;
     let attempt = |model: &Model| match Planned::new(model, backends, &settings) {
-        Ok(guessing) => loss(&plain, &guessing.plan).map_or(Ok(guessing), Err),
+        Ok(guessing) => {
+            tradeoff::loss(&plain, &guessing.plan, least_tokens).map_or(Ok(guessing), Err)
+        }
         Err(error) => Err(format!("the plan would fail at {error}")),
     };
     let mut without = None;
@@ -71,26 +74,4 @@ pub fn plan(
         Err(loss) => without = Some(format!("Speculation is off, because with it {loss}.")),
     }
     Ok((planned, without))
-}
-
-/// What the `plain` plan would lose by becoming that for `guessing`, if it is more than it can spare.
-fn loss(plain: &Plan, guessing: &Plan) -> Option<String> {
-    let requests = |plan: &Plan| {
-        plan.parts.iter().find(|part| part.name == "request").map_or(0, |part| part.bytes.0)
-    };
-    let shrinks = |from: u64, to: u64| to < from - from / SPARED;
-    let (before, after) = (plain.cache_tokens(), guessing.cache_tokens());
-    if !guessing.fits() {
-        Some("the model would not fit".into())
-    } else if guessing.context < plain.context {
-        Some(format!("the context would be only {}", guessing.context))
-    } else if guessing.sequences < plain.sequences {
-        Some(format!("only {} sequences would run at once", guessing.sequences))
-    } else if shrinks(before as u64, after as u64) {
-        Some(format!("the KV cache would hold only {after} tokens"))
-    } else if shrinks(requests(plain), requests(guessing)) {
-        Some("requests would have less memory".into())
-    } else {
-        None
-    }
 }

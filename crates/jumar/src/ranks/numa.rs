@@ -4,13 +4,13 @@
 
 use anyhow::Result;
 use jumar_config::{Compute, Config, Parallel};
-use jumar_engine::{Bytes, Plan};
+use jumar_engine::Bytes;
 use jumar_graph::{AttentionBounds, Op};
 use jumar_models::Capacity;
 use jumar_ranks::CpuSet;
 
-use crate::device;
 use crate::launch::Launch;
+use crate::{device, tradeoff};
 
 /// Smaller weights would leave a rank little to read between two collectives. It is an estimate.
 pub const LEAST_WEIGHTS: Bytes = Bytes(1 << 30);
@@ -102,27 +102,16 @@ fn futility(Launch { model, planned, .. }: &Launch, least: Bytes) -> Result<Opti
 /// copy of what cannot be divided, such as a latent cache, or attention with too few heads.
 fn loss(split: &Launch, whole: &Launch) -> Option<String> {
     let (ours, theirs) = (&split.planned.plan, &whole.planned.plan);
-    let (tokens, before) = (ours.cache_tokens(), theirs.cache_tokens());
-    let ample = AMPLE_TOKENS.min(ours.context) * ours.sequences;
     let [weights, once] = [ours, theirs].map(|plan| plan.parts[0].bytes);
-    let requests = |plan: &Plan| plan.clone().requests().bytes.0;
-    Some(if weights.0 > once.0 + once.0 / 4 + ours.devices.len() as u64 * ROUNDING_BYTES {
-        format!("the ranks would repeat much of the model, and hold {weights} of weights")
-    } else if !ours.fits() {
-        format!("it would need {}", ours.total())
-    } else if ours.context < theirs.context {
-        format!("the context would be only {} tokens", ours.context)
-    } else if ours.sequences < theirs.sequences {
-        format!("only {} sequences would run at once", ours.sequences)
-    } else if 3 * tokens < before && tokens < ample {
-        format!("the KV cache would hold {tokens} tokens rather than {before}")
-    } else if 8 * requests(ours) < 7 * requests(theirs) {
-        "requests would have less memory".into()
-    } else if split.model.drafter.is_none() && whole.model.drafter.is_some() {
-        "there would be no room for the drafter".into()
-    } else {
-        return None;
-    })
+    if weights.0 > once.0 + once.0 / 4 + ours.devices.len() as u64 * ROUNDING_BYTES {
+        return Some(format!(
+            "the ranks would repeat much of the model, and hold {weights} of weights"
+        ));
+    }
+    let ample = AMPLE_TOKENS.min(ours.context) * ours.sequences;
+    let loses_drafter = split.model.drafter.is_none() && whole.model.drafter.is_some();
+    tradeoff::loss(theirs, ours, theirs.cache_tokens().div_ceil(3).min(ample))
+        .or_else(|| loses_drafter.then(|| "there would be no room for the drafter".into()))
 }
 
 #[cfg(test)]
