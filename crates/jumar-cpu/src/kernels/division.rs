@@ -17,8 +17,8 @@ const LEAST_BLOCK_ROWS: usize = 8 * TILE_ROWS;
 pub struct Size {
     pub rows: usize,
     pub panels: usize,
-    /// Whether an item may take fewer than four panels of a four.
-    pub is_divisible: bool,
+    /// Items are cut only at multiples of so many panels: one, two or four.
+    pub grain: usize,
 }
 
 /// Some rows by some panels of product number `target`.
@@ -60,8 +60,7 @@ impl Division {
                 while first < size.panels {
                     let thread = (done + first) * threads / total;
                     let end = ((thread + 1) * total).div_ceil(threads) - done;
-                    let end = if size.is_divisible { end } else { end.next_multiple_of(PANELS) };
-                    let panels = first..end.min(size.panels);
+                    let panels = first..end.next_multiple_of(size.grain).min(size.panels);
                     first = panels.end;
                     all.push(thread, Item { target, rows: edge(block)..edge(block + 1), panels });
                 }
@@ -104,15 +103,15 @@ mod tests {
     #[test]
     fn items_cover_each_product_once() {
         for (rows, threads) in [(0, 2), (1, 1), (1, 2), (1, 48), (100, 3), (600, 2), (600, 48)] {
-            let size = |(panels, is_divisible)| Size { rows, panels, is_divisible };
-            let sizes = [(37, true), (12, false), (13, true)].map(size);
+            let size = |(panels, grain)| Size { rows, panels, grain };
+            let sizes = [(37, 1), (12, 4), (13, 2)].map(size);
             let division = Division::new(&sizes, threads);
             let mut counts = sizes.map(|size| vec![vec![0; size.panels]; rows]);
             for Item { target, rows, panels } in
                 (0..division.items).filter_map(|it| division.item(it))
             {
                 assert!(rows.len() <= BLOCK_ROWS && panels.start / 4 == (panels.end - 1) / 4);
-                assert!(sizes[target].is_divisible || panels.len() == PANELS);
+                assert!(panels.start.is_multiple_of(sizes[target].grain));
                 counts[target][rows].iter_mut().for_each(|row| {
                     row[panels.clone()].iter_mut().for_each(|count| *count += 1);
                 });
@@ -124,7 +123,7 @@ mod tests {
     #[test]
     fn each_thread_starts_with_an_even_share_of_the_panels() {
         for (panels, threads) in [(36, 2), (48, 48), (320, 96), (9496, 192)] {
-            let division = Division::new(&[Size { rows: 1, panels, is_divisible: true }], threads);
+            let division = Division::new(&[Size { rows: 1, panels, grain: 1 }], threads);
             for thread in 0..threads {
                 let numbers = thread * division.each..(thread + 1) * division.each;
                 let own: usize =

@@ -167,7 +167,7 @@ impl Operands<'_> {
                 .for_each(|(at, key)| *at = locate(key));
             let panels = &panels[..own.len().div_ceil(LANES)];
             let next = if own.end < positions.end { locate(own.end) } else { panels[0] };
-            let ahead = Ahead::Alike(next as isize - panels[0] as isize);
+            let ahead = Ahead::Shifted(next as isize - panels[0] as isize);
             let lines = Lines::of(self.cache, panels, [stride / 2, size_of::<S::V>()], ahead);
             let sums = Sums { values: products, stride: WIDTH, resume: false };
             tile::multiply::<S, Shorts>(

@@ -65,7 +65,7 @@ impl Factor<'_> {
     fn multiply<S: Simd>(&self, s: S, x: Inputs, panels: Range<usize>, ahead: usize, sums: Sums) {
         let starts: [_; PANELS] = std::array::from_fn(|i| (panels.start + i) * self.panel_bytes());
         let (shape, ahead) =
-            ([self.inputs, LANES * self.float.bytes()], Ahead::Alike(ahead as isize));
+            ([self.inputs, LANES * self.float.bytes()], Ahead::Shifted(ahead as isize));
         let lines = Lines::of(self.bytes, &starts[..panels.len()], shape, ahead);
         match self.float {
             Float::F32 => tile::multiply::<S, tile::F32>(s, x, &lines, sums),

@@ -83,11 +83,9 @@ pub struct Target<'a> {
 /// any `own` input, at the start of its scratch space.
 pub fn matmul<S: Simd>(s: S, pool: &mut ThreadPool, targets: &[Target], own: Option<&Input>) {
     let size = |Target { rows, term, finish, .. }: &Target| {
-        let is_divisible =
-            |term: &Term<_>| !matches!(term.matrix.layout.encoding, Encoding::Int4(_));
         let gate = if let Finish::Gate(_, gate) = finish { gate } else { term };
-        let is_divisible = is_divisible(term) && is_divisible(gate);
-        Size { rows: *rows, panels: term.matrix.layout.panels(), is_divisible }
+        let grain = term.matrix.layout.grain().max(gate.matrix.layout.grain());
+        Size { rows: *rows, panels: term.matrix.layout.panels(), grain }
     };
     let division = Division::new(&targets.iter().map(size).collect::<Vec<_>>(), pool.threads());
     let own_words = own.map_or(0, |input| input.start(input.forms.len()));
@@ -233,16 +231,17 @@ impl Item {
         let block = term.matrix.block(self.panels.start);
         let panels: [_; PANELS] = std::array::from_fn(|i| block.line(self.panels.start + i, 0));
         let (rows, stride) = (self.rows.len(), block.stride());
-        let is_one_pass = rows * PANELS <= S::ACCUMULATORS;
+        // Several passes share the prefetching of the next chunk, unless most of that is for other items.
+        let is_streamed = rows * PANELS <= S::ACCUMULATORS
+            || rows < MANY_ROWS && self.panels.len() < block.panels;
         let most = match rows {
-            _ if is_one_pass => steps.len(),
-            ..MANY_ROWS => SHORT_CHUNK_STEPS,
+            ..MANY_ROWS if !is_streamed => SHORT_CHUNK_STEPS,
             _ => CHUNK_STEPS,
         };
         for chunk in tile::chunks(steps.clone(), most) {
             let (bytes, size) = (&block.bytes[chunk.start * stride..], chunk.len() * stride);
-            let ahead = match is_one_pass {
-                true => Ahead::Alike((PANELS * S::STREAM_AHEAD) as isize),
+            let ahead = match is_streamed {
+                true => Ahead::Along(PANELS * S::STREAM_AHEAD),
                 false => Ahead::Span(bytes.as_ptr().wrapping_add(size), size),
             };
             let lines =

@@ -3,7 +3,7 @@
 //! A panel holds sixteen outputs. It has lines, each with a few consecutive weights of every output,
 //! and a *trailer*: a vector each for the bias and the scales. A *block* has four panels side by side,
 //! line by line and then vector by vector. A product thus reads one stream from start to end, which
-//! memory gives up to half as fast again as four. Four-bit matrices and compressed ones have blocks of
+//! memory gives faster than four short ones. Four-bit matrices and compressed ones have blocks of
 //! their own, which [`nibbles`] and [`compressed`] describe.
 
 use std::ops::Range;
@@ -60,8 +60,8 @@ pub struct Packed<'a> {
 #[derive(Clone, Copy)]
 pub struct Block<Bytes> {
     layout: Layout,
-    /// Its panels, of which only the last block may have fewer than four.
-    held: usize,
+    /// Only the last block may have fewer than four.
+    pub panels: usize,
     /// From its start on.
     pub bytes: Bytes,
 }
@@ -126,6 +126,14 @@ impl Layout {
         self.unit() * LANES
     }
 
+    /// The fewest panels that can be read without their neighbours in the block.
+    pub fn grain(self) -> usize {
+        match self.encoding {
+            Encoding::Int4(_) => PANELS,
+            _ => VECTOR / self.line_bytes(),
+        }
+    }
+
     /// Lines in a panel. Rows are padded with zeros to fill the last, or the last rotation.
     pub fn steps(self) -> usize {
         let inputs = if self.quantized_from.is_some() {
@@ -157,8 +165,8 @@ impl Layout {
     #[inline(always)]
     fn block<Bytes>(self, panel: usize, bytes: impl FnOnce(usize) -> Bytes) -> Block<Bytes> {
         let first = panel / PANELS * PANELS;
-        let held = PANELS.min(self.panels() - first);
-        Block { layout: self, held, bytes: bytes(first * self.panel_bytes()) }
+        let panels = PANELS.min(self.panels() - first);
+        Block { layout: self, panels, bytes: bytes(first * self.panel_bytes()) }
     }
 
     pub fn panels(self) -> usize {
@@ -201,7 +209,7 @@ impl<Bytes> Block<Bytes> {
     /// From a panel's line to its next.
     #[inline(always)]
     pub fn stride(&self) -> usize {
-        self.held * self.layout.line_bytes()
+        self.panels * self.layout.line_bytes()
     }
 
     /// Where a line of `panel` is.
@@ -213,7 +221,7 @@ impl<Bytes> Block<Bytes> {
     #[inline(always)]
     fn vector(&self, panel: usize, which: Trailer) -> usize {
         let before = self.layout.trailer_start() + self.layout.place(which) * VECTOR;
-        self.held * before + panel % PANELS * VECTOR
+        self.panels * before + panel % PANELS * VECTOR
     }
 }
 

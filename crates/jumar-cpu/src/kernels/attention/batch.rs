@@ -64,7 +64,7 @@ impl Batch<'_> {
         let tiles = &self.tiles.starts[..end.div_ceil(LANES)];
 
         // While the keys are read, the values beside them are prefetched.
-        let (stride, ahead) = (size_of::<P::Line>(), Ahead::Alike(tile.values_start() as isize));
+        let (stride, ahead) = (size_of::<P::Line>(), Ahead::Shifted(tile.values_start() as isize));
         let keys = Lines::of(bytes, tiles, [steps, stride], ahead);
         let sums = Sums { values: scores, stride: PIECE, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: q, rows, stride: len }, &keys, sums);
@@ -85,7 +85,7 @@ impl Batch<'_> {
             run_steps: LANES / depth,
             steps: end.div_ceil(depth),
             stride,
-            ahead: Ahead::Alike(self.next - tile.values_start() as isize),
+            ahead: Ahead::Shifted(self.next - tile.values_start() as isize),
         };
         let sums = Sums { values: out, stride: len, resume: false };
         tile::multiply::<S, P>(s, Inputs { words: scores, rows, stride: PIECE }, &values, sums);

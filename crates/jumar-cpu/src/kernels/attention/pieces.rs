@@ -47,7 +47,7 @@ pub trait Queries: Sync {
     /// Those that see any key of `piece`.
     fn seeing(&self, piece: usize) -> Range<usize>;
 
-    /// Hints that their turn is next.
+    /// Hints that this thread will soon read them, or write their results.
     fn prefetch<S: Simd>(&self, _: S, _out: &Disjoint<f32>) {}
 
     /// Copies the queries out, in the form that the keys multiply.
@@ -172,13 +172,13 @@ fn share_pieces<S: Simd, Q: Queries>(
             let at = firsts.partition_point(|&first| first <= task) - 1;
             let ((bundle, piece), (queries, scores)) = (wave[task], scratch.split_at_mut(slot));
             if std::mem::replace(&mut held[0], at as f32) != at as f32 {
-                bundle.prefetch(s, out);
                 bundle.load_queries(s, queries);
             }
             // SAFETY: each task is one item.
             bundle.piece(s, piece, queries, scores, unsafe { slots.part(task * slot, slot) });
             // The thread that ends a bundle's last piece merges it, which saves a barrier.
             if parts == 1 && left[at].fetch_sub(1, AcqRel) == 1 {
+                bundle.prefetch(s, out);
                 merge(at, 0);
                 finish(at);
             }

@@ -53,7 +53,8 @@ pub fn multiply<S: Simd>(
         let x = Inputs { words: &x.words[rounds.start * words..], ..x };
         let sums = Sums { values: sums, stride: WIDTH, resume: rounds.start > 0 };
         let chunk = Chunk { block, panels, rounds: rounds.len(), x, sums };
-        // Beside products of bf16, restoring takes only pipes that would be idle.
+        // Beside products of bf16, restoring takes only pipes that would be idle. And a copy does not
+        // pay for a single further tile.
         block = if S::DOT_BF16 || tiles <= 2 {
             chunk.restore_for_each(s, tiles)
         } else {
@@ -80,12 +81,15 @@ impl<'b> Chunk<'_, 'b> {
         Chunk { x, sums, ..*self }
     }
 
-    /// The `tiles` share the prefetching of the next chunk. A single one stays a few whole rounds ahead
-    /// instead, so that an item of fewer panels prefetches its own.
+    /// The `tiles` share the prefetching of the next chunk. A single one, or a few with only some of the
+    /// panels, stay a few whole rounds ahead instead, and so prefetch only their own groups.
     fn restore_for_each<S: Simd>(mut self, s: S, tiles: usize) -> Block<'b> {
-        let (rows, pace, mut rest) = (self.x.rows, PACKED.div_ceil(tiles), self.block);
+        let (rows, mut rest) = (self.x.rows, self.block);
+        let is_partial = self.panels.len() < self.block.biases.len() && rows < tile::MANY_ROWS;
+        let shares = if is_partial { 1 } else { tiles };
+        let pace = PACKED.div_ceil(shares);
         for tile in 0..tiles {
-            let mut ahead = match tiles {
+            let mut ahead = match shares {
                 1 => (PANELS * S::STREAM_AHEAD).next_multiple_of(ROUND),
                 _ => self.rounds * (ROUND + tile * PANELS * pace),
             };

@@ -7,8 +7,10 @@ use super::Lines;
 /// What will be read next.
 #[derive(Clone, Copy)]
 pub enum Ahead {
+    /// The product's own panels, so many bytes further on. Each pass prefetches all of that for itself.
+    Along(usize),
     /// Lines that lie as the product's own do, so many bytes from them.
-    Alike(isize),
+    Shifted(isize),
     /// So many consecutive bytes, for a product of one run. Unless that is at most a cache line in each
     /// step of each tile, its panels must be side by side.
     Span(*const u8, usize),
@@ -35,7 +37,10 @@ impl Fetch {
     pub fn new(lines: &Lines, [index, tiles]: [usize; 2], [first, count]: [usize; 2]) -> Self {
         let steps = lines.run_steps.min(lines.steps);
         match lines.ahead {
-            Ahead::Alike(distance) => {
+            Ahead::Along(distance) => {
+                Self { ahead: distance.cast_signed(), pace: lines.stride, is_sparse: false }
+            }
+            Ahead::Shifted(distance) => {
                 let pace = lines.stride.div_ceil(tiles);
                 Self { ahead: distance + (index * steps * pace) as isize, pace, is_sparse: false }
             }

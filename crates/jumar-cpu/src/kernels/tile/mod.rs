@@ -308,7 +308,7 @@ impl Tile<'_> {
             done += unsafe {
                 if const { 4 * R <= S::ACCUMULATORS } && left >= 4 {
                     match fetch(4) {
-                        // Only a product of several tiles goes so slowly, and those have many rows.
+                        // Lower tiles are rarely sparse, and are spared the second copy of the loop.
                         fetch if const { R >= 4 } && fetch.is_sparse => {
                             enter!(s, self.run::<S, P, R, 4, 1>(s, done, fetch))
                         }
