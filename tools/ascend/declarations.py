@@ -22,7 +22,13 @@ from tools.ascend.rust_declarations import Module, read
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 WHEEL_VERSION = "2.14.0"
-NOT_USED_BY_THE_WHEEL = {"ActivationParam", "GatherParam", "IndexAddParam", "LayerNormParam"}
+NOT_USED_BY_THE_WHEEL = {
+    "ActivationParam",
+    "GatherParam",
+    "IndexAddParam",
+    "LayerNormParam",
+    "MultiLatentAttentionParam",
+}
 
 HEADERS = {
     "acl": ["acl/acl.h"],
@@ -61,7 +67,8 @@ SCOPES = {
     "RmsNormParam": ("RMS_NORM_",),
     "LayerNormParam": ("LAYER_NORM_",),
     "ReshapeAndCacheParam": ("K_CACHE_",),
-    "PagedAttentionParam": ("MASK_TYPE_", "CALC_TYPE_"),
+    "PagedAttentionParam": ("MASK_TYPE_", "CALC_TYPE_", "TYPE_DEQUANT_"),
+    "MultiLatentAttentionParam": ("INT8_NZCACHE",),
     "SelfAttentionParam": ("PA_ENCODER", "KERNELTYPE_"),
 }
 # Fields that stand for bytes which we leave zero or never read.

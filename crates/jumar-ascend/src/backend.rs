@@ -1,7 +1,7 @@
 //! The backend's settings.
 
 use jumar_graph::conformance::{Observer, Subject};
-use jumar_graph::{Bits, Float};
+use jumar_graph::{Bits, Float, KvFormat};
 
 use crate::chip::Chip;
 use crate::form::Form;
@@ -16,6 +16,8 @@ pub struct Ascend {
     pub threads: usize,
     /// What float linear layers are quantized to while they load.
     pub quantize: Option<Bits>,
+    /// Which layers of the KV cache are to have 8 bits. Here only those that have scales can.
+    pub kv_format: KvFormat,
     /// The model's float type. Values are in bf16 if it is that and the chip has it, else in f16.
     pub float: Float,
     /// The most of the device's memory to plan for, if not all that is free.
@@ -29,8 +31,8 @@ pub struct Ascend {
 impl Ascend {
     /// The backend for a model of this `float` type, with nothing else changed.
     pub fn on(chip: Chip, float: Float) -> Self {
-        let (quantize, memory_share, avoided, observer) = Default::default();
-        Self { chip, threads: 1, quantize, float, memory_share, avoided, observer }
+        let (quantize, kv_format, memory_share, avoided, observer) = Default::default();
+        Self { chip, threads: 1, quantize, kv_format, float, memory_share, avoided, observer }
     }
 
     /// Whether it runs `form`, where a model calls for it.
@@ -64,6 +66,12 @@ impl Ascend {
             Subject::Int4 => 4e-2,
             // Its weights are rounded to int8.
             Subject::Fp8 if self.uses(Form::WeightOnlyInt8) => 4e-2,
+            // Keys and values are rounded to int8, and with latents, queries and softmax weights too.
+            Subject::PagedAttention | Subject::WindowAttention | Subject::LatentAttention
+                if self.kv_format != KvFormat::Wide && self.uses(Form::Int8Cache) =>
+            {
+                (4.0 * step).max(2e-2)
+            }
             // The kernels of the 310P and the 910 keep scores and sums in f16 too.
             Subject::PagedAttention | Subject::WindowAttention | Subject::SegmentAttention => {
                 (4.0 * step).max(1e-2)

@@ -13,7 +13,7 @@ use crate::form::Form;
 use crate::half::Half;
 use crate::lower::{Action, Instruction, Routine};
 use crate::program::{self, Machine};
-use crate::weights::{Catalogue, loading_bytes};
+use crate::weights::{Catalogue, Kernel, loading_bytes};
 
 const MIB: usize = 1 << 20;
 /// ATB's context, the kernels' code, whole pages, and room for a workspace that was underestimated.
@@ -22,6 +22,8 @@ const RESERVE: usize = 640 * MIB;
 const LIBRARIES: usize = 1024 * MIB;
 /// HCCL's buffer, unless `HCCL_BUFFSIZE` says otherwise. A communicator takes two.
 const HCCL_BUFFER_MIB: usize = 200;
+/// The most outputs whose weights a product with float inputs widens at once.
+const WIDENED_OUTPUTS: usize = 15_360;
 
 pub struct Blueprint {
     backend: Ascend,
@@ -67,6 +69,17 @@ impl Blueprint {
                 {
                     reads[0].width << 16
                 }
+                Action::Int8Latents { .. } => 64 * MIB,
+                // The 910B widens the weights there, so many outputs at a time.
+                &(Action::Linear(number) | Action::ExpertLinear(number))
+                    if matches!(
+                        self.catalogue.linears[number].kernel,
+                        Kernel::WeightOnly { .. }
+                    ) && !self.backend.chip.family.is_nz() =>
+                {
+                    let widened = 2 * writes[0].width.min(WIDENED_OUTPUTS) * reads[0].width;
+                    widened.max(64 * MIB) + operands
+                }
                 Action::SegmentAttention { .. } if !self.backend.chip.family.is_nz() => 224 * MIB,
                 Action::SegmentAttention { .. } => operands,
                 _ => 2 * operands,
@@ -89,6 +102,15 @@ impl Blueprint {
         if is_shared && self.backend.uses(Form::Hccl) { bytes } else { 0 }
     }
 
+    /// What has become of the layers that were calibrated for an int8 cache.
+    fn cache_notes(&self) -> impl Iterator<Item = String> {
+        let (mut counts, chip) = (BTreeMap::<_, usize>::new(), &self.backend.chip.name);
+        for note in self.routines.iter().flat_map(|routine| &routine.notes) {
+            *counts.entry(note).or_default() += 1;
+        }
+        counts.into_iter().map(move |(how, count)| format!("On an {chip}, {count} {how}."))
+    }
+
     fn notes(&self) -> Vec<String> {
         let (backend, chip) = (&self.backend, &self.backend.chip);
         let mib = |bytes: usize| format!("{} MiB", bytes.div_ceil(MIB));
@@ -106,6 +128,11 @@ impl Blueprint {
         notes.extend(
             self.widths.iter().map(|(how, count)| format!("On an {}, {count} {how}.", chip.name)),
         );
+        notes.extend(self.cache_notes());
+        if let Some(most) = program::largest_cache(&self.routines).filter(|&it| it < chip.free) {
+            let most = mib(most as usize);
+            notes.push(format!("Attention in int8 cannot address a cache of more than {most}."));
+        }
         if chip.is_assumed {
             let free = mib(chip.free as usize);
             notes.push(format!("No card was asked: each chip is taken to have {free} free, which --chip-memory changes."));
@@ -126,12 +153,17 @@ impl Compiled for Blueprint {
         let paging = program::paging_bytes(&self.routines);
         let share = backend.memory_share.map(|share| (chip.total as f64 * share) as u64);
         let cache_bytes = program::cache_bytes(&self.routines);
+        let (weights, working) = (
+            self.catalogue.bytes as u64,
+            (arenas + paging + self.workspace() + self.hccl_bytes() + RESERVE) as u64,
+        );
+        let usable = program::largest_cache(&self.routines).map(|cache| weights + working + cache);
         let device = DeviceFootprint {
             name: chip.to_string(),
-            weights: self.catalogue.bytes as u64,
-            working: (arenas + paging + self.workspace() + self.hccl_bytes() + RESERVE) as u64,
+            weights,
+            working,
             cache_bytes,
-            limit: Some(share.map_or(chip.free, |share| share.min(chip.free))),
+            limit: [Some(chip.free), share, usable].into_iter().flatten().min(),
             ..DeviceFootprint::default()
         };
         let on_host = |routine| program::host_bytes(routine, backend.threads) as u64;
@@ -159,6 +191,9 @@ impl Compiled for Blueprint {
     ) -> Result<Box<dyn Program>> {
         if self.backend.chip.is_assumed {
             return Err(Error::at("--chip", "it is only for `jumar plan`"));
+        }
+        if self.backend.observer.is_none() {
+            self.cache_notes().for_each(|note| tracing::info!("{note}"));
         }
         // A trial starts with none, so that growing the workspace is tried too.
         let workspace = if self.backend.observer.is_some() { 0 } else { self.workspace() };

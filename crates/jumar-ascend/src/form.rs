@@ -16,6 +16,8 @@ pub enum Form {
     SwiGlu,
     /// Paged attention with several queries for a sequence, under a mask.
     Chunks,
+    /// Attention over an int8 cache with calibrated scales.
+    Int8Cache,
     /// Int8 products with a calibrated scale.
     StaticInt8,
     /// Int8 products with a scale for each token.
@@ -55,7 +57,8 @@ impl Form {
             Subject::StaticInt8 => &[Self::StaticInt8, Self::SwiGlu],
             Subject::DynamicInt8 => &[Self::DynamicInt8, Self::SwiGlu],
             Subject::WeightOnlyInt8 | Subject::Fp8 => &[Self::WeightOnlyInt8, Self::SwiGlu],
-            Subject::PagedAttention | Subject::WindowAttention => &[Self::Chunks],
+            Subject::PagedAttention | Subject::WindowAttention => &[Self::Chunks, Self::Int8Cache],
+            Subject::LatentAttention => &[Self::Int8Cache],
             Subject::GatedDelta => &[Self::ScatterStates],
             Subject::Experts | Subject::SigmoidRouting => &[
                 Self::GroupedExperts,
@@ -74,6 +77,7 @@ impl Form {
         match self {
             Self::Chunks | Self::WeightOnlyInt8 => family != Family::Ascend910,
             Self::Int4
+            | Self::Int8Cache
             | Self::WideResidual
             | Self::Accumulation
             | Self::GroupedExperts
@@ -90,6 +94,7 @@ impl fmt::Display for Form {
             Self::FusedBias => "biases are added after their products",
             Self::SwiGlu => "gates run without the SwiGLU kernel",
             Self::Chunks => "each token of a prompt attends as a decode does, which is slow",
+            Self::Int8Cache => "the KV cache has 16 bits",
             Self::StaticInt8 => "static W8A8 layers run at 16 bits",
             Self::DynamicInt8 => "dynamic W8A8 layers run at 16 bits",
             Self::WeightOnlyInt8 => "int8 weights with float inputs run at 16 bits",

@@ -12,7 +12,7 @@ use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
     Activation, Backend, Bits, BlockTables, Builder, Cache, Data, Encoding, Float, Graph, Heads,
-    Kind, LatentInputs, Mixture, Program, Projection, Qkv, Result, SequenceRows, Step,
+    Kind, KvFormat, LatentInputs, Mixture, Program, Projection, Qkv, Result, SequenceRows, Step,
 };
 
 const BLOCK_SIZE: usize = 32;
@@ -40,7 +40,7 @@ impl Rig {
         let threads =
             std::env::var("THREADS").map_or(1, |n| n.parse().expect("THREADS is a number"));
         let quantize = (bits < 16).then_some(if bits == 8 { Bits::Eight } else { Bits::Four });
-        let cpu = Cpu { kernels, threads, quantize, int8_cache: false };
+        let cpu = Cpu { kernels, threads, quantize, kv_format: KvFormat::Wide };
         let weights =
             RandomWeights { seed: 0, encoding: Encoding::Float(Float::Bf16), kv_scales: false };
         let blocks = context.div_ceil(BLOCK_SIZE);

@@ -18,7 +18,7 @@ mod weights;
 use std::fmt;
 
 use jumar_graph::conformance::{Case, Subject};
-use jumar_graph::{Backend, Bits, Checkpoint, Compiled, Error, Graph, Result};
+use jumar_graph::{Backend, Bits, Checkpoint, Compiled, Error, Graph, KvFormat, Result};
 
 use crate::machine::Blueprint;
 pub use crate::sampler::Sampler;
@@ -33,8 +33,8 @@ pub struct Cpu {
     pub threads: usize,
     /// What float linear layers are quantized to while they load.
     pub quantize: Option<Bits>,
-    /// Keep the KV cache at 8 bits rather than 16.
-    pub int8_cache: bool,
+    /// Which layers of the KV cache have 8 bits rather than 16.
+    pub kv_format: KvFormat,
 }
 
 impl Cpu {
@@ -52,7 +52,7 @@ impl Cpu {
                 1e-2
             }
             PagedAttention | WindowAttention | LatentAttention | IndexedAttention
-                if self.int8_cache =>
+                if self.kv_format != KvFormat::Wide =>
             {
                 2e-2
             }

@@ -51,6 +51,15 @@ pub trait Checkpoint: Sync {
     /// The scales calibrated for an int8 cache of `layer`, if there are any.
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>>;
 
+    /// The scales calibrated for int8 attention in the latent layer at `path`, for these of its `heads`.
+    fn read_latent_scales(
+        &self,
+        _path: &str,
+        _heads: Range<usize>,
+    ) -> Result<Option<LatentScales>> {
+        Ok(None)
+    }
+
     /// What the weights suggest about the keys of `layer`, if they can tell.
     fn estimate_keys(&self, _layer: &KvLayer) -> Result<Option<KeySizes>> {
         Ok(None)
@@ -130,6 +139,27 @@ pub struct NormWeights {
     pub gain: Vec<f32>,
     /// One per element; zeros if the norm has none.
     pub bias: Vec<f32>,
+}
+
+/// Which layers of the KV cache are to have eight bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvFormat {
+    /// None.
+    #[default]
+    Wide,
+    /// Those that the checkpoint has scales for.
+    Calibrated,
+    /// All that can.
+    Int8,
+}
+
+/// The steps of int8 latent attention, which has no offsets. The rotary parts keep 16 bits.
+#[derive(Clone, Debug)]
+pub struct LatentScales {
+    /// One for each head's query in the latent's space.
+    pub query: Vec<f32>,
+    /// That of the cached latents.
+    pub latent: f32,
 }
 
 /// `cached = clamp(round(x / scale + offset), -128, 127)`, for each channel of each KV head.

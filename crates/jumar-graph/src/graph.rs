@@ -169,6 +169,11 @@ impl Graph {
         &self.kv_layers
     }
 
+    /// The one that an [`Op::PagedAttention`] names by its `layer`.
+    pub fn kv_layer(&self, layer: usize) -> &KvLayer {
+        &self.kv_layers[layer - self.first_kv_layer]
+    }
+
     pub(crate) fn next_kv_layer(&self) -> usize {
         self.first_kv_layer + self.kv_layers.len()
     }

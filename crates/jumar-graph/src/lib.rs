@@ -39,7 +39,8 @@ pub use balancing::{Balancing, ExpertLoad, LayerLoad, Phase, Rebalancing, Shared
 pub use builder::{Builder, DeltaInputs, Mixture, Projection, Qkv, Scope};
 pub use cache::{BlockCopy, BlockTables, ByPool, Cache, CachePool, StateWrite};
 pub use checkpoint::{
-    Affine, Checkpoint, Encoding, Float, KeySizes, KvScales, NormWeights, StaticInput,
+    Affine, Checkpoint, Encoding, Float, KeySizes, KvFormat, KvScales, LatentScales, NormWeights,
+    StaticInput,
 };
 pub use collective::{Collective, Workers};
 pub use error::{Advice, Error, ErrorKind};

@@ -107,7 +107,10 @@ impl Graph {
             Op::HeadLinear { heads, .. } => {
                 *heads = heads[heads_and_groups(heads[0].outputs(), 1).0].to_vec();
             }
-            Op::LatentAttention { attention, .. } => attention.heads = own.len() / attention.rank,
+            Op::LatentAttention { attention, .. } => {
+                attention.first_head += own.start / attention.rank;
+                attention.heads = own.len() / attention.rank;
+            }
             Op::SegmentAttention { heads, .. } => _ = keep_heads(heads),
             Op::PagedAttention { attention, layer, .. } => {
                 let cached = &mut self.kv_layers[*layer - self.first_kv_layer];

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::reference::Layer;
 use jumar_graph::{
-    Backend, Builder, Cache, Checkpoint, Data, Matrix, Neighbours, Projection, Result, Step, View,
+    Backend, Builder, Cache, Checkpoint, Data, KvFormat, Matrix, Neighbours, Projection, Result,
+    Step, View,
 };
 use jumar_models::{Model, Options, Weights};
 use safetensors::Dtype;
@@ -359,7 +360,7 @@ fn the_kernels_multiply_by_them() -> Result<()> {
     for saved in every_format() {
         let weights = saved.open()?;
         for kernels in Kernels::available() {
-            let cpu = Cpu { kernels, threads: 1, quantize: None, int8_cache: false };
+            let cpu = Cpu { kernels, threads: 1, quantize: None, kv_format: KvFormat::Wide };
             let mut program =
                 cpu.compile(&graphs, &weights)?.load(&weights, Cache::of(0, 16), &|_| ())?;
             let (spans, inputs) = (std::slice::from_ref(&span), &[Data::Floats(&x)]);

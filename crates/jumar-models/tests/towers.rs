@@ -6,7 +6,7 @@ use std::slice::from_ref;
 
 use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::reference::Reference;
-use jumar_graph::{Backend, Cache, Data, Extent, Float, Step};
+use jumar_graph::{Backend, Cache, Data, Extent, Float, KvFormat, Step};
 use jumar_media::{ImageDecoder, Limits};
 use jumar_models::vision::{Buffers, Cell, Source, View, Vision};
 use jumar_models::{Model, Options};
@@ -129,7 +129,7 @@ fn pixels_are_prepared_as_transformers_prepares_them() {
 #[test]
 fn towers_compute_what_transformers_computes() {
     let kernels = Kernels::available().find(|kernels| !kernels.rounds_inputs()).unwrap();
-    let cpu = Cpu { kernels, threads: 2, quantize: None, int8_cache: false };
+    let cpu = Cpu { kernels, threads: 2, quantize: None, kv_format: KvFormat::Wide };
     for name in FAMILIES {
         let fixture = Fixture::open(name);
         for picture in ["exact", "up", "down"] {

@@ -4,7 +4,7 @@ use std::slice::from_ref;
 
 use jumar_cpu::{Cpu, Kernels};
 use jumar_graph::reference::Reference;
-use jumar_graph::{Backend, Builder, Cache, Data, Projection, Step};
+use jumar_graph::{Backend, Builder, Cache, Data, KvFormat, Projection, Step};
 use jumar_models::{Model, Options};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -61,8 +61,9 @@ fn assert_gives(scheme: Value, parts: Vec<Part>, expected: [f32; 2]) {
     let y =
         b.at("layer").linear(b.at("x").floats(b.dim(1), 3).unwrap(), Projection::to(2)).unwrap();
     let graph = b.finish(&[y]);
-    let cpu =
-        |kernels| Box::new(Cpu { kernels, threads: 1, quantize: None, int8_cache: false }) as _;
+    let cpu = |kernels| {
+        Box::new(Cpu { kernels, threads: 1, quantize: None, kv_format: KvFormat::Wide }) as _
+    };
     for backend in
         Kernels::available().map(cpu).chain([Box::new(Reference::default()) as Box<dyn Backend>])
     {

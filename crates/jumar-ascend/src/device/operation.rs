@@ -23,7 +23,7 @@ pub enum Operation {
     PerTokenLinear(Half),
     /// `x [m, heads, k]` and `weight [heads, n, k]`.
     HeadLinear,
-    /// `x`, `scale [1]`, and int8 `offset [1]`.
+    /// `x`, `scale` and int8 `offset`, which have one element, or one for each column.
     Quantize,
     /// `x` and `gain`.
     RmsNorm { epsilon: f32 },
@@ -51,12 +51,20 @@ pub enum Operation {
     WriteCache,
     /// `k`, a cache that has only keys, and the slots. Its output is the cache.
     WriteKeys,
+    /// As `WriteCache`, for int8 latents and their rotary keys, which a 910B keeps in NZ.
+    WriteStrips,
     /// `q`, the cache's keys and values, the block table, and each row's length.
     Decode(Attention),
     /// The inputs of a decode, and then a mask for each row.
     MaskedDecode(Attention),
     /// The inputs of a decode but for the values, which are the first `rank` elements of the keys.
     LatentDecode { attention: Attention, rank: usize },
+    /// The inputs of a decode over an int8 cache, and perhaps its mask. Then an f32 scale and an
+    /// i32 offset for each channel of the keys, and those of the values: `x = (c + offset) * scale`.
+    Int8Decode { attention: Attention, is_masked: bool },
+    /// Int8 `q`, rotary `q`, the caches of both parts, the table and the lengths. Then for each head
+    /// an f32 scale of its integer scores, and one of its result.
+    Int8LatentDecode(Attention),
     /// `q`, the cache, a table row and a length for each sequence, the mask, and the query counts.
     Chunk(Attention),
     /// `q`, `k`, `v`, and each segment's length.
@@ -103,11 +111,13 @@ impl Operation {
             }
             Self::Rope => "Rope",
             Self::Gather { .. } => "Gather",
-            Self::WriteCache | Self::WriteKeys => "ReshapeAndCache",
+            Self::WriteCache | Self::WriteKeys | Self::WriteStrips => "ReshapeAndCache",
             Self::Decode(_)
             | Self::MaskedDecode(_)
             | Self::LatentDecode { .. }
+            | Self::Int8Decode { .. }
             | Self::Chunk(_) => "PagedAttention",
+            Self::Int8LatentDecode(_) => "MultiLatentAttention",
             Self::Segments(_) => "SelfAttention",
         }
     }
@@ -144,18 +154,16 @@ impl Operation {
                 ..Zeroable::zeroed()
             })
         };
-        let paged = |attention: Attention, mask, calculation, rank: usize| {
-            words(atb::PagedAttentionParam {
-                headNum: attention.heads as i32,
-                qkScale: attention.scale,
-                kvHeadNum: attention.kv_heads as i32,
-                maskType: mask,
-                outDataType: acl::ACL_DT_UNDEFINED,
-                calcType: calculation,
-                mlaVHeadSize: rank as u32,
-                ..Zeroable::zeroed()
-            })
+        let paged = |attention: Attention, mask| atb::PagedAttentionParam {
+            headNum: attention.heads as i32,
+            qkScale: attention.scale,
+            kvHeadNum: attention.kv_heads as i32,
+            maskType: mask,
+            outDataType: acl::ACL_DT_UNDEFINED,
+            ..Zeroable::zeroed()
         };
+        let write =
+            |kind| words(atb::ReshapeAndCacheParam { kvCacheCfg: kind, ..Zeroable::zeroed() });
         match self {
             Self::Linear { has_bias } => linear(has_bias, None, 0),
             Self::StaticLinear(out) => linear(true, Some(out), 0),
@@ -200,15 +208,30 @@ impl Operation {
             // Each head turns as two halves.
             Self::Rope => words(atb::RopeParam { rotaryCoeff: 2, ..Zeroable::zeroed() }),
             Self::Gather { axis } => words(atb::GatherParam { axis, ..Zeroable::zeroed() }),
-            Self::WriteCache => words(atb::ReshapeAndCacheParam::zeroed()),
-            Self::WriteKeys => words(atb::ReshapeAndCacheParam {
-                kvCacheCfg: atb::K_CACHE_V_BYPASS,
+            Self::WriteCache => write(0),
+            Self::WriteKeys => write(atb::K_CACHE_V_BYPASS),
+            Self::WriteStrips => write(atb::K_CACHE_V_CACHE_NZ),
+            Self::Decode(attention) => words(paged(attention, 0)),
+            Self::MaskedDecode(attention) => words(paged(attention, atb::MASK_TYPE_NORM)),
+            Self::LatentDecode { attention, rank } => {
+                words(atb::PagedAttentionParam { mlaVHeadSize: rank as u32, ..paged(attention, 0) })
+            }
+            Self::Int8Decode { attention, is_masked } => words(atb::PagedAttentionParam {
+                quantType: atb::TYPE_DEQUANT_FUSION,
+                hasQuantOffset: 1,
+                ..paged(attention, if is_masked { atb::MASK_TYPE_NORM } else { 0 })
+            }),
+            Self::Int8LatentDecode(attention) => words(atb::MultiLatentAttentionParam {
+                headNum: attention.heads as i32,
+                qkScale: attention.scale,
+                kvHeadNum: attention.kv_heads as i32,
+                cacheMode: atb::INT8_NZCACHE,
                 ..Zeroable::zeroed()
             }),
-            Self::Decode(attention) => paged(attention, 0, 0, 0),
-            Self::MaskedDecode(attention) => paged(attention, atb::MASK_TYPE_NORM, 0, 0),
-            Self::LatentDecode { attention, rank } => paged(attention, 0, 0, rank),
-            Self::Chunk(attention) => paged(attention, atb::MASK_TYPE_SPEC, atb::CALC_TYPE_SPEC, 0),
+            Self::Chunk(attention) => words(atb::PagedAttentionParam {
+                calcType: atb::CALC_TYPE_SPEC,
+                ..paged(attention, atb::MASK_TYPE_SPEC)
+            }),
             Self::Segments(attention) => words(atb::SelfAttentionParam {
                 outDataType: acl::ACL_DT_UNDEFINED,
                 headNum: attention.heads as i32,

@@ -105,6 +105,14 @@ impl<'a> Tensor<'a> {
         self.region
     }
 
+    pub fn ty(self) -> Type {
+        self.ty
+    }
+
+    pub fn is_nz(self) -> bool {
+        self.is_nz
+    }
+
     /// The type of its elements, which must have 16 bits.
     pub fn half(self) -> Half {
         let Type::Half(half) = self.ty else { unreachable!("{self:?} does not hold values") };

@@ -25,6 +25,9 @@ pub const MATMUL_EIN_SUM: u8 = 1;
 pub const RMS_NORM_NORM: i32 = 1;
 pub const LAYER_NORM_NORM: i32 = 1;
 pub const K_CACHE_V_BYPASS: i32 = 1;
+pub const K_CACHE_V_CACHE_NZ: i32 = 2;
+pub const TYPE_DEQUANT_FUSION: i32 = 1;
+pub const INT8_NZCACHE: u8 = 2;
 pub const MASK_TYPE_NORM: i32 = 1;
 pub const MASK_TYPE_SPEC: i32 = 3;
 pub const CALC_TYPE_SPEC: i32 = 1;
@@ -175,13 +178,27 @@ pub struct PagedAttentionParam {
     pub qkScale: f32,
     pub kvHeadNum: i32,
     pub maskType: i32,
-    pub zero0: [u32; 2],
+    pub zero0: u32,
+    pub quantType: i32,
     pub outDataType: i32,
-    pub zero1: [u32; 2],
+    pub hasQuantOffset: u8,
+    pub zero1: [u8; 7],
     pub calcType: i32,
     pub zero2: [u32; 2],
     pub mlaVHeadSize: u32,
     pub zero3: [u32; 17],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct MultiLatentAttentionParam {
+    pub headNum: i32,
+    pub qkScale: f32,
+    pub kvHeadNum: i32,
+    pub zero0: [u32; 2],
+    pub cacheMode: u8,
+    pub zero1: [u8; 3],
+    pub zero2: [u32; 10],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -19,10 +19,11 @@ pub const CHOSEN_PAGE: usize = 128;
 impl Lowering<'_> {
     pub(super) fn paged_attention(
         &mut self,
+        value: Value,
         qkv: [Value; 3],
         form: jumar_graph::Attention,
     ) -> Result<Placed> {
-        let (qkv, out, attention) = self.attention(qkv, form.heads, form.scale)?;
+        let (mut qkv, out, attention) = self.attention(qkv, form.heads, form.scale)?;
         if let Some(interleave) = form.interleave {
             return Ok(self.interleaved(
                 interleave,
@@ -32,10 +33,15 @@ impl Lowering<'_> {
                 out,
             ));
         }
-        let (heads, size) = (form.heads.kv, Columns::head(form.heads.size).padded());
-        let stores = [(); 2].map(|()| self.store(Store::Heads { pool: form.pool(), heads, size }));
+        let scales = match self.calibration.heads.remove(&value) {
+            Some(scales) => self.int8_heads(&mut qkv, layouts(form.heads)[1], &scales),
+            None => Vec::new(),
+        };
+        let (ty, heads, size) = (qkv[1].ty, form.heads.kv, Columns::head(form.heads.size).padded());
+        let stores =
+            [(); 2].map(|()| self.store(Store::Heads { pool: form.pool(), ty, heads, size }));
         let reach = self.reach(Reach { window: form.window, chosen: None });
-        self.e.emit(Action::PagedAttention { stores, reach, attention }, &qkv, &[out.slot]);
+        self.e.emit(Action::PagedAttention { stores, reach, attention, scales }, &qkv, &[out.slot]);
         Ok(out)
     }
 
@@ -56,7 +62,7 @@ impl Lowering<'_> {
     pub(super) fn latent_attention(
         &mut self,
         inputs: LatentInputs,
-        LatentAttention { heads, rank, rope, scale, interleave }: LatentAttention,
+        LatentAttention { heads, rank, rope, scale, interleave, .. }: LatentAttention,
     ) -> Result<Placed> {
         let (latent, turned) = (Columns::plain(rank), Columns::head(rope));
         let size = latent.padded() + turned.padded();
@@ -129,7 +135,7 @@ impl Lowering<'_> {
     }
 
     /// The number of `reach` among the routine's. A new one gets the table of its masks.
-    fn reach(&mut self, reach: Reach) -> usize {
+    pub(super) fn reach(&mut self, reach: Reach) -> usize {
         if let Some(known) = self.reaches.iter().position(|(own, _)| *own == reach) {
             return known;
         }

@@ -72,15 +72,15 @@ impl<'a> Emitter<'a> {
 
     /// Emits one launch, and gives back `out`.
     pub fn launch(&mut self, operation: Operation, reads: &[Slot], out: Placed) -> Placed {
-        self.emit(Action::Launch { operation, constant: None }, reads, &[out.slot]);
+        self.emit(Action::Launch { operation, constants: Vec::new() }, reads, &[out.slot]);
         out
     }
 
     /// Emits `x * factors`, of which there is one, or one for each column.
     pub fn multiply(&mut self, x: Placed, factors: &[f32]) -> Placed {
-        let (constant, out) = (Some(self.constant(factors)), self.like(x));
+        let (constants, out) = (vec![self.constant(factors)], self.like(x));
         self.emit(
-            Action::Launch { operation: Operation::Multiply, constant },
+            Action::Launch { operation: Operation::Multiply, constants },
             &[x.slot],
             &[out.slot],
         );

@@ -32,8 +32,8 @@ pub struct Instruction {
 pub enum Action {
     /// Nothing: it uploads what the host has.
     Feed(Source),
-    /// The operation's inputs, of which `constant` is the last.
-    Launch { operation: Operation, constant: Option<Vector> },
+    /// The operation's inputs, of which the `constants` are the last.
+    Launch { operation: Operation, constants: Vec<Vector> },
     /// `x`, for the norm of this number.
     Norm(usize),
     /// `x`, for the linear layer of this number. It writes the integers and each row's scale, and
@@ -58,8 +58,11 @@ pub enum Action {
     Rope,
     /// `x` and the source.
     Scatter { rows: Value, mode: Scatter },
-    /// `q`, `k` and `v`. The numbers are those of the routine's stores and reaches.
-    PagedAttention { stores: [usize; 2], reach: usize, attention: Attention },
+    /// `q`, `k` and `v`. The numbers are those of the routine's stores and reaches. There are
+    /// `scales` only for an int8 cache, and then `k` and `v` are int8 too.
+    PagedAttention { stores: [usize; 2], reach: usize, attention: Attention, scales: Vec<Vector> },
+    /// The queries' int8 part, the int8 latents, the rotary keys, and the queries' rotary part.
+    Int8Latents { stores: [usize; 2], reach: usize, attention: Attention, scales: [Vector; 2] },
     /// `q` and `k`, and perhaps an indexer's result.
     LatentAttention { store: usize, reach: usize, attention: Attention },
     /// `q`, `k` and the weights. It writes only the rows that have more keys than they may choose.
@@ -192,7 +195,9 @@ impl Action {
             Self::Rope => "rope",
             Self::Scatter { .. } => "scatter",
             Self::PagedAttention { .. } | Self::SegmentAttention { .. } => "attention",
-            Self::LatentAttention { .. } | Self::Interleaved(_) => "attention",
+            Self::LatentAttention { .. } | Self::Int8Latents { .. } | Self::Interleaved(_) => {
+                "attention"
+            }
             Self::Indexer { .. } => "indexer",
             Self::Convolution { .. } => "convolution",
             Self::LogDecay { .. } | Self::GatedDelta(_) => "delta rule",

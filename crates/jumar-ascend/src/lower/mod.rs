@@ -11,6 +11,7 @@ mod columns;
 mod emitter;
 mod exchange;
 mod instruction;
+mod int8_cache;
 mod products;
 mod recurrent;
 mod residual;
@@ -26,6 +27,7 @@ pub use self::checks::Handover;
 use self::emitter::{Emitter, Placed};
 pub use self::exchange::{FIGURES, Interleaved};
 pub use self::instruction::{Action, Gathering, Instruction, Routing, Slot, Source};
+use self::int8_cache::Calibration;
 use self::products::{Input, Products};
 pub use self::recurrent::{Delta, PIECE};
 pub use self::store::{Reach, Store};
@@ -53,6 +55,8 @@ pub struct Routine {
     /// Whether several queries of a sequence attend in one call. If not, each runs as a decode.
     pub has_chunks: bool,
     pub handover: Option<Handover>,
+    /// A note for each layer that has scales for an int8 cache, on what became of them.
+    pub notes: Vec<&'static str>,
 }
 
 struct Lowering<'a> {
@@ -69,6 +73,7 @@ struct Lowering<'a> {
     stores: Vec<Store>,
     reaches: Vec<(Reach, Option<(Masks, Vector)>)>,
     has_chunks: bool,
+    calibration: Calibration,
 }
 
 impl Routine {
@@ -79,7 +84,9 @@ impl Routine {
         checkpoint: &dyn Checkpoint,
         catalogue: &mut Catalogue,
     ) -> Result<Self> {
-        let takes_chunks = |(_, node): (Value, &Node)| match node.op {
+        let calibration = Calibration::read(backend, graph, checkpoint)?;
+        let takes_chunks = |(value, node): (Value, &Node)| match node.op {
+            Op::PagedAttention { .. } if calibration.heads.contains_key(&value) => false,
             Op::PagedAttention { attention, .. } => {
                 attention::layouts(attention.heads)[0].padded() <= WIDEST_CHUNK
             }
@@ -97,6 +104,7 @@ impl Routine {
             stores: Vec::new(),
             reaches: Vec::new(),
             has_chunks: backend.uses(Form::Chunks) && graph.nodes().all(takes_chunks),
+            calibration,
         };
         for (value, node) in graph.nodes() {
             (lowering.e.name, lowering.e.stage) = (&node.name, node.stage);
@@ -106,10 +114,25 @@ impl Routine {
             }
         }
         let handover = lowering.end_stages();
-        let Lowering { e: Emitter { stages, buffers, .. }, stores, reaches, has_chunks, .. } =
-            lowering;
+        let Lowering {
+            e: Emitter { stages, buffers, .. },
+            stores,
+            reaches,
+            has_chunks,
+            calibration,
+            ..
+        } = lowering;
         let arena = Arena::plan(graph, buffers, &stages);
-        Ok(Self { graph: graph.clone(), stages, arena, stores, reaches, has_chunks, handover })
+        Ok(Self {
+            graph: graph.clone(),
+            stages,
+            arena,
+            stores,
+            reaches,
+            has_chunks,
+            handover,
+            notes: calibration.notes,
+        })
     }
 }
 
@@ -186,10 +209,13 @@ impl<'a> Lowering<'a> {
             Op::Slice { x, run, ref taken } => self.slice([value, x], run, taken),
             Op::Rope { x, angles, head } => self.rope([value, x, angles], head),
             Op::PagedAttention { q, k, v, attention, .. } => {
-                self.paged_attention([q, k, v], attention)?
+                self.paged_attention(value, [q, k, v], attention)?
             }
             Op::LatentAttention { inputs, attention, .. } => {
-                self.latent_attention(inputs, attention)?
+                match self.calibration.latents.remove(&value) {
+                    Some(scales) => self.int8_latents(inputs, attention, &scales),
+                    None => self.latent_attention(inputs, attention)?,
+                }
             }
             Op::Indexer { q, k, weights, indexer, .. } => self.indexer([q, k, weights], indexer)?,
             Op::SegmentAttention { q, k, v, heads, segments } => {

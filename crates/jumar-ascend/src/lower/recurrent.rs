@@ -83,7 +83,7 @@ impl Lowering<'_> {
         let operation = Operation::RmsNorm { epsilon: DeltaRule::EPSILON / size as f32 };
         let constant = Some(e.constant(&vec![length / (size as f32).sqrt(); size]));
         let [from, to] = [x.slot, out].map(|slot| Slot { rows, width: size, ..slot });
-        e.emit(Action::Launch { operation, constant }, &[from], &[to]);
+        e.emit(Action::Launch { operation, constants: Vec::from_iter(constant) }, &[from], &[to]);
         out
     }
 }

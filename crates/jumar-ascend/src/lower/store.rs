@@ -8,11 +8,13 @@ use crate::device::Type;
 #[derive(Clone, Copy, Debug)]
 pub enum Store {
     /// A layer's keys or its values: so many `heads` of a padded `size` for each token.
-    Heads { pool: CachePool, heads: usize, size: usize },
+    Heads { pool: CachePool, ty: Type, heads: usize, size: usize },
     /// One entry of this size for each token, which all heads share.
     Entries(usize),
     /// The same, for one in so many `ranks` of the tokens.
     Interleaved { size: usize, ranks: usize },
+    /// One part of a latent entry, of so many elements, in NZ on any chip.
+    Strips(Type, usize),
     /// A recurrent state of so many elements.
     State(Type, usize),
 }
@@ -29,7 +31,7 @@ impl Store {
     pub fn pool(self) -> CachePool {
         match self {
             Self::Heads { pool, .. } => pool,
-            Self::Entries(_) | Self::Interleaved { .. } => CachePool::Full,
+            Self::Entries(_) | Self::Interleaved { .. } | Self::Strips(..) => CachePool::Full,
             Self::State(..) => CachePool::State,
         }
     }
@@ -37,10 +39,10 @@ impl Store {
     /// The bytes of one token, or of one state.
     pub fn bytes(self) -> usize {
         match self {
-            Self::Heads { heads, size, .. } => 2 * heads * size,
+            Self::Heads { ty, heads, size, .. } => ty.bytes() * heads * size,
             Self::Entries(size) => 2 * size,
             Self::Interleaved { size, ranks } => 2 * size / ranks,
-            Self::State(ty, elements) => ty.bytes() * elements,
+            Self::Strips(ty, elements) | Self::State(ty, elements) => ty.bytes() * elements,
         }
     }
 }

@@ -6,6 +6,7 @@ use super::paging::Pager;
 use super::run::{Ran, Run};
 use crate::device::{Attention, Operation, Tensor};
 use crate::lower::{Action, Store};
+use crate::weights::Vector;
 
 /// The 310P and the 910 accept more segments than this in a call, and then fail to launch it.
 const MOST_SEGMENTS: usize = 2000;
@@ -14,7 +15,7 @@ impl Run<'_> {
     pub fn paged_attention(
         &mut self,
         (stores, reach): ([usize; 2], usize),
-        attention: Attention,
+        (attention, scales): (Attention, &[Vector]),
         qkv_out: [Tensor; 4],
     ) -> Ran {
         self.write_cache(&stores, reach, &qkv_out[1..3])?;
@@ -23,21 +24,17 @@ impl Run<'_> {
         for call in &self.pagings[&reach].calls {
             let [q, out] = [q, out].map(|it| it.rows(call.rows.clone()));
             let mut inputs = vec![q, keys, values, call.table, call.lengths.tensor()];
-            let operation = match (call.mask, &call.queries) {
-                (None, _) => Operation::Decode(attention),
-                (Some(mask), None) => {
-                    let is_nz = self.backend.chip.family.is_nz();
-                    inputs.push(if is_nz {
-                        mask
-                    } else {
-                        mask.shaped(&[mask.dim(0), 1, mask.dim(1)])
-                    });
-                    Operation::MaskedDecode(attention)
-                }
-                (Some(mask), Some(queries)) => {
-                    inputs.extend([mask, queries.tensor()]);
-                    Operation::Chunk(attention)
-                }
+            let is_flat = self.backend.chip.family.is_nz() || call.queries.is_some();
+            inputs.extend(call.mask.map(|mask| {
+                if is_flat { mask } else { mask.shaped(&[mask.dim(0), 1, mask.dim(1)]) }
+            }));
+            inputs.extend(call.queries.iter().map(|queries| queries.tensor()));
+            inputs.extend(scales.iter().map(|it| it.within(self.weights.memory)));
+            let operation = match call.mask.is_some() {
+                _ if call.queries.is_some() => Operation::Chunk(attention),
+                is_masked if !scales.is_empty() => Operation::Int8Decode { attention, is_masked },
+                true => Operation::MaskedDecode(attention),
+                false => Operation::Decode(attention),
             };
             self.stream.launch(operation, &inputs, &[out])?;
         }
@@ -106,14 +103,16 @@ impl Run<'_> {
     pub fn erase_step(&mut self) -> Ran {
         for instruction in &self.routine.stages[self.step.stage] {
             let (stores, reach) = match instruction.action {
-                Action::PagedAttention { stores, reach, .. } => (stores.to_vec(), reach),
+                Action::PagedAttention { stores, reach, .. }
+                | Action::Int8Latents { stores, reach, .. } => (stores.to_vec(), reach),
                 Action::LatentAttention { store, reach, .. }
                 | Action::Indexer { store, reach, .. } => (vec![store], reach),
                 _ => continue,
             };
-            let k = self.spanned(instruction.reads[1]);
-            self.stream.zero(k.region())?;
-            self.write_cache(&stores, reach, &[k; 2][..stores.len()])?;
+            let new = instruction.reads[1..=stores.len()].iter();
+            let new = Vec::from_iter(new.map(|&slot| self.spanned(slot)));
+            new.iter().try_for_each(|rows| self.stream.zero(rows.region()))?;
+            self.write_cache(&stores, reach, &new)?;
         }
         Ok(())
     }
@@ -134,6 +133,7 @@ impl Run<'_> {
         }
         let (operation, heads) = match self.routine.stores[stores[0]] {
             Store::Heads { heads, .. } => (Operation::WriteCache, heads),
+            Store::Strips(..) => (Operation::WriteStrips, 1),
             _ => (Operation::WriteKeys, 1),
         };
         let caches: Vec<_> = stores.iter().map(|&store| self.store(store)).collect();

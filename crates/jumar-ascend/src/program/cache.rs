@@ -12,6 +12,8 @@ use crate::lower::{Routine, Store};
 /// The most elements of one head that a page may hold.
 const PAGE_ELEMENTS: usize = 16_384;
 const LARGEST_PAGE: usize = 128;
+/// The width of a strip of NZ.
+const STRIP_BYTES: usize = 32;
 
 pub struct KvCache {
     pub size: Cache,
@@ -31,7 +33,7 @@ fn stores(routines: &[Routine]) -> impl Iterator<Item = Store> {
 pub fn largest_page(routines: &[Routine]) -> usize {
     let page = |store| match store {
         Store::Heads { size, .. } => PAGE_ELEMENTS / size,
-        Store::Entries(_) | Store::Interleaved { .. } | Store::State(..) => LARGEST_PAGE,
+        _ => LARGEST_PAGE,
     };
     stores(routines).map(page).fold(LARGEST_PAGE, usize::min)
 }
@@ -43,12 +45,26 @@ pub fn cache_bytes(routines: &[Routine]) -> ByPool<u64> {
     })
 }
 
+/// The most bytes that the cache may have, since attention finds a layer's int8 keys by a `u32`.
+pub fn largest_cache(routines: &[Routine]) -> Option<u64> {
+    let by_token = cache_bytes(routines);
+    let int8 = stores(routines).filter(|it| matches!(it, Store::Heads { ty: Type::I8, .. }));
+    int8.map(|it| (1 << 32) / it.bytes() as u64 * by_token[it.pool()]).min()
+}
+
 impl KvCache {
     /// The page for a cache of this size.
     pub fn page(routines: &[Routine], size: Cache) -> Result<usize> {
         let pages = [128, 64, 32, 16].into_iter().filter(|&page| page <= largest_page(routines));
         let page = pages.into_iter().find(|&page| size.block_size.is_multiple_of(page));
-        page.ok_or_else(|| Error::of_setting(Setting::BlockSize, "it must be a multiple of 16"))
+        let page = page
+            .ok_or_else(|| Error::of_setting(Setting::BlockSize, "it must be a multiple of 16"))?;
+        if page < LARGEST_PAGE && stores(routines).any(|it| matches!(it, Store::Strips(..))) {
+            let problem =
+                "int8 latents need pages of 128 tokens, and so heads of at most 128 beside them";
+            return Err(Error::at("--kv-cache-dtype", problem));
+        }
+        Ok(page)
     }
 
     pub fn new(
@@ -65,7 +81,11 @@ impl KvCache {
                 Store::Heads { heads, size, .. } if is_nz => {
                     (ty, vec![pages, heads * size / 16, page, 16])
                 }
-                Store::Heads { heads, size, .. } => (ty, vec![pages, page, heads, size]),
+                Store::Heads { ty, heads, size, .. } => (ty, vec![pages, page, heads, size]),
+                Store::Strips(ty, size) => {
+                    let strip = STRIP_BYTES / ty.bytes();
+                    (ty, vec![pages, size / strip, page, strip])
+                }
                 Store::Entries(size) => (ty, vec![pages, page, 1, size]),
                 Store::Interleaved { size, ranks } => (ty, vec![pages, page / ranks, 1, size]),
                 Store::State(ty, elements) => (ty, vec![size.blocks.state, elements]),
@@ -79,7 +99,9 @@ impl KvCache {
         stream.zero(left)?;
         let mut take = |&store: &Store| {
             let (ty, shape) = form(store);
-            (store.pool(), left.take(ty, &shape).nz(is_nz && matches!(store, Store::Heads { .. })))
+            let has_strips =
+                matches!((store, is_nz), (Store::Heads { .. }, true) | (Store::Strips(..), _));
+            (store.pool(), left.take(ty, &shape).nz(has_strips))
         };
         let stores =
             routines.iter().map(|routine| routine.stores.iter().map(&mut take).collect()).collect();
@@ -104,11 +126,19 @@ impl KvCache {
         self.slot_of(blocks, position) / self.page
     }
 
-    /// One token's part of each store that a graph has in `pool`. The layout must not be NZ.
+    /// One token's parts of the stores of floats that a graph has in `pool`.
     pub fn token(&self, graph: usize, pool: CachePool, slot: usize) -> Vec<Tensor<'static>> {
-        let stores = self.stores[graph].iter().filter(|(own, _)| *own == pool);
-        let by_token = |it: Tensor| it.shaped(&[it.dim(0) * it.dim(1), it.dim(2) * it.dim(3)]);
-        stores.map(|&(_, it)| by_token(it).rows(slot..slot + 1)).collect()
+        let is_wanted = |(own, it): &&(_, Tensor)| *own == pool && it.ty() != Type::I8;
+        let parts = |&(_, it): &(_, Tensor<'static>)| {
+            let (strips, rows) = (if it.is_nz() { it.dim(1) } else { 1 }, it.dim(0) * it.dim(1));
+            let all = match it.is_nz() {
+                true => it.shaped(&[rows * it.dim(2), it.dim(3)]),
+                false => it.shaped(&[rows, it.dim(2) * it.dim(3)]),
+            };
+            let first = slot / self.page * strips * self.page + slot % self.page;
+            (first..).step_by(self.page).take(strips).map(move |row| all.rows(row..row + 1))
+        };
+        self.stores[graph].iter().filter(is_wanted).flat_map(parts).collect()
     }
 
     pub fn copy(&mut self, stream: &mut Stream, copies: &[BlockCopy]) -> Outcome {

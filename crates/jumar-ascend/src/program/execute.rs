@@ -19,8 +19,8 @@ impl Run<'_> {
         let outputs: Vec<_> = writes.iter().map(|&slot| self.spanned(slot)).collect();
         match (action, &inputs[..], &outputs[..]) {
             (&Action::Feed(source), [], &[out]) => self.feed(source, out)?,
-            (Action::Launch { operation, constant }, ..) => {
-                inputs.extend(constant.iter().map(|it| it.within(memory)));
+            (Action::Launch { operation, constants }, ..) => {
+                inputs.extend(constants.iter().map(|it| it.within(memory)));
                 self.stream.launch(*operation, &inputs, &outputs)?;
             }
             (&Action::Norm(number), &[x], &[out]) => self.norm(number, x, out)?,
@@ -52,8 +52,16 @@ impl Run<'_> {
             (&Action::Scatter { rows, mode }, &[x, source], &[out]) => {
                 self.scatter([x, source, out], rows, mode)?;
             }
-            (&Action::PagedAttention { stores, reach, attention }, &[q, k, v], &[out]) => {
-                self.paged_attention((stores, reach), attention, [q, k, v, out])?;
+            (Action::PagedAttention { stores, reach, attention, scales }, &[q, k, v], &[out]) => {
+                self.paged_attention((*stores, *reach), (*attention, scales), [q, k, v, out])?;
+            }
+            (
+                Action::Int8Latents { stores, reach, attention, scales },
+                &[q, latent, k_rope, q_rope],
+                &[out],
+            ) => {
+                self.write_cache(stores, *reach, &[latent, k_rope])?;
+                self.int8_latents((*stores, *reach), (*attention, scales), [q, q_rope, out])?;
             }
             (&Action::LatentAttention { store, reach, attention }, &[q, k, ..], &[out]) => {
                 self.latent_attention(

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use jumar_graph::{CachePool, Indexer, SequenceRows};
 
-use super::paging::Bounds;
+use super::paging::{Bounds, Call};
 use super::run::{Ran, Run};
 use crate::device::{Attention, Operation, Operator, Region, Strided, Tensor, Type, part_bytes};
 use crate::lower::CHOSEN_PAGE;
+use crate::weights::Vector;
 
 pub const GATHER: Operation = Operation::Gather { axis: 0 };
 /// The most rows that choose their keys, or attend to them, at once.
@@ -96,6 +97,25 @@ impl Run<'_> {
             let (lengths, on_host) =
                 (self.numbers(group.map(|_| keys), &mut space)?, vec![keys as i32; count]);
             self.stream.launch(operation, &[q, own, table, lengths.with_host(&on_host)], &[out])?;
+        }
+        Ok(())
+    }
+
+    /// Attends over int8 latents, which have been written already.
+    pub fn int8_latents(
+        &mut self,
+        (stores, reach): ([usize; 2], usize),
+        (attention, scales): (Attention, &[Vector; 2]),
+        queries_and_out: [Tensor; 3],
+    ) -> Ran {
+        let ([latents, keys], heads) = (stores.map(|it| self.store(it)), attention.heads);
+        let [of_scores, of_results] = scales.each_ref().map(|it| it.within(self.weights.memory));
+        for Call { rows, table, lengths, .. } in &self.pagings[&reach].calls {
+            let [q, q_rope, out] = queries_and_out
+                .map(|it| it.rows(rows.clone()).shaped(&[rows.len(), heads, it.dim(1) / heads]));
+            let inputs =
+                [q, q_rope, latents, keys, *table, lengths.tensor(), of_scores, of_results];
+            self.stream.launch(Operation::Int8LatentDecode(attention), &inputs, &[out])?;
         }
         Ok(())
     }

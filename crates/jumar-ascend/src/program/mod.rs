@@ -29,7 +29,7 @@ use jumar_graph::{
 };
 
 use self::cache::KvCache;
-pub use self::cache::{cache_bytes, largest_page};
+pub use self::cache::{cache_bytes, largest_cache, largest_page};
 use self::paging::Bounds;
 use self::ranks::Link;
 pub use self::run::host_bytes;
@@ -287,10 +287,14 @@ impl Program for Machine {
     }
 
     fn block_format(&mut self) -> Result<String> {
-        let Ascend { chip, quantize, avoided, .. } = &self.backend;
+        let Ascend { chip, quantize, kv_format, avoided, .. } = &self.backend;
         let (family, half, page) = (chip.family, self.backend.half(), self.cache.page);
         let graphs = Graph::fingerprint(self.routines.iter().map(|it| &it.graph));
-        Ok(format!("Ascend {family:?} {half:?} {quantize:?} {avoided:?} {page} {graphs:x}"))
+        // The driver holds no kernel.
+        let mut versions = Cann::open()?.versions();
+        versions.retain(|&(package, _)| package != "driver");
+        let formats = format!("{half:?} {quantize:?} {kv_format:?} {avoided:?}");
+        Ok(format!("Ascend {family:?} {versions:?} {formats} {page} {graphs:x}"))
     }
 
     fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {

@@ -65,7 +65,7 @@ impl Unchecked {
             let regions = parts.iter().map(|part| part.region());
             let mut bits = vec![0; regions.clone().map(|it| it.bytes() / 2).sum()];
             stream.download(regions, cast_slice_mut(&mut bits))?;
-            if parts[0].half().check(&bits).is_err() {
+            if parts.first().is_some_and(|part| part.half().check(&bits).is_err()) {
                 parts.iter().try_for_each(|part| stream.zero(part.region()))?;
             }
             self.entries.pop();

@@ -4,6 +4,7 @@
 
 mod calls;
 mod faults;
+mod int8_cache;
 mod long;
 mod numbers;
 

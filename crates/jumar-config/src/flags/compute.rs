@@ -34,7 +34,7 @@ pub struct ComputeFlags {
     /// w8a8 and w4a8 quantize a float model as it loads; quantized checkpoints need no flag
     #[arg(long, short, value_enum, value_name = "NAME")]
     quantization: Option<Quantization>,
-    /// The format of the KV cache; auto is 16 bits, or int8 for a checkpoint with fa_quant_type
+    /// The format of the KV cache; auto is 16 bits, or int8 for the layers that fa_quant_type calibrated
     #[arg(long, value_enum, value_name = "DTYPE", default_value_t)]
     kv_cache_dtype: CacheDtype,
     /// Log the time, GB/s and GFLOP/s of each op whenever the engine runs out of work

@@ -1,7 +1,7 @@
 //! The cache in memory: a region for each pool, in which a block holds all that pool's layers.
 
 use jumar_graph::{
-    BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, Interleave,
+    BlockCopy, BlockId, ByPool, Cache, CachePool, Checkpoint, Error, Graph, Interleave, KvFormat,
     LatentAttention, Op, Result, SequenceRows,
 };
 
@@ -16,10 +16,7 @@ use crate::simd::LANES;
 #[derive(Default)]
 pub struct CacheLayout {
     kv_layers: Vec<KvLayer>,
-    /// Each layer of latents or of an indexer's keys, with the bytes of one entry.
-    entry_layers: Vec<(Place, usize)>,
-    /// Whether latents are at 8 bits. An indexer's keys never are, as rounding changes its choice.
-    int8_latents: bool,
+    entry_layers: Vec<EntryLayer>,
     /// The bytes that come before each recurrent layer in a slot.
     state_starts: Vec<usize>,
     /// See [`Footprint::cache_bytes`](jumar_graph::Footprint::cache_bytes).
@@ -31,6 +28,14 @@ struct KvLayer {
     scales: Option<Scaling>,
     pool: CachePool,
     place: Place,
+}
+
+/// A layer of latents, or of an indexer's keys.
+struct EntryLayer {
+    place: Place,
+    token_bytes: usize,
+    /// An indexer's keys never are, as rounding changes its choice.
+    is_int8: bool,
 }
 
 /// A layer's part of a block.
@@ -49,25 +54,38 @@ pub struct Pools {
 }
 
 impl CacheLayout {
-    /// It reads any scales for an `int8` cache, as they are small and a fault in them should show in
+    /// It reads any scales for an int8 cache, as they are small and a fault in them should show in
     /// a plan.
-    pub fn new(graphs: &[Graph], int8: bool, checkpoint: &dyn Checkpoint) -> Result<Self> {
-        let mut all = Self { int8_latents: int8, ..Self::default() };
+    pub fn new(graphs: &[Graph], format: KvFormat, checkpoint: &dyn Checkpoint) -> Result<Self> {
+        let mut all = Self::default();
         for layer in graphs.iter().flat_map(Graph::kv_layers) {
+            let is_int8 = match format {
+                KvFormat::Calibrated => checkpoint.read_kv_scales(layer)?.is_some(),
+                _ => format == KvFormat::Int8,
+            };
             let ((tile, scales), pool) =
-                (kv_format::choose(layer, int8, checkpoint)?, layer.pool());
+                (kv_format::choose(layer, is_int8, checkpoint)?, layer.pool());
             let place = all.place(pool, tile.token_bytes(), layer.interleave);
             all.kv_layers.push(KvLayer { tile, scales, pool, place });
         }
         for (_, node) in graphs.iter().flat_map(Graph::nodes) {
             let entry = match node.op {
-                Op::LatentAttention { attention, .. } => Latent { attention, int8 }.token_bytes(),
-                Op::Indexer { indexer, .. } => indexer::token_bytes(indexer),
-                _ => 0,
+                // Each latent gets a scale of its own, which unlike the checkpoint's clips nothing.
+                Op::LatentAttention { attention, .. } => {
+                    let scales =
+                        || checkpoint.read_latent_scales(&node.name, attention.stored_heads());
+                    let int8 = match format {
+                        KvFormat::Calibrated => scales()?.is_some(),
+                        _ => format == KvFormat::Int8,
+                    };
+                    Some((Latent { attention, int8 }.token_bytes(), int8))
+                }
+                Op::Indexer { indexer, .. } => Some((indexer::token_bytes(indexer), false)),
+                _ => None,
             };
-            if entry > 0 {
-                let place = all.place(CachePool::Full, entry, node.op.interleave());
-                all.entry_layers.push((place, entry));
+            if let Some((token_bytes, is_int8)) = entry {
+                let place = all.place(CachePool::Full, token_bytes, node.op.interleave());
+                all.entry_layers.push(EntryLayer { place, token_bytes, is_int8 });
             }
             let floats = match &node.op {
                 Op::GatedDelta { rule, .. } => Some(recurrent::state_len(rule.heads)),
@@ -126,12 +144,13 @@ impl Pools {
         (layer, self.regions[pool].bytes_mut())
     }
 
-    pub fn latent(&self, attention: LatentAttention) -> Latent {
-        Latent { attention, int8: self.layout.int8_latents }
+    pub fn latent(&self, attention: LatentAttention, layer: usize) -> Latent {
+        Latent { attention, int8: self.layout.entry_layers[layer].is_int8 }
     }
 
     pub fn entries(&mut self, layer: usize) -> (Entries, &mut [u8]) {
-        let (Place { before, ranks }, token_bytes) = self.layout.entry_layers[layer];
+        let EntryLayer { place: Place { before, ranks }, token_bytes, .. } =
+            self.layout.entry_layers[layer];
         let entries = Entries {
             block_bytes: self.size.block_bytes(CachePool::Full, self.layout.bytes) as usize,
             block_size: self.size.block_size / ranks,

@@ -87,7 +87,8 @@ impl<'a, S: Simd> Execution<'a, S> {
             }
             Attending::Latent(mut attention) => {
                 attention.heads *= interleave.ranks;
-                let (layout, (entries, cache)) = (cache.latent(attention), cache.entries(layer));
+                let (layout, (entries, cache)) =
+                    (cache.latent(attention, layer), cache.entries(layer));
                 layout.write(s, new, own, (entries, cache));
                 let q = [q[0], q[1]];
                 let operands =

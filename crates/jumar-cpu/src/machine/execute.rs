@@ -173,7 +173,7 @@ impl<'a, S: Simd> Execution<'a, S> {
                 linear.run(s, pool, &|number| weights.matrix(number), self.read(x).all, written);
             }
             Instruction::LatentAttention { q, new, chosen, attention, layer, out } => {
-                let (layout, sequences) = (cache.latent(attention), self.step.sequences);
+                let (layout, sequences) = (cache.latent(attention, layer), self.step.sequences);
                 let (entries, cache) = cache.entries(layer);
                 layout.write(s, new.map(|slot| self.read(slot).all), sequences, (entries, cache));
                 let q = q.map(|slot| self.read(slot).all);

@@ -68,10 +68,10 @@ impl<S: Simd> Execution<'_, S> {
                 let layout = self.weights.matrix(linear.heads[0].matrix).layout;
                 (linear.heads.len() * layout.bytes_read(), rows(x) * x.width * layout.outputs)
             }
-            Instruction::LatentAttention { chosen, attention, .. } => {
+            Instruction::LatentAttention { chosen, attention, layer, .. } => {
                 let (cached, keys) = self.keys_seen(chosen.map_or(usize::MAX, |it| it.width));
                 let each = attention.heads * (2 * attention.rank + attention.rope);
-                (cached * cache.latent(attention).token_bytes(), keys * each)
+                (cached * cache.latent(attention, layer).token_bytes(), keys * each)
             }
             Instruction::Indexer { q, indexer, .. } => {
                 let (cached, keys) = self.keys_seen(usize::MAX);

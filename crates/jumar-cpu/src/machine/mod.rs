@@ -75,7 +75,7 @@ impl<S: Simd> Blueprint<S> {
                 scratch = scratch.max(scratch_for(graph, node)?);
             }
         }
-        let cache = CacheLayout::new(graphs, settings.int8_cache, weights)?;
+        let cache = CacheLayout::new(graphs, settings.kv_format, weights)?;
         let packing = catalogue.packing_bytes(weights);
         Ok(Self { simd, settings, catalogue, routines, cache, scratch, packing })
     }

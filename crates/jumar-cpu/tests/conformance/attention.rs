@@ -7,7 +7,7 @@ use jumar_cpu::Cpu;
 use jumar_graph::conformance::{RandomWeights, Subject};
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Attention, Backend, BlockTables, Builder, Cache, Data, Encoding, Float, Heads, Qkv,
+    Attention, Backend, BlockTables, Builder, Cache, Data, Encoding, Float, Heads, KvFormat, Qkv,
     SequenceRows, Step,
 };
 
@@ -101,7 +101,7 @@ fn a_fault_shows_in_the_rows_that_see_it_and_in_no_others() {
             false => noise(side, position, channel),
         };
         for backend in sets().into_iter().map(plain) {
-            for backend in [Cpu { int8_cache: true, ..backend }, backend] {
+            for backend in [Cpu { kv_format: KvFormat::Int8, ..backend }, backend] {
                 let clean = attend(&backend, heads, &[(0..at, &noise)]).concat();
                 let found = attend(&backend, heads, &[(0..40, &spoilt), (0..at, &noise)]);
                 assert_eq!([&found[0][..sound], &found[1]], [&clean, &clean]);
@@ -131,12 +131,12 @@ fn a_window_gives_the_same_bits_in_any_chunks() {
         [5, 256, 300].into_iter().flat_map(|w| sets().into_iter().map(move |k| (w, k)))
     {
         let attention = Attention { window: Some(window), ..heads.into() };
-        let in_chunks = |size: usize, threads, int8_cache| {
+        let in_chunks = |size: usize, threads, kv_format| {
             let chunk = |start: usize| (start..600.min(start + size), &noise as Element);
             let chunks: Vec<_> = (0..600).step_by(size).map(chunk).collect();
-            attend(&Cpu { threads, int8_cache, ..plain(kernels) }, attention, &chunks).concat()
+            attend(&Cpu { threads, kv_format, ..plain(kernels) }, attention, &chunks).concat()
         };
-        for int8 in [false, true] {
+        for int8 in [KvFormat::Wide, KvFormat::Int8] {
             let whole = in_chunks(600, 1, int8);
             assert!(
                 whole == in_chunks(1, 1, int8) && whole == in_chunks(37, 2, int8),

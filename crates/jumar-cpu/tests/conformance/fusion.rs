@@ -3,8 +3,8 @@
 use jumar_cpu::Cpu;
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
-    Activation, Backend, BlockTables, Builder, Cache, Data, Encoding, Float, Heads, NormKind,
-    Program, Projection, Qkv, Result, SequenceRows, Step, Value,
+    Activation, Backend, BlockTables, Builder, Cache, Data, Encoding, Float, Heads, KvFormat,
+    NormKind, Program, Projection, Qkv, Result, SequenceRows, Step, Value,
 };
 
 use crate::{plain, sets};
@@ -98,8 +98,8 @@ fn sequences_behind_one_prefix_get_the_bits_that_each_has_alone() -> Result<()> 
         BlockTables::of((0..shared).chain(free.by_ref().take(own)))
     });
     for (kernels, threads) in sets().into_iter().zip([2, 1, 5].into_iter().cycle()) {
-        for int8_cache in [false, true] {
-            let mut layer = Layer::new(Cpu { threads, int8_cache, ..plain(kernels) }, true)?;
+        for kv_format in [KvFormat::Wide, KvFormat::Int8] {
+            let mut layer = Layer::new(Cpu { threads, kv_format, ..plain(kernels) }, true)?;
             let (mut alone, mut together) = (Vec::new(), Vec::new());
             for ((_, start, rows), tables) in sizes.into_iter().zip(&tables) {
                 layer.run(&[SequenceRows { positions: 0..start, tables }])?;

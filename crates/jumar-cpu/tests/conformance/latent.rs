@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use jumar_cpu::Cpu;
+use jumar_graph::KvFormat;
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::reference::Reference;
 use jumar_graph::*;
@@ -145,7 +146,7 @@ fn an_int8_cache_keeps_a_rotary_channel_beside_an_outlier() -> Result<()> {
     inputs[3].iter_mut().step_by(2).for_each(|k| *k = 300.0);
     let expected = run(&Reference::default(), &graph, &inputs, &[40]);
     for backend in sets().into_iter().map(plain) {
-        let found = run(&Cpu { int8_cache: true, ..backend }, &graph, &inputs, &[40]);
+        let found = run(&Cpu { kv_format: KvFormat::Int8, ..backend }, &graph, &inputs, &[40]);
         let close = |(&a, &b)| (f32::from_bits(a) - f32::from_bits(b)).abs() < 2e-2;
         assert!(found[0].iter().zip(&expected[0]).all(close), "{}", backend.kernels);
     }

@@ -10,13 +10,13 @@ mod recurrent;
 mod rows;
 
 use jumar_cpu::{Cpu, Kernels};
-use jumar_graph::Bits;
 use jumar_graph::conformance::{Case, Subject};
+use jumar_graph::{Bits, KvFormat};
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
 fn plain(kernels: Kernels) -> Cpu {
-    Cpu { kernels, threads: 1, quantize: None, int8_cache: false }
+    Cpu { kernels, threads: 1, quantize: None, kv_format: KvFormat::Wide }
 }
 
 /// Every set that can run here, or only the one that `JUMAR_TEST_KERNELS` names.
@@ -69,7 +69,7 @@ fn quantizing_while_loading() {
 #[test]
 fn int8_cache() {
     for subject in [Subject::PagedAttention, Subject::WindowAttention, Subject::LatentAttention] {
-        check(subject, |kernels| Cpu { int8_cache: true, ..plain(kernels) });
+        check(subject, |kernels| Cpu { kv_format: KvFormat::Int8, ..plain(kernels) });
     }
 }
 
@@ -77,14 +77,14 @@ fn int8_cache() {
 fn the_check_at_start_passes_the_sets_that_can_run_and_no_other() {
     for kernels in Kernels::ALL {
         let can_run = Kernels::available().any(|set| set == kernels);
-        for (quantize, int8_cache) in [
-            (None, false),
-            (Some(Bits::Eight), false),
-            (None, true),
-            (Some(Bits::Eight), true),
-            (Some(Bits::Four), false),
+        for (quantize, kv_format) in [
+            (None, KvFormat::Wide),
+            (Some(Bits::Eight), KvFormat::Wide),
+            (None, KvFormat::Int8),
+            (Some(Bits::Eight), KvFormat::Int8),
+            (Some(Bits::Four), KvFormat::Wide),
         ] {
-            let outcome = Cpu { quantize, int8_cache, ..plain(kernels) }.check();
+            let outcome = Cpu { quantize, kv_format, ..plain(kernels) }.check();
             assert_eq!(outcome.is_ok(), can_run, "{kernels}: {outcome:?}");
         }
     }

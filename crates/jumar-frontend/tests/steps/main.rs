@@ -22,8 +22,8 @@ use jumar_frontend::{
 };
 use jumar_graph::reference::Reference;
 use jumar_graph::{
-    Backend, BlockCopy, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, Node,
-    Program, Result, Step, Value,
+    Backend, BlockCopy, Cache, Checkpoint, Compiled, Data, Error, Footprint, Graph, Kind, KvFormat,
+    Node, Program, Result, Step, Value,
 };
 use jumar_models::{Model, Options};
 use jumar_text::{Chat, Message, Part, Role};
@@ -85,7 +85,7 @@ impl Program for Hooked<Box<dyn Program>> {
 
 fn hooked(hook: impl Fn(&Step) -> Result<()> + Send + Sync + 'static) -> Hooked<Cpu> {
     let kernels = Kernels::available().next().unwrap();
-    Hooked(Cpu { kernels, threads: 1, quantize: None, int8_cache: false }, Arc::new(hook))
+    Hooked(Cpu { kernels, threads: 1, quantize: None, kv_format: KvFormat::Wide }, Arc::new(hook))
 }
 
 fn start(

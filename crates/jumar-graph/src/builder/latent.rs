@@ -50,7 +50,8 @@ impl Scope<'_> {
             let wanted = Shape { width: indexer.keys, kind: Kind::Index, ..shape };
             self.expect("the choice of keys", chosen, wanted)?;
         }
-        let attention = LatentAttention { heads, rank, rope, scale, interleave: None };
+        let attention =
+            LatentAttention { heads, first_head: 0, rank, rope, scale, interleave: None };
         self.push(Op::LatentAttention { inputs, attention, layer: self.entry_layer() }, shape)
     }
 

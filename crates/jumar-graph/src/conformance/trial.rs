@@ -61,6 +61,8 @@ pub struct Trial {
     pub subject: Subject,
     graph: Graph,
     encoding: Encoding,
+    /// Whether the layer has scales for an int8 cache.
+    kv_scales: bool,
 }
 
 /// Ranks that add nothing, so that one's own part can be checked.
@@ -91,7 +93,7 @@ impl Collective for Alone {
 }
 
 impl Trial {
-    /// One for each distinct op and shape in `graphs`. It reads only the checkpoint's headers.
+    /// One for each distinct op and shape in `graphs`. It reads none of the checkpoint's weights.
     pub fn all(graphs: &[Graph], checkpoint: &dyn Checkpoint, scale: Scale) -> Result<Vec<Self>> {
         let (mut trials, mut seen) = (Vec::new(), HashSet::new());
         for graph in graphs {
@@ -159,6 +161,17 @@ impl Trial {
         let encoding = match products.first() {
             Some(matrix) => checkpoint.encoding(matrix)?,
             None => Encoding::Float(Float::F32),
+        };
+        // Damaged scales are reported by a backend that needs them.
+        let kv_scales = match node.op {
+            Op::PagedAttention { layer, .. } => {
+                matches!(checkpoint.read_kv_scales(graph.kv_layer(layer)), Ok(Some(_)))
+            }
+            Op::LatentAttention { attention, .. } => {
+                let scales = checkpoint.read_latent_scales(&node.name, attention.stored_heads());
+                matches!(scales, Ok(Some(_)))
+            }
+            _ => false,
         };
         let (b, mut some_experts) = (Builder::default(), false);
         let (dim, g) = (b.dim(rows), b.at(&node.name));
@@ -348,7 +361,8 @@ impl Trial {
             other => other,
         };
         let subject = subject(&node.op, encoding, !products.is_empty());
-        Ok(Some(Self { node: node.name.clone(), title, subject, graph, encoding }))
+        let title = if kv_scales { title + ", calibrated" } else { title };
+        Ok(Some(Self { node: node.name.clone(), title, subject, graph, encoding, kv_scales }))
     }
 
     /// The results of a step of `rows`, and of a small one, since devices have kernels for each.
@@ -359,7 +373,9 @@ impl Trial {
         rows: usize,
         magnitudes: Magnitudes,
     ) -> Result<[Vec<f32>; 3]> {
-        let weights = RandomWeights { seed: 0, encoding: self.encoding, kv_scales: false };
+        // Fixed scales would clip extreme keys.
+        let kv_scales = self.kv_scales && magnitudes == Magnitudes::Modest;
+        let weights = RandomWeights { seed: 0, encoding: self.encoding, kv_scales };
         let compiled = backend.compile(std::slice::from_ref(&self.graph), &weights)?;
         // Two sequences start, in blocks that are far apart, and then both decode.
         let block_size = BLOCK_SIZE.next_multiple_of(compiled.footprint().block_multiple);

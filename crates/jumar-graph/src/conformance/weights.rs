@@ -8,8 +8,8 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::{
-    Affine, Checkpoint, Encoding, Float, Int4, KvLayer, KvScales, Matrix, Norm, NormWeights,
-    Parameter, Result, StaticInput, View,
+    Affine, Checkpoint, Encoding, Float, Int4, KvLayer, KvScales, LatentScales, Matrix, Norm,
+    NormWeights, Parameter, Result, StaticInput, View,
 };
 
 /// Random weights that keep values near 1, all in one encoding.
@@ -165,5 +165,11 @@ impl Checkpoint for RandomWeights {
             value_scale: draw(0.009..0.012),
             value_offset: draw(-10.0..10.0),
         }))
+    }
+
+    fn read_latent_scales(&self, path: &str, heads: Range<usize>) -> Result<Option<LatentScales>> {
+        let mut query = draw(&mut self.rng(path), heads.end, 0.008..0.012);
+        let query = query.split_off(heads.start);
+        Ok(self.kv_scales.then_some(LatentScales { query, latent: 0.009 }))
     }
 }

@@ -1,5 +1,7 @@
 //! Multi-head latent attention, and the indexer that makes it sparse.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Interleave, Value};
@@ -18,6 +20,8 @@ use crate::{Interleave, Value};
 pub struct LatentAttention {
     /// Query heads.
     pub heads: usize,
+    /// Which of the checkpoint's heads is the first: 0, unless ranks share them.
+    pub first_head: usize,
     /// Elements in `c`, in a head of `q_latent`, and in a head of the result.
     pub rank: usize,
     /// Elements in `r`, and in a head of `q_rope`.
@@ -26,6 +30,13 @@ pub struct LatentAttention {
     pub scale: f64,
     /// Set if this rank holds only some positions. Of those that are chosen, it attends to its own.
     pub interleave: Option<Interleave>,
+}
+
+impl LatentAttention {
+    /// Which of the checkpoint's heads it has.
+    pub fn stored_heads(self) -> Range<usize> {
+        self.first_head..self.first_head + self.heads
+    }
 }
 
 /// The operands of [`LatentAttention`]. RoPE has already turned those that need it.

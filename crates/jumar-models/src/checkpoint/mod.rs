@@ -1,5 +1,6 @@
 //! A folder's tensors, presented as the weights that a graph asks for.
 
+mod cache_scales;
 mod fields;
 mod four_bit;
 mod fused;
@@ -15,8 +16,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use jumar_graph::{
-    Affine, Checkpoint, Encoding, Error, Float, Int4, KeySizes, KvLayer, KvScales, Matrix, Norm,
-    NormKind, NormWeights, Parameter, Result, View,
+    Affine, Checkpoint, Encoding, Error, Float, Int4, KeySizes, KvLayer, KvScales, LatentScales,
+    Matrix, Norm, NormKind, NormWeights, Parameter, Result, View,
 };
 use safetensors::Dtype;
 
@@ -24,7 +25,7 @@ use self::four_bit::FourBit;
 use self::ignored::Ignored;
 use self::linear::Linear;
 pub(crate) use self::names::unwrapped;
-use self::scheme::{Compressed, Label, Scheme};
+use self::scheme::{Label, Scheme};
 pub(crate) use self::tensors::{INDEX, read_shard};
 pub use self::tensors::{Tensor, Tensors};
 use crate::Options;
@@ -82,12 +83,6 @@ impl Weights {
     /// Whether the checkpoint was saved quantized.
     pub fn is_quantized(&self) -> bool {
         !matches!(self.scheme, Scheme::Float)
-    }
-
-    /// Whether msModelSlim calibrated it for attention over an int8 cache.
-    pub fn wants_int8_cache(&self) -> bool {
-        let kind = self.description().and_then(|it| it.get::<String>("fa_quant_type").ok()?);
-        kind.is_some_and(|kind| !kind.is_empty())
     }
 
     /// The float type that was asked for, or else the model's own 16-bit one.
@@ -162,42 +157,6 @@ impl Weights {
             NormKind::Layer => Some(self.numbers(&format!("{path}.bias"), norm.width)?),
         };
         Ok((self.numbers(&format!("{path}.weight"), norm.width)?, bias))
-    }
-
-    /// The names that a layer's KV scales and offsets may have, where `#` is "k" or "v".
-    fn kv_spellings(&self) -> &'static [[&'static str; 2]] {
-        match self.scheme {
-            Scheme::ModelSlim(_) => &[
-                ["#_proj.kv_cache_scale", "#_proj.kv_cache_offset"],
-                ["fa_#.scale", "fa_#.offset"],
-            ],
-            Scheme::CompressedTensors(Compressed { int8_cache: true, .. }) => {
-                &[["#_scale", "#_zero_point"]]
-            }
-            _ => &[],
-        }
-    }
-
-    /// The scale and the offset of each channel of the keys (`side` "k") or the values. They may
-    /// be stored for each channel, for each head, or once.
-    fn kv_side(&self, layer: &KvLayer, side: &str) -> Result<Option<[Vec<f32>; 2]>> {
-        let spellings = self.kv_spellings();
-        let find =
-            |name: &str| self.tensors.get(&format!("{}.{}", layer.path, name.replace('#', side)));
-        let found = spellings.iter().find_map(|[scale, offset]| Some((find(scale)?, find(offset))));
-        let Some((scale, offset)) = found else { return Ok(None) };
-
-        let channels = layer.stored_kv * layer.heads.size;
-        let spread = |tensor: &Tensor| -> Result<Vec<f32>> {
-            let count = [1, layer.stored_kv].into_iter().find(|&count| count == tensor.elements());
-            let stored = Numbers::of(tensor, count.unwrap_or(channels))?.read()?;
-            Ok(layer.channels().map(|channel| stored[channel * stored.len() / channels]).collect())
-        };
-        let scales = spread(scale)?;
-        if !scales.iter().all(|&step| step > 0.0 && step.is_finite()) {
-            return Err(scale.error("has a scale that is not a positive number"));
-        }
-        Ok(Some([scales, offset.map_or_else(|| Ok(vec![0.0; layer.channels().len()]), spread)?]))
     }
 
     /// Whether `weight` is stored in f32 and read in 16 bits. A router such as MiniMax's is not, since
@@ -374,12 +333,11 @@ impl Checkpoint for Weights {
     }
 
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {
-        let (Some(keys), Some(values)) = (self.kv_side(layer, "k")?, self.kv_side(layer, "v")?)
-        else {
-            return Ok(None);
-        };
-        let ([key_scale, key_offset], [value_scale, value_offset]) = (keys, values);
-        Ok(Some(KvScales { key_scale, key_offset, value_scale, value_offset }))
+        self.kv_scales(layer)
+    }
+
+    fn read_latent_scales(&self, path: &str, heads: Range<usize>) -> Result<Option<LatentScales>> {
+        self.latent_scales(path, heads)
     }
 
     fn estimate_keys(&self, layer: &KvLayer) -> Result<Option<KeySizes>> {

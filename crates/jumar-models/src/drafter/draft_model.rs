@@ -9,7 +9,7 @@ use std::path::Path;
 
 use jumar_graph::{
     Affine, Bits, Builder, CachePool, Checkpoint, Encoding, Error, Graph, KeySizes, KvLayer,
-    KvScales, Matrix, Norm, NormWeights, Parameter, Result, Setting,
+    KvScales, LatentScales, Matrix, Norm, NormWeights, Parameter, Result, Setting,
 };
 
 use super::Drafter;
@@ -95,6 +95,16 @@ named!(Norm, path);
 named!(Parameter, name);
 named!(KvLayer, path, key_norm);
 
+impl Named for String {
+    fn name(&self) -> &str {
+        self
+    }
+
+    fn strip(&mut self) {
+        self.drain(..PREFIX.len());
+    }
+}
+
 impl Model {
     fn draft_model(&self, item: &impl Named) -> Option<&DraftModel> {
         match &self.drafter {
@@ -156,6 +166,10 @@ impl Checkpoint for Model {
 
     fn read_kv_scales(&self, layer: &KvLayer) -> Result<Option<KvScales>> {
         self.route(layer, Weights::read_kv_scales)
+    }
+
+    fn read_latent_scales(&self, path: &str, heads: Range<usize>) -> Result<Option<LatentScales>> {
+        self.route(&path.to_owned(), |weights, path| weights.read_latent_scales(path, heads))
     }
 
     fn estimate_keys(&self, layer: &KvLayer) -> Result<Option<KeySizes>> {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use jumar_config::{CacheDtype, Compute, Dtype, KernelSet, Quantization};
 use jumar_cpu::{Cpu, Kernels};
 use jumar_ggml::Kind;
-use jumar_graph::{Backend, Bits};
+use jumar_graph::{Backend, Bits, KvFormat};
 use jumar_models::Model;
 
 pub use self::chosen::Chosen;
@@ -24,13 +24,13 @@ pub fn backend(compute: &Compute, placement: Placement, model: &Model) -> Result
 
 /// The backend of the rank at `placement`, for a caller that needs to know which kind it is.
 pub fn choose(compute: &Compute, placement: Placement, model: &Model) -> Result<Chosen> {
-    let quantize = quantizes(compute, model)?;
     Ok(match Target::of(compute, placement)? {
         Some(target) => {
-            proof::prove(target.for_model(model, quantize), model, placement.share)?.open(None)?
+            proof::prove(target.for_model(compute, model)?, model, placement.share)?.open(None)?
         }
         None => {
-            Chosen::Cpu(own_kernels(compute, placement, quantize, has_int8_cache(compute, model))?)
+            let (quantize, kv_format) = (quantizes(compute, model)?, kv_format(compute, model));
+            Chosen::Cpu(own_kernels(compute, placement, quantize, kv_format)?)
         }
     })
 }
@@ -69,11 +69,12 @@ pub fn quantizes(compute: &Compute, model: &Model) -> Result<Option<Bits>> {
     })
 }
 
-/// Whether the CPU's kernels keep the KV cache at eight bits.
-pub fn has_int8_cache(compute: &Compute, model: &Model) -> bool {
+/// Which layers of the KV cache are to have eight bits.
+fn kv_format(compute: &Compute, model: &Model) -> KvFormat {
     match compute.kv_cache_dtype {
-        CacheDtype::Auto => model.weights.wants_int8_cache(),
-        asked => asked == CacheDtype::Int8,
+        CacheDtype::Auto if model.weights.wants_int8_cache() => KvFormat::Calibrated,
+        CacheDtype::Int8 => KvFormat::Int8,
+        _ => KvFormat::Wide,
     }
 }
 
@@ -99,10 +100,10 @@ fn own_kernels(
     compute: &Compute,
     placement: Placement,
     quantize: Option<Bits>,
-    int8_cache: bool,
+    kv_format: KvFormat,
 ) -> Result<Cpu> {
     let candidates: Vec<_> = allowed_kernels(compute)
-        .map(|kernels| Cpu { kernels, threads: placement.threads, quantize, int8_cache })
+        .map(|kernels| Cpu { kernels, threads: placement.threads, quantize, kv_format })
         .collect();
     ensure!(!candidates.is_empty(), "--kernels: this CPU cannot run those");
     let sound = |cpu: &Cpu| {

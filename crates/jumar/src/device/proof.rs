@@ -4,8 +4,8 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, anyhow, bail};
 use jumar_ascend::Form;
-use jumar_graph::Share;
 use jumar_graph::conformance::Scale;
+use jumar_graph::{KvFormat, Share};
 use jumar_models::Model;
 
 use super::chosen::Chosen;
@@ -50,6 +50,9 @@ pub fn prove(target: Target, model: &Model, share: Share) -> Result<Target> {
             ggml.device
         );
     }
+    if settled.driver != Driver::Ascend && settled.kv_format != KvFormat::Wide {
+        tracing::info!("on {} the KV cache has 16 bits, as ggml takes no scales", settled.name());
+    }
     proven.push((subject, settled.driver, settled.avoided.clone()));
     Ok(settled)
 }
@@ -63,24 +66,44 @@ pub fn settle(mut target: Target, checks: &[Check]) -> Result<Target> {
     let (mut left, mut fallbacks) = (&checks[..], Vec::new());
     while let Some((at, problem)) = first_failure(&target, left)? {
         let (check, name) = (&left[at], target.name());
-        let without = |&form: &Form| {
-            let other =
-                Target { avoided: [&target.avoided[..], &[form]].concat(), ..target.clone() };
-            matches!(first_failure(&other, &left[at..=at]), Ok(None)).then_some((form, other))
+        let avoiding = |forms: &[Form]| Target {
+            avoided: [&target.avoided[..], forms].concat(),
+            ..target.clone()
         };
+        let passes =
+            |forms: &[Form]| matches!(first_failure(&avoiding(forms), &left[at..=at]), Ok(None));
         let suspects = check.suspects().iter().filter(|form| !target.avoided.contains(form));
-        let Some((form, other)) = suspects.filter(|_| is_ascend).find_map(without) else {
+        let Some(forms) = culprits(suspects.filter(|_| is_ascend).copied().collect(), passes)
+        else {
             bail!(
                 "{name} accepted {check}, but {problem}\n{}\n`jumar doctor --device {name} MODEL` \
                  tries every op, and writes a report",
                 target.advice()
             );
         };
-        fallbacks.push(format!("{name} accepted {check}, but {problem}; so {form}"));
-        (target, left) = (other, &left[at + 1..]);
+        let instead = Vec::from_iter(forms.iter().map(Form::to_string)).join(", and ");
+        fallbacks.push(format!("{name} accepted {check}, but {problem}; so {instead}"));
+        (target, left) = (avoiding(&forms), &left[at + 1..]);
     }
     fallbacks.iter().for_each(|line| tracing::warn!("{line}"));
     Ok(target)
+}
+
+/// The `suspects` that a check `passes` without. It takes several if one falls back on another that
+/// is broken too, as four-bit and eight-bit weights do when their common kernel is.
+fn culprits(mut suspects: Vec<Form>, passes: impl Fn(&[Form]) -> bool) -> Option<Vec<Form>> {
+    if let Some(&form) = suspects.iter().find(|&&form| passes(&[form])) {
+        return Some(vec![form]);
+    }
+    if suspects.len() < 2 || !passes(&suspects) {
+        return None;
+    }
+    for at in (0..suspects.len()).rev() {
+        if suspects.len() > 2 && passes(&[&suspects[..at], &suspects[at + 1..]].concat()) {
+            suspects.remove(at);
+        }
+    }
+    Some(suspects)
 }
 
 /// The first of `checks` that fails, and how.

@@ -7,7 +7,7 @@ use jumar_ascend::{Ascend, Cann, Chip, Form};
 use jumar_config::{CacheDtype, Compute, Device};
 use jumar_ggml::{Ggml, Kind, Library};
 use jumar_graph::conformance::Observer;
-use jumar_graph::{Bits, Float};
+use jumar_graph::{Bits, Float, KvFormat};
 use jumar_models::Model;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +36,7 @@ pub struct Target {
     pub ggml_path: Option<PathBuf>,
     pub threads: usize,
     pub quantize: Option<Bits>,
+    pub kv_format: KvFormat,
     /// What `--dtype` says.
     pub float: Option<Float>,
     /// That, or else the model's own type.
@@ -90,6 +91,7 @@ impl Target {
             ggml_path: compute.ggml_path.clone(),
             threads: placement.threads,
             quantize: None,
+            kv_format: KvFormat::Wide,
             float: compute.float(),
             model_float: compute.float().unwrap_or(Float::F16),
             memory_share: placement.memory_share,
@@ -97,15 +99,22 @@ impl Target {
         let name = target.name();
         ensure!(compute.kernels.is_none(), "--kernels: it is for --device cpu, not for {name}");
         ensure!(
-            compute.kv_cache_dtype != CacheDtype::Int8,
-            "--kv-cache-dtype: int8 is for --device cpu; on {name} the cache has 16 bits"
+            compute.kv_cache_dtype != CacheDtype::Int8 || driver == Driver::Ascend,
+            "--kv-cache-dtype: int8 is for the CPU and the Ascend 910B; on {name} the cache has 16 bits"
         );
         Ok(Some(target))
     }
 
     /// This target, set up for running `model`.
-    pub fn for_model(self, model: &Model, quantize: Option<Bits>) -> Self {
-        Self { quantize, model_float: model.weights.float(), ..self }
+    pub fn for_model(self, compute: &Compute, model: &Model) -> Result<Self> {
+        let (quantize, kv_format) =
+            (super::quantizes(compute, model)?, super::kv_format(compute, model));
+        ensure!(
+            kv_format != KvFormat::Int8 || model.weights.may_have_cache_scales(),
+            "--kv-cache-dtype: on {} an int8 cache needs calibrated scales, and this checkpoint has none",
+            self.name()
+        );
+        Ok(Self { quantize, kv_format, model_float: model.weights.float(), ..self })
     }
 
     /// What `--device` calls it.
@@ -129,7 +138,7 @@ impl Target {
 
     /// The backend, on trust.
     pub fn open(&self, observer: Option<Observer>) -> Result<Chosen> {
-        let &Self { threads, quantize, float, memory_share, .. } = self;
+        let &Self { threads, quantize, kv_format, float, memory_share, .. } = self;
         if let Driver::Ggml(kind) = self.driver {
             let device = self.ggml()?.device(kind, self.index)?;
             return Ok(Chosen::Ggml(Ggml {
@@ -147,10 +156,15 @@ impl Target {
             self.name()
         );
         let (chip, float, avoided) = (self.chip()?, self.model_float, self.avoided.clone());
+        ensure!(
+            kv_format != KvFormat::Int8 || Form::Int8Cache.exists_on(chip.family),
+            "--kv-cache-dtype: {chip} has no attention over an int8 cache; leave the flag out"
+        );
         Ok(Chosen::Ascend(Ascend {
             chip,
             threads,
             quantize,
+            kv_format,
             float,
             memory_share,
             avoided,

@@ -3,6 +3,7 @@
 mod ascend;
 mod commands;
 mod devices;
+mod fa_quant;
 mod folders;
 mod four_bits;
 mod large;

@@ -387,21 +387,6 @@ fn cache_scales_are_found_under_each_name_and_checked_in_the_plan() {
     assert_fails(jumar("plan", with_scales("fa_#.scale", 1, 0.0).path(), &int8), &["fa_k.scale"]);
 }
 
-#[test]
-fn a_checkpoint_with_fa_quant_type_gets_an_int8_cache_unless_told_otherwise() {
-    for (name, kind) in [("qwen2_mixed", "FAQuant"), ("deepseek_v3", "FAKQuant")] {
-        let (folder, probe) = (copy(name), crate::probe(40, 0, 4));
-        let answer = |flags: &[&str]| bits(&Server::start(folder.path(), flags), &probe);
-        let (wide, int8) = (answer(&[]), answer(&["--kv-cache-dtype", "int8"]));
-        let path = folder.path().join("quant_model_description.json");
-        let mut description = if path.exists() { crate::read_json(&path) } else { json!({}) };
-        description["fa_quant_type"] = kind.into();
-        std::fs::write(path, description.to_string()).unwrap();
-        assert!(wide != int8 && answer(&[]) == int8, "{name}");
-        assert!(answer(&["--kv-cache-dtype", "bfloat16"]) == wide, "{name}");
-    }
-}
-
 /// What `jumar doctor` measures for an int8 cache.
 fn int8_cache_divergence(folder: &Path) -> f64 {
     divergence(&printed(jumar("doctor", folder, &["--kv-cache-dtype", "int8", "--threads", "1"])))

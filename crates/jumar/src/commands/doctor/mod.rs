@@ -10,6 +10,7 @@ use clap::Args;
 use jumar_config::{ComputeFlags, Source};
 use jumar_cpu::{Cpu, Kernels};
 use jumar_engine::host_memory;
+use jumar_graph::KvFormat;
 use jumar_graph::conformance::{Case, Subject};
 use jumar_hub::Fetch;
 
@@ -72,7 +73,7 @@ fn describe_machine() {
 
 /// Prints each set's worst error on each subject.
 fn check_kernels(threads: usize) -> Result<()> {
-    let plain = |kernels| Cpu { kernels, threads, quantize: None, int8_cache: false };
+    let plain = |kernels| Cpu { kernels, threads, quantize: None, kv_format: KvFormat::Wide };
     let sets: Vec<_> = Kernels::available().map(plain).collect();
     let heading: String = sets.iter().map(|cpu| format!("{:>16}", cpu.kernels)).collect();
     outln!("\n{:<18}{heading}", "worst error");

@@ -10,7 +10,7 @@ use jumar_models::{Model, Options};
 
 use super::timing;
 use crate::device::probe::{self, Check, Verdict};
-use crate::device::{self, Chosen, Driver, Placement, Target, proof};
+use crate::device::{Chosen, Driver, Placement, Target, proof};
 use crate::model;
 use crate::output::outln;
 
@@ -33,7 +33,7 @@ pub fn check_device(mut target: Target, source: Option<Source>, compute: &Comput
     if let Some(source) = source {
         let opened = Model::open(&model::fetch_source(&source, Fetch::WithoutWeights)?, &options)?;
         outln!("model       {}, {}", source.model, opened.family);
-        target = target.for_model(&opened, device::quantizes(compute, &opened)?);
+        target = target.for_model(compute, &opened)?;
         model = Some(opened);
     }
 

@@ -8,8 +8,8 @@ use jumar_engine::Bytes;
 use jumar_graph::conformance::RandomWeights;
 use jumar_graph::{
     Affine, AttentionBounds, Backend, BlockId, BlockTables, Cache, Checkpoint, Data, Encoding,
-    KvLayer, KvScales, Matrix, Norm, NormWeights, Parameter, Program, SamplingParams, SamplingRow,
-    SequenceRows, StateWrite, Step,
+    KvLayer, KvScales, LatentScales, Matrix, Norm, NormWeights, Parameter, Program, SamplingParams,
+    SamplingRow, SequenceRows, StateWrite, Step,
 };
 use jumar_models::decoder::{BODY, HEAD, Inputs};
 use jumar_models::{Capacity, Model, Role};
@@ -162,7 +162,15 @@ impl Checkpoint for Filler<'_> {
         random(Encoding::Dynamic).read_parameter(parameter)
     }
 
-    fn read_kv_scales(&self, _: &KvLayer) -> jumar_graph::Result<Option<KvScales>> {
-        Ok(None)
+    fn read_kv_scales(&self, layer: &KvLayer) -> jumar_graph::Result<Option<KvScales>> {
+        self.0.read_kv_scales(layer)
+    }
+
+    fn read_latent_scales(
+        &self,
+        path: &str,
+        heads: Range<usize>,
+    ) -> jumar_graph::Result<Option<LatentScales>> {
+        self.0.read_latent_scales(path, heads)
     }
 }

@@ -5,6 +5,8 @@ use std::io::Read;
 use serde_json::json;
 
 use super::{B910, BF16, FIRST_910, INT8, P310, ROUNDED, SMALL, StandIn, TWO_RANKS};
+use crate::fa_quant::calibrated;
+use crate::four_bits::{assert_reads_as_transformers, released};
 use crate::parity::check;
 use crate::support::{COMPLETIONS, Server, eventually, fixture, with};
 use crate::{assert_fails, bits, copy, edit_tensors, probe};
@@ -12,6 +14,12 @@ use crate::{assert_fails, bits, copy, edit_tensors, probe};
 /// The lines of the log that hold `words`.
 fn lines(server: &Server, words: &str) -> Vec<String> {
     server.log().lines().filter(|line| line.contains(words)).map(Into::into).collect()
+}
+
+#[track_caller]
+fn assert_falls_back(server: &Server, instead: &str) {
+    let lines = lines(server, "accepted");
+    assert!(matches!(&lines[..], [line] if line.contains(instead)), "{instead}: {lines:?}");
 }
 
 #[test]
@@ -53,6 +61,7 @@ fn a_fault_with_no_fallback_ends_the_start_with_the_node_and_the_chip() {
 fn each_doubtful_form_falls_back_with_one_line() {
     for (chip, name, fault, instead) in [
         (P310, "qwen2", "Setup.Linear.bias:1+:13", "biases are added after"),
+        (P310, "qwen2", "Execute.Activation.swiglu:1+:wrong", "without the SwiGLU kernel"),
         (P310, "qwen2", "Execute.PagedAttention.chunk:1+:wrong", "attends as a decode"),
         (P310, "qwen2", "aclnnTopk:1+:crash", "whole rows of logits"),
         (P310, "qwen2_static", "Execute.Linear.int8:1+:507015", "static W8A8 layers run at 16"),
@@ -63,6 +72,8 @@ fn each_doubtful_form_falls_back_with_one_line() {
             "aclnnWeightQuantBatchMatmulV2GetWorkspaceSize:1+:561103",
             "inputs run at 16",
         ),
+        (B910, "llama", "Execute.Linear.accumulating:1+:wrong", "by calls of their own"),
+        (B910, "llama", "aclnnAdd:1+:crash", "the residual is rounded to bf16"),
         (B910, "qwen3_5", "aclnnScatterNdUpdate:1+:wrong", "saved by plain copies"),
         (B910, "qwen3_moe", "aclnnGroupedMatmulV4GetWorkspaceSize:1+:161002", "each expert runs"),
     ] {
@@ -70,15 +81,43 @@ fn each_doubtful_form_falls_back_with_one_line() {
         let server = stand_in.serve(name, &[]);
         let tolerance = match name {
             "qwen2" => ROUNDED,
-            "qwen3_moe" | "qwen3_5" => BF16,
+            "llama" | "qwen3_moe" | "qwen3_5" => BF16,
             _ => INT8,
         };
         check(&server, name, tolerance);
-        assert!(
-            matches!(&lines(&server, "accepted")[..], [line] if line.contains(instead)),
-            "{fault}"
-        );
+        assert_falls_back(&server, instead);
     }
+}
+
+#[test]
+fn a_broken_four_bit_product_falls_back_as_far_as_it_must() {
+    let stand_in = StandIn::new(B910).with("FAULTS", "aclnnWeightQuantBatchMatmulV2:1+:wrong");
+    let server = stand_in.serve("llama", &["--quantization", "w4a8"]);
+    check(&server, "llama", INT8);
+    assert_falls_back(&server, "so four-bit layers run at 8 bits");
+
+    // A checkpoint's groups would stay with the same kernel at eight bits.
+    let server = stand_in.serve_folder(released(), &SMALL);
+    assert_reads_as_transformers(&server);
+    assert_falls_back(&server, "at 8 bits, and int8 weights with float inputs run at 16");
+}
+
+#[test]
+fn broken_int8_attention_falls_back_on_a_16_bit_cache() {
+    let stand_in = StandIn::new(B910).with("FAULTS", "Execute.PagedAttention.int8:1+:wrong");
+    let model = calibrated("qwen3", 9);
+    let server = stand_in.serve_folder(model.path(), &SMALL);
+    check(&server, "qwen3", BF16);
+    assert_falls_back(&server, "the KV cache has 16 bits");
+}
+
+#[test]
+fn an_older_cann_falls_back_from_the_form_that_it_refuses() {
+    let stand_in = StandIn::new(B910).with("VERSION", "8.1.RC1");
+    let server = stand_in.serve("qwen2_mixed", &[]);
+    check(&server, "qwen2_mixed", INT8);
+    assert_falls_back(&server, "dynamic W8A8 layers run at 16");
+    assert!(stand_in.take_refusals().contains("quantMode"));
 }
 
 #[test]
@@ -206,9 +245,15 @@ fn an_overflow_on_a_chip_that_saturates_fails_only_its_own_request() {
 
 #[test]
 fn health_fails_while_the_device_hangs() {
-    let stand_in = StandIn::new(P310);
-    let server = stand_in.serve("qwen2", &["--step-timeout", "0.5"]);
-    stand_in.inject("wait:1:hang");
-    let _waiting = server.send(&probe(5, 0, 2));
-    eventually("health to fail", || (server.get("/health").status == 503).then_some(()));
+    for (ranks, fault) in [
+        (&[][..], "wait:1:hang"),
+        (&[], "Execute.Linear:1:hang"),
+        (&TWO_RANKS, "HcclAllReduce@1:1:hang"),
+    ] {
+        let stand_in = StandIn::new(P310);
+        let server = stand_in.serve("qwen3", &[ranks, &["--step-timeout", "0.5"]].concat());
+        stand_in.inject(fault);
+        let _waiting = server.send(&probe(5, 0, 2));
+        eventually("health to fail", || (server.get("/health").status == 503).then_some(()));
+    }
 }

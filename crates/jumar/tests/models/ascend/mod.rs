@@ -2,6 +2,7 @@
 
 mod failures;
 mod faults;
+mod int8_cache;
 mod serving;
 mod sizes;
 mod splits;
@@ -116,15 +117,24 @@ impl StandIn {
             log.as_ref().unwrap().lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         calls.filter(|call| call["operation"] == operation).collect()
     }
+
+    /// Why calls have been refused since this was last asked.
+    fn take_refusals(&self) -> String {
+        let files = fs::read_dir(&self.folder).unwrap().map(Result::unwrap);
+        let refusals =
+            files.filter(|file| file.file_name().to_string_lossy().starts_with("refusals"));
+        let take = |file: fs::DirEntry| {
+            let text = fs::read_to_string(file.path()).unwrap();
+            fs::remove_file(file.path()).unwrap();
+            text
+        };
+        refusals.map(take).collect()
+    }
 }
 
 impl Drop for StandIn {
     fn drop(&mut self) {
-        let files = fs::read_dir(&self.folder).unwrap().map(Result::unwrap);
-        let refusals =
-            files.filter(|file| file.file_name().to_string_lossy().starts_with("refusals"));
-        let refusals: String =
-            refusals.map(|file| fs::read_to_string(file.path()).unwrap()).collect();
+        let refusals = self.take_refusals();
         assert!(refusals.is_empty() || std::thread::panicking(), "{refusals}");
     }
 }

@@ -9,7 +9,11 @@ use crate::support::{Server, fixture, with};
 use crate::{printed, probe, read_json, together};
 
 /// Serves prompts of several steps beside decodes, with no step passing the plan or allocating.
-fn serve_within_the_plan(chip: &'static str, model: &TempDir, flags: &[&str]) -> (StandIn, Server) {
+pub fn serve_within_the_plan(
+    chip: &'static str,
+    model: &TempDir,
+    flags: &[&str],
+) -> (StandIn, Server) {
     let stand_in = StandIn::new(chip).with("SHAPES_ONLY", "1G");
     let sizes = ["--kv-cache-memory-bytes=256MiB", "--max-model-len=4096", "--max-num-seqs=4"];
     let flags = [&sizes[..], flags].concat();
