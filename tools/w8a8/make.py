@@ -10,15 +10,19 @@ import sys
 import tempfile
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tools.parity.compare import Json
 from tools.parity.shapes import REAL
 
 CALIBRATION_SAMPLES = 6
+# As in the stock recipes, the first layers get no scales for their attention.
+FLOAT_ATTENTION_LAYERS = 3
 
 _INT8 = {"dtype": "int8", "method": "minmax"}
 _WEIGHTS = _INT8 | {"scope": "per_channel", "symmetric": True}
@@ -68,7 +72,25 @@ def by_recipe(kind: str, source: Path, calibration: Path, out: Path) -> None:
     subprocess.run([program, "quant", "--model_type=default", "--device=cpu", *paths], check=True)
 
 
-def legacy(source: Path, calibration: Path, out: Path, *, shifted: bool) -> None:
+def _watch_attention(model: PreTrainedModel) -> None:
+    """Shows msModelSlim each layer's queries, keys and values. Its guide edits the model's code."""
+    from msmodelslim import logger
+    from msmodelslim.pytorch.llm_ptq.llm_ptq_tools.fa_quant import FAQuantizer
+
+    attend = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def watched(layer: Any, *operands: torch.Tensor, **options: Any) -> Any:
+        if layer.layer_idx >= FLOAT_ATTENTION_LAYERS:
+            for states, side in zip(operands[:3], "qkv", strict=True):
+                layer.fa_quantizer.quant(states, qkv=side)
+        return attend(layer, *operands, **options)
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = watched
+    for layer in model.model.layers:
+        layer.self_attn.fa_quantizer = FAQuantizer(model.config, logger)
+
+
+def legacy(kind: str, source: Path, calibration: Path, out: Path) -> None:
     """The legacy layout, through the Python API: I64 `deq_scale`, and biases on the norms."""
     from msmodelslim.pytorch.llm_ptq.anti_outlier import AntiOutlier, AntiOutlierConfig
     from msmodelslim.pytorch.llm_ptq.llm_ptq_tools import Calibrator, QuantConfig
@@ -84,10 +106,15 @@ def legacy(source: Path, calibration: Path, out: Path, *, shifted: bool) -> None
     samples = [[batch["input_ids"], batch["attention_mask"]] for batch in batches]
 
     smoothing = AntiOutlierConfig(anti_method="m2", dev_type="cpu")
-    smoothing.ch_align = shifted  # Centres each channel. Without it the norms' biases are zeros.
+    # This centres each channel. Without it the norms' biases are zeros.
+    smoothing.ch_align = kind == "legacy_shifted"
     AntiOutlier(model, samples, smoothing).process()
     in_float = [name for name, _ in model.named_modules() if name.endswith("down_proj")]
     settings = QuantConfig(disable_names=in_float, mm_tensor=False, dev_type="cpu")
+    if kind == "attention":
+        _watch_attention(model)
+        model(*samples[0])  # A quantizer must have met all three before it calibrates.
+        settings.fa_quant()
     calibrator = Calibrator(model, settings, samples)
     calibrator.run()
     calibrator.save(str(out), save_type=["safe_tensor"])
@@ -109,8 +136,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, metavar="OUT")
     parser.add_argument("--model", default=REAL["smollm2"], help="a folder or a hub id")
-    usual = ["static", "dynamic", "legacy", "compressed", "w4a8"]
-    kinds = [*_RECIPES, "legacy", "legacy_shifted"]
+    usual = ["static", "dynamic", "legacy", "compressed", "attention", "w4a8"]
+    kinds = [*_RECIPES, "legacy", "legacy_shifted", "attention"]
     parser.add_argument("--kinds", nargs="+", choices=kinds, default=usual)
     arguments = parser.parse_args()
     targets = {kind: arguments.out.resolve() / kind for kind in arguments.kinds}
@@ -133,7 +160,7 @@ def main() -> None:
             if kind in _RECIPES:
                 by_recipe(kind, source, calibration, target)
             else:
-                legacy(source, calibration, target, shifted=kind == "legacy_shifted")
+                legacy(kind, source, calibration, target)
 
 
 if __name__ == "__main__":
