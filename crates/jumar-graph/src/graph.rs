@@ -36,6 +36,8 @@ pub struct Graph {
     pub(crate) bounds: Option<AttentionBounds>,
     pub(crate) adapters: Option<AdapterSlots>,
     pub(crate) share: Option<Share>,
+    /// Stands for the nodes of a [spread](Self::spread) graph, which say more than decides its bits.
+    pub(crate) digest: Option<u64>,
 }
 
 /// The most that a step's paged attention covers, for a backend whose workspace grows with it.
@@ -59,13 +61,14 @@ impl Graph {
     }
 
     /// Tells apart sets of `graphs` that compute differently, within one build. It does not depend
-    /// on how many rows they have room for.
+    /// on how many rows they have room for, on how many groups share a model, or on where exchanged
+    /// experts are.
     pub fn fingerprint<'a>(graphs: impl IntoIterator<Item = &'a Self>) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        for node in graphs.into_iter().flat_map(|graph| &graph.nodes) {
-            format!("{node:?}").hash(&mut hasher);
-        }
-        hasher.finish()
+        digest_of(graphs.into_iter().map(Self::digest))
+    }
+
+    pub(crate) fn digest(&self) -> u64 {
+        self.digest.unwrap_or_else(|| digest_of(self.nodes.iter().map(|it| format!("{it:?}"))))
     }
 
     /// The node that computes `value`.
@@ -122,6 +125,7 @@ impl Graph {
             kv_layers: self.kv_layers.clone(),
             adapters: self.adapters.clone(),
             layer_ends: Vec::new(),
+            digest: None,
             ..*self
         }
     }
@@ -227,4 +231,10 @@ impl Graph {
         let nodes = self.nodes.iter().filter(|node| node.stage == stage);
         nodes.map(|node| per_row(node) as u64 * node.shape.rows.times as u64).sum()
     }
+}
+
+pub(crate) fn digest_of(parts: impl IntoIterator<Item: Hash>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    parts.into_iter().for_each(|part| part.hash(&mut hasher));
+    hasher.finish()
 }

@@ -9,6 +9,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::graph::digest_of;
 use crate::share::{Portion, cut, narrow_expert, share_heads};
 use crate::split::Split;
 use crate::{
@@ -90,7 +91,19 @@ impl Graph {
             spreading.add(value, op);
         }
         spreading.own.outputs = self.outputs.iter().map(|&it| spreading.complete(it)).collect();
-        Ok(spreading.own)
+        Ok(Self { digest: Some(self.spread_digest()), ..spreading.own })
+    }
+
+    /// A whole expert gives a row the same result wherever it is, and a group's own sequences do not
+    /// depend on the other groups. So only these splits set a spread graph apart from its share.
+    fn spread_digest(&self) -> u64 {
+        let mesh = self.shared().mesh;
+        let exchanges = mesh.exchanges && self.mixtures().next().is_some();
+        let slices = if exchanges { mesh.ranks() / mesh.expert_groups } else { 1 };
+        match [mesh.context, mesh.sequence, slices] {
+            [1, 1, 1] => self.digest(),
+            splits => digest_of([(self.digest(), splits)]),
+        }
     }
 
     /// This rank's slice of the experts in its slots.

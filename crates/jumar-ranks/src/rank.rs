@@ -135,7 +135,12 @@ impl Program for Leader {
         let mut formats = Vec::new();
         self.gather(Errand::Describe, &mut formats)?;
         let formats = blocks::split(&formats, self.holders(Errand::Describe).len())?;
-        Ok(Vec::from_iter(formats.into_iter().map(String::from_utf8_lossy)).join("; "))
+        let formats = Vec::from_iter(formats.into_iter().map(String::from_utf8_lossy));
+        // A block is one group's, so it does not matter how many equal groups there are.
+        let each = formats.len() / lock(&self.peers).share().mesh.data;
+        let mut groups = Vec::from_iter(formats.chunks(each));
+        groups.dedup();
+        Ok(groups.concat().join("; "))
     }
 
     fn export_block(&mut self, pool: CachePool, block: BlockId, out: &mut Vec<u8>) -> Result<()> {
