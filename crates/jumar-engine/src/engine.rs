@@ -157,15 +157,16 @@ impl Engine {
         self.store.as_ref()
     }
 
-    /// Waits until the blocks of the requests that have ended are on disk, if they go there. It gives
-    /// up after the store's timeout.
+    /// Waits until the blocks of the requests that have ended are on disk, if they go there, and
+    /// peers have fetched those that were offered. It gives up after the store's timeout.
     pub fn flush(&self) {
-        let Some(store) = self.store.as_ref().filter(|it| it.settings.folder.is_some()) else {
-            return;
-        };
+        let Some(store) = &self.store else { return };
         let is_idle = || self.statuses().all(|status| status.load().unwrap_or(0) == 0);
+        let is_writing = || store.settings.folder.is_some() && !(is_idle() && store.is_settled());
         let began = Instant::now();
-        while !(is_idle() && store.is_settled()) && began.elapsed() < store.settings.timeout {
+        while (is_writing() || store.store.is_in_demand())
+            && began.elapsed() < store.settings.timeout
+        {
             thread::sleep(Duration::from_millis(2));
         }
     }

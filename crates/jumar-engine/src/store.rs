@@ -108,6 +108,11 @@ impl BlockStore {
         self.store.address()
     }
 
+    /// The most connections that it has with peers at once.
+    pub fn most_sockets(&self) -> usize {
+        self.store.most_sockets()
+    }
+
     /// What a request needs to offer its blocks in `room`.
     pub fn give(&self, room: Room) -> Transfer {
         let offer = self.store.offer(room, self.format);

@@ -221,7 +221,7 @@ impl EngineClient {
         self.engine.store().map(Arc::as_ref)
     }
 
-    /// Waits a while for the blocks that are on their way to the disk.
+    /// Waits a while for the blocks that are on their way to the disk or a peer.
     pub fn flush(&self) {
         self.engine.flush();
     }

@@ -11,6 +11,7 @@ mod error;
 pub mod file_watch;
 mod given;
 mod link;
+mod strangers;
 mod stream;
 mod tls;
 
@@ -18,4 +19,5 @@ pub use self::connection::Connection;
 pub use self::error::{Error, Result};
 pub use self::given::{Given, SettingError};
 pub use self::link::{Incoming, Link, Listener, Name};
+pub use self::strangers::{Stranger, Strangers};
 pub use self::tls::{Clients, Reloaded, Tls, refusal};

@@ -5,7 +5,7 @@
 //! listens, because under TLS 1.3 the other cannot tell before that whether it was accepted.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -54,7 +54,7 @@ pub struct Listener {
 /// A caller that has not been greeted yet.
 pub struct Incoming {
     link: Link,
-    socket: TcpStream,
+    pub(crate) socket: Arc<TcpStream>,
     peer: SocketAddr,
 }
 
@@ -104,7 +104,7 @@ impl Link {
             Ok(ClientConnection::new(config, host)?.into())
         };
         let left = || timeout.saturating_sub(began.elapsed());
-        self.open(socket, peer, left(), session)
+        self.open(socket.into(), peer, left(), session)
             .and_then(|mut open| open.receive(0, left()).map(drop).map(|()| open))
             .map_err(|error| timed_out_after(timeout, error))
     }
@@ -112,7 +112,7 @@ impl Link {
     /// Exchanges preambles, and begins the `session` of TLS if there is to be one.
     fn open(
         &self,
-        socket: TcpStream,
+        socket: Arc<TcpStream>,
         peer: SocketAddr,
         timeout: Duration,
         session: impl FnOnce(Arc<Configs>) -> Result<rustls::Connection>,
@@ -151,7 +151,7 @@ impl Listener {
         match self.socket.accept() {
             Ok((socket, peer)) => {
                 let peer = SocketAddr::new(IpAddr::to_canonical(&peer.ip()), peer.port());
-                Ok(Some(Incoming { link: self.link.clone(), socket, peer }))
+                Ok(Some(Incoming { link: self.link.clone(), socket: socket.into(), peer }))
             }
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::ConnectionAborted => Ok(None),
@@ -165,12 +165,6 @@ impl Incoming {
     /// Who is calling.
     pub fn peer(&self) -> SocketAddr {
         self.peer
-    }
-
-    /// A function that hangs up on the caller from another thread, which ends any wait for it.
-    pub fn hang_up(&self) -> io::Result<impl FnOnce() + Send + use<>> {
-        let socket = self.socket.try_clone()?;
-        Ok(move || _ = socket.shutdown(Shutdown::Both))
     }
 
     /// Completes the connection. A caller that stays silent holds this up for all of `timeout`.

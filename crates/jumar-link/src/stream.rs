@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
@@ -12,7 +13,8 @@ use crate::{Error, Result};
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 
 pub struct Stream {
-    socket: TcpStream,
+    /// A listener may hang up on it from another thread.
+    socket: Arc<TcpStream>,
     /// Once this is set, all bytes go through it.
     pub tls: Option<rustls::Connection>,
 }
@@ -25,12 +27,12 @@ pub struct Interest {
 }
 
 impl Stream {
-    pub fn new(socket: TcpStream) -> Result<Self> {
+    pub fn new(socket: Arc<TcpStream>) -> Result<Self> {
         socket.set_nonblocking(true)?;
         // A collective is a few small frames, each of which the other side is waiting for.
         socket.set_nodelay(true)?;
         // A firewall forgets a connection that is idle for long, and then drops its packets.
-        SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
+        SockRef::from(&*socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
         Ok(Self { socket, tls: None })
     }
 
@@ -45,7 +47,7 @@ impl Stream {
         while self.release()? && taken < bytes.len() {
             let more = match &mut self.tls {
                 Some(tls) => unblocked(tls.writer().write(&bytes[taken..]))?,
-                None => unblocked(self.socket.write(&bytes[taken..]))?,
+                None => unblocked((&*self.socket).write(&bytes[taken..]))?,
             };
             let Some(more @ 1..) = more else { break };
             taken += more;
@@ -59,7 +61,7 @@ impl Stream {
         while filled < buffer.len() {
             let more = match &mut self.tls {
                 Some(tls) => unblocked(tls.reader().read(&mut buffer[filled..]))?,
-                None => unblocked(self.socket.read(&mut buffer[filled..]))?,
+                None => unblocked((&*self.socket).read(&mut buffer[filled..]))?,
             };
             match more {
                 Some(0) => return Err(Error::Closed),
@@ -79,7 +81,7 @@ impl Stream {
     /// Hands the socket the records that are held. False if it has no room for all.
     fn release(&mut self) -> Result<bool> {
         while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
-            if unblocked(tls.write_tls(&mut self.socket))?.is_none() {
+            if unblocked(tls.write_tls(&mut &*self.socket))?.is_none() {
                 return Ok(false);
             }
         }
@@ -89,7 +91,7 @@ impl Stream {
     /// Gives TLS more records. False if none has come.
     fn decrypt(&mut self) -> Result<bool> {
         let Some(tls) = &mut self.tls else { return Ok(false) };
-        match unblocked(tls.read_tls(&mut self.socket))? {
+        match unblocked(tls.read_tls(&mut &*self.socket))? {
             Some(0) => return Err(Error::Closed),
             Some(_) => {}
             None => return Ok(false),

@@ -69,10 +69,22 @@ impl App {
         })
     }
 
-    /// Whether new requests are being taken.
+    /// Fails its probes for the length of the delay, so that a router has stopped sending requests
+    /// before any is refused. A server that cannot answer them has nothing to wait for.
+    pub async fn give_notice(&self) {
+        let delay = self.settings.shutdown_delay;
+        if !delay.is_zero() && self.check_ready().is_ok() {
+            self.active.discourage();
+            let seconds = delay.as_secs_f32();
+            tracing::info!("stopping in {seconds} s; until then, only probes get 503");
+            tokio::time::sleep(delay).await;
+        }
+    }
+
+    /// Whether new requests should be sent here.
     pub fn check_ready(&self) -> Result<(), ApiError> {
         self.models.health()?;
-        self.active.check_open()
+        self.active.check_wanted()
     }
 
     /// The first model's first name.

@@ -34,6 +34,7 @@ mod usage;
 use std::io;
 use std::sync::Arc;
 
+use jumar_frontend::BlockStore;
 pub use jumar_link::{Clients, Given, SettingError, Tls};
 
 use self::app::App;
@@ -64,8 +65,8 @@ pub enum Error {
     Unnamed,
 }
 
-/// Serves `models` until `shutdown` completes or `/stopService` is called, and then until the
-/// requests in progress have ended or [`Settings::drain_timeout`] has passed.
+/// Serves `models` until [`Settings::shutdown_delay`] after `shutdown`, or until `/stopService` is
+/// called; and then until the requests in progress have ended or [`Settings::drain_timeout`] has passed.
 pub async fn serve(
     listeners: Listeners,
     keys: Keys,
@@ -79,6 +80,7 @@ pub async fn serve(
     let options = net::ListenerOptions {
         connections: engine.max_connections(),
         side_connections: engine.max_side_connections(),
+        kv_sockets: engine.store().map_or(0, BlockStore::most_sockets),
         has_key: tenants.anonymous.is_none(),
         drain: settings.drain_timeout,
         error_format: settings.dialect.conventions().error_format,
@@ -87,7 +89,7 @@ pub async fn serve(
     let routes = |listener: net::ListenerInfo| routes::router(&app, listener);
     let shutdown = async {
         tokio::select! {
-            () = shutdown => {}
+            () = async { shutdown.await; app.give_notice().await } => {}
             _ = app.stopped.wait() => {}
         }
         if app.active.close() {

@@ -14,6 +14,8 @@ pub struct Settings {
     pub root_path: Option<String>,
     /// Where the spans of requests go.
     pub traces: Option<Collector>,
+    /// How long new requests are still served after probes have begun to say that it is stopping.
+    pub shutdown_delay: Duration,
     /// How long requests in progress may go on after shutdown has begun.
     pub drain_timeout: Duration,
     /// Whose errors, defaults and shapes to give where servers disagree.
@@ -60,6 +62,7 @@ impl Settings {
             model_names,
             root_path: None,
             traces: None,
+            shutdown_delay: Duration::ZERO,
             drain_timeout: Duration::from_secs(120),
             dialect: Dialect::default(),
             full_text: false,

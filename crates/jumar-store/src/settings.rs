@@ -39,7 +39,7 @@ pub struct LinkSettings {
     pub port: Given<u16>,
     /// Which half of its requests the server does, if that is fixed.
     pub role: Option<Role>,
-    /// The only hosts that it dials.
+    /// The only hosts and ports that it dials.
     pub peers: Vec<AllowedPeer>,
     /// Without it, blocks go in clear.
     pub tls: Option<Tls>,

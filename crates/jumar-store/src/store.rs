@@ -231,6 +231,16 @@ impl Store {
         self.exchange.as_ref()?.address()
     }
 
+    /// The most connections that it has with peers at once.
+    pub fn most_sockets(&self) -> usize {
+        self.exchange.as_ref().map_or(0, Exchange::most_sockets)
+    }
+
+    /// Whether a peer is reading its blocks, or is likely to come for some that were just offered.
+    pub fn is_in_demand(&self) -> bool {
+        self.exchange.as_ref().is_some_and(Exchange::is_in_demand)
+    }
+
     /// Opens a room for blocks of this `format`. `None` if it makes no offers.
     pub fn offer(&self, room: Room, format: Format) -> Option<Offer> {
         self.exchange.as_ref()?.offer(room, format)

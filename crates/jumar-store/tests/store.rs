@@ -133,6 +133,29 @@ fn a_start_deletes_what_was_half_written_and_nothing_of_anybody_elses() {
     assert!(others.iter().all(|path| path.exists()) && being_written.exists());
 }
 
+#[test]
+fn a_file_that_cannot_be_read_just_now_is_kept() {
+    let folder = TempDir::new().unwrap();
+    let store = on_disk(folder.path(), 4);
+    save(&store, &[1], 0);
+    let (path, aside) = (files(folder.path()).remove(0), folder.path().join("aside"));
+    fs::rename(&path, &aside).and_then(|()| std::os::unix::fs::symlink(&path, &path)).unwrap();
+    assert!(matches!(read(&store, 1, None), Err(Miss::Unreadable(_))));
+    fs::rename(&aside, &path).unwrap();
+    assert_eq!(held(&store), [1]);
+}
+
+#[test]
+fn a_file_from_the_future_does_not_outlast_those_that_are_used() {
+    let folder = TempDir::new().unwrap();
+    save(&on_disk(folder.path(), 1), &[1], 0);
+    let tomorrow = SystemTime::now() + Duration::from_secs(86_400);
+    fs::File::open(&files(folder.path())[0]).unwrap().set_modified(tomorrow).unwrap();
+    let store = on_disk(folder.path(), 1);
+    save(&store, &[2], 60);
+    assert_eq!(held(&store), [2]);
+}
+
 /// Opening a named pipe blocks until somebody opens its other end.
 #[test]
 fn a_disk_that_hangs_counts_as_empty_and_holds_up_no_other_tier() {
@@ -202,7 +225,11 @@ fn a_claim_waits_for_its_offer_and_gets_only_that_and_only_once() {
         [1, 2, 3, 4].map(|it| read(&taker, it, Some(&claimed)).is_ok()),
         [true, false, true, false]
     );
+    assert!(giver.is_in_demand());
     drop(claimed);
+    while giver.is_in_demand() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
 
     let room = Room::of(&Ticket::random());
     drop(giver.offer(room, FORMAT));
@@ -223,4 +250,12 @@ fn a_silent_peer_is_given_up_and_an_unlisted_one_is_not_dialled() {
         silent.set_nonblocking(true).unwrap();
         assert_eq!(silent.accept().is_ok(), is_dialled);
     }
+}
+
+#[test]
+fn a_host_that_a_client_has_made_up_stays_one_short_line() {
+    let host = format!("a\nWARN \u{1b}[0m{}", "b".repeat(1000));
+    let claim = linked(Duration::ZERO).claim((&host, 8998), (Room::numbered(1), FORMAT), &|| true);
+    let cause = claim.err().unwrap().to_string();
+    assert!(cause.len() < 200 && !cause.contains(char::is_control), "{cause}");
 }

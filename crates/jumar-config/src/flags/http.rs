@@ -42,6 +42,9 @@ pub struct HttpFlags {
     /// The longest that it may wait for any one token
     #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     token_timeout: Option<Duration>,
+    /// After SIGTERM, go on serving for this long with /health at 503, for a router that does not retry [default: 0]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    shutdown_delay: Option<Duration>,
     /// The time that running requests get after SIGTERM [default: 120]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     drain_timeout: Option<Duration>,
@@ -116,6 +119,7 @@ impl FlagGroup for HttpFlags {
         set_if_given(&mut server.dialect, &self.dialect);
         set_if_given(&mut server.e2e_timeout, &self.request_timeout);
         set_if_given(&mut server.token_timeout, &self.token_timeout);
+        set_if_given(&mut server.shutdown_delay, &self.shutdown_delay);
         set_if_given(&mut server.drain_timeout, &self.drain_timeout);
         if let Some(interval) = self.sse_keep_alive_interval {
             server.sse_keep_alive = (!interval.is_zero()).then_some(interval);

@@ -128,6 +128,19 @@ mod tests {
     }
 
     #[test]
+    fn the_flags_for_offloading_override_a_connectors_keys() {
+        let extra = r#"{"cpu_bytes_to_use": 5, "shared_storage_path": "theirs"}"#;
+        let connector = format!(r#"--kv-transfer-config={{"kv_connector_extra_config": {extra}}}"#);
+        let sizes = ["--kv-offloading-size=1", "--kv-offloading-dir-size=2"];
+        let store = config(&["model", &connector, sizes[0], sizes[1]], &[]).unwrap().engine.store;
+        let folder = store.folder.unwrap();
+        assert_eq!((store.memory, folder.bytes), (Some(1 << 30), 2 << 30));
+        assert_eq!(folder.path.value.to_str(), Some("theirs"));
+        let ignored = config(&["model", sizes[1]], &[]).unwrap().notes.ignored;
+        assert_eq!(ignored, ["--kv-offloading-dir-size without a folder"]);
+    }
+
+    #[test]
     fn a_certificate_from_a_flag_keeps_the_files_revocation_lists() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let keys =

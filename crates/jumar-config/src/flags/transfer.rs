@@ -25,13 +25,13 @@ pub struct TransferFlags {
     /// Exchange KV blocks with other servers, as in '{"kv_role": "kv_both", "kv_port": 14579}'; any kv_connector means our own link
     #[arg(long, value_name = "JSON", value_parser = TransferConfig::parse)]
     kv_transfer_config: Option<TransferConfig>,
-    /// The same, for sglang-router, whose requests do not say which half they are
+    /// The same, for a router with --pd-disaggregation, whose requests do not say which half they are
     #[arg(long, value_enum, value_name = "ROLE")]
     disaggregation_mode: Option<Mode>,
     /// The port at which a prefill server offers blocks [default: 8998 under --disaggregation-mode]
     #[arg(long, value_name = "PORT")]
     disaggregation_bootstrap_port: Option<u16>,
-    /// The prefill servers that may be dialled: addresses, networks or names, between commas [default: loopback]
+    /// The prefill servers that may be dialled: addresses, networks or names, each with :PORT or :FIRST-LAST if known, between commas [default: loopback]
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     kv_peers: Option<Vec<AllowedPeer>>,
     /// When a silent peer or disk counts as failed, and the prompt is read here [default: 10]

@@ -20,6 +20,7 @@ pub struct Fakes {
     /// If there are any, the weights and the cache are there, and not on the host.
     devices: Vec<DeviceFootprint>,
     warm_up: bool,
+    block_format: &'static str,
     pub cannot_copy: bool,
     lost: Arc<AtomicBool>,
     counting: Arc<AtomicBool>,
@@ -79,6 +80,10 @@ impl Program for Faked<Box<dyn Program>> {
         }
     }
 
+    fn block_format(&mut self) -> Result<String> {
+        Ok(self.fakes.block_format.into())
+    }
+
     fn is_lost(&mut self) -> Option<Error> {
         self.fakes.lost.load(Ordering::SeqCst).then(|| Error::at("rank 1", "it has gone"))
     }
@@ -114,6 +119,19 @@ fn sized(backends: &[&dyn Backend], size: CacheSize) -> Plan {
 
 fn part(plan: &Plan, name: &str) -> Option<u64> {
     plan.parts.iter().find(|part| part.name == name).map(|part| part.bytes.0)
+}
+
+#[test]
+fn replicas_that_differ_in_their_blocks_do_not_share_a_store() {
+    let mut replicas = [sound(), sound()];
+    let stored = |settings: &mut Settings| settings.engine.store.memory = Some(MIB);
+    assert!(try_start(VISION, &[&replicas[0], &replicas[1]], stored).is_ok());
+    replicas[1].fakes.block_format = "other kernels";
+    let error = try_start(VISION, &[&replicas[0], &replicas[1]], stored).err().unwrap().to_string();
+    assert!(
+        error.contains("replicas cannot share it") && error.contains("other kernels"),
+        "{error}"
+    );
 }
 
 #[test]

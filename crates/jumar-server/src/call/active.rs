@@ -17,6 +17,8 @@ pub struct ActiveCalls(watch::Sender<State>);
 struct State {
     /// By the id that the server gave them.
     calls: HashMap<String, Arc<Entry>>,
+    /// It will soon be `closed`.
+    discouraged: bool,
     closed: bool,
 }
 
@@ -40,8 +42,15 @@ impl ActiveCalls {
         joined.then(|| Registration { active: self.clone(), entry }).ok_or_else(stopping)
     }
 
-    pub fn check_open(&self) -> Result<(), ApiError> {
-        if self.0.borrow().closed { Err(stopping()) } else { Ok(()) }
+    /// Whether further calls are wanted.
+    pub fn check_wanted(&self) -> Result<(), ApiError> {
+        let State { discouraged, closed, .. } = *self.0.borrow();
+        if discouraged || closed { Err(stopping()) } else { Ok(()) }
+    }
+
+    /// Further calls are no longer wanted, though they are still taken.
+    pub fn discourage(&self) {
+        self.0.send_modify(|state| state.discouraged = true);
     }
 
     /// Refuses all further calls. False if it was closed already.

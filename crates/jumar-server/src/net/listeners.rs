@@ -58,6 +58,8 @@ pub struct ListenerOptions {
     pub connections: usize,
     /// Connections to any other listener, and on each listener those that are told it is full.
     pub side_connections: usize,
+    /// The most sockets that the process has for KV blocks.
+    pub kv_sockets: usize,
     /// Whether requests must show an API key.
     pub has_key: bool,
     /// How long requests in progress may go on after shutdown has begun.
@@ -166,13 +168,13 @@ impl Listeners {
     /// The connections that each listener may hold. File descriptors are divided beforehand, or a
     /// crowd on one port would take those of the other ports, of files and of child processes.
     fn capacity(&self, options: &ListenerOptions) -> Vec<Capacity> {
-        let ListenerOptions { connections, side_connections, .. } = *options;
+        let ListenerOptions { connections, side_connections, kv_sockets, .. } = *options;
         let wanted = |listener: &Listener| {
             let room = if listener.infers() { connections } else { side_connections };
             Capacity::new(room, side_connections, self.max_links, listener.tls.is_some())
         };
         let wanted: Vec<_> = self.all.iter().map(wanted).collect();
-        let files = self.max_files - (self.max_files / 4).clamp(MIN_FILES / 2, 1024);
+        let files = self.max_files - (self.max_files / 4).clamp(MIN_FILES / 2, 1024) - kv_sockets;
         if wanted.iter().map(|capacity| capacity.total()).sum::<usize>() <= files {
             return wanted;
         }

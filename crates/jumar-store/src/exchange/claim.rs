@@ -32,7 +32,7 @@ impl Exchange {
         let host = host.trim_matches(['[', ']']);
         let peer = format!("{:.80}, port {port}", host.escape_debug().to_string());
         let failed = |cause: &dyn std::fmt::Display| Miss::Peer(peer.clone(), cause.to_string());
-        if !self.peers.iter().any(|allowed| allowed.admits(host)) {
+        if !self.peers.iter().any(|allowed| allowed.admits(host, port)) {
             return Err(failed(&"it is not among the --kv-peers"));
         }
         let crowded = || failed(&"too many calls are open");
@@ -53,7 +53,8 @@ impl Exchange {
                 Answer::OtherFormat => {
                     return Err(failed(
                         &"its blocks are in another format; both servers need the same build, \
-                          weights, kernels, number formats, block size, ranks and drafter",
+                          weights, kernels, number formats, block size, drafter, and \
+                          tp, moe_tp, pp, cp and sp",
                     ));
                 }
             }

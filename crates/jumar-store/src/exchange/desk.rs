@@ -5,10 +5,14 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use jumar_link::Stranger;
+
 use crate::{Format, Key, lock};
 
 /// An offer that is not claimed within this time is withdrawn.
 pub const LIFETIME: Duration = Duration::from_secs(120);
+/// A router passes a ticket on at once, so an offer that is older will hardly be claimed.
+const FRESH: Duration = Duration::from_secs(5);
 /// Beyond either of these, the oldest are withdrawn sooner.
 const MOST_OFFERS: usize = 4096;
 pub const MOST_KEYS: usize = 1 << 17;
@@ -39,6 +43,8 @@ pub struct Offer {
 pub struct Desk {
     rooms: Mutex<Rooms>,
     changed: Condvar,
+    /// Each offer that has been taken holds a clone.
+    taken: Arc<()>,
 }
 
 #[derive(Default)]
@@ -54,6 +60,8 @@ pub struct Ready {
     since: Instant,
     pub format: Format,
     pub keys: Vec<Key>,
+    /// Set when it is taken.
+    counted: Option<Arc<()>>,
 }
 
 pub enum Found {
@@ -106,7 +114,7 @@ impl Drop for Offer {
         keys.shrink_to_fit();
         rooms.filling.iter().position(|it| *it == name).map(|at| rooms.filling.swap_remove(at));
         rooms.keys += keys.len();
-        rooms.ready.push_back(Ready { name, since, format, keys });
+        rooms.ready.push_back(Ready { name, since, format, keys, counted: None });
         rooms.expire(since);
         self.desk.changed.notify_all();
     }
@@ -115,19 +123,48 @@ impl Drop for Offer {
 impl Desk {
     pub fn open(self: &Arc<Self>, Room { name, .. }: Room, format: Format) -> Offer {
         lock(&self.rooms).filling.push(name);
+        self.changed.notify_all();
         Offer { desk: Arc::clone(self), name, format, keys: Mutex::default() }
     }
 
-    /// Takes the offer in `room`. If one may still come, it first waits for up to `patience`.
-    pub fn take(&self, room: Room, patience: Duration) -> Found {
+    /// Takes the offer in `room`. If one may still come, it first waits for up to `patience`. The
+    /// caller stops being a `stranger` as soon as the room is open; until then, it can be dismissed
+    /// and [roused](Self::rouse).
+    pub fn take(
+        &self,
+        room: Room,
+        patience: Duration,
+        stranger: &mut Option<Arc<Stranger>>,
+    ) -> Found {
         let mut found = Found::Nothing;
         let may_come = |rooms: &mut Rooms| {
+            if stranger.as_ref().is_some_and(|it| it.is_dismissed()) {
+                return false;
+            }
             found = rooms.take(room.name, Instant::now());
+            stranger.take_if(|_| !matches!(found, Found::Nothing));
+            if let Found::Ready(ready) = &mut found {
+                ready.counted = Some(Arc::clone(&self.taken));
+            }
             matches!((&found, room.may_open_late), (Found::Filling, _) | (Found::Nothing, true))
         };
         let waited = self.changed.wait_timeout_while(lock(&self.rooms), patience, may_come);
         drop(waited.unwrap_or_else(PoisonError::into_inner));
         found
+    }
+
+    /// Has all who wait look again.
+    pub fn rouse(&self) {
+        let _rooms = lock(&self.rooms);
+        self.changed.notify_all();
+    }
+
+    /// Whether a peer is reading an offer, or is likely to come for one.
+    pub fn is_in_demand(&self) -> bool {
+        let rooms = lock(&self.rooms);
+        Arc::strong_count(&self.taken) > 1
+            || !rooms.filling.is_empty()
+            || rooms.ready.back().is_some_and(|newest| newest.since.elapsed() < FRESH)
     }
 }
 

@@ -14,6 +14,8 @@ mod allowed;
 mod claim;
 mod desk;
 mod serve;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -21,6 +23,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use jumar_link::{Link, SettingError};
+use rustix::process::{Resource, getrlimit};
 
 pub use self::allowed::AllowedPeer;
 pub use self::claim::Claim;
@@ -36,6 +39,8 @@ use crate::{Format, LinkSettings, Sizes, Store};
 pub const CONNECTION_BYTES: u64 = 160 << 10;
 /// The lists of keys of all the connections in one direction. Each counts twice, for its copy.
 pub const LIST_BYTES: u64 = 16 << 20;
+/// The calls in each direction may take one in so many of the process's open files.
+const FILES_FOR_EACH_CALL: usize = 8;
 const IN_CLEAR: &str = "KV blocks would cross the network in clear, where they reveal their prompts \
     and can be forged; give --link-certfile and --link-ca-certs, or --allow-unencrypted-kv";
 
@@ -62,6 +67,14 @@ impl Exchange {
         {
             return Err(SettingError::new("--kv-peers", peer, IN_CLEAR));
         }
+        let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
+        let connections = sizes.connections.min(files / FILES_FOR_EACH_CALL);
+        if connections < sizes.connections {
+            tracing::warn!(
+                "with {files} open files (ulimit -n), {connections} KV transfers run at once"
+            );
+        }
+        let sizes = Sizes { connections, ..sizes };
         Ok(Self {
             lists: Budget::new(LIST_BYTES),
             link: Link::new(settings.tls.as_ref())?,
@@ -98,6 +111,14 @@ impl Exchange {
 
     pub fn address(&self) -> Option<SocketAddr> {
         self.address.get().copied()
+    }
+
+    pub fn most_sockets(&self) -> usize {
+        self.sizes.connections * (1 + usize::from(self.address().is_some()))
+    }
+
+    pub fn is_in_demand(&self) -> bool {
+        self.desk.is_in_demand()
     }
 
     pub fn offer(&self, room: Room, format: Format) -> Option<Offer> {

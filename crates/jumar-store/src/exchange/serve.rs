@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use jumar_link::{Error, Incoming, Listener, Result};
+use jumar_link::{Error, Incoming, Listener, Result, Stranger, Strangers};
 
 use super::LIST_BYTES;
 use super::desk::{Desk, Found};
@@ -44,9 +44,11 @@ impl Server {
 
     pub fn start(self, listener: Listener) -> io::Result<()> {
         let accept = move || {
+            let mut strangers = Strangers::default();
             while self.store.strong_count() > 0 {
                 match listener.accept(HEARTBEAT) {
-                    Ok(caller) => caller.into_iter().for_each(|caller| self.admit(caller)),
+                    Ok(Some(caller)) => self.admit(caller, &mut strangers),
+                    Ok(None) => {}
                     // The process is out of files, and trying again at once would only spin.
                     Err(_) => std::thread::sleep(HEARTBEAT),
                 }
@@ -55,12 +57,18 @@ impl Server {
         crate::thread("jumar-kv-listen").spawn(accept).map(drop)
     }
 
-    /// One for which there is no room is hung up on, and reads its prompt itself.
-    fn admit(&self, caller: Incoming) {
-        let Some(seat) = self.callers.try_lease(1) else { return };
-        let (server, peer) = (self.clone(), caller.peer());
+    /// If all seats are taken, it gets that of a caller that has named no open room. If there is none
+    /// of those either, it is hung up on, and reads its prompt itself.
+    fn admit(&self, caller: Incoming, strangers: &mut Strangers) {
+        let vacated = || {
+            strangers.dismiss_one().then(|| self.desk.rouse())?;
+            let began = Instant::now();
+            self.callers.lease(1, &|| began.elapsed() < HEARTBEAT)
+        };
+        let Some(seat) = self.callers.try_lease(1).or_else(vacated) else { return };
+        let (server, peer, stranger) = (self.clone(), caller.peer(), strangers.add(&caller));
         let attend = move || {
-            match server.attend(caller) {
+            match server.attend(caller, stranger) {
                 Ok(()) | Err(Error::Closed) => {}
                 Err(error) => tracing::warn!("gave no more KV blocks to {peer}: {error}"),
             }
@@ -69,12 +77,13 @@ impl Server {
         _ = crate::thread("jumar-kv-give").spawn(attend);
     }
 
-    fn attend(&self, caller: Incoming) -> Result<()> {
+    fn attend(&self, caller: Incoming, stranger: Arc<Stranger>) -> Result<()> {
         let wire = &mut Wire { connection: caller.greet(self.timeout)?, timeout: self.timeout };
         let ((room, proof), began) = (wire.receive_hello()?, Instant::now());
-        let mut keys = loop {
-            match self.desk.take(room, HEARTBEAT) {
-                Found::Ready(ready) if room.proof(ready.format) == proof => break ready.keys,
+        let mut stranger = Some(stranger);
+        let mut offer = loop {
+            match self.desk.take(room, HEARTBEAT, &mut stranger) {
+                Found::Ready(ready) if room.proof(ready.format) == proof => break ready,
                 Found::Ready(_) => return wire.send_answer(Answer::OtherFormat),
                 Found::Nothing if !room.may_open_late || began.elapsed() > self.timeout => {
                     return wire.send_answer(Answer::NoOffer);
@@ -82,6 +91,7 @@ impl Server {
                 Found::Filling | Found::Nothing => wire.send_answer(Answer::Wait)?,
             }
         };
+        let keys = &mut offer.keys;
         let store = self.store.upgrade().ok_or(Error::Closed)?;
         keys.retain(|key| store.has(key));
         let _list = self.lists.try_lease(2 * size_of_val(&keys[..]) as u64).ok_or(Error::Closed)?;

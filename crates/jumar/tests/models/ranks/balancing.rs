@@ -62,7 +62,7 @@ fn skewed_routing_is_evened_out_with_the_same_bits_and_the_map_is_kept() {
     assert!(found == answers && mapped < 1.15, "{mapped}");
 }
 
-fn write_map(path: &Path, lists: &[Vec<usize>]) {
+pub fn write_map(path: &Path, lists: &[Vec<usize>]) {
     let devices = Vec::from_iter(lists.iter().map(|list| json!({"device_expert": list})));
     let layer = json!({"layer_id": 0, "device_count": lists.len(), "device_list": devices});
     std::fs::write(

@@ -1,8 +1,5 @@
-//! Jobs across two hosts. Any user can have `mpiexec` take two loopback addresses for hosts. Cutting the
-//! link takes network namespaces with a virtual cable between them, and so the right to make those.
+//! Jobs across two hosts. Any user can have `mpiexec` take two loopback addresses for hosts.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use jumar_ranks::CpuSet;
@@ -10,76 +7,8 @@ use serde_json::Value;
 
 use super::mpi::{Job, MPIEXEC, has_mpich, serve, signal};
 use super::{OPT_IN, TWO};
-use crate::support::{Server, eventually, fixture};
+use crate::support::{Server, fixture};
 use crate::{assert_fails, bits, printed, probe};
-
-/// Set aside for documentation, and known only inside the namespaces.
-const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
-
-/// The names of the namespaces, which are removed when this is dropped.
-struct Hosts([String; 2]);
-
-fn ip(arguments: &str) -> bool {
-    let output = Command::new("ip").args(arguments.split(' ')).output();
-    output.is_ok_and(|output| output.status.success())
-}
-
-impl Hosts {
-    fn new() -> Self {
-        let hosts = Self([0, 1].map(|host| format!("jumar-{}-{host}", std::process::id())));
-        let [first, second] = &hosts.0;
-        assert!(ip(&format!("netns add {first}")), "making a namespace needs iproute2 and root");
-        assert!(ip(&format!("netns add {second}")));
-        assert!(ip(&format!("-n {first} link add cable type veth peer name cable netns {second}")));
-        for (host, address) in hosts.0.iter().zip(ADDRESSES) {
-            assert!(ip(&format!("-n {host} address add {address}/24 dev cable")));
-            assert!(ip(&format!("-n {host} link set cable up")));
-            assert!(ip(&format!("-n {host} link set lo up")));
-        }
-        // Until the cable is running, the other host is out of reach.
-        for host in &hosts.0 {
-            let show = || Command::new("ip").args(["-n", host, "link", "show", "cable"]).output();
-            let is_up = || String::from_utf8_lossy(&show().unwrap().stdout).contains("state UP");
-            eventually("the cable", || is_up().then_some(()));
-        }
-        hosts
-    }
-
-    /// Starts a job, checks its answer, and gives it to `test` on a thread of the first host.
-    fn with_job(&self, test: impl FnOnce(Job) + Send) {
-        let [first, second] = &self.0;
-        let expected = bits(&Server::start(fixture("qwen3"), &TWO), &probe(300, 0, 4));
-        let ssh = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/models/ranks/ssh");
-
-        let mut command = Command::new("ip");
-        command.args(["netns", "exec", first, MPIEXEC, "-launcher", "ssh", "-launcher-exec"]);
-        command.arg(ssh).args(["-localhost", ADDRESSES[0], "-hosts", &ADDRESSES.join(",")]);
-        command.args(["-n", "2"]).args(serve(&fixture("qwen3"), &[OPT_IN]));
-        command.env("OTHER_HOST", second).env_remove("JUMAR_API_KEY");
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                enter(first);
-                let job = Job::spawn(command);
-                assert_eq!(bits(&job.server, &probe(300, 0, 4)), expected);
-                test(job);
-            });
-        });
-    }
-}
-
-impl Drop for Hosts {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|host| _ = ip(&format!("netns delete {host}")));
-    }
-}
-
-/// Moves the calling thread to a namespace.
-#[expect(unsafe_code, reason = "a foreign call")]
-fn enter(host: &str) {
-    let namespace = File::open(format!("/run/netns/{host}")).unwrap();
-    // SAFETY: the descriptor is open, and the call takes no pointer.
-    assert_eq!(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) }, 0);
-}
 
 /// Two ranks of `jumar`, on the hosts that `addresses` name. All have this machine's host name.
 fn on_loopback(addresses: &str, jumar: &[String]) -> Command {
@@ -134,15 +63,4 @@ fn a_rank_killed_on_another_host_ends_the_job() {
     let client = job.send_and_hold();
     signal(job.rank(1), "KILL");
     job.ends_by_loss(client);
-}
-
-#[test]
-#[ignore = "it needs the right to make network namespaces"]
-fn a_cut_link_ends_the_job() {
-    let hosts = Hosts::new();
-    hosts.with_job(|mut job| {
-        assert!(ip(&format!("-n {} link set cable down", hosts.0[1])));
-        let client = job.send_and_hold();
-        job.ends_by_loss(client);
-    });
 }

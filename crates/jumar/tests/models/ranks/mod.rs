@@ -6,6 +6,8 @@ mod hosts;
 #[cfg(target_os = "linux")]
 pub mod mpi;
 #[cfg(target_os = "linux")]
+mod namespaces;
+#[cfg(target_os = "linux")]
 pub mod nodes;
 pub mod splits;
 mod stages;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::mpi::{reply, signal};
@@ -61,18 +61,14 @@ impl Relay {
     }
 
     fn has_seen(&self, bytes: &[u8]) -> bool {
-        self.streams
-            .lock()
-            .unwrap()
-            .iter()
-            .any(|all| all.windows(bytes.len()).any(|it| it == bytes))
+        self.streams.lock().unwrap().iter().any(|all| contains(all, bytes))
     }
 }
 
 /// An authority, and the files of the hosts that trust it.
 pub struct Certificates {
-    authority: Authority,
-    revoked: Identity,
+    pub authority: Authority,
+    pub revoked: Identity,
     folder: TempDir,
 }
 
@@ -86,7 +82,7 @@ impl Certificates {
     }
 
     /// The flags of a host that shows `own`.
-    fn flags(&self, own: &Identity) -> Vec<String> {
+    pub fn flags(&self, own: &Identity) -> Vec<String> {
         let file =
             tempfile::Builder::new().disable_cleanup(true).tempfile_in(&self.folder).unwrap();
         fs::write(&file, own.certificate.pem() + &own.key.serialize_pem()).unwrap();
@@ -142,10 +138,8 @@ fn hosts_may_be_given_by_their_data_parallel_groups() {
     assert_eq!(bits(&master, &request), bits(&Server::start(fixture("qwen3_moe"), &[]), &request));
 }
 
-#[test]
-fn under_tls_the_wire_shows_no_token_id_or_activation() {
-    let request = probe(40, 3, 4);
-    let expected = bits(&Server::start(fixture("qwen3"), &TWO), &request);
+/// The token ids of a `request` and one of its activations, as they would cross a link in clear.
+pub fn secrets(request: &Value) -> [Vec<u8>; 2] {
     let prompt: Vec<u16> = serde_json::from_value(request["prompt"].clone()).unwrap();
     let varint =
         |&id: &u16| if id < 128 { vec![id as u8] } else { vec![id as u8 | 128, (id >> 7) as u8] };
@@ -159,6 +153,17 @@ fn under_tls_the_wire_shows_no_token_id_or_activation() {
             embedding.extend(all[start..][..8].iter().flat_map(|it| it.to_le_bytes()))
         });
     });
+    [ids, embedding]
+}
+
+pub fn contains(all: &[u8], bytes: &[u8]) -> bool {
+    all.windows(bytes.len()).any(|it| it == bytes)
+}
+
+#[test]
+fn under_tls_the_wire_shows_no_token_id_or_activation() {
+    let request = probe(40, 3, 4);
+    let expected = bits(&Server::start(fixture("qwen3"), &TWO), &request);
 
     let (certificates, clear) = (Certificates::new(), vec![OPT_IN.to_owned()]);
     let encrypted =
@@ -167,7 +172,7 @@ fn under_tls_the_wire_shows_no_token_id_or_activation() {
     {
         let (mut master, mut follower, relay) = job(flags);
         assert_eq!(bits(&master, &request), expected);
-        assert_eq!([relay.has_seen(&ids), relay.has_seen(&embedding)], [is_seen; 2]);
+        assert_eq!(secrets(&request).map(|it| relay.has_seen(&it)), [is_seen; 2]);
         follower.terminate();
         assert!(master.wait().success() && follower.wait().success());
     }
@@ -203,9 +208,13 @@ fn a_host_that_is_refused_learns_why_and_the_right_one_joins_past_a_silent_crowd
 fn a_partition_ends_both_hosts_with_its_cause() {
     let certificates = Certificates::new();
     let flags = [certificates.of_master(), certificates.flags(&certificates.authority.issue(2))];
-    let (mut master, mut follower, relay) = job([&flags[0], &flags[1]]);
+    let (master, follower, relay) = job([&flags[0], &flags[1]]);
+    assert_a_partition_ends(master, follower, || relay.is_cut.store(true, SeqCst));
+}
+
+pub fn assert_a_partition_ends(mut master: Server, mut follower: Server, cut: impl FnOnce()) {
     bits(&master, &probe(20, 0, 4));
-    relay.is_cut.store(true, SeqCst);
+    cut();
     let began = Instant::now();
     let reply = reply(master.send(&probe(20, 1, 4)));
     assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("silent for 5 s"), "{reply}");

@@ -3,25 +3,35 @@
 mod peers;
 mod tiers;
 
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::parity::cases;
-use crate::probe;
 use crate::ranks::mpi::{Job, has_mpich};
+use crate::ranks::splits::start;
 use crate::speculation::MTP;
 use crate::support::{Server, fixture, with};
+use crate::{bits, probe};
 
-const LINK: &str =
+pub const LINK: &str =
     r#"--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}"#;
 const FAILURES: &str = "jumar_kv_load_failures_total";
 
-fn in_folder(folder: &TempDir) -> String {
+pub fn in_folder(folder: &TempDir) -> String {
     format!("--kv-offloading-dir={}", folder.path().display())
 }
 
+/// Those of the blocks in a `folder`.
+pub fn files(folder: &TempDir) -> Vec<PathBuf> {
+    let inside = |folder: &Path| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    inside(&folder.path().join("v1")).flat_map(|folder| inside(&folder)).collect()
+}
+
 /// The text and the logprobs of an answer, and how many tokens of its prompt were not computed.
-fn outcome(mut reply: Value) -> (Value, u64) {
+pub fn outcome(mut reply: Value) -> (Value, u64) {
     assert!(reply["choices"][0]["logprobs"].is_object());
     (
         reply["choices"].take(),
@@ -40,7 +50,7 @@ fn first_leg(request: &Value) -> Value {
 }
 
 /// The body that it then sends a decode server.
-fn second_leg(prefill: &Server, request: &Value) -> Value {
+pub fn second_leg(prefill: &Server, request: &Value) -> Value {
     let ticket = prefill.ask(&first_leg(request))["kv_transfer_params"].take();
     with(request, json!({"kv_transfer_params": ticket}))
 }
@@ -95,6 +105,32 @@ fn the_parts_of_ranks_move_together() {
             let request = probe(100, seed, 6);
             let split = outcome(decode.ask(&second_leg(prefill, &request)));
             assert!(split.1 == 96 && split == outcome(prefill.ask(&request)));
+        }
+    }
+}
+
+#[test]
+fn blocks_move_between_splits_that_have_the_same_bits_and_no_others() {
+    let folder = TempDir::new().unwrap();
+    let map = folder.path().join("map.json");
+    crate::ranks::balancing::write_map(&map, &[(0..10).collect(), (8..18).rev().collect()]);
+    let mapped =
+        format!("-dp 2 -ep --additional-config.eplb_config.expert_map_path {}", map.display());
+    let spare = "-tp 2 -dp 2 -ep --eplb-config.num_redundant_experts 6 --enable-eplb";
+    let kinds: [&[&str]; 3] =
+        [&["", "-dp 3 -ep", &mapped], &["-tp 2 -ep --enable-eplb", spare], &["-tp 2 -ep"]];
+    let serve = |flags: &str| start("deepseek_v3", &format!("{flags} --kv-transfer-config={{}}"));
+    let of_kind =
+        |(kind, all): (usize, &&[&str])| Vec::from_iter(all.iter().map(|it| (kind, serve(it))));
+    let servers = Vec::from_iter(kinds.iter().enumerate().flat_map(of_kind));
+    let mut seeds = 0..;
+    for (at, (kind, prefill)) in servers.iter().enumerate() {
+        for (other_kind, decode) in servers.iter().cycle().skip(at + 1).take(3) {
+            let request = probe(40, seeds.next().unwrap(), 3);
+            let (answer, cached) = outcome(decode.ask(&second_leg(prefill, &request)));
+            assert_eq!(cached, if kind == other_kind { 32 } else { 0 }, "from server {at}");
+            let own = bits(decode, &with(&request, json!({"cache_salt": "cold"})));
+            assert!(answer == own, "from server {at}");
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Prefill and decode apart, with the test as the router.
 
-use std::net::TcpListener;
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -55,6 +57,9 @@ fn every_route_that_a_router_splits_answers_with_a_ticket() {
             .refused("bootstrap_room")
             .contains("role")
     );
+    server
+        .post(COMPLETIONS, &with(&leg, json!({"kv_transfer_params": null, "bootstrap_room": 1})))
+        .refused("bootstrap_room");
     assert!(
         llama(&[])
             .post(COMPLETIONS, &leg)
@@ -105,6 +110,58 @@ fn whatever_fails_the_decode_server_reads_the_prompt_itself() {
     assert_eq!(decode.metric(FAILURES), 7.0);
     unlisted.set_nonblocking(true).unwrap();
     assert!(unlisted.accept().is_err());
+}
+
+#[test]
+fn a_port_that_is_not_listed_is_not_dialled() {
+    let (port, other) = (spare_port(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let prefill = llama(&[&format!(r#"--kv-transfer-config={{"kv_port": {port}}}"#)]);
+    let decode = llama(&[LINK, &format!("--kv-peers=127.0.0.1:{port}")]);
+    assert_eq!(outcome(decode.ask(&second_leg(&prefill, &probe(100, 0, 1)))).1, 96);
+    let mut leg = second_leg(&prefill, &probe(100, 1, 1));
+    leg["kv_transfer_params"]["remote_port"] = other.local_addr().unwrap().port().into();
+    assert_eq!(outcome(decode.ask(&leg)).1, 0);
+    decode.await_log("--kv-peers");
+    other.set_nonblocking(true).unwrap();
+    assert!(other.accept().is_err());
+}
+
+#[test]
+fn with_few_files_crowds_on_both_ports_keep_no_peer_out() {
+    let (port, mut command) = (spare_port(), Command::new("sh"));
+    command.args(["-c", r#"ulimit -n 128 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_jumar")]);
+    command.arg("serve").arg(fixture("llama")).args(["--port", "0", "--threads", "1"]);
+    command.arg(format!(r#"--kv-transfer-config={{"kv_port": {port}}}"#));
+    command.arg("--kv-transfer-timeout=100");
+    let (prefill, decode) = (Server::spawn(command), llama(&[LINK]));
+    let leg = second_leg(&prefill, &probe(100, 0, 1));
+    let at_kv = || TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let _crowd = Vec::from_iter((0..150).map(|_| (prefill.send_raw(""), at_kv())));
+    // The kernel hands connections over in order, so the whole crowd has been seen by now.
+    _ = prefill.send_raw("").read(&mut [0]);
+    assert_eq!(outcome(decode.ask(&leg)).1, 96);
+    let log = prefill.log();
+    assert!(
+        log.contains("16 KV transfers") && log.contains(", 48 connections are served"),
+        "{log}"
+    );
+    assert!(!log.contains("cannot accept"), "{log}");
+}
+
+#[test]
+fn a_server_that_is_stopped_serves_through_its_delay_and_hands_over_its_last_blocks() {
+    let (mut prefill, decode) = (llama(&[LINK, "--shutdown-delay=100"]), llama(&[LINK]));
+    prefill.terminate();
+    prefill.await_log("stopping in 100 s");
+    assert_eq!(prefill.get("/health").status, 503);
+    assert_eq!(outcome(decode.ask(&second_leg(&prefill, &probe(100, 0, 1)))).1, 96);
+
+    prefill = llama(&[LINK, "--shutdown-delay=0.05"]);
+    let leg = second_leg(&prefill, &probe(100, 1, 1));
+    prefill.terminate();
+    prefill.await_log("requests in progress");
+    assert_eq!(outcome(decode.ask(&leg)).1, 96);
+    assert!(prefill.wait().success());
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! The prefix cache, extended to host memory and to disk.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{FAILURES, in_folder, loaded, outcome, stop};
+use super::{FAILURES, files, in_folder, loaded, outcome, stop};
 use crate::memory::{number, plan};
 use crate::support::{COMPLETIONS, Server, fixture, with};
 use crate::{assert_will_not_start, copy, edit_tensors, probe, together};
@@ -42,15 +43,31 @@ fn a_damaged_folder_is_a_miss_and_is_mended() {
         found
     };
     let ((expected, _), _) = ask();
-    for folder in fs::read_dir(folder.path().join("v1")).unwrap() {
-        for path in fs::read_dir(folder.unwrap().path()).unwrap().map(|it| it.unwrap().path()) {
-            let mut bytes = fs::read(&path).unwrap();
-            *bytes.last_mut().unwrap() ^= 1;
-            fs::write(path, bytes).unwrap();
-        }
+    for path in files(&folder) {
+        let mut bytes = fs::read(&path).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        fs::write(path, bytes).unwrap();
     }
     assert!(ask() == ((expected.clone(), 0), 1.0));
     assert!(ask() == ((expected, 288), 0.0));
+}
+
+/// Opening a named pipe blocks until somebody opens its other end.
+#[test]
+fn a_request_does_not_wait_for_a_disk_that_hangs() {
+    let (folder, request) = (TempDir::new().unwrap(), probe(100, 0, 4));
+    let start =
+        || Server::start(fixture("qwen3"), &[&in_folder(&folder), "--kv-transfer-timeout=1"]);
+    let first = start();
+    let expected = outcome(first.ask(&request));
+    stop(first);
+    let second = start();
+    for path in files(&folder) {
+        fs::remove_file(&path).unwrap();
+        assert!(Command::new("mkfifo").arg(path).status().unwrap().success());
+    }
+    assert!(outcome(second.ask(&request)) == expected);
+    second.await_log("the disk has not answered");
 }
 
 #[test]
