@@ -1,6 +1,6 @@
-# Prefill and decode on different servers, behind vllm-router. It passes a schema validator, and has
-# never been applied to a cluster. Build both images and make the secret as docs/disaggregation.md
-# says, set the model, the sizes and your pods' network, and then:
+# Prefill and decode on different servers, behind vllm-router 0.1.14. It passes a schema validator,
+# and has never been applied to a cluster. Build both images and make the secret as
+# docs/disaggregation.md says, set the model, the sizes and your pods' network, and then:
 #   kubectl apply -f deploy/kubernetes-split.yaml
 # Clients use http://jumar-router.jumar-split:8000/v1.
 apiVersion: v1
@@ -8,7 +8,7 @@ kind: Namespace
 metadata:
   name: jumar-split
 ---
-# A ticket names the address of the pod that made it, so these need no Service.
+# The router tells a decode server the address of its partner's pod, so these need no Service.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -37,7 +37,7 @@ spec:
             - --management-port=8001
             - --metrics-port=8002
             - --drain-timeout=120
-            - '--kv-transfer-config={"kv_role": "kv_producer", "kv_port": 14579}'
+            - --disaggregation-mode=prefill
             - --link-certfile=/link/tls.crt
             - --link-keyfile=/link/tls.key
             - --link-ca-certs=/link/ca.crt
@@ -45,7 +45,7 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: management, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
-            - {name: kv, containerPort: 14579}
+            - {name: kv, containerPort: 8998}
           resources:
             requests: {cpu: 8, memory: 16Gi}
             limits: {cpu: 8, memory: 16Gi}
@@ -108,9 +108,9 @@ spec:
             - --management-port=8001
             - --metrics-port=8002
             - --drain-timeout=120
-            - '--kv-transfer-config={"kv_role": "kv_consumer"}'
-            # The network of the cluster's pods.
-            - --kv-peers=10.244.0.0/16
+            - --disaggregation-mode=decode
+            # The network of the cluster's pods, and the port at which blocks are offered.
+            - --kv-peers=10.244.0.0/16:8998
             - --link-certfile=/link/tls.crt
             - --link-keyfile=/link/tls.key
             - --link-ca-certs=/link/ca.crt
@@ -214,14 +214,15 @@ spec:
       terminationGracePeriodSeconds: 140
       securityContext: {runAsNonRoot: true, runAsUser: 10001}
       containers:
-        - name: splitter
-          image: vllm-router
+        # Later versions lack --pd-disaggregation, and lose the requests of a prefill server that dies.
+        - name: router
+          image: vllm-router:0.1.14
           imagePullPolicy: IfNotPresent
           command: [vllm-router]
           args:
             - --host=0.0.0.0
-            - --port=8001
-            - --vllm-pd-disaggregation
+            - --port=8000
+            - --pd-disaggregation
             - --prefill-policy=cache_aware
             - --decode-policy=power_of_two
             - --service-discovery
@@ -231,36 +232,13 @@ spec:
             - --decode-selector=role=decode
             - --health-check-interval-secs=1
             - --health-failure-threshold=1
-          ports:
-            - {name: split, containerPort: 8001}
-          resources:
-            requests: {cpu: 500m, memory: 512Mi}
-          # It is ready while it has a healthy server, and is not restarted for having none.
-          readinessProbe:
-            httpGet: {path: /readiness, port: split}
-            periodSeconds: 5
-          livenessProbe:
-            httpGet: {path: /liveness, port: split}
-            initialDelaySeconds: 15
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-        # The router above does not retry a request whose prefill server dies, and this one does.
-        - name: router
-          image: vllm-router
-          imagePullPolicy: IfNotPresent
-          command: [vllm-router]
-          args:
-            - --host=0.0.0.0
-            - --port=8000
-            - --prometheus-port=29001
-            - --worker-urls=http://127.0.0.1:8001
             - --retry-max-retries=12
             - --disable-circuit-breaker
           ports:
             - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
+          # It is ready while it has a healthy server, and is not restarted for having none.
           readinessProbe:
             httpGet: {path: /readiness, port: http}
             periodSeconds: 5
