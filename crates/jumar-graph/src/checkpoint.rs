@@ -144,12 +144,12 @@ pub struct NormWeights {
 /// Which layers of the KV cache are to have eight bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KvFormat {
-    /// None.
+    /// Every layer keeps 16 bits.
     #[default]
     Wide,
-    /// Those that the checkpoint has scales for.
+    /// The layers that the checkpoint has scales for.
     Calibrated,
-    /// All that can.
+    /// Every layer that the backend can keep in int8.
     Int8,
 }
 

@@ -19,6 +19,8 @@ use crate::weights::Vector;
 /// The kernel for int8 latents takes only these widths of an entry's parts, and these heads.
 const LATENT_WIDTHS: [usize; 2] = [512, 64];
 const LATENT_HEADS: [usize; 5] = [8, 16, 32, 64, 128];
+const INT8_NOTE: &str = "calibrated layers have an int8 KV cache, so in all layers each token of a \
+                         prompt attends as a decode; --kv-cache-dtype bfloat16 keeps 16 bits";
 
 /// The nodes of attention whose cache is in int8, with their scales.
 #[derive(Default)]
@@ -40,28 +42,37 @@ impl Calibration {
                 Op::LatentAttention { attention, .. } => {
                     (None, checkpoint.read_latent_scales(&node.name, attention.stored_heads())?)
                 }
-                _ => (None, None),
+                _ => continue,
             };
             if heads.is_none() && latents.is_none() {
+                let note = "layers have a 16-bit KV cache, as they have no scales for int8";
+                all.notes.extend((backend.kv_format == KvFormat::Int8).then_some(note));
                 continue;
             }
-            let obstacle = obstacle(backend, &node.op);
+            let obstacle = obstacle(backend, &node.op, heads.as_ref());
             if obstacle.is_none() {
                 all.heads.extend(heads.map(|scales| (value, scales)));
                 all.latents.extend(latents.map(|scales| (value, scales)));
             }
-            all.notes.push(obstacle.unwrap_or("calibrated layers have an int8 KV cache"));
+            all.notes.push(obstacle.unwrap_or(INT8_NOTE));
         }
         Ok(all)
     }
 }
 
 /// Why a layer cannot use its scales. No weight depends on them, so 16 bits only round less.
-fn obstacle(backend: &Ascend, op: &Op) -> Option<&'static str> {
+fn obstacle(backend: &Ascend, op: &Op, scales: Option<&KvScales>) -> Option<&'static str> {
+    let mut offsets = scales.iter().flat_map(|it| it.key_offset.iter().chain(&it.value_offset));
+    if offsets.any(|offset| !(-128.0..=127.0).contains(&offset.round())) {
+        return Some("calibrated layers have a 16-bit KV cache, as their offsets are beyond int8");
+    }
     let fits = |LatentAttention { heads, rank, rope, scale, .. }| {
         [rank, rope] == LATENT_WIDTHS && LATENT_HEADS.contains(&heads) && scale <= 1.0
     };
     match *op {
+        _ if backend.avoided.contains(&Form::Int8Cache) => {
+            Some("calibrated layers have a 16-bit KV cache, as attention in int8 failed its trial")
+        }
         _ if !backend.uses(Form::Int8Cache) => {
             Some("calibrated layers have a 16-bit KV cache, as the chip cannot attend in int8")
         }

@@ -34,7 +34,7 @@ struct KvLayer {
 struct EntryLayer {
     place: Place,
     token_bytes: usize,
-    /// An indexer's keys never are, as rounding changes its choice.
+    /// An indexer's keys are never in int8, as rounding changes its choice.
     is_int8: bool,
 }
 

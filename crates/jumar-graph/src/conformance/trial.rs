@@ -205,7 +205,8 @@ impl Trial {
             }
             &Op::LatentAttention { inputs, attention, .. } => {
                 let LatentAttention { heads, rank, rope, .. } = attention;
-                let heads = if scale == Scale::Real { heads } else { heads.min(16) };
+                // Which int8 kernel runs, and whether an older CANN has it, depends on the heads.
+                let heads = if scale == Scale::Real || kv_scales { heads } else { heads.min(16) };
                 let mut sizes = format!("{heads} heads of {rank} and {rope}");
                 let mut chosen = None;
                 if let Some(&Op::Indexer { indexer, .. }) =

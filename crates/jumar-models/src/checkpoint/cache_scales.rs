@@ -38,14 +38,19 @@ impl Weights {
         heads: Range<usize>,
     ) -> Result<Option<LatentScales>> {
         let names = ["q", "k"].map(|side| format!("{path}.fa_{side}.scale"));
-        if !names.iter().all(|name| self.has_int8_scale(path, name)) {
+        if self.description().is_none() || !names.iter().all(|it| self.has_int8_scale(path, it)) {
             return Ok(None);
         }
         let [Some(query), Some(latent)] = names.map(|name| self.tensors.get(&name)) else {
             return Ok(Some(LatentScales { query: vec![1.0; heads.len()], latent: 1.0 }));
         };
-        let stored_heads = query.shape.first().map_or(heads.end, |&rows| rows.max(heads.end));
-        let query = steps(query, stored_heads)?[heads].to_vec();
+        // A head has one scale, which the manual's files repeat for each of its channels.
+        let stored = steps(query, query.elements().max(1))?;
+        let rows = query.shape.first().map_or(1, |&rows| rows.max(1));
+        if (2..heads.end).contains(&rows) {
+            return Err(query.error(format!("has scales for only {rows} heads")));
+        }
+        let query = heads.map(|head| stored[head % rows * stored.len() / rows]).collect();
         // The older writer may cut its samples of the one latent into a part for each head.
         let latent = steps(latent, latent.elements().max(1))?.into_iter().fold(0.0, f32::max);
         Ok(Some(LatentScales { query, latent }))
@@ -69,7 +74,13 @@ impl Weights {
     fn has_int8_scale(&self, layer: &str, name: &str) -> bool {
         let key = format!("{layer}.quant_type");
         let kind = self.description().and_then(|it| it.get::<String>(&key).ok()?);
-        self.has(name) && !kind.is_some_and(|kind| kind.contains("FP"))
+        // compressed-tensors has no description, but calibrates every layer.
+        let is_implied = self.is_assumed()
+            && matches!(
+                self.scheme,
+                Scheme::CompressedTensors(Compressed { int8_cache: true, .. })
+            );
+        (is_implied || self.has(name)) && !kind.is_some_and(|kind| kind.contains("FP"))
     }
 
     /// The scale and the offset of each channel of the keys (`side` "k") or the values. They may

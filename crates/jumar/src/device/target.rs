@@ -91,7 +91,10 @@ impl Target {
             ggml_path: compute.ggml_path.clone(),
             threads: placement.threads,
             quantize: None,
-            kv_format: KvFormat::Wide,
+            kv_format: match compute.kv_cache_dtype {
+                CacheDtype::Int8 => KvFormat::Int8,
+                _ => KvFormat::Wide,
+            },
             float: compute.float(),
             model_float: compute.float().unwrap_or(Float::F16),
             memory_share: placement.memory_share,

@@ -55,6 +55,8 @@ fn a_fault_with_no_fallback_ends_the_start_with_the_node_and_the_chip() {
     ] {
         assert_fails(StandIn::new(P310).with("FAULTS", fault).start(fixture("qwen2"), &[]), words);
     }
+    let stand_in = StandIn::new(P310).with("FAULTS", "Execute.SelfAttention:1+:wrong");
+    assert_fails(stand_in.start(fixture("qwen2_5_vl"), &[]), &["visual", "its result is off"]);
 }
 
 #[test]

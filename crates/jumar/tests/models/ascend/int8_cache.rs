@@ -9,7 +9,7 @@ use crate::fa_quant::{STEPS, calibrate, calibrated, tokens};
 use crate::memory::{number, plan};
 use crate::parity::check;
 use crate::support::fixture;
-use crate::{assert_fails, copy, jumar};
+use crate::{assert_fails, copy, jumar, printed};
 
 #[test]
 fn a_910b_attends_over_int8_in_the_calibrated_layers() {
@@ -55,6 +55,8 @@ fn an_int8_cache_that_is_asked_for_and_cannot_be_had_is_refused() {
     let model = calibrated("qwen3", 9);
     assert_fails(jumar("plan", model.path(), &int8(P310)), &["--kv-cache-dtype", P310]);
     assert_fails(jumar("plan", fixture("qwen3"), &int8(B910)), &["--kv-cache-dtype", "scales"]);
+    let plan = printed(jumar("plan", calibrated("qwen3", 1).path(), &int8(B910)));
+    assert!(plan.contains("1 layers have a 16-bit KV cache, as they have no scales"), "{plan}");
 }
 
 /// Two dense layers with DeepSeek V3's heads and latents, which are tiny in all else.
@@ -72,8 +74,13 @@ fn deepseeks_latents_take_640_bytes_in_place_of_1152() {
     let queries = shapes(&stand_in, &server, "MultiLatentAttention", 0);
     assert!(!queries.is_empty() && queries.iter().all(|dims| dims[1..] == [128, 512]));
 
-    let stand_in = StandIn::new(B910).with("SHAPES_ONLY", "1G");
-    let stand_in = stand_in.with("FAULTS", "Execute.MultiLatentAttention:1+:wrong");
-    let server = stand_in.serve_folder(model.path(), &SMALL);
-    assert_eq!(server.log().matches("so the KV cache has 16 bits").count(), 1);
+    // Before CANN 8.2, the kernel does not take 128 heads in int8.
+    for (setting, value) in
+        [("FAULTS", "Execute.MultiLatentAttention:1+:wrong"), ("VERSION", "8.1.RC1")]
+    {
+        let stand_in = StandIn::new(B910).with("SHAPES_ONLY", "1G").with(setting, value);
+        let server = stand_in.serve_folder(model.path(), &SMALL);
+        assert_eq!(server.log().matches("so the KV cache has 16 bits").count(), 1);
+        assert_eq!(stand_in.take_refusals().is_empty(), setting == "FAULTS");
+    }
 }
