@@ -14,6 +14,8 @@ use crate::{companions, ranks};
 const LEAST_CONTEXT: usize = 256;
 /// No fewer than the `maxPrefillBatchSize` of most files, which may not exceed it.
 const FEW_SEQUENCES: usize = 64;
+/// Enough to keep a card busy. Guides give several times as many, and a step's buffers grow with them.
+const FEW_TOKENS: usize = 4096;
 
 /// Another config, and the changes to flags or keys that lead to it.
 struct Alternative {
@@ -68,6 +70,13 @@ impl Launch {
         }
         if !elsewhere && other.config.engine.store.memory.take().is_some() {
             other.changes.push("--kv-offloading-size 0".into());
+            found.push(self.shortened(&other));
+        }
+        // The file's key may not be below its `maxInputTokenLen`.
+        let is_flag = self.config.origins.key(Setting::MaxNumBatchedTokens).is_none();
+        if elsewhere && is_flag && self.planned.plan.step_tokens > FEW_TOKENS {
+            other.config.engine.max_num_batched_tokens = FEW_TOKENS;
+            other.changes.push(format!("{} {FEW_TOKENS}", name(Setting::MaxNumBatchedTokens)));
             found.push(self.shortened(&other));
         }
         if other.config.engine.max_num_seqs > FEW_SEQUENCES {

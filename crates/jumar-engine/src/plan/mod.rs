@@ -22,8 +22,8 @@ use crate::settings::{CacheSize, EngineSettings, OtherModels, Resources};
 pub const STEPS_IN_FLIGHT: usize = 2;
 /// Patches in a slice of a tower: enough for full speed, few enough to stay in the CPU's cache.
 const SLICE_PATCHES: usize = 1024;
-/// A rank needs room for all of a step's tokens to choose its experts. So groups share a step of this
-/// size, unless one alone may have more, or their sequences are more.
+/// A rank needs room for all of a step's tokens to choose its experts, which is about 1 MiB for each of
+/// DeepSeek's. So groups share a step of this size, unless their sequences are more.
 const SHARED_STEP_TOKENS: usize = 4096;
 /// A default context is not halved below this.
 const LEAST_CONTEXT: usize = 2048;
@@ -258,7 +258,10 @@ impl Plan {
         let (text, sequences) = (&model.text, settings.max_num_seqs);
         let tokens = settings.max_num_batched_tokens.min(context.saturating_mul(sequences));
         let (groups, places) = (resources.groups, resources.groups * sequences);
-        let step_tokens = (groups * tokens).min(tokens.max(places).max(SHARED_STEP_TOKENS));
+        let step_tokens = match groups {
+            1 => tokens,
+            _ => (groups * tokens).min(places.max(SHARED_STEP_TOKENS)),
+        };
         let rows = logit_rows(places, resources, text.vocabulary);
         let bounds = AttentionBounds { context, sequences: places };
         let graphs = model.graphs(Capacity {
@@ -352,6 +355,10 @@ impl Plan {
             let Bytes(bytes) = resources.other_models.host;
             plan.add("other_models", bytes, "the embedders and rerankers beside it");
         }
+        if step_tokens < groups * tokens {
+            plan.notes.push(format!("The {groups} groups share steps of {step_tokens} tokens."));
+        }
+        let tokens = tokens.min(step_tokens);
         let mut settings = EngineSettings { max_num_batched_tokens: tokens, ..settings.clone() };
         plan.add_requests_and_cache(overhead.requests, &replicas, &settings, resources)?;
         settings.max_num_seqs = plan.sequences;

@@ -176,6 +176,15 @@ fn the_plan_has_one_copy_of_the_experts_and_a_part_of_the_cache_on_each_rank() {
 }
 
 #[test]
+fn groups_each_have_a_step_until_they_must_share_one() {
+    for (flags, step) in [("", 1536), ("--max-num-batched-tokens 16384", 4096)] {
+        let flags = format!("-dp 3 -ep {flags}");
+        let table = crate::printed(crate::jumar("plan", fixture("qwen3_moe"), &words(&flags)));
+        assert!(table.contains(&format!("a step of {step} tokens")), "{table}");
+    }
+}
+
+#[test]
 fn each_group_swaps_within_its_own_cache() {
     let request = with(&probe(20, 0, 50), json!({"n": 4, "temperature": 1, "seed": 3}));
     for (name, split) in [("qwen3_next", "-dp 2 -ep"), ("deepseek_v3", "-tp 2 -dcp 2")] {
