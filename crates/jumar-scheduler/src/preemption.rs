@@ -4,7 +4,7 @@ use jumar_graph::CachePool;
 
 use crate::admission::Admission;
 use crate::chunks::Budget;
-use crate::fair_share::Holdings;
+use crate::fair_share::{Claim, Holdings};
 use crate::policy::Stage;
 use crate::{Batch, Scheduler, SequenceId};
 
@@ -35,11 +35,19 @@ impl Scheduler {
                 let claim = self.claim(&holdings, line[0].0);
                 let claimed = groups.clone().filter(|&group| claim.is_on(group));
                 claimed.for_each(|group| wanted[group] += claim.blocks.full);
+                // Those that wait for their own group, and so let later ones try the others.
+                let mut passed: Vec<Claim> = Vec::new();
                 for (id, turn) in line {
-                    let victim = holdings.victim(&self[id], turn, &self.shortages(id, &wanted))?;
-                    match self.admission(id, &[], &budget, &ready) {
-                        Admission::Deferred => {}
-                        verdict => return Some((verdict, victim)),
+                    let mut open = self.shortages(id, &wanted);
+                    open.retain(|&(group, _)| !passed.iter().any(|claim| claim.is_on(group)));
+                    let victim = holdings.victim(&self[id], turn, &open);
+                    if victim.is_none() && self.bound_to(id).is_none() {
+                        return None;
+                    }
+                    match (self.admission(id, &passed, &budget, &ready), victim) {
+                        (Admission::Deferred, _) => {}
+                        (Admission::NoRoom, None) => passed.push(self.claim(&holdings, id)),
+                        (verdict, victim) => return Some((verdict, victim?)),
                     }
                 }
                 None

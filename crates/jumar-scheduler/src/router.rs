@@ -33,7 +33,7 @@ impl Router {
     /// Chooses a replica, given how many unfinished sequences each has. One that cannot serve has
     /// `None`, and if that is all of them, so is the answer.
     pub fn route(&mut self, prompt: Prompt, loads: &[Option<usize>]) -> Option<usize> {
-        let Limits { block_size, max_sequences, prefix_cache, .. } = self.limits;
+        let (Limits { block_size, prefix_cache, .. }, places) = (self.limits, self.limits.places());
         let mut sequence = Sequence::new(prompt, Duration::ZERO, 0);
         if prefix_cache {
             sequence.extend_hashes(&self.limits);
@@ -42,8 +42,8 @@ impl Router {
 
         let merit = |(index, (replica, load)): (usize, (&Replica, &Option<usize>))| {
             let (load, hits) = ((*load)?, replica.hits(wanted));
-            let lead = lead(hits, wanted.len(), max_sequences);
-            let is_fair = load == least || (load <= least + lead && load < max_sequences);
+            let lead = lead(hits, wanted.len(), places);
+            let is_fair = load == least || (load <= least + lead && load < places);
             is_fair.then_some((Reverse(hits), load, replica.last_chosen, index))
         };
         let (.., chosen) = self.replicas.iter().zip(loads).enumerate().filter_map(merit).min()?;

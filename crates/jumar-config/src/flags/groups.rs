@@ -23,7 +23,7 @@ pub struct GroupHostFlags {
 }
 
 impl GroupHostFlags {
-    /// It comes after the flags of the split and of the links, and those of the links outrank it.
+    /// It comes after the flags of the split and of the links.
     pub fn finish(&self, config: &mut Config) -> Result<()> {
         let (groups, links) = (config.parallel.splits.data, &mut config.links);
         let all = groups * config.parallel.replicas;
@@ -57,6 +57,11 @@ impl GroupHostFlags {
             config.notes.ignored.extend(unused.into_iter().flatten().map(String::from));
             return Ok(());
         }
+        ensure!(
+            self.data_parallel_start_rank.and(links.node_rank).is_none_or(|it| it == start / local),
+            "--data-parallel-start-rank {start}: it makes this host number {}, but --node-rank differs",
+            start / local
+        );
         links.nodes = all / local;
         links.node_rank.get_or_insert(start / local);
         links.master = links.master.take().or(self.data_parallel_address.as_deref().map(host));

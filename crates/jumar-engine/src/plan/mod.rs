@@ -23,7 +23,7 @@ pub const STEPS_IN_FLIGHT: usize = 2;
 /// Patches in a slice of a tower: enough for full speed, few enough to stay in the CPU's cache.
 const SLICE_PATCHES: usize = 1024;
 /// A rank needs room for all of a step's tokens to choose its experts, which is about 1 MiB for each of
-/// DeepSeek's. So groups share a step of this size, unless their sequences are more.
+/// DeepSeek's. So groups share a step of this size, unless decodes could take over half of it.
 const SHARED_STEP_TOKENS: usize = 4096;
 /// A default context is not halved below this.
 const LEAST_CONTEXT: usize = 2048;
@@ -260,7 +260,7 @@ impl Plan {
         let (groups, places) = (resources.groups, resources.groups * sequences);
         let step_tokens = match groups {
             1 => tokens,
-            _ => (groups * tokens).min(places.max(SHARED_STEP_TOKENS)),
+            _ => (groups * tokens).min(SHARED_STEP_TOKENS.max(places + SHARED_STEP_TOKENS / 2)),
         };
         let rows = logit_rows(places, resources, text.vocabulary);
         let bounds = AttentionBounds { context, sequences: places };

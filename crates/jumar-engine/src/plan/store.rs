@@ -51,7 +51,7 @@ impl Plan {
                 + blocks(tokens).min(2 * windows) * memory_cost(block_bytes.window)
                 + RESUME_POINTS * memory_cost(block_bytes.state)
         };
-        let (prompt, places) = (cost(self.context), count * self.sequences as u64);
+        let (prompt, places) = (cost(self.context), count * (self.groups * self.sequences) as u64);
         let spare = self.limit.0.saturating_sub(self.total().0);
         let usual = if store.listens() { (spare / 4).clamp(prompt, prompt * places) } else { 0 };
         let sizes = Sizes {

@@ -93,7 +93,7 @@ impl Speculator {
         // Any further guesses would take their slots from the snapshots in the prefix cache.
         let slots = match limits.blocks.state {
             0 => usize::MAX,
-            _ => speculation.state_slots(limits.max_sequences),
+            _ => limits.groups * speculation.state_slots(limits.max_sequences),
         };
         let pacer = Pacer::new(speculation, model.drafter.is_some(), slots);
         let (unread, latest, requests, ended, idle_since) = Default::default();

@@ -235,6 +235,7 @@ fn a_split_that_does_not_suit_the_model_is_refused_by_name() {
         ("deepseek_v3", "-dp 2 -ep -pp 2 --enable-eplb", ["--pipeline-parallel-size", "eplb"]),
         ("deepseek_v3", "-dp 4 -ep -dpl 3", ["--data-parallel-size-local", "equally"]),
         ("deepseek_v3", "-dp 4 -ep -dpl 2 -dpr 1", ["--data-parallel-start-rank", "multiple"]),
+        ("deepseek_v3", "-dp 4 -ep -dpl 2 -dpr 2 --node-rank 0", ["-start-rank 2", "--node-rank"]),
         ("deepseek_v3", "-dp 19 -ep", ["--enable-expert-parallel", "18 experts for 19 ranks"]),
     ] {
         assert_will_not_start(fixture(name), &words(flags), &expected);
