@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tools.server import Server, ServerError, jumar, start
+from tools.server import Server, ServerError, jumar, start, unwind_on_signals
 
 MPIEXEC = [shutil.which("mpiexec.mpich") or "mpiexec", "-n", "2"]
 WHOLE = "one rank of two threads"
@@ -106,6 +106,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=32, help="decoded in each round")
     parser.add_argument("flags", nargs="*", help="further flags for serve, after --")
     args = parser.parse_args()
+    unwind_on_signals()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     try:
         with tempfile.TemporaryDirectory() as folder:

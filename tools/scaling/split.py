@@ -12,7 +12,16 @@ from pathlib import Path
 from signal import SIGKILL, SIGTERM, Signals
 
 from tools.scaling.routers import ROUTERS, Router, Workers
-from tools.server import Client, Server, ServerError, free_ports, jumar, start, unwind_on_signals
+from tools.server import (
+    Client,
+    Json,
+    Server,
+    ServerError,
+    free_ports,
+    jumar,
+    start,
+    unwind_on_signals,
+)
 
 CHAT = "/v1/chat/completions"
 CLIENTS = 8
@@ -35,7 +44,7 @@ def answer(server: Client, number: int) -> Answer:
     """No two prompts begin alike, so all their blocks must move. Every other one is streamed, and
     one in five asks for no logprobs, since a router may then wait for the decode server alone."""
     text = f"{number} is a number. " + "Say what you know of it, and be brief. " * 20
-    body = {"model": "model", "messages": [{"role": "user", "content": text}]}
+    body: Json = {"model": "model", "messages": [{"role": "user", "content": text}]}
     body |= {"max_tokens": 24, "ignore_eos": True, "temperature": 0, "logprobs": number % 5 > 0}
     replies = list(server.stream(CHAT, body)) if number % 2 else [server.ask(CHAT, body)]
     if any("choices" not in reply for reply in replies):
