@@ -21,10 +21,10 @@ pub struct CapacityFlags {
     /// Tokens in a prompt [default: one fewer]
     #[arg(long, value_name = "N", value_parser = tokens)]
     max_input_tokens: Option<usize>,
-    /// Sequences that run at once [default: 32, or as many recurrent states as fit]
+    /// Sequences that run at once, in each data-parallel group [default: 32, or as many recurrent states as fit]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     max_num_seqs: Option<usize>,
-    /// Tokens in a step [default: 512; on a CPU, while others decode, prompts get 24 to 64 a thread]
+    /// Tokens in a step, in each data-parallel group [default: 512; on a CPU, while others decode, prompts get 24 to 64 a thread]
     #[arg(long, value_name = "N", value_parser = tokens)]
     max_num_batched_tokens: Option<usize>,
     /// Requests that may wait before more get a 429 [default: 256, or 4 x --max-num-seqs]
