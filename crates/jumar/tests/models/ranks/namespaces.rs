@@ -130,7 +130,7 @@ fn unsound(certificates: &Certificates) -> [(Vec<String>, &'static str, &'static
 #[test]
 #[ignore = "it needs the right to make network namespaces"]
 fn under_tls_a_capture_shows_no_token_id_or_activation() {
-    let (hosts, certificates, request) = (Hosts::new(), Certificates::new(), probe(40, 3, 4));
+    let (hosts, certificates, request) = (Hosts::new(), Certificates::new(), probe(100, 3, 4));
     let expected = bits(&Server::start(fixture("qwen3"), &TWO), &request);
     let clear = [(); 2].map(|()| vec![OPT_IN.to_owned()]);
     for (flags, is_seen) in [(clear, true), (sound(&certificates), false)] {
